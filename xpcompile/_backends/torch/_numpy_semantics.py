@@ -1,0 +1,80 @@
+"""Makes tensors follow NumPy's dtype rules, in this thread, while a NumPy call is rehearsed."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+
+from ..._errors import Obstacle
+from ._ir import tensors_in, transform, walk
+from ._tracer import is_inexact
+
+Tensor = torch.Tensor
+
+_WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
+_NAMES = "bool uint8 int8 int16 int32 int64 float16 float32 float64 complex64 complex128".split()
+_TORCH_DTYPES = {np.dtype(name): getattr(torch, name) for name in _NAMES}
+_NUMPY_DTYPES = {value: key for key, value in _TORCH_DTYPES.items()}
+#: NumPy promotes the operands of these whatever their number of axes, and int64 with float32 too.
+_PROMOTING = frozenset(
+    "add sub mul div truediv true_divide divide multiply subtract floordiv floor_divide mod "
+    "remainder pow matmul dot tensordot einsum outer maximum minimum atan2 hypot logaddexp "
+    "eq ne lt le gt ge cat concat stack".split()
+)
+#: NumPy computes these in float64 for integers, which torch refuses.
+_FLOATING = ("mean", "std", "var", "quantile", "norm", "linalg_", "hypot", "logaddexp")
+_CONSTRUCTORS = ("asarray", "as_tensor", "tensor")
+
+
+def to_tensor(array: Any) -> Tensor:
+    """A tensor for a NumPy array, over the same memory if torch can use it."""
+    dtype = array.dtype.newbyteorder("=") if array.dtype.kind in "biufc" else array.dtype
+    if type(array) is not np.ndarray:
+        raise Obstacle(f"it gets a {type(array).__name__}, which is a subclass of ndarray")
+    if dtype not in _TORCH_DTYPES:
+        raise Obstacle(f"it gets an array of dtype {array.dtype}, which torch cannot compute with")
+    flags = array.flags
+    usable = array.dtype.isnative and flags.writeable and flags.aligned
+    if not usable or any(step < 0 or step % array.itemsize for step in array.strides):
+        array = np.array(array, dtype, order="C")
+    return torch.from_numpy(array)
+
+
+def _cast(value: Any, dtype: torch.dtype) -> Any:
+    return transform(lambda x: x.to(dtype) if isinstance(x, Tensor) else x, value)
+
+
+class NumpySemantics(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        full_name = getattr(func, "__name__", "")
+        name = full_name.strip("_")
+        if name not in _CONSTRUCTORS and any(isinstance(x, np.ndarray) for x in walk(args)):
+            args = transform(
+                lambda x: torch.tensor(x.copy()) if isinstance(x, np.ndarray) else x, args
+            )
+        in_place = full_name == f"{name}_" or "out" in kwargs
+        dtypes = {tensor.dtype for tensor in tensors_in(args)}
+        if len(dtypes) > 1 and not in_place and {name, name.removeprefix("r")} & _PROMOTING:
+            dtypes = {_TORCH_DTYPES[np.result_type(*map(_NUMPY_DTYPES.__getitem__, dtypes))]}
+            args = _cast(args, *dtypes)
+        has_dtype = any(
+            isinstance(x, (torch.dtype, np.ndarray, np.generic)) for x in walk((args, kwargs))
+        )
+        if in_place or has_dtype or name in ("float", "get") or any(map(is_inexact, dtypes)):
+            return func(*args, **kwargs)
+        if name.startswith(_FLOATING):
+            return func(*_cast(args, torch.float64), **kwargs)
+        # Whatever comes out in single precision now is torch's default, where NumPy's is double.
+        result = func(*args, **kwargs)
+        if isinstance(result, torch.dtype):
+            return _WIDER.get(result, result)
+        if not isinstance(result, Tensor) or result.dtype not in _WIDER:
+            return result
+        if name == "where":
+            choices = (torch.as_tensor(x, dtype=_WIDER[result.dtype]) for x in args[1:])
+            return func(args[0], *choices)
+        if dtypes and name not in _CONSTRUCTORS:
+            return func(*_cast(args, torch.float64), **kwargs)
+        return func(*args, **{**kwargs, "dtype": _WIDER[result.dtype]})

@@ -1,0 +1,232 @@
+"""Hands a lowered graph to the backend, and wraps what comes back so that a run can be undone."""
+
+import collections
+import weakref
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import torch
+
+from ..._errors import Obstacle, summary
+from . import _host, _private
+from ._autograd import Differentiable, Sources, generator_states, trace_sources
+from ._emit import symbols_of, to_module
+from ._host import Unmet
+from ._inductor import Inductor, example_inputs
+from ._ir import Block, Value, all_steps, prune, values_in
+from ._lowering import Lowered
+from ._numerics import INDUCTOR_SETTINGS
+from ._session import fake_tensors_allowed
+
+Tensor = torch.Tensor
+#: Takes the inputs of a graph and returns its results, or raises `Unmet` with nothing changed.
+Program: TypeAlias = Callable[..., Sequence[Tensor]]
+
+_AUTOGRAD_SETTINGS = {
+    # The backward pass must be compiled under the same settings as the forward one.
+    "force_non_lazy_backward_lowering": True,
+    # It may run more than once.
+    "donated_buffer": False,
+}
+
+
+def needs_repairs(options: Mapping[str, Any]) -> bool:
+    """Whether the backend may be Inductor. A callable could be anything."""
+    return options.get("backend") not in ("eager", "aot_eager")
+
+
+def validate(options: Mapping[str, Any]) -> None:
+    """Raise for ``torch={...}`` what ``torch.compile`` would."""
+    backend = options.get("backend", "inductor")
+    if backend == "inductor":
+        _inductor_settings(options)
+    elif isinstance(backend, str):
+        if backend not in torch.compiler.list_backends(exclude_tags=()):
+            raise ValueError(
+                f"torch has no backend {backend!r}. See torch.compiler.list_backends()."
+            )
+    elif not callable(backend):
+        raise TypeError(f"backend must be a name or a callable, not {backend!r}.")
+
+
+def _inductor_settings(options: Mapping[str, Any]) -> dict[str, Any]:
+    chosen = dict(_private.mode_options(options["mode"])) if options.get("mode") else {}
+    chosen |= {name.replace("-", "_"): x for name, x in (options.get("options") or {}).items()}
+    _private.require_inductor_options(list(chosen))
+    return chosen
+
+
+def build(graph: Lowered, options: Mapping[str, Any]) -> Program:
+    block = graph.block
+    mutated = [
+        i
+        for i, param in enumerate(block.params)
+        if any(value.base is param for step in block.steps for value in step.writes)
+    ]
+    if any(block.params[i] in graph.tracked for i in mutated):
+        raise Obstacle(
+            "it changes an argument that requires grad in place", "Work on a clone of it."
+        )
+    random = {
+        value.spec.device
+        for step in all_steps(block)
+        if step.effect and torch.Tag.nondeterministic_seeded in getattr(step.op, "tags", ())
+        for value in values_in((step.result, step.writes))
+    }
+    views = _set_views_aside(graph)
+    sources: Sources = {param: frozenset([param]) for param in graph.tracked}
+    trace_sources(block, sources)
+
+    handles = _host.handles_in_use()
+    program = _compile(graph, sources, options)
+    if _private.autocast_enabled():  # The graph has the casts in it already.
+        program = _without_autocast(program)
+    if graph.flagged:
+        program = _checking_flag(program)
+    results = block.results[graph.flagged :]
+    if any(result in sources for result in results):
+        reach = [{block.params.index(x) for x in sources.get(y, ())} for y in results]
+        module = to_module(Block(block.params, block.steps, results), symbols_of(block))
+        program = Differentiable(program, module.forward, reach, mutated, list(random))
+    if mutated or random:
+        program = _undoable(program, mutated, list(random))
+    if views is not None:
+        program = _with_views(program, views)
+    if graph.constants:
+        program = _with_constants(program, graph.constants)
+    weakref.finalize(program, _host.release, _host.handles_in_use() - handles)
+    return program
+
+
+def _compile(graph: Lowered, tracked: Collection[Value], options: Mapping[str, Any]) -> Program:
+    backend = options.get("backend", "inductor")
+    chosen = _inductor_settings(options) if backend == "inductor" else {}
+    with (
+        _private.settings(inductor={**INDUCTOR_SETTINGS, **chosen}, functorch=_AUTOGRAD_SETTINGS),
+        _private.DisableAutocast(),
+        fake_tensors_allowed(),
+    ):
+        try:
+            if backend == "inductor":
+                return _with_inductor(Inductor(graph, tracked, chosen))
+            return _with_backend(graph, backend, options)
+        except Exception as error:
+            raise _failure(error) from error
+
+
+def _with_inductor(inductor: Inductor) -> Program:
+    try:
+        return inductor.compile()
+    except Exception as error:
+        if _lacks_compiler(error):
+            raise
+    with _private.fresh_cache():  # The cache may be damaged, or not writable.
+        return inductor.compile()
+
+
+def _with_backend(graph: Lowered, backend: Any, options: Mapping[str, Any]) -> Program:
+    module = to_module(graph.block, symbols_of(graph.block))
+    inputs = example_inputs(graph.block.params, graph.tracked, graph.fake_mode)
+    for node, example in zip(module.graph.nodes, inputs, strict=False):
+        node.meta["example_value"] = node.meta["val"] = example
+    keywords = {name: options[name] for name in ("mode", "options") if options.get(name)}
+    with _private.backend_context(graph.fake_mode):
+        compiled = _private.lookup_backend(backend)(module, inputs, **keywords)
+    if not callable(compiled):
+        raise TypeError(f"The backend returned {compiled!r}, which is not callable.")
+    return lambda *inputs: compiled(*inputs)
+
+
+def _lacks_compiler(error: BaseException | None) -> bool:
+    while error is not None:
+        if isinstance(error, _private.InvalidCxxCompiler) or "InvalidCxxCompiler" in str(error):
+            return True
+        error = error.__cause__ or error.__context__
+    return False
+
+
+def _failure(error: Exception) -> Obstacle:
+    if _lacks_compiler(error):
+        return Obstacle(
+            "Inductor found no C++ compiler",
+            "Install g++ or clang++, or point the environment variable CXX at one.",
+        )
+    return Obstacle(
+        f"the backend failed ({summary(error)})",
+        "Try another backend with torch={'backend': ...}, or another version of torch.",
+    )
+
+
+def _set_views_aside(graph: Lowered) -> Program | None:
+    """Leave results that share memory with an input or each other out of the graph.
+
+    Returns a function of the inputs and the remaining results that makes them again, as the views
+    that they are in the plain call.
+    """
+    block = graph.block
+    flag, results = block.results[: graph.flagged], block.results[graph.flagged :]
+    users = collections.Counter(result.base for result in results)
+    shared = {base for base, count in users.items() if count > 1 or base in block.params}
+    if not shared:
+        return None
+    owners = (result.base if result.base in shared else result for result in results)
+    kept = [value for value in dict.fromkeys(owners) if value not in block.params]
+    block.results = [*flag, *kept]
+    prune(block)
+    return to_module(Block([*block.params, *kept], [], results), symbols_of(block)).forward
+
+
+def _with_views(program: Program, views: Program) -> Program:
+    return lambda *inputs: views(*inputs, *program(*inputs))
+
+
+def _with_constants(program: Program, constants: Sequence[Tensor]) -> Program:
+    return lambda *inputs: program(*inputs, *constants)
+
+
+def _without_autocast(program: Program) -> Program:
+    def run(*inputs: Any) -> Sequence[Tensor]:
+        with _private.DisableAutocast():
+            return program(*inputs)
+
+    return run
+
+
+def _checking_flag(program: Program) -> Program:
+    def run(*inputs: Any) -> Sequence[Tensor]:
+        results = program(*inputs)
+        if not results[0]:
+            raise Unmet
+        return results[1:]
+
+    return run
+
+
+def _undoable(program: Program, mutated: Sequence[int], random: Sequence[torch.device]) -> Program:
+    def run(*inputs: Any) -> Sequence[Tensor]:
+        if any(_overlaps(inputs[i], x) for i in mutated for j, x in enumerate(inputs) if i != j):
+            raise Unmet
+        rewind = generator_states(random)
+        backups = [inputs[i].detach().clone() for i in mutated]
+        try:
+            return program(*inputs)
+        except Exception:
+            rewind()
+            for i, backup in zip(mutated, backups, strict=True):
+                inputs[i].detach().copy_(backup)
+            raise
+
+    return run
+
+
+def _overlaps(a: Tensor, b: Any) -> bool:
+    """Whether two tensors may share memory. The graph was compiled for ones that do not."""
+    if not isinstance(b, Tensor) or not a.numel() or not b.numel():
+        return False
+    (a_start, a_end), (b_start, b_end) = _extent(a), _extent(b)
+    return a_start < b_end and b_start < a_end
+
+
+def _extent(x: Tensor) -> tuple[int, int]:
+    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    return x.data_ptr(), x.data_ptr() + (last + 1) * x.element_size()

@@ -1,0 +1,219 @@
+"""Watches the Python side of a recorded call, for effects that a graph would freeze or drop."""
+
+import contextvars
+import datetime
+import functools
+import io
+import os
+import random
+import sys
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import CodeType, FrameType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+
+from .... import _advice, _bytecode
+from ...._errors import Obstacle
+from ...._origin import is_library_scope, is_own_file
+from .. import _private
+from .escapes import Escapes
+from .recorder import Recorder, Warned
+from .state import contents, rewind
+
+_PASS_IN = "Do that outside the function, and pass in the result."
+_RANDOM = "it draws random numbers", _PASS_IN
+_OUTPUT = "it prints, logs or uses a file", _advice.CALLBACK
+_SYSTEM = "it calls the operating system", _PASS_IN
+_CLOCK = "it reads the clock", _PASS_IN
+_THREADS = "it hands work to another thread or process", _PASS_IN
+
+#: Modules written in C, and the few functions of each that are harmless.
+_EFFECTS = {
+    "time": _CLOCK,
+    "io": _OUTPUT,
+    "_io": _OUTPUT,
+    "_random": _RANDOM,
+    **dict.fromkeys(("posix", "nt", "_socket", "_sqlite3", "_uuid", "select"), _SYSTEM),
+}
+_HARMLESS = ("fspath", "cpu_count", "sched_getaffinity", "_path_normpath", "_path_splitroot_ex")
+#: What the user's own code may call in C. Any other extension could keep state out of sight.
+_PURE = frozenset(
+    "builtins math cmath numpy torch scipy itertools collections operator functools abc re sre "
+    "struct contextvars bisect heapq thread warnings sys wrapt decimal typing weakref".split()
+)
+_CONCURRENT = ("asyncio", "concurrent", "multiprocessing", "queue", "subprocess")
+
+
+class Monitor:
+    def __init__(self, recorder: Recorder, escapes: Escapes) -> None:
+        self.recorder = recorder
+        self.escapes = escapes
+        #: The user's functions that have run.
+        self.codes: set[CodeType] = set()
+        #: The thread-local settings and switches of the library functions that have run.
+        self.settings: dict[tuple[str, str], Any] = {}
+        self.environment: set[str] = set()
+        self._kinds: dict[CodeType, str] = {}
+        self._importing: FrameType | None = None
+
+    @contextmanager
+    def watching(self, on: bool = True) -> Iterator[None]:
+        before = sys.getprofile()
+        sys.setprofile(self._event if on else None)
+        try:
+            yield
+        finally:
+            if hasattr(before, "enable"):  # cProfile, which cannot be set from Python.
+                sys.setprofile(None)
+                before.enable()  # type: ignore[union-attr]
+            else:
+                sys.setprofile(before)
+
+    def on_warning(self, text: str) -> bool:
+        """Returns whether to hide the warning."""
+        recorder = self.recorder
+        if self._importing is not None or recorder.unwatched:
+            return False
+        if "Converting a tensor with requires_grad=True to a scalar" not in text:
+            recorder.stop(Warned())
+        return bool(recorder.speculating)
+
+    def _event(self, frame: FrameType, event: str, arg: Any) -> None:
+        recorder = self.recorder
+        if self._importing is not None:
+            if event == "return" and frame is self._importing:
+                self._importing = None
+                recorder.paused -= 1
+            return
+        if recorder.obstacle is not None:
+            recorder.leave()
+            sys.setprofile(None)
+            return
+        if recorder.paused > (self.escapes.open is not None):
+            return
+        kind = self._kinds.get(frame.f_code) or self._meet(frame)
+        if kind == "own":
+            return
+        with recorder.pause():
+            try:
+                if event == "call":
+                    self._on_call(frame, kind)
+                elif event == "c_call" and kind != "torch":
+                    self._on_builtin(arg, is_users=kind == "user")
+                elif event == "return" and kind == "library":
+                    self.escapes.on_return(frame, arg)
+            except Obstacle as obstacle:
+                recorder.stop(obstacle, frame)
+                recorder.leave()
+
+    def _meet(self, frame: FrameType) -> str:
+        """Say whose a function is, the first time that it runs."""
+        code, scope = frame.f_code, frame.f_globals
+        module = str(scope.get("__name__"))
+        package = module.partition(".")[0]
+        if is_own_file(code.co_filename):
+            kind = "own"
+        elif not is_library_scope(scope):
+            kind = "user"
+        elif package == "torch":
+            kind = "torch"
+        elif package in sys.stdlib_module_names or package == "numpy":
+            kind = "python"
+        else:
+            kind = "library"
+            for name in _bytecode.names(code).globals:
+                if isinstance(scope.get(name), (bool, threading.local, contextvars.ContextVar)):
+                    self.settings[module, name] = scope
+        self._kinds[code] = kind
+        return kind
+
+    def _on_call(self, frame: FrameType, kind: str) -> None:
+        code = frame.f_code
+        if kind == "library":
+            self.escapes.on_call(frame)
+        elif kind == "user":
+            if code not in self.codes:
+                self.codes.add(code)
+                self.recorder.state.enter(frame)
+        elif code.co_name == "_find_and_load":
+            self._importing = frame
+            self.recorder.paused += 1
+        elif code is _ENVIRON_GET:
+            self.environment.add(frame.f_locals["key"])
+        else:
+            self._on_standard_call(frame.f_globals["__name__"], code)
+
+    def _on_standard_call(self, module: str, code: CodeType) -> None:
+        name = code.co_qualname
+        if _private.starts_compiling(module, code.co_name):
+            raise Obstacle("it calls torch.compile or torch's own control flow", _advice.WHILE)
+        if name == "Function.apply" and self.recorder.needs_grad:
+            raise Obstacle(
+                "it uses a custom torch.autograd.Function", "Compile the code around it."
+            )
+        if _private.is_transform(module) or name == "checkpoint":
+            raise Obstacle("it uses a torch.func transform or a checkpoint")
+        if module == "torch.random":
+            raise Obstacle(*_RANDOM)
+        if module == "logging" and code.co_name == "_log":
+            raise Obstacle(*_OUTPUT)
+        if module.partition(".")[0] in _CONCURRENT or name in ("Thread.start", "Condition.wait"):
+            raise Obstacle(*_THREADS)
+
+    def _on_builtin(self, function: Any, *, is_users: bool) -> None:
+        owner, name = getattr(function, "__self__", None), function.__name__
+        if isinstance(owner, ModuleType) or owner is None:
+            module = getattr(owner, "__name__", None) or function.__module__ or "builtins"
+        else:
+            cls = owner if isinstance(owner, type) else type(owner)
+            module = next((base for base in cls.__mro__ if name in vars(base)), cls).__module__
+        if module in _EFFECTS and name not in _HARMLESS:
+            if is_users or not isinstance(owner, (io.StringIO, io.BytesIO)):
+                raise Obstacle(*(_RANDOM if name == "urandom" else _EFFECTS[module]))
+        elif module == "builtins" and name in ("print", "input", "open", "breakpoint"):
+            raise Obstacle(*_OUTPUT)
+        elif owner in (datetime.datetime, datetime.date) if isinstance(owner, type) else False:
+            if name in ("now", "today", "utcnow"):
+                raise Obstacle(*_CLOCK)
+        elif function is warnings.warn and not _own_filter_swallows():
+            raise Warned()
+        elif is_users and module.partition(".")[0].lstrip("_") not in _PURE:
+            raise Obstacle(f"it calls {module}.{name}, whose effects cannot be seen", _PASS_IN)
+
+
+_ENVIRON_GET = type(os.environ).__getitem__.__code__
+
+
+def _own_filter_swallows() -> bool:
+    """Whether the function has put a filter of its own in front, to ignore or raise warnings."""
+    action, pattern, *_ = warnings.filters[0]
+    return action in ("ignore", "error") and not hasattr(pattern, "decide")
+
+
+class Generators:
+    """The global random generators, to see whether a call has drawn from them."""
+
+    def __init__(self) -> None:
+        self._states = [(g, contents(g)) for g in _global_generators()]
+
+    def have_advanced(self) -> bool:
+        return any(contents(generator) != state for generator, state in self._states)
+
+    def rewind(self) -> None:
+        for generator, state in self._states:
+            if contents(generator) != state:
+                rewind(generator, state)
+
+
+@functools.cache
+def _global_generators() -> tuple[Any, ...]:
+    return np.random.random.__self__, random.random.__self__, torch.default_generator  # type: ignore[attr-defined]
+
+
+def drew_random_numbers() -> Obstacle:
+    return Obstacle(*_RANDOM)

@@ -1,0 +1,165 @@
+"""Proxies that send the calls of code which cannot be edited through `xp_compile`."""
+
+import copy
+import functools
+import importlib
+import inspect
+import uuid
+from types import MethodType, ModuleType
+from typing import Any, SupportsIndex, TypeVar
+
+import numpy as np
+import wrapt
+
+from . import _transfer
+from ._compile import front, is_resumable, runtime_of
+from ._config import Options
+from ._runtime import Runtime
+from ._typing import Function
+
+T = TypeVar("T")
+
+
+def wrap(target: T, /, **options: Any) -> T:
+    """A proxy for a module, class, instance or function, whose calls are compiled.
+
+    Submodules, classes, functions and methods are wrapped as they are reached. Other attributes
+    pass through, and `target` itself is left as it is.
+
+    Parameters
+    ----------
+    target
+        What to wrap.
+    **options
+        The options of `xp_compile`.
+
+    Examples
+    --------
+    >>> import numpy as np, scipy.stats, xpcompile
+    >>> stats = xpcompile.wrap(scipy.stats)
+    >>> stats.zscore(np.asarray([1.0, 3.0]))
+    array([-1.,  1.])
+    """
+    if isinstance(target, (bool, int, float, complex, str, bytes, type(None))):
+        raise TypeError(f"wrap takes a module, class, instance or function, not {target!r}.")
+    proxy: T = _proxy(_unwrapped(target), _Functions(Options.parse(options)))
+    return proxy
+
+
+class _Functions:
+    """The compiled functions that a proxy shares with every proxy reached from it."""
+
+    def __init__(self, options: Options, token: str | None = None) -> None:
+        self.options = options
+        self._token = token or uuid.uuid4().hex
+        self._compiled: dict[Function, Function] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore_functions, (self._token, self.options)
+
+    def get(self, fn: Function) -> Function:
+        if fn not in self._compiled:
+            inner = runtime_of(fn)
+            runtime = Runtime(inner.fn if inner else fn, self.options)
+            self._compiled.setdefault(fn, front(runtime))
+        return self._compiled[fn]
+
+
+def _restore_functions(token: str, options: Options) -> _Functions:
+    return _transfer.arrive(token, None, lambda: _Functions(options, token))
+
+
+def _unwrapped(value: Any) -> Any:
+    return value.__wrapped__ if isinstance(value, _Proxy) else value
+
+
+def _proxy(target: Any, functions: _Functions) -> Any:
+    if is_resumable(target) or (isinstance(target, type) and issubclass(target, BaseException)):
+        return target
+    if isinstance(target, type):
+        return _ClassProxy(target, functions)
+    return (_CallableProxy if callable(target) else _Proxy)(target, functions)
+
+
+class _Proxy(wrapt.ObjectProxy):  # type: ignore[misc]
+    def __init__(self, target: Any, functions: _Functions) -> None:
+        super().__init__(target)
+        self._self_functions = functions
+        self._self_members: dict[str, Any] = {}
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_self_"):
+            raise AttributeError(name)
+        target = self.__wrapped__
+        value = getattr(target, name)
+        member = self._self_members.get(name)
+        if member is not None and (member.__wrapped__ is value or _same_method(member, value)):
+            return member
+        if name.startswith("__") or not _is_wrapped_on_access(target, value):
+            return value
+        member = _proxy(value, self._self_functions)
+        if isinstance(member, _Proxy):
+            self._self_members[name] = member
+        return member
+
+    def __repr__(self) -> str:
+        return f"wrap({self.__wrapped__!r})"
+
+    def __copy__(self) -> Any:
+        return _proxy(copy.copy(self.__wrapped__), self._self_functions)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        target = self.__wrapped__
+        target = target if isinstance(target, ModuleType) else copy.deepcopy(target, memo)
+        return _proxy(target, self._self_functions)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        target = self.__wrapped__
+        if isinstance(target, ModuleType):
+            return _restore_module, (target.__name__, self._self_functions)
+        return _proxy, (target, self._self_functions)
+
+
+def _same_method(member: Any, value: Any) -> bool:
+    return isinstance(value, MethodType) and member.__wrapped__ == value
+
+
+def _is_wrapped_on_access(owner: Any, value: Any) -> bool:
+    if isinstance(value, (ModuleType, type)):
+        return isinstance(owner, ModuleType)
+    return inspect.isroutine(value) or isinstance(value, (np.ufunc, functools.partial))
+
+
+def _restore_module(name: str, functions: _Functions) -> Any:
+    return _proxy(importlib.import_module(name), functions)
+
+
+class _CallableProxy(_Proxy):
+    def __init__(self, target: Any, functions: _Functions) -> None:
+        super().__init__(target, functions)
+        # A method is compiled as its function, so that instances share graphs and none is kept.
+        call = inspect.getattr_static(type(target), "__call__", None)
+        if inspect.isfunction(call):
+            target = MethodType(call, target)
+        if isinstance(target, MethodType):
+            self._self_call = MethodType(functions.get(target.__func__), target.__self__)
+        else:
+            self._self_call = functions.get(target)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        call = self._self_call
+        result = call(*args, **kwargs)
+        if type(call) is MethodType and result is call.__self__:  # As `fit` returns.
+            return _proxy(result, self._self_functions)
+        return result
+
+
+class _ClassProxy(_Proxy):
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return _proxy(self.__wrapped__(*args, **kwargs), self._self_functions)
+
+    def __instancecheck__(self, instance: Any) -> bool:
+        return isinstance(instance, self.__wrapped__)
+
+    def __subclasscheck__(self, subclass: Any) -> bool:
+        return issubclass(_unwrapped(subclass), self.__wrapped__)

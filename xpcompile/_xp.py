@@ -1,0 +1,49 @@
+"""The namespace that is injected as ``xp``: the library's own, plus control flow."""
+
+import functools
+import importlib
+from types import ModuleType
+from typing import Any
+
+from . import _control
+from ._namespace import library_of
+from ._typing import Namespace
+
+_NEED_COMPAT = ("cupy", "dask.array", "numpy", "torch")
+
+
+class _Extended(ModuleType):
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _extend_by_name, (self.__name__,)
+
+
+def extend(xp: Namespace) -> Namespace:
+    """The extended namespace of the library that `xp` belongs to."""
+    if isinstance(xp, _Extended):
+        return xp
+    if not isinstance(xp, ModuleType):
+        raise TypeError(f"xp must be an array namespace, such as numpy or torch, not {xp!r}.")
+    library = library_of(xp)
+    return _extend_by_name(library) if library in _NEED_COMPAT else _extend(xp)
+
+
+def _extend_by_name(library: str) -> Namespace:
+    return _extend(
+        importlib.import_module("array_api_compat." * (library in _NEED_COMPAT) + library)
+    )
+
+
+@functools.cache
+def _extend(base: ModuleType) -> Namespace:
+    # Every copy of array-api-compat accepts the library's bare name, but only its own prefix.
+    xp = _Extended(library_of(base))
+    flow = _control.ControlFlow(base)
+    vars(xp).update(
+        vars(base),
+        __name__=xp.__name__,
+        while_loop=flow.while_loop,
+        fori_loop=flow.fori_loop,
+        cond=_control.cond,
+        scan=_control.scan,
+    )
+    return xp

@@ -19,7 +19,7 @@ def is_array(value: Any) -> bool:
 
 def copy(xp: Namespace, x: Array) -> Array:
     """A contiguous array that nobody else can change."""
-    if hasattr(x, "clone"):
+    if hasattr(x, "detach"):
         return x.clone(memory_format=xp.contiguous_format)
     return x if hasattr(x, "at") else xp.asarray(x, copy=True)  # JAX arrays are immutable.
 
@@ -64,7 +64,7 @@ def as_array(xp: Namespace, value: Any, name: str, neighbours: Sequence[Array] =
     """A leaf as an array. A Python float takes the precision of its floating-point neighbours."""
     weak = getattr(value, "weak_type", False) and value.ndim == 0  # A Python scalar traced by JAX.
     if is_array(value) and not weak:
-        return value if hasattr(value, "clone") else xp.asarray(value)
+        return value if hasattr(value, "detach") else xp.asarray(value)
     if not weak and not is_scalar(value):
         raise TypeError(
             f"{name} is a {type(value).__name__}, but only arrays, Python scalars and containers "

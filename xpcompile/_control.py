@@ -111,7 +111,8 @@ def while_loop(cond_fn: Function, body_fn: Function, init: tuple[Any, ...]) -> t
 def fori_loop(lo: Any, hi: Any, body_fn: Function, init: tuple[Any, ...]) -> tuple[Any, ...]:
     """``for i in range(lo, hi): carry = body_fn(i, *carry)``, without unrolling.
 
-    The counter is a 0-d integer array. The carry follows the rules of `while_loop`.
+    The counter is a 0-d integer array on NumPy, torch and JAX, and an int on other libraries. The
+    carry follows the rules of `while_loop`.
 
     Examples
     --------

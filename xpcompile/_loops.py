@@ -7,7 +7,12 @@ from typing import Any
 
 from . import _carry, _context, _tree
 from ._backends.base import Engine, Step
+from ._namespace import library_of
 from ._typing import Array, Function, Namespace
+
+#: A counter that may be compiled has to be an array. Elsewhere it is an int, since the standard
+#: does not let a 0-d array be the index of an assignment.
+_ARRAY_COUNTERS = ("jax.numpy", "numpy", "torch")
 
 
 class Carry:
@@ -95,6 +100,12 @@ def fori_loop(engine: Engine, xp: Namespace, lo: Any, hi: Any, body_fn: Function
 
     def body(i: Array, old: Any) -> list[Array]:
         return carry.advance(old, _as_tuple(body_fn(i, *carry.build(old))))
+
+    if library_of(xp) not in _ARRAY_COUNTERS:
+        state = carry.first
+        for i in range(int(lo), int(hi)):
+            state = body(i, state)
+        return carry.build(state)
 
     if engine.prefers_scan and type(lo) is int and type(hi) is int and lo < hi:
         last, _ = scan(engine, xp, lambda c, i: (body(i, c), None), carry.first, xp.arange(lo, hi))

@@ -1,16 +1,14 @@
 """Looks over the objects that a trace has used, for what Dynamo is known to get wrong."""
 
 import functools
-import math
 import re
 from collections.abc import Iterator, Sequence
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 from ... import _bytecode
 from ..._errors import Obstacle
-from ..._origin import is_library_file, is_library_scope
-from . import _private
+from ..._origin import is_library_file, is_library_module, is_library_scope
 from ._dynamo_callbacks import Callback, evaluate, scope_of
 from ._recording.state import PROXY, State
 
@@ -44,25 +42,37 @@ class Audit:
                         self._values[source.name] = None
         for value in self._values.values():
             _require_transparent(value)
-        if _private.draws_python_random(traced):
-            raise Obstacle("it draws random numbers in Python")
         if callbacks:
-            self._keep_apart(traced, callbacks)
-        #: The sign of each float that was zero.
-        self.zeros = {
-            name + part: math.copysign(1, number)
-            for name, value in self._values.items()
-            if type(value) in (float, complex)
-            for part, number in ((".real", value.real), (".imag", value.imag))[
-                : 1 + (type(value) is complex)
-            ]
-            if number == 0
-        }
+            self._keep_apart(callbacks)
+        #: Conditions that Dynamo's own guards leave out, as expressions like its sources.
+        self.conditions = [*self._signs_of_zeros(), *self._methods(set(traced.traced_code))]
 
-    def _keep_apart(self, traced: Any, callbacks: Sequence[Callback]) -> None:
-        """The graph has read Python's state before any callback runs, and writes it after."""
-        if _private.has_side_effects(traced):
-            raise Obstacle("it has both callbacks and other side effects")
+    def _signs_of_zeros(self) -> Iterator[str]:
+        """Dynamo compares floats with ``==``, which takes -0.0 for 0.0."""
+        for name, value in self._values.items():
+            for part in {float: ("real",), complex: ("real", "imag")}.get(type(value), ()):
+                if getattr(value, part) == 0:
+                    yield f"{name}.{part} != 0 or repr({name}.{part}) == '{getattr(value, part)}'"
+
+    def _methods(self, traced: set[CodeType]) -> Iterator[str]:
+        """Dynamo takes the methods of a class for granted, and looks through their wrappers."""
+        seen = set()
+        for name, value in self._values.items():
+            owner = value if isinstance(value, type) else type(value)
+            for i, cls in enumerate(owner.__mro__):
+                if cls in seen or is_library_module(cls.__module__):
+                    continue
+                seen.add(cls)
+                for attribute, member in vars(cls).items():
+                    if getattr(getattr(member, "__func__", member), "__code__", None) in traced:
+                        _require_transparent(member)
+                        path = name if value is owner else f"{name}.__class__"
+                        key = f"method{len(self._scope['G'])}"
+                        self._scope["G"][key] = member
+                        yield f"{path}.__mro__[{i}].__dict__.get({attribute!r}) is G[{key!r}]"
+
+    def _keep_apart(self, callbacks: Sequence[Callback]) -> None:
+        """The graph reads Python's state before any callback runs."""
         samples = [callback.sample(self._scope) for callback in callbacks]
         for fn, *_ in samples:
             self._forget_contents(getattr(fn, "__self__", None))

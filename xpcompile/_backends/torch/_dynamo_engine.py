@@ -7,6 +7,7 @@ carry, or that captures both an array and a view of it.
 
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ from ._dynamo_inlined import add_self_contained
 from ._host import INLINED
 from ._lowering import join
 from ._private import comptime
+from ._tracer import is_inexact, pick_positions
 
 
 class _Trace(threading.local):
@@ -103,19 +105,8 @@ class _Frame:
         tx = self.tx
         TRACE.depth += 1
         try:
-            with _private.intercept(_private.VariableBuilder, "wrap_symfloat", _at_the_root):
-                (results, _), graph, captured = _private.speculate_subgraph(
-                    tx,
-                    self.locals[name],
-                    list(args),
-                    {},
-                    "xpcompile's control flow",
-                    source_target=torch.ops.higher_order.while_loop,
-                    set_subgraph_inputs="manual",
-                    supports_input_mutation=True,
-                    supports_aliasing=True,
-                    **_private.allow_aliased_inputs(),
-                )
+            with tensor_positions():
+                results, graph, captured = _private.speculate(tx, self.locals[name], args)
         finally:
             TRACE.depth -= 1
 
@@ -136,16 +127,12 @@ class _Frame:
         with tx.fake_mode:
             examples = [torch.empty(shape, dtype=dtype, device=on) for shape, dtype, on in likes]
             if grad:
-                examples = [x.requires_grad_().clone() if _is_inexact(x) else x for x in examples]
+                examples = [x.requires_grad_().clone() if is_inexact(x.dtype) else x for x in examples]
         if TRACE.callbacks is None and not TRACE.depth:
             proxy = add_self_contained(tx, marker, args, examples)
         else:
             proxy = tx.output.create_proxy("call_function", marker, tuple(args), {})
         self.locals["result"] = _private.wrap_fx_proxy(tx, proxy, example_value=examples)
-
-
-def _is_inexact(x: torch.Tensor) -> bool:
-    return x.is_floating_point() or x.is_complex()
 
 
 def _nodes_in(args: Any) -> list[fx.Node]:
@@ -154,14 +141,16 @@ def _nodes_in(args: Any) -> list[fx.Node]:
     return nodes
 
 
-def _at_the_root(wrap: Any, builder: Any, value: float) -> Any:
-    """torch 2.13 puts a float that a body meets first in that body, even if used outside too."""
-    output = builder.tx.output
-    tracers, output.tracers = output.tracers, output.tracers[:1]
-    try:
-        return wrap(builder, value)
-    finally:
-        output.tracers = tracers
+def tensor_positions() -> AbstractContextManager[None]:
+    """Let Dynamo trace ``x[i]`` for a 0-d tensor, whose value it would want to know."""
+
+    def run_node(original: Any, tracer: Any, node: fx.Node, args: Any, *rest: Any) -> Any:
+        if _replay.name_of(node) in _replay.INDEXING and isinstance(args[0], torch.Tensor):
+            _, index = pick_positions(args[0], args[1], lambda x, axis, position: x)
+            args = (args[0], index, *args[2:])
+        return original(tracer, node, args, *rest)
+
+    return _private.intercept(_private.dynamo_utils, "run_node", run_node)
 
 
 def _example(variable: Any) -> Any:

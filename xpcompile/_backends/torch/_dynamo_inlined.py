@@ -34,7 +34,9 @@ def add_self_contained(tx: Any, marker: Any, args: Sequence[Any], examples: list
         flag, number = torch.empty((), dtype=torch.bool), torch.empty((), dtype=torch.float64)
     # The flag is handed from one construct to the next, which keeps their callbacks in order.
     tracer = vars(output.current_tracer)
-    proxies = {"flag": tracer.get("xpcompile_flag") or call(_true, example=flag)}
+    if "xpcompile_flag" not in tracer:
+        tracer["xpcompile_flag"] = call(_true, example=flag)
+    proxies = {"flag": tracer["xpcompile_flag"]}
 
     def collect(leaf: Any) -> None:
         if isinstance(leaf, fx.Proxy) and leaf.node.op != "get_attr":

@@ -5,8 +5,8 @@ and a warm call is its guards and its rewritten bytecode, without the cost of fr
 """
 
 import builtins
+import functools
 import itertools
-import math
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -24,6 +24,7 @@ from ..base import MAX_OPERATIONS, Job, too_large
 from . import _private, _program
 from ._dynamo_audit import Audit
 from ._dynamo_callbacks import evaluate
+from ._dynamo_resolvers import substitute_resolvers
 from ._host import run_with
 from ._ir import all_steps
 from ._lowering import Lowered, Lowering
@@ -71,7 +72,8 @@ class DynamoRoute:
         with ExitStack() as stack:
             with _unreadable_on_error():
                 stack.enter_context(_private.settings(dynamo=_SETTINGS))
-                stack.enter_context(_private.set_enable_dynamic(options.get("dynamic")))
+                if options.get("dynamic") is not None:
+                    stack.enter_context(_private.set_enable_dynamic(options["dynamic"]))
                 stack.enter_context(_private.dynamo_frame())
                 capture, callbacks = _capture(FunctionType(self._code, scope), args, kwargs)
                 traced, given = capture.graph_capture_output, capture.backend_input
@@ -83,7 +85,7 @@ class DynamoRoute:
                 ):
                     scope[given.backend_id] = _program.build(graph, options)
             with _unreadable_on_error():
-                guards = _Guards(traced, self._code, audit.zeros, scope)
+                guards = _Guards(traced, self._code, audit.conditions, scope)
         self._last_guards = guards
         job.ledger.graph = Graph(
             "dynamo",
@@ -120,23 +122,31 @@ def _explain(error: BaseException) -> Obstacle:
 
 
 def _capture(entry: FunctionType, args: Args, kwargs: Kwargs) -> tuple[Any, list[Any]]:
-    from ._dynamo_engine import TRACE
-    from ._dynamo_resolvers import substitute_resolvers
+    """Dynamo's trace, and the callbacks in it."""
+    from ._dynamo_engine import TRACE, tensor_positions
 
     substitute_resolvers()
-    steps = itertools.count()
+    steps, outputs = itertools.count(), []
 
     def limited(step: Any, translator: Any) -> Any:
+        outputs[:] = [translator.output]
         if next(steps) > _MAX_INSTRUCTIONS or len(translator.output.graph.nodes) > MAX_OPERATIONS:
             raise too_large()
         return step(translator)
 
-    TRACE.callbacks = []
+    callbacks = TRACE.callbacks = []
     try:
-        with _private.intercept(_private.Translator, "step", limited), _private.function_mode_state:
-            return _private.fullgraph_capture(entry, (args, kwargs)), TRACE.callbacks
+        with _private.intercept(_private.Translator, "step", limited):
+            with tensor_positions(), _private.function_mode_state:
+                capture = _private.fullgraph_capture(entry, (args, kwargs))
     finally:
         TRACE.callbacks = TRACE.structure = None
+    # Both would happen outside the graph: before a failed check, or after every callback.
+    if outputs[0].random_calls:
+        raise Obstacle("it draws random numbers in Python")
+    if callbacks and _private.has_side_effects(outputs[0]):
+        raise Obstacle("it has both callbacks and other side effects")
+    return capture, callbacks
 
 
 def _lower(given: Any, options: Any) -> Lowered:
@@ -162,7 +172,7 @@ def _lower(given: Any, options: Any) -> Lowered:
 class _Guards:
     """Dynamo's guards for one graph."""
 
-    def __init__(self, traced: Any, code: Any, zeros: dict[str, float], scope: dict[str, Any]):
+    def __init__(self, traced: Any, code: Any, conditions: list[str], scope: dict[str, Any]):
         watched = []
 
         def watch(id_ref: Any, manager: Any, value: Any, name: str) -> int:
@@ -183,13 +193,10 @@ class _Guards:
             self.root = traced.build_guards(code).guard_manager.root
         self.watched = watched
         self.scope = scope
-        self.zeros = [(compile(name, "<guard>", "eval"), sign) for name, sign in zeros.items()]
-
-    def zeros_hold(self, local: dict[str, Any]) -> bool:
-        """Dynamo compares floats with ``==``, which takes -0.0 for 0.0."""
-        scope = {"L": local, "G": self.scope}
-        values = ((evaluate(code, scope), sign) for code, sign in self.zeros)
-        return all(value != 0 or math.copysign(1, value) == sign for value, sign in values)
+        self.more = None
+        if conditions:
+            source = f"lambda L, G: ({') and ('.join(conditions)})"
+            self.more = functools.partial(evaluate(source, {}), G=scope)
 
     def why_not(self, local: dict[str, Any]) -> str:
         parts = self.root.check_verbose(local).verbose_code_parts
@@ -199,11 +206,11 @@ class _Guards:
 
 
 def _plan(guards: _Guards, run: FunctionType, calls: list[Any]) -> Plan:
-    check, alive, zeros = guards.root.check, guards.state, guards.zeros
+    check, alive, more = guards.root.check, guards.state, guards.more
 
     def plan(args: Args, kwargs: Kwargs) -> Any:
         local = {"args": args, "kwargs": kwargs}
-        if not (alive[0] and check(local)) or (zeros and not guards.zeros_hold(local)):
+        if not (alive[0] and check(local)) or (more is not None and not more(local)):
             return MISS
         if calls:
             return run_with(calls, {"L": local, "G": guards.scope}, run, args, kwargs)

@@ -9,7 +9,7 @@ import inspect
 import logging
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -43,6 +43,7 @@ _NAMES = {
     "dispatch_modes": "torch._C:_len_torch_dispatch_stack",
     "dynamo_config": "torch._dynamo:config",
     "dynamo_timed": "torch._dynamo.utils:dynamo_timed",
+    "dynamo_utils": "torch._dynamo:utils",
     "eval_frame_callback": "torch._C._dynamo.eval_frame:get_eval_frame_callback",
     "fresh_cache": "torch._inductor.utils:fresh_cache",
     "fullgraph_capture": "torch._dynamo.convert_frame:fullgraph_capture",
@@ -52,6 +53,7 @@ _NAMES = {
     "torch_function_mode_stack_state_mgr",
     "get_compile_id": "torch._dynamo.convert_frame:get_compile_id",
     "guard_helpers": "torch._dynamo.guards:_get_closure_vars",
+    "higher_order_ops": "torch._dynamo.variables:higher_order_ops",
     "install_guard": "torch._dynamo.guards:install_guard",
     "is_fake": "torch._subclasses.fake_tensor:is_fake",
     "lookup_backend": "torch._dynamo.backends.registry:lookup_backend",
@@ -59,7 +61,6 @@ _NAMES = {
     "mode_options": "torch._inductor:list_mode_options",
     "python_dispatcher": "torch._dispatch.python:enable_python_dispatcher",
     "set_enable_dynamic": "torch._dynamo.eval_frame:set_enable_dynamic",
-    "speculate_subgraph": "torch._dynamo.variables.higher_order_ops:speculate_subgraph",
     "sympy_interp": "torch.utils._sympy.interp:sympy_interp",
     "tracing": "torch._guards:tracing",
     "transform_in_progress": "torch._C._functorch:peek_interpreter_stack",
@@ -196,8 +197,8 @@ def loggers() -> list[logging.Logger]:
 
 
 @contextmanager
-def intercept(owner: type, name: str, hook: Callable[..., Any]) -> Iterator[None]:
-    """While inside, and in this thread only, call ``hook(original, ...)`` for a method."""
+def intercept(owner: Any, name: str, hook: Callable[..., Any]) -> Iterator[None]:
+    """While inside, and in this thread only, call ``hook(original, ...)`` for a method or function."""
     original, thread = getattr(owner, name), threading.get_ident()
 
     def method(*args: Any, **kwargs: Any) -> Any:
@@ -221,10 +222,14 @@ def dynamo_frame() -> Iterator[None]:
             yield
 
 
-def backend_context(fake_mode: Any) -> AbstractContextManager[Any]:
+@contextmanager
+def backend_context(fake_mode: Any) -> Iterator[None]:
     """Tells a backend, and its disk cache, about the sizes that are symbolic."""
-    context: AbstractContextManager[Any] = _get("tracing")(_get("TracingContext")(fake_mode))
-    return context
+    # No float is left in the graph, and AOTAutograd's pass for them would ask Dynamo to start over.
+    passes = importlib.import_module("torch._functorch._aot_autograd.graph_compile")
+    with intercept(passes, "_apply_tensorify_python_scalars", lambda original, module: None):
+        with _get("tracing")(_get("TracingContext")(fake_mode)):
+            yield
 
 
 def translator(context: Any) -> Any:
@@ -232,20 +237,43 @@ def translator(context: Any) -> Any:
     return context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
 
 
-def allow_aliased_inputs() -> dict[str, bool]:
-    """The keyword that `speculate_subgraph` needs for that, in the versions that have one."""
-    name = "supports_input_input_aliasing"
-    return {name: True} if name in inspect.signature(_get("speculate_subgraph")).parameters else {}
+def speculate(tx: Any, fn: Any, args: Sequence[Any]) -> tuple[Any, Any, Any]:
+    """Have Dynamo trace a function into a graph of its own, which may mutate and alias at will.
+
+    Returns Dynamo's variable for its result, the graph, and the values that it has captured.
+    """
+    operators = _get("higher_order_ops")
+    names = inspect.signature(operators.speculate_subgraph).parameters
+    with (
+        intercept(_get("VariableBuilder"), "wrap_symfloat", _at_the_root),
+        intercept(operators, "validate_subgraph_output_types", lambda original, output: None),
+    ):
+        (result, _), graph, captured = operators.speculate_subgraph(
+            tx,
+            fn,
+            list(args),
+            {},
+            "xpcompile's control flow",
+            source_target=torch.ops.higher_order.while_loop,
+            set_subgraph_inputs="manual",
+            **{name: True for name in names if name.startswith("supports_")},
+        )
+    return result, graph, captured
 
 
-def draws_python_random(traced: Any) -> bool:
-    return any("gen_rand_values" in name for name in traced.bytecode.co_names)
+def _at_the_root(wrap: Any, builder: Any, value: float) -> Any:
+    """torch 2.13 puts a float that a body meets first in that body, even if used outside too."""
+    output = builder.tx.output
+    tracers, output.tracers = output.tracers, output.tracers[:1]
+    try:
+        return wrap(builder, value)
+    finally:
+        output.tracers = tracers
 
 
-def has_side_effects(traced: Any) -> bool:
+def has_side_effects(output: Any) -> bool:
     """Whether the traced function changed a Python object that existed before it ran."""
-    effects = traced.output_graph.side_effects
     return any(
         type(variable.mutation_type).__name__.endswith("Existing")
-        for variable in effects._get_modified_vars()
+        for variable in output.side_effects._get_modified_vars()
     )

@@ -47,6 +47,11 @@ def host(index: Any, inputs: Any) -> Any:
 #: What these do to autograd's or Python's state, a graph of operators cannot.
 _STATEFUL = ("backward", "register_hook", "requires_grad_", "retain_grad", "set_", "_set_data")
 _CONSTRUCTORS = ("tensor", "as_tensor", "asarray")
+INDEXING = ("getitem", "setitem", "__getitem__", "__setitem__")
+
+
+def name_of(node: fx.Node) -> str:
+    return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
 
 
 def fake_input(example: Any, fake_mode: Any) -> Any:
@@ -72,8 +77,7 @@ class Replay(fx.Interpreter):
         if n.op not in ("call_function", "call_method"):
             return super().run_node(n)
         args, kwargs = self.fetch_args_kwargs_from_env(n)
-        name = n.target if isinstance(n.target, str) else getattr(n.target, "__name__", "")
-        example = n.meta.get("example_value")
+        name, example = name_of(n), n.meta.get("example_value")
         if name in _STATEFUL or n.target is setattr:
             raise Obstacle(f"it calls {name}")
         if isinstance(example, torch.SymFloat):
@@ -83,7 +87,7 @@ class Replay(fx.Interpreter):
             return int(example)
         if name in _CONSTRUCTORS and isinstance(args[0], (torch.SymFloat, torch.SymInt)):
             return torch.full((), args[0], dtype=example.dtype, device=example.device)
-        if name in ("getitem", "setitem", "__getitem__", "__setitem__"):
+        if name in INDEXING:
             return self._index(name, *args)
         if n.target in (repeat, choose, scan, expect, host):
             return self.control(n.target, args)

@@ -1,0 +1,113 @@
+"""What the tests share: a backend that counts, and comparisons with the plain call."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import xpcompile
+
+ROOT = Path(__file__).parent.parent
+
+
+class Counter:
+    """A backend that counts its graphs and their runs."""
+
+    def __init__(self, inner="eager"):
+        self.inner = inner
+        self.graphs = []
+        self.runs = 0
+
+    def __call__(self, module, example_inputs):
+        self.graphs.append(module)
+        compiled = torch._dynamo.lookup_backend(self.inner)(module, example_inputs)
+
+        def run(*args):
+            self.runs += 1
+            return compiled(*args)
+
+        return run
+
+    @property
+    def options(self):
+        return {"strict": True, "torch": {"backend": self}}
+
+    def compile(self, fn, **options):
+        return xpcompile.xp_compile(fn, **self.options | options)
+
+    def wrap(self, target, **options):
+        return xpcompile.wrap(target, **self.options | options)
+
+
+def rand(*shape, dtype=torch.float64):
+    return torch.randn(shape, dtype=dtype)
+
+
+def plain(fn, *args, **kwargs):
+    with xpcompile.mode("off"):
+        return fn(*args, **kwargs)
+
+
+def warm(fn, *args, **kwargs):
+    """The result of the third call, by which a function must be whole."""
+    for _ in range(2):
+        fn(*args, **kwargs)
+    return fn(*args, **kwargs)
+
+
+def assert_same(actual, expected, rtol=1e-9):
+    assert type(actual) is type(expected)
+    if isinstance(expected, torch.Tensor):
+        rtol = max(rtol, 1e-5) if expected.dtype in (torch.float32, torch.complex64) else rtol
+        torch.testing.assert_close(actual, expected, rtol=rtol, atol=rtol * 1e-3, equal_nan=True)
+    elif hasattr(expected, "dtype") or isinstance(expected, (float, complex)):
+        assert getattr(actual, "dtype", None) == getattr(expected, "dtype", None)
+        a, b = np.asarray(actual), np.asarray(expected)
+        rtol = max(rtol, 1e-5) if b.dtype.kind == "f" and b.itemsize == 4 else rtol
+        np.testing.assert_allclose(a, b, rtol=rtol, atol=rtol * 1e-1, strict=True)
+    elif isinstance(expected, dict):
+        assert list(actual) == list(expected)
+        assert_same(list(actual.values()), list(expected.values()), rtol)
+    elif isinstance(expected, (tuple, list)):
+        for a, b in zip(actual, expected, strict=True):
+            assert_same(a, b, rtol)
+    elif hasattr(expected, "__dict__") and not callable(expected) and actual is not expected:
+        assert_same(vars(actual), vars(expected), rtol)
+    elif not callable(expected):
+        assert actual == expected
+
+
+def assert_whole(counter, fn, *args, **kwargs):
+    """Check that a warm call runs one graph and compiles none, and equals the plain call."""
+    graphs, runs = len(counter.graphs), counter.runs
+    plain_runs = xpcompile._compile._require_runtime(fn).ledger.plain_runs
+    result = fn(*args, **kwargs)
+    assert (len(counter.graphs), counter.runs) == (graphs, runs + 1)
+    assert xpcompile._compile._require_runtime(fn).ledger.plain_runs == plain_runs
+    assert_same(result, plain(fn, *args, **kwargs))
+    return result
+
+
+def check_compiles(fn, make_args, backend="eager"):
+    """Warm `fn` up, and check it on new arguments. Returns the counter."""
+    counter = Counter(backend)
+    compiled = counter.compile(fn)
+    for _ in range(2):
+        args = make_args()
+        assert_same(compiled(*args), plain(compiled, *args))
+    assert_whole(counter, compiled, *make_args())
+    assert len(counter.graphs) == 1
+    return counter
+
+
+def run_python(source, *flags, check=True, **environment):
+    """Run a program in a new interpreter. An environment variable set to None is removed."""
+    env = {k: v for k, v in (os.environ | environment).items() if v is not None}
+    command = [sys.executable, *flags, "-c", textwrap.dedent(source)]
+    done = subprocess.run(command, capture_output=True, text=True, env=env, timeout=600)
+    assert not check or done.returncode == 0, done.stdout + done.stderr
+    return done

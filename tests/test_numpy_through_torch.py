@@ -1,0 +1,113 @@
+import warnings
+
+import numpy as np
+import pytest
+import scipy.special
+import scipy.stats
+from sklearn.decomposition import PCA
+from support import assert_same, assert_whole, plain, warm
+
+import xpcompile
+from xpcompile import FallbackWarning
+
+rng = np.random.default_rng(0)
+
+
+def read_only(x):
+    x.flags.writeable = False
+    return x
+
+
+INPUTS = {
+    "float64": lambda: rng.normal(size=(3, 5)),
+    "float32": lambda: rng.normal(size=(3, 5)).astype(np.float32),
+    "int64": lambda: rng.permutation(10**6)[:15].reshape(3, 5) % 41,
+    "int32": lambda: rng.permutation(40)[:15].reshape(3, 5).astype(np.int32),
+    "reversed": lambda: rng.normal(size=(3, 5))[::-1, ::-1],
+    "read-only": lambda: read_only(rng.normal(size=(3, 5))),
+    "big-endian": lambda: rng.normal(size=(3, 5)).astype(">f8"),
+    "list": lambda: rng.normal(size=(3, 5)).tolist(),
+}
+
+
+def own(x, *, xp):
+    x = xp.asarray(x)
+    return {"scaled": xp.sqrt(xp.abs(x)) / 3 + x * 0.1, "total": xp.sum(x), "mean": xp.mean(x, axis=0)}
+
+
+@pytest.mark.parametrize("kind", INPUTS)
+@pytest.mark.parametrize("fn", [own, scipy.special.logsumexp, scipy.stats.zscore, scipy.stats.describe])
+def test_types_dtypes_and_values(fn, kind, counter):
+    compiled = counter.wrap(fn, numpy="torch")
+    for _ in range(2):
+        x = INPUTS[kind]()
+        assert_same(compiled(x), plain(compiled, x))
+    assert_whole(counter, compiled, INPUTS[kind]())
+
+
+def test_on_inductor_with_a_loop_and_a_callback():
+    seen = []
+
+    def fn(x, *, xp):
+        def body(v):
+            xpcompile.callback(seen.append, v)
+            return (v / 2,)
+
+        return xp.while_loop(lambda v: xp.max(v) > 1, body, (x,))
+
+    compiled = xpcompile.xp_compile(fn, numpy="torch", strict=True)
+    assert_same(warm(compiled, np.array([4.0])), (np.array([1.0]),))
+    assert_same(seen, [np.array([4.0]), np.array([2.0])] * 3)
+    assert xpcompile.stats(compiled).compiles == 1
+
+
+def test_mixed_dtypes_and_captured_arrays(counter):
+    weights = np.arange(3.0)
+    fn = counter.compile(lambda x, n: (x * n, x * weights), numpy="torch")
+    arguments = np.float32([0.1, 0.2, 0.3]), np.array([2**30 + 1, 3, 5])
+    warm(fn, *arguments)
+    assert_whole(counter, fn, *arguments)
+    weights[0] = 7
+    assert_same(fn(*arguments), plain(fn, *arguments))
+
+
+def test_fitted_estimator(counter):
+    pca = counter.wrap(PCA(2).fit(rng.normal(size=(9, 4))), numpy="torch")
+    warm(pca.transform, rng.normal(size=(5, 4)))
+    assert_whole(counter, pca.transform, rng.normal(size=(5, 4)))
+
+
+@pytest.mark.parametrize(
+    "x", [np.ma.masked_equal([1.0, 2.0], 2), np.array([1, 2], object), np.array(["a", "b"])]
+)
+def test_other_arrays_run_plain(x, counter):
+    fn = counter.compile(lambda x: x + x, numpy="torch", strict=False)
+    with pytest.warns(FallbackWarning, match="subclass|dtype"):
+        result = warm(fn, x)
+    assert (type(result), result.tolist()) == (type(x), (x + x).tolist())
+    assert not counter.graphs
+
+
+def test_numpy_warnings_are_kept(counter):
+    fn = counter.compile(lambda x, xp: xp.log(x), numpy="torch")
+    warm(fn, np.ones(2))
+    with pytest.warns(RuntimeWarning, match="invalid value"):
+        assert np.isnan(fn(-np.ones(2))).all()
+
+
+def test_side_effects_happen_once(counter):
+    def fn(x):
+        x += 1
+        return x * 2
+
+    compiled, x = counter.compile(fn, numpy="torch", strict=False), np.zeros(2)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FallbackWarning)
+        assert warm(compiled, x[::-1]).tolist() == [6, 6]
+    assert x.tolist() == [3, 3]
+
+
+def test_other_result_on_tensors_is_noticed(counter):
+    fn = counter.compile(lambda x: x.std(), numpy="torch", strict=False)
+    with pytest.warns(FallbackWarning, match="another result on tensors"):
+        assert warm(fn, np.array([0.0, 2.0])) == 1

@@ -1,0 +1,187 @@
+import copy
+import inspect
+import pickle
+import pydoc
+
+import numpy as np
+import pytest
+import scipy
+import scipy.special
+import scipy.stats
+import sklearn.metrics
+import torch
+from scipy.interpolate import RBFInterpolator
+from scipy.spatial.transform import Rotation
+from sklearn.decomposition import PCA
+from sklearn.linear_model import Ridge
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from support import assert_same, assert_whole, plain, rand, run_python, warm
+
+import xpcompile
+from xpcompile import FallbackWarning, wrap
+
+
+def test_module(counter):
+    wrapped = counter.wrap(scipy)
+    assert wrapped.__version__ == scipy.__version__
+    assert wrapped.stats.zscore is wrapped.stats.zscore
+    assert wrapped.stats.ConstantInputWarning is scipy.stats.ConstantInputWarning
+    assert inspect.ismodule(wrapped.stats)
+    assert "z score" in pydoc.render_doc(wrapped.stats.zscore)
+    assert inspect.signature(wrapped.stats.zscore) == inspect.signature(scipy.stats.zscore)
+    warm(wrapped.stats.zscore, rand(8))
+    assert_whole(counter, wrapped.stats.zscore, rand(8))
+    assert type(scipy.stats.zscore) is type(test_module)
+
+
+def test_on_inductor():
+    skew = wrap(scipy.stats.skew, strict=True)
+    warm(skew, rand(4, 9), axis=-1)
+    x = rand(4, 9)
+    assert_same(skew(x, axis=-1), scipy.stats.skew(x, axis=-1))
+    assert xpcompile.stats(skew).compiles == 1
+
+
+def test_result_objects_keep_their_methods(counter):
+    test = counter.wrap(scipy.stats).ttest_1samp
+    warm(test, rand(9), 0.0)
+    x = rand(9)
+    interval = assert_whole(counter, test, x, 0.0).confidence_interval()
+    assert_same(interval, scipy.stats.ttest_1samp(x, 0.0).confidence_interval())
+
+
+def test_python_float_result(counter):
+    score = counter.wrap(sklearn.metrics).r2_score
+    warm(score, rand(9), rand(9))
+    assert type(assert_whole(counter, score, rand(9), rand(9))) is float
+
+
+def test_class(counter):
+    rotation = counter.wrap(Rotation)
+    warm(rotation.from_rotvec, rand(4, 3))
+    result = assert_whole(counter, rotation.from_rotvec, rand(4, 3))
+    assert type(result) is Rotation
+    assert isinstance(result, rotation)
+    assert issubclass(Rotation, rotation)
+
+
+def test_instances(counter):
+    rotation = counter.wrap(Rotation.from_rotvec(rand(4, 3)))
+    assert isinstance(rotation, Rotation)
+    assert len(rotation) == 4
+    warm(rotation.as_matrix)
+    assert_whole(counter, rotation.as_matrix)
+
+    interpolator = counter.wrap(RBFInterpolator(rand(9, 2), rand(9)))
+    warm(interpolator, rand(5, 2))
+    assert_whole(counter, interpolator, rand(5, 2))
+
+
+def test_refitted_estimator(counter):
+    original = PCA(2, svd_solver="full")
+    pca = counter.wrap(original, strict=False)
+    with pytest.warns(FallbackWarning, match="PCA.fit runs plain"):
+        for _ in range(4):
+            x = rand(9, 4)
+            assert isinstance(pca.fit(x), PCA)
+            assert_same(original.mean_, x.mean(0))
+            warm(pca.transform, x)
+            assert_whole(counter, pca.transform, rand(9, 4))
+    original.fit(rand(9, 4))
+    original.whiten = True
+    assert_same(pca.transform(x), original.transform(x))
+
+
+def test_constructor_and_pipeline(counter):
+    x, y = rand(20, 4), rand(20)
+    with pytest.warns(FallbackWarning):
+        scaler = counter.wrap(StandardScaler, strict=False)().fit(x)
+    warm(scaler.transform, x)
+    assert_whole(counter, scaler.transform, rand(20, 4))
+
+    model = counter.wrap(make_pipeline(StandardScaler(), Ridge(solver="svd")).fit(x, y))
+    warm(model.predict, x)
+    assert_whole(counter, model.predict, rand(20, 4))
+
+
+def test_generators_pass_through():
+    def numbers():
+        yield 1
+
+    assert wrap(numbers) is numbers
+
+
+def test_copies_and_pickles():
+    options = {"torch": {"backend": "eager"}}
+    x = rand(9, 4)
+    pca = wrap(PCA(2, svd_solver="full").fit(x), **options)
+    for clone in (copy.copy, copy.deepcopy, lambda proxy: pickle.loads(pickle.dumps(proxy))):
+        assert_same(warm(clone(pca).transform, x), plain(pca.transform, x))
+        softmax = clone(wrap(scipy.special, **options)).softmax
+        assert_same(warm(softmax, x), scipy.special.softmax(x))
+        assert xpcompile.stats(softmax).compiles == 1
+
+
+def test_bad_targets_and_options():
+    with pytest.raises(TypeError, match="module, class, instance or function"):
+        wrap("scipy.stats")
+    with pytest.raises(TypeError, match="Did you mean 'strict'"):
+        wrap(scipy.stats, strct=True)
+
+
+def test_gradient(counter):
+    logsumexp = counter.wrap(scipy.special.logsumexp)
+    warm(logsumexp, rand(3, 5).requires_grad_(), axis=-1)
+    x = rand(3, 5).requires_grad_()
+    (gradient,) = torch.autograd.grad(assert_whole(counter, logsumexp, x, axis=-1).sum(), x)
+    assert_same(gradient, torch.autograd.grad(scipy.special.logsumexp(x, axis=-1).sum(), x)[0])
+
+
+def test_forty_lengths(counter):
+    logsumexp = counter.wrap(scipy.special.logsumexp)
+    for n in range(1, 41):
+        warm(logsumexp, rand(n))
+        assert_whole(counter, logsumexp, rand(n))
+    assert len(counter.graphs) <= 4
+
+
+def test_length_as_a_number():
+    kurtosis = wrap(scipy.stats.kurtosis, strict=True)
+    for n in (*range(5, 20), 1000):
+        x = rand(n)
+        assert_same(warm(kurtosis, x, bias=False), scipy.stats.kurtosis(x, bias=False))
+    assert xpcompile.stats(kurtosis).compiles <= 4
+
+
+def test_inside_a_decorated_function(counter):
+    special = wrap(scipy.special)
+
+    @counter.compile
+    def fn(x, *, xp):
+        xpcompile.check(xp.all(xp.isfinite(x)), "x must be finite")
+        return xp.fori_loop(0, 3, lambda i, v: (scipy.stats.zscore(special.softmax(v)),), (x,))
+
+    warm(fn, rand(6))
+    assert_whole(counter, fn, rand(6))
+
+
+def test_numpy_input_runs_as_written(counter):
+    x = np.arange(4.0)
+    assert_same(warm(counter.wrap(scipy.stats).zscore, x), scipy.stats.zscore(x))
+    assert not counter.graphs
+
+
+def test_message_names_the_switch_that_is_off():
+    done = run_python(
+        """
+        import scipy.stats, sklearn.metrics, torch, xpcompile
+        x = torch.randn(9)
+        xpcompile.wrap(scipy.stats).zscore(x)
+        xpcompile.wrap(sklearn.metrics).r2_score(x, x)
+        """,
+        SCIPY_ARRAY_API=None,
+    )
+    first, second = done.stderr.split("FallbackWarning:")[1:]
+    assert "SCIPY_ARRAY_API=1" in first
+    assert "array_api_dispatch=True" in second

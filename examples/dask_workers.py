@@ -26,7 +26,9 @@ def worker_stats(fn):
 
 def main():
     x = da.random.default_rng(0).normal(size=(40_000, 100), chunks=(1000, 100))
-    cluster = LocalCluster(n_workers=2, threads_per_worker=1, dashboard_address=None, host="127.0.0.1")
+    cluster = LocalCluster(
+        n_workers=2, threads_per_worker=1, dashboard_address=None, host="127.0.0.1"
+    )
     with cluster, Client(cluster) as client:
         blocks = x.map_blocks(reduce_block, fn=logsumexp, chunks=(1000, 1), meta=np.empty((0, 0)))
         result = blocks.compute()

@@ -38,7 +38,8 @@ def main():
     # The same function on NumPy arrays gives the finite differences.
     h = 1e-4
     differences = [
-        (sinkhorn(three + shift, eight, cost)[0] - sinkhorn(three - shift, eight, cost)[0]) / (2 * h)
+        (sinkhorn(three + shift, eight, cost)[0] - sinkhorn(three - shift, eight, cost)[0])
+        / (2 * h)
         for shift in h * np.eye(64)
     ]
     error = np.linalg.norm(gradient.numpy() - differences) / np.linalg.norm(differences)

@@ -61,6 +61,8 @@ def warm(fn, *args, **kwargs):
 
 def assert_same(actual, expected, rtol=1e-9):
     assert type(actual) is type(expected)
+    if actual is expected:
+        return
     if isinstance(expected, torch.Tensor):
         rtol = max(rtol, 1e-5) if expected.dtype in (torch.float32, torch.complex64) else rtol
         torch.testing.assert_close(actual, expected, rtol=rtol, atol=rtol * 1e-3, equal_nan=True)
@@ -75,7 +77,7 @@ def assert_same(actual, expected, rtol=1e-9):
     elif isinstance(expected, (tuple, list)):
         for a, b in zip(actual, expected, strict=True):
             assert_same(a, b, rtol)
-    elif hasattr(expected, "__dict__") and not callable(expected) and actual is not expected:
+    elif hasattr(expected, "__dict__") and not callable(expected):
         assert_same(vars(actual), vars(expected), rtol)
     elif not callable(expected):
         assert actual == expected

@@ -15,7 +15,9 @@ def xp(request, monkeypatch):
     library, _, route = request.param.partition("-")
     if route == "recording":
         monkeypatch.setattr("xpcompile._backends.torch._compiler._is_installed", lambda job: True)
-    module = pytest.importorskip({"strict": "array_api_strict", "jax": "jax.numpy"}.get(library, library))
+    module = pytest.importorskip(
+        {"strict": "array_api_strict", "jax": "jax.numpy"}.get(library, library)
+    )
     if library == "jax":
         pytest.importorskip("jax").config.update("jax_enable_x64", True)
     return array_api_compat.array_namespace(module.asarray(0))
@@ -32,7 +34,9 @@ def compile_for(xp, fn):
 
     def ran_whole():
         before, last[0] = last[0], ledger.plain_runs
-        has_compiler = array_api_compat.is_torch_namespace(xp) or array_api_compat.is_jax_namespace(xp)
+        has_compiler = array_api_compat.is_torch_namespace(xp) or array_api_compat.is_jax_namespace(
+            xp
+        )
         return not has_compiler or (before == ledger.plain_runs and ledger.compiles > 0)
 
     return compiled, ran_whole
@@ -158,7 +162,9 @@ def test_loop_that_never_runs(xp):
 @pytest.mark.parametrize("sign", [1, -1])
 def test_cond(xp, sign):
     def fn(x, *, xp):
-        return cond(xp.sum(x) > 0, lambda a: {"v": a, "w": a}, lambda a: {"w": -a, "v": a * 2}, (x,))
+        return cond(
+            xp.sum(x) > 0, lambda a: {"v": a, "w": a}, lambda a: {"w": -a, "v": a * 2}, (x,)
+        )
 
     compiled, ran_whole = compile_for(xp, fn)
     for _ in range(2):
@@ -166,7 +172,10 @@ def test_cond(xp, sign):
     ran_whole()
     result = compiled(floats(xp, sign, 2 * sign))
     assert ran_whole()
-    assert (as_list(result["v"]), as_list(result["w"])) == ([1, 2] if sign > 0 else [-2, -4], [1, 2])
+    assert (as_list(result["v"]), as_list(result["w"])) == (
+        [1, 2] if sign > 0 else [-2, -4],
+        [1, 2],
+    )
 
 
 def test_cond_with_a_scalar_or_another_dtype(xp):
@@ -197,7 +206,9 @@ def test_scan(xp, length):
 
 def test_scan_whose_carry_widens(xp):
     skip_strict(xp)
-    _, ys = run(xp, lambda xs: scan(lambda c, x: (c + x, c), 0, xs), xp.ones((3, 2), dtype=xp.float64))
+    _, ys = run(
+        xp, lambda xs: scan(lambda c, x: (c + x, c), 0, xs), xp.ones((3, 2), dtype=xp.float64)
+    )
     assert as_list(ys) == [[0, 0], [1, 1], [2, 2]]
 
 

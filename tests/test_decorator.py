@@ -286,7 +286,9 @@ def uncompilable(x):
 def test_fallback_warns_once_and_names_the_line(counter, monkeypatch):
     fn, x = counter.compile(uncompilable, strict=False), rand(3)
     line = uncompilable.__code__.co_firstlineno + 1
-    with pytest.warns(FallbackWarning, match=rf"(?s)uncompilable.*test_decorator.py:{line}") as seen:
+    with pytest.warns(
+        FallbackWarning, match=rf"(?s)uncompilable.*test_decorator.py:{line}"
+    ) as seen:
         assert_same(fn(x), uncompilable(x))
     assert [warning.filename for warning in seen] == [__file__]
     monkeypatch.delattr("xpcompile._backends.torch._compiler.TorchCompiler._record")

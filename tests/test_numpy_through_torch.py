@@ -32,11 +32,17 @@ INPUTS = {
 
 def own(x, *, xp):
     x = xp.asarray(x)
-    return {"scaled": xp.sqrt(xp.abs(x)) / 3 + x * 0.1, "total": xp.sum(x), "mean": xp.mean(x, axis=0)}
+    return {
+        "scaled": xp.sqrt(xp.abs(x)) / 3 + x * 0.1,
+        "total": xp.sum(x),
+        "mean": xp.mean(x, axis=0),
+    }
 
 
 @pytest.mark.parametrize("kind", INPUTS)
-@pytest.mark.parametrize("fn", [own, scipy.special.logsumexp, scipy.stats.zscore, scipy.stats.describe])
+@pytest.mark.parametrize(
+    "fn", [own, scipy.special.logsumexp, scipy.stats.zscore, scipy.stats.describe]
+)
 def test_types_dtypes_and_values(fn, kind, counter):
     compiled = counter.wrap(fn, numpy="torch")
     for _ in range(2):
@@ -63,7 +69,7 @@ def test_on_inductor_with_a_loop_and_a_callback():
 
 def test_mixed_dtypes_and_captured_arrays(counter):
     weights = np.arange(3.0)
-    fn = counter.compile(lambda x, n: (x * n, x * weights), numpy="torch")
+    fn = counter.compile(lambda x, n, xp: (x * n, x * xp.asarray(weights)), numpy="torch")
     arguments = np.float32([0.1, 0.2, 0.3]), np.array([2**30 + 1, 3, 5])
     warm(fn, *arguments)
     assert_whole(counter, fn, *arguments)

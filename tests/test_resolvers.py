@@ -105,7 +105,7 @@ def library_function(matrix, x, *, xp):
     return k, scan(lambda total, entry: (total + entry, total), 0.0, v)[1]
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 class TestUnderTheUsersCompile:
     def test_resolver(self, counter):
         fn = torch.compile(lambda x: array_namespace(x, 1).sin(x), fullgraph=True, backend=counter)
@@ -125,7 +125,9 @@ class TestUnderTheUsersCompile:
             fn(a, x / 0)
 
     def test_gradient(self):
-        fn = torch.compile(lambda a, x: library_function(a, x)[1], fullgraph=True, backend="aot_eager")
+        fn = torch.compile(
+            lambda a, x: library_function(a, x)[1], fullgraph=True, backend="aot_eager"
+        )
         a, x = rand(4, 4).requires_grad_(), rand(4)
         expected = torch.autograd.grad(plain(library_function, a, x)[1].sum(), a)
         assert_same(torch.autograd.grad(fn(a, x).sum(), a), expected)
@@ -136,7 +138,9 @@ class TestUnderTheUsersCompile:
         @xp_compile
         def count(x):
             callback(lambda: seen.append("start"))
-            xpcompile.fori_loop(0, 2, lambda i: callback(lambda i: seen.append(int(i)), i) or (), ())
+            xpcompile.fori_loop(
+                0, 2, lambda i: callback(lambda i: seen.append(int(i)), i) or (), ()
+            )
             return x + 1
 
         torch.compile(count, fullgraph=True, backend="aot_eager")(rand(2))

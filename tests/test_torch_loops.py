@@ -8,7 +8,16 @@ import torch
 from support import Counter, assert_same, assert_whole, plain, rand, warm
 
 import xpcompile
-from xpcompile import FallbackWarning, callback, check, cond, fori_loop, scan, while_loop, xp_compile
+from xpcompile import (
+    FallbackWarning,
+    callback,
+    check,
+    cond,
+    fori_loop,
+    scan,
+    while_loop,
+    xp_compile,
+)
 
 
 def jacobi(a, b, rtol=1e-6, maxiter=100, *, xp):

@@ -154,6 +154,8 @@ def fate(code: CodeType, offset: int) -> str:
     inside a tuple, list or dict, or by way of a variable. ``"used"``: anything else.
     """
     found = instructions(code)
+    if not found[_after(code, offset) - 1].opname.startswith(("CALL", "BINARY_", "LOAD_ATTR")):
+        return "used"  # The instruction that asked for the value acts on it, as a jump does.
     index_of = {instruction.offset: i for i, instruction in enumerate(found)}
     result = "returned"
     todo, seen = [(_after(code, offset), 0)], set()  # An instruction, and the value's depth there.

@@ -62,7 +62,8 @@ def convert(xp: Namespace, x: Array, dtype: DType, shape: Sequence[int]) -> Arra
 
 def as_array(xp: Namespace, value: Any, name: str, neighbours: Sequence[Array] = ()) -> Array:
     """A leaf as an array. A Python float takes the precision of its floating-point neighbours."""
-    weak = getattr(value, "weak_type", False) and value.ndim == 0  # A Python scalar traced by JAX.
+    # JAX traces a Python scalar as a weakly typed array.
+    weak = is_array(value) and getattr(value, "weak_type", False) and value.ndim == 0
     if is_array(value) and not weak:
         return value if hasattr(value, "detach") else xp.asarray(value)
     if not weak and not is_scalar(value):

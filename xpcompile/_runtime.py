@@ -1,7 +1,6 @@
 """What stands behind a decorated function: it sends each call to its library's compiler."""
 
 import time
-import uuid
 import weakref
 from collections.abc import Hashable
 from types import ModuleType
@@ -65,15 +64,15 @@ class Runtime:
         self.options = options
         self.parameters = Parameters(fn)
         self.ledger = Ledger(fn, options)
-        #: Tells another process that two pickles stand for the same function.
-        self.token = token or uuid.uuid4().hex
+        self._token = token
         self._targets: dict[Namespace, _Target] = {}
         #: The target by the types of the arguments, where those are enough to tell.
         self._shortcuts: dict[Hashable, _Target] = {}
         RUNTIMES.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (self.token, self.fn, self.options)
+        self._token = self._token or _transfer.new_token()
+        return _restore, (self._token, self.fn, self.options)
 
     def clear(self) -> None:
         self._targets, self._shortcuts = {}, {}

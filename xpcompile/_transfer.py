@@ -2,6 +2,7 @@
 
 import hashlib
 import sys
+import uuid
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
@@ -10,6 +11,11 @@ T = TypeVar("T")
 
 _MAX_ARRIVALS = 64
 _arrivals: OrderedDict[Hashable, Any] = OrderedDict()
+
+
+def new_token() -> str:
+    """What tells another process that two pickles come from the same object."""
+    return uuid.uuid4().hex
 
 
 def arrive(token: str, fn: Any, make: Callable[[], T]) -> T:

@@ -4,7 +4,6 @@ import copy
 import functools
 import importlib
 import inspect
-import uuid
 from types import MethodType, ModuleType
 from typing import Any, SupportsIndex, TypeVar
 
@@ -51,10 +50,11 @@ class _Functions:
 
     def __init__(self, options: Options, token: str | None = None) -> None:
         self.options = options
-        self._token = token or uuid.uuid4().hex
+        self._token = token
         self._compiled: dict[Function, Function] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
+        self._token = self._token or _transfer.new_token()
         return _restore_functions, (self._token, self.options)
 
     def get(self, fn: Function) -> Function:
@@ -106,12 +106,16 @@ class _Proxy(wrapt.ObjectProxy):  # type: ignore[misc]
         return f"wrap({self.__wrapped__!r})"
 
     def __copy__(self) -> Any:
-        return _proxy(copy.copy(self.__wrapped__), self._self_functions)
+        return self._copied(copy.copy)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return self._copied(functools.partial(copy.deepcopy, memo=memo))
+
+    def _copied(self, clone: Function) -> Any:
         target = self.__wrapped__
-        target = target if isinstance(target, ModuleType) else copy.deepcopy(target, memo)
-        return _proxy(target, self._self_functions)
+        return (
+            self if isinstance(target, ModuleType) else _proxy(clone(target), self._self_functions)
+        )
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         target = self.__wrapped__

@@ -42,7 +42,7 @@ def _parts(value: Any) -> Parts | None:
         shape = (kind, tuple(known[0]), (None,) * len(known[1]))
         return shape[:2], known[1], functools.partial(_tree.unflatten, shape)
     items, definition = jax.tree_util.tree_flatten(value, is_leaf=lambda item: item is not value)
-    if not jax.tree_util.treedef_is_leaf(definition):
+    if not jax.tree_util.treedef_is_leaf(definition) and not isinstance(value, tuple):
         return definition, items, definition.unflatten
     if (
         type(getattr(value, "__dict__", None)) is not dict

@@ -19,6 +19,13 @@ Tensor = torch.Tensor
 aten = torch.ops.aten
 Sources: TypeAlias = dict[Value, frozenset[Value]]
 
+SETTINGS = {
+    # The backward pass must be compiled under the same settings as the forward one.
+    "force_non_lazy_backward_lowering": True,
+    # It may run more than once.
+    "donated_buffer": False,
+}
+
 
 class _WithValue(torch.autograd.Function):
     @staticmethod
@@ -80,7 +87,7 @@ def trace_sources(block: Block, sources: Sources) -> None:
             for result in values_in(step.result):
                 add(result, reach)
                 views.setdefault(result.base, []).append(result)
-            for value in step.writes:
+            for value in () if "batch_norm" in str(step.op) else step.writes:
                 for alias in (value.base, *views.get(value.base, ())):
                     add(alias, reach)
 
@@ -152,7 +159,7 @@ class _Tape:
         unchanged = self.versions == self._versions()
         if not torch.is_grad_enabled():
             pairs = [(self.edges[i], grad) for i, grad in given.items()]
-            with _host.recomputing(self.run):
+            with _host.recomputing(self.run), _private.settings(functorch=SETTINGS):
                 found = _host.gradients(pairs, [self.leaves[i] for i in wanted], retain_graph=True)
             if not (unchanged and any(map(_has_nan, found))):
                 return dict(zip(wanted, found, strict=True))

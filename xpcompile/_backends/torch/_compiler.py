@@ -12,7 +12,7 @@ from ..._errors import Obstacle, summary
 from ..._origin import is_library_scope
 from ..._typing import Args, Kwargs
 from ..base import Compiler, Job
-from . import _private, _program
+from . import _private
 from ._dynamo_route import DynamoRoute, Unreadable
 from ._host import Unmet
 from ._plan import MISS, Plan, never, require_ordinary, require_ordinary_state
@@ -50,8 +50,6 @@ def _is_installed(job: Job) -> bool:
 class TorchCompiler(Compiler):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        with session():
-            _program.validate(job.options.torch)
         self._dynamo = DynamoRoute(job)
         self._recording = RecordingRoute(job)
         self._dynamo_failures = _MAX_DYNAMO_FAILURES if _is_installed(job) else 0

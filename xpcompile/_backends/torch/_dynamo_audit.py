@@ -2,6 +2,7 @@
 
 import functools
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from types import CodeType, FunctionType
 from typing import Any
@@ -45,11 +46,13 @@ class Audit:
         if callbacks:
             self._keep_apart(callbacks)
         #: Conditions that Dynamo's own guards leave out, as expressions like its sources.
-        self.conditions = [*self._signs_of_zeros(), *self._methods(set(traced.traced_code))]
+        self.conditions = [*self._special_floats(), *self._methods(set(traced.traced_code))]
 
-    def _signs_of_zeros(self) -> Iterator[str]:
-        """Dynamo compares floats with ``==``, which takes -0.0 for 0.0."""
+    def _special_floats(self) -> Iterator[str]:
+        """Dynamo compares floats with ``==``, which takes -0.0 for 0.0, and assumes them finite."""
         for name, value in self._values.items():
+            if name.startswith("___as_tensor("):
+                yield f"abs({name.removeprefix('___as_tensor')}) < {sys.float_info.max}"
             for part in {float: ("real",), complex: ("real", "imag")}.get(type(value), ()):
                 if getattr(value, part) == 0:
                     yield f"{name}.{part} != 0 or repr({name}.{part}) == '{getattr(value, part)}'"

@@ -7,7 +7,6 @@ carry, or that captures both an array and a view of it.
 
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -21,10 +20,11 @@ from ..eager import fail_unless
 from . import _private, _replay
 from ._dynamo_callbacks import Callback
 from ._dynamo_inlined import add_self_contained
+from ._dynamo_numbers import without_values
 from ._host import INLINED
 from ._lowering import join
 from ._private import comptime
-from ._tracer import is_inexact, pick_positions
+from ._tracer import is_inexact
 
 
 class _Trace(threading.local):
@@ -105,7 +105,7 @@ class _Frame:
         tx = self.tx
         TRACE.depth += 1
         try:
-            with tensor_positions():
+            with without_values():
                 results, graph, captured = _private.speculate(tx, self.locals[name], args)
         finally:
             TRACE.depth -= 1
@@ -127,7 +127,9 @@ class _Frame:
         with tx.fake_mode:
             examples = [torch.empty(shape, dtype=dtype, device=on) for shape, dtype, on in likes]
             if grad:
-                examples = [x.requires_grad_().clone() if is_inexact(x.dtype) else x for x in examples]
+                examples = [
+                    x.requires_grad_().clone() if is_inexact(x.dtype) else x for x in examples
+                ]
         if TRACE.callbacks is None and not TRACE.depth:
             proxy = add_self_contained(tx, marker, args, examples)
         else:
@@ -139,18 +141,6 @@ def _nodes_in(args: Any) -> list[fx.Node]:
     nodes = []
     fx.node.map_aggregate(args, lambda x: nodes.append(x.node) if isinstance(x, fx.Proxy) else None)
     return nodes
-
-
-def tensor_positions() -> AbstractContextManager[None]:
-    """Let Dynamo trace ``x[i]`` for a 0-d tensor, whose value it would want to know."""
-
-    def run_node(original: Any, tracer: Any, node: fx.Node, args: Any, *rest: Any) -> Any:
-        if _replay.name_of(node) in _replay.INDEXING and isinstance(args[0], torch.Tensor):
-            _, index = pick_positions(args[0], args[1], lambda x, axis, position: x)
-            args = (args[0], index, *args[2:])
-        return original(tracer, node, args, *rest)
-
-    return _private.intercept(_private.dynamo_utils, "run_node", run_node)
 
 
 def _example(variable: Any) -> Any:

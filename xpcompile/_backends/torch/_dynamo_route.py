@@ -24,6 +24,7 @@ from ..base import MAX_OPERATIONS, Job, too_large
 from . import _private, _program
 from ._dynamo_audit import Audit
 from ._dynamo_callbacks import evaluate
+from ._dynamo_numbers import without_values
 from ._dynamo_resolvers import substitute_resolvers
 from ._host import run_with
 from ._ir import all_steps
@@ -44,9 +45,9 @@ _SETTINGS = {
 }
 #: Dynamo takes a few seconds for this many.
 _MAX_INSTRUCTIONS = 100_000
-_ENTRY = compile("def entry(args, kwargs): return fn(*args, **kwargs)", __file__, "exec").co_consts[
-    0
-]
+_MAX_FIXED_FLOATS = 8
+_SOURCE = "def entry(args, kwargs): return fn(*args, **kwargs)"
+_ENTRY = compile(_SOURCE, __file__, "exec").co_consts[0]
 _serials = itertools.count()
 
 
@@ -64,6 +65,7 @@ class DynamoRoute:
         # Dynamo makes a size dynamic once it has seen two, and keeps that history by this name.
         self._code = _ENTRY.replace(co_name=f"entry_{next(_serials)}")
         self._last_guards: Any = None
+        self._fixed_floats = 0
 
     def compile(self, args: Args, kwargs: Kwargs) -> Plan:
         """Raises `Unreadable`, or an `Obstacle` that would stop a recording too."""
@@ -79,6 +81,7 @@ class DynamoRoute:
                 traced, given = capture.graph_capture_output, capture.backend_input
                 audit = Audit(traced, callbacks)
                 graph = _lower(given, options) if given else None
+                self._limit_fixed_floats(given)
             if graph is not None:
                 with job.ledger.compiling(
                     job.describe(args, kwargs), self._why_again(args, kwargs)
@@ -95,6 +98,13 @@ class DynamoRoute:
         )
         calls = [callback.host_call() for callback in callbacks]
         return _plan(guards, FunctionType(traced.bytecode, scope), calls)
+
+    def _limit_fixed_floats(self, given: Any) -> None:
+        """A float that goes through ``math.exp``, say, costs Dynamo a graph for each value."""
+        fixed = given.fake_mode.shape_env.replacements if given else ()
+        self._fixed_floats += not all(symbol.is_integer for symbol in fixed)
+        if self._fixed_floats > _MAX_FIXED_FLOATS:
+            raise Obstacle("it needs the value of a float that keeps changing")
 
     def _why_again(self, args: Args, kwargs: Kwargs) -> str:
         guards = self._last_guards
@@ -123,7 +133,7 @@ def _explain(error: BaseException) -> Obstacle:
 
 def _capture(entry: FunctionType, args: Args, kwargs: Kwargs) -> tuple[Any, list[Any]]:
     """Dynamo's trace, and the callbacks in it."""
-    from ._dynamo_engine import TRACE, tensor_positions
+    from ._dynamo_engine import TRACE
 
     substitute_resolvers()
     steps, outputs = itertools.count(), []
@@ -137,7 +147,7 @@ def _capture(entry: FunctionType, args: Args, kwargs: Kwargs) -> tuple[Any, list
     callbacks = TRACE.callbacks = []
     try:
         with _private.intercept(_private.Translator, "step", limited):
-            with tensor_positions(), _private.function_mode_state:
+            with without_values(), _private.function_mode_state:
                 capture = _private.fullgraph_capture(entry, (args, kwargs))
     finally:
         TRACE.callbacks = TRACE.structure = None
@@ -155,6 +165,9 @@ def _lower(given: Any, options: Any) -> Lowered:
             require_ordinary(real)
     module, fake_mode = given.graph_module, given.fake_mode
     placeholders = module.graph.find_nodes(op="placeholder")
+    conjugated = [
+        i for i, x in enumerate(given.example_inputs) if isinstance(x, torch.Tensor) and x.is_conj()
+    ]
     grad_mode = torch.is_grad_enabled()
     with fake_tensors_allowed():
         inputs = [fake_input(node.meta["example_value"], fake_mode) for node in placeholders]
@@ -163,7 +176,7 @@ def _lower(given: Any, options: Any) -> Lowered:
             fake_mode, needs_grad=needs_grad, repair=_program.needs_repairs(options)
         )
         state = _private.GlobalStateGuard()
-        graph = lowering.lower(inputs, Replay(module, lowering).run)
+        graph = lowering.lower(inputs, Replay(module, lowering).run, conjugated)
         if not state.check():
             raise Obstacle("it changes a setting of torch")
     return graph

@@ -28,6 +28,15 @@ def _like(tensors: Sequence[Tensor]) -> list[Like]:
     return [(list(x.shape), x.dtype, x.device) for x in tensors]
 
 
+def _apart(captured: Sequence[Any]) -> tuple[Any, ...]:
+    """torch's operators refuse inputs that share memory, as the user's own graph may pass them."""
+    kept: list[Any] = []
+    for x in captured:
+        shares = isinstance(x, Tensor) and any(_private.is_alias(x, y) for y in tensors_in(kept))
+        kept.append(x.clone() if shares else x)
+    return tuple(kept)
+
+
 def while_loop(body: Graph, go: Tensor, carry: Sequence[Tensor], *, captured: Sequence[Any]) -> Any:
     """``while go: go, *carry = body(*carry, *captured)``."""
     count = len(carry)
@@ -46,7 +55,7 @@ def while_loop(body: Graph, go: Tensor, carry: Sequence[Tensor], *, captured: Se
         lambda go, *args: go.clone(),
         lambda go, *args: tuple(body(*args)),
         (go.clone(), *carry),
-        tuple(captured),
+        _apart(captured),
     )[1:]
 
 
@@ -66,7 +75,7 @@ def cond(
         pred,
         lambda *args: tuple(if_true(*args)),
         lambda *args: tuple(if_false(*args)),
-        tuple(captured),
+        _apart(captured),
     )
 
 

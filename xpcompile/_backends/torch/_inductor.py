@@ -16,14 +16,16 @@ from ._ir import Block, Spec, Step, Value, values_in
 from ._lowering import Lowered
 
 
-def example_inputs(
-    params: Sequence[Value], tracked: Collection[Value], fake_mode: Any
-) -> list[Any]:
+def example_inputs(block: Block, tracked: Collection[Value], fake_mode: Any) -> list[Any]:
+    def example(param: Value) -> Any:
+        if not isinstance(param.spec, Spec):
+            return param.spec
+        tensor = param.spec.empty().requires_grad_(param in tracked)
+        return tensor.clone() if param in written else tensor  # A leaf could not be changed.
+
+    written = {value.base for step in block.steps for value in step.writes if value.base in tracked}
     with fake_mode:
-        return [
-            p.spec.empty().requires_grad_(p in tracked) if isinstance(p.spec, Spec) else p.spec
-            for p in params
-        ]
+        return list(map(example, block.params))
 
 
 def _runs_in_python(step: Step) -> bool:
@@ -90,7 +92,7 @@ class Inductor:
             generated.append(graph)
             return original(graph, *args, **kwargs)
 
-        inputs = example_inputs(piece.params, self.tracked, self.graph.fake_mode)
+        inputs = example_inputs(piece, self.tracked, self.graph.fake_mode)
         with _private.intercept(_private.CompiledFxGraph, "post_compile", note):
             with _private.backend_context(self.graph.fake_mode):
                 compiled = _private.compile_fx(to_module(piece, self.symbols), inputs)

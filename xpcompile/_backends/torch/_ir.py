@@ -20,12 +20,16 @@ class Spec(NamedTuple):
     strides: tuple[Any, ...]
     dtype: torch.dtype
     device: torch.device
+    conjugated: bool = False
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "Spec":
-        return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device)
+        return cls(
+            tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device, tensor.is_conj()
+        )
 
     def empty(self) -> torch.Tensor:
+        """A tensor of this type, but not conjugated."""
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
 
 

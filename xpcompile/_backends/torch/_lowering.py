@@ -4,17 +4,17 @@ On the way, floats become tensors, unsafe operations become safe, inexact ones a
 everything that must hold for the graph to be valid is gathered into one flag.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from ... import _carry
 from ..._errors import Obstacle
 from ..base import Step as FlatStep
 from ..base import unequal_shapes
-from ... import _carry
 from . import _flow, _host, _private, _safety, _scalars
 from ._autograd import with_value
 from ._ir import Block, Spec, Step, Value, prune, tensors_in, transform, walk, written_by
@@ -36,6 +36,8 @@ class Lowered:
     tracked: list[Value]
     #: Real tensors for the last parameters.
     constants: list[Tensor]
+    #: The positions of the inputs that are lazy conjugates. The graph takes what they are views of.
+    conjugated: Collection[int]
 
 
 def join(a: Any, b: Any, device: torch.device) -> _host.Like:
@@ -87,7 +89,12 @@ class Lowering(Tracer):
         self._verbatim = False
         self._kept: list[Any] = []
 
-    def lower(self, inputs: Sequence[Any], run: Callable[..., Sequence[Tensor]]) -> Lowered:
+    def lower(
+        self,
+        inputs: Sequence[Any],
+        run: Callable[..., Sequence[Tensor]],
+        conjugated: Collection[int] = (),
+    ) -> Lowered:
         """Trace ``run(*inputs)``. The inputs are fake tensors and symbolic integers."""
         for x in inputs:
             if isinstance(x, Tensor):
@@ -96,6 +103,7 @@ class Lowering(Tracer):
             else:
                 self.root.params.append(Value(self.root, x))
         with self.fake_mode, _private.python_dispatcher(), self:
+            inputs = [x.conj() if i in conjugated else x for i, x in enumerate(inputs)]
             outputs = list(run(*inputs))
             if not self.needs_grad and any(
                 y.requires_grad and all(y is not x for x in inputs)
@@ -106,7 +114,9 @@ class Lowering(Tracer):
             flag = [_fresh(self.flag())] if self.flagged else []
         self.root.results = [self.value_of(y) for y in (*flag, *outputs)]
         prune(self.root)
-        return Lowered(self.root, self.fake_mode, self.flagged, self.tracked, self.constants)
+        return Lowered(
+            self.root, self.fake_mode, self.flagged, self.tracked, self.constants, conjugated
+        )
 
     def describe(self, tensor: Tensor) -> Spec:
         return Spec.of(tensor)

@@ -19,16 +19,15 @@ from ..._arguments import arrays_in, signature_of
 from ..._errors import Obstacle, summary
 from ..._typing import Args, Kwargs
 from ..base import Compiler, Job
-from . import _program
 from ._compiler import MAX_SIGNATURES, attempt
 from ._numpy_semantics import NumpySemantics, to_tensor
 from ._plan import MISS, Plan
 from ._recording.recorder import Warned
-from ._recording.recording import record
+from ._recording.recording import Recording, record
 from ._recording.route import History, RecordingRoute
 from ._recording.state import State
 from ._recording.template import Template
-from ._session import session, warning_filter
+from ._session import warning_filter
 
 _NUMBERS = (np.ndarray, np.number, np.bool_, torch.Tensor, bool, int, float, complex)
 _SILENT = _context.Replay(rehearsal=True)
@@ -58,8 +57,6 @@ def _numbers_of(result: Any) -> tuple[list[Any], Template]:
 class NumpyCompiler(Compiler):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        with session():
-            _program.validate(job.options.torch)
         on_tensors = job.bind(torch)
 
         def rehearsal(*args: Any, **kwargs: Any) -> list[Any]:
@@ -108,21 +105,27 @@ class NumpyCompiler(Compiler):
         if isinstance(outcome, Obstacle):
             obstacle = None if failed or outcome.cause == Warned().cause else outcome
         else:
-            obstacle = self._rehearse(site, result, tensors, (args, kwargs), failed)
+            obstacle = self._rehearse(site, outcome, result, tensors, (args, kwargs), failed)
         if obstacle is not None:
             site.obstacle = obstacle
             self.job.ledger.fall_back(obstacle)
         return result
 
     def _rehearse(
-        self, site: _Site, result: Any, tensors: tuple[Args, Kwargs], given: Any, failed: bool
+        self,
+        site: _Site,
+        original: Recording,
+        result: Any,
+        tensors: tuple[Args, Kwargs],
+        given: Any,
+        failed: bool,
     ) -> Obstacle | None:
         history = site.history
         known = self._route.relevant(history, *tensors)
         try:
             expected, template = _numbers_of(result)
             with _context.changed(replay=_SILENT), warning_filter(lambda text: True):
-                numbers, outcome = record(self._torch_job, *tensors, NumpySemantics())
+                numbers, outcome = record(self._torch_job, *tensors, NumpySemantics(), original)
             if not isinstance(outcome, Obstacle):
                 _require_agreement(expected, numbers, list(arrays_in(given)))
         except Obstacle as obstacle:

@@ -26,6 +26,8 @@ def require_ordinary(tensor: torch.Tensor) -> None:
             "it gets a sparse, nested, quantised or meta tensor",
             "Only dense tensors are compiled. Convert it with .to_dense() if that is cheap.",
         )
+    if tensor.is_neg():
+        raise Obstacle("it gets a lazily negated view", "Call .resolve_neg() on it.")
 
 
 def require_ordinary_state() -> None:

@@ -7,6 +7,7 @@ which sends the call down the other route or runs it plain, and never fails an i
 import importlib
 import inspect
 import logging
+import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -21,7 +22,6 @@ _NAMES = {
     "CompiledFxGraph": "torch._inductor.output_code:CompiledFxGraph",
     "DeviceContext": "torch.utils._device:DeviceContext",
     "DisableAutocast": "torch._C:_DisableAutocast",
-    "DisableTorchFunction": "torch._C:DisableTorchFunction",
     "FakeTensorMode": "torch._subclasses.fake_tensor:FakeTensorMode",
     "GlobalStateGuard": "torch._C._dynamo.guards:GlobalStateGuard",
     "GuardBuilder": "torch._dynamo.guards:GuardBuilder",
@@ -44,7 +44,6 @@ _NAMES = {
     "dynamo_config": "torch._dynamo:config",
     "dynamo_timed": "torch._dynamo.utils:dynamo_timed",
     "dynamo_utils": "torch._dynamo:utils",
-    "eval_frame_callback": "torch._C._dynamo.eval_frame:get_eval_frame_callback",
     "fresh_cache": "torch._inductor.utils:fresh_cache",
     "fullgraph_capture": "torch._dynamo.convert_frame:fullgraph_capture",
     "function_modes": "torch.overrides:_get_current_function_mode_stack",
@@ -55,6 +54,7 @@ _NAMES = {
     "guard_helpers": "torch._dynamo.guards:_get_closure_vars",
     "higher_order_ops": "torch._dynamo.variables:higher_order_ops",
     "install_guard": "torch._dynamo.guards:install_guard",
+    "is_alias": "torch._C:_is_alias_of",
     "is_fake": "torch._subclasses.fake_tensor:is_fake",
     "lookup_backend": "torch._dynamo.backends.registry:lookup_backend",
     "metrics_context": "torch._dynamo.utils:get_metrics_context",
@@ -74,6 +74,19 @@ def __getattr__(name: str) -> Any:
     if name not in _NAMES:
         raise AttributeError(name)
     return _get(name)
+
+
+#: Used around the function's own code, where a failure could not be taken back.
+_ESSENTIAL = (
+    "DeviceContext DisableAutocast GlobalStateGuard current_backward dispatch_mode dispatch_modes "
+    "dynamo_config function_mode_count function_modes transform_in_progress without_modes"
+)
+
+
+def require_essentials() -> None:
+    for name in _ESSENTIAL.split():
+        _get(name)
+    forward_mode_active()
 
 
 def _get(name: str) -> Any:
@@ -107,7 +120,7 @@ def starts_compiling(module: str, function: str) -> bool:
 
 
 def is_transform(module: str) -> bool:
-    return module.startswith("torch._functorch")
+    return module in ("torch._functorch.eager_transforms", "torch._functorch.vmap")
 
 
 def forward_mode_active() -> bool:
@@ -166,9 +179,13 @@ def with_autograd() -> Iterator[None]:
             yield
 
 
-def reinitialise_compile_lock() -> None:
+def forget_parent_threads() -> None:
+    """In a forked child, drop the lock and the pool that belong to threads it does not have."""
     if "compile_lock" in globals():
         _get("compile_lock")._at_fork_reinit()
+    builder = sys.modules.get("torch._inductor.async_compile")
+    if builder is not None:
+        builder.AsyncCompile.pool.cache_clear()
 
 
 @contextmanager

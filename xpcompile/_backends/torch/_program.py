@@ -7,8 +7,10 @@ from typing import Any, TypeAlias
 
 import torch
 
+from ..._context import Replay
 from ..._errors import Obstacle, summary
 from . import _host, _private
+from ._autograd import SETTINGS as AUTOGRAD_SETTINGS
 from ._autograd import Differentiable, Sources, generator_states, trace_sources
 from ._emit import symbols_of, to_module
 from ._host import Unmet
@@ -21,13 +23,6 @@ from ._session import fake_tensors_allowed
 Tensor = torch.Tensor
 #: Takes the inputs of a graph and returns its results, or raises `Unmet` with nothing changed.
 Program: TypeAlias = Callable[..., Sequence[Tensor]]
-
-_AUTOGRAD_SETTINGS = {
-    # The backward pass must be compiled under the same settings as the forward one.
-    "force_non_lazy_backward_lowering": True,
-    # It may run more than once.
-    "donated_buffer": False,
-}
 
 
 def needs_repairs(options: Mapping[str, Any]) -> bool:
@@ -63,10 +58,6 @@ def build(graph: Lowered, options: Mapping[str, Any]) -> Program:
         for i, param in enumerate(block.params)
         if any(value.base is param for step in block.steps for value in step.writes)
     ]
-    if any(block.params[i] in graph.tracked for i in mutated):
-        raise Obstacle(
-            "it changes an argument that requires grad in place", "Work on a clone of it."
-        )
     random = {
         value.spec.device
         for step in all_steps(block)
@@ -76,6 +67,12 @@ def build(graph: Lowered, options: Mapping[str, Any]) -> Program:
     views = _set_views_aside(graph)
     sources: Sources = {param: frozenset([param]) for param in graph.tracked}
     trace_sources(block, sources)
+
+    if any(block.params[i] in sources for i in mutated):
+        raise Obstacle(
+            "it changes an argument in place, and gradients flow through that",
+            "Work on a clone of the argument.",
+        )
 
     handles = _host.handles_in_use()
     program = _compile(graph, sources, options)
@@ -89,9 +86,13 @@ def build(graph: Lowered, options: Mapping[str, Any]) -> Program:
         module = to_module(Block(block.params, block.steps, results), symbols_of(block))
         program = Differentiable(program, module.forward, reach, mutated, list(random))
     if mutated or random:
-        program = _undoable(program, mutated, list(random))
+        # Without either, the backend writes to its inputs last, when nothing can raise any more.
+        can_fail = graph.flagged or any(step.blocks for step in block.steps) or "backend" in options
+        program = _undoable(program, mutated, list(random), can_fail)
     if views is not None:
         program = _with_views(program, views)
+    if graph.conjugated:
+        program = _unconjugating(program, graph.conjugated)
     if graph.constants:
         program = _with_constants(program, graph.constants)
     weakref.finalize(program, _host.release, _host.handles_in_use() - handles)
@@ -102,7 +103,7 @@ def _compile(graph: Lowered, tracked: Collection[Value], options: Mapping[str, A
     backend = options.get("backend", "inductor")
     chosen = _inductor_settings(options) if backend == "inductor" else {}
     with (
-        _private.settings(inductor={**INDUCTOR_SETTINGS, **chosen}, functorch=_AUTOGRAD_SETTINGS),
+        _private.settings(inductor={**INDUCTOR_SETTINGS, **chosen}, functorch=AUTOGRAD_SETTINGS),
         _private.DisableAutocast(),
         fake_tensors_allowed(),
     ):
@@ -126,7 +127,7 @@ def _with_inductor(inductor: Inductor) -> Program:
 
 def _with_backend(graph: Lowered, backend: Any, options: Mapping[str, Any]) -> Program:
     module = to_module(graph.block, symbols_of(graph.block))
-    inputs = example_inputs(graph.block.params, graph.tracked, graph.fake_mode)
+    inputs = example_inputs(graph.block, graph.tracked, graph.fake_mode)
     for node, example in zip(module.graph.nodes, inputs, strict=False):
         node.meta["example_value"] = node.meta["val"] = example
     keywords = {name: options[name] for name in ("mode", "options") if options.get(name)}
@@ -184,6 +185,12 @@ def _with_constants(program: Program, constants: Sequence[Tensor]) -> Program:
     return lambda *inputs: program(*inputs, *constants)
 
 
+def _unconjugating(program: Program, positions: Collection[int]) -> Program:
+    return lambda *inputs: program(
+        *(x.conj() if i in positions else x for i, x in enumerate(inputs))
+    )
+
+
 def _without_autocast(program: Program) -> Program:
     def run(*inputs: Any) -> Sequence[Tensor]:
         with _private.DisableAutocast():
@@ -202,17 +209,19 @@ def _checking_flag(program: Program) -> Program:
     return run
 
 
-def _undoable(program: Program, mutated: Sequence[int], random: Sequence[torch.device]) -> Program:
+def _undoable(
+    program: Program, mutated: Sequence[int], random: Sequence[torch.device], can_fail: bool
+) -> Program:
     def run(*inputs: Any) -> Sequence[Tensor]:
         if any(_overlaps(inputs[i], x) for i in mutated for j, x in enumerate(inputs) if i != j):
-            raise Unmet
+            raise Unmet(Replay())  # With a replay, no other graph is looked for.
         rewind = generator_states(random)
-        backups = [inputs[i].detach().clone() for i in mutated]
+        backups = {i: inputs[i].detach().clone() for i in mutated if can_fail}
         try:
             return program(*inputs)
         except Exception:
             rewind()
-            for i, backup in zip(mutated, backups, strict=True):
+            for i, backup in backups.items():
                 inputs[i].detach().copy_(backup)
             raise
 

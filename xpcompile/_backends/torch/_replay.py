@@ -46,7 +46,8 @@ def host(index: Any, inputs: Any) -> Any:
 
 #: What these do to autograd's or Python's state, a graph of operators cannot.
 _STATEFUL = ("backward", "register_hook", "requires_grad_", "retain_grad", "set_", "_set_data")
-_CONSTRUCTORS = ("tensor", "as_tensor", "asarray")
+CONSTRUCTORS = ("tensor", "as_tensor", "asarray")
+SYMBOLIC = (torch.SymFloat, torch.SymInt)
 INDEXING = ("getitem", "setitem", "__getitem__", "__setitem__")
 
 
@@ -85,7 +86,7 @@ class Replay(fx.Interpreter):
             return example
         if isinstance(example, torch.SymInt) and _depends_on_float(example):
             return int(example)
-        if name in _CONSTRUCTORS and isinstance(args[0], (torch.SymFloat, torch.SymInt)):
+        if name in CONSTRUCTORS and args and isinstance(args[0], SYMBOLIC):
             return torch.full((), args[0], dtype=example.dtype, device=example.device)
         if name in INDEXING:
             return self._index(name, *args)

@@ -78,7 +78,7 @@ _has_compiled = False
 
 def _after_fork() -> None:
     if _has_compiled:
-        _private.reinitialise_compile_lock()
+        _private.forget_parent_threads()
         # OpenMP's threads do not survive a fork, and a kernel that waits for them hangs.
         torch.set_num_threads(1)
 

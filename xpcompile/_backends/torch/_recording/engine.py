@@ -13,6 +13,7 @@ from array_api_compat import torch as compat
 
 from .... import _advice, _bytecode, _carry, _context, _tree
 from ...._errors import BranchMismatchError, Obstacle, summary
+from ...._namespace import library_of
 from ...._typing import Args, Array, Function
 from ...base import Branch, Step, match_branches
 from ...eager import EagerEngine, fail
@@ -20,7 +21,7 @@ from .. import _private
 from .._host import HostCall
 from .._ir import Block, tensors_in
 from .._lowering import Lowering, convert, join
-from .monitor import Generators, Monitor, drew_random_numbers
+from .monitor import Monitor, NumpyRandom, drew_random_numbers
 from .recorder import Abort, Recorder, Warned
 from .state import Fact, State
 
@@ -40,9 +41,10 @@ class RecordingEngine(EagerEngine):
         self.deliver = deliver
         self.recorder = recorder
         self.monitor = monitor
-        self.generators = Generators()
+        self._random = NumpyRandom(self.monitor)
+        self._has_callbacks = False
         #: What callbacks have changed, and whether by assigning it.
-        self._volatile: list[tuple[str, bool]] = []
+        self.volatile: list[tuple[str, bool]] = []
 
     def knows(self, value: Array) -> bool:
         return not self.recorder.active
@@ -127,8 +129,10 @@ class RecordingEngine(EagerEngine):
 
         if not recorder.active:
             return run()
-        with recorder.pause():
-            recorder.attempt(self._note_callback, fn, args)
+        self._has_callbacks = True
+        if library_of(_context.CURRENT.get().xp) == "torch":  # A NumPy call is only watched.
+            with recorder.pause():
+                recorder.attempt(self._note_callback, fn, args)
         if not recorder.speculating:
             self._for_real(run)
 
@@ -188,7 +192,7 @@ class RecordingEngine(EagerEngine):
         recorder, state = self.recorder, State()
         with self.monitor.watching(False), recorder.pause():
             state.add_function(fn)
-            generators = Generators()
+            generator = NumpyRandom(self.monitor)
         recorder.speculating += 1
         recorder.looping += is_loop
         try:
@@ -197,10 +201,10 @@ class RecordingEngine(EagerEngine):
             recorder.speculating -= 1
             recorder.looping -= is_loop
             with recorder.pause():
-                changes, random = state.changes(), generators.have_advanced()
+                changes, random = state.changes(), generator.has_advanced()
                 for fact in changes:
                     fact.restore()
-                generators.rewind()
+                generator.rewind()
             if changes or random:
                 recorder.stop(side_effect(changes[0]) if changes else drew_random_numbers())
 
@@ -210,8 +214,7 @@ class RecordingEngine(EagerEngine):
         if recorder.obstacle is not None:
             return run()
         with self.monitor.watching(False), recorder.pause():
-            has_callbacks = any(call.is_callback for call in recorder.host_calls)
-            if has_callbacks:
+            if self._has_callbacks:
                 recorder.attempt(self.require_pure)
             recorder.unwatched += 1
             try:
@@ -222,11 +225,11 @@ class RecordingEngine(EagerEngine):
                 raise
             finally:
                 recorder.unwatched -= 1
-            if has_callbacks:
-                self.generators = Generators()
+            if self._has_callbacks:
+                self._random = NumpyRandom(self.monitor)
                 for fact in recorder.state.changes():
-                    self._volatile.append((fact.label, fact.is_rebound()))
-                    recorder.state.forget(fact)
+                    self.volatile.append((fact.label, fact.is_rebound()))
+                    recorder.state.forget(fact, fact.is_rebound())
         return result
 
     def _finish(self, op: Any, args: Args, results: Sequence[Tensor]) -> list[Tensor]:
@@ -241,9 +244,9 @@ class RecordingEngine(EagerEngine):
         """Raise if the function has changed Python's state, or has read what a callback changes."""
         for fact in self.recorder.state.changes():
             raise drew_random_numbers() if isinstance(fact.contents, bytes) else side_effect(fact)
-        if self.generators.have_advanced():
+        if self._random.has_advanced():
             raise drew_random_numbers()
-        for label, is_rebound in self._volatile:
+        for label, is_rebound in self.volatile:
             name = label.partition("[")[0].rstrip(".").rpartition(".")[2]
             reads = _bytecode.loads if is_rebound and "[" not in label else _bytecode.looks_into
             if any(reads(code, name) for code in self.monitor.codes):

@@ -203,7 +203,12 @@ def _lower(recording: Recording, pattern: _Pattern, repair: bool) -> tuple[Lower
         block = _map_numbers(recording.block, lambda _: next(replacements))
         lowering = Lowering(fake_mode, needs_grad=any(recording.tracked), repair=repair)
         inputs = [*sizes, *floats.values(), *tensors]
-        return lowering.lower(inputs, lambda *_: _replay(lowering, block, {}, tensors)), sizes
+        first = len(inputs) - len(tensors)
+        conjugated = [first + i for i, spec in enumerate(specs) if spec.conjugated]
+        graph = lowering.lower(
+            inputs, lambda *xs: _replay(lowering, block, {}, xs[first:]), conjugated
+        )
+    return graph, sizes
 
 
 def _replacements(

@@ -2,10 +2,8 @@
 
 import contextvars
 import datetime
-import functools
 import io
 import os
-import random
 import sys
 import threading
 import warnings
@@ -15,14 +13,13 @@ from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 import numpy as np
-import torch
 
 from .... import _advice, _bytecode
 from ...._errors import Obstacle
 from ...._origin import is_library_scope, is_own_file
 from .. import _private
 from .escapes import Escapes
-from .recorder import Recorder, Warned
+from .recorder import Recorder, Warned, as_obstacle
 from .state import contents, rewind
 
 _PASS_IN = "Do that outside the function, and pass in the result."
@@ -46,6 +43,8 @@ _PURE = frozenset(
     "builtins math cmath numpy torch scipy itertools collections operator functools abc re sre "
     "struct contextvars bisect heapq thread warnings sys wrapt decimal typing weakref".split()
 )
+#: What these read from disk is installed code, which counts as constant.
+_LOADERS = ("importlib", "_frozen_importlib", "linecache")
 _CONCURRENT = ("asyncio", "concurrent", "multiprocessing", "queue", "subprocess")
 
 
@@ -58,6 +57,9 @@ class Monitor:
         #: The thread-local settings and switches of the library functions that have run.
         self.settings: dict[tuple[str, str], Any] = {}
         self.environment: set[str] = set()
+        #: Whether torch has warned. Many of its warnings come only once.
+        self.torch_warned = False
+        self.mentions_random = False
         self._kinds: dict[CodeType, str] = {}
         self._importing: FrameType | None = None
 
@@ -79,7 +81,9 @@ class Monitor:
         recorder = self.recorder
         if self._importing is not None or recorder.unwatched:
             return False
-        if "Converting a tensor with requires_grad=True to a scalar" not in text:
+        if self._kinds.get(sys._getframe(2).f_code, "own") in ("own", "torch"):
+            self.torch_warned = True
+        else:
             recorder.stop(Warned())
         return bool(recorder.speculating)
 
@@ -107,8 +111,8 @@ class Monitor:
                     self._on_builtin(arg, is_users=kind == "user")
                 elif event == "return" and kind == "library":
                     self.escapes.on_return(frame, arg)
-            except Obstacle as obstacle:
-                recorder.stop(obstacle, frame)
+            except Exception as error:
+                recorder.stop(as_obstacle(error), frame)
                 recorder.leave()
 
     def _meet(self, frame: FrameType) -> str:
@@ -130,6 +134,7 @@ class Monitor:
                 if isinstance(scope.get(name), (bool, threading.local, contextvars.ContextVar)):
                     self.settings[module, name] = scope
         self._kinds[code] = kind
+        self.mentions_random |= kind != "own" and any("random" in name for name in code.co_names)
         return kind
 
     def _on_call(self, frame: FrameType, kind: str) -> None:
@@ -140,7 +145,7 @@ class Monitor:
             if code not in self.codes:
                 self.codes.add(code)
                 self.recorder.state.enter(frame)
-        elif code.co_name == "_find_and_load":
+        elif str(frame.f_globals["__name__"]).startswith(_LOADERS):
             self._importing = frame
             self.recorder.paused += 1
         elif code is _ENVIRON_GET:
@@ -195,24 +200,21 @@ def _own_filter_swallows() -> bool:
     return action in ("ignore", "error") and not hasattr(pattern, "decide")
 
 
-class Generators:
-    """The global random generators, to see whether a call has drawn from them."""
+class NumpyRandom:
+    """NumPy's global generator. Unlike Python's and torch's, it draws without leaving a trace."""
 
-    def __init__(self) -> None:
-        self._states = [(g, contents(g)) for g in _global_generators()]
+    def __init__(self, monitor: Monitor) -> None:
+        self._monitor = monitor
+        self._generator = np.random.random.__self__  # type: ignore[attr-defined]
+        self._state = contents(self._generator)
 
-    def have_advanced(self) -> bool:
-        return any(contents(generator) != state for generator, state in self._states)
+    def has_advanced(self) -> bool:
+        """Whether the call has drawn from it, rather than some other thread."""
+        return self._monitor.mentions_random and contents(self._generator) != self._state
 
     def rewind(self) -> None:
-        for generator, state in self._states:
-            if contents(generator) != state:
-                rewind(generator, state)
-
-
-@functools.cache
-def _global_generators() -> tuple[Any, ...]:
-    return np.random.random.__self__, random.random.__self__, torch.default_generator  # type: ignore[attr-defined]
+        if self.has_advanced():
+            rewind(self._generator, self._state)
 
 
 def drew_random_numbers() -> Obstacle:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 from .... import _advice, _bytecode
-from ...._errors import Obstacle
+from ...._errors import Obstacle, summary
 from ...._origin import is_library_scope, is_own_file, stack_of
 from .. import _private, _safety
 from .._host import HostCall, Unmet
@@ -40,6 +40,13 @@ class Warned(Obstacle):
 
 class Passing(Obstacle):
     """An obstacle that other data may well avoid."""
+
+
+def as_obstacle(error: Exception) -> Obstacle:
+    """Nothing that goes wrong in taking notes may disturb the call."""
+    if isinstance(error, Obstacle):
+        return error.detached()
+    return Obstacle(f"recording it failed ({summary(error)})")
 
 
 def holds(lowering: Lowering, x: Tensor, value: Any) -> None:
@@ -120,8 +127,8 @@ class Recorder(Tracer):
         """Take a note, unless that meets an obstacle."""
         try:
             return note(*args) if self.obstacle is None else None
-        except Obstacle as obstacle:
-            self.stop(obstacle)
+        except Exception as error:
+            self.stop(as_obstacle(error))
             return None
 
     def caller(self) -> FrameType:

@@ -24,7 +24,7 @@ from .escapes import Escapes
 from .guards import Guards
 from .interceptor import Interceptor
 from .monitor import Monitor
-from .recorder import Recorder
+from .recorder import Recorder, as_obstacle
 from .state import State
 from .template import Template
 
@@ -47,6 +47,9 @@ class Recording:
     templates: list[Template]
     path: list[str]
     reads: list[list[Location]]
+    torch_warned: bool
+    #: What its callbacks changed, and whether by assigning it.
+    volatile: dict[str, bool]
 
 
 def _own_codes(fn: Any) -> set[CodeType]:
@@ -66,18 +69,20 @@ def _reachable_state(job: Job, args: Args, kwargs: Kwargs) -> State:
 
 
 def record(
-    job: Job, args: Args, kwargs: Kwargs, adapter: Any = None
+    job: Job, args: Args, kwargs: Kwargs, adapter: Any = None, original: Recording | None = None
 ) -> tuple[Any, Recording | Obstacle]:
     """The result of the call, which runs exactly once, and its recording or what prevented one.
 
-    `adapter` is a function mode for a call that stands in for one on NumPy arrays.
+    A rehearsal of a NumPy call has a function mode as `adapter`, and that call as `original`.
     """
     try:
         state = _reachable_state(job, args, kwargs)
-    except Obstacle as error:
-        obstacle = error.detached()
+    except Exception as error:
+        obstacle = as_obstacle(error)
     else:
-        return _Session(job, state, args, kwargs).run(adapter)
+        return _Session(job, state, args, kwargs).run(
+            adapter, original.volatile if original else {}
+        )
     return job.plain(args, kwargs), obstacle
 
 
@@ -96,7 +101,7 @@ class _Session:
             if isinstance(fact.value, Tensor)
         }
 
-    def run(self, adapter: Any) -> tuple[Any, Recording | Obstacle]:
+    def run(self, adapter: Any, volatile: dict[str, bool]) -> tuple[Any, Recording | Obstacle]:
         needs_grad = torch.is_grad_enabled() and any(grad for grad, _ in self.before.values())
         recorder = Recorder(self.state, sys._getframe(), needs_grad=needs_grad)
         escapes = Escapes(recorder, _own_codes(self.job.parameters.fn))
@@ -122,9 +127,11 @@ class _Session:
                     self.before.get(n, x) != x for n, x in after.items()
                 ):
                     raise Obstacle("it changes a setting of torch, or the type of an argument")
-                return result, self._finish(result, recorder, interceptor, monitor)
-            except Obstacle as obstacle:
-                return result, obstacle.detached()
+                for fact in [fact for fact in self.state.facts if fact.label in volatile]:
+                    self.state.forget(fact, volatile[fact.label])
+                return result, self._finish(result, interceptor, monitor, dict(engine.volatile))
+            except Exception as error:
+                return result, as_obstacle(error)
         finally:
             # These refer to each other, and would hold the call's arrays until a collection.
             for part in (recorder, escapes, interceptor, monitor, self.state):
@@ -132,8 +139,9 @@ class _Session:
             vars(engine).update(recorder=None, monitor=None)
 
     def _finish(
-        self, result: Any, recorder: Recorder, interceptor: Interceptor, monitor: Monitor
+        self, result: Any, interceptor: Interceptor, monitor: Monitor, volatile: dict[str, bool]
     ) -> Recording:
+        recorder = interceptor.recorder
         state, outputs = self.state, recorder.root.results
         numbers = {id(number): copy for number, copy, _ in interceptor.returned}
         whole = [copy for _, copy, is_result in interceptor.returned if is_result]
@@ -187,6 +195,8 @@ class _Session:
             [template, *recorder.templates],
             recorder.path,
             recorder.reads,
+            monitor.torch_warned,
+            volatile,
         )
 
 

@@ -165,6 +165,8 @@ class RecordingRoute:
                     recording.reads[-1] if recording.reads else (),
                 )
             return
+        if recording.torch_warned:
+            raise Obstacle("torch warns about one of its operations on every call")
         structure, numbers = outline(recording)
         twin_structure, twin_numbers = outline(twin)
         history.drafts = [draft for draft in history.drafts if draft is not twin]

@@ -221,9 +221,9 @@ class State:
     def changes(self) -> list[Fact]:
         return [fact for fact in self.facts if fact.is_rebound() or fact.is_modified()]
 
-    def forget(self, fact: Fact) -> None:
-        """Stop guarding what has changed about a fact."""
-        rebound, inside = fact.is_rebound(), fact.name + "_"
+    def forget(self, fact: Fact, rebound: bool) -> None:
+        """Stop guarding the contents of a fact's value, or if `rebound`, the value altogether."""
+        inside = fact.name + "_"
         if rebound or not isinstance(fact.value, dict):
             self.facts = [other for other in self.facts if not other.name.startswith(inside)]
         if rebound:

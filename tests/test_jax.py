@@ -1,0 +1,119 @@
+"""What is particular to JAX. Control flow is in the suite that all libraries share."""
+
+import gc
+import weakref
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.stats
+from support import assert_same, plain
+
+import xpcompile
+from xpcompile import CompileError, FallbackWarning, callback, check, fori_loop, xp_compile
+
+jax.config.update("jax_enable_x64", True)
+
+
+def test_options_need_no_marking():
+    @xp_compile(strict=True)
+    def fn(x, tol, steps, axis=0, how="sum", keepdims=False, *, xp):
+        (x,) = xp.fori_loop(0, steps, lambda i, v: (v * tol,), (x,))
+        return getattr(xp, how)(x, axis=axis, keepdims=keepdims)
+
+    x = jnp.arange(6.0).reshape(2, 3)
+    for steps in range(2, 27):
+        assert_same(fn(x, 1 + 1 / steps, steps), plain(fn, x, 1 + 1 / steps, steps))
+    assert xpcompile.stats(fn).compiles == 2
+    for axis in (0, 1, -1):
+        options = {"axis": axis, "how": "max", "keepdims": True}
+        assert_same(fn(x, 0.5, 2, **options), plain(fn, x, 0.5, 2, **options))
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x, c: x + 1 if c > 2 else x * c,
+        lambda x, c: x * 2 if isinstance(c, float) else x,
+        lambda x, c: (x * c, c),
+    ],
+)
+def test_numbers_that_python_looks_at_stay_numbers(fn):
+    compiled, x = xp_compile(fn, strict=True), jnp.ones(2)
+    for c in (1.0, 2.0, 3.0, 0.0, -0.0):
+        assert_same(compiled(x, c), fn(x, c))
+
+
+def test_instances_are_inputs():
+    class Model:
+        @xp_compile(strict=True)
+        def apply(self, x):
+            return x * self.weights * self.scale
+
+    model = Model()
+    for value in (1.0, 2.0, 3.0):
+        model.weights, model.scale = jnp.full(2, value), value
+        assert model.apply(jnp.ones(2)).tolist() == [value**2] * 2
+    assert xpcompile.stats(Model.apply).compiles == 2
+    references = weakref.ref(model), weakref.ref(model.weights)
+    del model
+    gc.collect()
+    assert [reference() for reference in references] == [None, None]
+
+
+def test_change_to_an_argument_runs_plain():
+    fn, log = xp_compile(lambda x, log: log.append(1) or x), []
+    with pytest.warns(FallbackWarning, match="changes one of its arguments"):
+        fn(jnp.ones(2), log)
+    assert log == [1]
+
+
+def test_wrapped_scipy():
+    x = jnp.asarray(np.random.default_rng(0).normal(size=9))
+    stats = xpcompile.wrap(scipy.stats, strict=True)
+    assert_same(stats.describe(x), scipy.stats.describe(x))
+    assert_same(stats.ttest_1samp(x, 0.0).pvalue, scipy.stats.ttest_1samp(x, 0.0).pvalue)
+
+
+def test_untraceable_code():
+    def fn(x):
+        while x.sum() > 1:
+            x = x / 2
+        return x
+
+    with pytest.warns(FallbackWarning, match=r"(?s)test_jax.py:\d+.*while_loop"):
+        assert xp_compile(fn)(jnp.ones(2)).tolist() == [0.5, 0.5]
+    with pytest.raises(CompileError):
+        xp_compile(fn, strict=True)(jnp.ones(2))
+
+
+def test_options_reach_jit():
+    x = jnp.ones(3)
+    xp_compile(lambda c, x: x * c, jax={"donate_argnums": 1})(2, x)
+    assert x.is_deleted()
+    fn = xp_compile(lambda x, n: x * n, jax={"static_argnames": "n"})
+    assert [fn(jnp.ones(()), n) for n in range(3)] == [0, 1, 2]
+    assert xpcompile.stats(fn).compiles == 3
+    with pytest.raises(TypeError, match="Did you mean 'inline'"):
+        xp_compile(lambda x: x, jax={"inlin": True})(jnp.ones(1))
+
+
+def test_inlined_under_the_users_transforms():
+    seen = []
+
+    @xp_compile(strict=True)
+    def power(a, *, xp):
+        check(xp.all(a > 0), "a must be positive")
+        callback(lambda v: seen.append(float(v)), a)
+        return fori_loop(0, 3, lambda i, x: (x * a,), (1,))[0]
+
+    two = jnp.asarray(2.0)
+    assert jax.jit(power)(two) == 8
+    assert jax.grad(power)(two) == jax.jit(jax.grad(power))(two) == 12
+    assert jax.vmap(power)(jnp.asarray([1.0, 2.0])).tolist() == [1, 8]
+    jax.effects_barrier()
+    assert seen == [2, 2, 2, 1, 2]
+    assert xpcompile.stats(power).compiles == 0
+    with pytest.raises(ValueError, match="a must be positive"):
+        jax.grad(power)(-two)

@@ -1,0 +1,181 @@
+"""Limits, memory, and environments in which compiling cannot work."""
+
+import gc
+import tracemalloc
+import warnings
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from support import assert_same, assert_whole, rand, run_python, warm
+
+import xpcompile
+from xpcompile import CompileError, FallbackWarning
+
+
+def test_max_graphs(counter, route):
+    fn = counter.compile(lambda x, name: getattr(torch, name)(x), max_graphs=2, strict=False)
+    x = rand(3)
+    with pytest.warns(FallbackWarning, match="max_graphs=2") as seen:
+        for name in ("sin", "cos", "tan", "exp"):
+            assert_same(warm(fn, x, name), getattr(torch, name)(x))
+    assert (len(seen), len(counter.graphs)) == (1, 2)
+    assert_whole(counter, fn, x, "sin")
+
+
+def test_long_python_loop(counter):
+    def fn(x):
+        for _ in range(100_000):
+            x = x + 1
+        return x
+
+    with pytest.warns(FallbackWarning, match=r"(?s)too large.*fori_loop"):
+        assert counter.compile(fn, strict=False)(torch.zeros(())) == 100_000
+    assert not counter.graphs
+
+
+@pytest.mark.parametrize("cyclic", [False, True])
+def test_deep_and_cyclic_arguments(counter, cyclic):
+    def nest(x):
+        value = inner = [x]
+        for _ in range(5000):
+            inner.append(value if cyclic else [])
+            inner = value if cyclic else inner[-1]
+        return value
+
+    fn = counter.compile(lambda value, xp: xp.sin(value[0]), strict=False)
+    assert fn(nest(np.zeros(()))) == 0
+    with pytest.warns(FallbackWarning, match="cyclic, or nested"):
+        assert fn(nest(torch.zeros(()))) == 0
+
+
+def test_memory_stays_flat(counter, route):
+    fn = counter.compile(lambda x, c, how: x * c if how % 2 else x + c, strict=False)
+
+    def calls(numbers):
+        for i in numbers:
+            fn(torch.ones(2 + i), i + 0.5, i)
+
+    calls(range(1000))
+    gc.collect()
+    tracemalloc.start()
+    calls(range(1000, 2000))
+    gc.collect()
+    before = tracemalloc.get_traced_memory()[0]
+    calls(range(2000, 11_000))
+    gc.collect()
+    growth = tracemalloc.get_traced_memory()[0] - before
+    tracemalloc.stop()
+    assert growth < 100_000
+
+
+@pytest.mark.parametrize("backend", ["eager", "inductor"])
+@pytest.mark.parametrize("outcome", ["compiled", "plain", "raises"])
+def test_no_cache_keeps_arguments_alive(route, outcome, backend):
+    class Model:
+        def __init__(self):
+            self.weights = rand(3)
+
+        @xpcompile.xp_compile(torch={"backend": backend})
+        def apply(self, x, scale):
+            xpcompile.check(x.sum() < (1e9 if outcome != "raises" else -1e9), "too large")
+            x = x * len(x.tolist()) if outcome == "plain" else x
+            return scale(x * self.weights)
+
+    def use():
+        model, x, captured = Model(), rand(3), rand(3)
+        references = [weakref.ref(value) for value in (model, model.weights, x, captured)]
+        for _ in range(4):
+            try:
+                references.append(weakref.ref(model.apply(x, lambda v: v * captured)))
+            except ValueError:
+                assert outcome == "raises"
+        return references
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FallbackWarning)
+        references = use()
+    gc.collect()
+    assert [reference() for reference in references] == [None] * len(references)
+
+
+def test_function_can_be_collected(route):
+    def make():
+        captured = rand(3)
+        warm(xpcompile.xp_compile(lambda x: x + captured, torch={"backend": "eager"}), rand(3))
+        return weakref.ref(captured)
+
+    reference = make()
+    gc.collect()
+    assert reference() is None
+
+
+def test_failing_backend_is_not_tried_again(route):
+    attempts = []
+
+    def broken(module, example_inputs):
+        attempts.append(module)
+        raise OSError("no licence")
+
+    fn = xpcompile.xp_compile(lambda x: x + 1, torch={"backend": broken})
+    with pytest.warns(FallbackWarning, match="no licence") as seen:
+        assert [fn(torch.zeros(())).item() for _ in range(5)] == [1] * 5
+    assert (len(attempts), len(seen)) == (1, 1)
+    xpcompile.clear(fn)
+    with xpcompile.mode("strict"), pytest.raises(CompileError, match="no licence"):
+        warm(fn, torch.zeros(()))
+
+
+PROGRAM = """
+    import torch, xpcompile
+    f = xpcompile.xp_compile(lambda x: torch.sin(x) + 1)
+    for n in (3, 3, 3, 4, 4, 4):
+        assert f(torch.zeros(n)).tolist() == [1] * n
+    print(xpcompile.stats(f).fallbacks)
+"""
+
+
+def test_no_cpp_compiler(tmp_path):
+    done = run_python(PROGRAM, CXX="nope", TORCHINDUCTOR_CACHE_DIR=str(tmp_path))
+    assert done.stderr.count("Warning") == 1
+    assert "Install g++" in done.stderr
+
+
+def test_cache_that_cannot_be_written(tmp_path):
+    (tmp_path / "file").touch()
+    done = run_python(PROGRAM, TORCHINDUCTOR_CACHE_DIR=str(tmp_path / "file" / "cache"))
+    assert done.stderr.count("Warning") <= 1
+
+
+def test_damaged_cache_is_rebuilt(tmp_path):
+    program = PROGRAM.replace("3, 3, 3, 4, 4, 4", "3, 3")
+    run_python(program, TORCHINDUCTOR_CACHE_DIR=str(tmp_path))
+    for path in tmp_path.rglob("*"):
+        if path.is_file():
+            path.write_bytes(b"damaged")
+    done = run_python(program, TORCHINDUCTOR_CACHE_DIR=str(tmp_path))
+    assert (done.stdout.strip(), done.stderr) == ("0", "")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "fullgraph_capture",
+        "comptime",
+        "TensorGuards",
+        "FakeTensorMode",
+        "dispatch_modes",
+        "compile_lock",
+    ],
+)
+def test_private_name_that_has_moved(name, monkeypatch, route):
+    from xpcompile._backends.torch import _private
+
+    monkeypatch.delitem(vars(_private), name, raising=False)
+    monkeypatch.setitem(_private._NAMES, name, "torch:gone")
+    fn = xpcompile.xp_compile(lambda x: x + 1, torch={"backend": "eager"})
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        assert [fn(torch.zeros(())).item() for _ in range(5)] == [1] * 5
+    assert [warning.category for warning in seen] in ([], [FallbackWarning])

@@ -11,7 +11,7 @@ import numpy as np
 from . import _context, _transfer
 from ._arguments import Parameters, counts_as_array, items_of
 from ._backends import compiler_for
-from ._backends.base import Compiler, Job
+from ._backends.base import Job
 from ._config import ENVIRONMENT, MODE_KEY, Options, current_mode
 from ._control import active_engine
 from ._events import Ledger
@@ -32,13 +32,13 @@ class _Target:
         self.fn = job.fn
         #: Plain NumPy needs no context: it is what control flow assumes anyway.
         self.direct = library_of(job.xp) == "numpy" and job.options.numpy == "plain"
-        self.compiler: Compiler | None = None
         self.run: Function = self._warm_up if job.options.when == "hot" else self._start
         self._spent = 0.0
 
     def _start(self, args: Args, kwargs: Kwargs) -> Any:
-        self.compiler = self.compiler or compiler_for(self.job)
-        self.run = self.compiler.run if self.compiler else self.job.plain
+        # Threads that race here must all end up with the same compiler.
+        compiler = vars(self).setdefault("_compiler", compiler_for(self.job))
+        self.run = compiler.run if compiler else self.job.plain
         return self.run(args, kwargs)
 
     def _warm_up(self, args: Args, kwargs: Kwargs) -> Any:

@@ -45,7 +45,7 @@ class Passing(Obstacle):
 def as_obstacle(error: Exception) -> Obstacle:
     """Nothing that goes wrong in taking notes may disturb the call."""
     if isinstance(error, Obstacle):
-        return error.detached()
+        return error
     return Obstacle(f"recording it failed ({summary(error)})")
 
 

@@ -78,7 +78,7 @@ def record(
     try:
         state = _reachable_state(job, args, kwargs)
     except Exception as error:
-        obstacle = as_obstacle(error)
+        obstacle = as_obstacle(error).detached()
     else:
         return _Session(job, state, args, kwargs).run(
             adapter, original.volatile if original else {}
@@ -131,7 +131,7 @@ class _Session:
                     self.state.forget(fact, volatile[fact.label])
                 return result, self._finish(result, interceptor, monitor, dict(engine.volatile))
             except Exception as error:
-                return result, as_obstacle(error)
+                return result, as_obstacle(error).detached()
         finally:
             # These refer to each other, and would hold the call's arrays until a collection.
             for part in (recorder, escapes, interceptor, monitor, self.state):

@@ -1,0 +1,77 @@
+"""Times the contestants on one workload, taking turns, and checks that they agree."""
+
+import time
+import warnings
+
+import jax
+import numpy as np
+import torch
+
+import xpcompile
+
+CONTESTANTS = ("xpcompile", "NumPy", "plain torch", "torch.compile", "jax.jit")
+
+
+def contestants(workload, device, names=CONTESTANTS):
+    """For each name, a function that makes one call and waits for its result."""
+    tensors = [torch.asarray(x, device=device) for x in workload.arguments]
+
+    def on_torch(fn):
+        if device == "cpu":
+            return lambda: fn(*tensors)
+
+        def call():
+            result = fn(*tensors)
+            torch.accelerator.synchronize()
+            return result
+
+        return call
+
+    calls = {
+        "xpcompile": on_torch(xpcompile.xp_compile(workload.fn)),
+        "NumPy": lambda: workload.fn(*workload.arguments),
+        "plain torch": on_torch(workload.fn),
+        "torch.compile": on_torch(torch.compile(workload.for_torch or workload.fn)),
+    }
+    try:
+        arrays = jax.device_put(workload.arguments, jax.devices(device)[0])
+    except RuntimeError:
+        print(f"JAX has no {device} device, so it sits this out.")
+    else:
+        jitted = jax.jit(workload.for_jax or workload.fn)
+        calls["jax.jit"] = lambda: jitted(*arrays).block_until_ready()
+    return {name: calls[name] for name in names if name in calls}
+
+
+def _per_call(call, count):
+    started = time.perf_counter()
+    for _ in range(count):
+        call()
+    return (time.perf_counter() - started) / count
+
+
+def take_turns(calls, rounds=7, seconds=0.04):
+    """The median seconds per call of each, from rounds in which every one has a turn."""
+    counts = {name: max(1, int(seconds / _per_call(call, 3))) for name, call in calls.items()}
+    times = {name: [] for name in calls}
+    for _ in range(rounds):
+        for name, call in calls.items():
+            times[name].append(_per_call(call, counts[name]))
+    return {name: float(np.median(samples)) for name, samples in times.items()}
+
+
+def race(workload, device="cpu", names=CONTESTANTS):
+    torch.compiler.reset()
+    calls = contestants(workload, device, names)
+    expected = workload.fn(*workload.arguments)
+    tolerance = 1e-5 if expected.dtype == np.float32 else 1e-7
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        warnings.simplefilter("error", xpcompile.FallbackWarning)
+        for name, call in calls.items():
+            for _ in range(4):
+                result = call()
+            result = result.cpu() if isinstance(result, torch.Tensor) else result
+            slack = tolerance * np.max(np.abs(expected))
+            np.testing.assert_allclose(result, expected, atol=slack, err_msg=f"{name} is wrong")
+        return take_turns(calls)

@@ -21,7 +21,7 @@ def array_namespace(
     >>> xpcompile.array_namespace(np.ones(3), 2.0, None).__name__
     'array_api_compat.numpy'
     """
-    if under_dynamo() and use_compat in (None, True, False) and only_tensors(xs):
+    if under_dynamo() and use_compat in (None, True, False) and _only_tensors(xs):
         import torch
         from array_api_compat import torch as compat
 
@@ -32,7 +32,7 @@ def array_namespace(
     return array_api_compat.array_namespace(*xs, api_version=api_version, use_compat=use_compat)
 
 
-def only_tensors(xs: tuple[Any, ...]) -> bool:
+def _only_tensors(xs: tuple[Any, ...]) -> bool:
     """Whether `xs` holds tensors and no other array. Uses no set and no cache, unlike compat."""
     import torch
 

@@ -85,7 +85,6 @@ class TorchCompiler(Compiler):
                         tried, failure = plan, error
                     elif result is not MISS:
                         self._latest = plan
-                        site.history.served()
                         return result
             if failure is not None:
                 return self._take_over(site, tried, failure, args, kwargs)

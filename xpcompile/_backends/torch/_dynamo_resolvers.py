@@ -1,46 +1,47 @@
-"""Lets Dynamo trace the list-based resolver in place of array-api-compat's, or a vendored copy's.
+"""Answers a library's ``array_namespace`` for Dynamo, which cannot trace all of them.
 
-Up to 1.14 those collect modules in a set, which torch 2.11 cannot trace. The substitution goes
-through a public hook, applies only inside a trace, and gives the same result.
+array-api-compat up to 1.14 collects modules in a set, which stops torch 2.11, and SciPy 1.18 builds
+a union of NumPy's types, which stops torch 2.16. A resolver looks only at the types of its
+arguments, so it is simply called, with empty tensors.
 """
 
-import importlib
-import sys
-from types import ModuleType
+from contextlib import AbstractContextManager
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
 
-from ..._namespace import only_tensors
-
-_SUFFIX = "array_api_compat.common._helpers"
-_done: set[str] = set()
+from ..._origin import is_library_scope, is_own_file
+from . import _private
 
 
-def substitute_resolvers() -> None:
-    for name in [
-        name for name in list(sys.modules) if name.endswith(_SUFFIX) and name not in _done
-    ]:
-        _done.add(name)
+def resolving_namespaces() -> AbstractContextManager[None]:
+    return _private.intercept(_private.variables.UserFunctionVariable, "call_function", _resolve)
+
+
+def _is_resolver(fn: Any) -> bool:
+    return (
+        type(fn) is FunctionType
+        and fn.__name__ == "array_namespace"
+        and is_library_scope(fn.__globals__)
+        and not is_own_file(fn.__code__.co_filename)
+    )
+
+
+def _stand_in(variable: Any) -> Any:
+    kind = variable.python_type()
+    if issubclass(kind, torch.Tensor):
+        return torch.empty(0)
+    return kind() if kind in (int, float) else variable.as_python_constant()
+
+
+def _resolve(call: Any, function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    xp = None
+    if _is_resolver(function.fn):
         try:
-            _substitute(sys.modules[name], name.removesuffix(".common._helpers"))
-        except (AttributeError, ImportError, TypeError, ValueError):
-            continue  # A copy unlike those known: Dynamo traces it as it is.
-
-
-def _substitute(helpers: ModuleType, package: str) -> None:
-    compat = importlib.import_module(f"{package}.torch")
-
-    def array_namespace(
-        *xs: Any, api_version: str | None = None, use_compat: bool | None = None
-    ) -> ModuleType:
-        if only_tensors(xs) and api_version in (None, compat.__array_api_version__):
-            if use_compat is None or use_compat is True:
-                return compat
-            if use_compat is False:
-                return torch
-        # The plain call knows what to raise, and no `except` in the caller can catch this.
-        torch.compiler.disable(only_tensors)(xs)
-        raise AssertionError
-
-    torch.compiler.substitute_in_graph(helpers.array_namespace)(array_namespace)
+            xp = function.fn(*map(_stand_in, args), **{k: _stand_in(v) for k, v in kwargs.items()})
+        except Exception:  # Tracing it will raise the same, where the function can catch it.
+            xp = None
+    if not isinstance(xp, ModuleType):
+        return call(function, tx, args, kwargs)
+    return _private.VariableBuilder(tx, tx.import_source(xp.__name__))(xp)

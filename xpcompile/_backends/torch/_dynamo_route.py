@@ -25,7 +25,7 @@ from . import _private, _program
 from ._dynamo_audit import Audit
 from ._dynamo_callbacks import evaluate
 from ._dynamo_numbers import without_values
-from ._dynamo_resolvers import substitute_resolvers
+from ._dynamo_resolvers import resolving_namespaces
 from ._host import run_with
 from ._ir import all_steps
 from ._lowering import Lowered, Lowering
@@ -135,7 +135,6 @@ def _capture(entry: FunctionType, args: Args, kwargs: Kwargs) -> tuple[Any, list
     """Dynamo's trace, and the callbacks in it."""
     from ._dynamo_engine import TRACE
 
-    substitute_resolvers()
     steps, outputs = itertools.count(), []
 
     def limited(step: Any, translator: Any) -> Any:
@@ -147,7 +146,7 @@ def _capture(entry: FunctionType, args: Args, kwargs: Kwargs) -> tuple[Any, list
     callbacks = TRACE.callbacks = []
     try:
         with _private.intercept(_private.Translator, "step", limited):
-            with without_values(), _private.function_mode_state:
+            with without_values(), resolving_namespaces(), _private.function_mode_state:
                 capture = _private.fullgraph_capture(entry, (args, kwargs))
     finally:
         TRACE.callbacks = TRACE.structure = None

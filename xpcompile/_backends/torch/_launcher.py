@@ -49,6 +49,7 @@ class Wrapper:
         self.sizes = list(sizes)
         self.flagged = flagged
         self.scope = scope
+        self.allocate: Any = scope.get(_ALLOCATE)
         self.locals = {*self.params}.union(
             *(_names(node.targets[0]) for node in body if isinstance(node, ast.Assign))
         )
@@ -146,7 +147,7 @@ def launcher(wrapper: Wrapper) -> Callable[..., Sequence[Any]]:
 
     def make(*sizes: int) -> Any:
         try:
-            return factory(_small_buffers(wrapper.scope[_ALLOCATE]), *sizes)
+            return factory(_small_buffers(wrapper.allocate), *sizes)
         except _TooLarge:
             return without_scratch
 
@@ -192,7 +193,7 @@ def while_loop(go, {inputs}):
             this, other = other, this
     return {carry}
 """
-    scope = {"factory": factory, "allocate": wrapper.scope[_ALLOCATE], "__name__": __name__}
+    scope = {"factory": factory, "allocate": wrapper.allocate, "__name__": __name__}
     exec(compile(source, "<xpcompile launcher>", "exec"), scope)
     run: Callable[..., Sequence[torch.Tensor]] = scope["while_loop"]
     return run

@@ -121,7 +121,6 @@ class NumpyCompiler(Compiler):
         failed: bool,
     ) -> Obstacle | None:
         history = site.history
-        known = self._route.relevant(history, *tensors)
         try:
             expected, template = _numbers_of(result)
             with _context.changed(replay=_SILENT), warning_filter(lambda text: True):
@@ -135,7 +134,7 @@ class NumpyCompiler(Compiler):
             return (
                 None if failed else Obstacle(cause, "Use the functions of xp, not those of NumPy.")
             )
-        obstacle_met = self._route.learn(history, known, outcome, *tensors, failed)
+        obstacle_met = self._route.learn(history, outcome, *tensors, failed)
         finish = _finisher(template, expected)
         site.finish = {plan: site.finish.get(plan, finish) for plan in history.plans}
         return obstacle_met

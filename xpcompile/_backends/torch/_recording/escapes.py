@@ -17,8 +17,8 @@ import torch
 from .... import _advice, _bytecode
 from ...._errors import Obstacle
 from ...._origin import Location, is_library_scope, stack_of
-from .._ir import all_steps, tensors_in, walk
-from .recorder import Recorder
+from .._ir import Block, all_steps, tensors_in, walk
+from .recorder import Recorder, holds
 from .template import function
 
 Tensor = torch.Tensor
@@ -32,7 +32,6 @@ class _Entry:
     attributes: list[tuple[dict[str, Any], dict[str, Any]]]
     steps: int
     reads: int
-    calls: int
     depth: int
 
 
@@ -71,7 +70,6 @@ class Escapes:
             attributes,
             steps,
             len(recorder.path),
-            len(recorder.host_calls),
             len(recorder.open),
         )
 
@@ -122,7 +120,7 @@ class Escapes:
         ):
             return False
         made = {id(x) for step in block.steps[entry.steps :] for x in walk(step.result)}
-        inner = type(block)([], block.steps[entry.steps :])
+        inner = Block([], block.steps[entry.steps :])
         if (
             any(
                 id(x.base) not in made and x.base.block is block
@@ -143,11 +141,9 @@ class Escapes:
             recorder.template(call, [])
         except Obstacle:
             return False
-        # Selections that were made real in the function keep their steps; the rest goes.
+        # What the function read no longer matters. The rest of its steps will be found dead.
         del recorder.path[entry.reads :], recorder.reads[entry.reads :]
-        block.steps[entry.steps :] = [
-            s for s in block.steps[entry.steps :] if s.op.__name__ == "select"
-        ]
+        block.steps[entry.steps :] = [step for step in inner.steps if step.op is not holds]
         name = f"{frame.f_globals['__name__']}.{frame.f_code.co_qualname}"
         recorder.host_call(name, *call, result)
         self.open = None

@@ -1,7 +1,6 @@
 """Watches the Python side of a recorded call, for effects that a graph would freeze or drop."""
 
 import contextvars
-import datetime
 import io
 import os
 import sys
@@ -29,22 +28,19 @@ _SYSTEM = "it calls the operating system", _PASS_IN
 _CLOCK = "it reads the clock", _PASS_IN
 _THREADS = "it hands work to another thread or process", _PASS_IN
 
-#: Modules written in C, and the few functions of each that are harmless.
+#: What is written in C and has effects: whole modules, and single functions.
 _EFFECTS = {
-    "time": _CLOCK,
-    "io": _OUTPUT,
-    "_io": _OUTPUT,
-    "_random": _RANDOM,
-    **dict.fromkeys(("posix", "nt", "_socket", "_sqlite3", "_uuid", "select"), _SYSTEM),
+    **dict.fromkeys(("time", "datetime.now", "datetime.today", "datetime.utcnow"), _CLOCK),
+    **dict.fromkeys(("io", "builtins.print", "builtins.input", "builtins.breakpoint"), _OUTPUT),
+    **dict.fromkeys(("random", "posix.urandom", "nt.urandom"), _RANDOM),
+    **dict.fromkeys(("posix", "nt", "socket", "sqlite3", "uuid", "select"), _SYSTEM),
 }
 _HARMLESS = ("fspath", "cpu_count", "sched_getaffinity", "_path_normpath", "_path_splitroot_ex")
 #: What the user's own code may call in C. Any other extension could keep state out of sight.
 _PURE = frozenset(
     "builtins math cmath numpy torch scipy itertools collections operator functools abc re sre "
-    "struct contextvars bisect heapq thread warnings sys wrapt decimal typing weakref".split()
+    "struct contextvars bisect heapq thread warnings sys wrapt decimal datetime typing weakref".split()
 )
-#: What these read from disk is installed code, which counts as constant.
-_LOADERS = ("importlib", "_frozen_importlib", "linecache")
 _CONCURRENT = ("asyncio", "concurrent", "multiprocessing", "queue", "subprocess")
 
 
@@ -61,7 +57,7 @@ class Monitor:
         self.torch_warned = False
         self.mentions_random = False
         self._kinds: dict[CodeType, str] = {}
-        self._importing: FrameType | None = None
+        self._ignored: FrameType | None = None
 
     @contextmanager
     def watching(self, on: bool = True) -> Iterator[None]:
@@ -79,7 +75,7 @@ class Monitor:
     def on_warning(self, text: str) -> bool:
         """Returns whether to hide the warning."""
         recorder = self.recorder
-        if self._importing is not None or recorder.unwatched:
+        if self._ignored is not None or recorder.unwatched:
             return False
         if self._kinds.get(sys._getframe(2).f_code, "own") in ("own", "torch"):
             self.torch_warned = True
@@ -89,9 +85,9 @@ class Monitor:
 
     def _event(self, frame: FrameType, event: str, arg: Any) -> None:
         recorder = self.recorder
-        if self._importing is not None:
-            if event == "return" and frame is self._importing:
-                self._importing = None
+        if self._ignored is not None:
+            if event == "return" and frame is self._ignored:
+                self._ignored = None
                 recorder.paused -= 1
             return
         if recorder.obstacle is not None:
@@ -108,7 +104,7 @@ class Monitor:
                 if event == "call":
                     self._on_call(frame, kind)
                 elif event == "c_call" and kind != "torch":
-                    self._on_builtin(arg, is_users=kind == "user")
+                    self._on_builtin(arg, kind)
                 elif event == "return" and kind == "library":
                     self.escapes.on_return(frame, arg)
             except Exception as error:
@@ -145,13 +141,20 @@ class Monitor:
             if code not in self.codes:
                 self.codes.add(code)
                 self.recorder.state.enter(frame)
-        elif str(frame.f_globals["__name__"]).startswith(_LOADERS):
-            self._importing = frame
+        elif self._is_housekeeping(frame):
+            self._ignored = frame
             self.recorder.paused += 1
         elif code is _ENVIRON_GET:
             self.environment.add(frame.f_locals["key"])
         else:
             self._on_standard_call(frame.f_globals["__name__"], code)
+
+    def _is_housekeeping(self, frame: FrameType) -> bool:
+        """Whether a function loads installed code, or makes up a name for a library's own use."""
+        module = str(frame.f_globals["__name__"])
+        if module == "uuid" and frame.f_back is not None:
+            return self._kinds.get(frame.f_back.f_code) == "library"
+        return module.startswith(("importlib", "_frozen_importlib", "linecache"))
 
     def _on_standard_call(self, module: str, code: CodeType) -> None:
         name = code.co_qualname
@@ -170,25 +173,35 @@ class Monitor:
         if module.partition(".")[0] in _CONCURRENT or name in ("Thread.start", "Condition.wait"):
             raise Obstacle(*_THREADS)
 
-    def _on_builtin(self, function: Any, *, is_users: bool) -> None:
-        owner, name = getattr(function, "__self__", None), function.__name__
-        if isinstance(owner, ModuleType) or owner is None:
-            module = getattr(owner, "__name__", None) or function.__module__ or "builtins"
-        else:
-            cls = owner if isinstance(owner, type) else type(owner)
-            module = next((base for base in cls.__mro__ if name in vars(base)), cls).__module__
-        if module in _EFFECTS and name not in _HARMLESS:
-            if is_users or not isinstance(owner, (io.StringIO, io.BytesIO)):
-                raise Obstacle(*(_RANDOM if name == "urandom" else _EFFECTS[module]))
-        elif module == "builtins" and name in ("print", "input", "open", "breakpoint"):
-            raise Obstacle(*_OUTPUT)
-        elif owner in (datetime.datetime, datetime.date) if isinstance(owner, type) else False:
-            if name in ("now", "today", "utcnow"):
-                raise Obstacle(*_CLOCK)
-        elif function is warnings.warn and not _own_filter_swallows():
-            raise Warned()
-        elif is_users and module.partition(".")[0].lstrip("_") not in _PURE:
-            raise Obstacle(f"it calls {module}.{name}, whose effects cannot be seen", _PASS_IN)
+    def _on_builtin(self, function: Any, caller: str) -> None:
+        if function is warnings.warn and not _own_filter_swallows():
+            raise Warned
+        module = _module_of(function)
+        effect = _effect_of(module, function)
+        # A library times itself, and builds messages in memory. If either gets into the result,
+        # two recordings differ.
+        in_memory = isinstance(getattr(function, "__self__", None), (io.StringIO, io.BytesIO))
+        if effect is not None and not (caller == "library" and (effect is _CLOCK or in_memory)):
+            raise Obstacle(*effect)
+        if caller == "user" and module.partition(".")[0].lstrip("_") not in _PURE:
+            cause = f"it calls {module}.{function.__name__}, whose effects cannot be seen"
+            raise Obstacle(cause, _PASS_IN)
+
+
+def _module_of(function: Any) -> str:
+    """The module that a function or method written in C belongs to."""
+    owner = getattr(function, "__self__", None)
+    if owner is None or isinstance(owner, ModuleType):
+        return str(getattr(owner, "__name__", None) or function.__module__ or "builtins")
+    cls = owner if isinstance(owner, type) else type(owner)
+    return next((base for base in cls.__mro__ if function.__name__ in vars(base)), cls).__module__
+
+
+def _effect_of(module: str, function: Any) -> tuple[str, str] | None:
+    name = function.__name__
+    if name in _HARMLESS:
+        return None
+    return _EFFECTS.get(f"{module.lstrip('_')}.{name}") or _EFFECTS.get(module.lstrip("_"))
 
 
 _ENVIRON_GET = type(os.environ).__getitem__.__code__

@@ -24,8 +24,9 @@ from .recording import Recording, record
 #: Per signature: recordings that wait for a second one, and plans for different paths and states.
 _MAX_DRAFTS = 8
 _MAX_PLANS = 8
-#: A signature gets this many recordings in a row that come to nothing, and then fewer and fewer.
-_PATIENCE = 8
+#: A signature gets this many recordings in a row that come to nothing, and then only a few.
+_PATIENCE = 24
+_RETRY_EVERY = 256
 #: After this many new signatures without a plan, a signature's first call is not recorded.
 _MAX_UNREPEATED = 64
 
@@ -40,14 +41,10 @@ class History:
     confirmed: list[Recording] = field(default_factory=list)
     calls: int = 0
     recordings: int = 0
-    #: Calls since a plan was last made, and since one was last used.
+    #: Calls since a plan was last made.
     fruitless: int = 0
-    unserved: int = 0
     #: Recordings that disagreed with another of the same path, or repeated a plan that failed.
     doubts: int = 0
-
-    def served(self) -> None:
-        self.unserved = 0
 
 
 class RecordingRoute:
@@ -69,9 +66,8 @@ class RecordingRoute:
         if not self.wants(history):
             return self.job.plain(args, kwargs), None
         self.job.ledger.obstacle = None
-        known = self.relevant(history, args, kwargs)
         result, outcome = record(self.job, args, kwargs)
-        return result, self.learn(history, known, outcome, args, kwargs, after_failure)
+        return result, self.learn(history, outcome, args, kwargs, after_failure)
 
     def wants(self, history: History) -> bool:
         """Count a call, and say whether it is worth recording."""
@@ -80,22 +76,12 @@ class RecordingRoute:
         if history.calls == 1:
             self._unrepeated += 1
             return self._unrepeated <= _MAX_UNREPEATED
-        waited = history.fruitless
-        return (
-            waited <= _PATIENCE
-            or waited % 64 < 2
-            or (waited & (waited - 1)) * ((waited - 1) & (waited - 2)) == 0
-        )
-
-    def relevant(self, history: History, args: Args, kwargs: Kwargs) -> list[Recording]:
-        """The earlier recordings that started from the same state as this call does."""
-        earlier = (*history.confirmed, *history.drafts)
-        return [recording for recording in earlier if recording.guards.hold(args, kwargs) is True]
+        # A plan takes two recordings, so they come in pairs.
+        return history.fruitless <= _PATIENCE or history.fruitless % _RETRY_EVERY < 2
 
     def learn(
         self,
         history: History,
-        known: list[Recording],
         outcome: Recording | Obstacle,
         args: Args,
         kwargs: Kwargs,
@@ -107,9 +93,9 @@ class RecordingRoute:
             is_passing = after_failure or isinstance(outcome, Passing)
             self.job.ledger.obstacle = outcome
             return None if is_passing else self._with_advice(outcome)
-        twin = next((other for other in known if other.path == outcome.path), None)
         try:
             with session():
+                twin = _twin(history, outcome, args, kwargs)
                 if twin is None:
                     return self._keep_draft(history, outcome, args, kwargs)
                 self._confirm(history, twin, outcome, args, kwargs, after_failure)
@@ -128,7 +114,6 @@ class RecordingRoute:
         self, history: History, recording: Recording, args: Args, kwargs: Kwargs
     ) -> Obstacle | None:
         history.drafts = [*history.drafts[1 - _MAX_DRAFTS :], recording]
-        history.unserved += 1
         if history.plans or len(history.drafts) < _MAX_DRAFTS:
             return None
         before = history.drafts[-2]
@@ -233,6 +218,14 @@ class RecordingRoute:
     def _why_again(self, args: Args, kwargs: Kwargs) -> str:
         changed = self._last and self._last.guards.first_change(args, kwargs)
         return f"{changed} changed" if changed else "the data took another path"
+
+
+def _twin(history: History, recording: Recording, args: Args, kwargs: Kwargs) -> Recording | None:
+    """An earlier recording that started from the same state, and took the same path."""
+    for other in (*history.confirmed, *history.drafts):
+        if other.path == recording.path and other.guards.hold(args, kwargs) is True:
+            return other
+    return None
 
 
 def _guarded(recording: Recording) -> list[str]:

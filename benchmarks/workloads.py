@@ -44,6 +44,10 @@ def rosen(x):
     return scipy.optimize.rosen(x)
 
 
+def rosen_by_rows(x):
+    return array_namespace(x).sum(100 * (x[:, 1:] - x[:, :-1] ** 2) ** 2 + (1 - x[:, :-1]) ** 2, axis=1)
+
+
 def rotation(x):
     return Rotation.from_rotvec(x).as_matrix()
 

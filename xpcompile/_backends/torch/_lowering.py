@@ -15,7 +15,7 @@ from ... import _carry
 from ..._errors import Obstacle
 from ..base import Step as FlatStep
 from ..base import unequal_shapes
-from . import _flow, _host, _private, _safety, _scalars
+from . import _flow, _host, _private, _safety, _scalars, _speedups
 from ._autograd import with_value
 from ._ir import Block, Spec, Step, Value, prune, tensors_in, transform, walk, written_by
 from ._numerics import REPAIRS
@@ -229,10 +229,23 @@ class Lowering(Tracer):
             rule = _safety.RULES.get(op.overloadpacket)
             if rule is not None:
                 rule(self.expect, args, kwargs)
-            result = self._repaired(op, args, kwargs)
+            result = self._quickened(op, args, kwargs)
         for tensor in written:
             self._write_through(tensor)
         return result
+
+    def _quickened(self, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        is_ours = self.repairs and not self.needs_grad and not written_by(op, tuple(args), kwargs)
+        if is_ours and all(x.is_cpu for x in tensors_in(args)):
+            result = _speedups.roll(*args, **kwargs) if op is aten.roll.default else NotImplemented
+            if result is not NotImplemented:
+                return result
+            _speedups.store_broadcast_operands(op, args, self._is_computed)
+        return self._repaired(op, args, kwargs)
+
+    def _is_computed(self, tensor: Tensor) -> bool:
+        base = self.value_of(tensor).base
+        return base not in base.block.params
 
     def _repaired(self, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         if op not in self.repairs:

@@ -1,0 +1,112 @@
+"""Runs the torch cases of SciPy's installed tests, with the tested functions behind `xp_compile`.
+
+    python tests/scipy_suite.py [--backend inductor] [pytest options]
+
+Each call from a test is made twice beforehand, on copies, so that the test judges a warm call.
+"""
+
+import os
+
+os.environ["SCIPY_ARRAY_API"] = "1"
+
+import argparse
+import contextlib
+import copy
+import functools
+import sys
+import warnings
+from pathlib import Path
+
+import pytest
+import scipy.special
+import scipy.stats
+import torch
+
+import xpcompile
+
+SPECIAL = "logsumexp softmax log_softmax"
+STATISTICS = (
+    "describe gmean hmean pmean kurtosis mode moment skew kstat kstatvar tmean tvar tmin tmax tstd "
+    "tsem variation sem zscore gzscore zmap gstd iqr trim_mean median_abs_deviation entropy "
+    "differential_entropy circmean circvar circstd"
+)
+FILES = {
+    scipy.special: "logsumexp",
+    scipy.stats: "stats morestats variation entropy",
+}
+#: The classes in those files that test the functions above.
+CLASSES = (
+    "LogSumExp Softmax Describe GMean HMean PMean Kurtosis TestMode Moments TestSkew Kstat "
+    "TrimmedStats Variation TestSEM ZmapZscore GSTD IQR TestTrim MedianAbsDeviation Entropy CircFuncs"
+)
+
+
+class Plugin:
+    def __init__(self, backend):
+        self.backend = backend
+        self.calls = self.graph_calls = self.depth = 0
+        self.tests, self.graph_tests = set(), set()
+
+    def replace(self, module, name):
+        original = getattr(module, name)
+        compiled = xpcompile.xp_compile(original, max_graphs=10_000, torch={"backend": self.backend})
+        ledger = xpcompile._compile.runtime_of(compiled).ledger
+
+        @functools.wraps(original)
+        def warm(*args, **kwargs):
+            if self.depth or not any(isinstance(x, torch.Tensor) for x in (*args, *kwargs.values())):
+                return original(*args, **kwargs)
+            self.depth += 1
+            try:
+                xpcompile.clear(compiled)
+                for _ in range(2):
+                    with warnings.catch_warnings(), contextlib.suppress(Exception):
+                        warnings.simplefilter("ignore")
+                        compiled(*copy.deepcopy(args), **copy.deepcopy(kwargs))
+                before, test = ledger.plain_runs, os.environ.get("PYTEST_CURRENT_TEST")
+                self.calls += 1
+                self.tests.add(test)
+                result = compiled(*args, **kwargs)
+                if ledger.plain_runs == before:
+                    self.graph_calls += 1
+                    self.graph_tests.add(test)
+                return result
+            finally:
+                self.depth -= 1
+
+        setattr(module, name, warm)
+
+    def pytest_collection_modifyitems(self, items):
+        def is_wanted(item):
+            xp = getattr(item, "callspec", None) and item.callspec.params.get("xp")
+            is_torch = getattr(xp, "__name__", "").endswith("torch")
+            return is_torch and any(name in item.nodeid for name in CLASSES.split())
+
+        items[:] = filter(is_wanted, items)
+
+    def pytest_terminal_summary(self, terminalreporter):
+        terminalreporter.write_line(
+            f"{len(self.graph_tests)} of the {len(self.tests)} tests that made a call ran a graph, "
+            f"in {self.graph_calls} of {self.calls} calls."
+        )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--backend", default="inductor")
+    options, rest = parser.parse_known_args()
+    plugin = Plugin(options.backend)
+    for module, names in ((scipy.special, SPECIAL), (scipy.stats, STATISTICS)):
+        for name in names.split():
+            plugin.replace(module, name)
+    files = [
+        str(Path(module.__file__).parent / "tests" / f"test_{name}.py")
+        for module, names in FILES.items()
+        for name in names.split()
+    ]
+    settings = ["-q", "-c", os.devnull, "-p", "no:cacheprovider", "--rootdir", scipy.__path__[0]]
+    return pytest.main([*settings, *files, *rest], plugins=[plugin])
+
+
+if __name__ == "__main__":
+    sys.exit(main())

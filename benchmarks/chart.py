@@ -18,6 +18,8 @@ def draw(results, path):
     axes.set_yticks(rows, list(results))
     axes.invert_yaxis()
     axes.grid(alpha=0.3)
-    axes.set_xlabel("Time of a warm call, relative to xpcompile (right of the line: xpcompile wins)")
+    axes.set_xlabel(
+        "Time of a warm call, relative to xpcompile (right of the line: xpcompile wins)"
+    )
     figure.legend(loc="outside upper center", ncols=len(peers), frameon=False)
     figure.savefig(path, dpi=100)

@@ -99,7 +99,17 @@ def main():
         table("Ten times the size", header, scale_rows(device))
     if "threads" in options.only and len(cores) > 1:
         os.sched_setaffinity(0, cores)
-        again = ["--device", device, "--threads", "2", "--only", "race", "--groups", "large", "large cg"]
+        again = [
+            "--device",
+            device,
+            "--threads",
+            "2",
+            "--only",
+            "race",
+            "--groups",
+            "large",
+            "large cg",
+        ]
         subprocess.run([sys.executable, __file__, *again], check=True)
 
 

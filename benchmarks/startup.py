@@ -42,7 +42,12 @@ def first_calls(device):
             with tempfile.TemporaryDirectory() as cache:
                 times[compiler] = [seconds(compiler, function, 3, cache, device) for _ in range(2)]
         for state, ours, theirs in zip(("cold", "warm"), *times.values(), strict=True):
-            yield f"{function}, {state} cache", f"{ours:.1f} s", f"{theirs:.1f} s", f"{ours / theirs:.2f}"
+            yield (
+                f"{function}, {state} cache",
+                f"{ours:.1f} s",
+                f"{theirs:.1f} s",
+                f"{ours / theirs:.2f}",
+            )
 
 
 def hot(device):

@@ -45,7 +45,9 @@ def rosen(x):
 
 
 def rosen_by_rows(x):
-    return array_namespace(x).sum(100 * (x[:, 1:] - x[:, :-1] ** 2) ** 2 + (1 - x[:, :-1]) ** 2, axis=1)
+    return array_namespace(x).sum(
+        100 * (x[:, 1:] - x[:, :-1] ** 2) ** 2 + (1 - x[:, :-1]) ** 2, axis=1
+    )
 
 
 def rotation(x):
@@ -95,7 +97,10 @@ def workloads(scale=1):
 
     def scipy_calls(group, matrix, vector, rotations):
         return [
-            *(Workload(group, fn.__name__, fn, (normal(size=matrix),)) for fn in (logsumexp, zscore, skew)),
+            *(
+                Workload(group, fn.__name__, fn, (normal(size=matrix),))
+                for fn in (logsumexp, zscore, skew)
+            ),
             Workload(group, "rosen", rosen, (normal(size=vector),)),
             Workload(group, "rotation", rotation, (normal(size=(rotations, 3)),)),
         ]

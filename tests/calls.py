@@ -23,7 +23,9 @@ LONGER_LIST = Path(__file__).with_name("more_calls.txt")
 
 
 def expressions(path):
-    return [line for line in Path(path).read_text().splitlines() if line and not line.startswith("#")]
+    return [
+        line for line in Path(path).read_text().splitlines() if line and not line.startswith("#")
+    ]
 
 
 def inputs(seed):

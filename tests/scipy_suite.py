@@ -21,6 +21,7 @@ import pytest
 import scipy.special
 import scipy.stats
 import torch
+from scipy._lib._array_api import xp_capabilities_table
 
 import xpcompile
 
@@ -49,12 +50,16 @@ class Plugin:
 
     def replace(self, module, name):
         original = getattr(module, name)
-        compiled = xpcompile.xp_compile(original, max_graphs=10_000, torch={"backend": self.backend})
+        compiled = xpcompile.xp_compile(
+            original, max_graphs=10_000, torch={"backend": self.backend}
+        )
         ledger = xpcompile._compile.runtime_of(compiled).ledger
 
         @functools.wraps(original)
         def warm(*args, **kwargs):
-            if self.depth or not any(isinstance(x, torch.Tensor) for x in (*args, *kwargs.values())):
+            if self.depth or not any(
+                isinstance(x, torch.Tensor) for x in (*args, *kwargs.values())
+            ):
                 return original(*args, **kwargs)
             self.depth += 1
             try:
@@ -75,6 +80,7 @@ class Plugin:
                 self.depth -= 1
 
         setattr(module, name, warm)
+        xp_capabilities_table[warm] = xp_capabilities_table[original]
 
     def pytest_collection_modifyitems(self, items):
         def is_wanted(item):

@@ -250,6 +250,13 @@ def test_replaced_method_is_noticed(counter, route):
     Model.step = lambda self, x: x + 2
     assert fn(model, torch.zeros(())) == 2
 
+    class Child(Model):
+        pass
+
+    warm(fn, Child(), torch.zeros(()))
+    Child.step = lambda self, x: x + 3
+    assert fn(Child(), torch.zeros(())) == 3
+
 
 def test_cache_is_not_skipped(counter):
     @functools.cache

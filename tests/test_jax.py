@@ -45,6 +45,46 @@ def test_numbers_that_python_looks_at_stay_numbers(fn):
         assert_same(compiled(x, c), fn(x, c))
 
 
+@pytest.mark.parametrize(
+    ("fn", "values"),
+    [
+        (lambda x, n: x * 10**-n, (1, 2, 3)),
+        (lambda x, n: x * (n * n * n / 1e20), (2, 3, 10**8)),
+        (lambda x, c: x * c if np.isscalar(c) else x, (1.0, 2.0, 3.0)),
+        (lambda x, c: x * c if np.isscalar(c) else x + c, (1.0, 2.0, 3.0)),
+        (lambda x, n: {f"p{n}": x * n}, (1, 2, 3)),
+    ],
+)
+def test_arithmetic_on_numbers_stays_pythons(fn, values):
+    compiled, x = xp_compile(fn, strict=True), jnp.ones(2)
+    for value in values:
+        assert_same(compiled(x, value), fn(x, value))
+
+
+def test_closures_are_inputs():
+    apply, x = xp_compile(lambda matvec, x: matvec(x), strict=True), jnp.ones(2)
+    for scale in (1.0, 2.0, 3.0):
+        matrix = scale * jnp.eye(2)
+        assert apply(lambda v, matrix=matrix: matrix @ v, x).tolist() == [scale] * 2
+    assert xpcompile.stats(apply).compiles == 1
+
+
+def test_callback_into_a_local_list():
+    def fn(x):
+        history = []
+        callback(history.append, x)
+        return history
+
+    with pytest.warns(FallbackWarning, match="itself creates"):
+        assert len(xp_compile(fn)(jnp.ones(2))) == 1
+
+
+def test_results_are_not_shared_between_calls():
+    fn = xp_compile(lambda x: (x, np.zeros(2)), strict=True)
+    fn(jnp.ones(1))[1][0] = 5
+    assert fn(jnp.ones(1))[1][0] == 0
+
+
 def test_instances_are_inputs():
     class Model:
         @xp_compile(strict=True)

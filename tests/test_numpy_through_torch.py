@@ -114,6 +114,22 @@ def test_side_effects_happen_once(counter):
 
 
 def test_other_result_on_tensors_is_noticed(counter):
-    fn = counter.compile(lambda x: x.std(), numpy="torch", strict=False)
+    fn = counter.compile(lambda x: x * isinstance(x, np.ndarray), numpy="torch", strict=False)
     with pytest.warns(FallbackWarning, match="another result on tensors"):
-        assert warm(fn, np.array([0.0, 2.0])) == 1
+        assert warm(fn, np.ones(1)) == 1
+
+
+@pytest.mark.parametrize(
+    ("fn", "harmless", "telling"),
+    [
+        (lambda x, xp: xp.median(x), [1.0, 2, 2, 3], [1.0, 2, 3, 4]),
+        (lambda x: x.std(), [1.0, 1], [1.0, 2]),
+        (lambda x: x > 16777216.5, [1, 2], [16777217, 2]),
+    ],
+)
+def test_differences_that_the_first_data_hides(fn, harmless, telling, counter):
+    compiled = counter.compile(fn, numpy="torch", strict=False)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FallbackWarning)
+        warm(compiled, np.array(harmless))
+    assert_same(compiled(np.array(telling)), plain(compiled, np.array(telling)))

@@ -240,6 +240,15 @@ def test_output_happens_once_a_call(kind, counter, capsys):
     assert capsys.readouterr().out == "a\n" * 5
 
 
+def test_logging_switched_on_later(counter, caplog):
+    logger = logging.getLogger("recorded")
+    fn = counter.compile(lambda x: logger.info("hello") or x + 1, strict=False)
+    warm(fn, rand(2))
+    with caplog.at_level(logging.INFO, "recorded"), pytest.warns(FallbackWarning):
+        fn(rand(2))
+    assert "hello" in caplog.messages
+
+
 @pytest.mark.parametrize("backend", ["eager", "inductor"])
 def test_argument_changes_once(backend):
     def fn(x):

@@ -1,5 +1,6 @@
 """Inputs that plain torch.compile gets wrong, on Inductor and on both routes."""
 
+import collections
 import math
 
 import pytest
@@ -113,6 +114,46 @@ def test_overlapping_arguments(route):
     for _ in range(4):
         x, y = f64(1, 2, 3, 4), f64(1, 2, 3, 4)
         assert_same((compiled(x[:3], x[1:]), x), (fn(y[:3], y[1:]), y))
+
+
+@pytest.mark.parametrize("with_loop", [False, True])
+def test_arguments_are_read_before_they_are_overwritten(with_loop):
+    def fn(a, b, v):
+        if with_loop:
+            a[:], b[:] = xpcompile.fori_loop(0, 2, lambda i, a, b: (a + b, b), (a, b))
+        kept = a.clone()
+        a[:] = b
+        b[:] = kept
+        v[1:] = v[:-1].clone()
+
+    actual, expected = ([f64(1, 2), f64(3, 4), f64(1, 2, 3, 4, 5, 6)[::2]] for _ in range(2))
+    xp_compile(fn, strict=True)(*actual)
+    fn(*expected)
+    assert_same(actual, expected)
+
+
+def test_hooks_added_later(counter, route):
+    layer, x = torch.nn.Linear(2, 1), torch.ones(2)
+    fn = counter.compile(lambda x: layer(x))
+    for register in (layer.register_forward_hook, torch.nn.modules.module.register_module_forward_hook):
+        warm(fn, x)
+        with register(lambda module, args, output: output * 0):
+            assert plain(fn, x) == 0
+            assert fn(x) == 0
+
+
+def test_deque_with_a_maximum_length(counter):
+    recent = collections.deque(maxlen=2)
+    fn = counter.compile(lambda x: recent.append(x * 2) or sum(recent), strict=False)
+    with pytest.warns(FallbackWarning, match="changes recent"):
+        assert [fn(f64(i)).item() for i in range(5)] == [0, 2, 6, 10, 14]
+
+
+def test_variance_does_not_fix_the_length(counter):
+    fn = counter.compile(lambda x, xp: xp.std(x, axis=0))
+    for n in range(3, 9):
+        fn(rand(n))
+    assert (len(counter.graphs), counter.runs) == (2, 6)
 
 
 def test_conjugate_and_strided_arguments(route):

@@ -44,6 +44,18 @@ def test_sizes_and_tolerances_share_graphs(route):
     assert len(counter.graphs) <= 3
 
 
+def test_new_callback_does_not_recompile(counter):
+    def fn(x, n, report):
+        return fori_loop(0, n, lambda i, v: callback(report, v) or (v + 1,), (x,))
+
+    compiled = counter.compile(fn)
+    for n in range(2, 8):
+        seen = []
+        compiled(torch.zeros(()), n, seen.append)
+        assert seen == list(range(n))
+    assert (len(counter.graphs), counter.runs) == (2, 6)
+
+
 def test_sizes_and_tolerances_on_inductor():
     solve = xp_compile(jacobi, strict=True)
     for n in range(3, 28):

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import html
+import inspect
 import textwrap
 import warnings
 from dataclasses import dataclass
@@ -94,10 +95,14 @@ class Trial:
             raise TypeError(f"Expected a function, not {fn!r}.")
         fn, self._args, self._kwargs = unbind(fn, args, kwargs)
         self.own = own = runtime_of(fn)
+        if own and not inspect.isroutine(own.fn) or not inspect.isroutine(fn):
+            fn = copied(own.fn if own else fn)  # An nn.Module, say.
+        elif own:
+            fn = own.fn
         options = dataclasses.replace(
             own.options if own else Options(), strict=True, when="first", **overrides
         )
-        self.runtime = Runtime(own.fn if own else fn, options)
+        self.runtime = Runtime(fn, options)
         self.job = self.runtime.job(self._args, self._kwargs)[0]
         self.compiler = compiler_for(self.job)
         self.whole = False

@@ -127,6 +127,13 @@ def match_branches(first: Any, second: Any) -> tuple[list[Any], list[Any], _tree
     return leaves, others, structure
 
 
+def local_collector(value: object) -> Obstacle:
+    return Obstacle(
+        f"a callback uses a {type(value).__name__} that the function itself creates",
+        "Create it outside the function and pass it in, or collect values with scan.",
+    )
+
+
 def unequal_shapes(a: Sequence[int], b: Sequence[int]) -> Obstacle:
     return Obstacle(
         f"the branches of cond return shapes {tuple(a)} and {tuple(b)}, which do not broadcast",

@@ -168,6 +168,8 @@ class TraceEngine(InlineEngine):
         self.run = run
         self.objects = objects
         self.flagged = self.has_callbacks = False
+        #: The containers that callbacks use, by their id.
+        self.collectors: dict[int, Any] = {}
 
     def _under(self, ok: Array, fn: Callable[..., Any], *args: Any) -> tuple[Array, Any]:
         outer, self.ok = self.ok, ok
@@ -210,5 +212,6 @@ class TraceEngine(InlineEngine):
             return np.True_
 
         self.flagged = self.has_callbacks = True
+        self.collectors |= outline.containers
         flag = jax.ShapeDtypeStruct((), bool)
         self.ok = io_callback(deliver, flag, self.ok, self.run, *outline.arrays, ordered=True)

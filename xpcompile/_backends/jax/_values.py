@@ -13,6 +13,7 @@ import numpy as np
 
 from ... import _tree
 from ..._arguments import MAX_DEPTH, too_deep
+from ..._origin import is_library_scope
 
 Parts: TypeAlias = tuple[Hashable, Sequence[Any], Callable[[Sequence[Any]], Any]]
 
@@ -27,6 +28,8 @@ def is_array(value: Any) -> bool:
 def _parts(value: Any) -> Parts | None:
     """What identifies the kind of a container, its items, and how to make one of other items."""
     kind = type(value)
+    if kind is FunctionType and "<locals>" in value.__qualname__:
+        return None if is_library_scope(value.__globals__) else _closure_parts(value)
     if kind in _ATOMS or isinstance(value, _WHOLE):
         return None
     if kind is MethodType:
@@ -54,6 +57,21 @@ def _parts(value: Any) -> Parts | None:
 
 
 _OPAQUE = ("jax", "jaxlib", "logging", "numpy", "threading")
+
+
+def _closure_parts(fn: FunctionType) -> Parts | None:
+    """A function that may be made anew for each call is its code and what it captures.
+
+    A list among that is most likely where a callback collects, so only its identity counts.
+    """
+    parts = _callable_parts(fn)
+    if parts is None:
+        return None
+    code, items, make = parts
+    kept = {i: x for i, x in enumerate(items) if type(x) in (list, dict, set)}
+    key = code, id(fn.__globals__), *map(_Identity, kept.values())
+    others = [None if i in kept else x for i, x in enumerate(items)]
+    return key, others, lambda new: make([kept.get(i, x) for i, x in enumerate(new)])
 
 
 def _like(original: Any, parts: Sequence[Any]) -> Any:
@@ -95,6 +113,10 @@ class Arguments:
         self._identities: list[_Identity] = []
         self.key = self._walk(value, 0)
 
+    def is_same(self, other: "Arguments") -> bool:
+        same_arrays = list(map(id, self.arrays)) == list(map(id, other.arrays))
+        return same_arrays and (self.key, repr(self.numbers)) == (other.key, repr(other.numbers))
+
     def expiry(self) -> Callable[[], bool]:
         """A test of whether the key can no longer come up."""
         identities = self._identities
@@ -125,7 +147,7 @@ class Arguments:
 
 def substitute(value: Any, replace: Callable[[Any], Any], depth: int = 0) -> Any:
     """A copy of `value` in which `replace` has had its say. It returns its argument to pass."""
-    replaced = replace(value)
+    replaced = replace(value.copy() if isinstance(value, np.ndarray) else value)
     parts = _parts(value) if replaced is value else None
     if parts is None:
         return replaced
@@ -143,6 +165,8 @@ class Outline:
     def __init__(self, objects: Sequence[Any]) -> None:
         """`objects` are those of the traced call's arguments. A later call has its own, too."""
         self.arrays: list[Any] = []
+        #: The mutable containers met that held no array and are not the call's, by their id.
+        self.containers: dict[int, Any] = {}
         self._positions = {id(item): i for i, item in enumerate(objects)}
 
     def builder(self, value: Any, *, keep: bool = False, depth: int = 0) -> Builder:
@@ -159,13 +183,18 @@ class Outline:
         position = self._positions.get(id(value))
         if position is not None:
             return lambda arrays, objects: objects[position]
-        parts = _parts(value) or _callable_parts(value)
+        if isinstance(value, np.ndarray) and not keep:
+            return lambda arrays, objects: value.copy()
+        parts = _callable_parts(value) or _parts(value)
         if parts is None or depth > MAX_DEPTH:
             return None
         _, items, make = parts
         inner = [self._hollow(item, keep or callable(value), depth + 1) for item in items]
-        if not any(inner) and (keep or type(value) not in (list, dict, tuple)):
-            return None
+        if not any(inner):
+            if not isinstance(value, tuple) and not callable(value):
+                self.containers[id(value)] = value
+            if keep or callable(value):
+                return None
         kept = [None if build else item for build, item in zip(inner, items, strict=True)]
         return lambda arrays, objects: make(
             [

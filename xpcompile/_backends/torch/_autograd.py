@@ -87,6 +87,7 @@ def trace_sources(block: Block, sources: Sources) -> None:
             for result in values_in(step.result):
                 add(result, reach)
                 views.setdefault(result.base, []).append(result)
+            # Batch norm's running statistics are the one exception to this.
             for value in () if "batch_norm" in str(step.op) else step.writes:
                 for alias in (value.base, *views.get(value.base, ())):
                     add(alias, reach)
@@ -100,6 +101,7 @@ class Differentiable:
     uncompiled: Callable[..., Sequence[Tensor]]
     #: For each result, the positions of the inputs that its gradient can reach.
     reach: list[set[int]]
+    #: The positions of the inputs that will be overwritten after the call.
     mutated: list[int]
     #: The devices whose random generators it uses.
     random: list[torch.device]
@@ -137,7 +139,7 @@ class _Tape:
         tracked = set().union(*graph.reach)
         self.leaves = [
             x.detach().requires_grad_(i in tracked) if getattr(x, "requires_grad", False) else x
-            for i, x in enumerate(inputs)
+            for i, x in enumerate(self.inputs)
         ]
         self.edges: list[Any] = []
 
@@ -175,10 +177,7 @@ class _Tape:
         resume = generator_states(self.graph.random)
         with torch.enable_grad(), _host.recomputing(self.run), _private.DisableAutocast():
             # Views keep the inputs apart when one of them was computed from another.
-            inputs = [
-                x.clone() if i in self.graph.mutated else x.view_as(x) if i in wanted else x
-                for i, x in enumerate(self.inputs)
-            ]
+            inputs = [x.view_as(x) if i in wanted else x for i, x in enumerate(self.inputs)]
             self.rewind()
             results = self.graph.uncompiled(*inputs)
             resume()

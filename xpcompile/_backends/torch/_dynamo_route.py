@@ -40,12 +40,13 @@ _SETTINGS = {
     "capture_dynamic_output_shape_ops": False,
     "do_not_emit_runtime_asserts": True,
     "record_runtime_overhead": False,
+    "skip_nnmodule_hook_guards": False,
     "specialize_float": False,
     "suppress_errors": False,
 }
 #: Dynamo takes a few seconds for this many.
 _MAX_INSTRUCTIONS = 100_000
-_MAX_FIXED_FLOATS = 8
+_MAX_SINGLE_USE = 8
 _SOURCE = "def entry(args, kwargs): return fn(*args, **kwargs)"
 _ENTRY = compile(_SOURCE, __file__, "exec").co_consts[0]
 _serials = itertools.count()
@@ -65,7 +66,7 @@ class DynamoRoute:
         # Dynamo makes a size dynamic once it has seen two, and keeps that history by this name.
         self._code = _ENTRY.replace(co_name=f"entry_{next(_serials)}")
         self._last_guards: Any = None
-        self._fixed_floats = 0
+        self._single_use = 0
 
     def compile(self, args: Args, kwargs: Kwargs) -> Plan:
         """Raises `Unreadable`, or an `Obstacle` that would stop a recording too."""
@@ -77,11 +78,13 @@ class DynamoRoute:
                 if options.get("dynamic") is not None:
                     stack.enter_context(_private.set_enable_dynamic(options["dynamic"]))
                 stack.enter_context(_private.dynamo_frame())
-                capture, callbacks = _capture(FunctionType(self._code, scope), args, kwargs)
+                capture, callbacks, has_side_effects = _capture(
+                    FunctionType(self._code, scope), args, kwargs
+                )
                 traced, given = capture.graph_capture_output, capture.backend_input
-                audit = Audit(traced, callbacks)
+                audit = Audit(traced, callbacks, job.parameters.names)
                 graph = _lower(given, options) if given else None
-                self._limit_fixed_floats(given)
+                self._require_reusable(given, has_side_effects)
             if graph is not None:
                 with job.ledger.compiling(
                     job.describe(args, kwargs), self._why_again(args, kwargs)
@@ -93,18 +96,24 @@ class DynamoRoute:
         job.ledger.graph = Graph(
             "dynamo",
             sum(1 for _ in all_steps(graph.block)) if graph else 0,
-            audit.guarded(job.parameters.names),
+            audit.guarded(),
             ["callback"] * bool(callbacks),
         )
         calls = [callback.host_call() for callback in callbacks]
         return _plan(guards, FunctionType(traced.bytecode, scope), calls)
 
-    def _limit_fixed_floats(self, given: Any) -> None:
-        """A float that goes through ``math.exp``, say, costs Dynamo a graph for each value."""
-        fixed = given.fake_mode.shape_env.replacements if given else ()
-        self._fixed_floats += not all(symbol.is_integer for symbol in fixed)
-        if self._fixed_floats > _MAX_FIXED_FLOATS:
-            raise Obstacle("it needs the value of a float that keeps changing")
+    def _require_reusable(self, given: Any, has_side_effects: bool) -> None:
+        """Give up on graphs that each serve one value. A recording can share one among many."""
+        shapes = given.fake_mode.shape_env if given else None
+        fixed = [x for x, value in shapes.replacements.items() if value.is_number] if shapes else []
+        if any(".size()" in shapes.var_to_sources[x][0].name for x in fixed):  # type: ignore[union-attr]
+            raise Obstacle("it needs the value of a size that changes")
+        # A list that the function appends to is guarded by its length.
+        self._single_use += has_side_effects or not all(symbol.is_integer for symbol in fixed)
+        if self._single_use > _MAX_SINGLE_USE:
+            raise Obstacle(
+                "it needs the value of a float, or of a side effect, that keeps changing"
+            )
 
     def _why_again(self, args: Args, kwargs: Kwargs) -> str:
         guards = self._last_guards
@@ -131,8 +140,8 @@ def _explain(error: BaseException) -> Obstacle:
     return Obstacle(f"Dynamo cannot read it ({reason})", _advice.for_control_flow(stack), stack)
 
 
-def _capture(entry: FunctionType, args: Args, kwargs: Kwargs) -> tuple[Any, list[Any]]:
-    """Dynamo's trace, and the callbacks in it."""
+def _capture(entry: FunctionType, args: Args, kwargs: Kwargs) -> tuple[Any, list[Any], bool]:
+    """Dynamo's trace, the callbacks in it, and whether it changes Python's state."""
     from ._dynamo_engine import TRACE
 
     steps, outputs = itertools.count(), []
@@ -153,9 +162,10 @@ def _capture(entry: FunctionType, args: Args, kwargs: Kwargs) -> tuple[Any, list
     # Both would happen outside the graph: before a failed check, or after every callback.
     if outputs[0].random_calls:
         raise Obstacle("it draws random numbers in Python")
-    if callbacks and _private.has_side_effects(outputs[0]):
+    has_side_effects = _private.has_side_effects(outputs[0])
+    if callbacks and has_side_effects:
         raise Obstacle("it has both callbacks and other side effects")
-    return capture, callbacks
+    return capture, callbacks, has_side_effects
 
 
 def _lower(given: Any, options: Any) -> Lowered:

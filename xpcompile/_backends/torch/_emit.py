@@ -64,6 +64,8 @@ class _Emitter:
 
     def _bind(self, result: Any, node: fx.Node) -> None:
         if isinstance(result, Value):
+            if result in self.nodes:  # Its views have to be made again.
+                self.nodes = {x: n for x, n in self.nodes.items() if x.base is not result}
             self.nodes[result] = node
         for i, item in enumerate(result if isinstance(result, (tuple, list)) else ()):
             if item is not None:

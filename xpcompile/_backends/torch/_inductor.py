@@ -14,18 +14,17 @@ from . import _flow, _host, _launcher, _private
 from ._emit import captures, symbols_of, to_module
 from ._ir import Block, Spec, Step, Value, values_in
 from ._lowering import Lowered
+from ._memory import work_on_copies
 
 
 def example_inputs(block: Block, tracked: Collection[Value], fake_mode: Any) -> list[Any]:
-    def example(param: Value) -> Any:
-        if not isinstance(param.spec, Spec):
-            return param.spec
-        tensor = param.spec.empty().requires_grad_(param in tracked)
-        return tensor.clone() if param in written else tensor  # A leaf could not be changed.
-
-    written = {value.base for step in block.steps for value in step.writes if value.base in tracked}
     with fake_mode:
-        return list(map(example, block.params))
+        return [
+            param.spec.empty().requires_grad_(param in tracked)
+            if isinstance(param.spec, Spec)
+            else param.spec
+            for param in block.params
+        ]
 
 
 def _runs_in_python(step: Step) -> bool:
@@ -36,7 +35,7 @@ class Inductor:
     def __init__(self, graph: Lowered, tracked: Collection[Value], options: Mapping[str, Any]):
         """`tracked` holds every value that may require grad."""
         self.graph = graph
-        self.tracked = tracked
+        self.tracked = set(tracked)
         self.options = options
         self.symbols = symbols_of(graph.block)
 
@@ -57,11 +56,16 @@ class Inductor:
             later = Block(
                 [], [step for steps in stretches[i + 1 :] for step in steps], block.results
             )
+            # A value that the stretch changes in place comes out anew, under its old name.
             made = {value for step in stretch for value in values_in(step.result)}
+            made |= {value.base for step in stretch for value in step.writes}
             piece = Block([], stretch, [x for x in captures([later], ()) if x in made])
-            if piece.results or any(step.writes or step.effect for step in stretch):
-                piece.params = captures([piece], self.symbols)
-                steps.append(Step(self._function(piece), tuple(piece.params), {}, piece.results))
+            if piece.results or any(step.effect for step in stretch):
+                inputs = captures([piece], self.symbols)
+                piece.params = list(inputs)
+                for position, copy in work_on_copies(piece).items():
+                    self.tracked |= {piece.params[position]} if copy in self.tracked else set()
+                steps.append(Step(self._function(piece), tuple(inputs), {}, piece.results))
         return Block(block.params, steps, block.results)
 
     def _control(self, step: Step) -> Step:
@@ -102,7 +106,6 @@ class Inductor:
             or self.options.get("cpp_wrapper")
             or any(spec.device.type != "cpu" for spec in specs)
             or any(param in self.tracked for param in piece.params)
-            or any(x.base in piece.params for step in piece.steps for x in step.writes)
         ):
             return compiled, None
         sizes = [i for i, param in enumerate(piece.params) if not isinstance(param.spec, Spec)]

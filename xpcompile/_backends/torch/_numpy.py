@@ -9,6 +9,7 @@ import copy
 import dataclasses
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from ..._errors import Obstacle, summary
 from ..._typing import Args, Kwargs
 from ..base import Compiler, Job
 from ._compiler import MAX_SIGNATURES, attempt
-from ._numpy_semantics import NumpySemantics, to_tensor
+from ._numpy_semantics import NumpySemantics, raises_on_overflow, to_tensor
 from ._plan import MISS, Plan
 from ._recording.recorder import Warned
 from ._recording.recording import Recording, record
@@ -30,6 +31,7 @@ from ._recording.template import Template
 from ._session import warning_filter
 
 _NUMBERS = (np.ndarray, np.number, np.bool_, torch.Tensor, bool, int, float, complex)
+_MAX_DEPTH = 4
 _SILENT = _context.Replay(rehearsal=True)
 
 
@@ -38,7 +40,9 @@ class _Site:
     history: History = dataclasses.field(default_factory=History)
     obstacle: Obstacle | None = None
     #: For each plan, what turns its results into those of the NumPy call.
-    finish: dict[Plan, Callable[[Sequence[Any]], Any]] = dataclasses.field(default_factory=dict)
+    finish: dict[Plan, Callable[[Sequence[Any], Args], Any]] = dataclasses.field(
+        default_factory=dict
+    )
 
 
 def _numbers_of(result: Any) -> tuple[list[Any], Template]:
@@ -72,7 +76,7 @@ class NumpyCompiler(Compiler):
         except Obstacle as error:
             obstacle = error.detached()
         else:
-            if key is None:
+            if key is None or raises_on_overflow():
                 return self.job.plain(args, kwargs)
             return self._serve(self._site(key), tensors, args, kwargs)
         return self.fall_back(obstacle, args, kwargs)
@@ -94,7 +98,7 @@ class NumpyCompiler(Compiler):
                     for x in numbers
                 ]
                 if _all_finite(values) or not _all_finite(list(arrays_in((args, kwargs)))):
-                    return finish(values)
+                    return finish(values, args)
                 return self.job.plain(args, kwargs, _SILENT)  # NumPy has a warning to give.
             failed = failed or failure is not None
         if site.obstacle is not None:
@@ -135,7 +139,7 @@ class NumpyCompiler(Compiler):
                 None if failed else Obstacle(cause, "Use the functions of xp, not those of NumPy.")
             )
         obstacle_met = self._route.learn(history, outcome, *tensors, failed)
-        finish = _finisher(template, expected)
+        finish = _finisher(template, expected, given[0])
         site.finish = {plan: site.finish.get(plan, finish) for plan in history.plans}
         return obstacle_met
 
@@ -145,20 +149,21 @@ def _convert(args: Args, kwargs: Kwargs) -> tuple[Hashable, tuple[Args, Kwargs]]
     has_arrays = any(True for _ in arrays_in((args, kwargs)))
     kinds: list[Any] = []
 
-    def leaf(value: Any) -> Any:
+    def leaf(value: Any, depth: int = 0) -> Any:
         if isinstance(value, np.ndarray):
-            kinds.append(value.dtype)
-            return to_tensor(value)
-        attributes = getattr(value, "__dict__", None)
-        if type(attributes) is dict and any(type(x) is np.ndarray for x in attributes.values()):
-            value = copy.copy(value)  # A fitted estimator, say.
-            vars(value).update(
-                {
-                    k: leaf(x)
-                    for k, x in attributes.items()
-                    if type(x) is np.ndarray and x.dtype.kind in "biufc"
-                }
-            )
+            if depth and value.dtype.kind not in "biufc":
+                return value
+            tensor = to_tensor(value)
+            kinds.append((value.dtype, tensor.data_ptr() == value.ctypes.data))
+            return tensor
+        if type(getattr(value, "__dict__", None)) is not dict or isinstance(
+            value, (ModuleType, FunctionType)
+        ):
+            return value
+        if depth > _MAX_DEPTH or not any(True for _ in arrays_in(value, through_objects=True)):
+            return value
+        value = copy.copy(value)  # A fitted estimator, say.
+        vars(value).update(_tree.map_leaves(lambda x: leaf(x, depth + 1), vars(value)))
         return value
 
     def argument(value: Any) -> Any:
@@ -228,12 +233,25 @@ def _close(expected: Any, value: Any, scale: float) -> bool:
         return bool(np.allclose(value, expected, rtol=0, atol=slack, equal_nan=True))
 
 
-def _finisher(template: Template, expected: Sequence[Any]) -> Callable[[Sequence[Any]], Any]:
+def _finisher(
+    template: Template, expected: Sequence[Any], args: Args
+) -> Callable[[Sequence[Any], Args], Any]:
     build = template.compile()
     kinds = [(type(x), np.asarray(x).dtype) for x in expected]
+
+    same = {
+        i: j
+        for i, x in enumerate(expected)
+        for j, y in enumerate(args)
+        if x is y and type(x) is np.ndarray
+    }
 
     def convert(value: Any, kind: type, dtype: Any) -> Any:
         array = np.asarray(value, dtype)
         return array if kind is np.ndarray else kind(array[()])
 
-    return lambda values: build([convert(x, *kind) for x, kind in zip(values, kinds, strict=True)])
+    def finish(values: Sequence[Any], args: Args) -> Any:
+        results = [convert(x, *kind) for x, kind in zip(values, kinds, strict=True)]
+        return build([args[same[i]] if i in same else x for i, x in enumerate(results)])
+
+    return finish

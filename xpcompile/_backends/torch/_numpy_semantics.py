@@ -24,6 +24,7 @@ _PROMOTING = frozenset(
 )
 #: NumPy computes these in float64 for integers, which torch refuses.
 _FLOATING = ("mean", "std", "var", "quantile", "norm", "linalg_", "hypot", "logaddexp")
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _CONSTRUCTORS = ("asarray", "as_tensor", "tensor")
 
 
@@ -45,6 +46,22 @@ def _cast(value: Any, dtype: torch.dtype) -> Any:
     return transform(lambda x: x.to(dtype) if isinstance(x, Tensor) else x, value)
 
 
+def _require_same_meaning(name: str, args: Any) -> None:
+    """Differences that the data of a rehearsal need not bring out."""
+    if name in ("median", "nanmedian"):
+        raise Obstacle("torch's median does not average the middle two, as NumPy's does")
+    if raises_on_overflow():
+        raise Obstacle("it sets numpy.errstate to raise, which torch cannot do")
+    if name in ("pow", "rpow") and not is_inexact(torch.result_type(*args[:2])):
+        exponent = args[name == "pow"]
+        if isinstance(exponent, Tensor) and (exponent < 0).any():  # The read becomes a guard.
+            raise Obstacle("it raises an integer to a negative power")
+
+
+def raises_on_overflow() -> bool:
+    return not {"ignore", "warn"}.issuperset(np.geterr().values())
+
+
 class NumpySemantics(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -54,6 +71,15 @@ class NumpySemantics(TorchFunctionMode):
             args = transform(
                 lambda x: torch.tensor(x.copy()) if isinstance(x, np.ndarray) else x, args
             )
+        _require_same_meaning(name, args)
+        if (
+            name in ("std", "var")
+            and len(args) < 3
+            and not {"correction", "unbiased"} & kwargs.keys()
+        ):
+            kwargs = {**kwargs, "correction": 0}
+        if name in _COMPARISONS and float in map(type, args) and not is_inexact(args[0].dtype):
+            args = _cast(args, torch.float64)
         in_place = full_name == f"{name}_" or "out" in kwargs
         dtypes = {tensor.dtype for tensor in tensors_in(args)}
         if len(dtypes) > 1 and not in_place and {name, name.removeprefix("r")} & _PROMOTING:

@@ -123,6 +123,12 @@ def is_transform(module: str) -> bool:
     return module in ("torch._functorch.eager_transforms", "torch._functorch.vmap")
 
 
+def global_hooks() -> list[Any]:
+    """The dicts of the hooks that apply to every ``nn.Module``."""
+    names = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
+    return [getattr(torch.nn.modules.module, f"_global_{name}") for name in names]
+
+
 def forward_mode_active() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 

@@ -1,13 +1,11 @@
 """Hands a lowered graph to the backend, and wraps what comes back so that a run can be undone."""
 
-import collections
 import weakref
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import torch
 
-from ..._context import Replay
 from ..._errors import Obstacle, summary
 from . import _host, _private
 from ._autograd import SETTINGS as AUTOGRAD_SETTINGS
@@ -15,14 +13,13 @@ from ._autograd import Differentiable, Sources, generator_states, trace_sources
 from ._emit import symbols_of, to_module
 from ._host import Unmet
 from ._inductor import Inductor, example_inputs
-from ._ir import Block, Value, all_steps, prune, values_in
+from ._ir import Block, Value, all_steps, values_in
 from ._lowering import Lowered
+from ._memory import Program, set_views_aside, with_views, work_on_copies, writing_back
 from ._numerics import INDUCTOR_SETTINGS
 from ._session import fake_tensors_allowed
 
 Tensor = torch.Tensor
-#: Takes the inputs of a graph and returns its results, or raises `Unmet` with nothing changed.
-Program: TypeAlias = Callable[..., Sequence[Tensor]]
 
 
 def needs_repairs(options: Mapping[str, Any]) -> bool:
@@ -53,22 +50,18 @@ def _inductor_settings(options: Mapping[str, Any]) -> dict[str, Any]:
 
 def build(graph: Lowered, options: Mapping[str, Any]) -> Program:
     block = graph.block
-    mutated = [
-        i
-        for i, param in enumerate(block.params)
-        if any(value.base is param for step in block.steps for value in step.writes)
-    ]
     random = {
         value.spec.device
         for step in all_steps(block)
         if step.effect and torch.Tag.nondeterministic_seeded in getattr(step.op, "tags", ())
         for value in values_in((step.result, step.writes))
     }
-    views = _set_views_aside(graph)
+    views = set_views_aside(block, flagged=graph.flagged)
+    copies = work_on_copies(block)
+    block.results += copies.values()
     sources: Sources = {param: frozenset([param]) for param in graph.tracked}
     trace_sources(block, sources)
-
-    if any(block.params[i] in sources for i in mutated):
+    if any(copy in sources for copy in copies.values()):
         raise Obstacle(
             "it changes an argument in place, and gradients flow through that",
             "Work on a clone of the argument.",
@@ -84,13 +77,13 @@ def build(graph: Lowered, options: Mapping[str, Any]) -> Program:
     if any(result in sources for result in results):
         reach = [{block.params.index(x) for x in sources.get(y, ())} for y in results]
         module = to_module(Block(block.params, block.steps, results), symbols_of(block))
-        program = Differentiable(program, module.forward, reach, mutated, list(random))
-    if mutated or random:
-        # Without either, the backend writes to its inputs last, when nothing can raise any more.
-        can_fail = graph.flagged or any(step.blocks for step in block.steps) or "backend" in options
-        program = _undoable(program, mutated, list(random), can_fail)
+        program = Differentiable(program, module.forward, reach, list(copies), list(random))
+    if random:
+        program = _rewinding(program, list(random))
+    if copies:
+        program = writing_back(program, list(copies))
     if views is not None:
-        program = _with_views(program, views)
+        program = with_views(program, views)
     if graph.conjugated:
         program = _unconjugating(program, graph.conjugated)
     if graph.constants:
@@ -158,29 +151,6 @@ def _failure(error: Exception) -> Obstacle:
     )
 
 
-def _set_views_aside(graph: Lowered) -> Program | None:
-    """Leave results that share memory with an input or each other out of the graph.
-
-    Returns a function of the inputs and the remaining results that makes them again, as the views
-    that they are in the plain call.
-    """
-    block = graph.block
-    flag, results = block.results[: graph.flagged], block.results[graph.flagged :]
-    users = collections.Counter(result.base for result in results)
-    shared = {base for base, count in users.items() if count > 1 or base in block.params}
-    if not shared:
-        return None
-    owners = (result.base if result.base in shared else result for result in results)
-    kept = [value for value in dict.fromkeys(owners) if value not in block.params]
-    block.results = [*flag, *kept]
-    prune(block)
-    return to_module(Block([*block.params, *kept], [], results), symbols_of(block)).forward
-
-
-def _with_views(program: Program, views: Program) -> Program:
-    return lambda *inputs: views(*inputs, *program(*inputs))
-
-
 def _with_constants(program: Program, constants: Sequence[Tensor]) -> Program:
     return lambda *inputs: program(*inputs, *constants)
 
@@ -209,33 +179,15 @@ def _checking_flag(program: Program) -> Program:
     return run
 
 
-def _undoable(
-    program: Program, mutated: Sequence[int], random: Sequence[torch.device], can_fail: bool
-) -> Program:
+def _rewinding(program: Program, devices: Sequence[torch.device]) -> Program:
+    """The plain call that takes over from a failed run has to draw the same numbers."""
+
     def run(*inputs: Any) -> Sequence[Tensor]:
-        if any(_overlaps(inputs[i], x) for i in mutated for j, x in enumerate(inputs) if i != j):
-            raise Unmet(Replay())  # With a replay, no other graph is looked for.
-        rewind = generator_states(random)
-        backups = {i: inputs[i].detach().clone() for i in mutated if can_fail}
+        rewind = generator_states(devices)
         try:
             return program(*inputs)
         except Exception:
             rewind()
-            for i, backup in backups.items():
-                inputs[i].detach().copy_(backup)
             raise
 
     return run
-
-
-def _overlaps(a: Tensor, b: Any) -> bool:
-    """Whether two tensors may share memory. The graph was compiled for ones that do not."""
-    if not isinstance(b, Tensor) or not a.numel() or not b.numel():
-        return False
-    (a_start, a_end), (b_start, b_end) = _extent(a), _extent(b)
-    return a_start < b_end and b_start < a_end
-
-
-def _extent(x: Tensor) -> tuple[int, int]:
-    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-    return x.data_ptr(), x.data_ptr() + (last + 1) * x.element_size()

@@ -4,6 +4,7 @@ Each rule gives an operation harmless arguments, and expects the real ones to be
 If they are not, the plain function takes over and raises what it raises.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -84,7 +85,7 @@ def _true_division(expect: Expect, args: list[Any], kwargs: dict[str, Any]) -> N
 
 def _variance(expect: Expect, args: list[Any], kwargs: dict[str, Any]) -> None:
     x, axes = args[0], args[1] if len(args) > 1 else None
-    count = x.numel() if not axes or not x.ndim else torch.Size(x.shape[a] for a in axes).numel()
+    count = x.numel() if not axes or not x.ndim else math.prod(x.shape[a] for a in axes)
     correction = kwargs.get("correction")
     if count <= (1 if correction is None else correction):
         raise Obstacle("torch warns that a variance has no degrees of freedom")

@@ -22,7 +22,9 @@ def roll(x: Tensor, shifts: list[Any], dims: Any = ()) -> Any:
     return torch.cat([aten.slice(x, axis, -shift), aten.slice(x, axis, 0, -shift)], axis)
 
 
-def store_broadcast_operands(op: Any, args: list[Any], is_computed: Callable[[Tensor], bool]) -> None:
+def store_broadcast_operands(
+    op: Any, args: list[Any], is_computed: Callable[[Tensor], bool]
+) -> None:
     """Have a value per row computed once, not again for each element of the row.
 
     Inductor would inline it, square roots and all. It has to store what `as_strided` is called on.

@@ -15,7 +15,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from .. import _private, _scalars
 from .._ir import Block, Spec, Step, Value, transform, values_in
 from .._lowering import Lowered, Lowering
-from .._program import Program
+from .._memory import Program
 from .._session import fake_tensors_allowed
 from .recording import Recording
 

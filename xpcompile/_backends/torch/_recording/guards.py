@@ -43,6 +43,8 @@ class Guards:
         ]
         for fact in facts:
             self.checks.append((fact.label, [f"{fact.name} = {fact.source}", *_require(fact.test)]))
+        for label, scope in state.sizes:
+            self.checks.append((label, _require(f"len({state.constant(scope)}) == {len(scope)}")))
         device = _default_device()
         test = f"default_device() == {state.constant(device)}" if device else "not any_device()"
         self.scope |= state.constants

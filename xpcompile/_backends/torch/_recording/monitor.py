@@ -2,6 +2,7 @@
 
 import contextvars
 import io
+import logging
 import os
 import sys
 import threading
@@ -12,6 +13,7 @@ from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 import numpy as np
+import torch
 
 from .... import _advice, _bytecode
 from ...._errors import Obstacle
@@ -19,7 +21,7 @@ from ...._origin import is_library_scope, is_own_file
 from .. import _private
 from .escapes import Escapes
 from .recorder import Recorder, Warned, as_obstacle
-from .state import contents, rewind
+from .state import State, contents, rewind
 
 _PASS_IN = "Do that outside the function, and pass in the result."
 _RANDOM = "it draws random numbers", _PASS_IN
@@ -51,8 +53,11 @@ class Monitor:
         #: The user's functions that have run.
         self.codes: set[CodeType] = set()
         #: The thread-local settings and switches of the library functions that have run.
-        self.settings: dict[tuple[str, str], Any] = {}
-        self.environment: set[str] = set()
+        self._settings: dict[tuple[str, str], Any] = {}
+        self._environment: set[str] = set()
+        #: The loggers that were asked whether to log, each with the level.
+        self._loggers: dict[tuple[Any, int], None] = {}
+        self._calls_modules = False
         #: Whether torch has warned. Many of its warnings come only once.
         self.torch_warned = False
         self.mentions_random = False
@@ -71,6 +76,19 @@ class Monitor:
                 before.enable()  # type: ignore[union-attr]
             else:
                 sys.setprofile(before)
+
+    def add_settings(self, state: State) -> None:
+        """Guard the settings outside the function's reach that the call has consulted."""
+        for (module, name), scope in self._settings.items():
+            state.add(f"{state.constant(scope)}[{name!r}]", scope[name], f"{module}.{name}")
+        for key in sorted(self._environment):
+            source = f"{state.constant(os.environ)}.get({key!r})"
+            state.add(source, os.environ.get(key), f"os.environ[{key!r}]")
+        for logger, level in self._loggers:
+            source = f"{state.constant(logger)}.isEnabledFor({level})"
+            state.add(source, logger.isEnabledFor(level), f"the level of {logger.name}")
+        for hooks in _private.global_hooks() if self._calls_modules else ():
+            state.add(state.constant(hooks), hooks, "torch's global hooks")
 
     def on_warning(self, text: str) -> bool:
         """Returns whether to hide the warning."""
@@ -128,7 +146,7 @@ class Monitor:
             kind = "library"
             for name in _bytecode.names(code).globals:
                 if isinstance(scope.get(name), (bool, threading.local, contextvars.ContextVar)):
-                    self.settings[module, name] = scope
+                    self._settings[module, name] = scope
         self._kinds[code] = kind
         self.mentions_random |= kind != "own" and any("random" in name for name in code.co_names)
         return kind
@@ -144,8 +162,12 @@ class Monitor:
         elif self._is_housekeeping(frame):
             self._ignored = frame
             self.recorder.paused += 1
+        elif code is logging.Logger.isEnabledFor.__code__:
+            self._loggers[frame.f_locals["self"], frame.f_locals["level"]] = None
+        elif code is torch.nn.Module.__call__.__code__:
+            self._calls_modules = True
         elif code is _ENVIRON_GET:
-            self.environment.add(frame.f_locals["key"])
+            self._environment.add(frame.f_locals["key"])
         else:
             self._on_standard_call(frame.f_globals["__name__"], code)
 

@@ -1,6 +1,5 @@
 """Runs one real call under all the watchers, and keeps what is needed to serve another."""
 
-import os
 import sys
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -158,6 +157,8 @@ class _Session:
                     and item.is_leaf == (state.fact_of(item) is None)
                 ):
                     raise Obstacle("it creates a tensor that requires grad")
+                if vars(item) and state.fact_of(item) is None:
+                    raise Obstacle("it sets an attribute on a tensor")
                 return output(recorder.value_of(item))
             copy = numbers.get(id(item))
             if copy is not None and (
@@ -170,11 +171,7 @@ class _Session:
         for number, copy, _ in interceptor.returned:
             if copy not in outputs:
                 recorder.pin(copy, number)
-        for (module, name), scope in monitor.settings.items():
-            state.add(f"{state.constant(scope)}[{name!r}]", scope[name], f"{module}.{name}")
-        for key in sorted(monitor.environment):
-            source = f"{state.constant(os.environ)}.get({key!r})"
-            state.add(source, os.environ.get(key), f"os.environ[{key!r}]")
+        monitor.add_settings(state)
         tensors = {fact.name: fact.value for fact in state.facts if isinstance(fact.value, Tensor)}
         for tensor in (*tensors.values(), *recorder.strangers):
             require_ordinary(tensor)

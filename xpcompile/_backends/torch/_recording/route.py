@@ -15,6 +15,7 @@ from .. import _program
 from .._host import run_with
 from .._ir import all_steps
 from .._lowering import Lowered
+from .._memory import Program
 from .._plan import Plan
 from .._session import session
 from .family import Family, outline
@@ -184,7 +185,7 @@ class RecordingRoute:
         job, options = self.job, self.job.options.torch
         family = self._families.get(structure) or Family()
 
-        def build(graph: Lowered) -> _program.Program:
+        def build(graph: Lowered) -> Program:
             with job.ledger.compiling(job.describe(args, kwargs), self._why_again(args, kwargs)):
                 program = _program.build(graph, options)
             operations = sum(1 for _ in all_steps(graph.block))
@@ -251,7 +252,7 @@ def _agree(a: Recording, b: Recording) -> bool:
     )
 
 
-def _assemble(recording: Recording, program: _program.Program, leading: list[Any]) -> Plan:
+def _assemble(recording: Recording, program: Program, leading: list[Any]) -> Plan:
     names: dict[str, Any] = {"program": program, "build": recording.result.compile()}
     inputs = []
     for feed in (*leading, *recording.feeds):

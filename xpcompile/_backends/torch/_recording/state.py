@@ -181,6 +181,9 @@ class State:
         self._codes: set[CodeType] = set()
         # An attribute of a module or class is followed if any of the user's code spells its name.
         self._attributes: set[str] = set()
+        self._names_computed = False
+        #: The user's classes and modules, whose attributes are counted so that a new one shows.
+        self.sizes: list[tuple[str, Mapping[str, Any]]] = []
         self._namespaces: dict[int, tuple[Any, set[str]]] = {}
         self._globals: set[tuple[int, str]] = set()
 
@@ -216,7 +219,9 @@ class State:
 
     def can_change(self, value: Any) -> bool:
         fact = self.fact_of(value)
-        return fact is not None and not isinstance(value, (tuple, FunctionType, MethodType))
+        return fact is not None and not isinstance(
+            value, (tuple, FunctionType, MethodType, BuiltinMethodType)
+        )
 
     def changes(self) -> list[Fact]:
         return [fact for fact in self.facts if fact.is_rebound() or fact.is_modified()]
@@ -423,6 +428,7 @@ class State:
         names = _bytecode.names(code)
         self._attributes |= names.attributes
         self.assigned |= names.assigned
+        self._names_computed |= not {"getattr", "vars", "attrgetter"}.isdisjoint(names.globals)
         for name in names.globals:
             if name in scope or name in names.assigned:
                 self._global(scope, name, name, Slot.item(scope, name))
@@ -448,13 +454,27 @@ class State:
     def _namespace(self, owner: Any) -> None:
         for namespace in owner.__mro__ if isinstance(owner, type) else [owner]:
             if not (isinstance(namespace, type) and is_library_module(namespace.__module__)):
-                self._namespaces.setdefault(id(namespace), (namespace, set()))
+                self._add_namespace(namespace)
+
+    def _add_namespace(self, owner: Any) -> None:
+        if id(owner) not in self._namespaces:
+            self._namespaces[id(owner)] = owner, set()
+            if isinstance(owner, type) or not is_library_scope(vars(owner)):
+                self.sizes.append((owner.__name__, vars(owner)))
+
+    def _wanted(self, owner: Any) -> set[str]:
+        scope = vars(owner)
+        if self._names_computed and (isinstance(owner, type) or not is_library_scope(scope)):
+            return {
+                name for name in scope if not name.startswith("__")
+            } | self._attributes & scope.keys()
+        return self._attributes & scope.keys()
 
     def _follow_attributes(self) -> None:
         while todo := [
             (owner, done, sorted(names))
             for owner, done in self._namespaces.values()
-            if (names := (self._attributes & vars(owner).keys()) - done)
+            if (names := self._wanted(owner) - done)
         ]:
             for owner, done, names in todo:
                 done.update(names)

@@ -21,6 +21,7 @@ import torch
 
 from .... import _bytecode
 from ...._errors import Obstacle
+from ...base import local_collector
 from .. import _private
 from .state import PROXY, State, contents, is_atom, is_fixed_function
 
@@ -178,10 +179,7 @@ class _Speller:
         if kind is object or _private.is_operator(value) or _is_global(value):
             return self.constant(value)
         if self.frozen and not isinstance(value, tuple):
-            raise Obstacle(
-                f"a callback uses a {kind.__name__} that the function itself creates",
-                "Create it outside the function and pass it in, or collect values with scan.",
-            )
+            raise local_collector(value)
         if kind is list:
             return f"[{each(value)}]"
         if kind is dict:

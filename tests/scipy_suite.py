@@ -38,7 +38,8 @@ FILES = {
 #: The classes in those files that test the functions above.
 CLASSES = (
     "LogSumExp Softmax Describe GMean HMean PMean Kurtosis TestMode Moments TestSkew Kstat "
-    "TrimmedStats Variation TestSEM ZmapZscore GSTD IQR TestTrim MedianAbsDeviation Entropy CircFuncs"
+    "TrimmedStats Variation TestSEM ZmapZscore GSTD IQR TestTrim MedianAbsDeviation Entropy "
+    "CircFuncs"
 )
 
 

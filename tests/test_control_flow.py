@@ -270,6 +270,18 @@ def test_check_that_warns(xp):
         assert [warning.filename for warning in seen] == [__file__]
 
 
+def test_check_that_warns_late_in_a_loop(xp):
+    def body(i, v):
+        check(v[0] < 10, "large", RuntimeWarning)
+        return (v * 2,)
+
+    compiled, _ = compile_for(xp, lambda x: fori_loop(0, 3, body, (x,)))
+    for _ in range(6):
+        with pytest.warns(RuntimeWarning, match="large") as seen:
+            assert as_list(compiled(floats(xp, 3))[0]) == [24]
+        assert len(seen) == 1
+
+
 @pytest.mark.parametrize("style", ["lambda", "method", "closure", "argument"])
 def test_callback_sees_every_step(xp, style):
     seen = []
@@ -367,19 +379,64 @@ def test_is_tracing(xp):
 
 
 BAD = {
-    "vector condition": (lambda x: while_loop(lambda v: v > 0, lambda v: (v - 1,), (x,)), ValueError, r"cond_fn must be one boolean.*\(2,\).*xp.all"),
-    "numeric condition": (lambda x: while_loop(lambda v: v[0], lambda v: (v - 1,), (x,)), TypeError, "cond_fn must be one boolean"),
-    "bare result": (lambda x: while_loop(lambda v: v[0] > 0, lambda v: v - 1, (x,)), TypeError, r"body_fn must return.*\(\*,\)"),
-    "short result": (lambda x: fori_loop(0, 2, lambda i, a, b: (a,), (x, x)), TypeError, r"\(\*, \*\), but returned \(\*,\)"),
-    "bare init": (lambda x: while_loop(lambda v: v[0] > 0, lambda v: (v - 1,), x), TypeError, "init must be a tuple"),
-    "text in the carry": (lambda x: fori_loop(0, 2, lambda i, *c: c, (x, "a")), TypeError, r"init\[1\] is a str"),
-    "growing carry": (lambda x: fori_loop(0, 3, lambda i, c: ({"v": xpcompile.array_namespace(x).concat([c["v"], x])},), ({"v": x},)), ValueError, r"init\[0\]\['v'\] changes shape"),
-    "float bound": (lambda x: fori_loop(0, 2.5, lambda i, v: (v,), (x,)), TypeError, "hi must be an integer"),
-    "vector predicate": (lambda x: cond(x > 0, lambda: x, lambda: -x), ValueError, "pred must be one boolean"),
+    "vector condition": (
+        lambda x: while_loop(lambda v: v > 0, lambda v: (v - 1,), (x,)),
+        ValueError,
+        r"cond_fn must be one boolean.*\(2,\).*xp.all",
+    ),
+    "numeric condition": (
+        lambda x: while_loop(lambda v: v[0], lambda v: (v - 1,), (x,)),
+        TypeError,
+        "cond_fn must be one boolean",
+    ),
+    "bare result": (
+        lambda x: while_loop(lambda v: v[0] > 0, lambda v: v - 1, (x,)),
+        TypeError,
+        r"body_fn must return.*\(\*,\)",
+    ),
+    "short result": (
+        lambda x: fori_loop(0, 2, lambda i, a, b: (a,), (x, x)),
+        TypeError,
+        r"\(\*, \*\), but returned \(\*,\)",
+    ),
+    "bare init": (
+        lambda x: while_loop(lambda v: v[0] > 0, lambda v: (v - 1,), x),
+        TypeError,
+        "init must be a tuple",
+    ),
+    "text in the carry": (
+        lambda x: fori_loop(0, 2, lambda i, *c: c, (x, "a")),
+        TypeError,
+        r"init\[1\] is a str",
+    ),
+    "growing carry": (
+        lambda x: fori_loop(
+            0,
+            3,
+            lambda i, c: ({"v": xpcompile.array_namespace(x).concat([c["v"], x])},),
+            ({"v": x},),
+        ),
+        ValueError,
+        r"init\[0\]\['v'\] changes shape",
+    ),
+    "float bound": (
+        lambda x: fori_loop(0, 2.5, lambda i, v: (v,), (x,)),
+        TypeError,
+        "hi must be an integer",
+    ),
+    "vector predicate": (
+        lambda x: cond(x > 0, lambda: x, lambda: -x),
+        ValueError,
+        "pred must be one boolean",
+    ),
     "vector check": (lambda x: check(x > 0, "positive"), ValueError, "ok must be one boolean"),
-    "unequal xs": (lambda x: scan(lambda c, e: (c, c), 0, (x, x[:1])), ValueError, r"xs\[0\] has 2 and xs\[1\] has 1"),
+    "unequal xs": (
+        lambda x: scan(lambda c, e: (c, c), 0, (x, x[:1])),
+        ValueError,
+        r"xs\[0\] has 2 and xs\[1\] has 1",
+    ),
     "no pair": (lambda x: scan(lambda c, e: c + e, x[0], x), TypeError, r"pair \(carry, y\)"),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("case", BAD)

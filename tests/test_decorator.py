@@ -329,7 +329,11 @@ def test_side_effects_happen_once(counter, route):
 def test_numpy_imports_no_compiler():
     run_python("""
         import sys, numpy as np, xpcompile
-        f = xpcompile.xp_compile(lambda x, xp: xp.while_loop(lambda v: v < 3, lambda v: (v + 1,), (x,)))
+
+        @xpcompile.xp_compile
+        def f(x, xp):
+            return xp.while_loop(lambda v: v < 3, lambda v: (v + 1,), (x,))
+
         assert f(np.asarray(0))[0] == 3
         assert not {"torch", "jax"} & set(sys.modules)
     """)

@@ -73,7 +73,7 @@ def test_python_errors_of_float_arithmetic(counter):
         fn(rand(2), t)
     with pytest.raises(ZeroDivisionError):
         fn(rand(2), 0.0)
-    with pytest.raises(ValueError, match="domain|nonnegative"):
+    with pytest.raises(ValueError, match=r"domain|nonnegative"):
         fn(rand(2), -1.0)
 
 
@@ -135,7 +135,10 @@ def test_arguments_are_read_before_they_are_overwritten(with_loop):
 def test_hooks_added_later(counter, route):
     layer, x = torch.nn.Linear(2, 1), torch.ones(2)
     fn = counter.compile(lambda x: layer(x))
-    for register in (layer.register_forward_hook, torch.nn.modules.module.register_module_forward_hook):
+    for register in (
+        layer.register_forward_hook,
+        torch.nn.modules.module.register_module_forward_hook,
+    ):
         warm(fn, x)
         with register(lambda module, args, output: output * 0):
             assert plain(fn, x) == 0

@@ -46,9 +46,10 @@ class Parameters:
         index = self.index
         if self.takes_xp and "xp" in kwargs:
             return kwargs["xp"], args, {k: v for k, v in kwargs.items() if k != "xp"}
-        if index is not None and index < len(args):
-            if not self.hidden or isinstance(args[index], ModuleType):
-                return args[index], args[:index] + args[index + 1 :], kwargs
+        if index is None or index >= len(args):
+            return self.default, args, kwargs
+        if not self.hidden or isinstance(args[index], ModuleType):
+            return args[index], args[:index] + args[index + 1 :], kwargs
         return self.default, args, kwargs
 
     def bind(self, xp: Namespace) -> Function:
@@ -94,7 +95,7 @@ class Parameters:
 def _namespaces(
     named: Iterable[tuple[str, Any]], *, through_objects: bool
 ) -> dict[str, tuple[str, Namespace]]:
-    found = {}
+    found: dict[str, tuple[str, Namespace]] = {}
     for name, value in named:
         for array in arrays_in(value, through_objects=through_objects):
             xp = namespace_of(array)
@@ -160,7 +161,7 @@ def too_deep() -> Obstacle:
 
 def signature_of(value: Any, depth: int = 0) -> Hashable:
     """A key that holds no array and no instance. Calls with equal keys are likely to be alike."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind is float or kind is complex:
         return repr(value)  # Tells -0.0 from 0.0, and makes NaN equal to itself.
     if kind in _ATOMS:

@@ -62,7 +62,7 @@ def xp_compile(
     strict
         Raise `CompileError` instead of running plain with a `FallbackWarning`.
     when
-        ``"first"`` compiles at once. ``"hot"`` runs plain until that has taken as long as a compile.
+        ``"first"`` compiles at once. ``"hot"`` runs plain until that has cost as much as a compile.
     numpy
         ``"torch"`` runs NumPy input through torch, and returns NumPy results.
     max_graphs

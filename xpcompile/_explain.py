@@ -95,7 +95,7 @@ class Trial:
             raise TypeError(f"Expected a function, not {fn!r}.")
         fn, self._args, self._kwargs = unbind(fn, args, kwargs)
         self.own = own = runtime_of(fn)
-        if own and not inspect.isroutine(own.fn) or not inspect.isroutine(fn):
+        if (own and not inspect.isroutine(own.fn)) or not inspect.isroutine(fn):
             fn = copied(own.fn if own else fn)  # An nn.Module, say.
         elif own:
             fn = own.fn

@@ -146,7 +146,7 @@ class _CallableProxy(_Proxy):
         if inspect.isfunction(call):
             target = MethodType(call, target)
         if isinstance(target, MethodType):
-            self._self_call = MethodType(functions.get(target.__func__), target.__self__)
+            self._self_call: Function = MethodType(functions.get(target.__func__), target.__self__)
         else:
             self._self_call = functions.get(target)
 

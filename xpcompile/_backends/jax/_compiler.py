@@ -28,7 +28,7 @@ _MAX_KEYS = 256
 def _signature(given: Arguments, dynamic: Sequence[int]) -> tuple[Hashable, Hashable]:
     types = [(x.shape, x.dtype, x.weak_type) for x in given.arrays]
     constants = [repr(x) for i, x in enumerate(given.numbers) if i not in dynamic or not fits(x)]
-    return (*types, jax.config.jax_enable_x64), tuple(constants)
+    return (*types, jax.dtypes.canonicalize_dtype(float)), tuple(constants)
 
 
 @dataclass

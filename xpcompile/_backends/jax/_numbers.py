@@ -60,9 +60,9 @@ def is_faithful(graph: Graph, static: Graph, given: Arguments, *, same_types: bo
     if repr(numbers) != repr(list(static.numbers)):
         return True
     with _context.changed(replay=_context.Replay(rehearsal=True)):
-        outcomes = jax.block_until_ready([g.run(given, numbers) for g in (graph, static)])
+        actual, expected = jax.block_until_ready([g.run(given, numbers) for g in (graph, static)])
     try:
-        assert_same(*outcomes, "the result")
+        assert_same(actual, expected, "the result")
     except AssertionError:
         return False
     return True

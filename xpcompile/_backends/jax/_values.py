@@ -27,7 +27,7 @@ def is_array(value: Any) -> bool:
 
 def _parts(value: Any) -> Parts | None:
     """What identifies the kind of a container, its items, and how to make one of other items."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind is FunctionType and "<locals>" in value.__qualname__:
         return None if is_library_scope(value.__globals__) else _closure_parts(value)
     if kind in _ATOMS or isinstance(value, _WHOLE):
@@ -44,6 +44,7 @@ def _parts(value: Any) -> Parts | None:
     if known is not None and not hasattr(value, "__dict__"):
         shape = (kind, tuple(known[0]), (None,) * len(known[1]))
         return shape[:2], known[1], functools.partial(_tree.unflatten, shape)
+    definition: Any
     items, definition = jax.tree_util.tree_flatten(value, is_leaf=lambda item: item is not value)
     if not jax.tree_util.treedef_is_leaf(definition) and not isinstance(value, tuple):
         return definition, items, definition.unflatten
@@ -123,7 +124,7 @@ class Arguments:
         return lambda: any(identity.get() is None for identity in identities)
 
     def _walk(self, value: Any, depth: int) -> Hashable:
-        kind = type(value)
+        kind: Any = type(value)
         if is_array(value) or kind is int or kind is float:
             (self.numbers if kind in (int, float) else self.arrays).append(value)
             return kind if kind in (int, float) else jax.Array

@@ -80,11 +80,11 @@ class TorchCompiler(Compiler):
                 if failure is not None and not self._may_try_another(tried, failure):
                     break
                 if plan is not tried:
-                    result, error = attempt(plan, args, kwargs)
-                    if error is not None:
-                        tried, failure = plan, error
+                    result, new_failure = attempt(plan, args, kwargs)
+                    if new_failure is not None:
+                        tried, failure = plan, new_failure
                     elif result is not MISS:
-                        self._latest = plan
+                        self._latest, site.history.has_served = plan, True
                         return result
             if failure is not None:
                 return self._take_over(site, tried, failure, args, kwargs)

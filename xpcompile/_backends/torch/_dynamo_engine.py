@@ -118,7 +118,7 @@ class _Frame:
         return install, [_example(result) for result in results.items]
 
     def add(self, marker: Any, args: Sequence[Any], likes: Sequence[Any] = ()) -> None:
-        """Add a node, and let ``result`` be its tensors, of the given shapes, dtypes and devices."""
+        """Add a node, and let ``result`` be its tensors, which are like `likes`."""
         tx = self.tx
         grad = torch.is_grad_enabled() and any(
             getattr(node.meta.get("example_value"), "requires_grad", False)

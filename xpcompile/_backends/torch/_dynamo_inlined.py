@@ -65,7 +65,7 @@ def add_self_contained(tx: Any, marker: Any, args: Sequence[Any], examples: list
             return output.nn_modules[node.target] if node.op == "get_attr" else given[node.name]
 
         replay = Replay(fx.GraphModule({}, fx.Graph()), lowering)
-        return replay.control(marker, fx.node.map_aggregate(args, resolve))  # type: ignore[arg-type]
+        return replay.control(marker, fx.node.map_aggregate(args, resolve))
 
     graph = lowering.lower(fakes, run)
     module = to_module(graph.block, symbols_of(graph.block))

@@ -46,6 +46,6 @@ def _classify(call: Any, function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
     for test, answer in _FOR_FINITE:
         if function.value is test and len(args) == 1:
             number = getattr(args[0].realize(), "sym_num", None)
-            if isinstance(number, SYMBOLIC) and abs(1.0 * number) < sys.float_info.max / 2:  # type: ignore[operator]
+            if isinstance(number, SYMBOLIC) and abs(1.0 * number) < sys.float_info.max / 2:
                 return _private.variables.ConstantVariable.create(answer)
     return call(function, tx, args, kwargs)

@@ -144,7 +144,8 @@ def _capture(entry: FunctionType, args: Args, kwargs: Kwargs) -> tuple[Any, list
     """Dynamo's trace, the callbacks in it, and whether it changes Python's state."""
     from ._dynamo_engine import TRACE
 
-    steps, outputs = itertools.count(), []
+    steps = itertools.count()
+    outputs: list[Any] = []
 
     def limited(step: Any, translator: Any) -> Any:
         outputs[:] = [translator.output]
@@ -154,9 +155,13 @@ def _capture(entry: FunctionType, args: Args, kwargs: Kwargs) -> tuple[Any, list
 
     callbacks = TRACE.callbacks = []
     try:
-        with _private.intercept(_private.Translator, "step", limited):
-            with without_values(), resolving_namespaces(), _private.function_mode_state:
-                capture = _private.fullgraph_capture(entry, (args, kwargs))
+        with (
+            _private.intercept(_private.Translator, "step", limited),
+            without_values(),
+            resolving_namespaces(),
+            _private.function_mode_state,
+        ):
+            capture = _private.fullgraph_capture(entry, (args, kwargs))
     finally:
         TRACE.callbacks = TRACE.structure = None
     # Both would happen outside the graph: before a failed check, or after every callback.

@@ -42,7 +42,7 @@ def while_loop(body: Graph, go: Tensor, carry: Sequence[Tensor], *, captured: Se
     count = len(carry)
 
     def run(go: Tensor, *args: Any) -> Sequence[Tensor]:
-        carry, captured = args[:count], args[count:]
+        carry, captured = list(args[:count]), args[count:]
         while go:
             go, *carry = body(*carry, *captured)
         return carry

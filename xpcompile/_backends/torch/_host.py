@@ -175,7 +175,7 @@ def _backward(ctx: Any, grads: list[Tensor | None]) -> Any:
                 for i, grad in zip(given, tensors[count:], strict=True)
                 if outputs[i].requires_grad and grad.any()
             ]
-            return gradients(pairs, [inputs[i] for i in wanted], materialize_grads=True)
+            return list(gradients(pairs, [inputs[i] for i in wanted], materialize_grads=True))
 
     results = _call(
         _register(pull_back),

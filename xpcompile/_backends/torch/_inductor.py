@@ -48,7 +48,7 @@ class Inductor:
     def _split(self, block: Block) -> Block:
         """The block with each straight stretch replaced by a call of its compiled code."""
         stretches = [list(steps) for _, steps in itertools.groupby(block.steps, _runs_in_python)]
-        steps = []
+        steps: list[Step] = []
         for i, stretch in enumerate(stretches):
             if _runs_in_python(stretch[0]):
                 steps += map(self._control, stretch)
@@ -97,9 +97,11 @@ class Inductor:
             return original(graph, *args, **kwargs)
 
         inputs = example_inputs(piece, self.tracked, self.graph.fake_mode)
-        with _private.intercept(_private.CompiledFxGraph, "post_compile", note):
-            with _private.backend_context(self.graph.fake_mode):
-                compiled = _private.compile_fx(to_module(piece, self.symbols), inputs)
+        with (
+            _private.intercept(_private.CompiledFxGraph, "post_compile", note),
+            _private.backend_context(self.graph.fake_mode),
+        ):
+            compiled = _private.compile_fx(to_module(piece, self.symbols), inputs)
         specs = [x.spec for x in (*piece.params, *piece.results) if isinstance(x.spec, Spec)]
         if (
             len(generated) != 1

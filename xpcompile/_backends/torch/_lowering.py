@@ -19,7 +19,7 @@ from . import _flow, _host, _private, _safety, _scalars, _speedups
 from ._autograd import with_value
 from ._ir import Block, Spec, Step, Value, prune, tensors_in, transform, walk, written_by
 from ._numerics import REPAIRS
-from ._tracer import Tracer, is_inexact, out_of_place
+from ._tracer import Tracer, is_inexact, is_mask, out_of_place
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
@@ -130,7 +130,7 @@ class Lowering(Tracer):
             literal = real.item() if real.ndim == 0 else None
         if literal is not None:
             return torch.full((), literal, dtype=real.dtype, device=real.device)
-        fake = self._unrecorded(Spec.of(real).empty)
+        fake: Tensor = self._unrecorded(Spec.of(real).empty)
         self.add_param(fake, self.root)
         self.constants.append(real)
         self._kept.append(fake)
@@ -381,5 +381,5 @@ _SIZE_QUERIES = tuple(
 
 def _has_data_dependent_shape(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     if op is aten.index.Tensor:
-        return any(index.dtype in (torch.bool, torch.uint8) for index in tensors_in(args[1]))
+        return any(map(is_mask, args[1]))
     return torch.Tag.dynamic_output_shape in op.tags and kwargs.get("output_size") is None

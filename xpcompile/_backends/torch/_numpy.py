@@ -212,7 +212,7 @@ def _require_agreement(
     ):
         raise Obstacle(
             "it gives another result on tensors than on NumPy arrays",
-            "Call it on tensors to see the difference. Converting integers to floats first may help.",
+            "Call it on tensors to see the difference. Passing floats for integers may help.",
         )
     for plain, value in zip(expected, values, strict=True):
         if any(np.may_share_memory(plain, x) != np.may_share_memory(value, x) for x in inputs):

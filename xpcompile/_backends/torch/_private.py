@@ -180,9 +180,9 @@ def with_autograd() -> Iterator[None]:
     excluded = torch._C._dispatch_tls_local_exclude_set()
     for key in ("AutogradFunctionality", "AutogradOther", "ADInplaceOrView"):
         excluded = excluded.remove(getattr(keys, key))
-    with torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded):
-        with torch.enable_grad():
-            yield
+    included = torch._C._dispatch_tls_local_include_set()
+    with torch._C._ForceDispatchKeyGuard(included, excluded), torch.enable_grad():
+        yield
 
 
 def forget_parent_threads() -> None:
@@ -221,7 +221,7 @@ def loggers() -> list[logging.Logger]:
 
 @contextmanager
 def intercept(owner: Any, name: str, hook: Callable[..., Any]) -> Iterator[None]:
-    """While inside, and in this thread only, call ``hook(original, ...)`` for a method or function."""
+    """While inside, and in this thread only, call ``hook(original, ...)`` for a function."""
     original, thread = getattr(owner, name), threading.get_ident()
 
     def method(*args: Any, **kwargs: Any) -> Any:
@@ -240,9 +240,9 @@ def intercept(owner: Any, name: str, hook: Callable[..., Any]) -> Iterator[None]
 def dynamo_frame() -> Iterator[None]:
     """What Dynamo expects to be set up around a trace that ``torch.compile`` did not start."""
     context = _get("CompileContext")(_get("get_compile_id")({}))
-    with _get("metrics_context")(), _get("dynamo_timed")("xpcompile"):
-        with _get("compile_context")(context):
-            yield
+    metrics, timer = _get("metrics_context")(), _get("dynamo_timed")("xpcompile")
+    with metrics, timer, _get("compile_context")(context):
+        yield
 
 
 @contextmanager
@@ -250,9 +250,11 @@ def backend_context(fake_mode: Any) -> Iterator[None]:
     """Tells a backend, and its disk cache, about the sizes that are symbolic."""
     # No float is left in the graph, and AOTAutograd's pass for them would ask Dynamo to start over.
     passes = importlib.import_module("torch._functorch._aot_autograd.graph_compile")
-    with intercept(passes, "_apply_tensorify_python_scalars", lambda original, module: None):
-        with _get("tracing")(_get("TracingContext")(fake_mode)):
-            yield
+    with (
+        intercept(passes, "_apply_tensorify_python_scalars", lambda original, module: None),
+        _get("tracing")(_get("TracingContext")(fake_mode)),
+    ):
+        yield
 
 
 def translator(context: Any) -> Any:

@@ -47,7 +47,7 @@ def host(index: Any, inputs: Any) -> Any:
 #: What these do to autograd's or Python's state, a graph of operators cannot.
 _STATEFUL = ("backward", "register_hook", "requires_grad_", "retain_grad", "set_", "_set_data")
 CONSTRUCTORS = ("tensor", "as_tensor", "asarray")
-SYMBOLIC = (torch.SymFloat, torch.SymInt)
+SYMBOLIC: Any = (torch.SymFloat, torch.SymInt)
 INDEXING = ("getitem", "setitem", "__getitem__", "__setitem__")
 
 
@@ -78,7 +78,8 @@ class Replay(fx.Interpreter):
         if n.op not in ("call_function", "call_method"):
             return super().run_node(n)
         args, kwargs = self.fetch_args_kwargs_from_env(n)
-        name, example = name_of(n), n.meta.get("example_value")
+        name = name_of(n)
+        example: Any = n.meta.get("example_value")
         if name in _STATEFUL or n.target is setattr:
             raise Obstacle(f"it calls {name}")
         if isinstance(example, torch.SymFloat):
@@ -99,8 +100,8 @@ class Replay(fx.Interpreter):
     def _index(self, name: str, x: Any, index: Any, *value: Any) -> Any:
         if isinstance(x, Tensor):
             x, index = pick_positions(x, index, self.lowering.pick)
-        if value and isinstance(value[0], torch.SymFloat):
-            value = (torch.full((), value[0], dtype=x.dtype, device=x.device),)
+        if value and type(value[0]) is torch.SymFloat:
+            value = (x.new_full((), value[0]),)
         return getattr(operator, name)(x, index, *value)
 
     def _float(self, name: str, args: Sequence[Any], example: torch.SymFloat) -> None:

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import torch
 
 from ..._errors import Obstacle
-from ._tracer import is_inexact
+from ._tracer import is_inexact, is_mask
 
 aten = torch.ops.aten
 Expect: TypeAlias = Callable[[torch.Tensor], None]
@@ -32,7 +32,7 @@ def in_bounds(expect: Expect, index: torch.Tensor, size: Any, *, wraps: bool) ->
 def _advanced_index(expect: Expect, args: list[Any], kwargs: dict[str, Any]) -> None:
     indices, axis = list(args[1]), 0
     for i, index in enumerate(indices):
-        if index is not None and index.dtype in (torch.bool, torch.uint8):
+        if is_mask(index):
             axis += index.ndim
             continue
         if index is not None:

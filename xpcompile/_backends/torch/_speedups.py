@@ -29,16 +29,17 @@ def store_broadcast_operands(
 
     Inductor would inline it, square roots and all. It has to store what `as_strided` is called on.
     """
-    if torch.Tag.pointwise not in op.tags:
+    if torch.Tag.pointwise not in op.tags or all(map(_is_column, tensors_in(args))):
         return
-    operands = tensors_in(args)
     for i, x in enumerate(args):
-        if not isinstance(x, Tensor) or not (x.ndim and x.is_floating_point() and is_computed(x)):
-            continue
-        if _is_one(x.shape[-1]) and not all(map(_is_one, x.shape)):
-            if any(other.ndim and not _is_one(other.shape[-1]) for other in operands):
-                x = x * 1  # Unlike a clone, this is not optimised away, so it owns its memory.
-                args[i] = x.as_strided(x.shape, x.stride())
+        is_column = isinstance(x, Tensor) and _is_column(x) and not all(map(_is_one, x.shape))
+        if is_column and x.is_floating_point() and is_computed(x):
+            x = x * 1  # Unlike a clone, this is not optimised away, so it owns its memory.
+            args[i] = x.as_strided(x.shape, x.stride())
+
+
+def _is_column(x: Tensor) -> bool:
+    return all(map(_is_one, x.shape[-1:]))
 
 
 def _is_one(size: Any) -> bool:

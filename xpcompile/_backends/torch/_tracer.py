@@ -36,7 +36,7 @@ class Tracer(_private.DispatchMode):
         self.needs_grad = needs_grad
         self.root = Block()
         self.open = [self.root]
-        self.values: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self.values: Any = WeakIdKeyDictionary()
         self.size = 0
 
     def describe(self, tensor: torch.Tensor) -> Any:
@@ -151,6 +151,10 @@ def is_inexact(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point or dtype.is_complex
 
 
+def is_mask(index: Any) -> bool:
+    return isinstance(index, torch.Tensor) and index.dtype in (torch.bool, torch.uint8)
+
+
 def is_position(index: Any) -> bool:
     return isinstance(index, torch.Tensor) and index.ndim == 0 and index.dtype in _POSITIONS
 
@@ -170,7 +174,7 @@ def pick_positions(
     def axes(item: Any) -> int:
         if item is None or item is Ellipsis or isinstance(item, bool):
             return 0
-        return item.ndim if isinstance(item, torch.Tensor) and item.dtype == torch.bool else 1
+        return item.ndim if is_mask(item) else 1
 
     axis = 0
     for i, item in enumerate(items):

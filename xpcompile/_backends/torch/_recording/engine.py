@@ -21,9 +21,10 @@ from .. import _private
 from .._host import HostCall
 from .._ir import Block, tensors_in
 from .._lowering import Lowering, convert, join
+from .facts import Fact
 from .monitor import Monitor, NumpyRandom, drew_random_numbers
 from .recorder import Abort, Recorder, Warned
-from .state import Fact, State
+from .state import State
 
 Tensor = torch.Tensor
 
@@ -102,9 +103,9 @@ class RecordingEngine(EagerEngine):
         if likes is None or leaves is None or recorder.obstacle is not None:
             return result
         with recorder.pause():
-            leaves = list(map(convert, leaves, likes))
+            wide = list(map(convert, leaves, likes))
         return _tree.unflatten(
-            structure, self._finish(Lowering.choose, (pred, first, second), leaves)
+            structure, self._finish(Lowering.choose, (pred, first, second), wide)
         )
 
     def expect(self, ok: Array) -> None:
@@ -216,15 +217,12 @@ class RecordingEngine(EagerEngine):
         with self.monitor.watching(False), recorder.pause():
             if self._has_callbacks:
                 recorder.attempt(self.require_pure)
-            recorder.unwatched += 1
             try:
                 with _private.without_modes():
                     result = run()
             except Exception:
                 recorder.stop(Obstacle("it catches an exception from a loop, branch or callback"))
                 raise
-            finally:
-                recorder.unwatched -= 1
             if self._has_callbacks:
                 self._random = NumpyRandom(self.monitor)
                 for fact in recorder.state.changes():

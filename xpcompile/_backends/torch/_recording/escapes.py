@@ -163,8 +163,7 @@ class Escapes:
         kwargs = {name: variables[name] for name in names[count:keywords]}
         kwargs |= variables.get(_keywords_name(code), {})
         cells = tuple(variables[name] for name in code.co_freevars)
-        errors = np.geterr()
-        errors = {} if errors == self._numpy_errors else errors
+        errors = None if np.geterr() == self._numpy_errors else np.geterr()
         return (
             _call_again,
             (code, sys.modules[frame.f_globals["__name__"]], cells, errors, tuple(args), kwargs),

@@ -16,7 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from .. import _private
 from .._ir import Block, Value, tensors_in, transform, written_by
 from .._lowering import Lowering
-from .._tracer import is_inexact
+from .._tracer import is_inexact, is_mask
 
 if TYPE_CHECKING:
     from .recorder import Recorder
@@ -60,17 +60,27 @@ def same_masks(lowering: Lowering, a: Tensor, b: Tensor) -> None:
     lowering.expect((a.reshape(-1) == b.reshape(-1)).all())
 
 
-def reduce(lowering: Lowering, name: str, full: Tensor, mask: Tensor) -> Tensor:
+def reduce(lowering: Lowering, name: str, full: Tensor, mask: Tensor) -> Any:
     mask = mask.reshape(-1)
-    if name in ("max", "min", "amax", "amin"):
+    if name.endswith(("max", "min")):
         lowering.expect(mask.any())
-        return getattr(
-            torch.where(mask, full, full[mask.int().argmax().reshape(1)]), f"a{name[-3:]}"
-        )()  # type: ignore[no-any-return]
+        kept = torch.where(mask, full, full[mask.int().argmax().reshape(1)])
+        return kept.amax() if name.endswith("max") else kept.amin()
     kept = full.masked_fill(~mask, name in ("all", "prod"))
-    return kept.sum() / mask.sum().to(kept.real.dtype) if name == "mean" else getattr(kept, name)()  # type: ignore[no-any-return]
+    return kept.sum() / mask.sum().to(kept.real.dtype) if name == "mean" else getattr(kept, name)()
 
 
+def _is_whole_reduction(op: Any, args: Any, kwargs: Any) -> bool:
+    """Whether it reduces a vector to a number, with no options."""
+    return (
+        op.overloadpacket.__name__ in _REDUCTIONS
+        and [x.ndim for x in tensors_in((args, kwargs))] == [1]
+        and not any((*args[2:], *kwargs.values()))
+        and _private.returns_one(op)
+    )
+
+
+_INDEXING = (aten.index.Tensor, aten.index_put_.default, aten.index_put.default)
 _REDUCTIONS = ("all", "amax", "amin", "any", "max", "mean", "min", "prod", "sum")
 _ELEMENTWISE = (_private.CAST, aten.clone.default, aten.detach.default, aten.alias.default)
 _LIKE = (aten.empty_like, aten.full_like, aten.ones_like, aten.zeros_like)
@@ -89,7 +99,7 @@ class Selection:
 class Masks:
     def __init__(self, recorder: "Recorder") -> None:
         self.recorder = recorder
-        self.selections: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self.selections: Any = WeakIdKeyDictionary()
 
     def materialise(self, tensor: Tensor) -> Value | None:
         """The value of a selection, if `tensor` is one. Fixes the number of its entries."""
@@ -111,20 +121,15 @@ class Masks:
             return lambda result: self._define(result, self._positions(args[0]))
         if op is aten.masked_select.default and args[0].shape == args[1].shape:
             return functools.partial(self._select, args[0], args[1], -1)
-        if op in (aten.index.Tensor, aten.index_put_.default, aten.index_put.default):
-            if any(index.dtype in (torch.bool, torch.uint8) for index in tensors_in(args[1])):
-                return self._index(op, args, kwargs)
+        if op in _INDEXING and any(map(is_mask, args[1])):
+            return self._index(op, args, kwargs)
         operands = tensors_in((args, kwargs))
         selected = [self.selections[x] for x in operands if x in self.selections]
         if not selected or (recorder.needs_grad and not torch.is_grad_enabled()):
             return None
-        name = op.overloadpacket.__name__
-        if name in _REDUCTIONS and args[0].ndim == 1 and len(operands) == 1:
-            if not any(kwargs.values()) and not any(args[2:]) and _private.returns_one(op):
-                first = selected[0]
-                return lambda y: self._define(
-                    y, recorder.compute(reduce, name, first.full, first.mask)
-                )
+        if _is_whole_reduction(op, args, kwargs):
+            name, (only,) = op.overloadpacket.__name__, selected
+            return lambda y: self._define(y, recorder.compute(reduce, name, only.full, only.mask))
         is_elementwise = torch.Tag.pointwise in op.tags or op in _ELEMENTWISE
         if is_elementwise or op.overloadpacket in _LIKE:
             return self._elementwise(op, args, kwargs, selected[0])
@@ -167,7 +172,7 @@ class Masks:
                     return lambda result: recorder.vary(target)
         indices = []
         for index in args[1]:
-            if index is None or index.dtype not in (torch.bool, torch.uint8):
+            if not is_mask(index):
                 indices.append(index)
                 continue
             found = self._positions(index)

@@ -15,13 +15,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from .... import _advice, _bytecode
+from .... import _advice, _bytecode, _context
 from ...._errors import Obstacle
 from ...._origin import is_library_scope, is_own_file
 from .. import _private
 from .escapes import Escapes
-from .recorder import Recorder, Warned, as_obstacle
-from .state import State, contents, rewind
+from .facts import contents, rewind
+from .recorder import Passing, Recorder, Warned, as_obstacle
+from .state import State
 
 _PASS_IN = "Do that outside the function, and pass in the result."
 _RANDOM = "it draws random numbers", _PASS_IN
@@ -41,7 +42,8 @@ _HARMLESS = ("fspath", "cpu_count", "sched_getaffinity", "_path_normpath", "_pat
 #: What the user's own code may call in C. Any other extension could keep state out of sight.
 _PURE = frozenset(
     "builtins math cmath numpy torch scipy itertools collections operator functools abc re sre "
-    "struct contextvars bisect heapq thread warnings sys wrapt decimal datetime typing weakref".split()
+    "struct contextvars bisect heapq thread warnings sys wrapt decimal datetime typing "
+    "weakref".split()
 )
 _CONCURRENT = ("asyncio", "concurrent", "multiprocessing", "queue", "subprocess")
 
@@ -93,9 +95,11 @@ class Monitor:
     def on_warning(self, text: str) -> bool:
         """Returns whether to hide the warning."""
         recorder = self.recorder
-        if self._ignored is not None or recorder.unwatched:
-            return False
-        if self._kinds.get(sys._getframe(2).f_code, "own") in ("own", "torch"):
+        if self._ignored is not None or _context.CURRENT.get().engine is None:
+            return False  # It comes from an import, or from a callback.
+        if sys.getprofile() is None:  # A loop is running for real, and has met special data.
+            recorder.stop(Passing("it issues a warning"))
+        elif self._kinds.get(sys._getframe(2).f_code, "own") in ("own", "torch"):
             self.torch_warned = True
         else:
             recorder.stop(Warned())

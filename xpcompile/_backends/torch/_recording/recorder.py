@@ -78,8 +78,8 @@ class Recorder(Tracer):
         self.reads: list[Any] = []
         self.masks = Masks(self)
         self.obstacle: Obstacle | None = None
-        #: Counts of the reasons not to record, and of those not even to watch for effects.
-        self.paused = self.unwatched = 0
+        #: How many reasons there are not to record just now.
+        self.paused = 0
         #: How many speculative runs are open, and how many of them are of a loop's body.
         self.speculating = self.looping = 0
         self._constants: set[Value] = set()
@@ -100,7 +100,7 @@ class Recorder(Tracer):
 
     @contextmanager
     def watching(self, interceptor: Any) -> Iterator[None]:
-        self._modes = [self.__enter__(), interceptor.__enter__()]  # type: ignore[no-untyped-call]
+        self._modes = [mode.__enter__() for mode in (self, interceptor)]
         try:
             yield
         finally:
@@ -108,7 +108,7 @@ class Recorder(Tracer):
                 mode.__exit__(None, None, None)
 
     def leave(self) -> None:
-        """Get out of the way of a call that is no longer recorded, as far as that can be done now."""
+        """Get out of the way of a call that is no longer recorded, as far as is safe now."""
         on_top = (_private.dispatch_mode(), *_private.function_modes()[-1:])
         for mode in [mode for mode in self._modes if any(mode is top for top in on_top)]:
             self._modes.remove(mode)
@@ -118,7 +118,8 @@ class Recorder(Tracer):
         """Give up recording. The call goes on as a plain one."""
         if self.obstacle is None:
             stack = obstacle.stack or stack_of(frame or sys._getframe(), self.entry)
-            kind = Passing if isinstance(obstacle, Warned) and self.path else Obstacle
+            passes = isinstance(obstacle, Passing) or (isinstance(obstacle, Warned) and self.path)
+            kind = Passing if passes else Obstacle
             self.obstacle = kind(obstacle.cause, obstacle.advice, stack)
         if self.speculating:
             raise Abort
@@ -261,7 +262,7 @@ class Recorder(Tracer):
         self.pin(self.compute(aten.all.default, same), outcome)
 
     def _on_host(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
-        """An operator whose result has a shape that depends on the data runs outside the kernels."""
+        """An operator whose result's shape depends on the data runs outside the kernels."""
         if self.needs_grad and any(x.requires_grad for x in tensors_in((args, kwargs))):
             raise Obstacle(f"it needs gradients through {op}, whose shape depends on the data")
         self.host_call(str(op), op, args, kwargs, result)
@@ -329,11 +330,12 @@ class Recorder(Tracer):
                 "it computes in Python with the value of an array", advice or _advice.KEEP_ARRAY
             )
         place = id(frame), frame.f_code, frame.f_lineno
-        if frame.f_lineno in _bytecode.lines_in_loops(frame.f_code) and isinstance(value, bool):
-            if self._outcomes.setdefault(place, value) != value:
-                raise Obstacle(
-                    "a Python loop depends on the values in an array", advice or _advice.WHILE
-                )
+        repeats = isinstance(value, bool) and frame.f_lineno in _bytecode.lines_in_loops(
+            frame.f_code
+        )
+        if repeats and self._outcomes.setdefault(place, value) != value:
+            cause = "a Python loop depends on the values in an array"
+            raise Obstacle(cause, advice or _advice.WHILE)
 
     def pin(self, value: Value, outcome: Any) -> None:
         self.append(holds, (value, outcome))

@@ -8,7 +8,7 @@ import torch
 
 from .... import _advice
 from ...._errors import Obstacle, summary
-from ...._events import Graph
+from ...._events import Graph, logger
 from ...._typing import Args, Kwargs
 from ...base import Job
 from .. import _program
@@ -46,6 +46,7 @@ class History:
     fruitless: int = 0
     #: Recordings that disagreed with another of the same path, or repeated a plan that failed.
     doubts: int = 0
+    has_served: bool = False
 
 
 class RecordingRoute:
@@ -76,6 +77,10 @@ class RecordingRoute:
         history.fruitless += 1
         if history.calls == 1:
             self._unrepeated += 1
+            if self._unrepeated == _MAX_UNREPEATED + 1:
+                logger.info(
+                    "%s runs plain: its sizes or numbers never repeat", self.job.ledger.name
+                )
             return self._unrepeated <= _MAX_UNREPEATED
         # A plan takes two recordings, so they come in pairs.
         return history.fruitless <= _PATIENCE or history.fruitless % _RETRY_EVERY < 2
@@ -142,7 +147,8 @@ class RecordingRoute:
         after_failure: bool,
     ) -> None:
         if any(twin is other for other in history.confirmed):
-            history.doubts += after_failure  # Otherwise another thread has just made that plan.
+            # With no failure, another thread has just made that plan.
+            history.doubts += after_failure and not history.has_served
             if history.doubts >= 2:
                 history.plans = []
                 raise Obstacle(
@@ -254,7 +260,7 @@ def _agree(a: Recording, b: Recording) -> bool:
 
 def _assemble(recording: Recording, program: Program, leading: list[Any]) -> Plan:
     names: dict[str, Any] = {"program": program, "build": recording.result.compile()}
-    inputs = []
+    inputs: list[str] = []
     for feed in (*leading, *recording.feeds):
         if isinstance(feed, torch.Tensor):
             names[f"k{len(inputs)}"] = feed

@@ -14,12 +14,10 @@ import marshal
 import math
 import os
 import pickle
-import random
 import sys
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 from types import (
     BuiltinMethodType,
     CodeType,
@@ -39,21 +37,20 @@ from .... import _bytecode
 from ...._errors import Obstacle
 from ...._origin import is_library_module, is_library_scope, is_own_file
 from ...base import Engine
+from .facts import ABSENT, ATOMS, GENERATORS, Fact, Slot, contents
 
 PROXY: type = getattr(wrapt, "BaseObjectProxy", wrapt.ObjectProxy)
-ABSENT: Any = object()
 _MAX_FACTS = 50_000
 _MAX_DEPTH = 100
 
-_ATOMS = (bool, int, float, complex, str, bytes, type(None))
 _BY_VALUE = (str, bytes, int, range, frozenset, np.dtype, torch.device, torch.Size)
-_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 _BY_IDENTITY = (enum.Enum, logging.Logger, io.IOBase, Engine, np.ufunc, type(os.environ), CodeType)
 _CACHED = type(functools.cache(int))
 
 
-def is_atom(value: Any) -> bool:
-    return type(value) in _ATOMS or isinstance(value, (np.number, np.bool_))
+def is_bound_builtin(value: Any) -> bool:
+    """Whether `value` is a method written in C with its instance, such as ``seen.append``."""
+    return type(value) is BuiltinMethodType and hasattr(type(value.__self__), value.__name__)
 
 
 def is_fixed_function(fn: FunctionType) -> bool:
@@ -63,110 +60,6 @@ def is_fixed_function(fn: FunctionType) -> bool:
         and is_library_module(fn.__module__)
         and ("<locals>" not in fn.__qualname__ or not fn.__closure__)
     )
-
-
-def contents(value: Any) -> Any:
-    """A snapshot of what can change inside `value` itself, or ``None``."""
-    if isinstance(value, np.ndarray):
-        data = (
-            value.tolist() if value.dtype.hasobject or value.dtype.kind == "T" else value.tobytes()
-        )
-        return value.dtype, value.shape, data
-    if isinstance(value, (list, deque, dict, set, bytearray)):
-        return list(value)
-    if isinstance(value, torch.Generator):
-        return value.get_state().numpy().tobytes()
-    if isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom):
-        return pickle.dumps(value)
-    return None
-
-
-def _same_contents(a: Any, b: Any) -> bool:
-    if isinstance(a, list):
-        return len(a) == len(b) and all(map(_same_object, a, b))
-    return bool(a == b)
-
-
-def _same_object(a: Any, b: Any) -> bool:
-    return a is b or (type(a) is type(b) and is_atom(a) and repr(a) == repr(b))
-
-
-@dataclass
-class Slot:
-    """A place that holds a value and can be assigned."""
-
-    get: Callable[[], Any]
-    set: Callable[[Any], object]
-
-    @classmethod
-    def item(cls, mapping: Any, key: Any) -> "Slot":
-        def assign(value: Any) -> None:
-            mapping.pop(key) if value is ABSENT else mapping.__setitem__(key, value)
-
-        return cls(lambda: mapping.get(key, ABSENT), assign)
-
-    @classmethod
-    def attribute(cls, owner: Any, name: str) -> "Slot":
-        def get() -> Any:
-            try:
-                return getattr(owner, name)
-            except (AttributeError, ValueError):
-                return ABSENT
-
-        return cls(
-            get,
-            lambda value: delattr(owner, name) if value is ABSENT else setattr(owner, name, value),
-        )
-
-
-@dataclass
-class Fact:
-    """The variable `name`, fetched by the expression `source`, passes `test`."""
-
-    name: str
-    source: str
-    #: What the user calls it.
-    label: str
-    value: Any
-    slot: Slot | None = None
-    test: str = ""
-    contents: Any = None
-    children: int = 0
-
-    def is_rebound(self) -> bool:
-        return self.slot is not None and not _same_object(self.slot.get(), self.value)
-
-    def is_modified(self) -> bool:
-        return self.contents is not None and not _same_contents(self.contents, contents(self.value))
-
-    def restore(self) -> None:
-        if self.slot is not None and self.is_rebound():
-            self.slot.set(self.value)
-        if not self.is_modified():
-            return
-        value = self.value
-        if isinstance(value, dict):
-            for key in set(value).difference(self.contents):
-                del value[key]
-        elif isinstance(value, np.ndarray):
-            dtype, shape, data = self.contents
-            value[...] = (
-                data if isinstance(data, list) else np.frombuffer(data, dtype).reshape(shape)
-            )
-        elif isinstance(self.contents, list):
-            value.clear()
-            (value.update if isinstance(value, set) else value.extend)(self.contents)
-        else:
-            rewind(value, self.contents)
-
-
-def rewind(generator: Any, snapshot: bytes) -> None:
-    if isinstance(generator, torch.Generator):
-        generator.set_state(torch.frombuffer(bytearray(snapshot), dtype=torch.uint8))
-    elif isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = pickle.loads(snapshot).bit_generator.state
-    else:
-        generator.__setstate__(pickle.loads(snapshot).__getstate__())
 
 
 class State:
@@ -324,7 +217,7 @@ class State:
         fact.contents = contents(value)
         if isinstance(value, (np.ndarray, bytearray)):
             return f"{self._type_test(fact)} and contents({name}) == {self.constant(fact.contents)}"
-        if isinstance(value, _GENERATORS):
+        if isinstance(value, GENERATORS):
             return self._type_test(fact)
         tests = [self._type_test(fact), *self._parts(fact)]
         if len(tests) == 1 and not fact.children:
@@ -335,11 +228,7 @@ class State:
         """Visit the items and attributes of a value. Yields tests, at least one if it knows how."""
         name, value, label = fact.name, fact.value, fact.label
         if isinstance(value, (tuple, list, deque)):
-            if (
-                len(value) > 16
-                and type(value) in (tuple, list)
-                and {*map(type, value)} <= {*_ATOMS}
-            ):
+            if len(value) > 16 and type(value) in (tuple, list) and {*map(type, value)} <= {*ATOMS}:
                 yield f"{self.constant(_dump)}({name}) == {self.constant(_dump(value))}"
                 return
             yield f"len({name}) == {len(value)}"
@@ -357,10 +246,9 @@ class State:
             self._child(fact, f"{name}.get(None)", value.get(None), label)
         elif isinstance(value, weakref.ref):
             self._child(fact, f"{name}()", value(), label)
-        elif isinstance(value, BuiltinMethodType):
-            if value.__self__ is not None and not isinstance(value.__self__, (ModuleType, type)):
-                yield f"{name}.__name__ == {value.__name__!r}"
-                self._attribute(fact, "__self__")
+        elif is_bound_builtin(value):
+            yield f"{name}.__name__ == {value.__name__!r}"
+            self._attribute(fact, "__self__")
         for attribute in _HIDDEN_PARTS.get(type(value), ()):
             self._attribute(fact, attribute)
         if type(value) not in _HIDDEN_PARTS and type(value) not in (tuple, list, dict):
@@ -463,7 +351,7 @@ class State:
                 self.sizes.append((owner.__name__, vars(owner)))
 
     def _wanted(self, owner: Any) -> set[str]:
-        scope = vars(owner)
+        scope: dict[str, Any] = vars(owner)
         if self._names_computed and (isinstance(owner, type) or not is_library_scope(scope)):
             return {
                 name for name in scope if not name.startswith("__")
@@ -476,9 +364,9 @@ class State:
             for owner, done in self._namespaces.values()
             if (names := self._wanted(owner) - done)
         ]:
-            for owner, done, names in todo:
-                done.update(names)
-                for name in names:
+            for owner, done, ordered in todo:
+                done.update(ordered)
+                for name in ordered:
                     self._follow(owner, name)
 
     def _follow(self, owner: Any, name: str) -> None:

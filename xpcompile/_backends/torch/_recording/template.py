@@ -6,7 +6,6 @@ import sys
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from types import (
-    BuiltinMethodType,
     CellType,
     CodeType,
     FunctionType,
@@ -23,7 +22,8 @@ from .... import _bytecode
 from ...._errors import Obstacle
 from ...base import local_collector
 from .. import _private
-from .state import PROXY, State, contents, is_atom, is_fixed_function
+from .facts import contents, is_atom
+from .state import PROXY, State, is_bound_builtin, is_fixed_function
 
 _SHARED = (
     *(
@@ -174,7 +174,7 @@ class _Speller:
             return (
                 f"{self.constant(kind)}({each((value.func, *value.args))}**{pairs(value.keywords)})"
             )
-        if kind is BuiltinMethodType and hasattr(type(value.__self__), value.__name__):
+        if is_bound_builtin(value):
             return f"{spell(value.__self__)}.{value.__name__}"
         if kind is object or _private.is_operator(value) or _is_global(value):
             return self.constant(value)

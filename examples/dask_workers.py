@@ -38,7 +38,8 @@ def main():
         print(f"worker {i}: {stats.calls} blocks, {stats.compiles} graph")
     difference = np.max(np.abs(result - reduce_block(x.compute(), scipy.special.logsumexp)))
     print(f"largest difference from SciPy: {difference:.1e}")
-    return 0 if difference < 1e-12 and all(stats.compiles <= 1 for stats in workers) else 1
+    once_each = {stats.compiles for stats in workers if stats.calls > 2} == {1}
+    return 0 if difference < 1e-12 and once_each else 1
 
 
 if __name__ == "__main__":

@@ -125,6 +125,14 @@ def test_joblib_with_a_function_that_travels_by_value():
             assert_same(results, [torch.sin(x) * scale[0]] * 6)
 
 
+def test_joblib_with_a_wrapped_function():
+    softmax = xpcompile.wrap(scipy.special.softmax, strict=True, torch={"backend": "eager"})
+    x = rand(4)
+    count = joblib.delayed(lambda fn: (warm(fn, x), xpcompile.stats(fn).compiles))
+    for result in joblib.Parallel(n_jobs=2, batch_size=1)(count(softmax) for _ in range(4)):
+        assert_same(result, (plain(softmax, x), 1))
+
+
 def test_dask_arrays_stay_lazy():
     def explode(block):
         raise AssertionError("computed")

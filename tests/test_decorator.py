@@ -219,6 +219,11 @@ def test_nested_functions_are_inlined(counter, route):
     assert not counter.graphs
 
 
+def test_nested_function_without_arrays_gets_numpy(route):
+    inner = xp_compile(lambda n, *, xp: len(xp.__name__) * (xp.__name__ == "numpy"))
+    check_compiles(lambda x: x * inner(3) + inner(3, xp=torch), lambda: [rand(2)])
+
+
 def test_wrapt_wrapper_is_not_skipped(counter):
     @wrapt.decorator
     def plus_100(fn, instance, args, kwargs):

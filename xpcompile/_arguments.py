@@ -23,6 +23,7 @@ class Parameters:
 
     def __init__(self, fn: Function) -> None:
         self.fn = fn
+        self._is_function = inspect.isfunction(fn)  # Anything else may have arrays bound to it.
         try:
             signature = inspect.signature(fn)
         except (TypeError, ValueError):
@@ -71,6 +72,33 @@ class Parameters:
         for i, value in enumerate(args):
             yield (self.names[i] if i < len(self.names) else f"args[{i - len(self.names)}]"), value
         yield from kwargs.items()
+
+    def types_decide(self, values: Args) -> bool:
+        """Whether any arguments of the same types as these have the same namespace."""
+        kinds = set(map(type, values))
+        if not kinds.isdisjoint((tuple, list, dict)):
+            return False
+        if kinds <= _ATOMS:
+            return self._is_function
+        return any(map(counts_as_array, values)) and not any(
+            isinstance(value, ModuleType) or items_of(value) is not None for value in values
+        )
+
+    def only_namespace(self, args: Args, kwargs: Kwargs) -> Namespace:
+        """A quick `namespaces` for known arrays of one library and scalars, else ``None``."""
+        found, todo = None, [*args, *kwargs.values()]
+        for value in todo:
+            kind = type(value)
+            if kind in _ATOMS:
+                continue
+            if (kind is tuple or kind is list) and len(todo) < 256:
+                todo += value
+                continue
+            xp = _NAMESPACES.get(kind)
+            if xp is None or (found is not None and xp is not found):
+                return None
+            found = xp
+        return found if self._is_function else None
 
     def namespaces(self, args: Args, kwargs: Kwargs) -> dict[str, tuple[str, Namespace]]:
         """For each library among the arguments, a parameter that holds its array, and its `xp`."""
@@ -166,7 +194,7 @@ def signature_of(value: Any, depth: int = 0) -> Hashable:
         return repr(value)  # Tells -0.0 from 0.0, and makes NaN equal to itself.
     if kind in _ATOMS:
         return kind, value
-    if counts_as_array(value):
+    if kind in _NAMESPACES or counts_as_array(value):
         return kind, value.dtype, getattr(value, "shape", None)
     items = items_of(value)
     if items is None:

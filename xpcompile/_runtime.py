@@ -2,14 +2,12 @@
 
 import time
 import weakref
-from collections.abc import Hashable
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from . import _context, _transfer
-from ._arguments import Parameters, counts_as_array, items_of
+from ._arguments import Parameters
 from ._backends import compiler_for
 from ._backends.base import Job
 from ._config import ENVIRONMENT, MODE_KEY, Options, current_mode
@@ -66,8 +64,9 @@ class Runtime:
         self.ledger = Ledger(fn, options)
         self._token = token
         self._targets: dict[Namespace, _Target] = {}
-        #: The target by the types of the arguments, where those are enough to tell.
-        self._shortcuts: dict[Hashable, _Target] = {}
+        #: The target by the type of each argument in turn, where those are enough to tell.
+        self._by_types: dict[Any, Any] = {}
+        self._shortcuts = 0
         RUNTIMES.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -75,17 +74,23 @@ class Runtime:
         return _restore, (self._token, self.fn, self.options)
 
     def clear(self) -> None:
-        self._targets, self._shortcuts = {}, {}
+        self._targets, self._by_types, self._shortcuts = {}, {}, 0
         self.ledger.forget()
 
     def call(self, args: Args, kwargs: Kwargs) -> Any:
-        if kwargs:
-            types = (*map(type, args), *kwargs, *map(type, kwargs.values()))
-        else:
-            types = (*map(type, args),)
-        target = self._shortcuts.get(types)
+        # This is most of what a NumPy call pays. Walking a tree is quicker than hashing a tuple.
+        node = self._by_types
+        try:
+            for value in args:
+                node = node[type(value)]
+            if kwargs:
+                for name in kwargs:
+                    node = node[name][type(kwargs[name])]
+            target = node[None]
+        except KeyError:
+            target = None
         if target is None:
-            target, args, kwargs = self._resolve(types, args, kwargs)
+            target, args, kwargs = self._resolve(args, kwargs)
         if _current() is not _context.DEFAULT or MODE_KEY in ENVIRONMENT:
             return self._call_in_context(target, args, kwargs)
         self.ledger.calls += 1
@@ -103,43 +108,43 @@ class Runtime:
 
     def inline(self, args: Args, kwargs: Kwargs) -> Any:
         """The call as Dynamo sees it, inside another function that is being compiled."""
-        from ._xp_torch import xp
+        from . import _inlined
 
-        _, args, kwargs = self.parameters.split(args, kwargs)
+        given, args, kwargs = self.parameters.split(args, kwargs)
+        xp = _inlined.namespace(self.fn, given, (args, kwargs))
         return self.parameters.bind(xp)(*args, **kwargs)
 
     def job(self, args: Args, kwargs: Kwargs) -> tuple[Job, Args, Kwargs]:
         """The job that a call belongs to, and its arguments without ``xp``."""
-        target, args, kwargs = self._resolve(None, args, kwargs)
+        target, args, kwargs = self._resolve(args, kwargs)
         return target.job, args, kwargs
 
-    def _resolve(self, types: Hashable, args: Args, kwargs: Kwargs) -> tuple[_Target, Args, Kwargs]:
+    def _resolve(self, args: Args, kwargs: Kwargs) -> tuple[_Target, Args, Kwargs]:
         given, rest, keywords = self.parameters.split(args, kwargs)
         xp = extend(self._namespace(rest, keywords) if given is None else given)
         target = self._targets.get(xp)
         if target is None:
-            parameters = self.parameters
             job = Job(
-                parameters,
-                xp,
-                parameters.bind(xp),
-                self.options,
-                self.ledger,
-                lambda other: parameters.bind(extend(other)),
+                self.parameters, xp, self.parameters.bind(xp), self.options, self.ledger, extend
             )
             target = self._targets.setdefault(xp, _Target(job))
-        values = (*args, *kwargs.values())
-        if (
-            rest is args
-            and keywords is kwargs
-            and len(self._shortcuts) < _MAX_SHORTCUTS
-            and any(map(counts_as_array, values))
-            and all(items_of(v) is None and not isinstance(v, ModuleType) for v in values)
-        ):
-            self._shortcuts[types] = target
+        if rest is args and keywords is kwargs and self._shortcuts < _MAX_SHORTCUTS:
+            self._add_shortcut(target, args, kwargs)
         return target, rest, keywords
 
+    def _add_shortcut(self, target: _Target, args: Args, kwargs: Kwargs) -> None:
+        if not self.parameters.types_decide((*args, *kwargs.values())):
+            return
+        self._shortcuts += 1
+        node = self._by_types
+        for key in (*map(type, args), *(x for k, v in kwargs.items() for x in (k, type(v)))):
+            node = node.setdefault(key, {})
+        node[None] = target
+
     def _namespace(self, args: Args, kwargs: Kwargs) -> Namespace:
+        xp = self.parameters.only_namespace(args, kwargs)
+        if xp is not None:
+            return xp
         found = self.parameters.namespaces(args, kwargs)
         if len(found) > 1:
             if self.parameters.takes_xp:
@@ -149,10 +154,7 @@ class Runtime:
                     f"{second!r} is from {other}. Convert one of them, for example with xp.asarray."
                 )
             found.pop("numpy", None)
-        for _, xp in found.values():
-            return xp
-        engine = active_engine()
-        return np if engine is None else engine.xp
+        return next((xp for _, xp in found.values()), np)
 
 
 def _restore(token: str, fn: Function, options: Options) -> Runtime:

@@ -4,7 +4,7 @@ import copy
 import functools
 import importlib
 import inspect
-from types import MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any, SupportsIndex, TypeVar
 
 import numpy as np
@@ -51,18 +51,18 @@ class _Functions:
     def __init__(self, options: Options, token: str | None = None) -> None:
         self.options = options
         self._token = token
-        self._compiled: dict[Function, Function] = {}
+        self.compiled: dict[Function, Function] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         self._token = self._token or _transfer.new_token()
         return _restore_functions, (self._token, self.options)
 
     def get(self, fn: Function) -> Function:
-        if fn not in self._compiled:
+        if fn not in self.compiled:
             inner = runtime_of(fn)
             runtime = Runtime(inner.fn if inner else fn, self.options)
-            self._compiled.setdefault(fn, front(runtime))
-        return self._compiled[fn]
+            self.compiled.setdefault(fn, front(runtime))
+        return self.compiled[fn]
 
 
 def _restore_functions(token: str, options: Options) -> _Functions:
@@ -78,6 +78,8 @@ def _proxy(target: Any, functions: _Functions) -> Any:
         return target
     if isinstance(target, type):
         return _ClassProxy(target, functions)
+    if type(target) is FunctionType:
+        return _FunctionProxy(target, functions)
     return (_CallableProxy if callable(target) else _Proxy)(target, functions)
 
 
@@ -156,6 +158,27 @@ class _CallableProxy(_Proxy):
         if type(call) is MethodType and result is call.__self__:  # As `fit` returns.
             return _proxy(result, self._self_functions)
         return result
+
+
+def _of_compiled(name: str) -> property:
+    return property(lambda self: getattr(self._self_call, name))
+
+
+class _FunctionProxy(_CallableProxy):
+    """cloudpickle and Dynamo take it for a function, and must find the compiled one inside."""
+
+    __code__, __globals__, __closure__, __defaults__, __kwdefaults__ = map(
+        _of_compiled, ("__code__", "__globals__", "__closure__", "__defaults__", "__kwdefaults__")
+    )
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        return _restore_function, (self.__wrapped__, runtime_of(self._self_call))
+
+
+def _restore_function(target: Function, runtime: Runtime) -> Any:
+    functions = _Functions(runtime.options)
+    functions.compiled[target] = front(runtime)
+    return _proxy(target, functions)
 
 
 class _ClassProxy(_Proxy):

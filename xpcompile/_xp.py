@@ -19,10 +19,15 @@ class _Extended(ModuleType):
 
 def extend(xp: Namespace) -> Namespace:
     """The extended namespace of the library that `xp` belongs to."""
-    if isinstance(xp, _Extended):
-        return xp
     if not isinstance(xp, ModuleType):
         raise TypeError(f"xp must be an array namespace, such as numpy or torch, not {xp!r}.")
+    return _extend_library(xp)
+
+
+@functools.cache
+def _extend_library(xp: ModuleType) -> Namespace:
+    if isinstance(xp, _Extended):
+        return xp
     library = library_of(xp)
     return _extend_by_name(library) if library in _NEED_COMPAT else _extend(xp)
 

@@ -36,8 +36,8 @@ class Job:
     fn: Function
     options: Options
     ledger: Ledger
-    #: The function with another namespace filled in.
-    bind: Callable[[Namespace], Function]
+    #: Makes the ``xp`` of another library.
+    extend: Callable[[Namespace], Namespace]
 
     def plain(self, args: Args, kwargs: Kwargs, replay: _context.Replay | None = None) -> Any:
         self.ledger.plain_runs += 1

@@ -70,8 +70,9 @@ class TorchCompiler(Compiler):
     def _search(self, args: Args, kwargs: Kwargs, tried: Plan, failure: Exception | None) -> Any:
         """Try the plans other than `tried`, which may have ended in `failure`."""
         try:
-            require_ordinary_state()
             site = self._site(args, kwargs)
+            if site.obstacle is None or site.history.plans or self._dynamo_plans:
+                require_ordinary_state()
         except Obstacle as error:
             obstacle = error.detached()
         else:

@@ -61,7 +61,7 @@ def _numbers_of(result: Any) -> tuple[list[Any], Template]:
 class NumpyCompiler(Compiler):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        on_tensors = job.bind(torch)
+        on_tensors = job.parameters.bind(job.extend(torch))
 
         def rehearsal(*args: Any, **kwargs: Any) -> list[Any]:
             return _numbers_of(on_tensors(*args, **kwargs))[0]

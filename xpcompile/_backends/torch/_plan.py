@@ -39,7 +39,7 @@ def require_ordinary_state() -> None:
         )
     if _private.forward_mode_active():
         raise Obstacle("it is called under forward-mode differentiation", "Use reverse mode.")
-    modes = _private.function_modes()
+    modes = _private.function_modes() if _private.function_mode_count() else ()
     if (
         _private.dispatch_modes()
         or torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]

@@ -99,11 +99,11 @@ class RecordingEngine(EagerEngine):
             result = this if taken else that
         else:
             result = self._for_real(if_true if taken else if_false)
-        leaves = _tree.leaves_like(structure, result)
-        if likes is None or leaves is None or recorder.obstacle is not None:
+        real = _tree.leaves_like(structure, result)
+        if likes is None or real is None or recorder.obstacle is not None:
             return result
         with recorder.pause():
-            wide = list(map(convert, leaves, likes))
+            wide = list(map(convert, real, likes))
         return _tree.unflatten(
             structure, self._finish(Lowering.choose, (pred, first, second), wide)
         )

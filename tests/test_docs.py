@@ -1,0 +1,67 @@
+"""The manual's snippets, the docstrings' examples and the example programs all run."""
+
+import doctest
+import re
+import subprocess
+import sys
+
+import calls
+import pytest
+from support import ROOT
+
+import xpcompile
+import xpcompile.testing
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def snippets(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def run_script(path):
+    done = subprocess.run([sys.executable, path], capture_output=True, text=True, timeout=900)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+@pytest.mark.parametrize("page", filter(snippets, PAGES), ids=lambda page: page.name)
+def test_snippets(page, tmp_path):
+    script = tmp_path / "snippets.py"
+    script.write_text("\n".join(snippets(page)))
+    assert "FallbackWarning" not in run_script(script).stderr
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_reference_and_coverage_are_complete():
+    reference, coverage = (
+        (ROOT / "docs" / f"{x}.md").read_text() for x in ("reference", "coverage")
+    )
+    assert [name for name in xpcompile.__all__ if f"`{name}" not in reference] == []
+    assert [call for call in calls.expressions(calls.LIST) if call not in coverage] == []
+
+
+@pytest.mark.parametrize("name", [*xpcompile.__all__, "assert_compiles"])
+def test_docstrings(name):
+    documented = getattr(xpcompile, name, None) or getattr(xpcompile.testing, name)
+    assert documented.__doc__
+    test = doctest.DocTestParser().get_doctest(documented.__doc__, {}, name, None, 0)
+    assert doctest.DocTestRunner().run(test).failed == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("conjugate_gradient", "torch graphs: 1"),
+        ("sinkhorn", "finite differences"),
+        ("wrap_scipy", "ttest_ind compiles whole"),
+        ("dask_workers", "1 graph"),
+    ],
+)
+def test_examples(name, expected):
+    assert expected in run_script(ROOT / "examples" / f"{name}.py").stdout

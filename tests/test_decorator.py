@@ -3,9 +3,11 @@ import copy
 import dataclasses
 import functools
 import inspect
+import itertools
 import pickle
 import typing
 import warnings
+from types import SimpleNamespace
 
 import array_api_compat
 import array_api_extra as xpx
@@ -367,12 +369,14 @@ def test_inductor_under_w_error_leaves_torch_as_it_was():
 
 
 def test_hot_waits_until_compiling_pays(counter, monkeypatch):
+    clock = itertools.count(step=0.25)
+    monkeypatch.setattr("xpcompile._runtime.time", SimpleNamespace(perf_counter=clock.__next__))
     fn = counter.compile(lambda x: x + 1, when="hot")
-    for _ in range(10):
+    for _ in range(5):
         fn(rand(2))
     assert not counter.graphs
-    monkeypatch.setattr("xpcompile._runtime._expected_cost", lambda job: 1e-9)
-    fn(rand(2))
+    for _ in range(15):
+        fn(rand(2))
     assert_whole(counter, fn, rand(2))
 
 

@@ -25,7 +25,9 @@ def run_script(path):
     return done
 
 
-@pytest.mark.parametrize("page", filter(snippets, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if snippets(page)], ids=lambda page: page.name
+)
 def test_snippets(page, tmp_path):
     script = tmp_path / "snippets.py"
     script.write_text("\n".join(snippets(page)))

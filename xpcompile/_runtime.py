@@ -32,6 +32,7 @@ class _Target:
         self.direct = library_of(job.xp) == "numpy" and job.options.numpy == "plain"
         self.run: Function = self._warm_up if job.options.when == "hot" else self._start
         self._spent = 0.0
+        self._cost = _expected_cost(job) if job.options.when == "hot" else 0.0
 
     def _start(self, args: Args, kwargs: Kwargs) -> Any:
         # Threads that race here must all end up with the same compiler.
@@ -42,7 +43,7 @@ class _Target:
     def _warm_up(self, args: Args, kwargs: Kwargs) -> Any:
         # Compiling once the plain calls have cost as much as a compile is never more than twice
         # as slow as the better of never compiling and compiling at once.
-        if self._spent >= _expected_cost(self.job):
+        if self._spent >= self._cost:
             return self._start(args, kwargs)
         started = time.perf_counter()
         try:
@@ -52,8 +53,10 @@ class _Target:
 
 
 def _expected_cost(job: Job) -> float:
-    """Seconds for a first compile, near the low end of what is measured."""
-    return 0.1 if job.xp.__name__ == "jax.numpy" else 2.0
+    """Seconds for a compile with a warm disk cache. Most of the first goes to loading Inductor."""
+    if job.xp.__name__ == "jax.numpy":
+        return 0.1
+    return 1.5 if any(runtime.ledger.compiles for runtime in list(RUNTIMES)) else 4.0
 
 
 class Runtime:

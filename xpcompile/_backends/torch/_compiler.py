@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -39,12 +40,11 @@ def _is_installed(job: Job) -> bool:
     while hasattr(fn, "__wrapped__") and hasattr(fn.__wrapped__, "__globals__"):
         fn = fn.__wrapped__
     scope = getattr(fn, "__globals__", None)
-    if scope is None or not is_library_scope(scope) or job.parameters.hidden:
+    if scope is None or not is_library_scope(scope) or scope["__name__"].startswith("torch."):
         return False
-    modules = (str(getattr(value, "__module__", "")) for value in (fn, *scope.values()))
-    return not scope["__name__"].startswith("torch.") and not any(
-        m.startswith("xpcompile") for m in modules
-    )
+    imports = [x.__name__ for x in scope.values() if type(x) is ModuleType]
+    imports += [x.__module__ or "" for x in scope.values() if type(x) is FunctionType]
+    return "xpcompile" not in {name.partition(".")[0] for name in imports}
 
 
 class TorchCompiler(Compiler):

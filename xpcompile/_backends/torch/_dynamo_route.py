@@ -86,10 +86,10 @@ class DynamoRoute:
                 graph = _lower(given, options) if given else None
                 self._require_reusable(given, has_side_effects)
             if graph is not None:
-                with job.ledger.compiling(
+                account = job.ledger.compiling(
                     job.describe(args, kwargs), self._why_again(args, kwargs)
-                ):
-                    scope[given.backend_id] = _program.build(graph, options)
+                )
+                scope[given.backend_id] = _program.build(graph, options, account)
             with _unreadable_on_error():
                 guards = _Guards(traced, self._code, audit.conditions, scope)
         self._last_guards = guards

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ._numerics_base import Repair, Repairs, aten, is_cpu_float, run_eagerly
 from ._numerics_reductions import REDUCTIONS
+from ._private import CAST
 
 Operand: TypeAlias = "Tensor | complex | torch.SymInt | torch.SymFloat"
 
@@ -235,7 +236,7 @@ def _round(op: Any, x: Tensor, *, decimals: int) -> Any:
     return rounded.to(x.dtype)
 
 
-@REPAIRS.register(aten._to_copy.default)
+@REPAIRS.register(CAST)
 def _cast(op: Any, x: Tensor, **options: Any) -> Any:
     """Keep the rounding of a cast to a narrower float when a fused operation widens it again.
 

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -48,7 +49,10 @@ def _inductor_settings(options: Mapping[str, Any]) -> dict[str, Any]:
     return chosen
 
 
-def build(graph: Lowered, options: Mapping[str, Any]) -> Program:
+def build(
+    graph: Lowered, options: Mapping[str, Any], account: AbstractContextManager[None]
+) -> Program:
+    """`account` is entered for as long as the backend works."""
     block = graph.block
     random = {
         value.spec.device
@@ -68,7 +72,8 @@ def build(graph: Lowered, options: Mapping[str, Any]) -> Program:
         )
 
     handles = _host.handles_in_use()
-    program = _compile(graph, sources, options)
+    with account:
+        program = _compile(graph, sources, options)
     if _private.autocast_enabled():  # The graph has the casts in it already.
         program = _without_autocast(program)
     if graph.flagged:

@@ -313,7 +313,13 @@ class Recorder(Tracer):
         if self.is_constant(tensor):
             return
         frame = self.caller()
-        if not is_library_scope(frame.f_globals):
+        is_users = not is_library_scope(frame.f_globals)
+        # Another call would hardly have the same float, unless it is a count or a setting.
+        is_count = not is_users and isinstance(value, float) and value.is_integer()
+        if isinstance(value, (float, complex)) and not is_count and not self.state.fact_of(tensor):
+            advice = _advice.for_control_flow(stack_of(frame, self.entry)) or _advice.KEEP_ARRAY
+            raise Obstacle("it computes in Python with the value of an array", advice)
+        if is_users:
             self._judge(tensor, value, frame)
         self.pin(self.value_of(tensor), value)
 
@@ -324,10 +330,6 @@ class Recorder(Tracer):
             raise Obstacle(
                 "the body of a loop reads the value of an array in Python",
                 advice or _advice.KEEP_ARRAY,
-            )
-        if isinstance(value, (float, complex)) and not self.state.fact_of(tensor):
-            raise Obstacle(
-                "it computes in Python with the value of an array", advice or _advice.KEEP_ARRAY
             )
         place = id(frame), frame.f_code, frame.f_lineno
         repeats = isinstance(value, bool) and frame.f_lineno in _bytecode.lines_in_loops(

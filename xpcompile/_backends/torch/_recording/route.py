@@ -192,8 +192,10 @@ class RecordingRoute:
         family = self._families.get(structure) or Family()
 
         def build(graph: Lowered) -> Program:
-            with job.ledger.compiling(job.describe(args, kwargs), self._why_again(args, kwargs)):
-                program = _program.build(graph, options)
+            account = job.ledger.compiling(
+                job.describe(args, kwargs), self._why_again(args, kwargs)
+            )
+            program = _program.build(graph, options, account)
             operations = sum(1 for _ in all_steps(graph.block))
             names = list(dict.fromkeys(call.name for call in recording.host_calls))
             job.ledger.graph = Graph(

@@ -64,6 +64,9 @@ def test_class(counter):
     assert type(result) is Rotation
     assert isinstance(result, rotation)
     assert issubclass(Rotation, rotation)
+    for proxy in (rotation, wrap(scipy.spatial.transform)):
+        assert "Rotation" in pydoc.render_doc(proxy)
+    assert "Rotation in 3 dimensions" in pydoc.render_doc(rotation)
 
 
 def test_instances(counter):

@@ -182,6 +182,10 @@ def _restore_function(target: Function, runtime: Runtime) -> Any:
 
 
 class _ClassProxy(_Proxy):
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self)  # `help` would hand anything that claims to be a class to `type` itself.
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return _proxy(self.__wrapped__(*args, **kwargs), self._self_functions)
 

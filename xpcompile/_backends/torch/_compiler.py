@@ -32,6 +32,7 @@ class Site:
     history: History = field(default_factory=History)
     obstacle: Obstacle | None = None
     tried_dynamo: bool = False
+    has_missed: bool = False
 
 
 def _is_installed(job: Job) -> bool:
@@ -76,11 +77,11 @@ class TorchCompiler(Compiler):
         except Obstacle as error:
             obstacle = error.detached()
         else:
-            known = len(self._dynamo_plans)
+            known, first = len(self._dynamo_plans), tried
             for plan in (*self._dynamo_plans, *site.history.plans):
                 if failure is not None and not self._may_try_another(tried, failure):
                     break
-                if plan is not tried:
+                if plan is not first:
                     result, new_failure = attempt(plan, args, kwargs)
                     if new_failure is not None:
                         tried, failure = plan, new_failure
@@ -144,7 +145,9 @@ class TorchCompiler(Compiler):
             result, failure = attempt(plan, args, kwargs)
             if failure is not None:
                 return self._take_over(site, plan, failure, args, kwargs)
-            if result is MISS:  # Another thread has made a plan, for some other call.
+            if result is MISS:
+                # Another thread has made that plan for some other call, or its guards never hold.
+                site.tried_dynamo, site.has_missed = site.has_missed, True
                 return self._search(args, kwargs, plan, None)
             self._latest = plan
             return result

@@ -225,6 +225,10 @@ class _Guards:
             source = f"lambda L, G: ({') and ('.join(conditions)})"
             self.more = functools.partial(evaluate(source, {}), G=scope)
 
+    def __del__(self) -> None:
+        # torch 2.11 never frees its guards, and they hold the scope with the function in it.
+        vars(self).get("scope", {}).clear()
+
     def why_not(self, local: dict[str, Any]) -> str:
         parts = self.root.check_verbose(local).verbose_code_parts
         return (

@@ -133,6 +133,12 @@ def forward_mode_active() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 
 
+def inside_custom_function() -> bool:
+    """Whether the ``forward`` of an ``autograd.Function`` is running. Only that turns both off."""
+    either = torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled()
+    return not either and not torch.is_inference_mode_enabled()
+
+
 def version(tensor: torch.Tensor) -> int:
     """How often `tensor` has been changed in place."""
     return 0 if tensor.is_inference() else tensor._version
@@ -214,9 +220,10 @@ def require_inductor_options(names: Sequence[str]) -> None:
 
 
 def loggers() -> list[logging.Logger]:
-    """The loggers that report a failed trace, page by page, before raising it."""
-    names = ("_subclasses.fake_tensor", "fx.experimental.recording", "_inductor.codecache")
-    return [logging.getLogger(f"torch.{name}") for name in names]
+    """The loggers that talk about torch's insides during a trace or compile."""
+    names = "_subclasses.fake_tensor fx.experimental.recording _inductor.codecache"
+    names += " utils.cpp_extension"
+    return [logging.getLogger(f"torch.{name}") for name in names.split()]
 
 
 @contextmanager

@@ -100,8 +100,10 @@ def build(
 def _compile(graph: Lowered, tracked: Collection[Value], options: Mapping[str, Any]) -> Program:
     backend = options.get("backend", "inductor")
     chosen = _inductor_settings(options) if backend == "inductor" else {}
+    # Kernels are built for a number of threads, which torch 2.11 leaves out of its cache keys.
+    settings = {**INDUCTOR_SETTINGS, "cpp.threads": torch.get_num_threads(), **chosen}
     with (
-        _private.settings(inductor={**INDUCTOR_SETTINGS, **chosen}, functorch=AUTOGRAD_SETTINGS),
+        _private.settings(inductor=settings, functorch=AUTOGRAD_SETTINGS),
         _private.DisableAutocast(),
         fake_tensors_allowed(),
     ):

@@ -186,10 +186,6 @@ class Monitor:
         name = code.co_qualname
         if _private.starts_compiling(module, code.co_name):
             raise Obstacle("it calls torch.compile or torch's own control flow", _advice.WHILE)
-        if name == "Function.apply" and self.recorder.needs_grad:
-            raise Obstacle(
-                "it uses a custom torch.autograd.Function", "Compile the code around it."
-            )
         if _private.is_transform(module) or name == "checkpoint":
             raise Obstacle("it uses a torch.func transform or a checkpoint")
         if module == "torch.random":

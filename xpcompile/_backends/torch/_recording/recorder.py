@@ -219,6 +219,10 @@ class Recorder(Tracer):
 
     def _begin(self, op: Any, args: Any, kwargs: Any) -> Callable[[Any], None]:
         """Look at an operator before it runs. Returns what to do with its result."""
+        if self.needs_grad and _private.inside_custom_function():
+            raise Obstacle(
+                "it uses a custom torch.autograd.Function", "Compile the code around it."
+            )
         if op in (aten.lift_fresh.default, aten.lift_fresh_copy.default):
             return self.literal
         if op is _private.READ_SCALAR:

@@ -5,7 +5,7 @@ is kept as an expression over the call's own arguments and globals, and the grap
 """
 
 from collections.abc import Mapping, Sequence
-from types import CellType, FunctionType
+from types import BuiltinFunctionType, CellType, FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -18,6 +18,25 @@ from ._host import HostCall
 
 def _function(code: Any, scope: Any, defaults: Any, cells: Sequence[Any]) -> FunctionType:
     return FunctionType(code, scope, None, defaults, tuple(map(CellType, cells)))
+
+
+def _holds_nothing(value: Any) -> bool:
+    """Dynamo also calls a list of constants a constant, and in torch 2.16 its ``append`` too."""
+    if isinstance(value, BuiltinFunctionType):
+        return value.__self__ is None or isinstance(value.__self__, ModuleType)
+    kinds = (
+        int,
+        float,
+        complex,
+        str,
+        bytes,
+        type,
+        FunctionType,
+        ModuleType,
+        torch.dtype,
+        torch.device,
+    )
+    return value is None or isinstance(value, kinds)
 
 
 def evaluate(expression: Any, scope: Mapping[str, Any]) -> Any:
@@ -97,7 +116,7 @@ class Callback:
                 return f"[{each(variable.items)}]"
             keys = self._constant([key.vt.as_python_constant() for key in variable.items])
             return f"dict(zip({keys}, [{each(list(variable.items.values()))}]))"
-        if kind not in (list, dict, set) and variable.is_python_constant():
+        if variable.is_python_constant() and _holds_nothing(variable.as_python_constant()):
             return self._constant(variable.as_python_constant())
         raise Obstacle("a callback uses an object that the function itself creates")
 

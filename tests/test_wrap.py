@@ -133,6 +133,9 @@ def test_bad_targets_and_options():
         wrap(scipy.stats, strct=True)
 
 
+@pytest.mark.skipif(
+    torch.__version__ < "2.12", reason="torch.asarray drops requires_grad, in the plain call too"
+)
 def test_gradient(counter):
     logsumexp = counter.wrap(scipy.special.logsumexp)
     warm(logsumexp, rand(3, 5).requires_grad_(), axis=-1)

@@ -42,5 +42,5 @@ def counter():
 def route(request, monkeypatch):
     """Each of torch's two routes in turn."""
     if request.param == "recording":
-        monkeypatch.setattr("xpcompile._backends.torch._compiler._is_installed", lambda job: True)
+        monkeypatch.setattr("xpcompile._torch.dispatcher.Calls.are_readable", False)
     return request.param

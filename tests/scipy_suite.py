@@ -54,7 +54,7 @@ class Plugin:
         compiled = xpcompile.xp_compile(
             original, max_graphs=10_000, torch={"backend": self.backend}
         )
-        ledger = xpcompile._compile.runtime_of(compiled).ledger
+        ledger = xpcompile._api.decorator.runtime_of(compiled).ledger
 
         @functools.wraps(original)
         def warm(*args, **kwargs):

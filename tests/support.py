@@ -86,10 +86,10 @@ def assert_same(actual, expected, rtol=1e-9):
 def assert_whole(counter, fn, *args, **kwargs):
     """Check that a warm call runs one graph and compiles none, and equals the plain call."""
     graphs, runs = len(counter.graphs), counter.runs
-    plain_runs = xpcompile._compile._require_runtime(fn).ledger.plain_runs
+    plain_runs = xpcompile._api.decorator._require_runtime(fn).ledger.plain_runs
     result = fn(*args, **kwargs)
     assert (len(counter.graphs), counter.runs) == (graphs, runs + 1)
-    assert xpcompile._compile._require_runtime(fn).ledger.plain_runs == plain_runs
+    assert xpcompile._api.decorator._require_runtime(fn).ledger.plain_runs == plain_runs
     assert_same(result, plain(fn, *args, **kwargs))
     return result
 

@@ -25,7 +25,7 @@ def is_whole(expression, backend, *, wrapped):
             runs = counter.runs
             assert_same(fn(*calls.inputs(seed)), plain(*calls.inputs(seed)), rtol=1e-7)
     if not wrapped:
-        ledger = xpcompile._compile.runtime_of(fn).ledger
+        ledger = xpcompile._api.decorator.runtime_of(fn).ledger
         return not seen and (ledger.plain_runs <= 2, counter.runs - runs) == (True, 1)
     return not seen and counter.runs > runs
 

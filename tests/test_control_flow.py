@@ -14,7 +14,7 @@ from xpcompile import callback, check, cond, fori_loop, is_tracing, scan, while_
 def xp(request, monkeypatch):
     library, _, route = request.param.partition("-")
     if route == "recording":
-        monkeypatch.setattr("xpcompile._backends.torch._compiler._is_installed", lambda job: True)
+        monkeypatch.setattr("xpcompile._torch.dispatcher.Calls.are_readable", False)
     module = pytest.importorskip(
         {"strict": "array_api_strict", "jax": "jax.numpy"}.get(library, library)
     )
@@ -30,7 +30,7 @@ def floats(xp, *values):
 def compile_for(xp, fn):
     """The compiled function, and a check that it has not run plain since the last check."""
     compiled = Counter("aot_eager").compile(fn)
-    ledger, last = xpcompile._compile.runtime_of(compiled).ledger, [0]
+    ledger, last = xpcompile._api.decorator.runtime_of(compiled).ledger, [0]
 
     def ran_whole():
         before, last[0] = last[0], ledger.plain_runs

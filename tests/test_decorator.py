@@ -305,7 +305,7 @@ def test_fallback_warns_once_and_names_the_line(counter, monkeypatch):
     ) as seen:
         assert_same(fn(x), uncompilable(x))
     assert [warning.filename for warning in seen] == [__file__]
-    monkeypatch.delattr("xpcompile._backends.torch._compiler.TorchCompiler._record")
+    monkeypatch.delattr("xpcompile._torch.dispatcher.Dispatcher._record")
     assert_same(fn(x), uncompilable(x))
     assert xpcompile.stats(fn).fallbacks == 2
 
@@ -370,7 +370,7 @@ def test_inductor_under_w_error_leaves_torch_as_it_was():
 
 def test_hot_waits_until_compiling_pays(counter, monkeypatch):
     clock = itertools.count(step=0.25)
-    monkeypatch.setattr("xpcompile._runtime.time", SimpleNamespace(perf_counter=clock.__next__))
+    monkeypatch.setattr("xpcompile._api.runtime.time", SimpleNamespace(perf_counter=clock.__next__))
     fn = counter.compile(lambda x: x + 1, when="hot")
     for _ in range(5):
         fn(rand(2))

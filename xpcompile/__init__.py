@@ -1,12 +1,13 @@
 """Compile array API code whole, with the same answer as the plain call."""
 
-from ._compile import clear, stats, xp_compile
-from ._config import mode
-from ._control import callback, check, cond, fori_loop, is_tracing, scan, while_loop
-from ._errors import CompileError, FallbackWarning
-from ._explain import explain
-from ._namespace import array_namespace
-from ._wrap import wrap
+from xpcompile import _pickles  # noqa: F401
+from xpcompile._api.control import callback, check, cond, fori_loop, is_tracing, scan, while_loop
+from xpcompile._api.decorator import clear, stats, xp_compile
+from xpcompile._api.explain import explain
+from xpcompile._api.wrap import wrap
+from xpcompile._core.errors import CompileError, FallbackWarning
+from xpcompile._core.options import mode
+from xpcompile._core.resolver import array_namespace
 
 __all__ = [
     "CompileError",

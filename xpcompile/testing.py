@@ -3,17 +3,16 @@
 import functools
 import sys
 from collections.abc import Callable
-from typing import Any
 
-from . import _context
-from ._compare import assert_same
-from ._explain import Trial
-from ._typing import Function
+from xpcompile._api.explain import Trial
+from xpcompile._core import context
+from xpcompile._core.aliases import Function
+from xpcompile._core.compare import assert_same
 
 __all__ = ["assert_compiles"]
 
 
-def assert_compiles(fn: Function, /, *args: Any, **kwargs: Any) -> None:
+def assert_compiles(fn: Function, /, *args: object, **kwargs: object) -> None:
     """Raise ``AssertionError`` unless ``fn(*args, **kwargs)`` is whole and equals the plain call.
 
     Results and changes to the arguments are compared: types, dtypes and shapes exactly, and values
@@ -34,8 +33,8 @@ def assert_compiles(fn: Function, /, *args: Any, **kwargs: Any) -> None:
     rewind = _random_state()
     actual = trial.run(*compiled_arguments)
     rewind()
-    with _context.changed(mode="off"):
-        expected = trial.job.plain(*plain_arguments, _context.Replay(rehearsal=True))
+    with context.changed(mode="off"):
+        expected = trial.job.plain(*plain_arguments, context.Replay(rehearsal=True))
     assert_same(actual, expected, "the result")
     named = trial.runtime.parameters.named
     for (name, a), (_, b) in zip(named(*compiled_arguments), named(*plain_arguments), strict=True):

@@ -1,0 +1,178 @@
+"""The decorator, and the functions that look behind it."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from types import FunctionType
+from typing import Any, Literal, ParamSpec, TypeVar, overload
+
+from xpcompile._api.runtime import RUNTIMES, Runtime
+from xpcompile._core.aliases import Args, Function, Kwargs
+from xpcompile._core.context import under_dynamo
+from xpcompile._core.ledger import Stats
+from xpcompile._core.options import Options
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+@overload
+def xp_compile(
+    fn: Callable[P, R],
+    /,
+    *,
+    strict: bool = ...,
+    when: Literal["first", "hot"] = ...,
+    numpy: Literal["plain", "torch"] = ...,
+    max_graphs: int = ...,
+    torch: Mapping[str, object] | None = ...,
+    jax: Mapping[str, object] | None = ...,
+) -> Callable[P, R]: ...
+@overload
+def xp_compile(
+    fn: None = ...,
+    /,
+    *,
+    strict: bool = ...,
+    when: Literal["first", "hot"] = ...,
+    numpy: Literal["plain", "torch"] = ...,
+    max_graphs: int = ...,
+    torch: Mapping[str, object] | None = ...,
+    jax: Mapping[str, object] | None = ...,
+) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
+def xp_compile(
+    fn: Function | None = None,
+    /,
+    *,
+    strict: bool = False,
+    when: str = "first",
+    numpy: str = "plain",
+    max_graphs: int = 32,
+    torch: Mapping[str, object] | None = None,
+    jax: Mapping[str, object] | None = None,
+    **unknown: object,
+) -> object:
+    """Compile a function as one graph, for whichever array library it is called with.
+
+    The namespace is resolved from the arguments and passed to a parameter named ``xp``, if there
+    is one. torch and JAX input is compiled; any other library runs plain.
+
+    Parameters
+    ----------
+    strict
+        Raise `CompileError` instead of running plain with a `FallbackWarning`.
+    when
+        ``"first"`` compiles at once. ``"hot"`` runs plain until that has cost as much as a compile.
+    numpy
+        ``"torch"`` runs NumPy input through torch, and returns NumPy results.
+    max_graphs
+        How many graphs to keep. Past it, new signatures run plain.
+    torch, jax
+        Keyword arguments of ``torch.compile`` and ``jax.jit``.
+
+    Examples
+    --------
+    >>> import numpy as np, xpcompile
+    >>> @xpcompile.xp_compile
+    ... def norm(x, *, xp):
+    ...     return xp.sqrt(xp.sum(x * x))
+    >>> float(norm(np.asarray([3.0, 4.0])))
+    5.0
+    """
+    options = Options.parse(
+        {"strict": strict, "when": when, "numpy": numpy, "max_graphs": max_graphs}
+        | {"torch": torch, "jax": jax, **unknown}
+    )
+    return functools.partial(decorate, options=options) if fn is None else decorate(fn, options)
+
+
+def is_resumable(fn: object) -> bool:
+    return (
+        inspect.isgeneratorfunction(fn)
+        or inspect.iscoroutinefunction(fn)
+        or inspect.isasyncgenfunction(fn)
+    )
+
+
+def decorate(fn: object, options: Options) -> Any:
+    if isinstance(fn, (classmethod, staticmethod)):
+        return type(fn)(decorate(fn.__func__, options))
+    if not callable(fn):
+        raise TypeError(f"xp_compile takes a function, not {fn!r}. Options go by keyword.")
+    if is_resumable(fn):
+        raise TypeError(
+            f"xp_compile cannot compile {fn!r}: a generator or async function does not run as one "
+            "call. Decorate the function that does the array work."
+        )
+    inner = runtime_of(fn)
+    return front(Runtime(inner.fn if inner else fn, options))
+
+
+def front(runtime: Runtime) -> Function:
+    """A plain function that stands for `runtime`: Dynamo would skip any cleverer wrapper."""
+
+    def compiled(*args: object, **kwargs: object) -> object:
+        if under_dynamo():
+            return runtime.inline(args, kwargs)
+        return runtime.call(args, kwargs)
+
+    # Under the user's own torch.compile, functions that share code share one recompile limit.
+    compiled.__code__ = compiled.__code__.replace()
+    fn, parameters = runtime.fn, runtime.parameters
+    functools.update_wrapper(compiled, fn, updated=("__dict__",) if inspect.isfunction(fn) else ())
+    if parameters.hidden:
+        vars(compiled)["__signature__"] = parameters.signature
+    return compiled
+
+
+def unbind(fn: Any, args: Args, kwargs: Kwargs) -> tuple[Function, Args, Kwargs]:
+    """The same call, made on the function behind proxies, partials and bound methods."""
+    while True:
+        fn = getattr(fn, "_self_call", fn)
+        if isinstance(fn, functools.partial):
+            fn, args, kwargs = fn.func, (*fn.args, *args), fn.keywords | kwargs
+        elif inspect.ismethod(fn):
+            fn, args = fn.__func__, (fn.__self__, *args)
+        else:
+            return fn, args, kwargs
+
+
+def runtime_of(fn: object) -> Runtime | None:
+    """The runtime of a function that `front` has made."""
+    if type(fn) is not FunctionType or fn.__code__.co_freevars != ("runtime",):
+        return None
+    runtime = (fn.__closure__ or ())[0].cell_contents
+    return runtime if isinstance(runtime, Runtime) else None
+
+
+def _require_runtime(fn: Function) -> Runtime:
+    inner = unbind(fn, (), {})[0]
+    runtime = runtime_of(inspect.unwrap(inner, stop=runtime_of))  # It may be decorated again.
+    if runtime is None:
+        raise TypeError(f"{fn!r} is not a function from xp_compile or wrap.")
+    return runtime
+
+
+def stats(fn: Function, /) -> Stats:
+    """What a function from `xp_compile` or `wrap` has done so far.
+
+    Returns
+    -------
+    A named tuple of ``calls``, ``compiles`` (graphs handed to the backend), ``fallbacks``,
+    ``compile_time`` in seconds, and ``recompiles`` (the cause of each graph after the first).
+
+    Examples
+    --------
+    >>> import numpy as np, xpcompile
+    >>> double = xpcompile.xp_compile(lambda x: 2 * x)
+    >>> _ = double(np.ones(3))
+    >>> xpcompile.stats(double).calls
+    1
+    """
+    return _require_runtime(fn).ledger.stats()
+
+
+def clear(fn: Function | None = None) -> None:
+    """Drop the graphs and remembered failures of `fn`, or of every function."""
+    for runtime in list(RUNTIMES) if fn is None else [_require_runtime(fn)]:
+        runtime.clear()

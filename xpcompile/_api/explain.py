@@ -1,0 +1,181 @@
+"""Compiles a call on the side, and reports what happened."""
+
+import copy
+import dataclasses
+import html
+import inspect
+import textwrap
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+from xpcompile._api.decorator import runtime_of, unbind
+from xpcompile._api.libraries import compiler_for
+from xpcompile._api.runtime import Runtime
+from xpcompile._core import containers, context
+from xpcompile._core.aliases import Args, Function, Kwargs
+from xpcompile._core.arguments import arrays_in
+from xpcompile._core.errors import CompileError
+from xpcompile._core.options import Options
+from xpcompile._core.resolver import library_of
+
+#: A function is whole by its third call with a signature.
+WARM_UP = 3
+
+
+@dataclass(frozen=True)
+class Report:
+    """What `explain` has found. Print it, or let a notebook show it."""
+
+    #: Whether a warm call runs one graph, and none of the function's Python.
+    whole: bool
+    #: ``"dynamo"``, ``"recording"``, ``"jax.jit"`` or ``"plain"``.
+    route: str
+    _headline: str
+    _rows: tuple[tuple[str, str], ...]
+    #: The graph as source code. For a recording, its guards and its result too.
+    graph: str = ""
+
+    def __str__(self) -> str:
+        lines = [self._headline]
+        for label, text in self._rows:
+            lines.append(f"  {label:<11}" + textwrap.indent(text, " " * 13).lstrip())
+        return "\n".join(lines)
+
+    __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        rows = "".join(
+            f"<tr><th>{html.escape(label)}</th>"
+            f'<td style="text-align: left; white-space: pre-wrap">{html.escape(text)}</td></tr>'
+            for label, text in self._rows
+        )
+        page = f"<p><b>{html.escape(self._headline)}</b></p><table>{rows}</table>"
+        if self.graph:
+            source = f"<pre>{html.escape(self.graph)}</pre>"
+            page += f"<details><summary>The whole graph</summary>{source}</details>"
+        return page
+
+
+def explain(fn: Function, /, *args: object, **kwargs: object) -> Report:
+    """Say whether ``fn(*args, **kwargs)`` compiles whole, and if not, why and what to change.
+
+    `fn` need not be decorated. It is called a few times on copies of the arguments, with its
+    callbacks silenced, and its own graphs and statistics are left alone.
+
+    Examples
+    --------
+    >>> import torch, xpcompile
+    >>> xpcompile.explain(lambda x: 2 * x, torch.ones(3)).whole
+    True
+    """
+    # Tracing finds the obstacles, so a slow backend would only keep the user waiting.
+    trial = Trial(fn, args, kwargs, torch={"backend": "eager"})
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        trial.warm_up()
+    return trial.report()
+
+
+def copied(value: object) -> Any:
+    """A deep copy, as far as one can be made. Tensors with a history become leaves."""
+    memo: dict[int, object] = {}
+    for array in arrays_in(value, through_objects=True):
+        if getattr(array, "grad_fn", None) is not None:
+            memo[id(array)] = array.detach().clone().requires_grad_()
+
+    def each(item: object) -> object:
+        try:
+            return copy.deepcopy(item, memo)
+        except Exception:  # An object's own copy hooks may raise anything.
+            return item if containers.children(item) is None else containers.map_leaves(each, item)
+
+    return each(value)
+
+
+class Trial:
+    """One call of a function, on a runtime of its own."""
+
+    def __init__(self, fn: Function, args: Args, kwargs: Kwargs, **overrides: Any) -> None:
+        if not callable(fn):
+            raise TypeError(f"Expected a function, not {fn!r}.")
+        fn, self._args, self._kwargs = unbind(fn, args, kwargs)
+        self.own = own = runtime_of(fn)
+        if (own and not inspect.isroutine(own.fn)) or not inspect.isroutine(fn):
+            fn = copied(own.fn if own else fn)  # An nn.Module, say.
+        elif own:
+            fn = own.fn
+        options = dataclasses.replace(
+            own.options if own else Options(), strict=True, when="first", **overrides
+        )
+        self.runtime = Runtime(fn, options)
+        self.job = self.runtime.job(self._args, self._kwargs)[0]
+        self.compiler = compiler_for(self.job)
+        self.whole = False
+
+    def arguments(self) -> tuple[Args, Kwargs]:
+        """New copies of the arguments, without ``xp``."""
+        _, args, kwargs = self.runtime.parameters.split(self._args, self._kwargs)
+        args, kwargs = copied((args, kwargs))
+        return args, kwargs
+
+    def run(self, args: Args, kwargs: Kwargs) -> object:
+        """A call of the compiled function. Sets `whole` by whether the plain one had to run."""
+        assert self.compiler is not None
+        ledger = self.runtime.ledger
+        before = ledger.plain_runs
+        with context.changed(mode="on", replay=context.Replay(rehearsal=True)):
+            result = self.compiler.run(args, kwargs)
+        self.whole = ledger.plain_runs == before and ledger.graph is not None
+        return result
+
+    def warm_up(self) -> None:
+        try:
+            for _ in range(WARM_UP + 1):
+                if self.compiler is not None and not self.whole:
+                    self.run(*self.arguments())
+        except CompileError:
+            if self.runtime.ledger.obstacle is None:
+                raise
+
+    def report(self) -> Report:
+        ledger = self.runtime.ledger
+        graph, obstacle = ledger.graph, ledger.obstacle
+        if self.whole and graph is not None:
+            rows = [("route", graph.route), ("guards", _listed(graph.guards))]
+            if graph.host_calls:
+                rows.append(("host calls", _listed(graph.host_calls)))
+            if graph.why_recorded is not None:
+                why = graph.why_recorded
+                lines = ledger.details(why)[: None if why.advice else -1]
+                rows.append(("note", "\n".join([f"It is recorded because {why.cause}", *lines])))
+            elsewhere = self.own.ledger.obstacle if self.own else None
+            if elsewhere is not None:
+                rows.append(("earlier", f"A call ran plain because {elsewhere.cause}."))
+            rows.append(("graph", f"{graph.operations} operations\n{_excerpt(graph.text)}"))
+            headline = f"{ledger.name} compiles whole."
+            return Report(True, graph.route, headline, tuple(rows), graph.text)
+        if obstacle is not None:
+            *places, advice = ledger.details(obstacle)
+            rows = [("cause", obstacle.cause), ("where", "\n".join(places)), ("next step", advice)]
+        elif self.compiler is None:
+            library = library_of(self.job.xp)
+            other = ", or use numpy='torch'" if library == "numpy" else ""
+            advice = f"Pass torch or JAX arrays{other}"
+            rows = [("cause", f"{library} has no compiler"), ("next step", f"{advice}.")]
+        else:
+            rows = [("cause", "its graph does not apply to this data, or a check warns about it")]
+        headline = f"{ledger.name} is not compiled."
+        return Report(False, "plain", headline, (("route", "plain"), *rows))
+
+
+def _excerpt(text: str, limit: int = 12) -> str:
+    lines = text.splitlines()
+    if len(lines) > limit:
+        lines[limit - 1 :] = ["... The report's .graph has all of it."]
+    return "\n".join(lines)
+
+
+def _listed(names: list[str]) -> str:
+    shown = [*names[:40], f"and {len(names) - 40} more"] if len(names) > 40 else names
+    return textwrap.fill(", ".join(shown), 80) or "nothing"

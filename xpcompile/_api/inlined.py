@@ -1,0 +1,25 @@
+"""The ``xp`` of a call that Dynamo inlines. Dynamo runs an import, but cannot look into a cache."""
+
+from types import FunctionType
+
+import numpy as np
+import torch
+
+from xpcompile._api.namespace import extend
+from xpcompile._control import carries
+from xpcompile._core import containers
+from xpcompile._core.aliases import Function, Namespace
+from xpcompile._torch.frontends.dynamo.substitutes import substitute_resolvers
+
+substitute_resolvers()
+
+_NUMPY, _TORCH = extend(np), extend(torch)
+
+
+def namespace(fn: Function, given: Namespace, arguments: object) -> Namespace:
+    if given is not None:
+        return _NUMPY if given.__name__.endswith("numpy") else _TORCH
+    for leaf in containers.flatten(arguments)[0]:
+        if not (carries.is_scalar(leaf) or isinstance(leaf, str)):
+            return _TORCH
+    return _NUMPY if type(fn) is FunctionType else _TORCH

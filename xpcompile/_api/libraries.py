@@ -1,0 +1,45 @@
+"""Loads the support for an array library, once that library has turned up in a call."""
+
+from xpcompile._control.eager import EAGER
+from xpcompile._core.aliases import Namespace
+from xpcompile._core.engine import Engine
+from xpcompile._core.errors import Obstacle, summary
+from xpcompile._core.job import Compiler, Job
+from xpcompile._core.resolver import library_of
+
+
+def compiler_for(job: Job) -> Compiler | None:
+    """The compiler for the job's library, or ``None`` if that library just runs."""
+    library = library_of(job.xp)
+    try:
+        if library == "jax.numpy":
+            from xpcompile._jax import JaxCompiler
+
+            return JaxCompiler(job)
+        if library == "torch":
+            from xpcompile._torch.dispatcher import Dispatcher
+
+            return Dispatcher(job)
+        if library == "numpy" and job.options.numpy == "torch":
+            from xpcompile._torch.numpy_input.adapter import NumpyAdapter
+
+            return NumpyAdapter(job)
+    except (ImportError, AttributeError, OSError) as error:
+        return Compiler(
+            job,
+            Obstacle(
+                f"the compiler of {library} cannot be loaded ({summary(error)})",
+                "Upgrade xpcompile if this version of the library is newer than it, and check "
+                "that the compile cache can be written.",
+            ),
+        )
+    return None
+
+
+def engine_for(xp: Namespace) -> Engine:
+    """The engine for control flow outside xpcompile's own traces."""
+    if xp.__name__ == "jax.numpy":
+        from xpcompile._jax import INLINE
+
+        return INLINE
+    return EAGER

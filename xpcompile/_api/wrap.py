@@ -1,0 +1,197 @@
+"""Proxies that send the calls of code which cannot be edited through `xp_compile`."""
+
+import copy
+import functools
+import importlib
+import inspect
+from types import FunctionType, MethodType, ModuleType
+from typing import Any, SupportsIndex, TypeVar
+
+import numpy as np
+import wrapt
+
+from xpcompile._api import transfer
+from xpcompile._api.decorator import front, is_resumable, runtime_of
+from xpcompile._api.runtime import Runtime
+from xpcompile._core.aliases import Function
+from xpcompile._core.arguments import ATOMS
+from xpcompile._core.options import Options
+
+T = TypeVar("T")
+
+
+def wrap(target: T, /, **options: object) -> T:
+    """A proxy for a module, class, instance or function, whose calls are compiled.
+
+    Submodules, classes, functions and methods are wrapped as they are reached. Other attributes
+    pass through, and `target` itself is left as it is.
+
+    Parameters
+    ----------
+    target
+        What to wrap.
+    **options
+        The options of `xp_compile`.
+
+    Examples
+    --------
+    >>> import numpy as np, scipy.stats, xpcompile
+    >>> stats = xpcompile.wrap(scipy.stats)
+    >>> stats.zscore(np.asarray([1.0, 3.0]))
+    array([-1.,  1.])
+    """
+    if isinstance(target, tuple(ATOMS)):
+        raise TypeError(f"wrap takes a module, class, instance or function, not {target!r}.")
+    proxy: T = _proxy(_unwrapped(target), _Functions(Options.parse(options)))
+    return proxy
+
+
+class _Functions:
+    """The compiled functions that a proxy shares with every proxy reached from it."""
+
+    def __init__(self, options: Options, token: str | None = None) -> None:
+        self.options = options
+        self._token = token
+        self.compiled: dict[Function, Function] = {}
+
+    def __reduce__(self) -> tuple[object, ...]:
+        self._token = self._token or transfer.new_token()
+        return _restore_functions, (self._token, self.options)
+
+    def get(self, fn: Function) -> Function:
+        if fn not in self.compiled:
+            inner = runtime_of(fn)
+            runtime = Runtime(inner.fn if inner else fn, self.options)
+            self.compiled.setdefault(fn, front(runtime))
+        return self.compiled[fn]
+
+
+def _restore_functions(token: str, options: Options) -> _Functions:
+    return transfer.arrive(token, None, lambda: _Functions(options, token))
+
+
+def _unwrapped(value: object) -> Any:
+    return value.__wrapped__ if isinstance(value, _Proxy) else value
+
+
+def _proxy(target: object, functions: _Functions) -> Any:
+    if is_resumable(target) or (isinstance(target, type) and issubclass(target, BaseException)):
+        return target
+    if isinstance(target, type):
+        return _ClassProxy(target, functions)
+    if type(target) is FunctionType:
+        return _FunctionProxy(target, functions)
+    return _CallableProxy(target, functions) if callable(target) else _Proxy(target, functions)
+
+
+class _Proxy(wrapt.ObjectProxy):  # type: ignore[misc]
+    def __init__(self, target: object, functions: _Functions) -> None:
+        super().__init__(target)
+        self._self_functions = functions
+        self._self_members: dict[str, _Proxy] = {}
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_self_"):
+            raise AttributeError(name)
+        target = self.__wrapped__
+        value = getattr(target, name)
+        member = self._self_members.get(name)
+        if member is not None and (member.__wrapped__ is value or _same_method(member, value)):
+            return member
+        if name.startswith("__") or not _is_wrapped_on_access(target, value):
+            return value
+        member = _proxy(value, self._self_functions)
+        if isinstance(member, _Proxy):
+            self._self_members[name] = member
+        return member
+
+    def __repr__(self) -> str:
+        return f"wrap({self.__wrapped__!r})"
+
+    def __copy__(self) -> object:
+        return self._copied(copy.copy)
+
+    def __deepcopy__(self, memo: dict[int, object]) -> object:
+        return self._copied(functools.partial(copy.deepcopy, memo=memo))
+
+    def _copied(self, clone: Function) -> object:
+        target = self.__wrapped__
+        if isinstance(target, ModuleType):
+            return self
+        return _proxy(clone(target), self._self_functions)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
+        target = self.__wrapped__
+        if isinstance(target, ModuleType):
+            return _restore_module, (target.__name__, self._self_functions)
+        return _proxy, (target, self._self_functions)
+
+
+def _same_method(member: _Proxy, value: object) -> bool:
+    return isinstance(value, MethodType) and member.__wrapped__ == value
+
+
+def _is_wrapped_on_access(owner: object, value: object) -> bool:
+    if isinstance(value, (ModuleType, type)):
+        return isinstance(owner, ModuleType)
+    return inspect.isroutine(value) or isinstance(value, (np.ufunc, functools.partial))
+
+
+def _restore_module(name: str, functions: _Functions) -> object:
+    return _proxy(importlib.import_module(name), functions)
+
+
+class _CallableProxy(_Proxy):
+    def __init__(self, target: Function, functions: _Functions) -> None:
+        super().__init__(target, functions)
+        # A method is compiled as its function, so that instances share graphs and none is kept.
+        call = inspect.getattr_static(type(target), "__call__", None)
+        if inspect.isfunction(call):
+            target = MethodType(call, target)
+        if isinstance(target, MethodType):
+            self._self_call: Function = MethodType(functions.get(target.__func__), target.__self__)
+        else:
+            self._self_call = functions.get(target)
+
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
+        call = self._self_call
+        result = call(*args, **kwargs)
+        if type(call) is MethodType and result is call.__self__:  # As `fit` returns.
+            return _proxy(result, self._self_functions)
+        return result
+
+
+def _of_compiled(name: str) -> property:
+    return property(lambda self: getattr(self._self_call, name))
+
+
+class _FunctionProxy(_CallableProxy):
+    """cloudpickle and Dynamo take it for a function, and must find the compiled one inside."""
+
+    __code__, __globals__, __closure__, __defaults__, __kwdefaults__ = map(
+        _of_compiled, ("__code__", "__globals__", "__closure__", "__defaults__", "__kwdefaults__")
+    )
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
+        return _restore_function, (self.__wrapped__, runtime_of(self._self_call))
+
+
+def _restore_function(target: Function, runtime: Runtime) -> object:
+    functions = _Functions(runtime.options)
+    functions.compiled[target] = front(runtime)
+    return _proxy(target, functions)
+
+
+class _ClassProxy(_Proxy):
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self)  # `help` would hand anything that claims to be a class to `type` itself.
+
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
+        return _proxy(self.__wrapped__(*args, **kwargs), self._self_functions)
+
+    def __instancecheck__(self, instance: object) -> bool:
+        return isinstance(instance, self.__wrapped__)
+
+    def __subclasscheck__(self, subclass: type) -> bool:
+        return issubclass(_unwrapped(subclass), self.__wrapped__)

@@ -1,0 +1,138 @@
+"""Whose code something is, and where it stands.
+
+Two questions are kept apart. `is_installed` goes by where a file lies, and only decides how much
+of a module's state is guarded. `is_library` does not, so an editable checkout of a library is
+treated as its installed copy is.
+"""
+
+import functools
+import inspect
+import linecache
+import os
+import site
+import sys
+import sysconfig
+from collections.abc import Callable, Iterable, Mapping
+from types import FrameType, FunctionType, ModuleType
+from typing import NamedTuple
+
+_OWN = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_SITE_PACKAGES = f"{os.sep}site-packages{os.sep}"
+
+
+@functools.cache
+def _installation_folders() -> tuple[str, ...]:
+    folders = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
+    folders += [*site.getsitepackages(), site.getusersitepackages()]
+    return (_OWN, "<frozen", *(os.path.join(folder, "") for folder in folders))
+
+
+def is_own_file(filename: str) -> bool:
+    return filename.startswith(_OWN)
+
+
+def is_installed_file(filename: str) -> bool:
+    """Whether a file belongs to Python or an installed package, rather than to the user."""
+    return filename.startswith(_installation_folders()) or _SITE_PACKAGES in filename
+
+
+def is_installed(scope: Mapping[str, object]) -> bool:
+    """Whether the globals of a module are those of Python or of an installed package."""
+    filename = scope.get("__file__")
+    if isinstance(filename, str):
+        return is_installed_file(filename)
+    name = scope.get("__name__")
+    return name in sys.builtin_module_names or (
+        isinstance(name, str) and "." in name and is_installed_module(name.rpartition(".")[0])
+    )
+
+
+def is_installed_module(name: str | None) -> bool:
+    module = sys.modules.get(name or "builtins")
+    return module is not None and is_installed(vars(module))
+
+
+def is_library(scope: Mapping[str, object]) -> bool:
+    """Whether a module is code that its user cannot be asked to rewrite for xpcompile.
+
+    That is any module but a script, a notebook, or one from a package that imports xpcompile.
+    """
+    package = str(scope.get("__name__")).partition(".")[0]
+    if package in ("numpy", "torch", "xpcompile") or package in sys.builtin_module_names:
+        return True
+    if package in ("__main__", "__mp_main__") or not ("__file__" in scope or is_installed(scope)):
+        return False
+    return not (_imports_xpcompile(scope) or _package_imports_xpcompile(package, len(sys.modules)))
+
+
+def is_library_module(name: str) -> bool:
+    module = sys.modules.get(name)
+    return module is not None and is_library(vars(module))
+
+
+def _imports_xpcompile(scope: Mapping[str, object]) -> bool:
+    values = list(scope.values())
+    names = [value.__name__ for value in values if type(value) is ModuleType]
+    names += [str(value.__module__) for value in values if type(value) is FunctionType]
+    return any(name.partition(".")[0] == "xpcompile" for name in names)
+
+
+@functools.lru_cache(64)
+def _package_imports_xpcompile(package: str, modules_loaded: int) -> bool:
+    """`modules_loaded` is there to outdate the answer once something has been imported."""
+    return any(
+        _imports_xpcompile(vars(module))
+        for name, module in list(sys.modules.items())
+        if name.partition(".")[0] == package and type(module) is ModuleType
+    )
+
+
+class Location(NamedTuple):
+    filename: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.filename}:{self.line}"
+
+    @property
+    def source(self) -> str:
+        return linecache.getline(self.filename, self.line).strip()
+
+
+def stack_of(frame: FrameType | None, stop: FrameType | None = None) -> list[Location]:
+    """The frames from `stop` (excluded) in to `frame`, outermost first."""
+    stack = []
+    while frame is not None and frame is not stop:
+        stack.append(Location(frame.f_code.co_filename, frame.f_lineno))
+        frame = frame.f_back
+    return stack[::-1]
+
+
+def innermost_of_user(stack: Iterable[Location]) -> Location | None:
+    """The last of the user's own lines in a stack, preferring one whose source can be shown."""
+    theirs = [place for place in stack if not is_installed_file(place.filename)]
+    last = theirs[-1] if theirs else None
+    return next((place for place in reversed(theirs) if place.source), last)
+
+
+def definition_of(fn: Callable[..., object]) -> Location | None:
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    code = getattr(inspect.unwrap(fn), "__code__", None)
+    return Location(code.co_filename, code.co_firstlineno) if code else None
+
+
+def name_of(fn: object) -> str:
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    name = getattr(fn, "__qualname__", None) or getattr(fn, "__name__", type(fn).__qualname__)
+    return str(name).rpartition("<locals>.")[2]
+
+
+def caller_level() -> int:
+    """The ``stacklevel`` that makes a warning of the calling function point outside xpcompile."""
+    level = 1
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and is_own_file(frame.f_code.co_filename):
+        frame, level = frame.f_back, level + 1
+    return level

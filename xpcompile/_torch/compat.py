@@ -1,0 +1,383 @@
+"""Every private name of torch that xpcompile uses, each with its reason.
+
+The names in `IMPORTS` are looked up on first use. So this module does not load Dynamo, and a name
+that has moved fails only the attempt that needs it. Objects from inside Dynamo stay behind the
+classes at the end.
+"""
+
+import functools
+import gc
+import importlib
+import inspect
+import sys
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from types import CodeType, FunctionType, MethodType
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+from torch.autograd import forward_ad
+
+# Torch's guide to extending it has this class, but no public module does.
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from xpcompile._core.aliases import Args, Function, Kwargs
+
+IMPORTS = {
+    # A graph would bypass modes and transforms, and nothing public says whether one is active.
+    "dispatch_mode": "torch.utils._python_dispatch:_get_current_dispatch_mode",
+    "function_modes": "torch.overrides:_get_current_function_mode_stack",
+    "active_transform": "torch._C._functorch:peek_interpreter_stack",
+    # To look at real data in the middle of a trace.
+    "without_modes": "torch.utils._python_dispatch:_disable_current_modes",
+    # A backend has to use Dynamo's fake tensors, whose symbolic sizes need the Python kernels.
+    "detect_fake_mode": "torch._guards:detect_fake_mode",
+    "python_dispatcher": "torch._dispatch.python:enable_python_dispatcher",
+    # One backend hands a graph to another, with the meaning that `backend` and `mode` have.
+    "lookup_backend": "torch._dynamo:lookup_backend",
+    "mode_options": "torch._inductor:list_mode_options",
+    # Some defaults change answers, and `torch.compile` takes options for Inductor alone.
+    "dynamo_config": "torch._dynamo:config",
+    "functorch_config": "torch._functorch:config",
+    "inductor_config": "torch._inductor:config",
+    # For a second try when torch's disk cache is damaged.
+    "fresh_cache": "torch._inductor.utils:fresh_cache",
+    # Runs a compiled function if its guards hold, without compiling it again if they do not.
+    "run_only": "torch._dynamo:run",
+    # `dynamic=True` would make every size symbolic, and tie together those that happen to be equal.
+    "maybe_mark_dynamic": "torch._dynamo:maybe_mark_dynamic",
+    # Runs Python in the middle of Dynamo's trace. See `Frame`.
+    "comptime": "torch._dynamo.comptime:comptime",
+    # What the expressions in Dynamo's guards may call.
+    "guard_helpers": "torch._dynamo.guards:_get_closure_vars",
+    # Shortcut: guards in C++, where Python takes a microsecond for each tensor.
+    "GlobalStateGuard": "torch._C._dynamo.guards:GlobalStateGuard",
+    "TensorGuards": "torch._C._dynamo.guards:TensorGuards",
+    # Shortcut: a graph's guards and bytecode, without Dynamo's handling of the frame.
+    "cache_entries": "torch._C._dynamo.eval_frame:_debug_get_cache_entry_list",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in IMPORTS:
+        raise AttributeError(name)
+    module, _, attribute = IMPORTS[name].partition(":")
+    globals()[name] = getattr(importlib.import_module(module), attribute)
+    return globals()[name]
+
+
+_this = sys.modules[__name__]
+
+
+def require_essentials() -> None:
+    """Raise now for the names that are used around the user's own code, where it is too late."""
+    for name in ("dispatch_mode", "function_modes", "active_transform", "without_modes"):
+        getattr(_this, name)
+    is_special_call()
+
+
+# Operators
+
+#: An ATen overload, such as ``aten.add.Tensor``. Its class has no public name.
+Operator = Any
+#: Public functions turn into these operators, so they are what a dispatch mode sees.
+CAST = torch.ops.aten._to_copy.default
+CHECK_LINALG = torch.ops.aten._linalg_check_errors
+ASSERT = torch.ops.aten._assert_async
+
+
+def schema(op: Operator) -> torch.FunctionSchema:
+    """Nothing else says which arguments an operator changes."""
+    declared: torch.FunctionSchema = op._schema
+    return declared
+
+
+class DispatchMode(TorchDispatchMode):
+    """Sees every ATen operator that runs in this thread while it is entered."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Shielding the mode from Dynamo would import it, and slow every operator.
+
+
+# The state of torch
+
+
+def version(tensor: torch.Tensor) -> int:
+    """How often `tensor` has been changed in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def global_hooks() -> list[dict[int, Function]]:
+    """The hooks that apply to every ``nn.Module``. They can be registered, but not listed."""
+    scope = vars(torch.nn.modules.module)
+    return [x for name, x in scope.items() if name.startswith("_global_") and isinstance(x, dict)]
+
+
+def forward_mode_active() -> bool:
+    """The public way to tell asks each tensor in turn."""
+    return forward_ad._current_level >= 0
+
+
+def validates_distributions() -> bool:
+    """``torch.compile`` turns this off for good, and it has a setter only."""
+    return torch.distributions.Distribution._validate_args
+
+
+def stance() -> tuple[str, str | Function | None]:
+    """The stance and forced backend from ``torch.compiler.set_stance``, which has no getter."""
+    frames = sys.modules.get("torch._dynamo.eval_frame")
+    current = getattr(frames, "_stance", None)
+    return ("default", None) if current is None else (current.stance, current.backend)
+
+
+def is_special_call() -> bool:
+    """Whether forward mode or a stance may rule out a graph. Every warm call asks, hence inline."""
+    current = getattr(sys.modules.get("torch._dynamo.eval_frame"), "_stance", None)
+    return forward_ad._current_level >= 0 or (
+        current is not None and (current.stance == "force_eager" or current.backend is not None)
+    )
+
+
+def is_compiler_wrapper(module: str, code: CodeType) -> bool:
+    """Whether a frame is that of a function from ``torch.compile`` or ``compiler.disable``."""
+    return module.startswith("torch._dynamo") and "fn" in code.co_freevars
+
+
+@contextmanager
+def configured(config: Any, values: Mapping[str, object]) -> Iterator[None]:
+    """Change one of the three configs for a while, leaving out the keys that this version lacks."""
+    with config.patch({key: value for key, value in values.items() if hasattr(config, key)}):
+        yield
+
+
+@contextmanager
+def hiding_floats(fake_mode: Any) -> Iterator[None]:
+    """Keep AOTAutograd from knowing of symbolic floats that are no longer in the graph.
+
+    torch 2.11 to 2.16 would have Dynamo start over with each of them as a constant.
+    """
+    shapes = fake_mode.shape_env
+    hints = shapes.backed_var_to_val if hasattr(shapes, "backed_var_to_val") else shapes.var_to_val
+    with ExitStack() as stack:
+        for symbol in [symbol for symbol in hints if not symbol.is_integer]:
+            stack.callback(hints.__setitem__, symbol, hints.pop(symbol))
+        yield
+
+
+def fixed_numbers(fake_mode: Any) -> tuple[bool, bool]:
+    """Whether a size, and whether a float, was symbolic until the trace asked for its value."""
+    shapes = fake_mode.shape_env
+    fixed = [symbol for symbol, value in shapes.replacements.items() if value.is_number]
+    is_size = [".size()" in shapes.var_to_sources[symbol][0].name for symbol in fixed]
+    return any(is_size), not all(symbol.is_integer for symbol in fixed)
+
+
+# What compiling leaves behind. Only shortcuts use these.
+
+
+def generated_module(compiled: Function) -> tuple[str, dict[str, Any]]:
+    """The source and globals of the Python module that Inductor has written for `compiled`.
+
+    It lies under AOTAutograd's wrappers. Raises `LookupError` if there is none.
+    """
+    found: list[Any] = []
+    todo, seen = [compiled], {id(vars(module)) for module in list(sys.modules.values()) if module}
+    for value in todo:
+        if type(value).__name__ == "CompiledFxGraph":
+            found.append(value)
+        elif isinstance(value, (FunctionType, MethodType, dict, tuple, functools.partial)) or (
+            type(value).__name__ in ("cell", "SerializableCompiledFunction")
+        ):
+            todo += [inner for inner in gc.get_referents(value) if id(inner) not in seen]
+            seen.update(map(id, todo))
+    if len(found) != 1:
+        raise LookupError("Inductor's output is not to be found.")
+    (output,) = found
+    return output.source_code, output.current_callable.__globals__
+
+
+def without_frame_handling(
+    entry: FunctionType, fn: Function, graph: Function, program: Function, miss: object
+) -> Function:
+    """What Dynamo would run for ``entry(fn, args, kwargs)``, with `program` in place of `graph`.
+
+    If the guards fail it returns `miss`.
+    """
+    (compiled,) = _this.cache_entries(entry.__code__)
+    manager = compiled.guard_manager
+    check = manager.root.check
+    scope = {
+        name: program if type(value) is FunctionType and inspect.unwrap(value) is graph else value
+        for name, value in entry.__globals__.items()
+    }
+    run = FunctionType(compiled.code, scope)
+
+    def call(args: Args, kwargs: Kwargs) -> object:
+        # The entry is gone after a reset, and once an object has died whose id is guarded.
+        if manager.cache_entry is not None and check({"fn": fn, "args": args, "kwargs": kwargs}):
+            return run(fn, args, kwargs)
+        return miss
+
+    if manager.cache_entry is None:
+        raise LookupError("The guards do not know their entry.")
+    return call
+
+
+def failed_guard(entry: FunctionType, local: Mapping[str, object]) -> str | None:
+    """Dynamo's words for the first guard of `entry` that fails for these arguments."""
+    for compiled in _this.cache_entries(entry.__code__):
+        if compiled.code is not None:
+            for part in compiled.guard_manager.check_verbose(local).verbose_code_parts:
+                return str(part.partition("#")[0].strip())
+    return None
+
+
+# Inside Dynamo
+
+
+def is_between_instructions(code: CodeType) -> bool:
+    """Whether Dynamo can be stopped in good order at the start of this function."""
+    return code.co_qualname == "InstructionTranslatorBase.step"
+
+
+def as_float_source(source: str) -> str | None:
+    """The expression for a float, if `source` is that for the tensor that Dynamo passes it in."""
+    return source.removeprefix("___as_tensor") if source.startswith("___as_tensor(") else None
+
+
+class Frame:
+    """The frame that Dynamo is tracing, as a function given to `comptime` sees it."""
+
+    def __init__(self, context: Any) -> None:
+        # The context can read constants, but neither assign nor show sources and guards.
+        self._tx = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+        self._output = self._tx.output
+        self.graph: fx.Graph = context.graph()
+        self.graph_break: Callable[[str], None] = context.graph_break
+        #: What xpcompile remembers for the length of the trace.
+        self.notes: dict[str, Any] = vars(self._output).setdefault("xpcompile", {})
+        #: What the expressions of sources refer to.
+        self.scope = {"L": self._output.local_scope, "G": self._output.global_scope}
+
+    def __getitem__(self, name: str) -> "Traced":
+        return Traced(self._tx.symbolic_locals[name], self._output)
+
+    def __setitem__(self, name: str, value: "Traced | bool") -> None:
+        """Assign to a local variable. For a bool, it must hold one already."""
+        variables = self._tx.symbolic_locals
+        is_traced = isinstance(value, Traced)
+        variables[name] = value.variable if is_traced else variables[name].create(value)
+
+    def add_node(self, fn: Function, *args: object) -> None:
+        self._output.create_proxy("call_function", fn, args, {})
+
+    def submodule(self, node: fx.Node) -> fx.GraphModule:
+        module: fx.GraphModule = self._output.nn_modules[node.target]
+        return module
+
+    def evaluate(self, source: str) -> object:
+        return eval(source, _this.guard_helpers(), self.scope)
+
+    def guarded_values(self) -> dict[str, object]:
+        """All that the guards look at, and what is on the way there, by its source."""
+        values: dict[str, object] = {}
+        for source in (x for guard in self._output.guards for x in _sources_of(guard) if x):
+            if source not in values:
+                try:
+                    values[source] = self.evaluate(source)
+                except (LookupError, AttributeError, TypeError, ValueError, SyntaxError, NameError):
+                    values[source] = None  # It is absent, or no Python value.
+        return values
+
+    def drop_guards(self, sources: Collection[str]) -> None:
+        for guard in list(self._output.guards):
+            if any(source in sources for source in _sources_of(guard)):
+                self._output.guards.inner.remove(guard)
+
+    def codes(self) -> list[CodeType]:
+        """The functions that have been traced."""
+        return list(self._output.tracing_context.traced_code)
+
+    def draws_in_python(self) -> bool:
+        return bool(self._output.random_calls)
+
+    def has_side_effects(self) -> bool:
+        """Whether an object has changed that is older than the call, other than torch's modes."""
+        return any(
+            type(variable.mutation_type).__name__.endswith("Existing")
+            and "ModeStack" not in type(variable).__name__
+            for variable in self._output.side_effects._get_modified_vars()
+        )
+
+
+def _sources_of(guard: Any) -> Iterator[str]:
+    source = guard.originating_source
+    while source is not None:
+        yield source.name
+        source = getattr(source, "base", None)
+
+
+class LocalFunction(NamedTuple):
+    """A function that has been defined during a trace."""
+
+    code: CodeType
+    scope: dict[str, object]
+    cells: Sequence["Traced"]
+    defaults: "Traced | None"
+    keyword_defaults: "Traced | None"
+
+
+class Traced:
+    """A value in Dynamo's trace. Each method but `kind` returns ``None`` for other values."""
+
+    def __init__(self, variable: Any, output: Any) -> None:
+        self.variable = variable
+        self._output = output
+
+    def _wrap(self, variable: object) -> "Traced":
+        return Traced(variable, self._output)
+
+    def kind(self) -> type:
+        kind: type = self.variable.realize().python_type()
+        return kind
+
+    def source(self) -> str | None:
+        """The expression for a value that is older than the call. Asking adds no guard."""
+        return None if self.variable.source is None else str(self.variable.source.name)
+
+    def guard_identity(self, *, of_owner: bool) -> None:
+        """Guard on the id of a value with a source, or on that of the object that it is read from."""
+        source = self.variable.source.base if of_owner else self.variable.source
+        self._output.guards.add(source.make_guard(lambda builder, guard: builder.ID_MATCH(guard)))
+
+    def proxy(self) -> fx.Proxy | None:
+        """The node of a tensor or of a symbolic number."""
+        proxy = getattr(self.variable.realize(), "proxy", None)
+        return self.variable.as_proxy() if isinstance(proxy, fx.Proxy) else None
+
+    def constant(self) -> tuple[object] | None:
+        return (self.variable.as_python_constant(),) if self.variable.is_python_constant() else None
+
+    def items(self) -> dict[object, "Traced"]:
+        """The contents of a tuple, list or dict."""
+        items = self.variable.realize().items
+        if isinstance(items, dict):
+            return {key.vt.as_python_constant(): self._wrap(item) for key, item in items.items()}
+        return {i: self._wrap(item) for i, item in enumerate(items)}
+
+    def method(self) -> tuple["Traced", str | FunctionType] | None:
+        """The instance of a bound method, with its function or, if that is in C, its name."""
+        variable = self.variable.realize()
+        member = getattr(variable, "fn", None) or getattr(variable, "name", None)
+        is_bound = hasattr(variable, "obj") and isinstance(member, (str, FunctionType))
+        return (self._wrap(variable.obj), member) if is_bound and member else None
+
+    def local_function(self) -> LocalFunction | None:
+        fn = self.variable.realize()
+        if not hasattr(fn, "kwdefaults"):
+            return None
+        cells = map(self._output.side_effects.load_cell, fn.closure.items if fn.closure else ())
+        defaults = (x and self._wrap(x) for x in (fn.defaults, fn.kwdefaults))
+        return LocalFunction(fn.get_code(), fn.f_globals, [*map(self._wrap, cells)], *defaults)

@@ -1,0 +1,104 @@
+"""Hands a graph that has been through the passes to the backend that the user has chosen."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from xpcompile._core.aliases import Function
+from xpcompile._core.errors import Obstacle, summary
+from xpcompile._torch import compat
+from xpcompile._torch.executors import session
+from xpcompile._torch.executors.fx import Export
+from xpcompile._torch.executors.inductor import Inductor
+from xpcompile._torch.ir.gradients import gradient_sources
+from xpcompile._torch.ir.graph import Graph
+from xpcompile._torch.passes.numerics import INDUCTOR_SETTINGS
+from xpcompile._torch.runtime import autograd
+from xpcompile._torch.runtime.program import Program, assemble
+from xpcompile._torch.runtime.surroundings import autocast_off
+
+
+def may_be_inductor(backend: str | Function) -> bool:
+    return backend not in ("eager", "aot_eager")  # A callable could be anything.
+
+
+def build(graph: Graph, backend: str | Function, keywords: Mapping[str, Any]) -> Program:
+    """`keywords` are the ``mode`` or ``options`` that ``torch.compile`` passes to a backend."""
+    is_inductor = backend == "inductor"
+
+    def compile_export(export: Export) -> Program:
+        # A cached graph would name functions by the numbers that they had in another process.
+        cache = {"enable_autograd_cache": False} if export.opaques else {}
+        with compat.configured(compat.functorch_config, autograd.SETTINGS | cache):
+            compiled = compat.lookup_backend(backend)(
+                export.module, export.example_inputs(), **({} if is_inductor else keywords)
+            )
+        if not callable(compiled):
+            raise TypeError(f"The backend returned {compiled!r}, which is not callable.")
+        return _holding(compiled, export.opaques)
+
+    try:
+        with _settings(keywords if is_inductor else {}):
+            if is_inductor:
+                kernel = _with_inductor(Inductor(graph, compile_export))
+            else:
+                kernel = compile_export(Export(graph.block, gradient_sources(graph)))
+    except Exception as error:
+        raise _as_obstacle(error) from error
+    return assemble(graph, kernel)
+
+
+def _holding(compiled: Program, opaques: Sequence[object]) -> Program:
+    def kernel(*inputs: object, opaques: object = opaques) -> Sequence[torch.Tensor]:
+        return compiled(*inputs)
+
+    return kernel
+
+
+@contextmanager
+def _settings(keywords: Mapping[str, Any]) -> Iterator[None]:
+    # Kernels are built for a number of threads, which torch 2.11 leaves out of its cache keys.
+    settings = INDUCTOR_SETTINGS | {"cpp.threads": torch.get_num_threads()}
+    if session.is_forked():
+        settings["compile_threads"] = 1
+    if "mode" in keywords:
+        settings |= compat.mode_options(keywords["mode"])
+    settings |= {name.replace("-", "_"): x for name, x in keywords.get("options", {}).items()}
+    with (
+        compat.inductor_config.patch(settings),
+        compat.hiding_floats(compat.detect_fake_mode()),
+        autocast_off(),
+    ):
+        yield
+
+
+def _with_inductor(inductor: Inductor) -> Program:
+    try:
+        return inductor.compile()
+    except Exception as error:  # The cache may be damaged, or not writable.
+        if _lacks_compiler(error):
+            raise
+    with compat.fresh_cache():
+        return inductor.compile()
+
+
+def _lacks_compiler(error: BaseException | None) -> bool:
+    while error is not None:
+        if "InvalidCxxCompiler" in f"{type(error).__name__} {error}":
+            return True
+        error = error.__cause__ or error.__context__
+    return False
+
+
+def _as_obstacle(error: Exception) -> Obstacle:
+    if _lacks_compiler(error):
+        return Obstacle(
+            "Inductor found no C++ compiler",
+            "Install g++ or clang++, or point the environment variable CXX at one.",
+        )
+    return Obstacle(
+        f"the backend failed ({summary(error)})",
+        "Try another backend with torch={'backend': ...}, or another version of torch.",
+    )

@@ -1,0 +1,188 @@
+"""One call of ``torch.compile``, for one graph. Both front ends compile through this.
+
+Compiling is kept apart from running. It takes a lock and silences warnings, and the first run of a
+graph must do neither. So the call that compiles is a *dry run*, in which the graph does not start.
+"""
+
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from xpcompile._core import advice, context
+from xpcompile._core.aliases import Function
+from xpcompile._core.errors import Obstacle, summary
+from xpcompile._core.origin import Location
+from xpcompile._torch import compat
+from xpcompile._torch.executors import backend, reader
+from xpcompile._torch.executors.options import TorchOptions, call_torch_compile
+from xpcompile._torch.ir.blocks import tensors_in
+from xpcompile._torch.ir.graph import Graph
+from xpcompile._torch.passes import pipeline
+from xpcompile._torch.runtime.program import Program
+from xpcompile._torch.runtime.surroundings import require_ordinary
+
+_DYNAMO_SETTINGS = {
+    # Dynamo's imitation of NumPy has other dtypes and no warnings.
+    "trace_numpy": False,
+    "capture_scalar_outputs": True,
+    "capture_dynamic_output_shape_ops": False,
+    "do_not_emit_runtime_asserts": True,
+    "record_runtime_overhead": False,
+    "skip_nnmodule_hook_guards": False,
+    "specialize_float": False,
+    "suppress_errors": False,
+}
+
+
+class Unreadable(Obstacle):
+    """The function has not become one sound graph. No backend has been asked."""
+
+
+class Output(NamedTuple):
+    """What a dry run has in place of one of the graph's results."""
+
+    position: int
+
+
+class Stopped(Exception):
+    """Ends a dry run before Dynamo's bytecode gets to the side effects that follow the graph."""
+
+
+@dataclass
+class DryRun:
+    """The `link` of the context while a function is called only to see what it would do."""
+
+    #: Whether to raise `Stopped` at the graph, rather than go on with `Output`s.
+    stops: bool
+    #: What the graph would have got.
+    inputs: Sequence[object] = ()
+
+
+class _Backend:
+    """What ``torch.compile`` gets. torch keeps it until a reset, so it must hold nothing after."""
+
+    __name__ = "xpcompile"
+
+    def __init__(self, work: Function | None, reset: Callable[[], None]) -> None:
+        self.work, self.reset = work, reset
+
+    def __call__(self, module: fx.GraphModule, inputs: list[object], **keywords: object) -> object:
+        assert self.work is not None
+        return self.work(module, inputs, keywords)
+
+
+class Compilation:
+    """The graph of `entry`, a function whose code and globals are used for nothing else.
+
+    Parameters
+    ----------
+    account
+        Entered for as long as the user's backend works.
+    review
+        Called before that. An `Obstacle` from it makes the function `Unreadable`.
+    """
+
+    def __init__(
+        self,
+        entry: FunctionType,
+        options: TorchOptions,
+        account: Callable[[], AbstractContextManager[None]],
+        review: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.entry = entry
+        #: The graph as text, and its size, before the passes. There is none without operations.
+        self.text, self.operations = "", 0
+        self.program: Program = lambda *inputs: ()
+        #: What Dynamo calls in place of the graph.
+        self.callee: Function = self.program
+        #: Calls `entry` the ordinary way, but as plain Python wherever torch would compile again.
+        self.run: Function = compat.run_only(entry)
+        self._options = options
+        self._hooks: tuple[Function, Function] | None = account, review
+        self._refusal: Obstacle | None = None
+        # torch never frees the guards of a code object, and they hold the globals with the graph.
+        scope = entry.__globals__
+        weakref.finalize(self, lambda: scope.update(dict.fromkeys(scope))).atexit = False
+
+    def compile(self, dry_run: DryRun, *inputs: object) -> Any:
+        """Trace and compile, in a `session`. Returns what `entry` does, or raises `Stopped`.
+
+        Raises `Unreadable`, or another `Obstacle` that no other way of tracing would get past.
+        """
+        options, (stance, forced) = self._options, compat.stance()
+        # These would have torch use another backend, or allow graph breaks. The dispatcher has
+        # done what they ask for.
+        overrides = forced is not None or stance.endswith("then_compile")
+        ours = _Backend(self._compile_graph, options.on_reset)
+        try:
+            with (
+                torch.compiler.set_stance("default") if overrides else nullcontext(),
+                compat.configured(compat.dynamo_config, _DYNAMO_SETTINGS),
+                context.changed(link=dry_run),
+            ):
+                compiled = call_torch_compile(
+                    self.entry, backend=ours, dynamic=options.dynamic, **options.keywords
+                )
+                return compiled(*inputs)
+        except Exception as error:
+            if isinstance(error, Stopped) or stance == "fail_on_recompile":
+                raise
+            obstacle = self._refusal or _unreadable(error)
+        finally:
+            ours.work = self._hooks = self._refusal = None
+        raise obstacle
+
+    def _compile_graph(
+        self, module: fx.GraphModule, inputs: list[object], keywords: dict[str, object]
+    ) -> Function:
+        assert self._hooks is not None
+        (account, review), chosen = self._hooks, self._options.backend
+        for tensor in tensors_in(inputs):
+            require_ordinary(tensor)
+        conjugated = [
+            i for i, x in enumerate(inputs) if isinstance(x, torch.Tensor) and x.is_conj()
+        ]
+        graph = reader.read(module, conjugated)
+        lowered = pipeline.lower(graph, for_inductor=backend.may_be_inductor(chosen))
+        review()
+        try:
+            with account():
+                self.program = backend.build(lowered, chosen, keywords)
+        except Obstacle as obstacle:
+            self._refusal = obstacle.detached()
+            raise
+        self.text, self.operations = str(graph), graph.operations()
+        self.callee = _unless_dry(self.program, graph)
+        return self.callee
+
+
+def _unless_dry(program: Program, graph: Graph) -> Function:
+    outputs = [Output(i) for i in range(len(graph.block.results))]
+
+    def run(*inputs: object) -> Sequence[object]:
+        link = context.CURRENT.get().link
+        if not isinstance(link, DryRun):
+            return program(*inputs)
+        if link.stops:
+            raise Stopped
+        link.inputs = inputs
+        return outputs
+
+    return run
+
+
+def _unreadable(error: BaseException) -> Unreadable:
+    cause: BaseException | None = error
+    while cause is not None and not isinstance(cause, Obstacle):
+        cause = getattr(cause, "inner_exception", None) or cause.__cause__ or cause.__context__
+    stack = [Location(x.filename, x.lineno) for x in getattr(error, "real_stack", None) or ()]
+    if cause is not None:
+        return Unreadable(cause.cause, cause.advice, cause.stack or stack)
+    reason = summary(getattr(error, "inner_exception", error)).partition(": ")[2]
+    return Unreadable(f"Dynamo cannot read it ({reason})", advice.for_control_flow(stack), stack)

@@ -1,0 +1,153 @@
+"""Turns one of Dynamo's graphs into xpcompile's, by running it on fake tensors."""
+
+import operator
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import free_symbols
+
+from xpcompile._core.aliases import Args, Function
+from xpcompile._core.errors import Obstacle
+from xpcompile._torch.executors import control, floats
+from xpcompile._torch.executors.builder import Builder
+from xpcompile._torch.ir import primitives
+from xpcompile._torch.ir.blocks import Spec, Value
+from xpcompile._torch.ir.graph import Graph
+from xpcompile._torch.ir.operators import CONSTRUCTORS, pick_positions
+from xpcompile._torch.runtime.surroundings import Settings
+
+#: What these do to autograd's or Python's state, a graph of operators cannot.
+_STATEFUL = ("backward", "register_hook", "requires_grad_", "retain_grad", "set_", "set_data")
+_BUILT = (*control.MARKERS, primitives.pick, primitives.operate, primitives.host_call)
+
+
+def read(module: fx.GraphModule, conjugated: Collection[int] = ()) -> Graph:
+    """A float among the inputs becomes a 0-d tensor. `conjugated` is as in `Graph`."""
+    examples = [node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")]
+    needs_grad = torch.is_grad_enabled() and any(getattr(x, "requires_grad", 0) for x in examples)
+    builder = Builder(needs_grad=needs_grad)
+    inputs = [_add_input(builder, example) for example in examples]
+    pairs = zip(builder.root.params, inputs, strict=True)
+    tracked = [param for param, x in pairs if needs_grad and getattr(x, "requires_grad", False)]
+    settings = Settings.now()
+    with builder.tracing():
+        inputs = [x.conj() if i in conjugated else x for i, x in enumerate(inputs)]
+        outputs = list(_Interpreter(module, builder).run(*inputs))
+    if Settings.now() != settings:
+        raise Obstacle("it changes a setting of torch")
+    created = [y for y in outputs if y.requires_grad and all(y is not x for x in inputs)]
+    if created and settings.grad and not needs_grad:
+        raise Obstacle("it creates a tensor that requires grad")
+    builder.root.results = [builder.value_of(y) for y in outputs]
+    return Graph(builder.root, frozenset(tracked), tuple(builder.constants), tuple(conjugated))
+
+
+def _add_input(builder: Builder, example: Any) -> Any:
+    """A new fake tensor like one of Dynamo's, whose trace may have changed the original."""
+
+    def make() -> Tensor:
+        if isinstance(example, torch.SymFloat):
+            return builder.floats.setdefault(str(example), _SCALAR.empty())
+        spec = Spec.of(example)._replace(conjugated=False)
+        tensor = spec.empty().requires_grad_(example.requires_grad)
+        return tensor if example.is_leaf else tensor.clone()
+
+    if not isinstance(example, (Tensor, torch.SymFloat)):
+        builder.root.params.append(Value(example))
+        return example
+    tensor = builder.untraced(make)
+    builder.add_param(tensor, builder.root)
+    return tensor if isinstance(example, Tensor) else example
+
+
+_SCALAR = Spec((), (), torch.float64, torch.device("cpu"))
+
+
+def name_of(node: fx.Node) -> str:
+    name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
+    return name.strip("_") if name.startswith("__") else name.lstrip("_")
+
+
+class _Interpreter(fx.Interpreter):
+    def __init__(self, module: fx.GraphModule, builder: Builder) -> None:
+        super().__init__(module)
+        self.extra_traceback = False
+        self.builder = builder
+
+    def run_node(self, n: fx.Node) -> object:
+        if n.op not in ("call_function", "call_method"):
+            value = super().run_node(n)
+            is_literal = n.op == "get_attr" and isinstance(value, Tensor)
+            return self.builder.constant(value) if is_literal else value
+        args: Args
+        args, kwargs = self.fetch_args_kwargs_from_env(n)
+        name = name_of(n)
+        example: Any = n.meta.get("example_value")
+        if n.target in _BUILT:
+            return getattr(self.builder, name)(*args)
+        if name in _STATEFUL or n.target is setattr:
+            raise Obstacle(f"it calls {name}")
+        if name in ("grad", "autograd_grad") and self.builder.needs_grad:
+            raise Obstacle("it takes a derivative inside a function that is itself differentiated")
+        if isinstance(example, torch.SymFloat):
+            self._float(name, args, example)
+            return example
+        if isinstance(example, torch.SymInt) and not all(
+            x.is_integer for x in free_symbols(example)
+        ):
+            return int(example)
+        if name in CONSTRUCTORS and args and isinstance(args[0], (torch.SymFloat, torch.SymInt)):
+            return torch.full((), args[0], dtype=example.dtype, device=example.device)
+        if name in ("getitem", "setitem"):
+            return self._index(name, *args)
+        if getattr(n.target, "namespace", None) == "higher_order":
+            return self._higher_order(name, args)
+        return super().run_node(n)
+
+    def _index(self, name: str, x: Any, index: object, *value: Any) -> object:
+        if isinstance(x, Tensor):
+            x, index = pick_positions(x, index, self.builder.pick)
+        if value and type(value[0]) is torch.SymFloat:
+            value = (x.new_full((), value[0]),)
+        return getattr(operator, name)(x, index, *value)
+
+    def _float(self, name: str, args: Args, example: torch.SymFloat) -> None:
+        """Compute a symbolic float as a tensor too. One that is not is fixed where it is used."""
+        builder = self.builder
+        if name == "item":
+            tensor = args[0].detach().reshape(()).to("cpu", torch.float64, copy=True)
+        elif name in floats.TOTAL:
+            tensor = floats.TOTAL[name](*map(builder.float_tensor, args))
+        elif name in floats.PARTIAL:
+            tensor = floats.PARTIAL[name](*map(builder.float_tensor, args))
+            primitives.expect(tensor.isfinite())
+        else:
+            return
+        builder.floats[str(example)] = tensor
+
+    def _function(self, module: fx.GraphModule, captured: Sequence[object]) -> Function:
+        return lambda *args: _Interpreter(module, self.builder).run(*args, *captured)
+
+    def _higher_order(self, name: str, args: Args) -> object:
+        """torch's own control flow, which ends in the same blocks as xpcompile's."""
+        builder = self.builder
+        if name == "while_loop" and all(isinstance(x, Tensor) for x in args[2]):
+            test, body = (self._function(module, args[3]) for module in args[:2])
+            go = test(*args[2])
+            new = body(*builder.open_block(args[2]))
+            return builder.close_while_loop(go, args[2], test(*new), new)
+        if name == "cond" and isinstance(args[0], Tensor):
+            results = []
+            for module in args[1:3]:
+                builder.open_block([])
+                results.append(self._function(module, args[3])())
+                builder.close_branch()
+            samples = [[None] * len(branch) for branch in results]
+            return builder.close_cond(args[0].reshape(()).bool(), results, samples)
+        if name == "autograd_function_apply" and not builder.needs_grad:
+            return self._function(args[0], args[2:])()[0]
+        if name == "wrap" or (name == "tag_activation_checkpoint" and not builder.needs_grad):
+            return self._function(args[0], args[1:])()
+        raise Obstacle(f"it uses torch's {name}")

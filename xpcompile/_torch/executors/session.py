@@ -1,0 +1,91 @@
+"""What holds while xpcompile traces or compiles, and only then."""
+
+import logging
+import os
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+
+class _ThisThread:
+    """Takes the place of a warning filter's pattern, so that the filter spares other threads."""
+
+    def __init__(self, decide: Callable[[str], bool]) -> None:
+        self.decide = decide
+        self.thread = threading.get_ident()
+        self.active = True
+
+    def match(self, text: str) -> bool:
+        return self.active and threading.get_ident() == self.thread and self.decide(text)
+
+
+@contextmanager
+def warning_filter(ignore: Callable[[str], bool]) -> Iterator[None]:
+    """Show `ignore` every warning of this thread. ``catch_warnings`` is not thread-safe."""
+    pattern = _ThisThread(ignore)
+    entry = ("ignore", pattern, Warning, None, 0)
+    filters: Any = warnings.filters
+    filters.insert(0, entry)
+    try:
+        yield
+    finally:
+        pattern.active = False  # Another thread's `catch_warnings` may have copied the list.
+        for current in (filters, warnings.filters):
+            if entry in current:
+                current.remove(entry)  # type: ignore[union-attr]
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Hide this thread's warnings. What the user has asked for with ``TORCH_LOGS`` gets through."""
+    thread = threading.get_ident()
+
+    def is_wanted(record: logging.LogRecord) -> bool:
+        return record.thread != thread or record.levelno < logging.WARNING
+
+    with ExitStack() as stack:
+        stack.enter_context(warning_filter(lambda text: True))
+        for name, logger in list(logging.root.manager.loggerDict.items()):
+            for handler in getattr(logger, "handlers", ()) if name.startswith("torch") else ():
+                handler.addFilter(is_wanted)
+                stack.callback(handler.removeFilter, is_wanted)
+        yield
+
+
+class _Process:
+    lock = threading.RLock()
+    has_compiled = False
+    #: Whether it is a fork of one that had compiled. The threads of that one are not there.
+    is_forked = False
+
+
+@contextmanager
+def session() -> Iterator[None]:
+    """One compile at a time, in silence: torch warns about its own insides while it works."""
+    _Process.has_compiled = True
+    with _Process.lock, _quiet():
+        yield
+
+
+def is_forked() -> bool:
+    return _Process.is_forked
+
+
+def _in_child() -> None:
+    _Process.lock = threading.RLock()
+    _Process.is_forked = _Process.has_compiled
+    if _Process.is_forked:
+        torch.set_num_threads(1)  # A kernel that waits for OpenMP's threads would hang.
+
+
+if hasattr(os, "register_at_fork"):
+    # A fork waits for a compile in another thread, since the child could never release its locks.
+    os.register_at_fork(
+        before=lambda: _Process.lock.acquire(),
+        after_in_parent=lambda: _Process.lock.release(),
+        after_in_child=_in_child,
+    )

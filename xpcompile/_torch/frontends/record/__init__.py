@@ -1,0 +1,6 @@
+"""For code that Dynamo cannot read: run the real call, and note all that it did and depended on.
+
+The dispatcher enters at `route`. `recording` runs one call under four watchers: the `recorder` for
+operators, the `interceptor` for torch's Python API, the `monitor` for Python calls, and the state
+that the call can reach. None of that imports Dynamo. `family` then calls ``torch.compile``.
+"""

@@ -1,0 +1,250 @@
+"""Control flow during a recording.
+
+A body or branch is first run speculatively, to record it: callbacks stay silent, and anything that
+it changes is put back. Then the construct runs for real, as plain Python, with recording paused.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from array_api_compat import torch as wrapped
+
+from xpcompile._control import carries
+from xpcompile._control.eager import EagerEngine, fail
+from xpcompile._core import bytecode, containers, context
+from xpcompile._core.aliases import Args, Array, Function
+from xpcompile._core.engine import Branch, Step, match_branches
+from xpcompile._core.errors import BranchMismatchError, Obstacle, summary
+from xpcompile._core.resolver import library_of
+from xpcompile._torch import compat
+from xpcompile._torch.frontends.record.monitor import Monitor, NumpyRandom, drew_random_numbers
+from xpcompile._torch.frontends.record.obstacles import Abort, side_effect, warned
+from xpcompile._torch.frontends.record.recorder import Recorder
+from xpcompile._torch.ir import primitives
+from xpcompile._torch.ir.blocks import Block, tensors_in
+from xpcompile._torch.ir.branches import convert, join
+from xpcompile._torch.ir.expressions import Display
+from xpcompile._torch.ir.template import Template
+from xpcompile._torch.runtime.host import HostCall
+from xpcompile._torch.state.walk import State
+
+Tensor = torch.Tensor
+T = TypeVar("T")
+
+
+class RecordingEngine(EagerEngine):
+    xp = wrapped
+
+    def __init__(self, recorder: Recorder, monitor: Monitor, deliver: Function) -> None:
+        """`deliver` turns a tensor into what a callback gets."""
+        super().__init__()
+        self.deliver = deliver
+        self.recorder = recorder
+        self.monitor = monitor
+        self._random = NumpyRandom(self.monitor)
+        self._has_callbacks = False
+        #: What callbacks have changed, and whether by assigning it.
+        self.volatile: list[tuple[str, bool]] = []
+
+    def knows(self, value: Array) -> bool:
+        return not self.recorder.active
+
+    def repeat(self, step: Step, go: Array, carry: list[Array]) -> list[Array] | None:
+        block, results = self._speculate(step, carry, is_loop=True)
+        if block is not None and not all(map(carries.same_type, carry, results[1:])):
+            return None
+
+        def run() -> list[Array]:
+            again, state = go, carry
+            while again:
+                again, *state = step(*state)
+            return state
+
+        final = results[1:] if self.recorder.speculating else self._for_real(run)
+        return self._finish(primitives.while_loop, (block, go, carry), final)
+
+    def scan(self, step: Step, carry: list[Array], xs: list[Array]) -> list[Array]:
+        plain = super().scan
+        if not self.recorder.active:
+            return plain(step, carry, xs)
+        with self.recorder.pause():
+            row = [x[0] for x in xs]
+        block, results = self._speculate(step, [*carry, *row], is_loop=True)
+        if self.recorder.speculating:
+            with self.recorder.pause():
+                results[len(carry) :] = [
+                    y.expand(len(xs[0]), *y.shape) for y in results[len(carry) :]
+                ]
+        else:
+            results = self._for_real(lambda: plain(step, carry, xs))
+        return self._finish(primitives.scan, (block, carry, xs), results)
+
+    def choose(self, pred: Array, if_true: Branch, if_false: Branch) -> object:
+        recorder = self.recorder
+        first, this = self._speculate(if_true, [])
+        second, that = self._speculate(if_false, [])
+        with recorder.pause():
+            taken = bool(pred)
+        if first is None or second is None:
+            return if_true() if taken else if_false()
+        these, those, structure = match_branches(this, that)
+        with recorder.pause():
+            likes = recorder.attempt(
+                lambda: [join(a, b, pred.device) for a, b in zip(these, those, strict=True)]
+            )
+        for block, leaves in ((first, these), (second, those)):
+            recorder.attempt(self._end, block, leaves)
+        if recorder.speculating:
+            result = this if taken else that
+        else:
+            result = self._for_real(if_true if taken else if_false)
+        real = containers.leaves_like(structure, result)
+        if likes is None or real is None or recorder.obstacle is not None:
+            return result
+        with recorder.pause():
+            wide = list(map(convert, real, likes))
+        return containers.unflatten(
+            structure, self._finish(primitives.cond, (pred, first, second), wide)
+        )
+
+    def expect(self, ok: Array) -> None:
+        self.recorder.attempt(self.recorder.append, primitives.expect, (ok,))
+
+    def check(self, ok: Array, message: str, error: type[BaseException]) -> None:
+        recorder = self.recorder
+        with recorder.pause():
+            failed = not recorder.speculating and not ok
+        if failed:
+            recorder.note_path(False)
+            recorder.stop(warned())
+            fail(message, error)
+        self.expect(ok)
+
+    def callback(self, fn: Function, args: Args) -> None:
+        recorder, plain = self.recorder, super().callback
+
+        def run() -> None:
+            with context.changed(engine=None):
+                plain(fn, args)
+
+        if not recorder.active:
+            return run()
+        self._has_callbacks = True
+        if library_of(context.CURRENT.get().xp) == "torch":  # A NumPy call is only watched.
+            with recorder.pause():
+                recorder.attempt(self._note_callback, fn, args)
+        if not recorder.speculating:
+            self._for_real(run)
+
+    def _note_callback(self, fn: Function, args: Args) -> None:
+        recorder = self.recorder
+        inputs: list[Tensor] = []
+        callee = recorder.spell(fn, inputs, frozen=True)
+        spelled = [
+            recorder.spell(arg, inputs, frozen=not tensors_in(containers.flatten(arg)[0]))
+            for arg in args
+        ]
+        template = Template(
+            Display(tuple, (callee, Display(tuple, (*spelled,)), Display(dict, ())))
+        )
+        recorder.add_host_call(HostCall("callback", template, convert=self.deliver), inputs, [])
+
+    def _speculate(
+        self, fn: Function, params: Sequence[Tensor], *, is_loop: bool = False
+    ) -> tuple[Block | None, Any]:
+        """A block for `fn` and its result, or no block if the recording has stopped."""
+        recorder, block = self.recorder, Block()
+        if recorder.obstacle is not None:
+            return None, None
+        try:
+            with self._sandbox(fn, is_loop), recorder.inside(block):
+                with recorder.pause():
+                    copies = [param.clone() for param in params]
+                for copy in copies:
+                    recorder.add_param(copy, block)
+                result = fn(*copies)
+                if is_loop:
+                    recorder.attempt(self._end, block, result)
+        except BranchMismatchError:
+            raise
+        except Abort:
+            pass
+        except Exception as error:
+            recorder.stop(Obstacle(f"a loop or branch raises when it is traced ({summary(error)})"))
+        if recorder.obstacle is not None:
+            recorder.stop(recorder.obstacle)
+            return None, None
+        return block, result
+
+    def _end(self, block: Block, results: Sequence[object]) -> None:
+        with self.recorder.inside(block):
+            block.results = [self.recorder.value_of(result) for result in results]
+
+    @contextmanager
+    def _sandbox(self, fn: Function, is_loop: bool) -> Iterator[None]:
+        recorder, state = self.recorder, State()
+        with self.monitor.watching(False), recorder.pause():
+            state.add_function(fn)
+            generator = NumpyRandom(self.monitor)
+        recorder.speculating += 1
+        recorder.sandboxes.append(state)
+        recorder.looping += is_loop
+        try:
+            yield
+        finally:
+            recorder.speculating -= 1
+            recorder.sandboxes.pop()
+            recorder.looping -= is_loop
+            with recorder.pause():
+                changes, random = state.changes(), generator.has_advanced()
+                for fact in changes:
+                    fact.restore()
+                generator.rewind()
+            if changes or random:
+                recorder.stop(side_effect(changes[0]) if changes else drew_random_numbers())
+
+    def _for_real(self, run: Callable[[], T]) -> T:
+        """Run what has been recorded already. What changes in Python now is due to callbacks."""
+        recorder = self.recorder
+        if recorder.obstacle is not None:
+            return run()
+        with self.monitor.watching(False), recorder.pause():
+            if self._has_callbacks:
+                recorder.attempt(self.require_pure)
+            try:
+                with compat.without_modes():
+                    result = run()
+            except Exception:
+                recorder.stop(Obstacle("it catches an exception from a loop, branch or callback"))
+                raise
+            if self._has_callbacks:
+                self._random = NumpyRandom(self.monitor)
+                for fact in recorder.state.changes():
+                    self.volatile.append((fact.label, fact.is_rebound()))
+                    recorder.state.forget(fact, fact.is_rebound())
+        return result
+
+    def _finish(self, op: Function, args: Args, results: Sequence[Tensor]) -> list[Tensor]:
+        recorder = self.recorder
+        if recorder.obstacle is None:
+            with recorder.pause():
+                results = [x.clone(memory_format=torch.contiguous_format) for x in results]
+                recorder.attempt(lambda: recorder.bind(recorder.append(op, args), results))
+        return list(results)
+
+    def require_pure(self) -> None:
+        """Raise if the function has changed Python's state, or has read what a callback changes."""
+        for fact in sorted(self.recorder.state.changes(), key=lambda fact: fact.of_library):
+            raise drew_random_numbers() if isinstance(fact.contents, bytes) else side_effect(fact)
+        if self._random.has_advanced():
+            raise drew_random_numbers()
+        for label, is_rebound in self.volatile:
+            name = label.partition("[")[0].rstrip(".").rpartition(".")[2]
+            reads = bytecode.loads if is_rebound and "[" not in label else bytecode.looks_into
+            if any(reads(code, name) for code in self.monitor.codes):
+                raise Obstacle(
+                    f"it reads {label}, which a callback changes",
+                    "Keep that value in the carry, or end the loop by raising from the callback.",
+                )

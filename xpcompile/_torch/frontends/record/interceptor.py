@@ -1,0 +1,171 @@
+"""Sees the calls of torch's Python API, for what never reaches the level of ATen operators."""
+
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from xpcompile._core import advice, bytecode
+from xpcompile._core.aliases import Args, Function, Kwargs
+from xpcompile._core.bytecode import Use
+from xpcompile._core.containers import walk
+from xpcompile._core.errors import Obstacle
+from xpcompile._core.origin import is_own_file
+from xpcompile._torch import compat
+from xpcompile._torch.frontends.record.escapes import Escapes
+from xpcompile._torch.frontends.record.recorder import Recorder
+from xpcompile._torch.ir import primitives
+from xpcompile._torch.ir.blocks import Value, tensors_in
+from xpcompile._torch.ir.operators import CONSTRUCTORS, aten, is_position, pick_positions
+
+Tensor = torch.Tensor
+
+_READS = ("__bool__", "is_nonzero", "__int__", "__index__", "__float__", "__complex__", "item")
+_EXPORTS = ("__array__", "numpy", "tolist", "__dlpack__", "data_ptr", "untyped_storage", "storage")
+_CONSTRUCTORS = (*CONSTRUCTORS, "new_tensor")
+_SIZES = ("shape", "size", "numel", "nelement", "__len__", "nbytes", "stride", "is_contiguous")
+_TEXT = "it turns an array into text", advice.CALLBACK
+_AUTOGRAD = "it uses autograd itself", "Differentiate the compiled function from outside."
+_REFUSED = {
+    **dict.fromkeys(("__repr__", "__str__", "__format__"), _TEXT),
+    **dict.fromkeys(
+        ("backward", "grad", "register_hook", "retain_grad", "requires_grad_"), _AUTOGRAD
+    ),
+    **dict.fromkeys(
+        ("__reduce_ex__", "__deepcopy__", "apply_", "map_", "map2_", "storage_offset", "__set__"),
+        ("it reaches into the insides of a tensor", ""),
+    ),
+}
+
+
+class Interceptor(TorchFunctionMode):
+    def __init__(self, recorder: Recorder, escapes: Escapes) -> None:
+        super().__init__()
+        self.recorder = recorder
+        self.escapes = escapes
+        #: Numbers read from tensors that go nowhere but into the result: the number, a copy of the
+        #: tensor, and whether the number is the whole result.
+        self.returned: list[tuple[complex, Value, bool]] = []
+
+    def __torch_function__(
+        self, func: Any, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
+        recorder, kwargs = self.recorder, kwargs or {}
+        name = getattr(func, "__name__", "")
+        if name == "__get__":
+            name = getattr(func.__self__, "__name__", "")
+        if (
+            name in _EXPORTS
+            and recorder.obstacle is None
+            and (recorder.active or self.escapes.open)
+        ):
+            recorder.attempt(self.escapes.export, args[0], name)
+        if not recorder.active:
+            if recorder.obstacle is not None and compat.dispatch_mode() is recorder:
+                recorder.leave()
+            return func(*args, **kwargs)
+        if compat.active_transform() is not None:
+            recorder.stop(Obstacle("it uses a torch.func transform"))
+        elif name in _READS:
+            return self._read(func, name, args[0])
+        elif name in _REFUSED and not (name == "requires_grad_" and _is_no_change(args, kwargs)):
+            recorder.stop(Obstacle(*_REFUSED[name]))
+        elif name == "data":
+            return args[0].detach()
+        elif name in _SIZES and args[0] in recorder.masks.selections:
+            frame = recorder.caller()
+            if not bytecode.compares_with_empty_tuple(frame.f_code, frame.f_lasti):
+                recorder.attempt(recorder.value_of, args[0])
+        elif name in _CONSTRUCTORS:
+            return self._construct(func, name, args, kwargs)
+        elif name in ("__getitem__", "__setitem__"):
+            return self._index(func, *args)
+        elif name == "tensor_split":
+            for sections in tensors_in((args[1:], kwargs)):
+                recorder.attempt(self.escapes.export, sections, "tolist")
+        return func(*args, **kwargs)
+
+    def _read(self, func: Function, name: str, tensor: Tensor) -> object:
+        recorder = self.recorder
+        with recorder.pause():
+            value = func(tensor)
+            use = Use.COMPUTED_WITH if name == "__index__" else self._use(recorder.caller())
+            # Small integers and booleans cannot be found again by their identity.
+            if use is Use.RETURNED or (use is Use.PACKED and isinstance(value, (float, complex))):
+                recorder.attempt(self._keep_for_result, tensor, value, use is Use.RETURNED)
+            else:
+                recorder.attempt(recorder.read, tensor, value)
+        return value
+
+    def _keep_for_result(self, tensor: Tensor, value: complex, is_result: bool) -> None:
+        recorder = self.recorder
+        copy = recorder.compute(aten.clone.default, recorder.compute(aten.detach.default, tensor))
+        self.returned.append((value, copy, is_result))
+
+    def _use(self, frame: FrameType | None) -> Use:
+        """What happens to the value that `frame` is reading, there and in its callers."""
+        if self.recorder.speculating:
+            return Use.COMPUTED_WITH
+        uses = set()
+        while frame is not None and frame is not self.recorder.entry:
+            if not is_own_file(frame.f_code.co_filename):
+                uses.add(bytecode.use_of_value(frame.f_code, frame.f_lasti))
+            frame = frame.f_back
+        return max(uses, default=Use.COMPUTED_WITH)
+
+    def _construct(self, func: Function, name: str, args: Args, kwargs: Kwargs) -> object:
+        recorder = self.recorder
+        data = (*args, *kwargs.values())[name == "new_tensor"]
+        if isinstance(data, Tensor):
+            return func(*args, **kwargs)
+        with recorder.pause():
+            result = func(*args, **kwargs)
+        if result.requires_grad:
+            recorder.stop(Obstacle(*_AUTOGRAD))
+        if isinstance(data, (list, tuple)) and tensors_in(data):
+            return _stack(data, result).reshape(result.shape)
+        recorder.attempt(recorder.literal, result)
+        return result
+
+    def _index(self, func: Function, x: Tensor, index: object, *value: object) -> object:
+        items = index if isinstance(index, tuple) else (index,)
+        for item in items:
+            if isinstance(item, (list, tuple)):  # torch reads the tensors in it without a trace.
+                for tensor in tensors_in(item):
+                    self.recorder.attempt(self.escapes.export, tensor, "tolist")
+        if any(map(is_position, walk(items))):
+            x, index = pick_positions(x, index, self._pick)
+        return func(x, index, *value)
+
+    def _pick(self, x: Tensor, axis: int, position: Tensor) -> Tensor:
+        recorder = self.recorder
+        with recorder.pause():
+            i, size = int(position), x.shape[axis]
+            if recorder.speculating and size:
+                i %= size
+            elif not -size <= i < size:
+                recorder.stop(Obstacle("it catches an IndexError", advice.CHECK))
+            picked = x.select(axis, i).unsqueeze(axis)
+            recorder.attempt(self._note_pick, x, axis, position, picked)
+        return picked
+
+    def _note_pick(self, x: Tensor, axis: int, position: Tensor, picked: Tensor) -> None:
+        recorder = self.recorder
+        # The view may be made again later, when the position has been changed in place.
+        fixed = recorder.compute(aten.clone.default, position)
+        step = recorder.append(primitives.pick, (recorder.detached(x), axis, fixed))
+        recorder.bind(step, picked)
+        recorder.mark_view(step)
+        recorder.vary(step.result)
+
+
+def _is_no_change(args: Args, kwargs: Kwargs) -> bool:
+    return bool(args[0].requires_grad == (*args[1:], *kwargs.values(), True)[0])
+
+
+def _stack(data: object, like: Tensor) -> Tensor:
+    """``torch.tensor(data)`` by way of operators, for data with tensors in it."""
+    if isinstance(data, (list, tuple)):
+        return torch.cat([_stack(item, like) for item in data])
+    return torch.as_tensor(data, dtype=like.dtype, device=like.device).detach().reshape(-1)

@@ -1,0 +1,226 @@
+"""Boolean masks, whose results have a size that depends on the data.
+
+``x[mask]`` is kept as all of `x` together with the mask. Elementwise work, sums and
+``y[mask] = ...`` can be done on that, whatever the number of true entries. Anything else makes
+the selection for real, and the graph then holds only for that number.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from xpcompile._core.aliases import Args, Kwargs
+from xpcompile._core.containers import transform
+from xpcompile._torch import compat
+from xpcompile._torch.compat import Operator
+from xpcompile._torch.frontends.record.notebook import Notebook
+from xpcompile._torch.ir.blocks import Block, Value, tensors_in
+from xpcompile._torch.ir.operators import aten, is_inexact, is_mask, written_by
+from xpcompile._torch.ir.primitives import expect
+
+Tensor = torch.Tensor
+Finish = Callable[[Any], None]
+
+# Steps of a recording. An axis is counted from the end, so that broadcasting leaves it alone.
+
+
+def flatten(x: Tensor, mask: Tensor, axis: int) -> Tensor:
+    flat = x.flatten(axis - mask.ndim + 1, axis)
+    if not (flat.requires_grad and is_inexact(flat.dtype)):
+        return flat.clone()
+    # Work on the entries that are left out must not send them a gradient, which could be NaN.
+    return torch.where(_along(mask, axis), flat, flat.detach())
+
+
+def _along(mask: Tensor, axis: int) -> Tensor:
+    return mask.reshape(-1, *[1] * (-axis - 1))
+
+
+def positions(mask: Tensor, count: int) -> Tensor:
+    expect(mask.count_nonzero() == count)
+    if count == 0:
+        return mask.new_zeros((0, mask.ndim), dtype=torch.int64)
+    return torch.nonzero_static(mask, size=count, fill_value=0)
+
+
+def select(full: Tensor, mask: Tensor, axis: int, count: int) -> Tensor:
+    return full.index_select(axis, positions(mask.reshape(-1), count)[:, 0])
+
+
+def put(x: Tensor, mask: Tensor, axis: int, values: Tensor) -> None:
+    flat = x.flatten(axis - mask.ndim + 1, axis)
+    x.copy_(torch.where(_along(mask, axis), values.to(x.device), flat).reshape(x.shape))
+
+
+def same_masks(a: Tensor, b: Tensor) -> None:
+    expect((a.reshape(-1) == b.reshape(-1)).all())
+
+
+def reduce(name: str, full: Tensor, mask: Tensor) -> object:
+    mask = mask.reshape(-1)
+    if name.endswith(("max", "min")):
+        expect(mask.any())
+        kept = torch.where(mask, full, full[mask.int().argmax().reshape(1)])
+        return kept.amax() if name.endswith("max") else kept.amin()
+    kept = full.masked_fill(~mask, name in ("all", "prod"))
+    return kept.sum() / mask.sum().to(kept.real.dtype) if name == "mean" else getattr(kept, name)()
+
+
+def _returns_one(op: Operator) -> bool:
+    return len(compat.schema(op).returns) == 1
+
+
+def _is_whole_reduction(op: Operator, args: Args, kwargs: Kwargs) -> bool:
+    """Whether it reduces a vector to a number, with no options."""
+    return (
+        op.overloadpacket.__name__ in _REDUCTIONS
+        and [x.ndim for x in tensors_in((args, kwargs))] == [1]
+        and not any((*args[2:], *kwargs.values()))
+        and _returns_one(op)
+    )
+
+
+_INDEXING = (aten.index.Tensor, aten.index_put_.default, aten.index_put.default)
+_REDUCTIONS = ("all", "amax", "amin", "any", "max", "mean", "min", "prod", "sum")
+_ELEMENTWISE = (compat.CAST, aten.clone.default, aten.detach.default, aten.alias.default)
+_LIKE = (aten.empty_like, aten.full_like, aten.ones_like, aten.zeros_like)
+
+
+@dataclass
+class Selection:
+    full: Value
+    mask: Value
+    #: A copy of the real mask.
+    data: Tensor
+    axis: int
+    block: Block
+
+
+class Masks:
+    def __init__(self, recorder: Notebook) -> None:
+        self.recorder = recorder
+        self.selections: Any = WeakIdKeyDictionary()
+
+    def materialise(self, tensor: Tensor) -> Value | None:
+        """The value of a selection, if `tensor` is one. Fixes the number of its entries."""
+        selection = self.selections.pop(tensor, None)
+        if selection is None:
+            return None
+        recorder, axis = self.recorder, selection.axis
+        with recorder.inside(selection.block), recorder.pause():
+            count = tensor.shape[axis]
+            value = recorder.compute(select, selection.full, selection.mask, axis, count)
+        recorder.note_path(count)
+        recorder.values[tensor] = value
+        return value
+
+    def begin(self, op: Operator, args: Args, kwargs: Kwargs) -> Finish | None:
+        """What to do with the result of an operator, if it involves a mask."""
+        recorder = self.recorder
+        if op is aten.nonzero.default:
+            return lambda result: self._define(result, self._positions(args[0]))
+        if op is aten.masked_select.default and args[0].shape == args[1].shape:
+            return functools.partial(self._select, args[0], args[1], -1)
+        if op in _INDEXING and any(map(is_mask, args[1])):
+            return self._index(op, args, kwargs)
+        operands = tensors_in((args, kwargs))
+        selected = [self.selections[x] for x in operands if x in self.selections]
+        if not selected or (recorder.needs_grad and not torch.is_grad_enabled()):
+            return None
+        if _is_whole_reduction(op, args, kwargs):
+            name, (only,) = op.overloadpacket.__name__, selected
+            return lambda y: self._define(y, recorder.compute(reduce, name, only.full, only.mask))
+        is_elementwise = torch.Tag.pointwise in op.tags or op in _ELEMENTWISE
+        if is_elementwise or op.overloadpacket in _LIKE:
+            return self._elementwise(op, args, kwargs, selected[0])
+        return None
+
+    def _define(self, tensor: Tensor, value: Value) -> None:
+        self.recorder.values[tensor] = value
+
+    def _positions(self, mask: Tensor) -> Value:
+        count = int(mask.count_nonzero())
+        if not self.recorder.is_constant(mask):
+            self.recorder.note_path(count)
+        return self.recorder.compute(positions, mask, count)
+
+    def _select(self, x: Tensor, mask: Tensor, axis: int, result: Tensor) -> None:
+        recorder = self.recorder
+        self.selections[result] = Selection(
+            recorder.compute(flatten, recorder.detached(x), mask, axis),
+            recorder.compute(aten.clone.default, mask),
+            mask.clone(),
+            axis,
+            recorder.open[-1],
+        )
+
+    def _index(self, op: Operator, args: Args, kwargs: Kwargs) -> Finish:
+        recorder = self.recorder
+        x, (*before, mask) = args[:2]
+        if mask is not None and mask.dtype == torch.bool and not tensors_in(before):
+            axis = len(before) + mask.ndim - 1 - x.ndim
+            if op is aten.index.Tensor:
+                return functools.partial(self._select, x, mask, axis)
+            accumulates = any(args[3:]) or kwargs.get("accumulate")
+            tracks = torch.is_grad_enabled() or not recorder.needs_grad
+            if op is aten.index_put_.default and not accumulates and tracks:
+                target = recorder.writable(x)
+                values = self._aligned(args[2], mask, recorder.value_of(mask), axis)
+                if values is not None and args[2].ndim <= x.ndim - mask.ndim + 1:
+                    recorder.append(put, (x, mask, axis, values))
+                    return lambda result: recorder.vary(target)
+        indices = []
+        for index in args[1]:
+            if not is_mask(index):
+                indices.append(index)
+                continue
+            found = self._positions(index)
+            indices += [recorder.compute(aten.select.int, found, 1, i) for i in range(index.ndim)]
+        step = recorder.prepare(op, (x, indices, *args[2:]), kwargs)
+        for value in step.writes:
+            recorder.vary(value)
+        return functools.partial(recorder.complete, step)
+
+    def _aligned(self, x: Tensor, data: Tensor, mask: Value, axis: int) -> Tensor | Value | None:
+        """An operand as it is for the full array, or ``None`` if it only fits the selection."""
+        selection = self.selections.get(x)
+        if selection is None:
+            return x if x.ndim < -axis or x.shape[axis] == 1 else None
+        if selection.axis != axis or not torch.equal(selection.data.flatten(), data.flatten()):
+            return None
+        if selection.mask is not mask:
+            self.recorder.append(same_masks, (selection.mask, mask))
+        return selection.full
+
+    def _elementwise(
+        self, op: Operator, args: Args, kwargs: Kwargs, first: Selection
+    ) -> Finish | None:
+        recorder = self.recorder
+        operands = tensors_in((args, kwargs))
+        written = written_by(op, args, kwargs)
+        if any(
+            x not in self.selections or self.selections[x].block is not recorder.open[-1]
+            for x in written
+        ):
+            return None
+        if recorder.needs_grad and any(
+            x.requires_grad and x not in self.selections for x in operands
+        ):
+            return None
+        full = {id(x): self._aligned(x, first.data, first.mask, first.axis) for x in operands}
+        if any(value is None for value in full.values()):
+            return None
+        args, kwargs = transform(
+            lambda x: full[id(x)] if isinstance(x, Tensor) else x, (args, kwargs)
+        )
+        value = recorder.compute(op, *args, **kwargs)
+
+        def finish(result: Tensor) -> None:
+            if not written:
+                self.selections[result] = replace(first, full=value, block=recorder.open[-1])
+
+        return finish if _returns_one(op) else None

@@ -1,0 +1,143 @@
+"""The running account of a recording: whether it is on, and where its tensors have come from."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any, TypeVar
+
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from xpcompile._core.errors import Obstacle
+from xpcompile._core.origin import Location, is_own_file, stack_of
+from xpcompile._torch import compat
+from xpcompile._torch.frontends.record.obstacles import Abort, Passing, Warned, as_obstacle
+from xpcompile._torch.ir.blocks import Spec, Step, Value, values_in
+from xpcompile._torch.ir.operators import aten
+from xpcompile._torch.ir.tracer import Tracer
+from xpcompile._torch.state.walk import State
+
+T = TypeVar("T")
+
+
+class Notebook(Tracer):
+    def __init__(self, state: State, entry: FrameType, *, needs_grad: bool) -> None:
+        super().__init__(needs_grad=needs_grad)
+        self.state = state
+        #: The frame that makes the call.
+        self.entry = entry
+        #: For each parameter of the graph, the name of a guarded variable or a constant tensor.
+        self.feeds: list[str | Tensor] = []
+        #: Tensors that existed before the call, but that the guards cannot reach.
+        self.unguarded: list[Tensor] = []
+        #: The values that Python has read, in order, and where it read them.
+        self.path: list[str] = []
+        self.reads: list[list[Location]] = []
+        self.obstacle: Obstacle | None = None
+        #: How many reasons there are not to record just now.
+        self.paused = 0
+        #: The state that each open speculative run can reach, to be put back after it.
+        self.sandboxes: list[State] = []
+        #: How many speculative runs are open, and how many of them are of a loop's body.
+        self.speculating = self.looping = 0
+        self._constants: set[Value] = set()
+        self._modes: list[Any] = []
+
+    @property
+    def active(self) -> bool:
+        return not self.paused and self.obstacle is None
+
+    @contextmanager
+    def pause(self) -> Iterator[None]:
+        self.paused += 1
+        try:
+            yield
+        finally:
+            self.paused -= 1
+
+    @contextmanager
+    def watching(self, interceptor: TorchFunctionMode) -> Iterator[None]:
+        self._modes = [mode.__enter__() for mode in (self, interceptor)]
+        try:
+            yield
+        finally:
+            for mode in reversed(self._modes):
+                mode.__exit__(None, None, None)
+
+    def leave(self) -> None:
+        """Get out of the way of a call that is no longer recorded, as far as is safe now."""
+        on_top = (compat.dispatch_mode(), *compat.function_modes()[-1:])
+        for mode in [mode for mode in self._modes if any(mode is top for top in on_top)]:
+            self._modes.remove(mode)
+            mode.__exit__(None, None, None)
+
+    def stop(self, obstacle: Obstacle, frame: FrameType | None = None) -> None:
+        """Give up recording. The call goes on as a plain one."""
+        if self.obstacle is None:
+            stack = obstacle.stack or stack_of(frame or sys._getframe(), self.entry)
+            kind = Passing if isinstance(obstacle, Warned) and self.path else type(obstacle)
+            self.obstacle = kind(obstacle.cause, obstacle.advice, stack)
+        if self.speculating:
+            raise Abort
+
+    def attempt(self, note: Callable[..., T], *args: object) -> T | None:
+        """Take a note, unless that meets an obstacle."""
+        try:
+            return note(*args) if self.obstacle is None else None
+        except Exception as error:
+            self.stop(as_obstacle(error))
+            return None
+
+    def caller(self) -> FrameType:
+        """The innermost frame that is neither xpcompile's nor torch's."""
+        frame = sys._getframe()
+        while frame.f_back is not None and frame is not self.entry:
+            module = frame.f_globals.get("__name__", "")
+            if not (is_own_file(frame.f_code.co_filename) or module.partition(".")[0] == "torch"):
+                break
+            frame = frame.f_back
+        return frame
+
+    # Where tensors come from
+
+    def unknown(self, tensor: Tensor) -> Value:
+        fact = self.state.fact_of(tensor)
+        self.feeds.append(tensor if fact is None else fact.name)
+        if fact is None:
+            self.unguarded.append(tensor)
+        return self.add_param(tensor, self.root)
+
+    def literal(self, tensor: Tensor) -> None:
+        """Note a tensor that was made from Python or NumPy data."""
+        with self.pause():
+            if tensor.ndim == 0:
+                options = {"dtype": tensor.dtype, "device": tensor.device}
+                value = self.compute(aten.full.default, [], tensor.item(), **options)
+            else:
+                self.feeds.append(tensor.detach().clone())
+                self.root.params.append(self.new_value(Spec.of(tensor), self.root))
+                value = self.compute(aten.clone.default, self.root.params[-1])
+        self.values[tensor] = value
+        self._constants.add(value)
+
+    def is_constant(self, tensor: Tensor) -> bool:
+        """Whether the signature of the call alone decides the data of `tensor`."""
+        value = self.values.get(tensor)
+        return value is not None and value.base in self._constants
+
+    def vary(self, value: Value) -> None:
+        self._constants.discard(value.base)
+
+    def propagate(self, step: Step) -> None:
+        """What is computed from constants alone is one too."""
+        if all(value.base in self._constants for value in step.operands()):
+            self._constants.update(values_in(step.result))
+        else:
+            for value in step.writes:
+                self.vary(value)
+
+    def note_path(self, outcome: object) -> None:
+        """Note something that Python has learnt from the data."""
+        self.path.append(repr(outcome))
+        self.reads.append(stack_of(self.caller(), self.entry))

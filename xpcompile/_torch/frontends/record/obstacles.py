@@ -1,0 +1,37 @@
+"""The ways in which a recording ends early."""
+
+from xpcompile._core import advice
+from xpcompile._core.errors import Obstacle, summary
+from xpcompile._torch.state.facts import Fact
+
+
+class Abort(BaseException):
+    """Ends a speculative run before it does anything that cannot be undone."""
+
+
+class Warned(Obstacle):
+    """The call has issued a warning, which a graph would not."""
+
+
+def warned() -> Warned:
+    return Warned("it issues a warning", "Issue it with xpcompile.check(ok, message, Warning).")
+
+
+class Passing(Obstacle):
+    """An obstacle that other data may well avoid."""
+
+
+class Unsettled(Passing):
+    """The call has changed a library's own state, as it would once to fill a cache."""
+
+
+def side_effect(fact: Fact) -> Obstacle:
+    kind = Unsettled if fact.of_library else Obstacle
+    return kind(f"it changes {fact.label.rstrip('.')}, a side effect", advice.CALLBACK)
+
+
+def as_obstacle(error: Exception) -> Obstacle:
+    """Nothing that goes wrong in taking notes may disturb the call."""
+    if isinstance(error, Obstacle):
+        return error
+    return Obstacle(f"recording it failed ({summary(error)})")

@@ -1,0 +1,213 @@
+"""Notes the ATen operations of a real call, and each value that Python reads from them."""
+
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+
+from xpcompile._core import advice, bytecode
+from xpcompile._core.aliases import Args, Function, Kwargs
+from xpcompile._core.errors import Obstacle
+from xpcompile._core.origin import is_library, stack_of
+from xpcompile._torch import compat
+from xpcompile._torch.compat import Operator
+from xpcompile._torch.frontends.record.masks import Masks
+from xpcompile._torch.frontends.record.notebook import Notebook
+from xpcompile._torch.ir import primitives
+from xpcompile._torch.ir.blocks import Step, Value, like, tensors_in
+from xpcompile._torch.ir.expressions import Expression
+from xpcompile._torch.ir.operators import LITERALS, aten, decomposed, written_by
+from xpcompile._torch.ir.template import Template, hole
+from xpcompile._torch.passes import safety
+from xpcompile._torch.runtime.host import HostCall, outline
+from xpcompile._torch.state import templates
+from xpcompile._torch.state.walk import State
+
+Tensor = torch.Tensor
+
+
+def holds(x: Tensor, value: complex) -> None:
+    """A step: `x` still has the value that Python read."""
+    x = x.reshape(())
+    if isinstance(value, bool):
+        primitives.expect(x.bool() if value else ~x.bool())
+    elif isinstance(value, (float, complex)):
+        same = x.isnan() if value != value else x == value
+        primitives.expect(same & (1 / x == 1 / torch.full_like(x, value)) if value == 0 else same)
+    else:
+        primitives.expect((x.trunc() if x.is_floating_point() else x) == value)
+
+
+class Recorder(Notebook):
+    def __init__(self, state: State, entry: FrameType, *, needs_grad: bool) -> None:
+        super().__init__(state, entry, needs_grad=needs_grad)
+        self.host_calls: list[HostCall] = []
+        self.masks = Masks(self)
+        #: What the user's own code has read, by the place of the read.
+        self._outcomes: dict[object, object] = {}
+
+    def unknown(self, tensor: Tensor) -> Value:
+        return self.masks.materialise(tensor) or super().unknown(tensor)
+
+    # Operators
+
+    def __torch_dispatch__(
+        self, op: Operator, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
+        kwargs = kwargs or {}
+        if not self.active or op.namespace in ("prim", "profiler"):
+            if self.obstacle is None and self.speculating:
+                for tensor in written_by(op, args, kwargs):
+                    if tensor in self.values or self.state.fact_of(tensor):
+                        self.attempt(self.writable, tensor)
+            return op(*args, **kwargs)
+        with self:
+            result = decomposed(op, args, kwargs)
+        if result is not NotImplemented:
+            return result
+        with self.pause():
+            finish = self.attempt(self._begin, op, args, kwargs)
+            try:
+                result = op(*self._harmless(op, args, kwargs), **kwargs)
+            except Exception as error:
+                if isinstance(error, NotImplementedError) and finish is not None:
+                    self._drop_last(op)
+                else:
+                    self.stop(Obstacle(f"it catches an error from {op}", advice.CHECK))
+                raise
+            if finish is not None:
+                self.attempt(finish, result)
+        return result
+
+    def _drop_last(self, op: Operator) -> None:
+        steps = self.open[-1].steps
+        if steps and steps[-1].op is op:
+            steps.pop()
+
+    def _harmless(self, op: Operator, args: Args, kwargs: Kwargs) -> Args:
+        """A speculative run may have data that the program would never let through."""
+        rule = safety.RULES.get(op.overloadpacket) if self.speculating else None
+        if rule is None:
+            return args
+        operands = list(args)
+        self.attempt(rule, lambda ok: None, operands, kwargs)
+        return tuple(operands)
+
+    def _begin(self, op: Operator, args: Args, kwargs: Kwargs) -> Callable[[Any], None]:
+        """Look at an operator before it runs. Returns what to do with its result."""
+        if op in LITERALS:
+            return self.literal
+        if torch.Tag.data_dependent_output in op.tags and len(args) == 1:
+            return lambda value: self.read(args[0], value)
+        if torch.Tag.nondeterministic_seeded in op.tags and _is_random(op, args, kwargs):
+            raise Obstacle("it draws random numbers", "Draw them outside, and pass them in.")
+        if op in (aten.equal.default, aten.allclose.default):
+            return lambda outcome: self._compared(op, args, kwargs, outcome)
+        finish = self.masks.begin(op, args, kwargs)
+        if finish is not None:
+            return finish
+        if torch.Tag.dynamic_output_shape in op.tags and op is not aten.index.Tensor:
+            return lambda result: self._on_host(op, args, kwargs, result)
+        if torch.Tag.data_dependent_output in op.tags:
+            raise Obstacle(f"it reads data into Python through {op}", advice.KEEP_ARRAY)
+        step = self.prepare(op, args, kwargs)
+        shapes = [(tensor, tensor.shape) for tensor in written_by(op, args, kwargs)]
+
+        def finish_ordinary(result: object) -> None:
+            if step.writes and any(tensor.shape != shape for tensor, shape in shapes):
+                raise Obstacle("it resizes an array that it passes as out=")
+            self.complete(step, result)
+            self.propagate(step)
+
+        return finish_ordinary
+
+    def _compared(self, op: Operator, args: Args, kwargs: Kwargs, outcome: bool) -> None:
+        if op is aten.allclose.default:
+            same = self.compute(aten.isclose.default, *args, **kwargs)
+        elif args[0].shape == args[1].shape:
+            same = self.compute(aten.eq.Tensor, *args)
+        else:
+            return
+        self.pin(self.compute(aten.all.default, same), outcome)
+
+    def _on_host(self, op: Operator, args: Args, kwargs: Kwargs, result: object) -> None:
+        """An operator whose result's shape depends on the data runs outside the kernels."""
+        if self.needs_grad and any(x.requires_grad for x in tensors_in((args, kwargs))):
+            raise Obstacle(f"it needs gradients through {op}, whose shape depends on the data")
+        self.host_call(str(op), op, args, kwargs, result)
+
+    # Calls to Python
+
+    def spell(self, value: object, inputs: list[Tensor], *, frozen: bool = False) -> Expression:
+        """`value` as part of a template, whose tensors are added to `inputs`."""
+
+        def special(item: object) -> Expression | None:
+            if not isinstance(item, Tensor) or (frozen and self.state.fact_of(item)):
+                return None
+            if all(item is not other for other in inputs):
+                inputs.append(item)
+            return hole([id(x) for x in inputs].index(id(item)))
+
+        return templates.spell(value, self.state, special, frozen=frozen)
+
+    def host_call(
+        self, name: str, fn: Function, args: Args, kwargs: Kwargs, result: object
+    ) -> None:
+        """Add a call of `fn`, which must give results like `result` again."""
+        inputs: list[Tensor] = []
+        call = HostCall(name, Template(self.spell((fn, args, kwargs), inputs)), outline(result))
+        outputs = tensors_in(result)
+        self.bind(self.add_host_call(call, inputs, outputs), outputs)
+        self.note_path(call.expected)
+
+    def add_host_call(self, call: HostCall, inputs: list[Tensor], outputs: list[Tensor]) -> Step:
+        likes = [like(y) for y in outputs]
+        step = self.append(primitives.host_call, (len(self.host_calls), inputs, likes))
+        self.host_calls.append(call)
+        return step
+
+    # Values that Python reads
+
+    def read(self, tensor: Tensor, value: complex) -> None:
+        """Python has read `value` from a tensor, and may do anything with it."""
+        if self.is_constant(tensor):
+            return
+        frame = self.caller()
+        is_users = not is_library(frame.f_globals)
+        # Another call would hardly have the same float, unless it is a count or a setting.
+        is_count = not is_users and isinstance(value, float) and value.is_integer()
+        if isinstance(value, (float, complex)) and not is_count and not self.state.fact_of(tensor):
+            remedy = advice.for_control_flow(stack_of(frame, self.entry)) or advice.KEEP_ARRAY
+            raise Obstacle("it computes in Python with the value of an array", remedy)
+        if is_users:
+            self._judge(tensor, value, frame)
+        self.pin(self.value_of(tensor), value)
+
+    def _judge(self, tensor: Tensor, value: complex, frame: FrameType) -> None:
+        """Refuse the reads in the user's code whose guard could hardly ever hold."""
+        remedy = advice.for_control_flow(stack_of(frame, self.entry))
+        if self.looping and self.homes[self.value_of(tensor)] is not self.root:
+            raise Obstacle(
+                "the body of a loop reads the value of an array in Python",
+                remedy or advice.KEEP_ARRAY,
+            )
+        place = id(frame), frame.f_code, frame.f_lineno
+        repeats = isinstance(value, bool) and frame.f_lineno in bytecode.lines_in_loops(
+            frame.f_code
+        )
+        if repeats and self._outcomes.setdefault(place, value) != value:
+            cause = "a Python loop depends on the values in an array"
+            raise Obstacle(cause, remedy or advice.WHILE)
+
+    def pin(self, value: Value, outcome: object) -> None:
+        self.append(holds, (value, outcome))
+        self.note_path(outcome)
+
+
+def _is_random(op: Operator, args: Args, kwargs: Kwargs) -> bool:
+    """Attention is tagged as random whether or not it drops anything."""
+    names = [parameter.name for parameter in compat.schema(op).arguments]
+    return "dropout_p" not in names or bool(
+        {**dict(zip(names, args, strict=False)), **kwargs}.get("dropout_p")
+    )

@@ -1,0 +1,35 @@
+"""The one type that holds what either branch of a `cond` returns."""
+
+import torch
+from torch import Tensor
+
+from xpcompile._control import carries
+from xpcompile._core.engine import unequal_shapes
+from xpcompile._core.errors import Obstacle
+from xpcompile._torch.ir.blocks import Like, tensors_in
+
+SCALAR_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.cdouble}
+
+
+def join(a: Tensor | complex, b: Tensor | complex, device: torch.device) -> Like:
+    """`device` is for two Python scalars."""
+    for x in (a, b):
+        if not isinstance(x, Tensor) and not carries.is_scalar(x):
+            raise Obstacle(
+                f"a branch of cond returns a {type(x).__name__}", "Return only arrays and scalars."
+            )
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        shape = carries.broadcast(a.shape, b.shape)
+        if shape is None:
+            raise unequal_shapes(a.shape, b.shape)
+        return list(shape), torch.promote_types(a.dtype, b.dtype), a.device
+    for tensor in tensors_in((a, b)):
+        return list(tensor.shape), torch.result_type(a, b), tensor.device
+    return [], SCALAR_DTYPES[bool if type(a) is type(b) is bool else type(a + b)], device
+
+
+def convert(x: Tensor | complex, like: Like) -> Tensor:
+    shape, dtype, device = like
+    if isinstance(x, Tensor):
+        return x.to(device=device, dtype=dtype).expand(shape)
+    return torch.full(shape, x, dtype=dtype, device=device)

@@ -1,0 +1,76 @@
+"""Which inputs of a graph the gradient of each value can reach."""
+
+from typing import TypeAlias
+
+from xpcompile._torch.ir import primitives
+from xpcompile._torch.ir.blocks import Block, Spec, Step, Value, values_in
+from xpcompile._torch.ir.graph import Graph
+from xpcompile._torch.ir.operators import aten, is_inexact, is_operator, packet_of
+
+Sources: TypeAlias = dict[Value, frozenset[Value]]
+
+_NO_GRADIENT = tuple(
+    getattr(aten, name)
+    for name in "detach empty_like zeros_like ones_like full_like rand_like randn_like "
+    "new_empty new_zeros new_ones new_full".split()
+)
+
+
+def gradient_sources(graph: Graph) -> Sources:
+    """For each value that may require grad, the tracked parameters that it depends on."""
+    flow = _Flow({param: frozenset([param]) for param in graph.tracked})
+    if graph.tracked:
+        flow.block(graph.block)
+    return flow.sources
+
+
+class _Flow:
+    def __init__(self, sources: Sources) -> None:
+        self.sources = sources
+        self.views: dict[Value, list[Value]] = {}
+
+    def add(self, value: Value, origins: object) -> bool:
+        """Let the gradient of `value` reach what that of `origins` does. True if that is news."""
+        known = self.sources.get(value, frozenset())
+        more = frozenset().union(*(self.sources.get(x, ()) for x in values_in(origins)))
+        if isinstance(value.spec, Spec) and is_inexact(value.spec.dtype) and not more <= known:
+            self.sources[value] = known | more
+            return True
+        return False
+
+    def block(self, block: Block) -> None:
+        for step in block.steps:
+            if step.op is primitives.cond:
+                for branch in step.blocks:
+                    self.block(branch)
+                    for result, inner in zip(step.result, branch.results, strict=True):
+                        self.add(result, inner)
+            elif step.op is primitives.while_loop:
+                self.loop(step, step.args[2], [], step.args[0].results[1:])
+            elif step.op is primitives.scan:
+                self.loop(step, step.args[1], step.args[2], step.args[0].results)
+            elif packet_of(step.op) not in _NO_GRADIENT:
+                self.operation(step)
+
+    def loop(self, step: Step, carry: list[Value], xs: list[Value], results: list[Value]) -> None:
+        (body,) = step.blocks
+        carried = body.params[: len(carry)]
+        feeds = [
+            *zip(body.params, [*carry, *xs], strict=True),
+            *zip(carried, results, strict=False),
+        ]
+        self.block(body)
+        while [param for param, value in feeds if self.add(param, value)]:
+            self.block(body)
+        for i, result in enumerate(step.result):
+            self.add(result, [results[i], carried[i : i + 1]])
+
+    def operation(self, step: Step) -> None:
+        operands = step.args, step.kwargs
+        for result in values_in(step.result):
+            self.add(result, operands)
+            self.views.setdefault(result.base, []).append(result)
+        # Batch norm's running statistics are the one exception to this.
+        for value in () if is_operator(step.op) and "batch_norm" in str(step.op) else step.writes:
+            for alias in (value.base, *self.views.get(value.base, ())):
+                self.add(alias, operands)

@@ -1,0 +1,57 @@
+"""What must hold of a call's arguments and surroundings for a graph to serve it.
+
+::
+
+    v1 = args[0]  # x
+    v2 = constant.get('SCALE', constant_2_)  # SCALE
+    if not (type(v2) is float and v2 == 2.0): return MISS
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from xpcompile._torch.ir.expressions import Expression, Scope
+
+#: What guarded code returns for a call that it does not serve. Nothing has run.
+MISS = object()
+
+
+@dataclass(frozen=True)
+class Guard:
+    """Conditions, after an optional ``variable = source`` that they and later guards can use."""
+
+    #: What the user calls the thing that is guarded.
+    label: str
+    conditions: tuple[Expression, ...]
+    variable: str | None = None
+    source: Expression | None = None
+
+    def lines(self, scope: Scope) -> Iterator[str]:
+        if self.source is not None:
+            comment = f"  # {self.label}" if self.label and self.label.isprintable() else ""
+            yield f"{self.variable} = {self.source.render(scope)}{comment}"
+        if self.conditions:
+            test = " and ".join(condition.render(scope) for condition in self.conditions)
+            yield f"if not ({test}): return MISS"
+
+
+def guarded_function(guards: Iterable[Guard], body: Iterable[str], scope: Scope) -> list[str]:
+    """The lines of ``serve(args, kwargs)``, which goes on to `body` if the guards hold."""
+    scope.values["MISS"] = MISS
+    checks = [f"        {line}" for guard in guards for line in guard.lines(scope)]
+    if checks:  # What a guard looks at may be gone, or have become something else entirely.
+        checks = ["    try:", *checks, "    except Exception:", "        return MISS"]
+    return ["def serve(args, kwargs):", *checks, *(f"    {line}" for line in body)]
+
+
+def first_failure(guards: Iterable[Guard], **variables: object) -> Guard | None:
+    """The first guard that fails, given the `variables` that they start from."""
+    for guard in guards:
+        try:
+            if guard.variable is not None and guard.source is not None:
+                variables[guard.variable] = guard.source.evaluate(variables)
+            if not all(condition.evaluate(variables) for condition in guard.conditions):
+                return guard
+        except Exception:  # As in `guarded_function`, this means that the graph is not used.
+            return guard
+    return None

@@ -1,0 +1,121 @@
+"""Questions about ATen's operators and their arguments."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from xpcompile._core.aliases import Args, Kwargs
+from xpcompile._core.containers import walk
+from xpcompile._torch import compat
+from xpcompile._torch.compat import Operator
+
+aten = torch.ops.aten
+
+#: The functions that make a tensor of Python data.
+CONSTRUCTORS = ("asarray", "as_tensor", "tensor")
+#: The operators that bring such a tensor into a trace.
+LITERALS = (aten.lift_fresh.default, aten.lift_fresh_copy.default)
+
+
+def is_operator(op: object) -> bool:
+    return isinstance(op, type(aten.add.Tensor))
+
+
+def find_operator(name: str) -> Operator:
+    """The operator that prints as `name`, such as ``"aten.add.Tensor"``."""
+    return functools.reduce(getattr, name.split("."), torch.ops)
+
+
+def packet_of(op: object) -> object:
+    """``aten.add`` for each of its overloads, and ``None`` for a Python function."""
+    return getattr(op, "overloadpacket", None)
+
+
+def is_view(op: Operator) -> bool:
+    return is_operator(op) and bool(op.is_view)
+
+
+def decomposed(op: Operator, args: Args, kwargs: Kwargs) -> Any:
+    """Run an operator that is defined by others, or return `NotImplemented`.
+
+    Autograd does this before a mode sees the operator, but not in inference mode.
+    """
+    return op.decompose(*args, **kwargs) if op.namespace == "aten" else NotImplemented
+
+
+def written_by(op: Operator, args: Args, kwargs: Kwargs) -> list[Any]:
+    """The arguments that an operator changes in place."""
+    if op is aten.native_batch_norm.default:  # Its schema does not say so.
+        return [statistic for statistic in args[3:5] if args[5] and statistic is not None]
+    schema = compat.schema(op)
+    if not schema.is_mutable:
+        return []
+    return [
+        leaf
+        for i, parameter in enumerate(schema.arguments)
+        if parameter.alias_info is not None and parameter.alias_info.is_write
+        for leaf in walk(args[i] if i < len(args) else kwargs.get(parameter.name))
+        if leaf is not None
+    ]
+
+
+@functools.cache
+def out_of_place(op: Operator) -> Operator | None:
+    """The functional twin of an in-place or ``out=`` operator, if it has one."""
+    schema = compat.schema(op)
+    packet = getattr(aten, schema.name.partition("::")[2].removesuffix("_"), None)
+    wanted = [(a.name, str(a.type)) for a in schema.arguments if not a.is_out]
+    for name in packet.overloads() if packet and op.namespace == "aten" else ():
+        twin = compat.schema(getattr(packet, name))
+        if not twin.is_mutable and [(a.name, str(a.type)) for a in twin.arguments] == wanted:
+            return getattr(packet, name)
+    return None
+
+
+def is_real(x: object) -> bool:
+    """Whether `x` is a tensor with data, rather than one that some trace has made up."""
+    return type(x) is torch.Tensor or type(x) is torch.nn.Parameter
+
+
+def same_data(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """For two tensors of one shape. NaN equals itself here."""
+    return bool(((a == b) | (a != a) & (b != b)).all())
+
+
+def is_inexact(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
+
+
+def is_mask(index: object) -> bool:
+    return isinstance(index, torch.Tensor) and index.dtype in (torch.bool, torch.uint8)
+
+
+def is_position(index: object) -> bool:
+    return isinstance(index, torch.Tensor) and index.ndim == 0 and index.dtype in _POSITIONS
+
+
+_POSITIONS = (torch.int8, torch.int16, torch.int32, torch.int64)
+
+
+def pick_positions(
+    x: torch.Tensor, index: object, pick: Callable[[torch.Tensor, int, torch.Tensor], torch.Tensor]
+) -> tuple[torch.Tensor, object]:
+    """Rewrite ``x[index]`` without 0-d integer tensors, whose values torch would read in Python.
+
+    ``pick(x, axis, i)`` must give the slice ``i:i + 1`` of that axis.
+    """
+    items: list[Any] = list(index) if isinstance(index, tuple) else [index]
+
+    def axes(item: object) -> int:
+        if item is None or item is Ellipsis or isinstance(item, bool):
+            return 0
+        return item.ndim if isinstance(item, torch.Tensor) and is_mask(item) else 1
+
+    axis = 0
+    for i, item in enumerate(items):
+        if is_position(item) and axis < x.ndim:
+            x, items[i] = pick(x, axis, item), 0
+        axis += x.ndim - sum([axes(other) for other in items]) if item is Ellipsis else axes(item)
+    return x, tuple(items) if isinstance(index, tuple) else items[0]

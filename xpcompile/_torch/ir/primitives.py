@@ -1,0 +1,75 @@
+"""The steps of a graph that are not ATen's. Each is defined by what it does to real tensors."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from xpcompile._core.aliases import Args, Kwargs
+from xpcompile._core.context import Replay
+from xpcompile._torch.ir.blocks import Like
+from xpcompile._torch.ir.operators import find_operator, is_real
+
+#: A block, as a function of its parameters.
+Body: TypeAlias = Callable[..., Sequence[Tensor]]
+
+
+class Unmet(Exception):
+    """This run of a graph does not count, and the plain function has to take over.
+
+    With a `replay`, no other graph may be tried first.
+    """
+
+    def __init__(self, replay: Replay | None = None) -> None:
+        super().__init__("an index is out of bounds, or an integer is divided by zero")
+        self.replay = replay
+
+
+def _expect(ok: Tensor) -> None:
+    if not ok:
+        raise Unmet
+
+
+# It is an operator so that a trace sees it, wherever it is called from.
+torch.library.define("xpcompile::expect", "(Tensor ok) -> ()")
+torch.library.impl("xpcompile::expect", "default", _expect)
+torch.library.impl("xpcompile::expect", "meta", lambda ok: None)
+#: ``expect(ok)``: the graph holds only if the 0-d boolean `ok` is true.
+expect = torch.ops.xpcompile.expect.default
+
+
+def pick(x: Tensor, axis: int, position: Tensor) -> Tensor:
+    """The view of `x` that keeps one position along an axis."""
+    return x.narrow(axis, int(position) if is_real(position) else 0, 1)
+
+
+def operate(name: str, floats: Sequence[int], args: Args, kwargs: Kwargs) -> Any:
+    """Call an operator. The arguments at the positions `floats` are floats, held in tensors."""
+    numbers = {i: float(args[i]) if is_real(args[i]) else 1.0 for i in floats}
+    return find_operator(name)(*(numbers.get(i, arg) for i, arg in enumerate(args)), **kwargs)
+
+
+def host_call(index: int, inputs: Sequence[Tensor], likes: Sequence[Like]) -> list[Tensor]:
+    """Stands for a call back to Python, with results of these types. See `runtime.host`."""
+    return [torch.empty(shape, dtype=dtype, device=device) for shape, dtype, device in likes]
+
+
+def while_loop(body: Body, go: Tensor, carry: Sequence[Tensor]) -> Sequence[Tensor]:
+    while go:
+        go, *carry = body(*carry)
+    return carry
+
+
+def cond(pred: Tensor, if_true: Body, if_false: Body) -> Sequence[Tensor]:
+    return if_true() if pred else if_false()
+
+
+def scan(body: Body, carry: Sequence[Tensor], xs: Sequence[Tensor]) -> list[Tensor]:
+    """``[*carry, *ys] = body(*carry, *x)`` for each `x` of one or more, with the `ys` stacked."""
+    rows = []
+    for x in zip(*(x.unbind() for x in xs), strict=True):
+        results = body(*carry, *x)
+        carry = results[: len(carry)]
+        rows.append(results[len(carry) :])
+    return [*carry, *(torch.stack(column) for column in zip(*rows, strict=True))]

@@ -1,0 +1,151 @@
+"""Writes a block as Python. People read that text, and it is also what gets run or compiled.
+
+::
+
+    def graph(a0):
+        # a0: float64[3]
+        t1 = aten.sum.default(a0)  # float64[]
+        t2 = aten.div.Tensor(a0, t1)  # float64[3]
+        return (t2,)
+"""
+
+import itertools
+import math
+import operator
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from xpcompile._core.aliases import Function
+from xpcompile._torch.ir.blocks import Block, Spec, Step, Value, values_in
+from xpcompile._torch.ir.expressions import Scope
+from xpcompile._torch.ir.operators import is_operator
+
+#: What the text of a symbolic size may call.
+SIZE_FUNCTIONS: dict[str, Function] = {
+    "Max": lambda *sizes: _fold(torch.sym_max, sizes),
+    "Min": lambda *sizes: _fold(torch.sym_min, sizes),
+    "Abs": operator.abs,
+    "CeilToInt": math.ceil,
+    "FloorToInt": math.floor,
+    "TruncToInt": math.trunc,
+    "ToFloat": torch.sym_float,
+    "PowByNatural": operator.pow,
+    **dict.fromkeys(("Mod", "PythonMod"), operator.mod),
+    **dict.fromkeys(("IntTrueDiv", "FloatTrueDiv"), operator.truediv),
+}
+
+
+def _fold(fn: Function, sizes: Sequence[object]) -> object:
+    return sizes[0] if len(sizes) == 1 else fn(sizes[0], _fold(fn, sizes[1:]))
+
+
+class Symbol(str):
+    """A size, in a graph that no symbolic trace has seen yet. Prints as the name that it is."""
+
+    __repr__ = str.__str__
+
+
+class Printer:
+    """`replacements` gives functions to call in place of those that the steps name."""
+
+    def __init__(
+        self, *, types: bool = True, replacements: Mapping[Function, Function] | None = None
+    ) -> None:
+        self.scope = Scope({"torch": torch, "aten": torch.ops.aten, **SIZE_FUNCTIONS})
+        self.lines: list[str] = []
+        self._types = types
+        self._replacements = replacements or {}
+        self._serials = itertools.count()
+        #: The steps printed so far for views, which may have other numbers than `Value.view`.
+        self._views: dict[Value, Step] = {}
+
+    def write(self, block: Block, preamble: Sequence[str] = ()) -> "Printer":
+        """Write the function ``graph``, whose parameters are ``a0``, ``a1`` and so on."""
+        symbols = {str(x.spec): i for i, x in enumerate(block.params) if x in block.sizes}
+        aliases = [f"{symbol} = a{i}" for symbol, i in symbols.items() if symbol.isidentifier()]
+        self._function("graph", block, {}, "", [*aliases, *preamble])
+        return self
+
+    def text(self) -> str:
+        return "\n".join(self.lines)
+
+    def function(self) -> Function:
+        return self.scope.define(self.lines)
+
+    def _function(
+        self, name: str, block: Block, outer: dict[Value, str], indent: str, preamble: list[str]
+    ) -> None:
+        # As in `free_values`, a view from outside is made again.
+        names = {value: text for value, text in outer.items() if value.view is None}
+        names |= {param: f"a{next(self._serials)}" for param in block.params}
+        self.lines.append(f"{indent}def {name}({', '.join(names[x] for x in block.params)}):")
+        indent += "    "
+        typed = [f"{names[x]}: {x.spec}" for x in block.params if isinstance(x.spec, Spec)]
+        if typed and self._types:
+            self.lines.append(f"{indent}# {', '.join(typed)}")
+        self.lines += [indent + line for line in preamble]
+        for step in block.steps:
+            self._step(step, names, indent)
+        self.lines.append(f"{indent}return {self._operand(tuple(block.results), names, indent)}")
+
+    def _step(self, step: Step, names: dict[Value, str], indent: str) -> None:
+        args = [self._operand(arg, names, indent) for arg in step.args]
+        args += [f"{key}={self._operand(x, names, indent)}" for key, x in step.kwargs.items()]
+        line = f"{self._callee(step.op)}({', '.join(args)})"
+        results = list(values_in(step.result))
+        for result in results:
+            if result in names:  # It comes out anew, so its views have to be made again.
+                for view in [value for value in names if value.base is result]:
+                    del names[view]
+            names[result] = f"t{next(self._serials)}"
+            if result.view is not None:
+                self._views.setdefault(result, step)
+        if results:
+            line = f"{self._target(step.result, names)} = {line}"
+        if results and self._types and all(isinstance(x.spec, Spec) for x in results):
+            line += f"  # {', '.join(str(x.spec) for x in results)}"
+        self.lines.append(indent + line)
+
+    def _callee(self, op: Function) -> str:
+        if not is_operator(op):
+            return self.scope.spell(self._replacements.get(op, op))
+        return str(op) if str(op).startswith("aten.") else f"torch.ops.{op}"
+
+    def _target(self, result: object, names: dict[Value, str]) -> str:
+        if isinstance(result, (tuple, list)):
+            return f"[{', '.join(self._target(item, names) for item in result)}]"
+        return names[result] if isinstance(result, Value) else "_"
+
+    def _operand(self, x: object, names: dict[Value, str], indent: str) -> str:
+        if isinstance(x, Value):
+            if x not in names and x.view is not None:
+                self._step(self._views.get(x, x.view), names, indent)
+            return names[x]
+        if isinstance(x, Block):
+            name = f"block{next(self._serials)}"
+            self._function(name, x, names, indent, [])
+            return name
+        if isinstance(x, dict):
+            pairs = [f"{key!r}: {self._operand(item, names, indent)}" for key, item in x.items()]
+            return "{" + ", ".join(pairs) + "}"
+        if isinstance(x, (tuple, list)):
+            text = ", ".join(self._operand(item, names, indent) for item in x)
+            return f"[{text}]" if isinstance(x, list) else f"({text}{',' if len(x) == 1 else ''})"
+        return self._literal(x)
+
+    def _literal(self, x: object) -> str:
+        if isinstance(x, complex):
+            return f"complex({self._literal(x.real)}, {self._literal(x.imag)})"
+        if isinstance(x, float):
+            return repr(float(x)) if math.isfinite(x) else f"float('{x}')"
+        if isinstance(x, torch.device):
+            return f"torch.device('{x}')"
+        if isinstance(x, (str, torch.SymInt, torch.dtype, torch.layout, torch.memory_format)):
+            return repr(x)
+        return self.scope.spell(x)
+
+
+def to_function(block: Block) -> Function:
+    """The block as a Python function, which runs it operation by operation."""
+    return Printer(types=False).write(block).function()

@@ -1,0 +1,147 @@
+"""Turns the ATen operations that run under it into a block.
+
+The recorder builds on this for real tensors, and the passes for fake ones.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from xpcompile._core.aliases import Args, Kwargs
+from xpcompile._core.containers import transform
+from xpcompile._core.errors import Obstacle
+from xpcompile._torch import compat
+from xpcompile._torch.compat import Operator
+from xpcompile._torch.ir.blocks import Block, Spec, Step, Value, tensors_in, values_in
+from xpcompile._torch.ir.operators import aten, is_inexact, is_view, out_of_place, written_by
+
+MAX_OPERATIONS = 3000
+_DETACH = aten.detach.default
+
+
+def too_large() -> Obstacle:
+    return Obstacle(
+        f"its graph would be too large: the limit is {MAX_OPERATIONS} operations",
+        "A Python loop is unrolled. Write it with xpcompile.fori_loop, while_loop or scan.",
+    )
+
+
+class Tracer(compat.DispatchMode):
+    def __init__(self, *, needs_grad: bool) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        #: Whether gradients will flow through the graph.
+        self.needs_grad = needs_grad
+        self.root = Block()
+        self.open = [self.root]
+        self.values: Any = WeakIdKeyDictionary()
+        #: The block in which each value was made.
+        self.homes: dict[Value, Block] = {}
+        self.size = 0
+
+    def unknown(self, tensor: torch.Tensor) -> Value:
+        """The value of a tensor that no traced operation has made."""
+        raise Obstacle("it uses a tensor whose origin cannot be traced")
+
+    def new_value(self, spec: Spec | None, block: Block | None = None) -> Value:
+        value = Value(spec)
+        self.homes[value] = block or self.open[-1]
+        return value
+
+    def define(self, tensor: torch.Tensor, block: Block | None = None) -> Value:
+        value = self.values[tensor] = self.new_value(Spec.of(tensor), block)
+        return value
+
+    def add_param(self, tensor: torch.Tensor, block: Block) -> Value:
+        block.params.append(self.define(tensor, block))
+        return block.params[-1]
+
+    def value_of(self, leaf: object) -> Any:
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        value = self.values.get(leaf) or self.unknown(leaf)
+        if self.homes[value] not in self.open:
+            raise Obstacle(
+                "an array from inside a loop or branch is used outside it",
+                "Return it as part of the carry, or collect it with xpcompile.scan.",
+            )
+        return value
+
+    def append(self, op: Operator, args: Sequence[object], kwargs: Kwargs | None = None) -> Step:
+        self.size += 1
+        if self.size > MAX_OPERATIONS:
+            raise too_large()
+        step = Step(
+            op, transform(self.value_of, tuple(args)), transform(self.value_of, kwargs or {})
+        )
+        self.open[-1].steps.append(step)
+        return step
+
+    def bind(self, step: Step, result: object) -> None:
+        """Let the tensors of `result` stand for the results of `step`."""
+        step.result = transform(
+            lambda leaf: self.define(leaf) if isinstance(leaf, torch.Tensor) else None, result
+        )
+
+    def detached(self, tensor: torch.Tensor) -> torch.Tensor | Value:
+        """`tensor` as an operand of a step that is added by hand, whatever the grad mode is."""
+        return tensor if torch.is_grad_enabled() else self.compute(_DETACH, tensor)
+
+    def mark_view(self, step: Step) -> None:
+        for value in values_in(step.result):
+            value.base, value.view = step.args[0].base, step
+
+    def writable(self, tensor: torch.Tensor) -> Value:
+        value: Value = self.value_of(tensor)
+        if self.homes[value.base] is not self.open[-1]:
+            raise Obstacle(
+                "a loop or branch changes an array from outside it in place",
+                "Pass the array as part of the carry, or return a changed copy.",
+            )
+        return value
+
+    def prepare(self, op: Operator, args: Args, kwargs: Kwargs) -> Step:
+        """The step for an operator that is about to run. Raises before any harm is done."""
+        written = written_by(op, args, kwargs)
+        reshapes = torch.Tag.inplace_view in op.tags
+        for value in map(self.writable, written):
+            if reshapes and (value in self.homes[value].params or not is_view(out_of_place(op))):
+                raise Obstacle(f"it changes the shape or storage of an array in place, by {op}")
+        if self.needs_grad and not torch.is_grad_enabled():
+            args, kwargs = transform(self._without_grad, (args, kwargs))
+        step = self.append(out_of_place(op) if reshapes else op, args, kwargs)
+        step.writes = [] if reshapes else [self.value_of(tensor) for tensor in written]
+        step.effect = torch.Tag.nondeterministic_seeded in op.tags
+        return step
+
+    def complete(self, step: Step, result: object) -> None:
+        """Record what an operator has returned."""
+        if step.writes and all(self.values.get(t) in step.writes for t in tensors_in(result)):
+            return
+        self.bind(step, result)
+        if is_view(step.op):
+            self.mark_view(step)
+
+    def _without_grad(self, leaf: object) -> object:
+        """Stands in for the ``no_grad`` block that the graph will not have."""
+        if not isinstance(leaf, torch.Tensor) or not is_inexact(leaf.dtype):
+            return leaf
+        return self.compute(_DETACH, leaf)
+
+    def compute(self, op: Operator, *args: object, **kwargs: object) -> Value:
+        """Add a step without running it."""
+        step = self.append(op, args, kwargs)
+        result = step.result = self.new_value(step.args[0].spec if op is _DETACH else None)
+        if is_view(op):
+            self.mark_view(step)
+        return result
+
+    @contextmanager
+    def inside(self, block: Block) -> Iterator[Block]:
+        self.open.append(block)
+        try:
+            yield block
+        finally:
+            self.open.pop()

@@ -1,0 +1,1 @@
+"""``numpy="torch"``: an adapter in front of the dispatcher, which serves NumPy calls from graphs."""

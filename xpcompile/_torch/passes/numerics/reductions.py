@@ -1,0 +1,131 @@
+"""Repairs for the reductions that Inductor computes differently from eager torch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from xpcompile._torch.compat import Operator
+from xpcompile._torch.ir.operators import aten
+from xpcompile._torch.passes.numerics.table import Repairs, is_cpu_float
+
+Dims: TypeAlias = Sequence[int] | None
+
+REDUCTIONS = Repairs()
+
+_UNROLLED = 8  # Inductor writes out a reduction up to this long as one expression.
+_SHORT = 64  # Up to this many terms, the order of addition matters too little to pay for widening.
+
+
+def _axes(x: Tensor, dim: Dims) -> list[int]:
+    return [axis % x.ndim for axis in dim] if dim and x.ndim else list(range(x.ndim))
+
+
+def _count(x: Tensor, dim: Dims) -> int:
+    """How many elements go into each result. It may be symbolic."""
+    return math.prod(x.shape[axis] for axis in _axes(x, dim))
+
+
+def _at_most(count: int | torch.SymInt, limit: int) -> bool:
+    return isinstance(count, int) and count <= limit
+
+
+@REDUCTIONS.register(aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean.dim)
+def _sum(
+    op: Operator,
+    x: Tensor,
+    dim: Dims = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+) -> object:
+    """torch 2.11 to 2.16 add in sequence where eager adds pairwise, losing 3 digits of float32.
+
+    They also unroll a short sum without its initial 0, so that negative zeros add up to -0.
+    """
+    dtype = dtype or x.dtype
+    if not x.is_cpu or not dtype.is_floating_point:
+        return NotImplemented
+    count = _count(x, dim)
+    if _at_most(count, _UNROLLED):
+        reduce = aten.mean.dim if op.overloadpacket is aten.mean else aten.sum.dim_IntList
+        return reduce(x, dim, keepdim, dtype=dtype) + 0.0
+    if dtype != torch.float32 or _at_most(count, _SHORT):
+        return NotImplemented
+    total = x.float().double().sum(_axes(x, dim), keepdim).float()
+    return total / count if op.overloadpacket is aten.mean else total
+
+
+@REDUCTIONS.register(aten.nansum.default)
+def _nansum(op: Operator, x: Tensor, *args: Any, **kwargs: Any) -> object:
+    """torch 2.11 to 2.16 decompose this into their own `sum`."""
+    if not is_cpu_float(x):
+        return NotImplemented
+    return _sum(aten.sum.dim_IntList, torch.where(x.isnan(), 0, x), *args, **kwargs)
+
+
+def _variance_and_mean(x: Tensor, dim: Dims, correction: float) -> tuple[Tensor, Tensor]:
+    """Two passes, measured from the first element so that equal values give exactly 0."""
+    axes = _axes(x, dim)
+    first = x
+    for axis in axes:
+        first = first.narrow(axis, 0, 1)
+    shifted = x - first
+    offset = shifted.mean(axes, keepdim=True)
+    squares = (shifted - offset).square().sum(axes, keepdim=True)
+    count = aten.scalar_tensor(_count(x, dim), dtype=x.dtype, device=x.device)
+    mean = torch.where(offset == 0, first + offset, x.mean(axes, keepdim=True))
+    return squares / (count - correction).clamp_min(0), mean
+
+
+@REDUCTIONS.register(aten.var.correction, aten.var_mean.correction)
+@REDUCTIONS.register(aten.std.correction, aten.std_mean.correction)
+def _spread(
+    op: Operator,
+    x: Tensor,
+    dim: Dims = None,
+    *,
+    correction: float | None = None,
+    keepdim: bool = False,
+) -> object:
+    """torch 2.11 to 2.16 find a spread in equal values, and square float32 without widening it."""
+    if not is_cpu_float(x) or _at_most(_count(x, dim), 1):
+        return NotImplemented
+    spread, mean = _variance_and_mean(x.double(), dim, 1 if correction is None else correction)
+    if op.overloadpacket in (aten.std, aten.std_mean):
+        spread = spread.sqrt()
+    if not keepdim:
+        spread, mean = spread.squeeze(_axes(x, dim)), mean.squeeze(_axes(x, dim))
+    if op.overloadpacket in (aten.var, aten.std):
+        return spread.to(x.dtype)
+    return spread.to(x.dtype), mean.to(x.dtype)
+
+
+@REDUCTIONS.register(aten.argmax.default, aten.argmin.default, aten.max.dim, aten.min.dim)
+def _position(op: Operator, x: Tensor, *args: object, **kwargs: object) -> object:
+    """torch 2.13 can return a wild index when 8-bit integers all equal their limit.
+
+    For a mask made from float64 values, torch 2.13 and 2.16 write C++ that does not compile.
+    """
+    if not x.is_cpu or x.dtype not in (torch.bool, torch.int8, torch.uint8):
+        return NotImplemented
+    found = op(x.int(), *args, **kwargs)
+    return found if isinstance(found, Tensor) else (found[0].to(x.dtype), found[1])
+
+
+@REDUCTIONS.register(aten.max.default, aten.min.default)
+def _extreme_of_mask(op: Operator, x: Tensor) -> object:
+    """For a mask made from float64 values, torch 2.13 writes C++ that does not compile."""
+    return op(x.int()).bool() if x.is_cpu and x.dtype == torch.bool else NotImplemented
+
+
+@REDUCTIONS.register(aten.any.default, aten.any.dim, aten.any.dims)
+def _any(op: Operator, x: Tensor, *args: object, **kwargs: object) -> object:
+    """Eager answers uint8 in uint8, and torch 2.11 to 2.16 in bool."""
+    if x.dtype != torch.uint8:
+        return NotImplemented
+    return op(x.bool(), *args, **kwargs).to(torch.uint8)

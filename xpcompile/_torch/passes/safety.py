@@ -1,0 +1,141 @@
+"""Operations that raise on bad data when plain, but crash or carry on when compiled.
+
+Each rule gives an operation harmless arguments, and expects the real ones to be harmless too.
+If they are not, the plain function takes over and raises what it raises.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import torch
+
+from xpcompile._core.aliases import Kwargs
+from xpcompile._core.errors import Obstacle
+from xpcompile._torch import compat
+from xpcompile._torch.ir import primitives
+from xpcompile._torch.ir.blocks import Size, Step
+from xpcompile._torch.ir.graph import Graph
+from xpcompile._torch.ir.operators import aten, is_inexact, is_mask, packet_of
+from xpcompile._torch.passes.tracing import expand, map_steps
+
+Expect: TypeAlias = Callable[[torch.Tensor], None]
+#: The positional arguments of an operator, which a rule edits in place.
+Operands: TypeAlias = list[Any]
+Rule: TypeAlias = Callable[[Expect, Operands, Kwargs], None]
+
+
+def expect_valid_operands(graph: Graph) -> Graph:
+    """Apply `RULES`, and make expectations of torch's own checks."""
+    return map_steps(graph, _made_safe)
+
+
+def _made_safe(step: Step) -> list[Step]:
+    packet = packet_of(step.op)
+    if packet is compat.CHECK_LINALG:
+        return expand(step, lambda info, *_, **__: primitives.expect((info == 0).all()))
+    if packet is compat.ASSERT:
+        return expand(step, lambda ok, *_: primitives.expect(ok.reshape(()) != 0))
+    if packet not in RULES:
+        return [step]
+
+    def safely(*args: object, **kwargs: object) -> object:
+        operands = list(args)
+        RULES[packet](primitives.expect, operands, kwargs)
+        is_same = all(a is b for a, b in zip(args, operands, strict=True))
+        return NotImplemented if is_same else step.op(*operands, **kwargs)
+
+    return expand(step, safely)
+
+
+def _in_bounds(expect: Expect, index: torch.Tensor, size: Size, *, wraps: bool) -> torch.Tensor:
+    if size == 0 and index.numel() != 0:
+        raise Obstacle("it indexes an empty array")
+    position = index.to(torch.int64)
+    if wraps:
+        position = torch.where(position < 0, position + size, position)
+    valid = (position >= 0) & (position < size)
+    expect(valid.all())
+    return torch.where(valid, position, 0)
+
+
+def _advanced_index(expect: Expect, args: Operands, kwargs: Kwargs) -> None:
+    indices, axis = list(args[1]), 0
+    for i, index in enumerate(indices):
+        if is_mask(index):
+            axis += index.ndim
+            continue
+        if index is not None:
+            indices[i] = _in_bounds(expect, index, args[0].shape[axis], wraps=True)
+        axis += 1
+    args[1] = indices
+
+
+def _along_axis(*, wraps: bool) -> Rule:
+    def rule(expect: Expect, args: Operands, kwargs: Kwargs) -> None:
+        size = args[0].shape[args[1]] if args[0].ndim else 1
+        args[2] = _in_bounds(expect, args[2], size, wraps=wraps)
+
+    return rule
+
+
+def _take(expect: Expect, args: Operands, kwargs: Kwargs) -> None:
+    args[1] = _in_bounds(expect, args[1], args[0].numel(), wraps=True)
+
+
+def _embedding(expect: Expect, args: Operands, kwargs: Kwargs) -> None:
+    args[1] = _in_bounds(expect, args[1], args[0].shape[0], wraps=False)
+
+
+def _class_labels(expect: Expect, args: Operands, kwargs: Kwargs) -> None:
+    ignored = args[1] == args[4]
+    labels = _in_bounds(expect, args[1].masked_fill(ignored, 0), args[0].shape[-1], wraps=False)
+    args[1] = torch.where(ignored, args[1], labels)
+
+
+def _integer_division(expect: Expect, args: Operands, kwargs: Kwargs) -> None:
+    a, b = args[:2]
+    dtype = torch.result_type(a, b)
+    if is_inexact(dtype) or dtype == torch.bool or kwargs.get("rounding_mode", "floor") is None:
+        return
+    if isinstance(b, int) and b not in (0, -1):
+        return
+    divisor = b.to(dtype) if isinstance(b, torch.Tensor) else a.new_full((), b, dtype=dtype)
+    valid = divisor != 0
+    if dtype.is_signed:  # The processor traps on this overflow as it does on zero.
+        valid = valid & ((divisor != -1) | (a != torch.iinfo(dtype).min))
+    expect(valid.all())
+    args[1] = torch.where(valid, divisor, 1)
+
+
+def _true_division(expect: Expect, args: Operands, kwargs: Kwargs) -> None:
+    if "rounding_mode" in kwargs:
+        _integer_division(expect, args, kwargs)
+
+
+def _variance(expect: Expect, args: Operands, kwargs: Kwargs) -> None:
+    x, axes = args[0], args[1] if len(args) > 1 else None
+    count = x.numel() if not axes or not x.ndim else math.prod(x.shape[a] for a in axes)
+    correction = kwargs.get("correction")
+    if count <= (1 if correction is None else correction):
+        raise Obstacle("torch warns that a variance has no degrees of freedom")
+
+
+def _each(names: str, rule: Rule) -> dict[object, Rule]:
+    packets = [getattr(aten, name + end, None) for name in names.split() for end in ("", "_")]
+    return {packet: rule for packet in packets if packet is not None}
+
+
+#: By operator, whatever the overload.
+RULES: dict[object, Rule] = {
+    **_each("index index_put", _advanced_index),
+    **_each("index_select index_add index_copy index_reduce", _along_axis(wraps=False)),
+    **_each("gather scatter scatter_add scatter_reduce", _along_axis(wraps=False)),
+    **_each("index_fill", _along_axis(wraps=True)),
+    **_each("take put", _take),
+    **_each("embedding", _embedding),
+    **_each("nll_loss_forward", _class_labels),
+    **_each("floor_divide remainder fmod", _integer_division),
+    **_each("div", _true_division),
+    **_each("var std var_mean std_mean", _variance),
+}

@@ -1,0 +1,95 @@
+"""Python floats that change from call to call. The graph takes them as 0-d float64 tensors.
+
+torch has a pass for this, but in 2.11 to 2.16 it can leave a stale value in a cached graph.
+"""
+
+from collections.abc import Sequence
+
+import torch
+
+from xpcompile._core.aliases import Args, Kwargs
+from xpcompile._torch.compat import Operator
+from xpcompile._torch.ir import primitives
+from xpcompile._torch.ir.blocks import tensors_in
+from xpcompile._torch.ir.graph import Graph
+from xpcompile._torch.ir.operators import aten, find_operator, is_inexact
+from xpcompile._torch.ir.primitives import expect
+from xpcompile._torch.passes.tracing import expand, map_steps
+
+
+def compute_floats_as_tensors(graph: Graph) -> Graph:
+    """Turn each `primitives.operate` into operators that never read the floats in Python."""
+    return map_steps(graph, lambda x: expand(x, _operate) if x.op is primitives.operate else [x])
+
+
+def _overloads(names: str, *kinds: str) -> list[Operator]:
+    packets = [getattr(aten, name + end, None) for name in names.split() for end in ("", "_")]
+    return [getattr(packet, kind) for packet in packets for kind in kinds if hasattr(packet, kind)]
+
+
+#: Elementwise operators, each with the overload that takes tensors in place of its scalars.
+_ELEMENTWISE: dict[Operator, Operator] = {
+    op: getattr(op.overloadpacket, kind)
+    for ops, kind in (
+        (_overloads("add sub mul div remainder fmod copysign", "Tensor", "Scalar"), "Tensor"),
+        (_overloads("eq ne lt le gt ge masked_fill fill", "Scalar"), "Tensor"),
+        (_overloads("div", "Tensor_mode", "Scalar_mode"), "Tensor_mode"),
+        (_overloads("floor_divide", "default", "Scalar"), "default"),
+        (_overloads("clamp clamp_min clamp_max", "default"), "Tensor"),
+        (_overloads("lerp", "Scalar"), "Tensor"),
+    )
+    for op in ops
+    if hasattr(op.overloadpacket, kind)
+}
+_ELEMENTWISE[aten.rsub.Scalar] = aten.rsub.Tensor
+_ELEMENTWISE[aten.pow.Scalar] = _ELEMENTWISE[aten.pow.Tensor_Scalar] = aten.pow.Tensor_Tensor
+#: Operators that fill a tensor, each with the position of the fill value.
+_FILLS = {
+    aten.scalar_tensor.default: 0,
+    aten.full.default: 1,
+    aten.full_like.default: 1,
+    aten.new_full.default: 2,
+}
+_NUMBERS = (int, float, torch.SymInt)
+_EXACT = (torch.float32, torch.float64, torch.complex64, torch.complex128)
+
+
+def takes_tensor(op: Operator, position: int, dtypes: list[torch.dtype]) -> bool:
+    """Whether this positional argument of `op` can be a float that is held in a tensor."""
+    if op in _FILLS:
+        return position == _FILLS[op]
+    # Half precision computes with its scalars in float32, which a tensor operand would not.
+    if op not in _ELEMENTWISE or any(is_inexact(d) and d not in _EXACT for d in dtypes):
+        return False
+    limit = 2 if op.overloadpacket in _WITH_ALPHA else 3
+    return position < limit and (op.overloadpacket not in _KEEP_DTYPE or is_inexact(dtypes[0]))
+
+
+_WITH_ALPHA = (aten.add, aten.add_, aten.sub, aten.sub_, aten.rsub)
+_KEEP_DTYPE = (aten.masked_fill, aten.masked_fill_, aten.fill, aten.fill_)
+
+
+def _operate(name: str, floats: Sequence[int], args: Args, kwargs: Kwargs) -> object:
+    op = find_operator(name)
+    if op in _FILLS:
+        position = _FILLS[op]
+        like, value = op(*args[:position], 0.0, *args[position + 1 :], **kwargs), args[position]
+        if like.dtype not in (torch.float64, torch.complex128, torch.bool):
+            # torch refuses a fill value that overflows.
+            info = torch.finfo(like.dtype) if is_inexact(like.dtype) else torch.iinfo(like.dtype)
+            fits = (value >= info.min) & (value <= info.max)
+            expect(fits | value.isinf() if is_inexact(like.dtype) else fits)
+        return like.copy_(value)
+    first = tensors_in([arg for i, arg in enumerate(args) if i not in floats])[0]
+    dtype = torch.result_type(first, 1.0)
+    operands = list(args)
+    for i, arg in enumerate(args):
+        if i in floats:
+            operands[i] = arg.to(device=first.device, dtype=dtype)
+        elif op.overloadpacket in (aten.clamp, aten.clamp_) and isinstance(arg, _NUMBERS):
+            operands[i] = first.new_full((), arg, dtype=dtype)
+    if op is aten.pow.Tensor_Scalar and not dtype.is_complex:
+        # torch takes a root for these exponents, which differs from a power at -inf and -0.0.
+        special = (first == -torch.inf) | (first == 0) & (1 / first < 0)
+        expect((args[1].abs() != 0.5) | ~special.any())
+    return _ELEMENTWISE[op](*operands, **kwargs)

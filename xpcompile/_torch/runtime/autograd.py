@@ -1,0 +1,171 @@
+"""Keeps the gradients of a compiled graph equal to those of plain autograd.
+
+A compiled backward pass has no derivative of its own, and it treats an unused result as one with
+a gradient of zero, which turns an infinite slope into NaN. In both cases the uncompiled graph
+runs again under plain autograd.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
+
+from xpcompile._core import context
+from xpcompile._torch import compat
+from xpcompile._torch.runtime import host
+from xpcompile._torch.runtime.surroundings import autocast_off
+
+#: For AOTAutograd, which builds the backward pass and checks the second of these when it runs.
+SETTINGS = {
+    # The backward pass must be compiled under the same settings as the forward one.
+    "force_non_lazy_backward_lowering": True,
+    # It may run more than once.
+    "donated_buffer": False,
+}
+
+
+class _WithValue(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: object, original: Tensor, value: Tensor) -> Tensor:
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx: object, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
+
+
+def with_value(original: Tensor, value: Tensor) -> Any:
+    """A node of a graph: `value`, with the gradient of `original`."""
+    return _WithValue.apply(original, value)  # type: ignore[no-untyped-call]
+
+
+def gradients(
+    pairs: Sequence[tuple[Tensor | GradientEdge, Tensor]], inputs: Sequence[Tensor], **options: bool
+) -> list[Tensor | None]:
+    """The gradients for `inputs`, from pairs of an output and its gradient."""
+    if not pairs:
+        return [None] * len(inputs)
+    outputs, grads = zip(*pairs, strict=True)
+    return list(torch.autograd.grad(outputs, inputs, grads, allow_unused=True, **options))
+
+
+@dataclass
+class Differentiable:
+    """A compiled graph that gradients flow through."""
+
+    compiled: Callable[..., Sequence[Tensor]]
+    uncompiled: Callable[..., Sequence[Tensor]]
+    #: For each result, the positions of the inputs that its gradient can reach.
+    reach: list[set[int]]
+    #: The positions of the inputs that will be overwritten after the call.
+    mutated: Sequence[int]
+    #: The devices whose random generators it uses.
+    random: list[torch.device]
+
+    def __call__(self, *inputs: object) -> Any:
+        return _Compiled.apply(self, *inputs)  # type: ignore[no-untyped-call]
+
+
+def generator_states(devices: Sequence[torch.device]) -> Callable[[], None]:
+    """A function that puts the random generators of `devices` back to where they are now."""
+    states = [
+        torch.get_rng_state() if d.type == "cpu" else torch.get_device_module(d).get_rng_state(d)
+        for d in devices
+    ]
+
+    def restore() -> None:
+        for device, state in zip(devices, states, strict=True):
+            if device.type == "cpu":
+                torch.set_rng_state(state)
+            else:
+                torch.get_device_module(device).set_rng_state(state, device)
+
+    return restore
+
+
+class _Tape:
+    """What the backward pass needs to know about one call."""
+
+    def __init__(self, graph: Differentiable, inputs: Sequence[Any]) -> None:
+        self.graph = graph
+        self.link = context.CURRENT.get().link
+        self.rewind = generator_states(graph.random)
+        self.inputs = [x.clone() if i in graph.mutated else x for i, x in enumerate(inputs)]
+        self.versions = self._versions()
+        tracked = set().union(*graph.reach)
+        self.leaves = [
+            x.detach().requires_grad_(i in tracked) if getattr(x, "requires_grad", False) else x
+            for i, x in enumerate(self.inputs)
+        ]
+        self.edges: list[Any] = []
+
+    def _versions(self) -> list[int]:
+        return [compat.version(x) for x in self.inputs if isinstance(x, Tensor)]
+
+    def forward(self) -> list[Tensor]:
+        with torch.enable_grad():
+            results = self.graph.compiled(*self.leaves)
+            self.edges = [
+                torch.autograd.graph.get_gradient_edge(y) if y.requires_grad and reach else None
+                for y, reach in zip(results, self.graph.reach, strict=True)
+            ]
+        return [y.detach() for y in results]
+
+    def backward(self, grads: Sequence[Tensor | None]) -> dict[int, Tensor | None]:
+        given = {i: g for i, g in enumerate(grads) if g is not None and self.edges[i] is not None}
+        wanted = sorted(set().union(*(self.graph.reach[i] for i in given)))
+        unchanged = self.versions == self._versions()
+        if not torch.is_grad_enabled():
+            pairs = [(self.edges[i], grad) for i, grad in given.items()]
+            with host.recomputing(self.link), compat.configured(compat.functorch_config, SETTINGS):
+                found = gradients(pairs, [self.leaves[i] for i in wanted], retain_graph=True)
+            if not (unchanged and any(map(_has_nan, found))):
+                return dict(zip(wanted, found, strict=True))
+        elif not unchanged:
+            raise RuntimeError(
+                "An input of a compiled function was changed in place before a backward pass "
+                "with create_graph=True. Clone it before changing it."
+            )
+        return dict(zip(wanted, self._plain_backward(given, wanted), strict=True))
+
+    def _plain_backward(self, given: dict[int, Tensor], wanted: list[int]) -> list[Tensor | None]:
+        create_graph = torch.is_grad_enabled()
+        resume = generator_states(self.graph.random)
+        with torch.enable_grad(), host.recomputing(self.link), autocast_off():
+            # Views keep the inputs apart when one of them was computed from another.
+            inputs = [x.view_as(x) if i in wanted else x for i, x in enumerate(self.inputs)]
+            self.rewind()
+            results = self.graph.uncompiled(*inputs)
+            resume()
+            pairs = [(results[i], grad) for i, grad in given.items() if results[i].requires_grad]
+            return gradients(pairs, [inputs[i] for i in wanted], create_graph=create_graph)
+
+
+def _has_nan(grad: Tensor | None) -> bool:
+    try:
+        return grad is not None and bool(grad.sum().isnan())
+    except RuntimeError:  # A batch of gradients, under vmap, has no one answer.
+        return False
+
+
+class _Compiled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, graph: Differentiable, *inputs: object) -> tuple[Tensor, ...]:
+        tape = _Tape(graph, inputs)
+        results = tape.forward()
+        # On a saved tensor, the tape is freed when autograd frees the graph, and not before.
+        holder = torch.empty(0)
+        vars(holder)["tape"] = tape
+        ctx.save_for_backward(holder)
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*(y for y, e in zip(results, tape.edges, strict=True) if not e))
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        tape = ctx.saved_tensors[0].tape
+        found = tape.backward(grads)
+        return None, *(found.get(i) for i in range(len(tape.inputs)))

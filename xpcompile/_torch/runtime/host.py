@@ -1,0 +1,95 @@
+"""Calls from a running graph back to Python: callbacks, and library code that needs NumPy."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from torch import Tensor
+
+from xpcompile._core import context
+from xpcompile._core.containers import transform
+from xpcompile._torch.ir.blocks import like, tensors_in
+from xpcompile._torch.ir.primitives import Unmet
+from xpcompile._torch.ir.template import Template
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class HostCall:
+    name: str
+    #: Builds ``(function, args, kwargs)`` around the tensors from the graph.
+    template: Template
+    #: The `outline` that the result must have, or ``None`` for a callback, whose result is ignored.
+    expected: tuple[object] | None = None
+    #: Turns a copy of a tensor from the graph into what the function gets.
+    convert: Callable[[Tensor], object] = Tensor.detach
+
+    @property
+    def variables(self) -> tuple[str, ...]:
+        return self.template.variables
+
+    def perform(self, inputs: Sequence[Tensor], variables: Mapping[str, object]) -> list[Tensor]:
+        fn, args, kwargs = self.template.build([self.convert(x.clone()) for x in inputs], variables)
+        result = fn(*args, **kwargs)
+        if self.expected is None:
+            return []
+        if outline(result) != self.expected:
+            raise Unmet
+        return [y.resolve_conj().contiguous() for y in tensors_in(result)]
+
+
+def outline(result: object) -> tuple[object]:
+    """A result without its data."""
+    return (transform(lambda x: like(x) if isinstance(x, Tensor) else x, result),)
+
+
+@dataclass
+class Link:
+    """One call's way back to Python. The graph names a host call by its index here."""
+
+    calls: Sequence[HostCall]
+    variables: Mapping[str, object]
+    replay: context.Replay = field(default_factory=context.Replay)
+
+    def perform(self, index: int, ok: Tensor, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """``[ok, *results]``. The flag goes in and comes out, which keeps the calls in order."""
+        if not ok:
+            raise Unmet
+        call = self.calls[index]
+        if call.expected is not None:
+            return [ok.clone(), *call.perform(inputs, self.variables)]
+        if not context.rehearsing():
+            self.replay.delivered += 1
+            try:
+                call.perform(inputs, self.variables)
+            except Exception as error:  # The plain call that takes over raises it again.
+                self.replay.error = error
+                raise
+        return [ok.clone()]
+
+
+def perform(index: int, ok: Tensor, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """A step of a graph: `Link.perform`, for the call in progress."""
+    link = context.CURRENT.get().link
+    assert isinstance(link, Link)
+    return link.perform(index, ok, inputs)
+
+
+def run_linked(link: Link, fn: Callable[..., T], *args: object) -> T:
+    outer = context.CURRENT.get()
+    token = context.CURRENT.set(outer._replace(link=link))
+    try:
+        return fn(*args)
+    except Exception as error:  # The plain call has to skip the callbacks that have happened.
+        if not link.replay.delivered:
+            raise
+        raise Unmet(link.replay) from error
+    finally:
+        context.CURRENT.reset(token)
+
+
+def recomputing(link: object) -> AbstractContextManager[None]:
+    """For running a graph a second time, in the backward pass: callbacks stay silent."""
+    return context.changed(link=link, replay=context.Replay(rehearsal=True))

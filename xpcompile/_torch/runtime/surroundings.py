@@ -1,0 +1,114 @@
+"""What a graph depends on in torch itself: the kind of each tensor, and the global settings."""
+
+from contextlib import ExitStack
+from typing import NamedTuple
+
+import torch
+
+from xpcompile._core.errors import Obstacle
+from xpcompile._torch import compat
+from xpcompile._torch.ir.blocks import Spec
+from xpcompile._torch.ir.operators import is_real
+
+
+def require_ordinary(tensor: torch.Tensor) -> None:
+    if not is_real(tensor) or torch.func.debug_unwrap(tensor) is not tensor:
+        raise Obstacle(f"it gets a {type(tensor).__name__}, which is a subclass of Tensor")
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized or tensor.is_meta:
+        raise Obstacle(
+            "it gets a sparse, nested, quantised or meta tensor",
+            "Only dense tensors are compiled. Convert it with .to_dense() if that is cheap.",
+        )
+    if tensor.is_neg():
+        raise Obstacle("it gets a lazily negated view", "Call .resolve_neg() on it.")
+
+
+def require_ordinary_state() -> None:
+    """Raise if torch is in a state that a compiled graph would ignore."""
+    if compat.active_transform() is not None:
+        raise Obstacle(
+            "it is called under a torch.func transform",
+            "Decorate the transformed function instead, as in xp_compile(torch.func.vmap(fn)).",
+        )
+    if compat.forward_mode_active():
+        raise Obstacle("it is called under forward-mode differentiation", "Use reverse mode.")
+    if (
+        compat.dispatch_mode() is not None
+        or torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
+        or (has_function_mode() and not all(map(_sets_device, compat.function_modes())))
+    ):
+        raise Obstacle("it is called under a torch mode or tracer that must see every operation")
+
+
+def has_function_mode() -> bool:
+    return torch.overrides.has_torch_function((None,))
+
+
+def _sets_device(mode: object) -> bool:
+    """Whether a mode is the one behind ``torch.set_default_device``."""
+    return type(mode).__module__.startswith("torch.") and hasattr(mode, "device")
+
+
+class Layout(NamedTuple):
+    """All that a graph assumes about one of its tensors."""
+
+    kind: type
+    spec: Spec
+    requires_grad: bool
+    is_inference: bool
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "Layout":
+        """Raises an `Obstacle` for a tensor that no graph takes."""
+        require_ordinary(tensor)
+        return cls(type(tensor), Spec.of(tensor), tensor.requires_grad, tensor.is_inference())
+
+    def example(self) -> torch.Tensor:
+        """A tensor with this layout, and no data to speak of."""
+        with torch.inference_mode(self.is_inference):
+            tensor = self.spec.empty()
+            if self.kind is torch.nn.Parameter:
+                return torch.nn.Parameter(tensor, self.requires_grad)
+            return tensor.requires_grad_(self.requires_grad)
+
+
+class Settings(NamedTuple):
+    """The settings of torch that change what an operation computes, or how it is compiled."""
+
+    grad: bool
+    inference: bool
+    #: The dtype for each type of device on which autocast is on.
+    autocast: tuple[tuple[str, torch.dtype], ...]
+    default_dtype: torch.dtype
+    default_device: torch.device | None
+    threads: int
+    deterministic: bool
+
+    @classmethod
+    def now(cls) -> "Settings":
+        accelerator = torch.accelerator.current_accelerator()
+        devices = ("cpu",) if accelerator is None else ("cpu", accelerator.type)
+        return cls(
+            torch.is_grad_enabled(),
+            torch.is_inference_mode_enabled(),
+            tuple(
+                (x, torch.get_autocast_dtype(x)) for x in devices if torch.is_autocast_enabled(x)
+            ),
+            torch.get_default_dtype(),
+            torch.get_default_device() if has_function_mode() else None,
+            torch.get_num_threads(),
+            torch.are_deterministic_algorithms_enabled(),
+        )
+
+    def hold(self) -> bool:
+        """Whether these are the present settings. Raises an `Obstacle` under a mode or transform."""
+        require_ordinary_state()
+        return self == Settings.now()
+
+
+def autocast_off() -> ExitStack:
+    """For tracing or running a graph, which has the casts in it already."""
+    stack = ExitStack()
+    for device, _ in Settings.now().autocast:
+        stack.enter_context(torch.autocast(device, enabled=False))
+    return stack

@@ -1,0 +1,172 @@
+"""Looks over the objects that Dynamo has used, for what its guards are known to miss."""
+
+import re
+import sys
+from collections import deque
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from types import CodeType, FunctionType, ModuleType
+
+import torch
+
+from xpcompile._core import bytecode
+from xpcompile._core.errors import Obstacle
+from xpcompile._core.origin import is_installed_file, is_installed_module, is_library
+from xpcompile._torch import compat
+from xpcompile._torch.ir.expressions import (
+    Attribute,
+    Compare,
+    Constant,
+    Expression,
+    Source,
+    call,
+    equal,
+    item,
+    method,
+    same,
+)
+from xpcompile._torch.ir.guards import Guard
+from xpcompile._torch.state.facts import CACHED, PROXY
+from xpcompile._torch.state.walk import State
+
+
+class Audit:
+    """Raises an `Obstacle` if a trace cannot be trusted.
+
+    Parameters
+    ----------
+    values
+        What Dynamo's guards look at, by its expression for each.
+    codes
+        The functions that it has traced.
+    parameters
+        The names of the positional arguments.
+    callbacks
+        The function and the arguments of each callback.
+    """
+
+    def __init__(
+        self,
+        values: Mapping[str, object],
+        codes: Collection[CodeType],
+        parameters: Sequence[str],
+        callbacks: Sequence[tuple[object, ...]],
+    ) -> None:
+        self._values, self._parameters = dict(values), parameters
+        self._codes = [code for code in codes if not is_installed_file(code.co_filename)]
+        for value in values.values():
+            _require_understood(value)
+        #: To check beside Dynamo's own.
+        self.guards: list[Guard] = []
+        #: The sources whose guards have to go, since they could never hold twice.
+        self.dropped: list[str] = []
+        if callbacks:
+            self._keep_apart(callbacks)
+        self.guards += [*self._special_floats(), *self._methods(set(codes))]
+        if any(isinstance(value, torch.nn.Module) for value in self._values.values()):
+            sizes = tuple(equal(call(len, hooks), len(hooks)) for hooks in compat.global_hooks())
+            self.guards.append(Guard("torch's global hooks", sizes))
+        known = {x for c in self._codes for x in (*c.co_names, *c.co_freevars, *c.co_varnames)}
+        data = [x for x, v in self._values.items() if not (callable(v) or type(v) is ModuleType)]
+        #: The user's variables that the graph depends on.
+        self.labels = [name for name in dict.fromkeys(map(self._variable, data)) if name in known]
+        self._values.clear()
+
+    def _special_floats(self) -> Iterator[Guard]:
+        """Dynamo compares floats with ``==``, which takes -0.0 for 0.0, and assumes them finite."""
+        for text, value in self._values.items():
+            if (number := compat.as_float_source(text)) is not None:
+                is_finite = Compare(call(abs, _source(number)), "<", Constant(sys.float_info.max))
+                yield Guard(self._variable(text), (is_finite,))
+            for part in {float: ("real",), complex: ("real", "imag")}.get(type(value), ()):
+                if getattr(value, part) == 0:
+                    fetched = Attribute(_source(text), part)
+                    condition = call(_is_no_other_zero, fetched, repr(getattr(value, part)))
+                    yield Guard(self._variable(text), (condition,))
+
+    def _methods(self, traced: set[CodeType]) -> Iterator[Guard]:
+        """Dynamo takes the methods of a class for granted, and looks through their wrappers."""
+        owners = {x if isinstance(x, type) else type(x): text for text, x in self._values.items()}
+        for owner, text in owners.items():
+            is_class = self._values[text] is owner
+            mro = Attribute(_source(text if is_class else f"{text}.__class__"), "__mro__")
+            for i, cls in enumerate(owner.__mro__):
+                for name, member in (
+                    () if is_installed_module(cls.__module__) else vars(cls).items()
+                ):
+                    if getattr(getattr(member, "__func__", member), "__code__", None) in traced:
+                        _require_understood(member)
+                        for j, nearer in enumerate(owner.__mro__[: i + 1]):
+                            found = method(Attribute(item(mro, j), "__dict__"), "get", name)
+                            expected = Constant(vars(nearer).get(name))
+                            yield Guard(f"{owner.__name__}.{name}", (same(found, expected),))
+
+    def _keep_apart(self, callbacks: Sequence[tuple[object, ...]]) -> None:
+        """The graph reads Python's state before any callback runs."""
+        for fn, *_ in callbacks:
+            self._drop_list(getattr(fn, "__self__", None))
+            self._drop_identity(fn)
+        state = State(follows_libraries=True)
+        state.add(Constant(callbacks), callbacks, "callbacks")
+        for text, value in self._values.items():
+            if state.can_change(value) or _last_name(text) in state.assigned:
+                raise Obstacle("a callback may change something that the function reads")
+
+    def _drop_list(self, receiver: object) -> None:
+        """Dynamo guards all of ``seen`` for a mere ``seen.append``, which is about to change it."""
+        texts = [text for text, value in self._values.items() if value is receiver]
+        if type(receiver) is list and not any(
+            bytecode.looks_into(code, self._variable(text))
+            for text in texts
+            for code in self._codes
+        ):
+            self._drop(texts)
+
+    def _drop_identity(self, fn: object) -> None:
+        """A callback that the function only passes on may be any object of the same type."""
+        for text in [text for text, value in self._values.items() if value is fn]:
+            inside = [other for other in self._values if other != text and text in other]
+            if type(fn) is not FunctionType and all(map(_is_about_type, inside)):
+                condition = same(call(type, _source(text)), type(fn))
+                self.guards.append(Guard(self._variable(text), (condition,)))
+                self._drop([text])
+
+    def _drop(self, texts: Sequence[str]) -> None:
+        self.dropped += texts
+        for inner in [x for x in self._values if any(outer in x for outer in texts)]:
+            del self._values[inner]
+
+    def _variable(self, text: str) -> str:
+        """What the function's own code calls the value of a source."""
+        position = re.fullmatch(r"L\['args'\]\[(\d+)\]", text)
+        if position:
+            return [*self._parameters[int(position[1]) :], f"args[{position[1]}]"][0]
+        cell = re.fullmatch(r"(.*)\.__closure__\[(\d+)\]\.cell_contents", text)
+        if cell and isinstance(fn := self._values.get(cell[1]), FunctionType):
+            return fn.__code__.co_freevars[int(cell[2])]
+        return _last_name(text)
+
+
+def _source(text: str) -> Expression:
+    return Source(text, compat.guard_helpers())
+
+
+def _is_no_other_zero(number: float, zero: str) -> bool:
+    return number != 0 or repr(number) == zero
+
+
+def _last_name(text: str) -> str:
+    return str(re.findall(r"\w+", text)[-1])
+
+
+def _is_about_type(text: str) -> bool:
+    return text.startswith("type(") or text.endswith((".__class__", ".__name__"))
+
+
+def _require_understood(value: object) -> None:
+    """Dynamo leaves out a wrapper and traces what is inside, and ignores a deque's `maxlen`."""
+    if issubclass(type(value), PROXY):
+        raise Obstacle("it calls a wrapt wrapper")
+    if type(value) is deque and value.maxlen is not None:
+        raise Obstacle("it uses a deque with a maximum length")
+    if type(value) is CACHED and not is_library(getattr(value.__wrapped__, "__globals__", {})):
+        raise Obstacle("it calls a function with a cache")

@@ -1,0 +1,140 @@
+"""One piece of Python state: how to fetch it, tell that it has changed, and put it back."""
+
+import functools
+import pickle
+import random
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import wrapt
+
+from xpcompile._core.arguments import ATOMS
+from xpcompile._torch.ir.expressions import Expression, Variable
+from xpcompile._torch.ir.guards import Guard
+
+ABSENT = object()
+#: The base class of wrapt's proxies, and the class of a function with a cache.
+PROXY: type = getattr(wrapt, "BaseObjectProxy", wrapt.ObjectProxy)
+CACHED = type(functools.cache(int))
+GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+
+
+def is_atom(value: object) -> bool:
+    return type(value) in ATOMS or isinstance(value, (np.number, np.bool_))
+
+
+def contents(value: object) -> object:
+    """A snapshot of what can change inside `value` itself, or ``None``."""
+    if isinstance(value, np.ndarray):
+        data = (
+            value.tolist() if value.dtype.hasobject or value.dtype.kind == "T" else value.tobytes()
+        )
+        return value.dtype, value.shape, data
+    if isinstance(value, (list, deque, dict, set, bytearray)):
+        return list(value)
+    if isinstance(value, torch.Generator):
+        return value.get_state().numpy().tobytes()
+    if isinstance(value, GENERATORS) and not isinstance(value, random.SystemRandom):
+        return pickle.dumps(value)
+    return None
+
+
+def _same_contents(a: object, b: object) -> bool:
+    if isinstance(a, list) and isinstance(b, list):
+        return len(a) == len(b) and all(map(_same_object, a, b))
+    return bool(a == b)
+
+
+def _same_object(a: object, b: object) -> bool:
+    return a is b or (type(a) is type(b) and is_atom(a) and repr(a) == repr(b))
+
+
+@dataclass
+class Slot:
+    """A place that holds a value and can be assigned."""
+
+    get: Callable[[], object]
+    set: Callable[[object], object]
+
+    @classmethod
+    def item(cls, mapping: dict[Any, object], key: object) -> "Slot":
+        def assign(value: object) -> None:
+            mapping.pop(key) if value is ABSENT else mapping.__setitem__(key, value)
+
+        return cls(lambda: mapping.get(key, ABSENT), assign)
+
+    @classmethod
+    def attribute(cls, owner: object, name: str) -> "Slot":
+        def get() -> object:
+            try:
+                return getattr(owner, name)
+            except (AttributeError, ValueError):
+                return ABSENT
+
+        return cls(
+            get,
+            lambda value: delattr(owner, name) if value is ABSENT else setattr(owner, name, value),
+        )
+
+
+@dataclass
+class Fact:
+    """The variable `name`, fetched by `source`, meets `conditions`."""
+
+    name: str
+    source: Expression
+    #: What the user calls it.
+    label: str
+    value: Any
+    slot: Slot | None = None
+    #: Whether it is a library's own, which is guarded because the library is not installed.
+    of_library: bool = False
+    conditions: tuple[Expression, ...] = ()
+    contents: Any = None
+    children: int = 0
+
+    @property
+    def variable(self) -> Variable:
+        return Variable(self.name)
+
+    def guard(self) -> Guard:
+        return Guard(self.label.rstrip("."), self.conditions, self.name, self.source)
+
+    def is_rebound(self) -> bool:
+        return self.slot is not None and not _same_object(self.slot.get(), self.value)
+
+    def is_modified(self) -> bool:
+        return self.contents is not None and not _same_contents(self.contents, contents(self.value))
+
+    def restore(self) -> None:
+        if self.slot is not None and self.is_rebound():
+            self.slot.set(self.value)
+        if not self.is_modified():
+            return
+        value = self.value
+        if isinstance(value, dict):
+            for key in set(value).difference(self.contents):
+                del value[key]
+        elif isinstance(value, np.ndarray):
+            dtype, shape, data = self.contents
+            value[...] = (
+                data if isinstance(data, list) else np.frombuffer(data, dtype).reshape(shape)
+            )
+        elif isinstance(self.contents, list):
+            value.clear()
+            (value.update if isinstance(value, set) else value.extend)(self.contents)
+        else:
+            rewind(value, self.contents)
+
+
+def rewind(generator: Any, snapshot: bytes) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.set_state(torch.frombuffer(bytearray(snapshot), dtype=torch.uint8))
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = pickle.loads(snapshot).bit_generator.state
+    else:
+        generator.__setstate__(pickle.loads(snapshot).__getstate__())

@@ -14,6 +14,9 @@ import torch
 class _ThisThread:
     """Takes the place of a warning filter's pattern, so that the filter spares other threads."""
 
+    #: For code that copies filters, as scikit-learn does for its workers. It matches nothing.
+    pattern = "(?!)"
+
     def __init__(self, decide: Callable[[str], bool]) -> None:
         self.decide = decide
         self.thread = threading.get_ident()

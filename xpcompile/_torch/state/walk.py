@@ -65,6 +65,7 @@ _MAX_DEPTH = 100
 #: A library's table that is longer than this is guarded by its identity alone.
 _MAX_TABLE = 2000
 
+_DATA = (*ATOMS, tuple, list, dict, set, np.ndarray, torch.Tensor)
 _BY_VALUE = (str, bytes, int, range, frozenset, np.dtype, torch.device, torch.Size)
 _BY_IDENTITY = (enum.Enum, logging.Logger, io.IOBase, Engine, np.ufunc, type(os.environ), CodeType)
 
@@ -103,7 +104,8 @@ class State:
         self._deferred: set[CodeType] = set()
         # An attribute of a module or class is followed if any of the code spells its name.
         self._attributes: set[str] = set()
-        self._names_computed = False
+        #: Whose code looks up attributes by a computed name: the user's, or a library's (True).
+        self._names_computed: set[bool] = set()
         self._namespaces: dict[int, tuple[ModuleType | type, set[str]]] = {}
         self._globals: set[tuple[int, str]] = set()
 
@@ -241,6 +243,7 @@ class State:
         return (
             (isinstance(value, (tuple, list, dict, set)) and len(value) > _MAX_TABLE)
             or hasattr(type(value), "__next__")
+            or (callable(value) and type(value).__module__.startswith("numpy"))
             or self._depth > _MAX_DEPTH // 2
             or len(self.facts) > _MAX_FACTS // 2
         )
@@ -357,8 +360,9 @@ class State:
         names = bytecode.names(code)
         self._attributes |= names.attributes
         self.assigned |= names.assigned
-        self._names_computed |= not {"getattr", "vars", "attrgetter"}.isdisjoint(names.globals)
         of_library = is_library(scope)
+        if not {"getattr", "vars", "attrgetter"}.isdisjoint(names.globals):
+            self._names_computed.add(of_library)
         for name in names.globals:
             if name in scope or name in names.assigned:
                 self._global(scope, name, name, Slot.item(scope, name), of_library)
@@ -385,9 +389,11 @@ class State:
     def _wanted(self, owner: ModuleType | type) -> set[str]:
         scope: Mapping[str, object] = vars(owner)
         names = self._attributes & scope.keys()
-        if self._names_computed and (isinstance(owner, type) or not is_installed(scope)):
-            names |= {name for name in scope if not name.startswith("__")}
-        return names
+        if not self._names_computed or (isinstance(owner, ModuleType) and is_installed(scope)):
+            return names
+        if _is_library(owner):  # Its functions and classes show when they run.
+            return names | {n for n, x in scope.items() if type(x) in _DATA and n[:2] != "__"}
+        return names | {n for n in scope if False in self._names_computed and n[:2] != "__"}
 
     def _follow_attributes(self) -> None:
         while todo := [
@@ -402,19 +408,20 @@ class State:
 
     def _follow(self, owner: ModuleType | type, name: str) -> None:
         scope: Any = vars(owner)
-        value = scope[name]
+        value, slot = scope[name], Slot.item(scope, name)
         if isinstance(owner, type):
-            slot = Slot(lambda: scope.get(name, ABSENT), Slot.attribute(owner, name).set)
-            of_library = is_library_module(owner.__module__)
-        elif is_installed(scope) and (
-            callable(value) or name.startswith("__") or isinstance(value, ModuleType)
-        ):
-            if isinstance(value, ModuleType):
-                self._namespace(value)
-            return
-        else:
-            slot, of_library = Slot.item(scope, name), not is_installed(scope) and is_library(scope)
-        self._global(scope, name, f"{owner.__name__}.{name}", slot, of_library)
+            slot.set = Slot.attribute(owner, name).set
+        elif is_installed(scope) and isinstance(value, ModuleType):
+            return self._namespace(value)
+        elif is_installed(scope) and (callable(value) or name.startswith("__")):
+            return None
+        self._global(scope, name, f"{owner.__name__}.{name}", slot, _is_library(owner))
+
+
+def _is_library(owner: ModuleType | type) -> bool:
+    return (
+        is_library_module(owner.__module__) if isinstance(owner, type) else is_library(vars(owner))
+    )
 
 
 def _same_type(fact: Fact) -> Expression:

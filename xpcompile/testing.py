@@ -1,8 +1,6 @@
 """For a library's own tests: keep its functions whole, and right."""
 
-import functools
 import sys
-from collections.abc import Callable
 
 from xpcompile._api.explain import Trial
 from xpcompile._core import context
@@ -30,18 +28,14 @@ def assert_compiles(fn: Function, /, *args: object, **kwargs: object) -> None:
     if not trial.whole:
         raise AssertionError(str(trial.report()))
     compiled_arguments, plain_arguments = trial.arguments(), trial.arguments()
-    rewind = _random_state()
+    torch = sys.modules.get("torch")
+    random_state = torch.get_rng_state() if torch else None
     actual = trial.run(*compiled_arguments)
-    rewind()
+    if torch:
+        torch.set_rng_state(random_state)  # Both calls draw the same numbers.
     with context.changed(mode="off"):
         expected = trial.job.plain(*plain_arguments, context.Replay(rehearsal=True))
     assert_same(actual, expected, "the result")
-    named = trial.runtime.parameters.named
+    named = trial.job.parameters.named
     for (name, a), (_, b) in zip(named(*compiled_arguments), named(*plain_arguments), strict=True):
         assert_same(a, b, f"the argument {name}")
-
-
-def _random_state() -> Callable[[], None]:
-    """What puts torch's generator back, so that both calls draw the same numbers."""
-    torch = sys.modules.get("torch")
-    return functools.partial(torch.set_rng_state, torch.get_rng_state()) if torch else lambda: None

@@ -77,11 +77,7 @@ class ControlFlow:
 
     def fori_loop(self, lo: int | Array, hi: int | Array, body_fn: Function, init: object) -> Any:
         engine, xp = _route((init, lo, hi), (body_fn,), self.xp)
-        return loops.fori_loop(engine, xp, _plain_int(lo), _plain_int(hi), body_fn, init)
-
-
-def _plain_int(value: int | Array) -> int | Array:
-    return value if type(value) is int or not isinstance(value, np.integer) else int(value)
+        return loops.fori_loop(engine, xp, lo, hi, body_fn, init)
 
 
 _UNBOUND = ControlFlow(None)
@@ -162,10 +158,7 @@ def cond(
     >>> xpcompile.cond(np.sum(x) < 0, lambda v: -v, lambda v: v, (x,))
     array([1., 2.])
     """
-    if not isinstance(operands, (tuple, list)):
-        raise TypeError(
-            f"operands must be a tuple, not a {type(operands).__name__}. Write `(x,)` for one."
-        )
+    operands = loops.require_tuple(operands, "operands")
     engine, pred = _decide(pred, "pred")
     if engine is None:
         return true_fn(*operands) if pred else false_fn(*operands)
@@ -199,13 +192,10 @@ def check(ok: Array, message: str, error: type[BaseException] = ValueError) -> N
     engine, ok = _decide(ok, "ok")
     if engine is not None:
         engine.check(ok, message, error)
-    elif not ok and _checks_count():
-        fail(message, error)
-
-
-def _checks_count() -> bool:
-    replay = None if context.under_dynamo() else context.CURRENT.get().replay
-    return replay is None or replay.checks
+    elif not ok:
+        replay = None if context.under_dynamo() else context.CURRENT.get().replay
+        if replay is None or replay.checks:
+            fail(message, error)
 
 
 def callback(fn: Function, *args: object) -> None:

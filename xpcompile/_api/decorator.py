@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable, Mapping
 from types import FunctionType
-from typing import Any, Literal, ParamSpec, TypeVar, overload
+from typing import Any, Literal, ParamSpec, TypedDict, TypeVar, Unpack, overload
 
 from xpcompile._api.runtime import RUNTIMES, Runtime
 from xpcompile._core.aliases import Args, Function, Kwargs
@@ -16,29 +16,20 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
+class _Keywords(TypedDict, total=False):
+    strict: bool
+    when: Literal["first", "hot"]
+    numpy: Literal["plain", "torch"]
+    max_graphs: int
+    torch: Mapping[str, object] | None
+    jax: Mapping[str, object] | None
+
+
+@overload
+def xp_compile(fn: Callable[P, R], /, **options: Unpack[_Keywords]) -> Callable[P, R]: ...
 @overload
 def xp_compile(
-    fn: Callable[P, R],
-    /,
-    *,
-    strict: bool = ...,
-    when: Literal["first", "hot"] = ...,
-    numpy: Literal["plain", "torch"] = ...,
-    max_graphs: int = ...,
-    torch: Mapping[str, object] | None = ...,
-    jax: Mapping[str, object] | None = ...,
-) -> Callable[P, R]: ...
-@overload
-def xp_compile(
-    fn: None = ...,
-    /,
-    *,
-    strict: bool = ...,
-    when: Literal["first", "hot"] = ...,
-    numpy: Literal["plain", "torch"] = ...,
-    max_graphs: int = ...,
-    torch: Mapping[str, object] | None = ...,
-    jax: Mapping[str, object] | None = ...,
+    fn: None = ..., /, **options: Unpack[_Keywords]
 ) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
 def xp_compile(
     fn: Function | None = None,
@@ -79,19 +70,14 @@ def xp_compile(
     >>> float(norm(np.asarray([3.0, 4.0])))
     5.0
     """
-    options = Options.parse(
-        {"strict": strict, "when": when, "numpy": numpy, "max_graphs": max_graphs}
-        | {"torch": torch, "jax": jax, **unknown}
-    )
+    given = {"strict": strict, "when": when, "numpy": numpy, "max_graphs": max_graphs}
+    options = Options.parse({**given, "torch": torch, "jax": jax, **unknown})
     return functools.partial(decorate, options=options) if fn is None else decorate(fn, options)
 
 
 def is_resumable(fn: object) -> bool:
-    return (
-        inspect.isgeneratorfunction(fn)
-        or inspect.iscoroutinefunction(fn)
-        or inspect.isasyncgenfunction(fn)
-    )
+    tests = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
+    return any(test(fn) for test in tests)
 
 
 def decorate(fn: object, options: Options) -> Any:
@@ -104,8 +90,7 @@ def decorate(fn: object, options: Options) -> Any:
             f"xp_compile cannot compile {fn!r}: a generator or async function does not run as one "
             "call. Decorate the function that does the array work."
         )
-    inner = runtime_of(fn)
-    return front(Runtime(inner.fn if inner else fn, options))
+    return front(Runtime(undecorated(fn), options))
 
 
 def front(runtime: Runtime) -> Function:
@@ -143,6 +128,11 @@ def runtime_of(fn: object) -> Runtime | None:
         return None
     runtime = (fn.__closure__ or ())[0].cell_contents
     return runtime if isinstance(runtime, Runtime) else None
+
+
+def undecorated(fn: Function) -> Function:
+    runtime = runtime_of(fn)
+    return runtime.fn if runtime else fn
 
 
 def _require_runtime(fn: Function) -> Runtime:

@@ -1,15 +1,14 @@
 """Compiles a call on the side, and reports what happened."""
 
 import copy
-import dataclasses
 import html
 import inspect
 import textwrap
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from xpcompile._api.decorator import runtime_of, unbind
+from xpcompile._api.decorator import runtime_of, unbind, undecorated
 from xpcompile._api.libraries import compiler_for
 from xpcompile._api.runtime import Runtime
 from xpcompile._core import containers, context
@@ -99,34 +98,30 @@ class Trial:
     def __init__(self, fn: Function, args: Args, kwargs: Kwargs, **overrides: Any) -> None:
         if not callable(fn):
             raise TypeError(f"Expected a function, not {fn!r}.")
-        fn, self._args, self._kwargs = unbind(fn, args, kwargs)
-        self.own = own = runtime_of(fn)
-        if (own and not inspect.isroutine(own.fn)) or not inspect.isroutine(fn):
-            fn = copied(own.fn if own else fn)  # An nn.Module, say.
-        elif own:
-            fn = own.fn
-        options = dataclasses.replace(
-            own.options if own else Options(), strict=True, when="first", **overrides
-        )
-        self.runtime = Runtime(fn, options)
-        self.job = self.runtime.job(self._args, self._kwargs)[0]
+        fn, args, kwargs = unbind(fn, args, kwargs)
+        self.own, fn = runtime_of(fn), undecorated(fn)
+        if not inspect.isroutine(fn):
+            fn = copied(fn)  # An nn.Module, say.
+        options = self.own.options if self.own else Options()
+        options = replace(options, strict=True, when="first", **overrides)
+        self._runtime = Runtime(fn, options)
+        target, self._args, self._kwargs = self._runtime.resolve(args, kwargs)
+        self.job, self.ledger = target.job, target.job.ledger
         self.compiler = compiler_for(self.job)
         self.whole = False
 
     def arguments(self) -> tuple[Args, Kwargs]:
         """New copies of the arguments, without ``xp``."""
-        _, args, kwargs = self.runtime.parameters.split(self._args, self._kwargs)
-        args, kwargs = copied((args, kwargs))
+        args, kwargs = copied((self._args, self._kwargs))
         return args, kwargs
 
     def run(self, args: Args, kwargs: Kwargs) -> object:
         """A call of the compiled function. Sets `whole` by whether the plain one had to run."""
         assert self.compiler is not None
-        ledger = self.runtime.ledger
-        before = ledger.plain_runs
+        before = self.ledger.plain_runs
         with context.changed(mode="on", replay=context.Replay(rehearsal=True)):
             result = self.compiler.run(args, kwargs)
-        self.whole = ledger.plain_runs == before and ledger.graph is not None
+        self.whole = self.ledger.plain_runs == before and self.ledger.graph is not None
         return result
 
     def warm_up(self) -> None:
@@ -135,11 +130,11 @@ class Trial:
                 if self.compiler is not None and not self.whole:
                     self.run(*self.arguments())
         except CompileError:
-            if self.runtime.ledger.obstacle is None:
+            if self.ledger.obstacle is None:
                 raise
 
     def report(self) -> Report:
-        ledger = self.runtime.ledger
+        ledger = self.ledger
         graph, obstacle = ledger.graph, ledger.obstacle
         if self.whole and graph is not None:
             rows = [("route", graph.route), ("guards", _listed(graph.guards))]
@@ -161,8 +156,8 @@ class Trial:
         elif self.compiler is None:
             library = library_of(self.job.xp)
             other = ", or use numpy='torch'" if library == "numpy" else ""
-            advice = f"Pass torch or JAX arrays{other}"
-            rows = [("cause", f"{library} has no compiler"), ("next step", f"{advice}.")]
+            advice = f"Pass torch or JAX arrays{other}."
+            rows = [("cause", f"{library} has no compiler"), ("next step", advice)]
         else:
             rows = [("cause", "its graph does not apply to this data, or a check warns about it")]
         headline = f"{ledger.name} is not compiled."

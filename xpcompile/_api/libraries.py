@@ -13,7 +13,7 @@ def compiler_for(job: Job) -> Compiler | None:
     library = library_of(job.xp)
     try:
         if library == "jax.numpy":
-            from xpcompile._jax import JaxCompiler
+            from xpcompile._jax.compiler import JaxCompiler
 
             return JaxCompiler(job)
         if library == "torch":
@@ -25,21 +25,19 @@ def compiler_for(job: Job) -> Compiler | None:
 
             return NumpyAdapter(job)
     except (ImportError, AttributeError, OSError) as error:
-        return Compiler(
-            job,
-            Obstacle(
-                f"the compiler of {library} cannot be loaded ({summary(error)})",
-                "Upgrade xpcompile if this version of the library is newer than it, and check "
-                "that the compile cache can be written.",
-            ),
+        cause = f"the compiler of {library} cannot be loaded ({summary(error)})"
+        advice = (
+            "Upgrade xpcompile if this version of the library is newer than it, and check that "
+            "the compile cache can be written."
         )
+        return Compiler(job, Obstacle(cause, advice))
     return None
 
 
 def engine_for(xp: Namespace) -> Engine:
     """The engine for control flow outside xpcompile's own traces."""
     if xp.__name__ == "jax.numpy":
-        from xpcompile._jax import INLINE
+        from xpcompile._jax.engine import INLINE
 
         return INLINE
     return EAGER

@@ -1,6 +1,7 @@
 """What stands behind a decorated function: it sends each call to its library's compiler."""
 
 import time
+import uuid
 import weakref
 from typing import Any
 
@@ -74,7 +75,7 @@ class Runtime:
         RUNTIMES.add(self)
 
     def __reduce__(self) -> tuple[object, ...]:
-        self._token = self._token or transfer.new_token()
+        self._token = self._token or uuid.uuid4().hex
         return _restore, (self._token, self.fn, self.options)
 
     def clear(self) -> None:
@@ -94,7 +95,7 @@ class Runtime:
         except KeyError:
             target = None
         if target is None:
-            target, args, kwargs = self._resolve(args, kwargs)
+            target, args, kwargs = self.resolve(args, kwargs)
         if _current() is not context.DEFAULT or MODE_KEY in ENVIRONMENT:
             return self._call_in_context(target, args, kwargs)
         self.ledger.calls += 1
@@ -118,19 +119,14 @@ class Runtime:
         xp = inlined.namespace(self.fn, given, (args, kwargs))
         return self.parameters.bind(xp)(*args, **kwargs)
 
-    def job(self, args: Args, kwargs: Kwargs) -> tuple[Job, Args, Kwargs]:
-        """The job that a call belongs to, and its arguments without ``xp``."""
-        target, args, kwargs = self._resolve(args, kwargs)
-        return target.job, args, kwargs
-
-    def _resolve(self, args: Args, kwargs: Kwargs) -> tuple[_Target, Args, Kwargs]:
+    def resolve(self, args: Args, kwargs: Kwargs) -> tuple[_Target, Args, Kwargs]:
+        """The target that a call belongs to, and its arguments without ``xp``."""
         given, rest, keywords = self.parameters.split(args, kwargs)
         xp = extend(self._namespace(rest, keywords) if given is None else given)
         target = self._targets.get(xp)
         if target is None:
-            job = Job(
-                self.parameters, xp, self.parameters.bind(xp), self.options, self.ledger, extend
-            )
+            fn = self.parameters.bind(xp)
+            job = Job(self.parameters, xp, fn, self.options, self.ledger, extend)
             target = self._targets.setdefault(xp, _Target(job))
         if rest is args and keywords is kwargs and self._shortcuts < _MAX_SHORTCUTS:
             self._add_shortcut(target, args, kwargs)

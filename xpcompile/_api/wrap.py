@@ -4,6 +4,7 @@ import copy
 import functools
 import importlib
 import inspect
+import uuid
 from types import FunctionType, MethodType, ModuleType
 from typing import Any, SupportsIndex, TypeVar
 
@@ -11,7 +12,7 @@ import numpy as np
 import wrapt
 
 from xpcompile._api import transfer
-from xpcompile._api.decorator import front, is_resumable, runtime_of
+from xpcompile._api.decorator import front, is_resumable, runtime_of, undecorated
 from xpcompile._api.runtime import Runtime
 from xpcompile._core.aliases import Function
 from xpcompile._core.arguments import ATOMS
@@ -55,14 +56,12 @@ class _Functions:
         self.compiled: dict[Function, Function] = {}
 
     def __reduce__(self) -> tuple[object, ...]:
-        self._token = self._token or transfer.new_token()
+        self._token = self._token or uuid.uuid4().hex
         return _restore_functions, (self._token, self.options)
 
     def get(self, fn: Function) -> Function:
         if fn not in self.compiled:
-            inner = runtime_of(fn)
-            runtime = Runtime(inner.fn if inner else fn, self.options)
-            self.compiled.setdefault(fn, front(runtime))
+            self.compiled.setdefault(fn, front(Runtime(undecorated(fn), self.options)))
         return self.compiled[fn]
 
 
@@ -96,8 +95,10 @@ class _Proxy(wrapt.ObjectProxy):  # type: ignore[misc]
         target = self.__wrapped__
         value = getattr(target, name)
         member = self._self_members.get(name)
-        if member is not None and (member.__wrapped__ is value or _same_method(member, value)):
-            return member
+        if member is not None:
+            old = member.__wrapped__
+            if old is value or (isinstance(value, MethodType) and old == value):
+                return member
         if name.startswith("__") or not _is_wrapped_on_access(target, value):
             return value
         member = _proxy(value, self._self_functions)
@@ -115,20 +116,15 @@ class _Proxy(wrapt.ObjectProxy):  # type: ignore[misc]
         return self._copied(functools.partial(copy.deepcopy, memo=memo))
 
     def _copied(self, clone: Function) -> object:
-        target = self.__wrapped__
-        if isinstance(target, ModuleType):
+        if isinstance(self.__wrapped__, ModuleType):
             return self
-        return _proxy(clone(target), self._self_functions)
+        return _proxy(clone(self.__wrapped__), self._self_functions)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
         target = self.__wrapped__
         if isinstance(target, ModuleType):
             return _restore_module, (target.__name__, self._self_functions)
         return _proxy, (target, self._self_functions)
-
-
-def _same_method(member: _Proxy, value: object) -> bool:
-    return isinstance(value, MethodType) and member.__wrapped__ == value
 
 
 def _is_wrapped_on_access(owner: object, value: object) -> bool:

@@ -83,13 +83,6 @@ def as_array(xp: Namespace, value: Any, name: str, neighbours: Sequence[Array] =
     return xp.full((), value, dtype=dtype)
 
 
-def start(xp: Namespace, leaves: Sequence[object], names: Sequence[str]) -> list[Array]:
-    arrays = [leaf for leaf in leaves if is_array(leaf) and not getattr(leaf, "weak_type", False)]
-    return [
-        copy(xp, as_array(xp, leaf, name, arrays)) for leaf, name in zip(leaves, names, strict=True)
-    ]
-
-
 def advance(xp: Namespace, old: Array, new: object, name: str) -> Array:
     """The next value of a carry: `new`, in a dtype and shape that also hold `old`."""
     new = as_array(xp, new, name, [old])

@@ -8,6 +8,8 @@ from __future__ import annotations  # Dynamo would evaluate those of the inner f
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from xpcompile._control import carries
 from xpcompile._core import containers, context
 from xpcompile._core.aliases import Array, Function, Namespace
@@ -22,12 +24,16 @@ _ARRAY_COUNTERS = ("jax.numpy", "numpy", "torch")
 class Carry:
     """The structure of a loop's carry."""
 
-    def __init__(self, xp: Namespace, init: object, name: str, source: str) -> None:
+    def __init__(self, xp: Namespace, init: object, source: str) -> None:
         leaves, self.structure = containers.flatten(init)
         self.xp = xp
         self.source = source
-        self.names = containers.paths(self.structure, name)
-        self.first = carries.start(xp, leaves, self.names)
+        self.names = containers.paths(self.structure, "init")
+        arrays = [x for x in leaves if carries.is_array(x) and not getattr(x, "weak_type", False)]
+        self.first = [
+            carries.copy(xp, carries.as_array(xp, leaf, name, arrays))
+            for leaf, name in zip(leaves, self.names, strict=True)
+        ]
 
     def build(self, leaves: Sequence[Array]) -> Any:
         return containers.unflatten(self.structure, leaves)
@@ -48,10 +54,10 @@ def _as_tuple(value: object) -> object:
     return tuple(value) if isinstance(value, (tuple, list)) else value
 
 
-def _tuple_carry(xp: Namespace, init: object) -> Carry:
-    if not isinstance(init, (tuple, list)):
-        raise TypeError(f"init must be a tuple, not a {type(init).__name__}. Write `(x,)` for one.")
-    return Carry(xp, tuple(init), "init", "body_fn")
+def require_tuple(value: object, name: str) -> tuple[object, ...]:
+    if isinstance(value, (tuple, list)):
+        return tuple(value)
+    raise TypeError(f"{name} must be a tuple, not a {type(value).__name__}. Write `(x,)` for one.")
 
 
 def _iterate(engine: Engine, step: Step, go: Array, carry: list[Array], first: bool = True) -> Any:
@@ -77,7 +83,7 @@ def _iterate(engine: Engine, step: Step, go: Array, carry: list[Array], first: b
 def while_loop(
     engine: Engine, xp: Namespace, cond_fn: Function, body_fn: Function, init: object
 ) -> Any:
-    carry = _tuple_carry(xp, init)
+    carry = Carry(xp, require_tuple(init, "init"), "body_fn")
 
     def test(leaves: list[Array]) -> Array:
         go = carries.predicate(xp, cond_fn(*carry.build(leaves)), "The result of cond_fn")
@@ -90,19 +96,21 @@ def while_loop(
     return carry.build(_iterate(engine, step, test(carry.first), carry.first))
 
 
-def _require_bound(xp: Namespace, value: object, name: str) -> None:
+def _bound(xp: Namespace, value: object, name: str) -> int | Array:
     if type(value) is int:
-        return
-    if not (carries.is_array(value) and value.ndim == 0 and xp.isdtype(value.dtype, "integral")):
-        raise TypeError(f"{name} must be an integer or a 0-d integer array, not {value!r}.")
+        return value
+    if isinstance(value, np.integer):
+        return int(value)
+    if carries.is_array(value) and value.ndim == 0 and xp.isdtype(value.dtype, "integral"):
+        return value
+    raise TypeError(f"{name} must be an integer or a 0-d integer array, not {value!r}.")
 
 
 def fori_loop(
     engine: Engine, xp: Namespace, lo: int | Array, hi: int | Array, body_fn: Function, init: object
 ) -> Any:
-    _require_bound(xp, lo, "lo")
-    _require_bound(xp, hi, "hi")
-    carry = _tuple_carry(xp, init)
+    lo, hi = _bound(xp, lo, "lo"), _bound(xp, hi, "hi")
+    carry = Carry(xp, require_tuple(init, "init"), "body_fn")
 
     def body(i: Array, old: Sequence[Array]) -> list[Array]:
         return carry.advance(old, _as_tuple(body_fn(i, *carry.build(old))))
@@ -140,7 +148,7 @@ def _length(xs: list[Array], names: list[str]) -> Any:
 
 
 def scan(engine: Engine, xp: Namespace, fn: Function, init: object, xs: object) -> tuple[Any, Any]:
-    carry = Carry(xp, init, "init", "fn")
+    carry = Carry(xp, init, "fn")
     inputs, x_structure = containers.flatten(xs)
     length = _length(inputs, containers.paths(x_structure, "xs"))
 

@@ -108,12 +108,9 @@ def is_returning(code: CodeType, offset: int) -> bool:
 
 def compares_with_empty_tuple(code: CodeType, offset: int) -> bool:
     """Whether the value being computed at `offset` goes straight into ``== ()`` or ``!= ()``."""
-    constant, compare, *_ = (*instructions(code)[_after(code, offset) :][:2], None, None)
-    return (
-        constant is not None
-        and compare is not None
-        and (constant.opname, constant.argval, compare.opname) == ("LOAD_CONST", (), "COMPARE_OP")
-    )
+    following = instructions(code)[_after(code, offset) :][:2]
+    opnames = [instruction.opname for instruction in following]
+    return opnames == ["LOAD_CONST", "COMPARE_OP"] and following[0].argval == ()
 
 
 @functools.lru_cache(_CACHED)
@@ -139,9 +136,8 @@ def _stack_use(instruction: dis.Instruction) -> tuple[int, int]:
     effect = dis.stack_effect(instruction.opcode, instruction.arg, jump=False)
     if name.startswith(_PUSH_NOTHING):
         return max(-effect, int("_OR_POP" in name)), 0
-    if name == "PUSH_NULL" or (
-        name.startswith("LOAD_") and "ATTR" not in name and "METHOD" not in name
-    ):
+    only_loads = name.startswith("LOAD_") and "ATTR" not in name and "METHOD" not in name
+    if only_loads or name == "PUSH_NULL":
         return 0, effect
     pushes = max(effect + 1, 1)
     return pushes - effect, pushes
@@ -194,9 +190,9 @@ def use_of_value(code: CodeType, offset: int) -> Use:
             in_loop = instruction.positions and instruction.positions.lineno in lines_in_loops(code)
             for j in range(0 if in_loop else i, len(found)):
                 if _loads(found[j], instruction.argval):
-                    both = found[j].argval if isinstance(found[j].argval, tuple) else None
-                    todo += [(j + 1, 0)] if both is None or both[1] == instruction.argval else []
-                    todo += [(j + 1, 1)] if both and both[0] == instruction.argval else []
+                    loaded = found[j].argval  # One instruction may load two variables.
+                    on_top = loaded[::-1] if isinstance(loaded, tuple) else (loaded,)
+                    todo += [(j + 1, d) for d, x in enumerate(on_top) if x == instruction.argval]
         else:
             return Use.COMPUTED_WITH
     return result

@@ -25,9 +25,8 @@ def assert_same(actual: Any, expected: object, what: str, seen: set[int] | None 
             require(a == b, quality, a, b)
         require(_close(actual, expected), "the value", actual, expected)
     elif isinstance(expected, (float, complex)):
-        same = cmath.isclose(actual, expected, rel_tol=1e-5) or (
-            cmath.isnan(actual) and cmath.isnan(expected)
-        )
+        both_nan = cmath.isnan(actual) and cmath.isnan(expected)
+        same = both_nan or cmath.isclose(actual, expected, rel_tol=1e-5)
         require(same, "the value", actual, expected)
     elif isinstance(expected, (bool, int, str, bytes)):
         require(actual == expected, "the value", actual, expected)

@@ -10,18 +10,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from xpcompile._core import origin
 from xpcompile._core.aliases import Function
 from xpcompile._core.errors import CompileError, FallbackWarning, Obstacle
 from xpcompile._core.options import Options, current_mode
-from xpcompile._core.origin import (
-    Location,
-    caller_level,
-    definition_of,
-    innermost_of_user,
-    is_own_file,
-    name_of,
-    stack_of,
-)
 
 logger = logging.getLogger("xpcompile")
 if os.environ.get("XPCOMPILE_LOG", "0") not in ("", "0"):
@@ -64,8 +56,8 @@ class Ledger:
     """The running account of one function."""
 
     def __init__(self, fn: Function, options: Options) -> None:
-        self.name = name_of(fn)
-        self.definition = definition_of(fn)
+        self.name = origin.name_of(fn)
+        self.definition = origin.definition_of(fn)
         self.options = options
         self.calls = self.compiles = self.fallbacks = 0
         self.compile_time = 0.0
@@ -83,9 +75,8 @@ class Ledger:
         self._arguments: Mapping[str, str] | None = None
 
     def stats(self) -> Stats:
-        return Stats(
-            self.calls, self.compiles, self.fallbacks, self.compile_time, tuple(self.recompiles)
-        )
+        causes = tuple(self.recompiles)
+        return Stats(self.calls, self.compiles, self.fallbacks, self.compile_time, causes)
 
     def require_room(self) -> None:
         if self.graphs >= self.options.max_graphs:
@@ -136,25 +127,21 @@ class Ledger:
             self._warned.add(obstacle.cause)
             message = self._message("runs plain", obstacle)
             logger.info("%s", message)
-            warnings.warn(message, FallbackWarning, stacklevel=caller_level())
-
-    def locate(self, obstacle: Obstacle) -> Location | None:
-        """The user's line for an obstacle: where it was met, else the definition or the call."""
-        return (
-            innermost_of_user(obstacle.stack)
-            or innermost_of_user([self.definition] if self.definition else [])
-            or innermost_of_user(stack_of(sys._getframe()))
-            or self.definition
-        )
+            warnings.warn(message, FallbackWarning, stacklevel=origin.caller_level())
 
     def details(self, obstacle: Obstacle) -> list[str]:
         """The lines that say where an obstacle was met, and what to do."""
-        lines = []
-        place = self.locate(obstacle)
-        inner = [frame for frame in obstacle.stack if not is_own_file(frame.filename)][-1:]
-        for word, frame in (("at", place), *(("inside", f) for f in inner if f != place)):
-            if frame is not None:
-                lines.append(f"{word} {frame}" + (f": {frame.source}" if frame.source else ""))
+        # The user's line is where it was met, else the definition or the call.
+        place = (
+            origin.innermost_of_user(obstacle.stack)
+            or origin.innermost_of_user([self.definition] if self.definition else [])
+            or origin.innermost_of_user(origin.stack_of(sys._getframe()))
+            or self.definition
+        )
+        lines = [f"at {place.quoted}"] if place else []
+        foreign = [frame for frame in obstacle.stack if not origin.is_own_file(frame.filename)]
+        if foreign and foreign[-1] != place:
+            lines.append(f"inside {foreign[-1].quoted}")
         return [*lines, obstacle.advice or "xpcompile.explain(fn, *args) tells more."]
 
     def _message(self, verdict: str, obstacle: Obstacle) -> str:

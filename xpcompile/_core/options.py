@@ -18,9 +18,8 @@ def require_known(names: Collection[str], known: Collection[str], where: str) ->
         if name not in known:
             close = difflib.get_close_matches(str(name), known, n=1)
             guess = f"Did you mean {close[0]!r}? " if close else ""
-            raise TypeError(
-                f"{where} has no option {name!r}. {guess}The options are {', '.join(known)}."
-            )
+            listed = ", ".join(known)
+            raise TypeError(f"{where} has no option {name!r}. {guess}The options are {listed}.")
 
 
 def _require_choice(name: str, value: object, choices: tuple[str, ...]) -> None:

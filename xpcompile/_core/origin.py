@@ -98,6 +98,10 @@ class Location(NamedTuple):
     def source(self) -> str:
         return linecache.getline(self.filename, self.line).strip()
 
+    @property
+    def quoted(self) -> str:
+        return f"{self}: {self.source}" if self.source else str(self)
+
 
 def stack_of(frame: FrameType | None, stop: FrameType | None = None) -> list[Location]:
     """The frames from `stop` (excluded) in to `frame`, outermost first."""

@@ -6,8 +6,7 @@ array if the function allows that, so nothing needs marking as static.
 
 import inspect
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Iterator, Sequence
 
 import jax
 
@@ -33,17 +32,15 @@ def _signature(given: Arguments, dynamic: Sequence[int]) -> _Signature:
     return (*types, jax.dtypes.canonicalize_dtype(float)), tuple(constants)
 
 
-@dataclass
 class _Family:
     """The graphs for calls that differ only in their arrays and numbers."""
 
-    #: The positions of the numbers that must be constants.
-    fixed: set[int]
-    is_expired: Callable[[], bool]
-    #: By the positions of the numbers that are inputs, and then by signature.
-    outcomes: dict[tuple[int, ...], dict[_Signature, Trace | Obstacle]] = field(
-        default_factory=dict
-    )
+    def __init__(self, job: Job, given: Arguments) -> None:
+        #: The positions of the numbers that must be constants.
+        self.fixed = set(positions(job, given, "static"))
+        self.identities = given.identities
+        #: By the positions of the numbers that are inputs, and then by signature.
+        self.outcomes: dict[tuple[int, ...], dict[_Signature, Trace | Obstacle]] = {}
 
     def find(self, given: Arguments) -> Trace | Obstacle | None:
         for dynamic, outcomes in list(self.outcomes.items()):
@@ -53,7 +50,7 @@ class _Family:
         return None
 
     def keep(self, given: Arguments, outcome: Trace | Obstacle) -> None:
-        dynamic = tuple(outcome.dynamic) if isinstance(outcome, Trace) else ()
+        dynamic = outcome.dynamic if isinstance(outcome, Trace) else ()
         outcomes = self.outcomes.setdefault(dynamic, {})
         refused = [key for key, old in outcomes.items() if isinstance(old, Obstacle)]
         if len(refused) >= _MAX_KEYS:
@@ -86,7 +83,7 @@ class JaxCompiler(Compiler):
 
     def run(self, args: Args, kwargs: Kwargs) -> object:
         try:
-            given = Arguments((args, kwargs))
+            given = Arguments(args, kwargs)
         except Obstacle as error:
             obstacle = error.detached()
         else:
@@ -102,8 +99,8 @@ class JaxCompiler(Compiler):
             return self._inline(args, kwargs)
         if not graph:
             with self._lock:
-                family = self._family(given, args, kwargs)
-                graph = family.find(given) or self._compile(family, given, args, kwargs)
+                family = self._family(given)
+                graph = family.find(given) or self._compile(family, given)
         if isinstance(graph, Obstacle):
             return self.fall_back(graph, args, kwargs)
         holds, result = graph.run(given, given.numbers)
@@ -113,24 +110,22 @@ class JaxCompiler(Compiler):
         with context.changed(engine=InlineEngine() if is_staging() else None):
             return self.job.plain(args, kwargs)
 
-    def _family(self, given: Arguments, args: Args, kwargs: Kwargs) -> _Family:
+    def _family(self, given: Arguments) -> _Family:
         for key, family in list(self._families.items()):
-            if family.is_expired() or (not family.graphs() and len(self._families) > _MAX_KEYS):
+            is_expired = any(identity.get() is None for identity in family.identities)
+            if is_expired or (not family.graphs() and len(self._families) > _MAX_KEYS):
                 self.job.ledger.graphs -= len(family.graphs())
                 del self._families[key]
         if given.key not in self._families:
-            fixed = positions(self.job, args, kwargs, "static", lambda x: x.numbers)
-            self._families[given.key] = _Family(set(fixed), given.expiry())
+            self._families[given.key] = _Family(self.job, given)
         return self._families[given.key]
 
-    def _compile(
-        self, family: _Family, given: Arguments, args: Args, kwargs: Kwargs
-    ) -> Trace | Obstacle:
-        job = self.job
+    def _compile(self, family: _Family, given: Arguments) -> Trace | Obstacle:
+        job, args, kwargs = self.job, given.args, given.kwargs
         outcome: Trace | Obstacle
         try:
             job.ledger.require_room()
-            graph = self._generalise(family, given, args, kwargs) or Trace(job, (), args, kwargs)
+            graph = self._generalise(family, given) or Trace(job, (), given)
             with job.ledger.compiling(job.describe(args, kwargs), "another object was passed"):
                 graph.compile(given)
         except Obstacle as obstacle:
@@ -139,22 +134,19 @@ class JaxCompiler(Compiler):
             outcome = graph
             guards = [name for name, _ in job.parameters.named(args, kwargs)]
             callbacks = ["callback"] if graph.has_callbacks else []
-            job.ledger.graph = Summary(
-                "jax.jit", len(graph.jaxpr.eqns), guards, callbacks, str(graph.jaxpr)
-            )
+            size = len(graph.jaxpr.eqns)
+            job.ledger.graph = Summary("jax.jit", size, guards, callbacks, str(graph.jaxpr))
         family.keep(given, outcome)
         return outcome
 
-    def _generalise(
-        self, family: _Family, given: Arguments, args: Args, kwargs: Kwargs
-    ) -> Trace | None:
+    def _generalise(self, family: _Family, given: Arguments) -> Trace | None:
         """A graph that takes the numbers that have changed as inputs, if one can be trusted."""
         types = _signature(given, ())[0]
         statics = sorted(family.graphs(()), key=lambda item: item[0][0] != types)
         for (static_types, _), static in statics[:1]:
             for dynamic in family.candidates(given, static.numbers):
                 try:
-                    graph = Trace(self.job, dynamic, args, kwargs)
+                    graph = Trace(self.job, dynamic, given)
                 except Obstacle:
                     continue
                 if is_faithful(graph, static, given, same_types=static_types == types):

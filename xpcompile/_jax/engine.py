@@ -1,9 +1,7 @@
 """Control flow on JAX arrays that are being traced."""
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import jax
@@ -87,18 +85,16 @@ class InlineEngine(EagerEngine):
         def sample(branch: Branch) -> None:
             samples.append(containers.map_leaves(_type_of, self._under(self.ok, branch)[1]))
 
-        for branch in (if_true, if_false):
-            jax.eval_shape(functools.partial(sample, branch))
+        jax.eval_shape(lambda: sample(if_true))
+        jax.eval_shape(lambda: sample(if_false))
         these, those, structure = match_branches(*samples)
         types = list(map(_join, these, those))
 
         def converted(branch: Branch, ok: Array) -> tuple[Array, list[jax.Array]]:
             ok, result = self._under(ok, branch)
             leaves = containers.leaves_like(structure, result) or []
-            return ok, [
-                jnp.broadcast_to(jnp.asarray(x, d), s)
-                for x, (d, s) in zip(leaves, types, strict=True)
-            ]
+            pairs = zip(leaves, types, strict=True)
+            return ok, [jnp.broadcast_to(jnp.asarray(x, d), s) for x, (d, s) in pairs]
 
         branches = (functools.partial(converted, branch) for branch in (if_true, if_false))
         ok, leaves = lax.cond(pred, *branches, self.ok)
@@ -131,9 +127,8 @@ def _type_of(leaf: object) -> object:
     if carries.is_scalar(leaf):
         return leaf
     if not carries.is_array(leaf):
-        raise Obstacle(
-            f"a branch of cond returns a {type(leaf).__name__}", "Return only arrays and scalars."
-        )
+        cause = f"a branch of cond returns a {type(leaf).__name__}"
+        raise Obstacle(cause, "Return only arrays and scalars.")
     return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, weak_type=getattr(leaf, "weak_type", False))
 
 
@@ -145,22 +140,9 @@ def _join(a: Array, b: Array) -> tuple[DType, Sequence[int]]:
     return jnp.result_type(a, b), shape
 
 
-@dataclass
-class Run:
-    """One call's link to its callbacks, which JAX may deliver on other threads."""
-
-    objects: Sequence[object]
-    replay: context.Replay
-
-
-RUNS: dict[int, Run] = {}
-_serials = itertools.count()
-
-
-def start_run(objects: Sequence[object]) -> np.int32:
-    serial = next(_serials) % 2**31
-    RUNS[serial] = Run(objects, context.Replay(rehearsal=context.rehearsing()))
-    return np.int32(serial)
+#: The objects and the replay of each running call, by its serial number. This is a call's link to
+#: its callbacks, which JAX may deliver on other threads.
+RUNS: dict[int, tuple[Sequence[object], context.Replay]] = {}
 
 
 class TraceEngine(InlineEngine):
@@ -204,15 +186,15 @@ class TraceEngine(InlineEngine):
         def deliver(ok: Array, serial: Array, *arrays: Array) -> np.bool_:
             if not np.asarray(ok):
                 return np.False_
-            run = RUNS[int(np.asarray(serial))]
-            if run.replay.rehearsal:
+            objects, replay = RUNS[int(np.asarray(serial))]
+            if replay.rehearsal:
                 return np.True_
-            run.replay.delivered += 1
+            replay.delivered += 1
             try:
-                fn, args = build(arrays, run.objects)
+                fn, args = build(arrays, objects)
                 fn(*args)
             except BaseException as error:  # JAX would log it, and raise another in its place.
-                run.replay.error = error
+                replay.error = error
                 return np.False_
             return np.True_
 

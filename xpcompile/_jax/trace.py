@@ -3,25 +3,25 @@
 import inspect
 import itertools
 import traceback
-from collections.abc import Callable, Sequence, Sized
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Literal
 
 import jax
 import numpy as np
 
 from xpcompile._core import advice, bytecode, context
-from xpcompile._core.aliases import Args, Kwargs
 from xpcompile._core.engine import local_collector
 from xpcompile._core.errors import BranchMismatchError, Obstacle, summary
 from xpcompile._core.job import Job
 from xpcompile._core.origin import Location
-from xpcompile._jax.engine import RUNS, TraceEngine, start_run
+from xpcompile._jax.engine import RUNS, TraceEngine
 from xpcompile._jax.values import Arguments, Builder, Outline, is_array, substitute
 
 #: These name the function's own parameters, which ``jax.jit`` does not get to see.
 _BY_PARAMETER = ("static_argnums", "static_argnames", "donate_argnums", "donate_argnames")
 _NO_RUN = np.int32(0)
 _ARRAY = object()
+_serials = itertools.count()
 
 
 class Trace:
@@ -32,15 +32,13 @@ class Trace:
     #: How many arrays it returns.
     outputs = 0
 
-    def __init__(self, job: Job, dynamic: Sequence[int], args: Args, kwargs: Kwargs) -> None:
+    def __init__(self, job: Job, dynamic: tuple[int, ...], given: Arguments) -> None:
         """Raises an `Obstacle` if the function cannot be traced."""
-        self.job, self.dynamic = job, dynamic
-        given = Arguments((args, kwargs))
-        self.numbers = given.numbers
+        self.job, self.dynamic, self.numbers = job, dynamic, given.numbers
         # JAX may trace again, for another device or setting.
-        self._blank = substitute((args, kwargs), lambda x: _ARRAY if is_array(x) else x)
+        self._blank = substitute((given.args, given.kwargs), lambda x: _ARRAY if is_array(x) else x)
         options = {name: x for name, x in job.options.jax.items() if name not in _BY_PARAMETER}
-        self.donated = positions(job, args, kwargs, "donate", lambda x: x.arrays)
+        self.donated = positions(job, given, "donate")
         inputs = (*given.arrays, *(given.numbers[i] for i in dynamic), _NO_RUN)
         try:
             self._call = jax.jit(self._traced, **options)
@@ -64,14 +62,19 @@ class Trace:
 
     def run(self, given: Arguments, numbers: Sequence[float]) -> tuple[bool, Any]:
         """True and the result, or False and what the plain call that takes over must skip."""
-        serial = start_run(given.objects) if self.has_callbacks else _NO_RUN
+        serial, replay = _NO_RUN, None
+        if self.has_callbacks:
+            serial = np.int32(next(_serials) % 2**31)
+            replay = context.Replay(rehearsal=context.rehearsing())
+            RUNS[int(serial)] = given.objects, replay
         try:
             ok, arrays = self._call(*given.arrays, *(numbers[i] for i in self.dynamic), serial)
             if not self.flagged or ok:
                 return True, self.build(arrays, given.objects)
         finally:
-            run = RUNS.pop(int(serial)) if self.has_callbacks else None
-        return False, run.replay if run else None
+            if self.has_callbacks:
+                del RUNS[int(serial)]
+        return False, replay
 
     def _traced(self, *inputs: jax.Array) -> tuple[jax.Array | None, list[jax.Array]]:
         *values, serial = inputs
@@ -84,12 +87,12 @@ class Trace:
                 return numbers.get(next(position), x)
             return next(arrays) if x is _ARRAY else x
 
-        args, kwargs = filled = substitute(self._blank, fill)
-        before = Arguments(filled)
+        args, kwargs = substitute(self._blank, fill)
+        before = Arguments(args, kwargs)
         engine = TraceEngine(serial, before.objects)
         with context.changed(engine=engine, xp=self.job.xp):
             result = self.job.fn(*args, **kwargs)
-        if not before.is_same(Arguments(filled)):
+        if not before.is_same(Arguments(args, kwargs)):
             raise Obstacle("it changes one of its arguments", "Return the new values instead.")
         outline = Outline(before.objects)
         self.build, self.outputs = outline.builder(result), len(outline.arrays)
@@ -99,10 +102,8 @@ class Trace:
         return engine.ok if engine.flagged else None, outline.arrays
 
 
-def positions(
-    job: Job, args: Args, kwargs: Kwargs, option: str, leaves: Callable[[Arguments], Sized]
-) -> list[int]:
-    """The leaves of the parameters that ``<option>_argnums`` and ``<option>_argnames`` name."""
+def positions(job: Job, given: Arguments, option: Literal["static", "donate"]) -> list[int]:
+    """The static numbers or donated arrays, as ``<option>_argnums`` and ``_argnames`` name them."""
 
     def listed(kind: str) -> list[Any]:
         value = job.options.jax.get(f"{option}_{kind}")
@@ -114,13 +115,13 @@ def positions(
     code = getattr(inspect.unwrap(parameters.fn), "__code__", None)
     found: list[int] = []
     start = 0
-    for i, (name, value) in enumerate(parameters.named(args, kwargs)):
-        count = len(leaves(Arguments(value)))
+    for i, (name, value) in enumerate(parameters.named(given.args, given.kwargs)):
+        contents = Arguments((value,), {})
+        count = len(contents.numbers if option == "static" else contents.arrays)
+        is_named = name in names or (i < len(given.args) and i in listed("argnums"))
         # An array would answer a question about its type otherwise, without any error.
-        is_asked = (
-            option == "static" and code and bytecode.passes_to(code, name, ("isinstance", "type"))
-        )
-        if name in names or (i < len(args) and i in listed("argnums")) or is_asked:
+        is_asked = code and bytecode.passes_to(code, name, ("isinstance", "type"))
+        if is_named or (option == "static" and is_asked):
             found += range(start, start + count)
         start += count
     return found

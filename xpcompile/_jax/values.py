@@ -12,13 +12,14 @@ import jax
 import numpy as np
 
 from xpcompile._core import containers
-from xpcompile._core.aliases import Array
+from xpcompile._core.aliases import Args, Array, Kwargs
 from xpcompile._core.arguments import ATOMS, MAX_DEPTH, too_deep
 from xpcompile._core.origin import is_installed
 
 Parts: TypeAlias = tuple[Hashable, Sequence[object], Callable[[Sequence[Any]], object]]
 
 _WHOLE = (type, ModuleType, FunctionType, enum.Enum, np.ndarray, np.generic, jax.Array)
+_OPAQUE = ("jax", "jaxlib", "logging", "numpy", "threading")
 
 
 def is_array(value: object) -> TypeGuard[jax.Array]:
@@ -51,9 +52,6 @@ def _parts(value: Any) -> Parts | None:
     return kind, [base(value) if base else None, vars(value)], functools.partial(_like, value)
 
 
-_OPAQUE = ("jax", "jaxlib", "logging", "numpy", "threading")
-
-
 def _closure_parts(fn: FunctionType) -> Parts | None:
     """A function that may be made anew for each call is its code and what it captures.
 
@@ -64,23 +62,22 @@ def _closure_parts(fn: FunctionType) -> Parts | None:
         return None
     code, items, make = parts
     kept = {i: x for i, x in enumerate(items) if type(x) in (list, dict, set)}
-    key = code, id(fn.__globals__), *map(_Identity, kept.values())
+    key = code, id(fn.__globals__), *map(Identity, kept.values())
     others = [None if i in kept else x for i, x in enumerate(items)]
     return key, others, lambda new: make([kept.get(i, x) for i, x in enumerate(new)])
 
 
 def _like(original: Any, parts: Sequence[Any]) -> object:
     items, attributes = parts
-    value = (
-        tuple.__new__(type(original), items) if isinstance(items, tuple) else copy.copy(original)
-    )
+    kind = type(original)
+    value = tuple.__new__(kind, items) if isinstance(items, tuple) else copy.copy(original)
     if isinstance(items, dict):
         value.update(items)
     vars(value).update(attributes)
     return value
 
 
-class _Identity:
+class Identity:
     """An object in a key, which does not keep it alive if that can be helped."""
 
     def __init__(self, value: object) -> None:
@@ -94,28 +91,25 @@ class _Identity:
         return self.id
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and self.get() is other.get() is not None
+        return isinstance(other, Identity) and self.get() is other.get() is not None
 
 
 class Arguments:
-    """The contents of a value. Values with equal keys differ only in their arrays and numbers."""
+    """The contents of a call. Calls with equal keys differ only in their arrays and numbers."""
 
-    def __init__(self, value: object) -> None:
+    def __init__(self, args: Args, kwargs: Kwargs) -> None:
+        self.args, self.kwargs = args, kwargs
         self.arrays: list[jax.Array] = []
         self.numbers: list[int | float] = []
         #: Everything that has an identity: containers, instances and functions.
         self.objects: list[object] = []
-        self._identities: list[_Identity] = []
-        self.key = self._walk(value, 0)
+        #: Once one of these has died, the key can no longer come up.
+        self.identities: list[Identity] = []
+        self.key = self._walk((args, kwargs), 0)
 
     def is_same(self, other: "Arguments") -> bool:
         same_arrays = list(map(id, self.arrays)) == list(map(id, other.arrays))
         return same_arrays and (self.key, repr(self.numbers)) == (other.key, repr(other.numbers))
-
-    def expiry(self) -> Callable[[], bool]:
-        """A test of whether the key can no longer come up."""
-        identities = self._identities
-        return lambda: any(identity.get() is None for identity in identities)
 
     def _walk(self, value: Any, depth: int) -> Hashable:
         kind: Any = type(value)
@@ -135,9 +129,9 @@ class Arguments:
         if isinstance(value, set):
             return frozenset(value)
         if kind is BuiltinMethodType and not isinstance(value.__self__, ModuleType):
-            return value.__qualname__, _Identity(value.__self__)
-        self._identities.append(_Identity(value))
-        return self._identities[-1]
+            return value.__qualname__, Identity(value.__self__)
+        self.identities.append(Identity(value))
+        return self.identities[-1]
 
 
 def substitute(value: object, replace: Callable[[object], object], depth: int = 0) -> Any:

@@ -12,7 +12,7 @@ import inspect
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from types import CodeType, FunctionType, MethodType
+from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -174,7 +174,16 @@ def fixed_numbers(fake_mode: Any) -> tuple[bool, bool]:
     return any(is_size), not all(symbol.is_integer for symbol in fixed)
 
 
-# What compiling leaves behind. Only shortcuts use these.
+# For the shortcuts
+
+
+def checks_in_cpp(examples: Sequence[torch.Tensor]) -> tuple[Function, Function]:
+    """Functions that say if torch's settings are as now, and if tensors are like `examples`."""
+    settings = _this.GlobalStateGuard().check
+    tensors = _this.TensorGuards(*examples, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    if not (settings() is True and tensors.check(*examples) is True):
+        raise ValueError("The guards fail on what they were made of.")
+    return settings, tensors.check
 
 
 def generated_module(compiled: Function) -> tuple[str, dict[str, Any]]:
@@ -182,20 +191,26 @@ def generated_module(compiled: Function) -> tuple[str, dict[str, Any]]:
 
     It lies under AOTAutograd's wrappers. Raises `LookupError` if there is none.
     """
-    found: list[Any] = []
-    todo, seen = [compiled], {id(vars(module)) for module in list(sys.modules.values()) if module}
-    for value in todo:
+    found: dict[int, Any] = {}
+    todo, seen = [compiled], set()
+    while todo:
+        value: Any = todo.pop()
         if type(value).__name__ == "CompiledFxGraph":
-            found.append(value)
-        elif isinstance(value, (FunctionType, MethodType, dict, tuple, functools.partial)) or (
-            type(value).__name__ in ("cell", "SerializableCompiledFunction")
-        ):
-            todo += [inner for inner in gc.get_referents(value) if id(inner) not in seen]
-            seen.update(map(id, todo))
+            found[id(value)] = value
+        elif id(value) not in seen and _may_hold_graph(value):
+            seen.add(id(value))
+            todo += gc.get_referents(value)
     if len(found) != 1:
         raise LookupError("Inductor's output is not to be found.")
-    (output,) = found
+    (output,) = found.values()
     return output.source_code, output.current_callable.__globals__
+
+
+def _may_hold_graph(value: object) -> bool:
+    if isinstance(value, dict):
+        return "__spec__" not in value  # A module's globals lead to everything.
+    wrappers = FunctionType, MethodType, CellType, tuple, functools.partial
+    return isinstance(value, wrappers) or type(value).__name__ == "SerializableCompiledFunction"
 
 
 def without_frame_handling(
@@ -267,8 +282,9 @@ class Frame:
     def __setitem__(self, name: str, value: "Traced | bool") -> None:
         """Assign to a local variable. For a bool, it must hold one already."""
         variables = self._tx.symbolic_locals
-        is_traced = isinstance(value, Traced)
-        variables[name] = value.variable if is_traced else variables[name].create(value)
+        variables[name] = (
+            value.variable if isinstance(value, Traced) else variables[name].create(value)
+        )
 
     def add_node(self, fn: Function, *args: object) -> None:
         self._output.create_proxy("call_function", fn, args, {})
@@ -319,25 +335,11 @@ def _sources_of(guard: Any) -> Iterator[str]:
         source = getattr(source, "base", None)
 
 
-class LocalFunction(NamedTuple):
-    """A function that has been defined during a trace."""
-
-    code: CodeType
-    scope: dict[str, object]
-    cells: Sequence["Traced"]
-    defaults: "Traced | None"
-    keyword_defaults: "Traced | None"
-
-
-class Traced:
+class Traced(NamedTuple):
     """A value in Dynamo's trace. Each method but `kind` returns ``None`` for other values."""
 
-    def __init__(self, variable: Any, output: Any) -> None:
-        self.variable = variable
-        self._output = output
-
-    def _wrap(self, variable: object) -> "Traced":
-        return Traced(variable, self._output)
+    variable: Any
+    output: Any
 
     def kind(self) -> type:
         kind: type = self.variable.realize().python_type()
@@ -348,9 +350,9 @@ class Traced:
         return None if self.variable.source is None else str(self.variable.source.name)
 
     def guard_identity(self, *, of_owner: bool) -> None:
-        """Guard on the id of a value with a source, or on that of the object that it is read from."""
+        """Guard on the id of a value with a source, or of the object that it is read from."""
         source = self.variable.source.base if of_owner else self.variable.source
-        self._output.guards.add(source.make_guard(lambda builder, guard: builder.ID_MATCH(guard)))
+        self.output.guards.add(source.make_guard(lambda builder, guard: builder.ID_MATCH(guard)))
 
     def proxy(self) -> fx.Proxy | None:
         """The node of a tensor or of a symbolic number."""
@@ -364,20 +366,24 @@ class Traced:
         """The contents of a tuple, list or dict."""
         items = self.variable.realize().items
         if isinstance(items, dict):
-            return {key.vt.as_python_constant(): self._wrap(item) for key, item in items.items()}
-        return {i: self._wrap(item) for i, item in enumerate(items)}
+            return {
+                key.vt.as_python_constant(): Traced(item, self.output)
+                for key, item in items.items()
+            }
+        return {i: Traced(item, self.output) for i, item in enumerate(items)}
 
     def method(self) -> tuple["Traced", str | FunctionType] | None:
         """The instance of a bound method, with its function or, if that is in C, its name."""
         variable = self.variable.realize()
         member = getattr(variable, "fn", None) or getattr(variable, "name", None)
         is_bound = hasattr(variable, "obj") and isinstance(member, (str, FunctionType))
-        return (self._wrap(variable.obj), member) if is_bound and member else None
+        return (Traced(variable.obj, self.output), member) if is_bound and member else None
 
-    def local_function(self) -> LocalFunction | None:
+    def local_function(self) -> tuple[Any, ...] | None:
+        """The code, globals, cells and two kinds of defaults of a function from the trace."""
         fn = self.variable.realize()
         if not hasattr(fn, "kwdefaults"):
             return None
-        cells = map(self._output.side_effects.load_cell, fn.closure.items if fn.closure else ())
-        defaults = (x and self._wrap(x) for x in (fn.defaults, fn.kwdefaults))
-        return LocalFunction(fn.get_code(), fn.f_globals, [*map(self._wrap, cells)], *defaults)
+        cells = map(self.output.side_effects.load_cell, fn.closure.items if fn.closure else ())
+        defaults = (x and Traced(x, self.output) for x in (fn.defaults, fn.kwdefaults))
+        return fn.get_code(), fn.f_globals, [Traced(x, self.output) for x in cells], *defaults

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from xpcompile._core.aliases import Args, Kwargs
+from xpcompile._core.aliases import Args, Function, Kwargs
 from xpcompile._core.arguments import arrays_in, signature_of
 from xpcompile._core.context import Replay
 from xpcompile._core.errors import Obstacle, summary
@@ -104,8 +104,8 @@ class Dispatcher(Compiler):
         self._calls = calls or Calls(job)
         reset = functools.partial(_start_over, weakref.ref(self))
         self._options = replace(TorchOptions.parse(job.options.torch), on_reset=reset)
-        #: The backend that ``set_stance`` forces, and whether it has had the plain call it asks for.
-        self._forced: object = None
+        #: The backend that ``set_stance`` forces, and whether a call has run without a graph yet.
+        self._forced: str | Function | None = None
         self._has_run_plain = False
         self._begin(self._options)
 

@@ -1,6 +1,6 @@
 """Hands a graph that has been through the passes to the backend that the user has chosen."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,10 +20,6 @@ from xpcompile._torch.runtime.program import Program, assemble
 from xpcompile._torch.runtime.surroundings import autocast_off
 
 
-def may_be_inductor(backend: str | Function) -> bool:
-    return backend not in ("eager", "aot_eager")  # A callable could be anything.
-
-
 def build(graph: Graph, backend: str | Function, keywords: Mapping[str, Any]) -> Program:
     """`keywords` are the ``mode`` or ``options`` that ``torch.compile`` passes to a backend."""
     is_inductor = backend == "inductor"
@@ -37,7 +33,7 @@ def build(graph: Graph, backend: str | Function, keywords: Mapping[str, Any]) ->
             )
         if not callable(compiled):
             raise TypeError(f"The backend returned {compiled!r}, which is not callable.")
-        return _holding(compiled, export.opaques)
+        return lambda *inputs, alive=export.opaques: compiled(*inputs)
 
     try:
         with _settings(keywords if is_inductor else {}):
@@ -46,15 +42,12 @@ def build(graph: Graph, backend: str | Function, keywords: Mapping[str, Any]) ->
             else:
                 kernel = compile_export(Export(graph.block, gradient_sources(graph)))
     except Exception as error:
-        raise _as_obstacle(error) from error
+        if _lacks_compiler(error):
+            advice = "Install g++ or clang++, or point the environment variable CXX at one."
+            raise Obstacle("Inductor found no C++ compiler", advice) from error
+        advice = "Try another backend with torch={'backend': ...}, or another version of torch."
+        raise Obstacle(f"the backend failed ({summary(error)})", advice) from error
     return assemble(graph, kernel)
-
-
-def _holding(compiled: Program, opaques: Sequence[object]) -> Program:
-    def kernel(*inputs: object, opaques: object = opaques) -> Sequence[torch.Tensor]:
-        return compiled(*inputs)
-
-    return kernel
 
 
 @contextmanager
@@ -90,15 +83,3 @@ def _lacks_compiler(error: BaseException | None) -> bool:
             return True
         error = error.__cause__ or error.__context__
     return False
-
-
-def _as_obstacle(error: Exception) -> Obstacle:
-    if _lacks_compiler(error):
-        return Obstacle(
-            "Inductor found no C++ compiler",
-            "Install g++ or clang++, or point the environment variable CXX at one.",
-        )
-    return Obstacle(
-        f"the backend failed ({summary(error)})",
-        "Try another backend with torch={'backend': ...}, or another version of torch.",
-    )

@@ -20,7 +20,7 @@ from xpcompile._torch.passes.tracing import FakeTracer
 
 
 class _Pick(NamedTuple):
-    """A slice at a position that is a tensor. The graph has a copy, kept in step with its source."""
+    """A slice at a position that is a tensor. The graph has a copy, in step with its source."""
 
     copy: Tensor
     source: Tensor
@@ -145,9 +145,6 @@ class Builder(FakeTracer):
             self.add_param(x, self.open[-1])
         return [x.clone() for x in stand_ins]
 
-    def drop_block(self) -> None:
-        self.open.pop()
-
     def close_while_loop(
         self, go: Tensor, carry: Sequence[Tensor], again: Tensor, new: Sequence[Tensor]
     ) -> list[Tensor]:
@@ -162,8 +159,10 @@ class Builder(FakeTracer):
         ys = [([xs[0].shape[0], *y.shape], y.dtype, y.device) for y in results[len(carry) :]]
         return self._results(step, [*map(like, carry), *ys])
 
-    def close_branch(self) -> None:
-        self._branches.append(self.open.pop())
+    def close_block(self, is_branch: bool) -> None:
+        block = self.open.pop()
+        if is_branch:
+            self._branches.append(block)
 
     def close_cond(
         self, pred: Tensor, results: Sequence[Sequence[Tensor]], samples: Sequence[Samples]

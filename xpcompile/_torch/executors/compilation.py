@@ -64,28 +64,23 @@ class DryRun:
     inputs: Sequence[object] = ()
 
 
+@dataclass(eq=False)
 class _Backend:
     """What ``torch.compile`` gets. torch keeps it until a reset, so it must hold nothing after."""
 
+    work: Function
+    reset: Callable[[], None]
     __name__ = "xpcompile"
 
-    def __init__(self, work: Function | None, reset: Callable[[], None]) -> None:
-        self.work, self.reset = work, reset
-
     def __call__(self, module: fx.GraphModule, inputs: list[object], **keywords: object) -> object:
-        assert self.work is not None
         return self.work(module, inputs, keywords)
 
 
 class Compilation:
     """The graph of `entry`, a function whose code and globals are used for nothing else.
 
-    Parameters
-    ----------
-    account
-        Entered for as long as the user's backend works.
-    review
-        Called before that. An `Obstacle` from it makes the function `Unreadable`.
+    `account` is entered for as long as the user's backend works. `review` is called before that,
+    and an `Obstacle` from it makes the function `Unreadable`.
     """
 
     def __init__(
@@ -103,8 +98,7 @@ class Compilation:
         self.callee: Function = self.program
         #: Calls `entry` the ordinary way, but as plain Python wherever torch would compile again.
         self.run: Function = compat.run_only(entry)
-        self._options = options
-        self._hooks: tuple[Function, Function] | None = account, review
+        self._options, self._account, self._review = options, account, review
         self._refusal: Obstacle | None = None
         # torch never frees the guards of a code object, and they hold the globals with the graph.
         scope = entry.__globals__
@@ -135,24 +129,24 @@ class Compilation:
                 raise
             obstacle = self._refusal or _unreadable(error)
         finally:
-            ours.work = self._hooks = self._refusal = None
+            del ours.work, self._account, self._review
         raise obstacle
 
     def _compile_graph(
         self, module: fx.GraphModule, inputs: list[object], keywords: dict[str, object]
     ) -> Function:
-        assert self._hooks is not None
-        (account, review), chosen = self._hooks, self._options.backend
+        chosen = self._options.backend
         for tensor in tensors_in(inputs):
             require_ordinary(tensor)
         conjugated = [
             i for i, x in enumerate(inputs) if isinstance(x, torch.Tensor) and x.is_conj()
         ]
         graph = reader.read(module, conjugated)
-        lowered = pipeline.lower(graph, for_inductor=backend.may_be_inductor(chosen))
-        review()
+        # A callable, or a backend of another name, may be Inductor underneath.
+        lowered = pipeline.lower(graph, for_inductor=chosen not in ("eager", "aot_eager"))
+        self._review()
         try:
-            with account():
+            with self._account():
                 self.program = backend.build(lowered, chosen, keywords)
         except Obstacle as obstacle:
             self._refusal = obstacle.detached()

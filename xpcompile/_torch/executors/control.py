@@ -58,10 +58,6 @@ def close_scan(
     return fresh([*results[: len(carry)], *ys])
 
 
-def close_branch() -> None:
-    pass
-
-
 def close_cond(
     pred: Tensor, results: Sequence[Sequence[Tensor]], samples: Sequence[Samples]
 ) -> list[Tensor]:
@@ -69,11 +65,11 @@ def close_cond(
     return fresh([torch.where(pred, convert(a, like), convert(b, like)) for a, b, like in pairs])
 
 
-def drop_block() -> None:
-    pass
+def close_block(is_branch: bool) -> None:
+    """A branch is kept for `close_cond`, and anything else is dropped."""
 
 
-MARKERS = open_block, close_while_loop, close_scan, close_branch, close_cond, drop_block
+MARKERS = open_block, close_while_loop, close_scan, close_cond, close_block
 allow_in_graph(MARKERS)
 
 
@@ -96,7 +92,7 @@ def repeat(step: Body, go: Tensor, carry: Sequence[Tensor]) -> list[Tensor] | No
     again, *new = wrap(lambda: step(*params))
     if all([carries.same_type(a, b) for a, b in zip(carry, new, strict=True)]):  # noqa: C419
         return close_while_loop(go, carry, again, new)
-    drop_block()
+    close_block(False)
     return None
 
 
@@ -130,7 +126,7 @@ def cond(pred: Tensor, if_true: Branch, if_false: Branch) -> object:
 def _branch(fn: Branch) -> tuple[list[Tensor], containers.Structure, Samples]:
     open_block([])
     traced = capture(fn)
-    close_branch()
+    close_block(True)
     return traced
 
 

@@ -1,4 +1,4 @@
-"""Writes a block as an FX graph, with ``torch.while_loop`` and ``torch.cond`` as its control flow."""
+"""Writes a block as an FX graph, whose control flow is ``torch.while_loop`` and ``torch.cond``."""
 
 import operator
 from collections.abc import Collection, Sequence
@@ -60,7 +60,7 @@ class _Emitter:
     def module(self) -> fx.GraphModule:
         for step in self.block.steps:
             self._step(step)
-        self.graph.output(tuple(map(self._argument, self.block.results)))
+        self.graph.output(transform(self._argument, tuple(self.block.results)))
         return fx.GraphModule(self.root, self.graph)
 
     def _call(self, fn: Function, *args: object, **kwargs: object) -> fx.Node:

@@ -51,9 +51,10 @@ def call_torch_compile(fn: Function, **keywords: Any) -> Function:
     """``torch.compile(fn, fullgraph=True, **keywords)``, which here leaves nothing else changed."""
     if isinstance(keywords.get("options"), dict):
         keywords["options"] = dict(keywords["options"])  # torch takes some entries out of it.
+    keywords.pop("fullgraph", None)
     validates = compat.validates_distributions()
     try:
-        compiled: Function = torch.compile(fn, **keywords | {"fullgraph": True})
+        compiled: Function = torch.compile(fn, fullgraph=True, **keywords)
     finally:
         torch.distributions.Distribution.set_default_validate_args(validates)
     return compiled

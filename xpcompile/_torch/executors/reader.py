@@ -10,7 +10,7 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from xpcompile._core.aliases import Args, Function
 from xpcompile._core.errors import Obstacle
-from xpcompile._torch.executors import control, floats
+from xpcompile._torch.executors import control
 from xpcompile._torch.executors.builder import Builder
 from xpcompile._torch.ir import primitives
 from xpcompile._torch.ir.blocks import Spec, Value
@@ -21,6 +21,23 @@ from xpcompile._torch.runtime.surroundings import Settings
 #: What these do to autograd's or Python's state, a graph of operators cannot.
 _STATEFUL = ("backward", "register_hook", "requires_grad_", "retain_grad", "set_", "set_data")
 _BUILT = (*control.MARKERS, primitives.pick, primitives.operate, primitives.host_call)
+_SCALAR = Spec((), (), torch.float64, torch.device("cpu"))
+#: Why a trace is refused in which Dynamo has fixed a number by converting it.
+FIXED_NUMBER = "it makes an array of a number that changes"
+
+#: Python's arithmetic on floats, for 0-d tensors, by the name that it has in Dynamo's graphs.
+_TOTAL: dict[str, Function] = {
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "abs")},
+    **dict.fromkeys(("pos", "float"), torch.clone),
+    "max": lambda a, b: torch.where(b > a, b, a),  # Python's, NaN and all.
+    "min": lambda a, b: torch.where(b < a, b, a),
+}
+#: The same, for what raises in Python where a tensor would get an infinity or NaN.
+_PARTIAL: dict[str, Function] = {
+    "truediv": torch.div,
+    **{x: getattr(torch, x) for x in "pow sqrt exp log log2 sin cos tan".split()},
+    **{x: getattr(torch, x) for x in "sinh cosh tanh asin acos atan".split()},
+}
 
 
 def read(module: fx.GraphModule, conjugated: Collection[int] = ()) -> Graph:
@@ -62,14 +79,6 @@ def _add_input(builder: Builder, example: Any) -> Any:
     return tensor if isinstance(example, Tensor) else example
 
 
-_SCALAR = Spec((), (), torch.float64, torch.device("cpu"))
-
-
-def name_of(node: fx.Node) -> str:
-    name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
-    return name.strip("_") if name.startswith("__") else name.lstrip("_")
-
-
 class _Interpreter(fx.Interpreter):
     def __init__(self, module: fx.GraphModule, builder: Builder) -> None:
         super().__init__(module)
@@ -81,9 +90,8 @@ class _Interpreter(fx.Interpreter):
             value = super().run_node(n)
             is_literal = n.op == "get_attr" and isinstance(value, Tensor)
             return self.builder.constant(value) if is_literal else value
-        args: Args
-        args, kwargs = self.fetch_args_kwargs_from_env(n)
-        name = name_of(n)
+        args: Args = self.fetch_args_kwargs_from_env(n)[0]
+        name = str(getattr(n.target, "__name__", n.target)).lstrip("_").removesuffix("__")
         example: Any = n.meta.get("example_value")
         if n.target in _BUILT:
             return getattr(self.builder, name)(*args)
@@ -92,13 +100,15 @@ class _Interpreter(fx.Interpreter):
         if name in ("grad", "autograd_grad") and self.builder.needs_grad:
             raise Obstacle("it takes a derivative inside a function that is itself differentiated")
         if isinstance(example, torch.SymFloat):
-            self._float(name, args, example)
+            self._float(name.removeprefix("sym_"), args, example)
             return example
         if isinstance(example, torch.SymInt) and not all(
             x.is_integer for x in free_symbols(example)
         ):
             return int(example)
-        if name in CONSTRUCTORS and args and isinstance(args[0], (torch.SymFloat, torch.SymInt)):
+        if name in CONSTRUCTORS and args and type(args[0]) in (torch.SymFloat, torch.SymInt):
+            if name != "tensor":
+                raise Obstacle(FIXED_NUMBER)
             return torch.full((), args[0], dtype=example.dtype, device=example.device)
         if name in ("getitem", "setitem"):
             return self._index(name, *args)
@@ -118,10 +128,10 @@ class _Interpreter(fx.Interpreter):
         builder = self.builder
         if name == "item":
             tensor = args[0].detach().reshape(()).to("cpu", torch.float64, copy=True)
-        elif name in floats.TOTAL:
-            tensor = floats.TOTAL[name](*map(builder.float_tensor, args))
-        elif name in floats.PARTIAL:
-            tensor = floats.PARTIAL[name](*map(builder.float_tensor, args))
+        elif name in _TOTAL:
+            tensor = _TOTAL[name](*map(builder.float_tensor, args))
+        elif name in _PARTIAL:
+            tensor = _PARTIAL[name](*map(builder.float_tensor, args))
             primitives.expect(tensor.isfinite())
         else:
             return
@@ -143,7 +153,7 @@ class _Interpreter(fx.Interpreter):
             for module in args[1:3]:
                 builder.open_block([])
                 results.append(self._function(module, args[3])())
-                builder.close_branch()
+                builder.close_block(is_branch=True)
             samples = [[None] * len(branch) for branch in results]
             return builder.close_cond(args[0].reshape(()).bool(), results, samples)
         if name == "autograd_function_apply" and not builder.needs_grad:

@@ -5,15 +5,12 @@ from typing import TypeAlias
 from xpcompile._torch.ir import primitives
 from xpcompile._torch.ir.blocks import Block, Spec, Step, Value, values_in
 from xpcompile._torch.ir.graph import Graph
-from xpcompile._torch.ir.operators import aten, is_inexact, is_operator, packet_of
+from xpcompile._torch.ir.operators import is_inexact, is_operator, packet_of, packets
 
 Sources: TypeAlias = dict[Value, frozenset[Value]]
 
-_NO_GRADIENT = tuple(
-    getattr(aten, name)
-    for name in "detach empty_like zeros_like ones_like full_like rand_like randn_like "
-    "new_empty new_zeros new_ones new_full".split()
-)
+_NO_GRADIENT = packets("detach new_empty new_zeros new_ones new_full")
+_NO_GRADIENT += packets("empty_like zeros_like ones_like full_like rand_like randn_like")
 
 
 def gradient_sources(graph: Graph) -> Sources:

@@ -3,7 +3,7 @@
 ::
 
     v1 = args[0]  # x
-    v2 = constant.get('SCALE', constant_2_)  # SCALE
+    v2 = _dict_3.get('SCALE', _object_4)  # SCALE
     if not (type(v2) is float and v2 == 2.0): return MISS
 """
 
@@ -23,7 +23,7 @@ class Guard:
     #: What the user calls the thing that is guarded.
     label: str
     conditions: tuple[Expression, ...]
-    variable: str | None = None
+    variable: str = "_"
     source: Expression | None = None
 
     def lines(self, scope: Scope) -> Iterator[str]:
@@ -39,8 +39,8 @@ def guarded_function(guards: Iterable[Guard], body: Iterable[str], scope: Scope)
     """The lines of ``serve(args, kwargs)``, which goes on to `body` if the guards hold."""
     scope.values["MISS"] = MISS
     checks = [f"        {line}" for guard in guards for line in guard.lines(scope)]
-    if checks:  # What a guard looks at may be gone, or have become something else entirely.
-        checks = ["    try:", *checks, "    except Exception:", "        return MISS"]
+    # What a guard looks at may be gone, or have become something else entirely.
+    checks = ["    try:", *checks, "    except Exception:", "        return MISS"]
     return ["def serve(args, kwargs):", *checks, *(f"    {line}" for line in body)]
 
 
@@ -48,8 +48,7 @@ def first_failure(guards: Iterable[Guard], **variables: object) -> Guard | None:
     """The first guard that fails, given the `variables` that they start from."""
     for guard in guards:
         try:
-            if guard.variable is not None and guard.source is not None:
-                variables[guard.variable] = guard.source.evaluate(variables)
+            variables[guard.variable] = guard.source and guard.source.evaluate(variables)
             if not all(condition.evaluate(variables) for condition in guard.conditions):
                 return guard
         except Exception:  # As in `guarded_function`, this means that the graph is not used.

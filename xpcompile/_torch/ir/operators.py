@@ -23,9 +23,16 @@ def is_operator(op: object) -> bool:
     return isinstance(op, type(aten.add.Tensor))
 
 
+@functools.cache
 def find_operator(name: str) -> Operator:
     """The operator that prints as `name`, such as ``"aten.add.Tensor"``."""
     return functools.reduce(getattr, name.split("."), torch.ops)
+
+
+def packets(names: str) -> list[Operator]:
+    """Those of ATen's operators with these names that exist, each with its in-place twin."""
+    found = [getattr(aten, name + end, None) for name in names.split() for end in ("", "_")]
+    return [packet for packet in found if packet is not None]
 
 
 def packet_of(op: object) -> object:
@@ -35,6 +42,10 @@ def packet_of(op: object) -> object:
 
 def is_view(op: Operator) -> bool:
     return is_operator(op) and bool(op.is_view)
+
+
+def is_seeded(op: Operator) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
 
 
 def decomposed(op: Operator, args: Args, kwargs: Kwargs) -> Any:

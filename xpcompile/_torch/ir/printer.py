@@ -9,6 +9,7 @@
         return (t2,)
 """
 
+import functools
 import itertools
 import math
 import operator
@@ -17,14 +18,15 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from xpcompile._core.aliases import Function
+from xpcompile._core.containers import transform
 from xpcompile._torch.ir.blocks import Block, Spec, Step, Value, values_in
 from xpcompile._torch.ir.expressions import Scope
 from xpcompile._torch.ir.operators import is_operator
 
 #: What the text of a symbolic size may call.
 SIZE_FUNCTIONS: dict[str, Function] = {
-    "Max": lambda *sizes: _fold(torch.sym_max, sizes),
-    "Min": lambda *sizes: _fold(torch.sym_min, sizes),
+    "Max": lambda *sizes: functools.reduce(torch.sym_max, sizes),
+    "Min": lambda *sizes: functools.reduce(torch.sym_min, sizes),
     "Abs": operator.abs,
     "CeilToInt": math.ceil,
     "FloorToInt": math.floor,
@@ -36,12 +38,8 @@ SIZE_FUNCTIONS: dict[str, Function] = {
 }
 
 
-def _fold(fn: Function, sizes: Sequence[object]) -> object:
-    return sizes[0] if len(sizes) == 1 else fn(sizes[0], _fold(fn, sizes[1:]))
-
-
 class Symbol(str):
-    """A size, in a graph that no symbolic trace has seen yet. Prints as the name that it is."""
+    """Prints as the name that it is: that of a size, say, which no symbolic trace has seen yet."""
 
     __repr__ = str.__str__
 
@@ -102,7 +100,8 @@ class Printer:
             if result.view is not None:
                 self._views.setdefault(result, step)
         if results:
-            line = f"{self._target(step.result, names)} = {line}"
+            targets = transform(lambda x: Symbol(names.get(x, "_")), step.result)
+            line = f"{self._operand(targets, names, indent)} = {line}"
         if results and self._types and all(isinstance(x.spec, Spec) for x in results):
             line += f"  # {', '.join(str(x.spec) for x in results)}"
         self.lines.append(indent + line)
@@ -111,11 +110,6 @@ class Printer:
         if not is_operator(op):
             return self.scope.spell(self._replacements.get(op, op))
         return str(op) if str(op).startswith("aten.") else f"torch.ops.{op}"
-
-    def _target(self, result: object, names: dict[Value, str]) -> str:
-        if isinstance(result, (tuple, list)):
-            return f"[{', '.join(self._target(item, names) for item in result)}]"
-        return names[result] if isinstance(result, Value) else "_"
 
     def _operand(self, x: object, names: dict[Value, str], indent: str) -> str:
         if isinstance(x, Value):
@@ -132,11 +126,8 @@ class Printer:
         if isinstance(x, (tuple, list)):
             text = ", ".join(self._operand(item, names, indent) for item in x)
             return f"[{text}]" if isinstance(x, list) else f"({text}{',' if len(x) == 1 else ''})"
-        return self._literal(x)
-
-    def _literal(self, x: object) -> str:
         if isinstance(x, complex):
-            return f"complex({self._literal(x.real)}, {self._literal(x.imag)})"
+            return f"complex({self._operand((x.real, x.imag), names, indent)[1:]}"
         if isinstance(x, float):
             return repr(float(x)) if math.isfinite(x) else f"float('{x}')"
         if isinstance(x, torch.device):

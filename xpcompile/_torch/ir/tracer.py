@@ -16,7 +16,14 @@ from xpcompile._core.errors import Obstacle
 from xpcompile._torch import compat
 from xpcompile._torch.compat import Operator
 from xpcompile._torch.ir.blocks import Block, Spec, Step, Value, tensors_in, values_in
-from xpcompile._torch.ir.operators import aten, is_inexact, is_view, out_of_place, written_by
+from xpcompile._torch.ir.operators import (
+    aten,
+    is_inexact,
+    is_seeded,
+    is_view,
+    out_of_place,
+    written_by,
+)
 
 MAX_OPERATIONS = 3000
 _DETACH = aten.detach.default
@@ -113,7 +120,7 @@ class Tracer(compat.DispatchMode):
             args, kwargs = transform(self._without_grad, (args, kwargs))
         step = self.append(out_of_place(op) if reshapes else op, args, kwargs)
         step.writes = [] if reshapes else [self.value_of(tensor) for tensor in written]
-        step.effect = torch.Tag.nondeterministic_seeded in op.tags
+        step.effect = is_seeded(op)
         return step
 
     def complete(self, step: Step, result: object) -> None:

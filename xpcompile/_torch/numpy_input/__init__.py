@@ -1,1 +1,1 @@
-"""``numpy="torch"``: an adapter in front of the dispatcher, which serves NumPy calls from graphs."""
+"""``numpy="torch"``: an adapter in front of the dispatcher, to serve NumPy calls from graphs."""

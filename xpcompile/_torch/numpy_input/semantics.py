@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from xpcompile._core.aliases import Args, Array, Function, Kwargs
@@ -9,8 +10,6 @@ from xpcompile._core.containers import transform, walk
 from xpcompile._core.errors import Obstacle
 from xpcompile._torch.ir.blocks import tensors_in
 from xpcompile._torch.ir.operators import CONSTRUCTORS, is_inexact
-
-Tensor = torch.Tensor
 
 _WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
 _NAMES = "bool uint8 int8 int16 int32 int64 float16 float32 float64 complex64 complex128".split()
@@ -24,6 +23,7 @@ _PROMOTING = frozenset(
 )
 #: NumPy computes these in float64 for integers, which torch refuses.
 _FLOATING = ("mean", "std", "var", "quantile", "norm", "linalg_", "hypot", "logaddexp")
+_TYPED = (torch.dtype, np.ndarray, np.generic)
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 
@@ -73,11 +73,8 @@ class NumpySemantics(TorchFunctionMode):
                 lambda x: torch.tensor(x.copy()) if isinstance(x, np.ndarray) else x, args
             )
         _require_same_meaning(name, args)
-        if (
-            name in ("std", "var")
-            and len(args) < 3
-            and not {"correction", "unbiased"} & kwargs.keys()
-        ):
+        has_correction = len(args) >= 3 or "correction" in kwargs or "unbiased" in kwargs
+        if name in ("std", "var") and not has_correction:
             kwargs = {**kwargs, "correction": 0}
         if name in _COMPARISONS and float in map(type, args) and not is_inexact(args[0].dtype):
             args = _cast(args, torch.float64)
@@ -86,9 +83,7 @@ class NumpySemantics(TorchFunctionMode):
         if len(dtypes) > 1 and not in_place and {name, name.removeprefix("r")} & _PROMOTING:
             dtypes = {_TORCH_DTYPES[np.result_type(*map(_NUMPY_DTYPES.__getitem__, dtypes))]}
             args = _cast(args, *dtypes)
-        has_dtype = any(
-            isinstance(x, (torch.dtype, np.ndarray, np.generic)) for x in walk((args, kwargs))
-        )
+        has_dtype = any(isinstance(x, _TYPED) for x in walk((args, kwargs)))
         if in_place or has_dtype or name in ("float", "get") or any(map(is_inexact, dtypes)):
             return func(*args, **kwargs)
         if name.startswith(_FLOATING):

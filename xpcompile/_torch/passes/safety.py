@@ -14,9 +14,9 @@ from xpcompile._core.aliases import Kwargs
 from xpcompile._core.errors import Obstacle
 from xpcompile._torch import compat
 from xpcompile._torch.ir import primitives
-from xpcompile._torch.ir.blocks import Size, Step
+from xpcompile._torch.ir.blocks import Step
 from xpcompile._torch.ir.graph import Graph
-from xpcompile._torch.ir.operators import aten, is_inexact, is_mask, packet_of
+from xpcompile._torch.ir.operators import is_inexact, is_mask, packet_of, packets
 from xpcompile._torch.passes.tracing import expand, map_steps
 
 Expect: TypeAlias = Callable[[torch.Tensor], None]
@@ -48,7 +48,7 @@ def _made_safe(step: Step) -> list[Step]:
     return expand(step, safely)
 
 
-def _in_bounds(expect: Expect, index: torch.Tensor, size: Size, *, wraps: bool) -> torch.Tensor:
+def _in_bounds(expect: Expect, index: torch.Tensor, size: int, *, wraps: bool) -> torch.Tensor:
     if size == 0 and index.numel() != 0:
         raise Obstacle("it indexes an empty array")
     position = index.to(torch.int64)
@@ -71,20 +71,18 @@ def _advanced_index(expect: Expect, args: Operands, kwargs: Kwargs) -> None:
     args[1] = indices
 
 
-def _along_axis(*, wraps: bool) -> Rule:
+def _indexing(position: int, size: Callable[[Operands], int], *, wraps: bool) -> Rule:
+    """The rule for an operator with its indices at `position`, which must be less than `size`."""
+
     def rule(expect: Expect, args: Operands, kwargs: Kwargs) -> None:
-        size = args[0].shape[args[1]] if args[0].ndim else 1
-        args[2] = _in_bounds(expect, args[2], size, wraps=wraps)
+        args[position] = _in_bounds(expect, args[position], size(args), wraps=wraps)
 
     return rule
 
 
-def _take(expect: Expect, args: Operands, kwargs: Kwargs) -> None:
-    args[1] = _in_bounds(expect, args[1], args[0].numel(), wraps=True)
-
-
-def _embedding(expect: Expect, args: Operands, kwargs: Kwargs) -> None:
-    args[1] = _in_bounds(expect, args[1], args[0].shape[0], wraps=False)
+def _length_of_axis(args: Operands) -> int:
+    length: int = args[0].shape[args[1]] if args[0].ndim else 1
+    return length
 
 
 def _class_labels(expect: Expect, args: Operands, kwargs: Kwargs) -> None:
@@ -108,11 +106,6 @@ def _integer_division(expect: Expect, args: Operands, kwargs: Kwargs) -> None:
     args[1] = torch.where(valid, divisor, 1)
 
 
-def _true_division(expect: Expect, args: Operands, kwargs: Kwargs) -> None:
-    if "rounding_mode" in kwargs:
-        _integer_division(expect, args, kwargs)
-
-
 def _variance(expect: Expect, args: Operands, kwargs: Kwargs) -> None:
     x, axes = args[0], args[1] if len(args) > 1 else None
     count = x.numel() if not axes or not x.ndim else math.prod(x.shape[a] for a in axes)
@@ -121,21 +114,22 @@ def _variance(expect: Expect, args: Operands, kwargs: Kwargs) -> None:
         raise Obstacle("torch warns that a variance has no degrees of freedom")
 
 
-def _each(names: str, rule: Rule) -> dict[object, Rule]:
-    packets = [getattr(aten, name + end, None) for name in names.split() for end in ("", "_")]
-    return {packet: rule for packet in packets if packet is not None}
+def _division(expect: Expect, args: Operands, kwargs: Kwargs) -> None:
+    if "rounding_mode" in kwargs:
+        _integer_division(expect, args, kwargs)
 
 
-#: By operator, whatever the overload.
-RULES: dict[object, Rule] = {
-    **_each("index index_put", _advanced_index),
-    **_each("index_select index_add index_copy index_reduce", _along_axis(wraps=False)),
-    **_each("gather scatter scatter_add scatter_reduce", _along_axis(wraps=False)),
-    **_each("index_fill", _along_axis(wraps=True)),
-    **_each("take put", _take),
-    **_each("embedding", _embedding),
-    **_each("nll_loss_forward", _class_labels),
-    **_each("floor_divide remainder fmod", _integer_division),
-    **_each("div", _true_division),
-    **_each("var std var_mean std_mean", _variance),
+_BY_NAME: dict[str, Rule] = {
+    "index index_put": _advanced_index,
+    "index_select index_add index_copy index_reduce": _indexing(2, _length_of_axis, wraps=False),
+    "gather scatter scatter_add scatter_reduce": _indexing(2, _length_of_axis, wraps=False),
+    "index_fill": _indexing(2, _length_of_axis, wraps=True),
+    "take put": _indexing(1, lambda args: args[0].numel(), wraps=True),
+    "embedding": _indexing(1, lambda args: args[0].shape[0], wraps=False),
+    "nll_loss_forward": _class_labels,
+    "floor_divide remainder fmod": _integer_division,
+    "div": _division,
+    "var std var_mean std_mean": _variance,
 }
+#: By operator, whatever the overload.
+RULES = {packet: rule for names, rule in _BY_NAME.items() for packet in packets(names)}

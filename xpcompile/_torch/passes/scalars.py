@@ -12,7 +12,7 @@ from xpcompile._torch.compat import Operator
 from xpcompile._torch.ir import primitives
 from xpcompile._torch.ir.blocks import tensors_in
 from xpcompile._torch.ir.graph import Graph
-from xpcompile._torch.ir.operators import aten, find_operator, is_inexact
+from xpcompile._torch.ir.operators import aten, find_operator, is_inexact, packets
 from xpcompile._torch.ir.primitives import expect
 from xpcompile._torch.passes.tracing import expand, map_steps
 
@@ -22,27 +22,22 @@ def compute_floats_as_tensors(graph: Graph) -> Graph:
     return map_steps(graph, lambda x: expand(x, _operate) if x.op is primitives.operate else [x])
 
 
-def _overloads(names: str, *kinds: str) -> list[Operator]:
-    packets = [getattr(aten, name + end, None) for name in names.split() for end in ("", "_")]
-    return [getattr(packet, kind) for packet in packets for kind in kinds if hasattr(packet, kind)]
-
-
-#: Elementwise operators, each with the overload that takes tensors in place of its scalars.
+#: Elementwise operators, their overloads that take scalars, and the one that takes tensors instead.
+_TABLE = (
+    ("add sub mul div remainder fmod copysign", "Tensor Scalar", "Tensor"),
+    ("eq ne lt le gt ge masked_fill fill lerp rsub", "Scalar", "Tensor"),
+    ("div", "Tensor_mode Scalar_mode", "Tensor_mode"),
+    ("floor_divide", "default Scalar", "default"),
+    ("clamp clamp_min clamp_max", "default", "Tensor"),
+    ("pow", "Scalar Tensor_Scalar", "Tensor_Tensor"),
+)
 _ELEMENTWISE: dict[Operator, Operator] = {
-    op: getattr(op.overloadpacket, kind)
-    for ops, kind in (
-        (_overloads("add sub mul div remainder fmod copysign", "Tensor", "Scalar"), "Tensor"),
-        (_overloads("eq ne lt le gt ge masked_fill fill", "Scalar"), "Tensor"),
-        (_overloads("div", "Tensor_mode", "Scalar_mode"), "Tensor_mode"),
-        (_overloads("floor_divide", "default", "Scalar"), "default"),
-        (_overloads("clamp clamp_min clamp_max", "default"), "Tensor"),
-        (_overloads("lerp", "Scalar"), "Tensor"),
-    )
-    for op in ops
-    if hasattr(op.overloadpacket, kind)
+    getattr(packet, overload): getattr(packet, on_tensors)
+    for names, overloads, on_tensors in _TABLE
+    for packet in packets(names)
+    for overload in overloads.split()
+    if hasattr(packet, overload) and hasattr(packet, on_tensors)
 }
-_ELEMENTWISE[aten.rsub.Scalar] = aten.rsub.Tensor
-_ELEMENTWISE[aten.pow.Scalar] = _ELEMENTWISE[aten.pow.Tensor_Scalar] = aten.pow.Tensor_Tensor
 #: Operators that fill a tensor, each with the position of the fill value.
 _FILLS = {
     aten.scalar_tensor.default: 0,
@@ -50,7 +45,7 @@ _FILLS = {
     aten.full_like.default: 1,
     aten.new_full.default: 2,
 }
-_NUMBERS = (int, float, torch.SymInt)
+_WITH_ALPHA, _KEEP_DTYPE = packets("add sub rsub"), packets("masked_fill fill")
 _EXACT = (torch.float32, torch.float64, torch.complex64, torch.complex128)
 
 
@@ -63,10 +58,6 @@ def takes_tensor(op: Operator, position: int, dtypes: list[torch.dtype]) -> bool
         return False
     limit = 2 if op.overloadpacket in _WITH_ALPHA else 3
     return position < limit and (op.overloadpacket not in _KEEP_DTYPE or is_inexact(dtypes[0]))
-
-
-_WITH_ALPHA = (aten.add, aten.add_, aten.sub, aten.sub_, aten.rsub)
-_KEEP_DTYPE = (aten.masked_fill, aten.masked_fill_, aten.fill, aten.fill_)
 
 
 def _operate(name: str, floats: Sequence[int], args: Args, kwargs: Kwargs) -> object:
@@ -86,7 +77,11 @@ def _operate(name: str, floats: Sequence[int], args: Args, kwargs: Kwargs) -> ob
     for i, arg in enumerate(args):
         if i in floats:
             operands[i] = arg.to(device=first.device, dtype=dtype)
-        elif op.overloadpacket in (aten.clamp, aten.clamp_) and isinstance(arg, _NUMBERS):
+        elif op.overloadpacket in (aten.clamp, aten.clamp_) and type(arg) in (
+            int,
+            float,
+            torch.SymInt,
+        ):
             operands[i] = first.new_full((), arg, dtype=dtype)
     if op is aten.pow.Tensor_Scalar and not dtype.is_complex:
         # torch takes a root for these exponents, which differs from a power at -inf and -0.0.

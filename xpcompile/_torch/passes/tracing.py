@@ -14,15 +14,14 @@ from xpcompile._torch import compat
 from xpcompile._torch.compat import Operator
 from xpcompile._torch.ir.blocks import Block, Step, Value, tensors_in, values_in
 from xpcompile._torch.ir.graph import Graph
-from xpcompile._torch.ir.operators import aten, decomposed, is_mask
+from xpcompile._torch.ir.operators import aten, decomposed, is_mask, packets
 from xpcompile._torch.ir.tracer import Tracer
 
 T = TypeVar("T")
 
-_SIZE_QUERIES = tuple(
-    getattr(aten, name, None)
-    for name in "sym_size sym_stride sym_numel sym_storage_offset sym_is_contiguous is_contiguous "
-    "dim size stride numel is_same_size is_non_overlapping_and_dense is_strides_like_format".split()
+_SIZE_QUERIES = packets(
+    "sym_size sym_stride sym_numel sym_storage_offset sym_is_contiguous is_contiguous dim size "
+    "stride numel is_same_size is_non_overlapping_and_dense is_strides_like_format"
 )
 
 
@@ -57,7 +56,10 @@ class FakeTracer(Tracer):
         return decomposed(op, args, kwargs)
 
     def record(self, op: Operator, args: Args, kwargs: Kwargs) -> object:
-        if _depends_on_data(op, args, kwargs):
+        is_ragged = torch.Tag.dynamic_output_shape in op.tags and kwargs.get("output_size") is None
+        if op is aten.index.Tensor:
+            is_ragged = any(map(is_mask, args[1]))
+        if is_ragged or torch.Tag.data_dependent_output in op.tags:
             raise Obstacle(f"the result of {op} depends on the data in a way that Python can see")
         step = self.prepare(op, args, kwargs)
         if step.effect and self.needs_grad and len(self.open) > 1:
@@ -66,14 +68,6 @@ class FakeTracer(Tracer):
         self.complete(step, result)
         step.effect = step.effect or not (step.writes or tensors_in(result))
         return result
-
-
-def _depends_on_data(op: Operator, args: Args, kwargs: Kwargs) -> bool:
-    if op is aten.index.Tensor:
-        return any(map(is_mask, args[1]))
-    return torch.Tag.data_dependent_output in op.tags or (
-        torch.Tag.dynamic_output_shape in op.tags and kwargs.get("output_size") is None
-    )
 
 
 def map_steps(graph: Graph, fn: Callable[[Step], list[Step]]) -> Graph:
@@ -109,12 +103,8 @@ def expand(step: Step, fn: Function) -> list[Step]:
         for old, tensor in zip(values_in(step.result), tensors_in(result), strict=False):
             new = tracer.value_of(tensor)
             # Later steps count on the layout, and on the memory being the result's own.
-            if (
-                new.base is not new
-                or new in fakes
-                or new in renamed
-                or repr(new.spec) != repr(old.spec)
-            ):
+            is_own = new.base is new and new not in fakes and new not in renamed
+            if not is_own or repr(new.spec) != repr(old.spec):
                 new = tracer.value_of(old.spec.empty().copy_(tensor))
             renamed[new] = old
     for value in tracer.homes.keys() - fakes.keys():

@@ -28,17 +28,12 @@ SETTINGS = {
 
 
 class _WithValue(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: object, original: Tensor, value: Tensor) -> Tensor:
-        return value.clone()
-
-    @staticmethod
-    def backward(ctx: object, grad: Tensor) -> tuple[Tensor, None]:
-        return grad, None
+    forward = staticmethod(lambda ctx, original, value: value.clone())
+    backward = staticmethod(lambda ctx, grad: (grad, None))
 
 
-def with_value(original: Tensor, value: Tensor) -> Any:
-    """A node of a graph: `value`, with the gradient of `original`."""
+def with_value(original: Tensor, value: Tensor) -> object:
+    """A step of a graph: `value`, with the gradient of `original`."""
     return _WithValue.apply(original, value)  # type: ignore[no-untyped-call]
 
 

@@ -3,17 +3,15 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 from torch import Tensor
 
 from xpcompile._core import context
 from xpcompile._core.containers import transform
+from xpcompile._torch.ir import expressions as ex
 from xpcompile._torch.ir.blocks import like, tensors_in
 from xpcompile._torch.ir.primitives import Unmet
 from xpcompile._torch.ir.template import Template
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -25,10 +23,6 @@ class HostCall:
     expected: tuple[object] | None = None
     #: Turns a copy of a tensor from the graph into what the function gets.
     convert: Callable[[Tensor], object] = Tensor.detach
-
-    @property
-    def variables(self) -> tuple[str, ...]:
-        return self.template.variables
 
     def perform(self, inputs: Sequence[Tensor], variables: Mapping[str, object]) -> list[Tensor]:
         fn, args, kwargs = self.template.build([self.convert(x.clone()) for x in inputs], variables)
@@ -77,9 +71,17 @@ def perform(index: int, ok: Tensor, inputs: Sequence[Tensor]) -> list[Tensor]:
     return link.perform(index, ok, inputs)
 
 
-def run_linked(link: Link, fn: Callable[..., T], *args: object) -> T:
-    outer = context.CURRENT.get()
-    token = context.CURRENT.set(outer._replace(link=link))
+def linked(calls: Sequence[HostCall], fn: object, *args: object) -> ex.Expression:
+    """``fn(*args)`` for generated code, where `fn` runs a graph that makes `calls`."""
+    if not calls:
+        return ex.call(fn, *args)
+    names = dict.fromkeys(name for call in calls for name in call.template.variables)
+    variables = ex.display(dict, (part for name in names for part in (name, ex.Variable(name))))
+    return ex.call(_run, ex.call(Link, calls, variables), fn, *args)
+
+
+def _run(link: Link, fn: Callable[..., object], *args: object) -> object:
+    token = context.CURRENT.set(context.CURRENT.get()._replace(link=link))
     try:
         return fn(*args)
     except Exception as error:  # The plain call has to skip the callbacks that have happened.

@@ -8,8 +8,9 @@ returns a function with little left in it but kernel calls.
 
 import ast
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+import re
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -17,88 +18,63 @@ from xpcompile._core.aliases import Function
 from xpcompile._torch.ir.expressions import Scope
 from xpcompile._torch.runtime.program import Program
 
-Allocate: TypeAlias = Callable[[Sequence[int], Sequence[int], torch.dtype], torch.Tensor]
-
 #: A graph keeps its temporaries between calls only if they take no more bytes than this.
 _MAX_SCRATCH = 256 * 1024
 _MAX_SIZES = 8
 _ALLOCATE, _REINTERPRET = "empty_strided_cpu", "reinterpret_tensor"
 
 
-def _names(node: ast.AST) -> set[str]:
-    return {child.id for child in ast.walk(node) if isinstance(child, ast.Name)}
-
-
-def _items(node: ast.expr | None) -> list[ast.expr]:
-    if not isinstance(node, ast.Tuple):
-        raise ValueError("Inductor's wrapper takes and returns a tuple.")
-    return node.elts
-
-
-def _callee(node: ast.AST) -> str | None:
-    return ast.unparse(node.func) if isinstance(node, ast.Call) else None
-
-
 class NotStraight(Exception):
     """The wrapper has control flow of its own, so it has to stay as it is."""
 
 
+def _names(node: ast.AST) -> set[str]:
+    return {child.id for child in ast.walk(node) if isinstance(child, ast.Name)}
+
+
+def _callee(node: ast.AST) -> str:
+    return ast.unparse(node.func) if isinstance(node, ast.Call) else ""
+
+
 class Wrapper:
-    """The ``call`` function of a module that Inductor has generated."""
+    """The ``call`` function of a module that Inductor has generated.
+
+    `sizes` are the positions of the inputs that are integers. If the graph is `flagged`, its first
+    result comes out as a Python bool.
+    """
 
     def __init__(self, source: str, scope: dict[str, Any], sizes: Sequence[int], flagged: bool):
-        """`sizes` are the positions of the inputs that are integers."""
-        call = next(
-            node
-            for node in ast.walk(ast.parse(source))
-            if isinstance(node, ast.FunctionDef) and node.name == "call"
-        )
-        *body, last = [node for node in call.body if ast.unparse(node) != "args.clear()"]
-        self.params = []
-        if body and isinstance(body[0], ast.Assign) and ast.unparse(body[0].value) == "args":
-            self.params = [ast.unparse(name) for name in _items(body[0].targets[0])]
-            del body[0]
-        simple = (ast.Assign, ast.Expr, ast.Delete)
-        if not isinstance(last, ast.Return) or not all(isinstance(n, simple) for n in body):
+        functions = (x for x in ast.walk(ast.parse(source)) if isinstance(x, ast.FunctionDef))
+        (call,) = (function for function in functions if function.name == "call")
+        statements: list[Any] = [x for x in call.body if ast.unparse(x) != "args.clear()"]
+        *body, last = statements
+        if not all(isinstance(x, (ast.Assign, ast.Expr, ast.Delete)) for x in body):
             raise NotStraight
-        self.body = [node for node in body if not self._checks_input(node)]
-        self.results = _items(last.value)
-        self.sizes = list(sizes)
-        self.flagged = flagged
-        self.scope = scope
-        self.allocate: Allocate = scope[_ALLOCATE]
-        self.locals = {*self.params}.union(
-            *(_names(node.targets[0]) for node in body if isinstance(node, ast.Assign))
-        )
+        has_inputs = body and ast.unparse(body[0]).endswith(" = args")
+        self.params = [name.id for name in body.pop(0).targets[0].elts] if has_inputs else []
+        self.body = [statement for statement in body if not self._checks_input(statement)]
+        self.results: list[ast.expr] = last.value.elts
+        self.sizes, self.flagged, self.scope = list(sizes), flagged, scope
+        self.allocate: Function = scope[_ALLOCATE]
+        assigned = (_names(x.targets[0]) for x in body if isinstance(x, ast.Assign))
+        self.locals = {*self.params}.union(*assigned)
 
     def _checks_input(self, node: ast.stmt) -> bool:
-        return (
-            isinstance(node, ast.Expr)
-            and isinstance(node.value, ast.Call)
-            and (_callee(node.value) or "").startswith("assert_size_stride")
-            and _names(node.value.args[0]) <= set(self.params)
-        )
+        checked = re.match(r"assert_size_stride\w*\((\w+),", ast.unparse(node))
+        return checked is not None and checked[1] in self.params
 
-    def _sharing_memory(self, expressions: Sequence[ast.expr]) -> set[str]:
-        """The variables that the values of `expressions` may be views of."""
-        found = set().union(*map(_names, expressions))
+    def behind_results(self) -> set[str]:
+        """The variables that the results, other than the flag, may be views of."""
+        found: set[str] = set().union(*map(_names, self.results[self.flagged :]))
         for node in reversed(self.body):
             if isinstance(node, ast.Assign) and _names(node.targets[0]) & found:
                 found |= _names(node.value)
         return found
 
-    def returns_input(self) -> bool:
-        tensors = [name for i, name in enumerate(self.params) if i not in self.sizes]
-        return not self._sharing_memory(self.results[self.flagged :]).isdisjoint(tensors)
-
     def factory(self, *, keep_temporaries: bool, keep_results: bool = False) -> Function:
-        """``factory(allocate, *sizes)`` gives a function of the inputs.
-
-        If the graph is flagged, that function's first result is a Python bool.
-        """
+        """``factory(allocate, *sizes)`` gives a function of the inputs."""
         sizes = [self.params[i] for i in self.sizes]
-        results = self.results[self.flagged :]
-        fresh = set() if keep_results else self._sharing_memory(results)
+        fresh = set() if keep_results else self.behind_results()
         fixed = set(sizes) if keep_temporaries else set()
         setup, body = [], []
         for node in self.body:
@@ -109,14 +85,12 @@ class Wrapper:
                 fixed |= _names(node)
             else:
                 body.append(ast.unparse(node))
-        returned = [ast.unparse(result) for result in results]
-        if self.flagged:
-            flag = ast.unparse(self.results[0])
-            if _names(self.results[0]) & self.locals <= fixed:
-                setup.append(f"flag = memoryview({flag}.numpy().reshape(1))")
-                returned.insert(0, "flag[0]")
-            else:
-                returned.insert(0, f"{flag}.item()")
+        returned = [ast.unparse(result) for result in self.results]
+        if self.flagged and _names(self.results[0]) & self.locals <= fixed:
+            setup.append(f"flag = memoryview({returned[0]}.numpy().reshape(1))")
+            returned[0] = "flag[0]"
+        elif self.flagged:
+            returned[0] += ".item()"
         lines = [
             f"def factory(allocate, {', '.join(sizes)}):",
             *(f"    {line.replace(_ALLOCATE, 'allocate')}" for line in setup),
@@ -133,39 +107,28 @@ class Wrapper:
             return False
         if _callee(node.value) == _ALLOCATE:
             return not _names(node.targets[0]) & fresh
-        return _callee(node.value) in (None, _REINTERPRET)
-
-
-class _TooLarge(Exception):
-    pass
-
-
-def _small_buffers(allocate: Allocate) -> Allocate:
-    left = _MAX_SCRATCH
-
-    def limited(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-        nonlocal left
-        left -= math.prod(shape) * dtype.itemsize
-        if left < 0:
-            raise _TooLarge
-        with torch.inference_mode(False):
-            return allocate(shape, strides, dtype)
-
-    return limited
+        return _callee(node.value) in ("", _REINTERPRET)
 
 
 def launcher(wrapper: Wrapper) -> Program:
     """The graph as a function of its inputs. Threads that call it at once get separate buffers."""
-    positions = wrapper.sizes
-    factory = wrapper.factory(keep_temporaries=True)
-    without_scratch: Program = wrapper.factory(keep_temporaries=False)(None, *positions)
+    positions, factory = wrapper.sizes, wrapper.factory(keep_temporaries=True)
+    without_scratch = wrapper.factory(keep_temporaries=False)(None, *positions)
 
-    def make(*sizes: object) -> Program:
+    def make(*sizes: object) -> Any:
+        used = []
+
+        def allocate(shape: list[int], strides: list[int], dtype: torch.dtype) -> object:
+            used.append(math.prod(shape) * dtype.itemsize)
+            if sum(used) > _MAX_SCRATCH:
+                raise MemoryError
+            with torch.inference_mode(False):
+                return wrapper.allocate(shape, strides, dtype)
+
         try:
-            launch: Program = factory(_small_buffers(wrapper.allocate), *sizes)
-        except _TooLarge:
+            return factory(allocate, *sizes)
+        except MemoryError:
             return without_scratch
-        return launch
 
     idle: list[Program] = [] if positions else [make()]
     idle_by_size: dict[tuple[object, ...], Program] = {}
@@ -181,7 +144,10 @@ def launcher(wrapper: Wrapper) -> Program:
 
     def launch_dynamic(*inputs: object) -> Sequence[torch.Tensor]:
         sizes = (*map(inputs.__getitem__, positions),)
-        launch = idle_by_size.pop(sizes, None) or make(*sizes)
+        try:
+            launch = idle_by_size.pop(sizes)
+        except KeyError:
+            launch = make(*sizes)
         results = launch(*inputs)
         if len(idle_by_size) >= _MAX_SIZES:
             idle_by_size.clear()
@@ -196,17 +162,18 @@ def loop(wrapper: Wrapper, count: int) -> Program:
 
     Two sets of buffers take turns, so that a step allocates nothing.
     """
-    factory = wrapper.factory(keep_temporaries=True, keep_results=not wrapper.returns_input())
+    sizes = [wrapper.params[i] for i in wrapper.sizes]
+    returns_input = wrapper.behind_results() & (set(wrapper.params) - set(sizes))
+    factory = wrapper.factory(keep_temporaries=True, keep_results=not returns_input)
     carry = "".join(f"{name}, " for name in wrapper.params[:count])
-    inputs = ", ".join(wrapper.params)
-    sizes = ", ".join(wrapper.params[i] for i in wrapper.sizes)
+    inputs, buffers = ", ".join(wrapper.params), f"factory(allocate, {', '.join(sizes)})"
     source = f"""
 def while_loop(go, {inputs}):
     if go:
-        this, other = factory(allocate, {sizes}), factory(allocate, {sizes})
+        this, other = {buffers}, {buffers}
         while go:
             go, {carry} = this({inputs})
             this, other = other, this
-    return {carry}
+    return [{carry}]
 """
     return Scope({"factory": factory, "allocate": wrapper.allocate}).define([source])

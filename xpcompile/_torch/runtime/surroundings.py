@@ -32,20 +32,18 @@ def require_ordinary_state() -> None:
         )
     if compat.forward_mode_active():
         raise Obstacle("it is called under forward-mode differentiation", "Use reverse mode.")
-    if (
-        compat.dispatch_mode() is not None
-        or torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
-        or (has_function_mode() and not all(map(_sets_device, compat.function_modes())))
-    ):
+    # One of torch's own modes is behind `set_default_device`, and graphs do follow that.
+    modes = [x for x in compat.function_modes() if not _sets_device(x)] if _has_mode() else []
+    is_traced = torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
+    if modes or is_traced or compat.dispatch_mode() is not None:
         raise Obstacle("it is called under a torch mode or tracer that must see every operation")
 
 
-def has_function_mode() -> bool:
+def _has_mode() -> bool:
     return torch.overrides.has_torch_function((None,))
 
 
 def _sets_device(mode: object) -> bool:
-    """Whether a mode is the one behind ``torch.set_default_device``."""
     return type(mode).__module__.startswith("torch.") and hasattr(mode, "device")
 
 
@@ -86,22 +84,20 @@ class Settings(NamedTuple):
 
     @classmethod
     def now(cls) -> "Settings":
-        accelerator = torch.accelerator.current_accelerator()
-        devices = ("cpu",) if accelerator is None else ("cpu", accelerator.type)
+        devices = {"cpu", getattr(torch.accelerator.current_accelerator(), "type", "cpu")}
+        casting = sorted(filter(torch.is_autocast_enabled, devices))
         return cls(
             torch.is_grad_enabled(),
             torch.is_inference_mode_enabled(),
-            tuple(
-                (x, torch.get_autocast_dtype(x)) for x in devices if torch.is_autocast_enabled(x)
-            ),
+            tuple((device, torch.get_autocast_dtype(device)) for device in casting),
             torch.get_default_dtype(),
-            torch.get_default_device() if has_function_mode() else None,
+            torch.get_default_device() if _has_mode() else None,
             torch.get_num_threads(),
             torch.are_deterministic_algorithms_enabled(),
         )
 
     def hold(self) -> bool:
-        """Whether these are the present settings. Raises an `Obstacle` under a mode or transform."""
+        """Whether these are the present settings. Under a mode or transform, it raises."""
         require_ordinary_state()
         return self == Settings.now()
 

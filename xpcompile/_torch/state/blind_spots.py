@@ -12,18 +12,7 @@ from xpcompile._core import bytecode
 from xpcompile._core.errors import Obstacle
 from xpcompile._core.origin import is_installed_file, is_installed_module, is_library
 from xpcompile._torch import compat
-from xpcompile._torch.ir.expressions import (
-    Attribute,
-    Compare,
-    Constant,
-    Expression,
-    Source,
-    call,
-    equal,
-    item,
-    method,
-    same,
-)
+from xpcompile._torch.ir import expressions as ex
 from xpcompile._torch.ir.guards import Guard
 from xpcompile._torch.state.facts import CACHED, PROXY
 from xpcompile._torch.state.walk import State
@@ -32,16 +21,9 @@ from xpcompile._torch.state.walk import State
 class Audit:
     """Raises an `Obstacle` if a trace cannot be trusted.
 
-    Parameters
-    ----------
-    values
-        What Dynamo's guards look at, by its expression for each.
-    codes
-        The functions that it has traced.
-    parameters
-        The names of the positional arguments.
-    callbacks
-        The function and the arguments of each callback.
+    `values` are what Dynamo's guards look at, by its expression for each, and `codes` the functions
+    that it has traced. `parameters` are the names of the positional arguments, and `callbacks` the
+    function and the arguments of each callback.
     """
 
     def __init__(
@@ -63,7 +45,9 @@ class Audit:
             self._keep_apart(callbacks)
         self.guards += [*self._special_floats(), *self._methods(set(codes))]
         if any(isinstance(value, torch.nn.Module) for value in self._values.values()):
-            sizes = tuple(equal(call(len, hooks), len(hooks)) for hooks in compat.global_hooks())
+            sizes = tuple(
+                ex.equal(ex.call(len, hooks), len(hooks)) for hooks in compat.global_hooks()
+            )
             self.guards.append(Guard("torch's global hooks", sizes))
         known = {x for c in self._codes for x in (*c.co_names, *c.co_freevars, *c.co_varnames)}
         data = [x for x, v in self._values.items() if not (callable(v) or type(v) is ModuleType)]
@@ -75,12 +59,12 @@ class Audit:
         """Dynamo compares floats with ``==``, which takes -0.0 for 0.0, and assumes them finite."""
         for text, value in self._values.items():
             if (number := compat.as_float_source(text)) is not None:
-                is_finite = Compare(call(abs, _source(number)), "<", Constant(sys.float_info.max))
-                yield Guard(self._variable(text), (is_finite,))
+                size, limit = ex.call(abs, _source(number)), ex.Constant(sys.float_info.max)
+                yield Guard(self._variable(text), (ex.operation("{} < {}", size, limit),))
             for part in {float: ("real",), complex: ("real", "imag")}.get(type(value), ()):
                 if getattr(value, part) == 0:
-                    fetched = Attribute(_source(text), part)
-                    condition = call(_is_no_other_zero, fetched, repr(getattr(value, part)))
+                    fetched = ex.attribute(_source(text), part)
+                    condition = ex.call(_is_no_other_zero, fetched, repr(getattr(value, part)))
                     yield Guard(self._variable(text), (condition,))
 
     def _methods(self, traced: set[CodeType]) -> Iterator[Guard]:
@@ -88,17 +72,18 @@ class Audit:
         owners = {x if isinstance(x, type) else type(x): text for text, x in self._values.items()}
         for owner, text in owners.items():
             is_class = self._values[text] is owner
-            mro = Attribute(_source(text if is_class else f"{text}.__class__"), "__mro__")
+            mro = ex.attribute(_source(text if is_class else f"{text}.__class__"), "__mro__")
             for i, cls in enumerate(owner.__mro__):
-                for name, member in (
-                    () if is_installed_module(cls.__module__) else vars(cls).items()
-                ):
+                members = () if is_installed_module(cls.__module__) else vars(cls).items()
+                for name, member in members:
                     if getattr(getattr(member, "__func__", member), "__code__", None) in traced:
                         _require_understood(member)
                         for j, nearer in enumerate(owner.__mro__[: i + 1]):
-                            found = method(Attribute(item(mro, j), "__dict__"), "get", name)
-                            expected = Constant(vars(nearer).get(name))
-                            yield Guard(f"{owner.__name__}.{name}", (same(found, expected),))
+                            found = ex.method(
+                                ex.attribute(ex.item(mro, j), "__dict__"), "get", name
+                            )
+                            condition = ex.same(found, vars(nearer).get(name))
+                            yield Guard(f"{owner.__name__}.{name}", (condition,))
 
     def _keep_apart(self, callbacks: Sequence[tuple[object, ...]]) -> None:
         """The graph reads Python's state before any callback runs."""
@@ -106,7 +91,7 @@ class Audit:
             self._drop_list(getattr(fn, "__self__", None))
             self._drop_identity(fn)
         state = State(follows_libraries=True)
-        state.add(Constant(callbacks), callbacks, "callbacks")
+        state.add(ex.Constant(callbacks), callbacks, "callbacks")
         for text, value in self._values.items():
             if state.can_change(value) or _last_name(text) in state.assigned:
                 raise Obstacle("a callback may change something that the function reads")
@@ -114,11 +99,8 @@ class Audit:
     def _drop_list(self, receiver: object) -> None:
         """Dynamo guards all of ``seen`` for a mere ``seen.append``, which is about to change it."""
         texts = [text for text, value in self._values.items() if value is receiver]
-        if type(receiver) is list and not any(
-            bytecode.looks_into(code, self._variable(text))
-            for text in texts
-            for code in self._codes
-        ):
+        reads = (bytecode.looks_into(c, self._variable(x)) for x in texts for c in self._codes)
+        if type(receiver) is list and not any(reads):
             self._drop(texts)
 
     def _drop_identity(self, fn: object) -> None:
@@ -126,7 +108,7 @@ class Audit:
         for text in [text for text, value in self._values.items() if value is fn]:
             inside = [other for other in self._values if other != text and text in other]
             if type(fn) is not FunctionType and all(map(_is_about_type, inside)):
-                condition = same(call(type, _source(text)), type(fn))
+                condition = ex.same(ex.call(type, _source(text)), type(fn))
                 self.guards.append(Guard(self._variable(text), (condition,)))
                 self._drop([text])
 
@@ -137,8 +119,7 @@ class Audit:
 
     def _variable(self, text: str) -> str:
         """What the function's own code calls the value of a source."""
-        position = re.fullmatch(r"L\['args'\]\[(\d+)\]", text)
-        if position:
+        if position := re.fullmatch(r"L\['args'\]\[(\d+)\]", text):
             return [*self._parameters[int(position[1]) :], f"args[{position[1]}]"][0]
         cell = re.fullmatch(r"(.*)\.__closure__\[(\d+)\]\.cell_contents", text)
         if cell and isinstance(fn := self._values.get(cell[1]), FunctionType):
@@ -146,8 +127,8 @@ class Audit:
         return _last_name(text)
 
 
-def _source(text: str) -> Expression:
-    return Source(text, compat.guard_helpers())
+def _source(text: str) -> ex.Expression:
+    return ex.Source(text, helpers=compat.guard_helpers())
 
 
 def _is_no_other_zero(number: float, zero: str) -> bool:

@@ -6,6 +6,7 @@ import random
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -27,13 +28,17 @@ def is_atom(value: object) -> bool:
     return type(value) in ATOMS or isinstance(value, (np.number, np.bool_))
 
 
+def is_instance(value: object) -> bool:
+    """Whether `value` keeps attributes of its own, and is not a module, class or function."""
+    has_attributes = type(getattr(value, "__dict__", None)) is dict
+    return has_attributes and not isinstance(value, (ModuleType, FunctionType))
+
+
 def contents(value: object) -> object:
     """A snapshot of what can change inside `value` itself, or ``None``."""
     if isinstance(value, np.ndarray):
-        data = (
-            value.tolist() if value.dtype.hasobject or value.dtype.kind == "T" else value.tobytes()
-        )
-        return value.dtype, value.shape, data
+        has_pointers = value.dtype.hasobject or value.dtype.kind == "T"
+        return value.dtype, value.shape, value.tolist() if has_pointers else value.tobytes()
     if isinstance(value, (list, deque, dict, set, bytearray)):
         return list(value)
     if isinstance(value, torch.Generator):
@@ -41,12 +46,6 @@ def contents(value: object) -> object:
     if isinstance(value, GENERATORS) and not isinstance(value, random.SystemRandom):
         return pickle.dumps(value)
     return None
-
-
-def _same_contents(a: object, b: object) -> bool:
-    if isinstance(a, list) and isinstance(b, list):
-        return len(a) == len(b) and all(map(_same_object, a, b))
-    return bool(a == b)
 
 
 def _same_object(a: object, b: object) -> bool:
@@ -75,10 +74,10 @@ class Slot:
             except (AttributeError, ValueError):
                 return ABSENT
 
-        return cls(
-            get,
-            lambda value: delattr(owner, name) if value is ABSENT else setattr(owner, name, value),
-        )
+        def assign(value: object) -> None:
+            delattr(owner, name) if value is ABSENT else setattr(owner, name, value)
+
+        return cls(get, assign)
 
 
 @dataclass
@@ -108,33 +107,29 @@ class Fact:
         return self.slot is not None and not _same_object(self.slot.get(), self.value)
 
     def is_modified(self) -> bool:
-        return self.contents is not None and not _same_contents(self.contents, contents(self.value))
+        if isinstance(self.contents, list):
+            now = list(self.value)
+            return len(now) != len(self.contents) or not all(map(_same_object, self.contents, now))
+        return self.contents is not None and self.contents != contents(self.value)
 
     def restore(self) -> None:
         if self.slot is not None and self.is_rebound():
             self.slot.set(self.value)
         if not self.is_modified():
             return
-        value = self.value
+        value, before = self.value, self.contents
         if isinstance(value, dict):
-            for key in set(value).difference(self.contents):
+            for key in set(value).difference(before):
                 del value[key]
         elif isinstance(value, np.ndarray):
-            dtype, shape, data = self.contents
-            value[...] = (
-                data if isinstance(data, list) else np.frombuffer(data, dtype).reshape(shape)
-            )
-        elif isinstance(self.contents, list):
+            dtype, shape, data = before
+            value[...] = data if type(data) is list else np.frombuffer(data, dtype).reshape(shape)
+        elif isinstance(before, list):
             value.clear()
-            (value.update if isinstance(value, set) else value.extend)(self.contents)
+            (value.update if isinstance(value, set) else value.extend)(before)
+        elif isinstance(value, torch.Generator):
+            value.set_state(torch.frombuffer(bytearray(before), dtype=torch.uint8))
+        elif isinstance(value, np.random.Generator):
+            value.bit_generator.state = pickle.loads(before).bit_generator.state
         else:
-            rewind(value, self.contents)
-
-
-def rewind(generator: Any, snapshot: bytes) -> None:
-    if isinstance(generator, torch.Generator):
-        generator.set_state(torch.frombuffer(bytearray(snapshot), dtype=torch.uint8))
-    elif isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = pickle.loads(snapshot).bit_generator.state
-    else:
-        generator.__setstate__(pickle.loads(snapshot).__getstate__())
+            value.__setstate__(pickle.loads(before).__getstate__())

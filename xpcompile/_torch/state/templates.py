@@ -5,6 +5,7 @@ import functools
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
@@ -15,55 +16,21 @@ from xpcompile._core import bytecode
 from xpcompile._core.aliases import Args, Function, Kwargs
 from xpcompile._core.engine import local_collector
 from xpcompile._core.errors import Obstacle
-from xpcompile._torch.ir.expressions import (
-    Constant,
-    Display,
-    Expression,
-    Local,
-    Named,
-    call,
-    method,
-)
+from xpcompile._torch.ir import expressions as ex
 from xpcompile._torch.ir.operators import is_operator
 from xpcompile._torch.state.facts import PROXY, is_atom
 from xpcompile._torch.state.walk import State, is_bound_builtin, is_fixed_function, slots_of
 
+#: A function with its arguments.
+Call = tuple[Function, Args, Kwargs]
+
 #: What a call may as well share with the one that was recorded.
 _SHARED = (
-    *(
-        type,
-        CodeType,
-        ModuleType,
-        enum.Enum,
-        range,
-        frozenset,
-        str,
-        type(...),
-        type(NotImplemented),
-    ),
-    *(np.dtype, np.ufunc, np.generic),
+    *(type, CodeType, ModuleType, enum.Enum, range, frozenset, str),
+    *(type(...), type(NotImplemented), np.dtype, np.ufunc, np.generic),
     *(torch.dtype, torch.device, torch.Size, torch.finfo, torch.iinfo),
 )
 _MAX_DEPTH = 64
-
-
-def spell(
-    value: object,
-    state: State,
-    special: Callable[[object], Expression | None],
-    *,
-    frozen: bool = False,
-) -> Expression:
-    """`value` in terms of tensors, the variables of `state`, and constants.
-
-    Parameters
-    ----------
-    special
-        Spells a tensor, and any other object that it knows better, or returns ``None``.
-    frozen
-        Refuse objects that the call has made and that can change, whose copy would not do.
-    """
-    return _Speller(state, special, frozen).spell(value)
 
 
 def make_function(
@@ -100,59 +67,61 @@ def _instance(cls: Any, items: Args, attributes: Kwargs) -> object:
     return value
 
 
-class _Speller:
-    def __init__(
-        self, state: State, special: Callable[[object], Expression | None], frozen: bool
-    ) -> None:
-        self.state, self.special, self.frozen = state, special, frozen
-        #: What has been built already, by its id. The object is kept so that no id is used again.
-        self.built: dict[int, tuple[str, object]] = {}
-        self.depth = 0
+@dataclass
+class Speller:
+    """Spells values in terms of tensors, the variables of `state`, and constants."""
 
-    def spell(self, value: object) -> Expression:
-        spelled = self.special(value)
-        if spelled is not None:
+    state: State
+    #: Spells a tensor, and any other object that it knows better, or returns ``None``.
+    special: Callable[[object], ex.Expression | None]
+    #: Refuse objects that the call has made and that can change, whose copy would not do.
+    frozen: bool = False
+    #: What has been built already, by its id. The object is kept so that no id is used again.
+    built: dict[int, tuple[str, object]] = field(default_factory=dict)
+    depth: int = 0
+
+    def spell(self, value: object) -> ex.Expression:
+        if (spelled := self.special(value)) is not None:
             return spelled
         if id(value) in self.built:
-            return Local(self.built[id(value)][0])
+            return ex.Expression(self.built[id(value)][0])
         if is_atom(value) or (isinstance(value, _SHARED) and not issubclass(type(value), PROXY)):
-            return Constant(value)
-        fact = self.state.fact_of(value)
-        if fact is not None:
+            return ex.Constant(value)
+        if fact := self.state.fact_of(value):
             return fact.variable
         if self.depth > _MAX_DEPTH:
             raise Obstacle("it builds a value that is cyclic, or nested very deep")
         self.depth += 1
         spelled = self._build(value)
         self.depth -= 1
-        if isinstance(spelled, Constant):
+        if isinstance(spelled, ex.Constant):
             return spelled
         self.built[id(value)] = f"o{len(self.built)}", value
-        return Named(self.built[id(value)][0], spelled)
+        return ex.operation("(" + self.built[id(value)][0] + " := {})", spelled)
 
-    def _each(self, items: Iterable[object], kind: type = tuple) -> Expression:
-        return Display(kind, tuple(map(self.spell, items)))
+    def _each(self, items: Iterable[object], kind: type = tuple) -> ex.Expression:
+        return ex.display(kind, tuple(map(self.spell, items)))
 
-    def _pairs(self, mapping: Mapping[Any, object]) -> Expression:
+    def _pairs(self, mapping: Mapping[Any, object]) -> ex.Expression:
         return self._each((part for pair in mapping.items() for part in pair), dict)
 
-    def _build(self, value: Any) -> Expression:
+    def _build(self, value: Any) -> ex.Expression:
         kind, spell = type(value), self.spell
         if kind is tuple:
             return self._each(value)
         if kind is slice:
-            return call(slice, spell(value.start), spell(value.stop), spell(value.step))
+            return ex.call(slice, spell(value.start), spell(value.stop), spell(value.step))
         if kind is FunctionType:
             return self._function(value)
         if kind is MethodType:
-            return call(MethodType, spell(value.__func__), spell(value.__self__))
+            return ex.call(MethodType, spell(value.__func__), spell(value.__self__))
         if kind is functools.partial:
             parts = spell(value.func), self._each(value.args), self._pairs(value.keywords)
-            return call(_partial, *parts)
+            return ex.call(_partial, *parts)
         if is_bound_builtin(value):
-            return call(getattr, spell(value.__self__), value.__name__)
+            return ex.call(getattr, spell(value.__self__), value.__name__)
         if kind is object or is_operator(value) or _is_global(value):
-            return Constant(value)
+            return ex.Constant(value)
         if self.frozen and not isinstance(value, tuple):
             raise local_collector(value)
         if kind is list or kind is set:
@@ -160,23 +129,22 @@ class _Speller:
         if kind is dict:
             return self._pairs(value)
         if kind is np.ndarray and not value.dtype.hasobject:
-            return method(value.copy("K"), "copy", "K")
+            return ex.method(value.copy("K"), "copy", "K")
         if not _is_plain_class(kind):
             raise Obstacle(
                 f"it returns or passes on a {kind.__name__}, which cannot be rebuilt",
                 "Return arrays, scalars, and containers or dataclasses of them.",
             )
-        items = (
-            value.items() if isinstance(value, dict) else value if isinstance(value, tuple) else ()
-        )
+        items = value if isinstance(value, tuple) else ()
         attributes = {name: getattr(value, name) for name in slots_of(kind) if hasattr(value, name)}
         attributes |= getattr(value, "__dict__", {})
-        return call(_instance, kind, self._each(items), self._pairs(attributes))
+        spelled = self._each(value.items() if isinstance(value, dict) else items)
+        return ex.call(_instance, kind, spelled, self._pairs(attributes))
 
-    def _function(self, fn: FunctionType) -> Expression:
+    def _function(self, fn: FunctionType) -> ex.Expression:
         code = fn.__code__
         if is_fixed_function(fn) and "<locals>" not in fn.__qualname__:
-            return Constant(fn)
+            return ex.Constant(fn)
         if bytecode.names(code).assigned & set(code.co_freevars):
             raise Obstacle(
                 f"{fn.__name__}, which outlives the graph, assigns to a variable of the function",
@@ -187,7 +155,7 @@ class _Speller:
         except ValueError:
             raise Obstacle(f"{fn.__name__} uses a variable that is assigned only later") from None
         parts = self._each(cells), self.spell(fn.__defaults__), self.spell(fn.__kwdefaults__)
-        return call(make_function, code, fn.__globals__, *parts)
+        return ex.call(make_function, code, fn.__globals__, *parts)
 
 
 def _is_global(value: object) -> bool:
@@ -203,10 +171,8 @@ def _is_plain_class(cls: type) -> bool:
     if hasattr(cls, "n_fields"):
         return issubclass(cls, tuple)
     immutable = 1 << 8  # Set on the types that are written in C.
-    in_c = [
-        base for base in cls.__mro__ if base.__flags__ & immutable or "__pyx_vtable__" in vars(base)
-    ]
-    if not {*in_c} <= {object, tuple, dict, OrderedDict}:
+    in_c = {x for x in cls.__mro__ if x.__flags__ & immutable or "__pyx_vtable__" in vars(x)}
+    if not in_c <= {object, tuple, dict, OrderedDict}:
         return False
     try:
         return issubclass(cls, (tuple, dict)) or object.__new__(cls) is not None

@@ -10,55 +10,34 @@ import enum
 import functools
 import gc
 import io
+import itertools
 import logging
 import marshal
 import math
 import os
 import pickle
 import sys
+import types
 import weakref
 from collections import deque
 from collections.abc import Iterator, Mapping
-from types import (
-    BuiltinMethodType,
-    CodeType,
-    FrameType,
-    FunctionType,
-    MemberDescriptorType,
-    MethodType,
-    ModuleType,
-)
+from contextlib import suppress
+from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 
-from xpcompile._core import bytecode
+from xpcompile._core import bytecode, origin
 from xpcompile._core.arguments import ATOMS
 from xpcompile._core.engine import Engine
 from xpcompile._core.errors import Obstacle
-from xpcompile._core.origin import (
-    is_installed,
-    is_installed_module,
-    is_library,
-    is_library_module,
-    is_own_file,
-)
-from xpcompile._torch.ir.expressions import (
-    Attribute,
-    Compare,
-    Constant,
-    Expression,
-    call,
-    equal,
-    item,
-    method,
-    same,
-)
+from xpcompile._core.origin import is_installed, is_installed_module, is_library, is_library_module
+from xpcompile._torch.ir import expressions as ex
 from xpcompile._torch.ir.guards import Guard
 from xpcompile._torch.state.facts import ABSENT, CACHED, GENERATORS, PROXY, Fact, Slot, contents
 
-Conditions: TypeAlias = tuple[Expression, ...]
+Conditions: TypeAlias = tuple[ex.Expression, ...]
 
 _MAX_FACTS = 50_000
 _MAX_DEPTH = 100
@@ -72,7 +51,7 @@ _BY_IDENTITY = (enum.Enum, logging.Logger, io.IOBase, Engine, np.ufunc, type(os.
 
 def is_bound_builtin(value: object) -> bool:
     """Whether `value` is a method written in C with its instance, such as ``seen.append``."""
-    return type(value) is BuiltinMethodType and hasattr(type(value.__self__), value.__name__)
+    return type(value) is types.BuiltinMethodType and hasattr(type(value.__self__), value.__name__)
 
 
 def is_fixed_function(fn: FunctionType) -> bool:
@@ -86,7 +65,8 @@ def is_fixed_function(fn: FunctionType) -> bool:
 
 def slots_of(cls: type) -> list[str]:
     classes = [base for base in cls.__mro__ if "__slots__" in vars(base)]
-    return [n for base in classes for n, x in vars(base).items() if type(x) is MemberDescriptorType]
+    members = [pair for base in classes for pair in vars(base).items()]
+    return [name for name, member in members if type(member) is types.MemberDescriptorType]
 
 
 class State:
@@ -98,23 +78,24 @@ class State:
         #: The globals and enclosing variables that the reachable code assigns.
         self.assigned: set[str] = set()
         self._by_id: dict[int, Fact] = {}
-        self._roots = self._depth = 0
+        self._names = (f"v{i}" for i in itertools.count(1))
+        self._depth = 0
         self._codes: set[CodeType] = set()
         #: The functions of libraries that have been reached, but have not run.
         self._deferred: set[CodeType] = set()
         # An attribute of a module or class is followed if any of the code spells its name.
         self._attributes: set[str] = set()
-        #: Whose code looks up attributes by a computed name: the user's, or a library's (True).
-        self._names_computed: set[bool] = set()
+        #: Whether any code looks up attributes by a computed name, and whether the user's does.
+        self._computes_names = self._user_computes_names = False
         self._namespaces: dict[int, tuple[ModuleType | type, set[str]]] = {}
         self._globals: set[tuple[int, str]] = set()
 
-    def add(self, source: Expression, value: object, label: str) -> None:
-        self._root(source, value, label)
+    def add(self, source: ex.Expression, value: object, label: str) -> None:
+        self._visit(Fact(next(self._names), source, label, value))
         self._follow_attributes()
 
     def add_function(self, fn: object) -> None:
-        self.add(Constant(fn), fn, "")
+        self.add(ex.Constant(fn), fn, "")
 
     def enter(self, frame: FrameType) -> None:
         """Take in a function that is starting to run and is not installed, unless it is known."""
@@ -138,7 +119,7 @@ class State:
         """The facts, and the size of each class and module, so that a new attribute shows."""
         owners = [owner for owner, _ in self._namespaces.values()]
         sizes = [
-            Guard(owner.__name__, (equal(call(len, vars(owner)), len(vars(owner))),))
+            Guard(owner.__name__, (ex.equal(ex.call(len, vars(owner)), len(vars(owner))),))
             for owner in owners
             if isinstance(owner, type) or not is_installed(vars(owner))
         ]
@@ -149,14 +130,15 @@ class State:
         shallow = (x for x in self.facts if x.label and x.name.count("_") < 2)
         return list(dict.fromkeys(fact.label.rstrip(".") for fact in shallow))
 
+    def tensors(self) -> dict[str, torch.Tensor]:
+        return {x.name: x.value for x in self.facts if isinstance(x.value, torch.Tensor)}
+
     def fact_of(self, value: object) -> Fact | None:
         return self._by_id.get(id(value))
 
     def can_change(self, value: object) -> bool:
-        fact = self.fact_of(value)
-        return fact is not None and not isinstance(
-            value, (tuple, FunctionType, MethodType, BuiltinMethodType)
-        )
+        constant = tuple, FunctionType, MethodType, types.BuiltinMethodType
+        return id(value) in self._by_id and not isinstance(value, constant)
 
     def changes(self) -> list[Fact]:
         return [fact for fact in self.facts if fact.is_rebound() or fact.is_modified()]
@@ -174,44 +156,28 @@ class State:
 
     # Values
 
-    def _root(
-        self,
-        source: Expression,
-        value: object,
-        label: str,
-        slot: Slot | None = None,
-        of_library: bool = False,
-    ) -> None:
-        self._roots += 1
-        self._visit(Fact(f"v{self._roots}", source, label, value, slot, of_library))
-
     def _child(
-        self, parent: Fact, source: Expression, value: object, label: str, slot: Slot | None = None
+        self, fact: Fact, source: ex.Expression, value: object, label: str, slot: Slot | None = None
     ) -> None:
-        parent.children += 1
-        name = f"{parent.name}_{parent.children}"
-        self._visit(Fact(name, source, label, value, slot, parent.of_library))
+        fact.children += 1
+        name = f"{fact.name}_{fact.children}"
+        self._visit(Fact(name, source, label, value, slot, fact.of_library))
 
     def _attribute(self, parent: Fact, name: str, label: str | None = None) -> None:
         value = getattr(parent.value, name)
-        self._child(parent, Attribute(parent.variable, name), value, label or parent.label)
+        self._child(parent, ex.attribute(parent.variable, name), value, label or parent.label)
 
     def _visit(self, fact: Fact) -> None:
         if len(self.facts) > _MAX_FACTS or self._depth > _MAX_DEPTH:
-            raise Obstacle(
-                "it can reach more Python objects than can be guarded",
-                "Pass the function only what it needs.",
-            )
+            cause = "it can reach more Python objects than can be guarded"
+            raise Obstacle(cause, "Pass the function only what it needs.")
         self.facts.append(fact)
-        earlier = self._by_id.get(id(fact.value))
-        if earlier is not None:
-            fact.conditions = (same(fact.variable, earlier.variable),)
+        if earlier := self.fact_of(fact.value):
+            fact.conditions = (ex.same(fact.variable, earlier.variable),)
             return
         self._depth += 1
-        try:
-            fact.conditions = self._leaf(fact) or self._open(fact)
-        finally:
-            self._depth -= 1
+        fact.conditions = self._leaf(fact) or self._open(fact)
+        self._depth -= 1
 
     def _leaf(self, fact: Fact) -> Conditions:
         """The conditions for a value that is not looked into, or none for one that is."""
@@ -220,14 +186,14 @@ class State:
         if issubclass(kind, PROXY):
             return ()
         if value is None or kind is bool:
-            return (same(variable, value),)
+            return (ex.same(variable, value),)
         if kind is float and value == value:
-            sign = equal(call(math.copysign, 1, variable), math.copysign(1, value))
-            return (_same_type(fact), equal(variable, value), *([] if value else [sign]))
+            sign = ex.equal(ex.call(math.copysign, 1, variable), math.copysign(1, value))
+            return (_same_type(fact), ex.equal(variable, value), *([] if value else [sign]))
         if isinstance(value, (float, complex, np.generic, slice)):
-            return _same_type(fact), equal(call(repr, variable), repr(value))
+            return _same_type(fact), ex.equal(ex.call(repr, variable), repr(value))
         if isinstance(value, _BY_VALUE) and not isinstance(value, _BY_IDENTITY):
-            return _same_type(fact), equal(variable, value)
+            return _same_type(fact), ex.equal(variable, value)
         if isinstance(value, (ModuleType, type)):
             self._namespace(value)
         is_fixed = (
@@ -255,9 +221,9 @@ class State:
         if kind is not tuple or value:
             self._by_id[id(value)] = fact
         if issubclass(kind, PROXY):
-            for attribute in ("__wrapped__", "_self_wrapper", "_self_instance"):
-                if hasattr(value, attribute):
-                    self._attribute(fact, attribute)
+            for part in ("__wrapped__", "_self_wrapper", "_self_instance"):
+                if hasattr(value, part):
+                    self._attribute(fact, part)
             return (_same_type(fact),)
         if isinstance(value, torch.Tensor):
             return ()  # All tensors are checked at once.
@@ -265,63 +231,57 @@ class State:
             return self._function(fact)
         fact.contents = contents(value)
         if isinstance(value, (np.ndarray, bytearray)):
-            return _same_type(fact), equal(call(contents, fact.variable), fact.contents)
+            return _same_type(fact), ex.equal(ex.call(contents, fact.variable), fact.contents)
         if isinstance(value, GENERATORS):
             return (_same_type(fact),)
         conditions = (_same_type(fact), *self._parts(fact))
         return conditions if len(conditions) > 1 or fact.children else self._opaque(fact)
 
-    def _parts(self, fact: Fact) -> Iterator[Expression]:
+    def _parts(self, fact: Fact) -> Iterator[ex.Expression]:
         """Visit the items and attributes of a value, and yield the conditions for its shape."""
         variable, value, label = fact.variable, fact.value, fact.label
         if isinstance(value, (tuple, list, deque)):
             if len(value) > 16 and type(value) in (tuple, list) and {*map(type, value)} <= ATOMS:
-                yield equal(call(_dump, variable), _dump(value))
+                yield ex.equal(ex.call(_dump, variable), _dump(value))
                 return
-            yield equal(call(len, variable), len(value))
+            yield ex.equal(ex.call(len, variable), len(value))
             for i, each in enumerate(value):
-                self._child(fact, item(variable, i), each, f"{label}[{i}]")
+                self._child(fact, ex.item(variable, i), each, f"{label}[{i}]")
         elif isinstance(value, dict):
-            yield equal(call(list, variable), list(value))
+            yield ex.equal(ex.call(list, variable), list(value))
             for key, each in value.items():
                 inner = f"{label}{key}" if label.endswith(".") else f"{label}[{key!r}]"
-                self._child(fact, item(variable, key), each, inner, Slot.item(value, key))
+                self._child(fact, ex.item(variable, key), each, inner, Slot.item(value, key))
         elif isinstance(value, set):
-            yield equal(variable, set(value))
+            yield ex.equal(variable, set(value))
         elif isinstance(value, contextvars.ContextVar):
-            self._child(fact, method(variable, "get", None), value.get(None), label)
+            self._child(fact, ex.method(variable, "get", None), value.get(None), label)
         elif isinstance(value, weakref.ref):
-            self._child(fact, call(variable), value(), label)
+            self._child(fact, ex.call(variable), value(), label)
         elif is_bound_builtin(value):
-            yield equal(Attribute(variable, "__name__"), value.__name__)
+            yield ex.equal(ex.attribute(variable, "__name__"), value.__name__)
             self._attribute(fact, "__self__")
-        for attribute in _HIDDEN_PARTS.get(type(value), ()):
-            self._attribute(fact, attribute)
-        if type(value) not in _HIDDEN_PARTS and type(value) not in (tuple, list, dict):
-            self._instance(fact)
-
-    def _instance(self, fact: Fact) -> None:
-        value = fact.value
+        for part in _HIDDEN_PARTS.get(type(value), ()):
+            self._attribute(fact, part)
+        if type(value) in _HIDDEN_PARTS or type(value) in (tuple, list, dict):
+            return
         self._namespace(type(value))
         attributes = getattr(value, "__dict__", None)
         if type(attributes) is dict and attributes is not value:
-            self._attribute(fact, "__dict__", f"{fact.label}.")
+            self._attribute(fact, "__dict__", f"{label}.")
         for name in slots_of(type(value)):
-            slot, source = Slot.attribute(value, name), call(getattr, fact.variable, name, ABSENT)
-            self._child(fact, source, slot.get(), f"{fact.label}.{name}", slot)
+            slot, source = Slot.attribute(value, name), ex.call(getattr, variable, name, ABSENT)
+            self._child(fact, source, slot.get(), f"{label}.{name}", slot)
 
     def _opaque(self, fact: Fact) -> Conditions:
         """The conditions for an object written in C."""
         value = fact.value
         if hasattr(type(value), "__next__"):
-            raise Obstacle(
-                f"it can advance the iterator {fact.label}", "Pass it the next item instead."
-            )
+            cause = f"it can advance the iterator {fact.label}"
+            raise Obstacle(cause, "Pass it the next item instead.")
         if not callable(value) and type(value) is not object and type(value).__module__ != "torch":
-            try:
-                return (equal(call(pickle.dumps, fact.variable), pickle.dumps(value)),)
-            except (pickle.PicklingError, TypeError, AttributeError, ValueError, RuntimeError):
-                pass
+            with suppress(pickle.PickleError, TypeError, AttributeError, ValueError, RuntimeError):
+                return (ex.equal(ex.call(pickle.dumps, fact.variable), pickle.dumps(value)),)
         del self._by_id[id(value)]
         return _same_object(fact)
 
@@ -330,8 +290,8 @@ class State:
     def _function(self, fact: Fact) -> Conditions:
         variable, fn = fact.variable, fact.value
         code, scope = fn.__code__, fn.__globals__
-        same_code = same(Attribute(variable, "__code__"), code)
-        if is_own_file(code.co_filename) and hasattr(fn, "__wrapped__"):
+        same_code = ex.same(ex.attribute(variable, "__code__"), code)
+        if origin.is_own_file(code.co_filename) and hasattr(fn, "__wrapped__"):
             self._attribute(fact, "__wrapped__")
             return (same_code,)
         is_checkout = not is_installed(scope) and is_library(scope)
@@ -340,20 +300,20 @@ class State:
             slot = Slot.attribute(cell, "cell_contents")
             if slot.get() is not ABSENT:
                 self._by_id.setdefault(id(cell), fact)
-                source = Attribute(item(Attribute(variable, "__closure__"), i), "cell_contents")
-                self._child(fact, source, slot.get(), name, slot)
+                fetched = ex.item(ex.attribute(variable, "__closure__"), i)
+                self._child(fact, ex.attribute(fetched, "cell_contents"), slot.get(), name, slot)
         if is_installed(scope):
             return (same_code,)
-        for attribute in ("__defaults__", "__kwdefaults__"):
-            if getattr(fn, attribute):
-                self._attribute(fact, attribute, f"the defaults of {fn.__name__}")
+        for part in ("__defaults__", "__kwdefaults__"):
+            if getattr(fn, part):
+                self._attribute(fact, part, f"the defaults of {fn.__name__}")
         if any(not key.startswith("__") for key in vars(fn)):
             self._attribute(fact, "__dict__", f"{fn.__name__}.")
         if is_checkout and not self._follows_libraries:
             self._deferred.add(code)
         else:
             self._code(code, scope)
-        return same_code, same(Attribute(variable, "__globals__"), scope)
+        return same_code, ex.same(ex.attribute(variable, "__globals__"), scope)
 
     def _code(self, code: CodeType, scope: dict[str, object]) -> None:
         self._codes.update(bytecode.with_nested(code))
@@ -362,7 +322,8 @@ class State:
         self.assigned |= names.assigned
         of_library = is_library(scope)
         if not {"getattr", "vars", "attrgetter"}.isdisjoint(names.globals):
-            self._names_computed.add(of_library)
+            self._computes_names = True
+            self._user_computes_names |= not of_library
         for name in names.globals:
             if name in scope or name in names.assigned:
                 self._global(scope, name, name, Slot.item(scope, name), of_library)
@@ -379,7 +340,8 @@ class State:
     ) -> None:
         if (id(scope), name) not in self._globals:
             self._globals.add((id(scope), name))
-            self._root(method(scope, "get", name, ABSENT), slot.get(), label, slot, of_library)
+            source = ex.method(scope, "get", name, ABSENT)
+            self._visit(Fact(next(self._names), source, label, slot.get(), slot, of_library))
 
     def _namespace(self, owner: ModuleType | type) -> None:
         for namespace in owner.__mro__ if isinstance(owner, type) else [owner]:
@@ -389,11 +351,11 @@ class State:
     def _wanted(self, owner: ModuleType | type) -> set[str]:
         scope: Mapping[str, object] = vars(owner)
         names = self._attributes & scope.keys()
-        if not self._names_computed or (isinstance(owner, ModuleType) and is_installed(scope)):
+        if not self._computes_names or (isinstance(owner, ModuleType) and is_installed(scope)):
             return names
         if _is_library(owner):  # Its functions and classes show when they run.
             return names | {n for n, x in scope.items() if type(x) in _DATA and n[:2] != "__"}
-        return names | {n for n in scope if False in self._names_computed and n[:2] != "__"}
+        return names | {n for n in scope if self._user_computes_names and n[:2] != "__"}
 
     def _follow_attributes(self) -> None:
         while todo := [
@@ -419,13 +381,13 @@ class State:
 
 
 def _is_library(owner: ModuleType | type) -> bool:
-    return (
-        is_library_module(owner.__module__) if isinstance(owner, type) else is_library(vars(owner))
-    )
+    if isinstance(owner, type):
+        return is_library_module(owner.__module__)
+    return is_library(vars(owner))
 
 
-def _same_type(fact: Fact) -> Expression:
-    return same(call(type, fact.variable), type(fact.value))
+def _same_type(fact: Fact) -> ex.Expression:
+    return ex.same(ex.call(type, fact.variable), type(fact.value))
 
 
 def _same_object(fact: Fact) -> Conditions:
@@ -433,8 +395,9 @@ def _same_object(fact: Fact) -> Conditions:
     try:
         reference = weakref.ref(fact.value)
     except TypeError:
-        return (same(fact.variable, Constant(fact.value)),)
-    return same(fact.variable, call(reference)), Compare(fact.variable, "is not", Constant(None))
+        return (ex.same(fact.variable, ex.Constant(fact.value)),)
+    is_alive = ex.operation("{} is not {}", fact.variable, ex.Constant(None))
+    return ex.same(fact.variable, ex.call(reference)), is_alive
 
 
 def _dump(value: Any) -> bytes:

@@ -13,8 +13,8 @@ from xpcompile._core import bytecode
 from xpcompile._core.arguments import ATOMS
 from xpcompile._core.errors import Obstacle
 from xpcompile._torch import compat
-from xpcompile._torch.compat import Frame, LocalFunction, Traced
-from xpcompile._torch.ir.expressions import Constant, Display, Expression, Source, call, method
+from xpcompile._torch.compat import Frame, Traced
+from xpcompile._torch.ir.expressions import Constant, Expression, Source, call, display, method
 from xpcompile._torch.ir.template import Template, hole
 from xpcompile._torch.runtime.host import HostCall
 from xpcompile._torch.state.templates import make_function
@@ -29,8 +29,8 @@ class Callback:
         self.inputs: list[fx.Proxy] = []
         fn = self._spell(frame["fn"], is_argument=False)
         args = [self._spell(arg, is_argument=True) for arg in frame["args"].items().values()]
-        parts = fn, Display(tuple, tuple(args)), Display(dict, ())
-        self.call = HostCall("callback", Template(Display(tuple, parts)))
+        parts = fn, display(tuple, args), display(dict, ())
+        self.call = HostCall("callback", Template(display(tuple, parts)))
 
     def sample(self) -> tuple[object, ...]:
         """The function and the arguments in the call that is being traced."""
@@ -49,7 +49,12 @@ class Callback:
             tensor = hole(len(self.inputs) - 1)
             return tensor if issubclass(value.kind(), torch.Tensor) else method(tensor, "item")
         if (function := value.local_function()) is not None:
-            return self._function(function)
+            code, scope, cells, defaults, keyword_defaults = function
+            if bytecode.names(code).assigned & set(code.co_freevars) or keyword_defaults:
+                raise Obstacle("a callback assigns to a variable of the function")
+            contents = display(list, [self._spell(cell, is_argument=False) for cell in cells])
+            spelled = defaults and self._spell(defaults, is_argument=False)
+            return call(make_function, code, scope, contents, spelled)
         if (bound := value.method()) is not None:
             owner, member = self._spell(bound[0], is_argument=False), bound[1]
             is_named = isinstance(member, str)
@@ -58,26 +63,19 @@ class Callback:
         # An empty list or dict is most likely where the callback is to collect.
         if kind is tuple or (kind in (list, dict) and is_argument and value.items()):
             items = {k: self._spell(x, is_argument=is_argument) for k, x in value.items().items()}
-            pairs = [part for key, x in items.items() for part in (Constant(key), x)]
-            return Display(kind, tuple(pairs if kind is dict else items.values()))
+            pairs = [part for pair in items.items() for part in pair]
+            return display(kind, pairs if kind is dict else items.values())
         if (constant := value.constant()) is not None and _holds_nothing(*constant):
             return Constant(*constant)
         raise Obstacle("a callback uses an object that the function itself creates")
 
     def _existing(self, value: Traced, source: str, real: object) -> Expression:
         if self._is_own:
-            return Source(source, compat.guard_helpers())
+            return Source(source, helpers=compat.guard_helpers())
         # The user's graph is compiled for this very object. A method is a new one on each access.
         is_method = source.endswith(f".{getattr(real, '__name__', None)}")
         value.guard_identity(of_owner=is_method and hasattr(real, "__self__"))
         return Constant(real)
-
-    def _function(self, fn: LocalFunction) -> Expression:
-        if bytecode.names(fn.code).assigned & set(fn.code.co_freevars) or fn.keyword_defaults:
-            raise Obstacle("a callback assigns to a variable of the function")
-        cells = Display(list, tuple(self._spell(cell, is_argument=False) for cell in fn.cells))
-        defaults = fn.defaults and self._spell(fn.defaults, is_argument=False)
-        return call(make_function, fn.code, fn.scope, cells, defaults)
 
 
 def _holds_nothing(value: object) -> bool:

@@ -1,10 +1,10 @@
 """Control flow while Dynamo traces, for xpcompile or for the user's own ``torch.compile``.
 
-Dynamo traces the engine's methods. What they give to `comptime` runs for real, in the middle of that.
+Dynamo traces the engine's methods. What they give to `comptime` runs for real, in the midst of it.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,13 +14,12 @@ from xpcompile._control.eager import fail_unless
 from xpcompile._core import containers, context
 from xpcompile._core.aliases import Args, Array, Function
 from xpcompile._core.engine import Branch, Engine, Step
-from xpcompile._core.errors import Obstacle
 from xpcompile._torch import compat
 from xpcompile._torch.executors import control
 from xpcompile._torch.executors.compilation import DryRun
 from xpcompile._torch.frontends.dynamo import inlined
 from xpcompile._torch.frontends.dynamo.callbacks import Callback
-from xpcompile._torch.frontends.dynamo.numbers import converts_a_symbol, under_mode
+from xpcompile._torch.frontends.dynamo.numbers import under_mode
 from xpcompile._torch.ir import primitives
 
 comptime = compat.comptime
@@ -30,11 +29,10 @@ comptime = compat.comptime
 class Reading(DryRun):
     """The dry run in which xpcompile has Dynamo read a function."""
 
-    #: Whether the trace is under `NumbersAsTensors`, and whether it has turned out that it should be.
+    #: Whether to trace under `NumbersAsTensors`.
     has_mode: bool = False
-    needs_mode: bool = False
     #: Called when the function has returned in the trace.
-    finish: Callable[[compat.Frame], None] = field(default=lambda frame: None)
+    finish: Callable[[compat.Frame], None] = lambda frame: None
 
 
 def own_reading() -> Reading | None:
@@ -43,25 +41,17 @@ def own_reading() -> Reading | None:
     return link if isinstance(link, Reading) else None
 
 
-def callbacks_of(frame: compat.Frame) -> list[Callback]:
-    callbacks: list[Callback] = frame.notes.setdefault("callbacks", [])
-    return callbacks
-
-
 class DynamoEngine(Engine):
     xp = xp
 
-    def repeat(self, step: Step, go: Array, carry: list[Array]) -> list[Array] | None:
-        body = _body(step)
-        result: list[Array] | None = _construct("while_loop", control.repeat, body, go, carry)
-        return result
+    def repeat(self, step: Step, go: Array, carry: list[Array]) -> Any:
+        return _construct("while_loop", control.repeat, readable(step), go, carry)
 
-    def scan(self, step: Step, carry: list[Array], xs: list[Array]) -> list[Array]:
-        result: list[Array] = _construct("scan", control.scan, _body(step), carry, xs)
-        return result
+    def scan(self, step: Step, carry: list[Array], xs: list[Array]) -> Any:
+        return _construct("scan", control.scan, readable(step), carry, xs)
 
     def choose(self, pred: Array, if_true: Branch, if_false: Branch) -> object:
-        return _construct("cond", control.cond, pred, _body(if_true), _body(if_false))
+        return _construct("cond", control.cond, pred, readable(if_true), readable(if_false))
 
     def expect(self, ok: Array) -> None:
         if _is_own():
@@ -90,39 +80,19 @@ def _answer_is_own(context: object) -> None:
     compat.Frame(context)["answer"] = own_reading() is not None
 
 
-def _body(fn: Function) -> Function:
-    """`fn` as the body of a loop or branch, which does not inherit modes."""
+def readable(fn: Function) -> Function:
+    """`fn` under the mode, if that is wanted. The body of a loop or branch does not inherit it."""
     answer = False
-    comptime(_answer_wants_mode)
-    return under_mode(fn) if answer else _watched(fn)
+    comptime(_answer_has_mode)
+    return under_mode(fn) if answer else fn
 
 
-def _answer_wants_mode(context: object) -> None:
-    reading = own_reading()  # The user's own trace cannot be started again if it needs the mode.
+def _answer_has_mode(context: object) -> None:
+    reading = own_reading()  # The user's own trace could not be started again for want of it.
     compat.Frame(context)["answer"] = reading is None or reading.has_mode
 
 
-def _watched(fn: Function) -> Function:
-    def run(*args: object) -> object:
-        result = fn(*args)
-        comptime(note_need_of_mode)
-        return result
-
-    return run
-
-
-def note_need_of_mode(context: object) -> None:
-    reading = own_reading()
-    if (
-        reading is not None
-        and not reading.has_mode
-        and converts_a_symbol(compat.Frame(context).graph)
-    ):
-        reading.needs_mode = True
-        raise Obstacle("it makes an array of a number that changes")
-
-
-def _construct(name: str, build: Function, *args: object) -> Any:
+def _construct(name: str, build: Function, *args: object) -> object:
     """``build(*args)``. In the user's graph, the outermost construct is made self-contained."""
     is_inlined = False
     comptime(_enter)
@@ -130,7 +100,7 @@ def _construct(name: str, build: Function, *args: object) -> Any:
         return build(*args)
     # The first tensor holds a place for the flag.
     tensors, structure, _ = control.capture(lambda: (torch.ones(()), build(*args)))
-    comptime(_leave)
+    comptime(inlined.lower_last_capture)
     return containers.unflatten(structure, tensors)[1]
 
 
@@ -140,22 +110,13 @@ def _enter(context: object) -> None:
         frame.notes["is_inside"] = frame["is_inlined"] = True
 
 
-def _leave(context: object) -> None:
-    frame = compat.Frame(context)
-    calls = [callback.call for callback in callbacks_of(frame)]
-    del frame.notes["is_inside"], frame.notes["callbacks"]
-    try:
-        inlined.lower_last_capture(frame, str(*frame["name"].constant() or ()), calls)
-    except Obstacle as obstacle:
-        frame.graph_break(f"xpcompile cannot compile this, because {obstacle.cause}")
-
-
 def _callback(fn: Function, args: Args) -> None:
     comptime(_add_callback)
 
 
 def _add_callback(context: object) -> None:
     frame = compat.Frame(context)
-    callback, callbacks = Callback(frame, is_own=own_reading() is not None), callbacks_of(frame)
+    callback = Callback(frame, is_own=own_reading() is not None)
+    callbacks = frame.notes.setdefault("callbacks", [])
     frame.add_node(primitives.host_call, len(callbacks), callback.inputs, [])
     callbacks.append(callback)

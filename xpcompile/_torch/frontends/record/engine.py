@@ -8,8 +8,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from array_api_compat import torch as wrapped
+from torch import Tensor
 
 from xpcompile._control import carries
 from xpcompile._control.eager import EagerEngine, fail
@@ -19,34 +21,29 @@ from xpcompile._core.engine import Branch, Step, match_branches
 from xpcompile._core.errors import BranchMismatchError, Obstacle, summary
 from xpcompile._core.resolver import library_of
 from xpcompile._torch import compat
-from xpcompile._torch.frontends.record.monitor import Monitor, NumpyRandom, drew_random_numbers
+from xpcompile._torch.frontends.record.monitor import Monitor
 from xpcompile._torch.frontends.record.obstacles import Abort, side_effect, warned
-from xpcompile._torch.frontends.record.recorder import Recorder
 from xpcompile._torch.ir import primitives
 from xpcompile._torch.ir.blocks import Block, tensors_in
 from xpcompile._torch.ir.branches import convert, join
-from xpcompile._torch.ir.expressions import Display
+from xpcompile._torch.ir.expressions import Constant, display
 from xpcompile._torch.ir.template import Template
 from xpcompile._torch.runtime.host import HostCall
+from xpcompile._torch.state.facts import Fact, contents
 from xpcompile._torch.state.walk import State
 
-Tensor = torch.Tensor
 T = TypeVar("T")
 
 
 class RecordingEngine(EagerEngine):
     xp = wrapped
 
-    def __init__(self, recorder: Recorder, monitor: Monitor, deliver: Function) -> None:
+    def __init__(self, monitor: Monitor, deliver: Function) -> None:
         """`deliver` turns a tensor into what a callback gets."""
         super().__init__()
-        self.deliver = deliver
-        self.recorder = recorder
-        self.monitor = monitor
-        self._random = NumpyRandom(self.monitor)
+        self.recorder, self.monitor, self.deliver = monitor.recorder, monitor, deliver
+        self._random = _numpy_generator()
         self._has_callbacks = False
-        #: What callbacks have changed, and whether by assigning it.
-        self.volatile: list[tuple[str, bool]] = []
 
     def knows(self, value: Array) -> bool:
         return not self.recorder.active
@@ -62,21 +59,19 @@ class RecordingEngine(EagerEngine):
                 again, *state = step(*state)
             return state
 
-        final = results[1:] if self.recorder.speculating else self._for_real(run)
+        final = results[1:] if self.recorder.speculations else self._for_real(run)
         return self._finish(primitives.while_loop, (block, go, carry), final)
 
     def scan(self, step: Step, carry: list[Array], xs: list[Array]) -> list[Array]:
-        plain = super().scan
-        if not self.recorder.active:
+        recorder, plain, count = self.recorder, super().scan, len(carry)
+        if not recorder.active:
             return plain(step, carry, xs)
-        with self.recorder.pause():
+        with recorder.pause():
             row = [x[0] for x in xs]
         block, results = self._speculate(step, [*carry, *row], is_loop=True)
-        if self.recorder.speculating:
-            with self.recorder.pause():
-                results[len(carry) :] = [
-                    y.expand(len(xs[0]), *y.shape) for y in results[len(carry) :]
-                ]
+        if recorder.speculations:
+            with recorder.pause():
+                results[count:] = [y.expand(len(xs[0]), *y.shape) for y in results[count:]]
         else:
             results = self._for_real(lambda: plain(step, carry, xs))
         return self._finish(primitives.scan, (block, carry, xs), results)
@@ -86,28 +81,23 @@ class RecordingEngine(EagerEngine):
         first, this = self._speculate(if_true, [])
         second, that = self._speculate(if_false, [])
         with recorder.pause():
-            taken = bool(pred)
+            branch, speculated = (if_true, this) if pred else (if_false, that)
         if first is None or second is None:
-            return if_true() if taken else if_false()
+            return branch()
         these, those, structure = match_branches(this, that)
         with recorder.pause():
-            likes = recorder.attempt(
-                lambda: [join(a, b, pred.device) for a, b in zip(these, those, strict=True)]
-            )
-        for block, leaves in ((first, these), (second, those)):
-            recorder.attempt(self._end, block, leaves)
-        if recorder.speculating:
-            result = this if taken else that
-        else:
-            result = self._for_real(if_true if taken else if_false)
+            pairs = zip(these, those, strict=True)
+            likes = recorder.attempt(lambda: [join(a, b, pred.device) for a, b in pairs])
+        recorder.attempt(self._end, first, these)
+        recorder.attempt(self._end, second, those)
+        result = speculated if recorder.speculations else self._for_real(branch)
         real = containers.leaves_like(structure, result)
         if likes is None or real is None or recorder.obstacle is not None:
             return result
         with recorder.pause():
             wide = list(map(convert, real, likes))
-        return containers.unflatten(
-            structure, self._finish(primitives.cond, (pred, first, second), wide)
-        )
+        results = self._finish(primitives.cond, (pred, first, second), wide)
+        return containers.unflatten(structure, results)
 
     def expect(self, ok: Array) -> None:
         self.recorder.attempt(self.recorder.append, primitives.expect, (ok,))
@@ -115,7 +105,7 @@ class RecordingEngine(EagerEngine):
     def check(self, ok: Array, message: str, error: type[BaseException]) -> None:
         recorder = self.recorder
         with recorder.pause():
-            failed = not recorder.speculating and not ok
+            failed = not recorder.speculations and not ok
         if failed:
             recorder.note_path(False)
             recorder.stop(warned())
@@ -135,20 +125,18 @@ class RecordingEngine(EagerEngine):
         if library_of(context.CURRENT.get().xp) == "torch":  # A NumPy call is only watched.
             with recorder.pause():
                 recorder.attempt(self._note_callback, fn, args)
-        if not recorder.speculating:
+        if not recorder.speculations:
             self._for_real(run)
 
     def _note_callback(self, fn: Function, args: Args) -> None:
         recorder = self.recorder
         inputs: list[Tensor] = []
         callee = recorder.spell(fn, inputs, frozen=True)
-        spelled = [
+        spelled = tuple(
             recorder.spell(arg, inputs, frozen=not tensors_in(containers.flatten(arg)[0]))
             for arg in args
-        ]
-        template = Template(
-            Display(tuple, (callee, Display(tuple, (*spelled,)), Display(dict, ())))
         )
+        template = Template(display(tuple, (callee, display(tuple, spelled), display(dict, ()))))
         recorder.add_host_call(HostCall("callback", template, convert=self.deliver), inputs, [])
 
     def _speculate(
@@ -187,23 +175,25 @@ class RecordingEngine(EagerEngine):
         recorder, state = self.recorder, State()
         with self.monitor.watching(False), recorder.pause():
             state.add_function(fn)
-            generator = NumpyRandom(self.monitor)
-        recorder.speculating += 1
-        recorder.sandboxes.append(state)
+            generator = _numpy_generator()
+        recorder.speculations.append(state)
         recorder.looping += is_loop
         try:
             yield
         finally:
-            recorder.speculating -= 1
-            recorder.sandboxes.pop()
+            recorder.speculations.pop()
             recorder.looping -= is_loop
             with recorder.pause():
-                changes, random = state.changes(), generator.has_advanced()
+                changes = self._changes(state, generator)
                 for fact in changes:
                     fact.restore()
-                generator.rewind()
-            if changes or random:
-                recorder.stop(side_effect(changes[0]) if changes else drew_random_numbers())
+            if changes:
+                recorder.stop(side_effect(changes[0]))
+
+    def _changes(self, state: State, generator: Fact) -> list[Fact]:
+        # Unless the code mentions it, some other thread has drawn from NumPy's generator.
+        has_drawn = self.monitor.mentions_random and generator.is_modified()
+        return [*state.changes(), generator] if has_drawn else state.changes()
 
     def _for_real(self, run: Callable[[], T]) -> T:
         """Run what has been recorded already. What changes in Python now is due to callbacks."""
@@ -220,9 +210,9 @@ class RecordingEngine(EagerEngine):
                 recorder.stop(Obstacle("it catches an exception from a loop, branch or callback"))
                 raise
             if self._has_callbacks:
-                self._random = NumpyRandom(self.monitor)
+                self._random = _numpy_generator()
                 for fact in recorder.state.changes():
-                    self.volatile.append((fact.label, fact.is_rebound()))
+                    recorder.notes.volatile.append((fact.label, fact.is_rebound()))
                     recorder.state.forget(fact, fact.is_rebound())
         return result
 
@@ -236,11 +226,9 @@ class RecordingEngine(EagerEngine):
 
     def require_pure(self) -> None:
         """Raise if the function has changed Python's state, or has read what a callback changes."""
-        for fact in sorted(self.recorder.state.changes(), key=lambda fact: fact.of_library):
-            raise drew_random_numbers() if isinstance(fact.contents, bytes) else side_effect(fact)
-        if self._random.has_advanced():
-            raise drew_random_numbers()
-        for label, is_rebound in self.volatile:
+        if changes := self._changes(self.recorder.state, self._random):
+            raise side_effect(min(changes, key=lambda fact: fact.of_library))
+        for label, is_rebound in self.recorder.notes.volatile:
             name = label.partition("[")[0].rstrip(".").rpartition(".")[2]
             reads = bytecode.loads if is_rebound and "[" not in label else bytecode.looks_into
             if any(reads(code, name) for code in self.monitor.codes):
@@ -248,3 +236,9 @@ class RecordingEngine(EagerEngine):
                     f"it reads {label}, which a callback changes",
                     "Keep that value in the carry, or end the loop by raising from the callback.",
                 )
+
+
+def _numpy_generator() -> Fact:
+    """NumPy's global generator. Unlike Python's and torch's, it draws without leaving a trace."""
+    generator = np.random.random.__self__  # type: ignore[attr-defined]
+    return Fact("", Constant(generator), "", generator, contents=contents(generator))

@@ -8,23 +8,26 @@ import inspect
 import os
 import sys
 from collections.abc import Collection
-from dataclasses import dataclass
-from types import CodeType, FrameType, FunctionType, ModuleType
+from dataclasses import dataclass, field
+from types import CodeType, FrameType, ModuleType
 
 import numpy as np
-import torch
+from torch import Tensor
 
 from xpcompile._core import advice, bytecode
-from xpcompile._core.aliases import Args, Function, Kwargs
+from xpcompile._core.aliases import Args, Kwargs
 from xpcompile._core.containers import walk
 from xpcompile._core.errors import Obstacle
 from xpcompile._core.origin import Location, is_library, stack_of
 from xpcompile._torch.frontends.record.recorder import Recorder, holds
 from xpcompile._torch.ir.blocks import Block, tensors_in
 from xpcompile._torch.ir.operators import same_data
-from xpcompile._torch.state.templates import make_function
+from xpcompile._torch.state.facts import is_instance
+from xpcompile._torch.state.templates import Call, make_function
 
-Tensor = torch.Tensor
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE
+#: What such a function may return beside tensors.
+_LABELS = (type(None), bool, str)
 
 
 @dataclass
@@ -32,18 +35,22 @@ class _Entry:
     """How things stood when a library function started."""
 
     variables: Kwargs
-    #: Each container or ``__dict__`` among them, with a copy of it.
-    attributes: list[tuple[Collection[object], Collection[object]]]
     steps: int
     reads: int
     depth: int
+    #: Each container or ``__dict__`` among the variables, with a copy of it.
+    copies: list[tuple[Collection[object], Collection[object]]] = field(default_factory=list)
 
 
 class Escapes:
-    def __init__(self, recorder: Recorder, own_codes: set[CodeType]) -> None:
-        """`own_codes` are those of the function being compiled, which must not become a node."""
+    def __init__(self, recorder: Recorder, fn: object) -> None:
         self.recorder = recorder
-        self.own_codes = own_codes
+        #: The code of the function being compiled, which must not become a node.
+        self.own_codes = set()
+        while fn is not None:
+            callee = fn if hasattr(fn, "__code__") else type(fn).__call__
+            self.own_codes.add(getattr(callee, "__code__", None))
+            fn = getattr(fn, "__wrapped__", None) or getattr(fn, "func", None)
         self._entries: dict[FrameType, _Entry] = {}
         #: While data is at large: the frame that has to return before recording can go on.
         self.open: FrameType | None = None
@@ -52,37 +59,25 @@ class Escapes:
         self._numpy_errors = np.geterr()
 
     def on_call(self, frame: FrameType) -> None:
-        if self.open is not None or frame.f_code.co_flags & (
-            inspect.CO_GENERATOR | inspect.CO_COROUTINE
-        ):
+        if self.open is not None or frame.f_code.co_flags & _RESUMABLE:
             return
-        recorder = self.recorder
-        variables = dict(frame.f_locals)
-        attributes: list[tuple[Collection[object], Collection[object]]] = []
+        recorder, variables = self.recorder, dict(frame.f_locals)
+        steps, depth = len(recorder.open[-1].steps), len(recorder.open)
+        entry = self._entries[frame] = _Entry(variables, steps, len(recorder.notes.path), depth)
         for name, value in variables.items():
             if type(value) in (dict, list) and not recorder.state.fact_of(value):
                 variables[name] = value.copy()
-                if name != _keywords_name(frame.f_code):
-                    attributes.append((value, variables[name]))
-            elif type(getattr(value, "__dict__", None)) is dict and not isinstance(
-                value, (ModuleType, Tensor, FunctionType)
-            ):
-                attributes.append((vars(value), vars(value).copy()))
-        steps = len(recorder.open[-1].steps)
-        self._entries[frame] = _Entry(
-            variables,
-            attributes,
-            steps,
-            len(recorder.path),
-            len(recorder.open),
-        )
+                if name != inspect.getargs(frame.f_code).varkw:
+                    entry.copies.append((value, variables[name]))
+            elif is_instance(value) and not isinstance(value, Tensor):
+                entry.copies.append((vars(value), vars(value).copy()))
 
     def export(self, tensor: Tensor, how: str) -> None:
         """The data of `tensor` is about to leave torch."""
         recorder = self.recorder
-        if self.open is None and how == "tolist" and recorder.is_constant(tensor):
-            return
         if self.open is None:
+            if how == "tolist" and recorder.is_constant(tensor):
+                return
             frame = recorder.caller()
             self._stack = stack_of(frame, recorder.entry)
             self._wait_for(frame)
@@ -98,12 +93,9 @@ class Escapes:
                 self.open = frame
                 return
             frame = frame.f_back
-        raise self._obstacle()
-
-    def _obstacle(self) -> Obstacle:
         inside = {part for place in self._stack for part in place.filename.split(os.sep)}
-        remedy = switch_advice(inside) or f"Use the functions of xp instead. {advice.KEEP_ARRAY}"
-        return Obstacle("it converts a tensor to NumPy or to Python data", remedy, self._stack)
+        remedy = _switch_advice(inside) or f"Use the functions of xp instead. {advice.KEEP_ARRAY}"
+        raise Obstacle("it converts a tensor to NumPy or to Python data", remedy, self._stack)
 
     def on_return(self, frame: FrameType, result: object) -> None:
         entry = self._entries.pop(frame, None)
@@ -112,32 +104,19 @@ class Escapes:
 
     def _close(self, frame: FrameType, entry: _Entry, result: object) -> bool:
         """Make a node of a function that is returning, if no data gets out of it but in tensors."""
-        recorder = self.recorder
-        block = recorder.open[-1]
-        if not (
-            bytecode.is_returning(frame.f_code, frame.f_lasti)
-            and len(recorder.open) == entry.depth
-            and all(
-                isinstance(x, Tensor) or x is None or type(x) in (bool, str) for x in walk(result)
-            )
-            and all(_is_unchanged(now, before) for now, before in entry.attributes)
-        ):
-            return False
-        made = {id(x) for step in block.steps[entry.steps :] for x in walk(step.result)}
-        inner = Block([], block.steps[entry.steps :])
+        recorder, block = self.recorder, self.recorder.open[-1]
+        inner, outputs = Block([], block.steps[entry.steps :]), tensors_in(result)
+        made = {id(x) for step in inner.steps for x in walk(step.result)}
+        written = (x.base for step in inner.all_steps() for x in step.writes)
         if (
-            any(
-                id(x.base) not in made and recorder.homes[x.base] is block
-                for s in inner.all_steps()
-                for x in s.writes
-            )
+            not bytecode.is_returning(frame.f_code, frame.f_lasti)
+            or len(recorder.open) != entry.depth
+            or not all(isinstance(x, Tensor) or type(x) in _LABELS for x in walk(result))
+            or not all(_is_unchanged(now, before) for now, before in entry.copies)
+            or any(id(x) not in made and recorder.homes[x] is block for x in written)
             or not all(same_data(now, before) for now, before in self._exported)
-            or any(
-                _shares_memory(y, x)
-                for y in tensors_in(result)
-                for x in tensors_in(entry.variables)
-            )
-            or any(y.requires_grad for y in tensors_in(result))
+            or any(_shares_memory(y, x) for y in outputs for x in tensors_in(entry.variables))
+            or any(y.requires_grad for y in outputs)
         ):
             return False
         try:
@@ -146,55 +125,36 @@ class Escapes:
         except Obstacle:
             return False
         # What the function read no longer matters. The rest of its steps will be found dead.
-        del recorder.path[entry.reads :], recorder.reads[entry.reads :]
+        del recorder.notes.path[entry.reads :], recorder.notes.reads[entry.reads :]
         block.steps[entry.steps :] = [step for step in inner.steps if step.op is not holds]
         name = f"{frame.f_globals['__name__']}.{frame.f_code.co_qualname}"
-        recorder.host_call(name, *call, result)
+        recorder.host_call(name, call, result)
         self.open = None
         self._exported.clear()
         recorder.paused -= 1
         return True
 
-    def _call(self, frame: FrameType, variables: Kwargs) -> tuple[Function, Args, Kwargs]:
+    def _call(self, frame: FrameType, variables: Kwargs) -> Call:
         """A function with its arguments, which does what `frame` did."""
         code = frame.f_code
         if not variables.keys() >= set(code.co_freevars) or bytecode.names(code).assigned:
             raise Obstacle("it assigns to variables outside itself")
-        names = code.co_varnames
-        count, keywords = code.co_argcount, code.co_argcount + code.co_kwonlyargcount
-        args = [variables[name] for name in names[:count]]
-        args += variables[names[keywords]] if code.co_flags & inspect.CO_VARARGS else []
-        kwargs = {name: variables[name] for name in names[count:keywords]}
-        kwargs |= variables.get(_keywords_name(code), {})
+        names, more_args, more_kwargs = inspect.getargs(code)
+        args = [variables[name] for name in names[: code.co_argcount]]
+        args += variables[more_args] if more_args else []
+        kwargs = {name: variables[name] for name in names[code.co_argcount :]}
+        kwargs |= variables[more_kwargs] if more_kwargs else {}
         cells = tuple(variables[name] for name in code.co_freevars)
-        errors = None if np.geterr() == self._numpy_errors else np.geterr()
-        return (
-            _call_again,
-            (code, sys.modules[frame.f_globals["__name__"]], cells, errors, tuple(args), kwargs),
-            {},
-        )
+        errors = {} if np.geterr() == self._numpy_errors else dict(np.geterr())
+        module = sys.modules[frame.f_globals["__name__"]]
+        return _call_again, (code, module, cells, errors, *args), kwargs
 
 
 def _call_again(
-    code: CodeType,
-    module: ModuleType,
-    cells: Args,
-    errors: Kwargs | None,
-    args: Args,
-    kwargs: Kwargs,
+    code: CodeType, module: ModuleType, cells: Args, errors: Kwargs, /, *args: object, **kw: object
 ) -> object:
-    fn = make_function(code, vars(module), cells)
-    if not errors:
-        return fn(*args, **kwargs)
     with np.errstate(**errors):
-        return fn(*args, **kwargs)
-
-
-def _keywords_name(code: CodeType) -> str:
-    if not code.co_flags & inspect.CO_VARKEYWORDS:
-        return ""
-    position = code.co_argcount + code.co_kwonlyargcount + bool(code.co_flags & inspect.CO_VARARGS)
-    return code.co_varnames[position]
+        return make_function(code, vars(module), cells)(*args, **kw)
 
 
 def _is_unchanged(now: Collection[object], before: Collection[object]) -> bool:
@@ -207,7 +167,7 @@ def _shares_memory(a: Tensor, b: Tensor) -> bool:
     return bool(a.numel()) and 0 <= a.data_ptr() - storage.data_ptr() < storage.nbytes()
 
 
-def switch_advice(packages: set[str]) -> str:
+def _switch_advice(packages: set[str]) -> str:
     """What to say if one of `packages` went to NumPy because its array API support is off."""
     steps = []
     sklearn = sys.modules.get("sklearn") if "sklearn" in packages else None

@@ -4,6 +4,7 @@ from types import FrameType
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from xpcompile._core import advice, bytecode
@@ -19,24 +20,14 @@ from xpcompile._torch.ir import primitives
 from xpcompile._torch.ir.blocks import Value, tensors_in
 from xpcompile._torch.ir.operators import CONSTRUCTORS, aten, is_position, pick_positions
 
-Tensor = torch.Tensor
-
 _READS = ("__bool__", "is_nonzero", "__int__", "__index__", "__float__", "__complex__", "item")
 _EXPORTS = ("__array__", "numpy", "tolist", "__dlpack__", "data_ptr", "untyped_storage", "storage")
 _CONSTRUCTORS = (*CONSTRUCTORS, "new_tensor")
 _SIZES = ("shape", "size", "numel", "nelement", "__len__", "nbytes", "stride", "is_contiguous")
-_TEXT = "it turns an array into text", advice.CALLBACK
-_AUTOGRAD = "it uses autograd itself", "Differentiate the compiled function from outside."
-_REFUSED = {
-    **dict.fromkeys(("__repr__", "__str__", "__format__"), _TEXT),
-    **dict.fromkeys(
-        ("backward", "grad", "register_hook", "retain_grad", "requires_grad_"), _AUTOGRAD
-    ),
-    **dict.fromkeys(
-        ("__reduce_ex__", "__deepcopy__", "apply_", "map_", "map2_", "storage_offset", "__set__"),
-        ("it reaches into the insides of a tensor", ""),
-    ),
-}
+_TEXT = ("__repr__", "__str__", "__format__")
+_AUTOGRAD = ("backward", "grad", "register_hook", "retain_grad", "requires_grad_")
+_INSIDES = ("__reduce_ex__", "__deepcopy__", "apply_", "map_", "map2_", "storage_offset", "__set__")
+_USES_AUTOGRAD = "it uses autograd itself", "Differentiate the compiled function from outside."
 
 
 class Interceptor(TorchFunctionMode):
@@ -55,11 +46,7 @@ class Interceptor(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name == "__get__":
             name = getattr(func.__self__, "__name__", "")
-        if (
-            name in _EXPORTS
-            and recorder.obstacle is None
-            and (recorder.active or self.escapes.open)
-        ):
+        if name in _EXPORTS and (recorder.active or self.escapes.open):
             recorder.attempt(self.escapes.export, args[0], name)
         if not recorder.active:
             if recorder.obstacle is not None and compat.dispatch_mode() is recorder:
@@ -69,8 +56,14 @@ class Interceptor(TorchFunctionMode):
             recorder.stop(Obstacle("it uses a torch.func transform"))
         elif name in _READS:
             return self._read(func, name, args[0])
-        elif name in _REFUSED and not (name == "requires_grad_" and _is_no_change(args, kwargs)):
-            recorder.stop(Obstacle(*_REFUSED[name]))
+        elif name in _TEXT:
+            recorder.stop(Obstacle("it turns an array into text", advice.CALLBACK))
+        elif name in _INSIDES:
+            recorder.stop(Obstacle("it reaches into the insides of a tensor"))
+        elif name in _AUTOGRAD:
+            wanted = (*args[1:], *kwargs.values(), True)[0]
+            if name != "requires_grad_" or args[0].requires_grad != wanted:
+                recorder.stop(Obstacle(*_USES_AUTOGRAD))
         elif name == "data":
             return args[0].detach()
         elif name in _SIZES and args[0] in recorder.masks.selections:
@@ -105,7 +98,7 @@ class Interceptor(TorchFunctionMode):
 
     def _use(self, frame: FrameType | None) -> Use:
         """What happens to the value that `frame` is reading, there and in its callers."""
-        if self.recorder.speculating:
+        if self.recorder.speculations:
             return Use.COMPUTED_WITH
         uses = set()
         while frame is not None and frame is not self.recorder.entry:
@@ -122,7 +115,7 @@ class Interceptor(TorchFunctionMode):
         with recorder.pause():
             result = func(*args, **kwargs)
         if result.requires_grad:
-            recorder.stop(Obstacle(*_AUTOGRAD))
+            recorder.stop(Obstacle(*_USES_AUTOGRAD))
         if isinstance(data, (list, tuple)) and tensors_in(data):
             return _stack(data, result).reshape(result.shape)
         recorder.attempt(recorder.literal, result)
@@ -142,7 +135,7 @@ class Interceptor(TorchFunctionMode):
         recorder = self.recorder
         with recorder.pause():
             i, size = int(position), x.shape[axis]
-            if recorder.speculating and size:
+            if recorder.speculations and size:
                 i %= size
             elif not -size <= i < size:
                 recorder.stop(Obstacle("it catches an IndexError", advice.CHECK))
@@ -158,10 +151,6 @@ class Interceptor(TorchFunctionMode):
         recorder.bind(step, picked)
         recorder.mark_view(step)
         recorder.vary(step.result)
-
-
-def _is_no_change(args: Args, kwargs: Kwargs) -> bool:
-    return bool(args[0].requires_grad == (*args[1:], *kwargs.values(), True)[0])
 
 
 def _stack(data: object, like: Tensor) -> Tensor:

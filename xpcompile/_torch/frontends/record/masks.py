@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from xpcompile._core.aliases import Args, Kwargs
@@ -22,7 +23,6 @@ from xpcompile._torch.ir.blocks import Block, Value, tensors_in
 from xpcompile._torch.ir.operators import aten, is_inexact, is_mask, written_by
 from xpcompile._torch.ir.primitives import expect
 
-Tensor = torch.Tensor
 Finish = Callable[[Any], None]
 
 # Steps of a recording. An axis is counted from the end, so that broadcasting leaves it alone.
@@ -68,20 +68,6 @@ def reduce(name: str, full: Tensor, mask: Tensor) -> object:
         return kept.amax() if name.endswith("max") else kept.amin()
     kept = full.masked_fill(~mask, name in ("all", "prod"))
     return kept.sum() / mask.sum().to(kept.real.dtype) if name == "mean" else getattr(kept, name)()
-
-
-def _returns_one(op: Operator) -> bool:
-    return len(compat.schema(op).returns) == 1
-
-
-def _is_whole_reduction(op: Operator, args: Args, kwargs: Kwargs) -> bool:
-    """Whether it reduces a vector to a number, with no options."""
-    return (
-        op.overloadpacket.__name__ in _REDUCTIONS
-        and [x.ndim for x in tensors_in((args, kwargs))] == [1]
-        and not any((*args[2:], *kwargs.values()))
-        and _returns_one(op)
-    )
 
 
 _INDEXING = (aten.index.Tensor, aten.index_put_.default, aten.index_put.default)
@@ -131,12 +117,15 @@ class Masks:
         selected = [self.selections[x] for x in operands if x in self.selections]
         if not selected or (recorder.needs_grad and not torch.is_grad_enabled()):
             return None
-        if _is_whole_reduction(op, args, kwargs):
-            name, (only,) = op.overloadpacket.__name__, selected
+        name, returns_one = op.overloadpacket.__name__, len(compat.schema(op).returns) == 1
+        is_of_vector = [x.ndim for x in operands] == [1] and returns_one
+        if name in _REDUCTIONS and is_of_vector and not any((*args[2:], *kwargs.values())):
+            (only,) = selected
             return lambda y: self._define(y, recorder.compute(reduce, name, only.full, only.mask))
         is_elementwise = torch.Tag.pointwise in op.tags or op in _ELEMENTWISE
         if is_elementwise or op.overloadpacket in _LIKE:
-            return self._elementwise(op, args, kwargs, selected[0])
+            finish = self._elementwise(op, args, kwargs, selected[0])
+            return finish if returns_one else None
         return None
 
     def _define(self, tensor: Tensor, value: Value) -> None:
@@ -150,13 +139,9 @@ class Masks:
 
     def _select(self, x: Tensor, mask: Tensor, axis: int, result: Tensor) -> None:
         recorder = self.recorder
-        self.selections[result] = Selection(
-            recorder.compute(flatten, recorder.detached(x), mask, axis),
-            recorder.compute(aten.clone.default, mask),
-            mask.clone(),
-            axis,
-            recorder.open[-1],
-        )
+        full = recorder.compute(flatten, recorder.detached(x), mask, axis)
+        copy = recorder.compute(aten.clone.default, mask)
+        self.selections[result] = Selection(full, copy, mask.clone(), axis, recorder.open[-1])
 
     def _index(self, op: Operator, args: Args, kwargs: Kwargs) -> Finish:
         recorder = self.recorder
@@ -187,7 +172,7 @@ class Masks:
 
     def _aligned(self, x: Tensor, data: Tensor, mask: Value, axis: int) -> Tensor | Value | None:
         """An operand as it is for the full array, or ``None`` if it only fits the selection."""
-        selection = self.selections.get(x)
+        selection: Selection | None = self.selections.get(x)
         if selection is None:
             return x if x.ndim < -axis or x.shape[axis] == 1 else None
         if selection.axis != axis or not torch.equal(selection.data.flatten(), data.flatten()):
@@ -199,28 +184,20 @@ class Masks:
     def _elementwise(
         self, op: Operator, args: Args, kwargs: Kwargs, first: Selection
     ) -> Finish | None:
-        recorder = self.recorder
-        operands = tensors_in((args, kwargs))
-        written = written_by(op, args, kwargs)
-        if any(
-            x not in self.selections or self.selections[x].block is not recorder.open[-1]
-            for x in written
-        ):
+        recorder, selections, block = self.recorder, self.selections, self.recorder.open[-1]
+        operands, written = tensors_in((args, kwargs)), written_by(op, args, kwargs)
+        if any(x not in selections or selections[x].block is not block for x in written):
             return None
-        if recorder.needs_grad and any(
-            x.requires_grad and x not in self.selections for x in operands
-        ):
+        if recorder.needs_grad and any(x.requires_grad and x not in selections for x in operands):
             return None
         full = {id(x): self._aligned(x, first.data, first.mask, first.axis) for x in operands}
         if any(value is None for value in full.values()):
             return None
-        args, kwargs = transform(
-            lambda x: full[id(x)] if isinstance(x, Tensor) else x, (args, kwargs)
-        )
+        args, kwargs = transform(lambda x: full.get(id(x), x), (args, kwargs))
         value = recorder.compute(op, *args, **kwargs)
 
         def finish(result: Tensor) -> None:
             if not written:
-                self.selections[result] = replace(first, full=value, block=recorder.open[-1])
+                selections[result] = replace(first, full=value, block=block)
 
-        return finish if _returns_one(op) else None
+        return finish

@@ -10,9 +10,8 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import CodeType, FrameType, ModuleType
-from typing import Any
+from typing import Any, Literal
 
-import numpy as np
 import torch
 
 from xpcompile._core import advice, bytecode, context
@@ -21,24 +20,28 @@ from xpcompile._core.errors import Obstacle
 from xpcompile._core.origin import is_installed, is_library, is_own_file
 from xpcompile._torch import compat
 from xpcompile._torch.frontends.record.escapes import Escapes
-from xpcompile._torch.frontends.record.obstacles import Passing, as_obstacle, warned
-from xpcompile._torch.frontends.record.recorder import Recorder
-from xpcompile._torch.ir.expressions import Constant, item, method
-from xpcompile._torch.state.facts import contents, rewind
-from xpcompile._torch.state.walk import State
+from xpcompile._torch.frontends.record.obstacles import (
+    PASS_IN,
+    RANDOM,
+    Passing,
+    as_obstacle,
+    warned,
+)
+from xpcompile._torch.ir.expressions import Constant, call
 
-_PASS_IN = "Do that outside the function, and pass in the result."
-_RANDOM = "it draws random numbers", _PASS_IN
+#: Whose a function is: xpcompile's "own", or "python" for the standard library's and NumPy's.
+Kind = Literal["own", "user", "torch", "python", "library"]
+
 _OUTPUT = "it prints, logs or uses a file", advice.CALLBACK
-_SYSTEM = "it calls the operating system", _PASS_IN
-_CLOCK = "it reads the clock", _PASS_IN
-_THREADS = "it hands work to another thread or process", _PASS_IN
+_SYSTEM = "it calls the operating system", PASS_IN
+_CLOCK = "it reads the clock", PASS_IN
+_THREADS = "it hands work to another thread or process", PASS_IN
 
 #: What is written in C and has effects: whole modules, and single functions.
 _EFFECTS = {
     **dict.fromkeys(("time", "datetime.now", "datetime.today", "datetime.utcnow"), _CLOCK),
     **dict.fromkeys(("io", "builtins.print", "builtins.input", "builtins.breakpoint"), _OUTPUT),
-    **dict.fromkeys(("random", "posix.urandom", "nt.urandom"), _RANDOM),
+    **dict.fromkeys(("random", "posix.urandom", "nt.urandom"), RANDOM),
     **dict.fromkeys(("posix", "nt", "socket", "sqlite3", "uuid", "select"), _SYSTEM),
 }
 _HARMLESS = ("fspath", "cpu_count", "sched_getaffinity", "_path_normpath", "_path_splitroot_ex")
@@ -49,24 +52,22 @@ _PURE = frozenset(
     "weakref".split()
 )
 _CONCURRENT = ("asyncio", "concurrent", "multiprocessing", "queue", "subprocess")
+_THREADING = ("Thread.start", "Condition.wait")
+_LOADERS = ("importlib", "_frozen_importlib", "linecache")
+_CONTROL_FLOW = torch.while_loop.__code__, torch.cond.__code__
 
 
 class Monitor:
-    def __init__(self, recorder: Recorder, escapes: Escapes) -> None:
-        self.recorder = recorder
-        self.escapes = escapes
+    def __init__(self, escapes: Escapes) -> None:
+        self.recorder, self.escapes = escapes.recorder, escapes
         #: The functions that have run and are not installed.
         self.codes: set[CodeType] = set()
-        #: The thread-local settings and switches of the installed functions that have run.
-        self._settings: dict[tuple[str, str], dict[str, object]] = {}
-        self._environment: set[str] = set()
-        #: The loggers that were asked whether to log, each with the level.
-        self._loggers: dict[tuple[logging.Logger, int], None] = {}
+        #: What has been consulted: log levels, the environment, and the thread-local settings and
+        #: switches of installed functions. Each is a getter and its key, with a label.
+        self._settings: dict[tuple[Function, object], str] = {}
         self._calls_modules = False
-        #: Whether torch has warned. Many of its warnings come only once.
-        self.torch_warned = False
         self.mentions_random = False
-        self._kinds: dict[CodeType, str] = {}
+        self._kinds: dict[CodeType, Kind] = {}
         self._ignored: FrameType | None = None
 
     @contextmanager
@@ -82,15 +83,11 @@ class Monitor:
             else:
                 sys.setprofile(before)
 
-    def add_settings(self, state: State) -> None:
+    def add_settings(self) -> None:
         """Guard the settings outside the function's reach that the call has consulted."""
-        for (module, name), scope in self._settings.items():
-            state.add(item(scope, name), scope[name], f"{module}.{name}")
-        for key in sorted(self._environment):
-            state.add(method(os.environ, "get", key), os.environ.get(key), f"os.environ[{key!r}]")
-        for logger, level in self._loggers:
-            source = method(logger, "isEnabledFor", level)
-            state.add(source, logger.isEnabledFor(level), f"the level of {logger.name}")
+        state = self.recorder.state
+        for (getter, key), label in self._settings.items():
+            state.add(call(getter, key), getter(key), label)
         for hooks in compat.global_hooks() if self._calls_modules else ():
             state.add(Constant(hooks), hooks, "torch's global hooks")
 
@@ -102,10 +99,10 @@ class Monitor:
         if sys.getprofile() is None:  # A loop is running for real, and has met special data.
             recorder.stop(Passing("it issues a warning"))
         elif self._kinds.get(sys._getframe(2).f_code, "own") in ("own", "torch"):
-            self.torch_warned = True
+            recorder.notes.torch_warned = True
         else:
             recorder.stop(warned())
-        return bool(recorder.speculating)
+        return bool(recorder.speculations)
 
     def _event(self, frame: FrameType, event: str, arg: Any) -> None:
         recorder = self.recorder
@@ -135,13 +132,13 @@ class Monitor:
                 recorder.stop(as_obstacle(error), frame)
                 recorder.leave()
 
-    def _meet(self, frame: FrameType) -> str:
+    def _meet(self, frame: FrameType) -> Kind:
         """Say whose a function is, the first time that it runs."""
         code, scope = frame.f_code, frame.f_globals
         module = str(scope.get("__name__"))
         package = module.partition(".")[0]
         if is_own_file(code.co_filename):
-            kind = "own"
+            kind: Kind = "own"
         elif not is_library(scope):
             kind = "user"
         elif package == "torch":
@@ -155,84 +152,77 @@ class Monitor:
         elif kind in ("user", "library"):
             for name in bytecode.names(code).globals:
                 if isinstance(scope.get(name), (bool, threading.local, contextvars.ContextVar)):
-                    self._settings[module, name] = scope
+                    self._settings[scope.get, name] = f"{module}.{name}"
         self._kinds[code] = kind
         self.mentions_random |= kind != "own" and any("random" in name for name in code.co_names)
         return kind
 
-    def _on_call(self, frame: FrameType, kind: str) -> None:
+    def _on_call(self, frame: FrameType, kind: Kind) -> None:
         code = frame.f_code
         if code in self.codes:
-            for state in (self.recorder.state, *self.recorder.sandboxes):
+            for state in (self.recorder.state, *self.recorder.speculations):
                 state.enter(frame)
         if kind == "library":
             self.escapes.on_call(frame)
-        elif kind == "user":
-            return
-        elif self._is_housekeeping(frame):
+        elif kind != "user":
+            self._on_standard_call(frame)
+
+    def _on_standard_call(self, frame: FrameType) -> None:
+        """For a function of Python's, NumPy's or torch's."""
+        module, code = str(frame.f_globals["__name__"]), frame.f_code
+        caller = frame.f_back and self._kinds.get(frame.f_back.f_code)
+        # Loading installed code does not count, nor does a name made up for a library's own use.
+        if module.startswith(_LOADERS) or (module == "uuid" and caller == "library"):
             self._ignored = frame
             self.recorder.paused += 1
         elif code is logging.Logger.isEnabledFor.__code__:
-            self._loggers[frame.f_locals["self"], frame.f_locals["level"]] = None
+            logger, level = frame.f_locals["self"], frame.f_locals["level"]
+            self._settings[logger.isEnabledFor, level] = f"the level of {logger.name}"
         elif code is torch.nn.Module.__call__.__code__:
             self._calls_modules = True
-        elif code is _ENVIRON_GET:
-            self._environment.add(frame.f_locals["key"])
-        else:
-            self._on_standard_call(frame)
-
-    def _is_housekeeping(self, frame: FrameType) -> bool:
-        """Whether a function loads installed code, or makes up a name for a library's own use."""
-        module = str(frame.f_globals["__name__"])
-        if module == "uuid" and frame.f_back is not None:
-            return self._kinds.get(frame.f_back.f_code) == "library"
-        return module.startswith(("importlib", "_frozen_importlib", "linecache"))
-
-    def _on_standard_call(self, frame: FrameType) -> None:
-        module, code = frame.f_globals["__name__"], frame.f_code
-        name = code.co_qualname
-        if code in _CONTROL_FLOW or (
-            compat.is_compiler_wrapper(module, code) and self._is_meant(frame)
-        ):
+        elif code is type(os.environ).__getitem__.__code__:
+            key = frame.f_locals["key"]
+            self._settings[os.environ.get, key] = f"os.environ[{key!r}]"
+        elif code in _CONTROL_FLOW or _wraps_a_callee(module, frame):
             raise Obstacle(
                 "it calls torch.compile, torch's own control flow, or a function that "
                 "torch.compiler.disable keeps out of graphs",
                 advice.WHILE if code in _CONTROL_FLOW else "Compile the code around that call.",
             )
-        if name == "checkpoint":
+        elif code.co_qualname == "checkpoint":
             raise Obstacle("it uses a checkpoint")
-        if code is _APPLY and self.recorder.needs_grad:
-            raise Obstacle(
-                "it uses a custom torch.autograd.Function", "Compile the code around it."
-            )
-        if module == "torch.random":
-            raise Obstacle(*_RANDOM)
-        if module == "logging" and code.co_name == "_log":
+        elif code is torch.autograd.Function.apply.__code__ and self.recorder.needs_grad:
+            cause = "it uses a custom torch.autograd.Function"
+            raise Obstacle(cause, "Compile the code around it.")
+        elif module == "torch.random":
+            raise Obstacle(*RANDOM)
+        elif module == "logging" and code.co_name == "_log":
             raise Obstacle(*_OUTPUT)
-        if module.partition(".")[0] in _CONCURRENT or name in ("Thread.start", "Condition.wait"):
+        elif module.partition(".")[0] in _CONCURRENT or code.co_qualname in _THREADING:
             raise Obstacle(*_THREADS)
 
-    def _is_meant(self, wrapper: FrameType) -> bool:
-        """Whether a wrapper of Dynamo's is around anything but torch's own insides."""
-        scope = getattr(wrapper.f_locals["fn"], "__globals__", {})
-        return (
-            str(scope.get("__name__")).partition(".")[0] != "torch"
-            or "compile" in wrapper.f_code.co_name
-        )
-
-    def _on_builtin(self, function: Function, caller: str) -> None:
+    def _on_builtin(self, function: Function, caller: Kind) -> None:
         if function is warnings.warn and not _own_filter_swallows():
             raise warned()
-        module = _module_of(function)
-        effect = _effect_of(module, function)
+        module, name = _module_of(function), function.__name__
+        public = module.lstrip("_")
+        effect = _EFFECTS.get(f"{public}.{name}") or _EFFECTS.get(public)
         # A library times itself, and builds messages in memory. If either gets into the result,
         # two recordings differ.
         in_memory = isinstance(getattr(function, "__self__", None), (io.StringIO, io.BytesIO))
-        if effect is not None and not (caller == "library" and (effect is _CLOCK or in_memory)):
+        is_tolerated = caller == "library" and (effect is _CLOCK or in_memory)
+        if effect is not None and name not in _HARMLESS and not is_tolerated:
             raise Obstacle(*effect)
-        if caller == "user" and module.partition(".")[0].lstrip("_") not in _PURE:
-            cause = f"it calls {module}.{function.__name__}, whose effects cannot be seen"
-            raise Obstacle(cause, _PASS_IN)
+        if caller == "user" and public.partition(".")[0] not in _PURE:
+            raise Obstacle(f"it calls {module}.{name}, whose effects cannot be seen", PASS_IN)
+
+
+def _wraps_a_callee(module: str, frame: FrameType) -> bool:
+    """Whether it is a wrapper of Dynamo's around anything but torch's own insides."""
+    if not compat.is_compiler_wrapper(module, frame.f_code):
+        return False
+    inner = str(getattr(frame.f_locals["fn"], "__globals__", {}).get("__name__"))
+    return inner.partition(".")[0] != "torch" or "compile" in frame.f_code.co_name
 
 
 def _module_of(function: Function) -> str:
@@ -244,40 +234,7 @@ def _module_of(function: Function) -> str:
     return next((base for base in cls.__mro__ if function.__name__ in vars(base)), cls).__module__
 
 
-def _effect_of(module: str, function: Function) -> tuple[str, str] | None:
-    name = function.__name__
-    if name in _HARMLESS:
-        return None
-    return _EFFECTS.get(f"{module.lstrip('_')}.{name}") or _EFFECTS.get(module.lstrip("_"))
-
-
-_APPLY = torch.autograd.Function.apply.__code__
-_CONTROL_FLOW = torch.while_loop.__code__, torch.cond.__code__
-_ENVIRON_GET = type(os.environ).__getitem__.__code__
-
-
 def _own_filter_swallows() -> bool:
     """Whether the function has put a filter of its own in front, to ignore or raise warnings."""
     action, pattern, *_ = warnings.filters[0]
     return action in ("ignore", "error") and not hasattr(pattern, "decide")
-
-
-class NumpyRandom:
-    """NumPy's global generator. Unlike Python's and torch's, it draws without leaving a trace."""
-
-    def __init__(self, monitor: Monitor) -> None:
-        self._monitor = monitor
-        self._generator = np.random.random.__self__  # type: ignore[attr-defined]
-        self._state = contents(self._generator)
-
-    def has_advanced(self) -> bool:
-        """Whether the call has drawn from it, rather than some other thread."""
-        return self._monitor.mentions_random and contents(self._generator) != self._state
-
-    def rewind(self) -> None:
-        if self.has_advanced():
-            rewind(self._generator, self._state)
-
-
-def drew_random_numbers() -> Obstacle:
-    return Obstacle(*_RANDOM)

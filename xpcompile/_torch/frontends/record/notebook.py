@@ -3,9 +3,11 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -14,11 +16,31 @@ from xpcompile._core.origin import Location, is_own_file, stack_of
 from xpcompile._torch import compat
 from xpcompile._torch.frontends.record.obstacles import Abort, Passing, Warned, as_obstacle
 from xpcompile._torch.ir.blocks import Spec, Step, Value, values_in
+from xpcompile._torch.ir.expressions import Constant, Variable
 from xpcompile._torch.ir.operators import aten
 from xpcompile._torch.ir.tracer import Tracer
+from xpcompile._torch.runtime.host import HostCall
 from xpcompile._torch.state.walk import State
 
 T = TypeVar("T")
+
+
+@dataclass(eq=False, kw_only=True)
+class Notes:
+    """What the watchers note beside the graph, and a finished recording keeps."""
+
+    #: For each parameter of the graph, a variable of the guards or a constant tensor.
+    inputs: list[Variable | Constant] = field(default_factory=list)
+    #: Those of the constants that are older than the call, but that the guards cannot reach.
+    unguarded: list[Tensor] = field(default_factory=list)
+    host_calls: list[HostCall] = field(default_factory=list)
+    #: The values that Python has read from the data, in order, and where it read them.
+    path: list[str] = field(default_factory=list)
+    reads: list[list[Location]] = field(default_factory=list)
+    #: What callbacks have changed, and whether by assigning it.
+    volatile: list[tuple[str, bool]] = field(default_factory=list)
+    #: Whether torch has warned. Many of its warnings come only once.
+    torch_warned: bool = False
 
 
 class Notebook(Tracer):
@@ -27,20 +49,14 @@ class Notebook(Tracer):
         self.state = state
         #: The frame that makes the call.
         self.entry = entry
-        #: For each parameter of the graph, the name of a guarded variable or a constant tensor.
-        self.feeds: list[str | Tensor] = []
-        #: Tensors that existed before the call, but that the guards cannot reach.
-        self.unguarded: list[Tensor] = []
-        #: The values that Python has read, in order, and where it read them.
-        self.path: list[str] = []
-        self.reads: list[list[Location]] = []
+        self.notes = Notes()
         self.obstacle: Obstacle | None = None
         #: How many reasons there are not to record just now.
         self.paused = 0
         #: The state that each open speculative run can reach, to be put back after it.
-        self.sandboxes: list[State] = []
-        #: How many speculative runs are open, and how many of them are of a loop's body.
-        self.speculating = self.looping = 0
+        self.speculations: list[State] = []
+        #: How many of those runs are of a loop's body.
+        self.looping = 0
         self._constants: set[Value] = set()
         self._modes: list[Any] = []
 
@@ -58,12 +74,17 @@ class Notebook(Tracer):
 
     @contextmanager
     def watching(self, interceptor: TorchFunctionMode) -> Iterator[None]:
-        self._modes = [mode.__enter__() for mode in (self, interceptor)]
+        had_cache = torch.is_autocast_cache_enabled()
+        torch.set_autocast_cache_enabled(False)  # A cast from the cache would look like a constant.
+        self._modes = [self, interceptor]
+        for mode in self._modes:
+            mode.__enter__()
         try:
             yield
         finally:
             for mode in reversed(self._modes):
                 mode.__exit__(None, None, None)
+            torch.set_autocast_cache_enabled(had_cache)
 
     def leave(self) -> None:
         """Get out of the way of a call that is no longer recorded, as far as is safe now."""
@@ -76,9 +97,9 @@ class Notebook(Tracer):
         """Give up recording. The call goes on as a plain one."""
         if self.obstacle is None:
             stack = obstacle.stack or stack_of(frame or sys._getframe(), self.entry)
-            kind = Passing if isinstance(obstacle, Warned) and self.path else type(obstacle)
+            kind = Passing if isinstance(obstacle, Warned) and self.notes.path else type(obstacle)
             self.obstacle = kind(obstacle.cause, obstacle.advice, stack)
-        if self.speculating:
+        if self.speculations:
             raise Abort
 
     def attempt(self, note: Callable[..., T], *args: object) -> T | None:
@@ -103,9 +124,9 @@ class Notebook(Tracer):
 
     def unknown(self, tensor: Tensor) -> Value:
         fact = self.state.fact_of(tensor)
-        self.feeds.append(tensor if fact is None else fact.name)
+        self.notes.inputs.append(Constant(tensor) if fact is None else fact.variable)
         if fact is None:
-            self.unguarded.append(tensor)
+            self.notes.unguarded.append(tensor)
         return self.add_param(tensor, self.root)
 
     def literal(self, tensor: Tensor) -> None:
@@ -115,7 +136,7 @@ class Notebook(Tracer):
                 options = {"dtype": tensor.dtype, "device": tensor.device}
                 value = self.compute(aten.full.default, [], tensor.item(), **options)
             else:
-                self.feeds.append(tensor.detach().clone())
+                self.notes.inputs.append(Constant(tensor.detach().clone()))
                 self.root.params.append(self.new_value(Spec.of(tensor), self.root))
                 value = self.compute(aten.clone.default, self.root.params[-1])
         self.values[tensor] = value
@@ -139,5 +160,5 @@ class Notebook(Tracer):
 
     def note_path(self, outcome: object) -> None:
         """Note something that Python has learnt from the data."""
-        self.path.append(repr(outcome))
-        self.reads.append(stack_of(self.caller(), self.entry))
+        self.notes.path.append(repr(outcome))
+        self.notes.reads.append(stack_of(self.caller(), self.entry))

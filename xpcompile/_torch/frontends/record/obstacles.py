@@ -4,6 +4,9 @@ from xpcompile._core import advice
 from xpcompile._core.errors import Obstacle, summary
 from xpcompile._torch.state.facts import Fact
 
+PASS_IN = "Do that outside the function, and pass in the result."
+RANDOM = "it draws random numbers", PASS_IN
+
 
 class Abort(BaseException):
     """Ends a speculative run before it does anything that cannot be undone."""
@@ -26,6 +29,8 @@ class Unsettled(Passing):
 
 
 def side_effect(fact: Fact) -> Obstacle:
+    if isinstance(fact.contents, bytes):  # The state of a generator.
+        return Obstacle(*RANDOM)
     kind = Unsettled if fact.of_library else Obstacle
     return kind(f"it changes {fact.label.rstrip('.')}, a side effect", advice.CALLBACK)
 

@@ -1,18 +1,17 @@
 """Notes the ATen operations of a real call, and each value that Python reads from them."""
 
-from collections.abc import Callable
 from types import FrameType
-from typing import Any
 
 import torch
+from torch import Tensor
 
 from xpcompile._core import advice, bytecode
-from xpcompile._core.aliases import Args, Function, Kwargs
+from xpcompile._core.aliases import Args, Kwargs
 from xpcompile._core.errors import Obstacle
 from xpcompile._core.origin import is_library, stack_of
 from xpcompile._torch import compat
 from xpcompile._torch.compat import Operator
-from xpcompile._torch.frontends.record.masks import Masks
+from xpcompile._torch.frontends.record.masks import Finish, Masks
 from xpcompile._torch.frontends.record.notebook import Notebook
 from xpcompile._torch.ir import primitives
 from xpcompile._torch.ir.blocks import Step, Value, like, tensors_in
@@ -21,10 +20,8 @@ from xpcompile._torch.ir.operators import LITERALS, aten, decomposed, written_by
 from xpcompile._torch.ir.template import Template, hole
 from xpcompile._torch.passes import safety
 from xpcompile._torch.runtime.host import HostCall, outline
-from xpcompile._torch.state import templates
+from xpcompile._torch.state.templates import Call, Speller
 from xpcompile._torch.state.walk import State
-
-Tensor = torch.Tensor
 
 
 def holds(x: Tensor, value: complex) -> None:
@@ -42,7 +39,6 @@ def holds(x: Tensor, value: complex) -> None:
 class Recorder(Notebook):
     def __init__(self, state: State, entry: FrameType, *, needs_grad: bool) -> None:
         super().__init__(state, entry, needs_grad=needs_grad)
-        self.host_calls: list[HostCall] = []
         self.masks = Masks(self)
         #: What the user's own code has read, by the place of the read.
         self._outcomes: dict[object, object] = {}
@@ -57,7 +53,7 @@ class Recorder(Notebook):
     ) -> object:
         kwargs = kwargs or {}
         if not self.active or op.namespace in ("prim", "profiler"):
-            if self.obstacle is None and self.speculating:
+            if self.obstacle is None and self.speculations:
                 for tensor in written_by(op, args, kwargs):
                     if tensor in self.values or self.state.fact_of(tensor):
                         self.attempt(self.writable, tensor)
@@ -71,30 +67,25 @@ class Recorder(Notebook):
             try:
                 result = op(*self._harmless(op, args, kwargs), **kwargs)
             except Exception as error:
-                if isinstance(error, NotImplementedError) and finish is not None:
-                    self._drop_last(op)
-                else:
+                steps = self.open[-1].steps
+                if finish is None or not isinstance(error, NotImplementedError):
                     self.stop(Obstacle(f"it catches an error from {op}", advice.CHECK))
+                elif steps and steps[-1].op is op:
+                    steps.pop()
                 raise
             if finish is not None:
                 self.attempt(finish, result)
         return result
 
-    def _drop_last(self, op: Operator) -> None:
-        steps = self.open[-1].steps
-        if steps and steps[-1].op is op:
-            steps.pop()
-
     def _harmless(self, op: Operator, args: Args, kwargs: Kwargs) -> Args:
         """A speculative run may have data that the program would never let through."""
-        rule = safety.RULES.get(op.overloadpacket) if self.speculating else None
-        if rule is None:
-            return args
+        rule = safety.RULES.get(op.overloadpacket) if self.speculations else None
         operands = list(args)
-        self.attempt(rule, lambda ok: None, operands, kwargs)
+        if rule is not None:
+            self.attempt(rule, lambda ok: None, operands, kwargs)
         return tuple(operands)
 
-    def _begin(self, op: Operator, args: Args, kwargs: Kwargs) -> Callable[[Any], None]:
+    def _begin(self, op: Operator, args: Args, kwargs: Kwargs) -> Finish:
         """Look at an operator before it runs. Returns what to do with its result."""
         if op in LITERALS:
             return self.literal
@@ -104,8 +95,7 @@ class Recorder(Notebook):
             raise Obstacle("it draws random numbers", "Draw them outside, and pass them in.")
         if op in (aten.equal.default, aten.allclose.default):
             return lambda outcome: self._compared(op, args, kwargs, outcome)
-        finish = self.masks.begin(op, args, kwargs)
-        if finish is not None:
+        if finish := self.masks.begin(op, args, kwargs):
             return finish
         if torch.Tag.dynamic_output_shape in op.tags and op is not aten.index.Tensor:
             return lambda result: self._on_host(op, args, kwargs, result)
@@ -135,7 +125,7 @@ class Recorder(Notebook):
         """An operator whose result's shape depends on the data runs outside the kernels."""
         if self.needs_grad and any(x.requires_grad for x in tensors_in((args, kwargs))):
             raise Obstacle(f"it needs gradients through {op}, whose shape depends on the data")
-        self.host_call(str(op), op, args, kwargs, result)
+        self.host_call(str(op), (op, args, kwargs), result)
 
     # Calls to Python
 
@@ -149,22 +139,20 @@ class Recorder(Notebook):
                 inputs.append(item)
             return hole([id(x) for x in inputs].index(id(item)))
 
-        return templates.spell(value, self.state, special, frozen=frozen)
+        return Speller(self.state, special, frozen).spell(value)
 
-    def host_call(
-        self, name: str, fn: Function, args: Args, kwargs: Kwargs, result: object
-    ) -> None:
-        """Add a call of `fn`, which must give results like `result` again."""
+    def host_call(self, name: str, made: Call, result: object) -> None:
+        """Add a call that has been `made`, and must give results like `result` again."""
         inputs: list[Tensor] = []
-        call = HostCall(name, Template(self.spell((fn, args, kwargs), inputs)), outline(result))
+        call = HostCall(name, Template(self.spell(made, inputs)), outline(result))
         outputs = tensors_in(result)
         self.bind(self.add_host_call(call, inputs, outputs), outputs)
         self.note_path(call.expected)
 
     def add_host_call(self, call: HostCall, inputs: list[Tensor], outputs: list[Tensor]) -> Step:
-        likes = [like(y) for y in outputs]
-        step = self.append(primitives.host_call, (len(self.host_calls), inputs, likes))
-        self.host_calls.append(call)
+        calls, likes = self.notes.host_calls, [like(y) for y in outputs]
+        step = self.append(primitives.host_call, (len(calls), inputs, likes))
+        calls.append(call)
         return step
 
     # Values that Python reads
@@ -188,15 +176,11 @@ class Recorder(Notebook):
         """Refuse the reads in the user's code whose guard could hardly ever hold."""
         remedy = advice.for_control_flow(stack_of(frame, self.entry))
         if self.looping and self.homes[self.value_of(tensor)] is not self.root:
-            raise Obstacle(
-                "the body of a loop reads the value of an array in Python",
-                remedy or advice.KEEP_ARRAY,
-            )
-        place = id(frame), frame.f_code, frame.f_lineno
-        repeats = isinstance(value, bool) and frame.f_lineno in bytecode.lines_in_loops(
-            frame.f_code
-        )
-        if repeats and self._outcomes.setdefault(place, value) != value:
+            cause = "the body of a loop reads the value of an array in Python"
+            raise Obstacle(cause, remedy or advice.KEEP_ARRAY)
+        code, line = frame.f_code, frame.f_lineno
+        repeats = isinstance(value, bool) and line in bytecode.lines_in_loops(code)
+        if repeats and self._outcomes.setdefault((id(frame), code, line), value) != value:
             cause = "a Python loop depends on the values in an array"
             raise Obstacle(cause, remedy or advice.WHILE)
 
@@ -208,6 +192,5 @@ class Recorder(Notebook):
 def _is_random(op: Operator, args: Args, kwargs: Kwargs) -> bool:
     """Attention is tagged as random whether or not it drops anything."""
     names = [parameter.name for parameter in compat.schema(op).arguments]
-    return "dropout_p" not in names or bool(
-        {**dict(zip(names, args, strict=False)), **kwargs}.get("dropout_p")
-    )
+    given = dict(zip(names, args, strict=False)) | kwargs
+    return "dropout_p" not in names or bool(given.get("dropout_p"))

@@ -1,5 +1,6 @@
 """Decides when to record a call, and turns two recordings that agree into a plan."""
 
+import functools
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 
@@ -11,11 +12,12 @@ from xpcompile._core.ledger import Summary, logger
 from xpcompile._torch.executors.compilation import Unreadable
 from xpcompile._torch.executors.options import TorchOptions
 from xpcompile._torch.executors.session import session
-from xpcompile._torch.frontends.record.family import Number, Pattern, outline
-from xpcompile._torch.frontends.record.handover import RecordedGraph
+from xpcompile._torch.frontends.record.family import Number, Pattern, RecordedGraph, outline
 from xpcompile._torch.frontends.record.obstacles import Passing, Unsettled
 from xpcompile._torch.frontends.record.recording import Recording
 from xpcompile._torch.runtime.plan import Plan, Serve
+
+Call = tuple[Args, Kwargs]
 
 #: Per signature: recordings that wait for a second one, and plans for different paths and states.
 _MAX_DRAFTS = 8
@@ -44,6 +46,35 @@ class History:
     was_unsettled: bool = False
     has_served: bool = False
 
+    def twin(self, recording: Recording, call: Call) -> Recording | None:
+        """An earlier recording that started from the same state, and took the same path."""
+        alike = (x for x in (*self.confirmed, *self.drafts) if x.path == recording.path)
+        return next((x for x in alike if x.guards.first_change(*call) is None), None)
+
+    def keep_draft(self, recording: Recording, call: Call) -> Obstacle | None:
+        self.drafts = [*self.drafts[1 - _MAX_DRAFTS :], recording]
+        if self.plans or len(self.drafts) < _MAX_DRAFTS:
+            return None
+        before, self.drafts = self.drafts[-2], []
+        if (changed := before.guards.first_change(*call)) is not None:
+            cause = f"{changed} is different on every call"
+            return Obstacle(cause, "Pass what changes as a tensor.")
+        pairs = zip(recording.path, before.path, recording.reads, strict=False)
+        stack = next((read for now, then, read in pairs if now != then), ())
+        cause = "what Python reads from its arrays is different on every call"
+        return Obstacle(cause, advice.for_control_flow(stack) or advice.KEEP_ARRAY, stack)
+
+    def repeat(self, recording: Recording, after_failure: bool) -> None:
+        """For a recording that has a plan. With no failure, another thread has just made that."""
+        self.doubts += after_failure and not self.has_served
+        if self.doubts >= 2:
+            self.plans = []
+            raise Obstacle(
+                "its graph does not hold for the very data that it was recorded on",
+                "A loop's body probably calls code that branches on the data.",
+                recording.reads[-1] if recording.reads else (),
+            )
+
 
 class RecordingRoute:
     def __init__(self, job: Job, options: TorchOptions) -> None:
@@ -61,9 +92,8 @@ class RecordingRoute:
         if history.calls == 1:
             self._unrepeated += 1
             if self._unrepeated == _MAX_UNREPEATED + 1:
-                logger.info(
-                    "%s runs plain: its sizes or numbers never repeat", self.job.ledger.name
-                )
+                name = self.job.ledger.name
+                logger.info("%s runs plain: its sizes or numbers never repeat", name)
             return self._unrepeated <= _MAX_UNREPEATED
         # A plan takes two recordings, so they come in pairs.
         return history.fruitless <= _PATIENCE or history.fruitless % _RETRY_EVERY < 2
@@ -87,12 +117,16 @@ class RecordingRoute:
             # What only some data leads to is a failed guard, not a reason to give up.
             is_passing = after_failure or (isinstance(outcome, Passing) and not is_again)
             return None if is_passing else self._with_advice(outcome)
+        call = args, kwargs
         try:
             with session():
-                twin = _twin(history, outcome, args, kwargs)
+                twin = history.twin(outcome, call)
                 if twin is None:
-                    return self._keep_draft(history, outcome, args, kwargs)
-                self._confirm(history, twin, outcome, args, kwargs, after_failure)
+                    return history.keep_draft(outcome, call)
+                if twin in history.confirmed:
+                    history.repeat(outcome, after_failure)
+                else:
+                    self._confirm(history, twin, outcome, call)
         except Obstacle as obstacle:
             return None if after_failure and history.doubts < 2 else obstacle.detached()
         return None
@@ -104,136 +138,59 @@ class RecordingRoute:
             return obstacle
         return Obstacle(obstacle.cause, obstacle.advice, why.stack)
 
-    def _keep_draft(
-        self, history: History, recording: Recording, args: Args, kwargs: Kwargs
-    ) -> Obstacle | None:
-        history.drafts = [*history.drafts[1 - _MAX_DRAFTS :], recording]
-        if history.plans or len(history.drafts) < _MAX_DRAFTS:
-            return None
-        before = history.drafts[-2]
-        changed = before.guards.first_change(args, kwargs)
-        history.drafts = []
-        if changed is not None:
-            return Obstacle(
-                f"{changed} is different on every call", "Pass what changes as a tensor."
-            )
-        pairs = zip(recording.path, before.path, recording.reads, strict=False)
-        stack = next((read for now, then, read in pairs if now != then), ())
-        return Obstacle(
-            "what Python reads from its arrays is different on every call",
-            advice.for_control_flow(stack) or advice.KEEP_ARRAY,
-            stack,
-        )
-
-    def _confirm(
-        self,
-        history: History,
-        twin: Recording,
-        recording: Recording,
-        args: Args,
-        kwargs: Kwargs,
-        after_failure: bool,
-    ) -> None:
-        if any(twin is other for other in history.confirmed):
-            # With no failure, another thread has just made that plan.
-            history.doubts += after_failure and not history.has_served
-            if history.doubts >= 2:
-                history.plans = []
-                raise Obstacle(
-                    "its graph does not hold for the very data that it was recorded on",
-                    "A loop's body probably calls code that branches on the data.",
-                    recording.reads[-1] if recording.reads else (),
-                )
-            return
+    def _confirm(self, history: History, twin: Recording, recording: Recording, call: Call) -> None:
         if recording.torch_warned:
             raise Obstacle("torch warns about one of its operations on every call")
+        history.drafts.remove(twin)
         structure, numbers = outline(recording)
-        twin_structure, twin_numbers = outline(twin)
-        history.drafts = [draft for draft in history.drafts if draft is not twin]
-        if (structure, repr(numbers)) != (twin_structure, repr(twin_numbers)) or not _agree(
-            twin, recording
-        ):
+        if _essence(twin, *outline(twin)) != _essence(recording, structure, numbers):
             history.doubts += 1
             if history.doubts == 1:  # The first call may have filled a cache.
                 history.drafts.append(recording)
                 return
-            raise self._with_advice(
-                Obstacle(
-                    "two calls with the same arguments computed with different constants",
-                    "Random numbers, clocks and counters belong outside: pass in their values.",
-                )
-            )
-        plan = self._plan(recording, structure, numbers, args, kwargs)
+            cause = "two calls with the same arguments computed with different constants"
+            remedy = "Random numbers, clocks and counters belong outside: pass in their values."
+            raise self._with_advice(Obstacle(cause, remedy))
+        plan = self._plan(recording, self._families.setdefault(structure, []), numbers, call)
         self._last = recording
         history.plans = [recording.adapt(plan.function()), *history.plans[: _MAX_PLANS - 1]]
         history.confirmed = [recording, *history.confirmed[: _MAX_PLANS - 1]]
         history.fruitless = history.doubts = self._unrepeated = 0
 
     def _plan(
-        self,
-        recording: Recording,
-        structure: Hashable,
-        numbers: list[Number],
-        args: Args,
-        kwargs: Kwargs,
+        self, recording: Recording, family: list[RecordedGraph], numbers: list[Number], call: Call
     ) -> Plan:
-        family = self._families.setdefault(structure, [])
         for graph in family:
             if (plan := graph.plan(recording, numbers)) is not None:
                 return plan
         ledger = self.job.ledger
         ledger.require_room()
-        described, why = self.job.describe(args, kwargs), self._why_again(args, kwargs)
+        changed = self._last and self._last.guards.first_change(*call)
+        why = f"{changed} changed" if changed else "the data took another path"
+        account = functools.partial(ledger.compiling, self.job.describe(*call), why)
         options = replace(self.options, dynamic=False)  # The pattern says what is symbolic.
-
-        def compiled(pattern: Pattern) -> RecordedGraph:
-            return RecordedGraph(
-                recording, pattern, options, lambda: ledger.compiling(described, why)
-            )
-
         earlier = [] if self.options.dynamic is False else [x.pattern.numbers for x in family]
         pattern = Pattern.covering([*earlier, numbers])
         try:
-            graph = compiled(pattern)
-        except Unreadable:
+            graph = RecordedGraph(recording, pattern, options, account)
+        except Unreadable:  # Some operator may not take a symbolic size.
             if not pattern.inputs:
                 raise
-            graph = compiled(Pattern(numbers, {}))  # Some operator cannot take a symbolic size.
+            graph = RecordedGraph(recording, Pattern(numbers, {}), options, account)
         family.append(graph)
         plan = graph.plan(recording, numbers)
         if plan is None:
             raise Obstacle("its graph does not accept the sizes that it was compiled for")
-        names = list(dict.fromkeys(call.name for call in recording.host_calls))
+        names = list(dict.fromkeys(x.name for x in recording.host_calls))
         text = f"{graph.compilation.text}\n\n{plan}".lstrip()
-        operations = graph.compilation.operations
-        ledger.graph = Summary(
-            "recording", operations, _guarded(recording), names, text, self.why_recorded
-        )
+        guarded, operations = list(recording.labels), graph.compilation.operations
+        if reads := len(recording.path):
+            guarded.append(f"{reads} {'value' if reads == 1 else 'values'} read from the data")
+        ledger.graph = Summary("recording", operations, guarded, names, text, self.why_recorded)
         return plan
 
-    def _why_again(self, args: Args, kwargs: Kwargs) -> str:
-        changed = self._last and self._last.guards.first_change(args, kwargs)
-        return f"{changed} changed" if changed else "the data took another path"
 
-
-def _twin(history: History, recording: Recording, args: Args, kwargs: Kwargs) -> Recording | None:
-    """An earlier recording that started from the same state, and took the same path."""
-    for other in (*history.confirmed, *history.drafts):
-        if other.path == recording.path and other.guards.first_change(args, kwargs) is None:
-            return other
-    return None
-
-
-def _guarded(recording: Recording) -> list[str]:
-    reads = len(recording.path)
-    counted = "1 value" if reads == 1 else f"{reads} values"
-    return [*recording.labels, f"{counted} read from the data"] if reads else recording.labels
-
-
-def _agree(a: Recording, b: Recording) -> bool:
-    """Whether two recordings of one structure have the same constants."""
-    return list(map(id, a.unguarded)) == list(map(id, b.unguarded)) and (
-        a.inputs,
-        a.result,
-        a.host_calls,
-    ) == (b.inputs, b.result, b.host_calls)
+def _essence(recording: Recording, structure: Hashable, numbers: list[Number]) -> object:
+    """What two recordings of the same call must agree in."""
+    older = list(map(id, recording.unguarded))
+    return structure, repr(numbers), older, recording.inputs, recording.result, recording.host_calls

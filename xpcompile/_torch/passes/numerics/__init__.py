@@ -9,7 +9,9 @@ from xpcompile._torch.ir.blocks import Step, Value, values_in
 from xpcompile._torch.ir.gradients import gradient_sources
 from xpcompile._torch.ir.graph import Graph
 from xpcompile._torch.ir.operators import is_operator, out_of_place, written_by
-from xpcompile._torch.passes.numerics.elementwise import INDUCTOR_SETTINGS, REPAIRS
+from xpcompile._torch.passes.numerics import reductions  # noqa: F401  # It fills the table.
+from xpcompile._torch.passes.numerics.elementwise import INDUCTOR_SETTINGS
+from xpcompile._torch.passes.numerics.table import REPAIRS
 from xpcompile._torch.passes.tracing import expand, map_steps
 from xpcompile._torch.runtime.autograd import with_value
 

@@ -1,14 +1,7 @@
-"""Repairs for elementwise operations, and the settings without which Inductor changes answers.
-
-A repair is called like a decomposition, with the arguments of its ATen overload. It returns the
-eager result, built from operations that Inductor gets right, or `NotImplemented` where the
-operation needs no help. The versions named are those checked: torch 2.11, 2.13 and 2.16.
-"""
-
-from __future__ import annotations
+"""Repairs for elementwise operations, and the settings without which Inductor changes answers."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import torch
@@ -16,10 +9,15 @@ from torch import Tensor
 
 from xpcompile._torch.compat import CAST, Operator
 from xpcompile._torch.ir.operators import aten
-from xpcompile._torch.passes.numerics.reductions import REDUCTIONS
-from xpcompile._torch.passes.numerics.table import Repair, Repairs, is_cpu_float, run_eagerly
+from xpcompile._torch.passes.numerics.table import (
+    REPAIRS,
+    Repair,
+    is_cpu_float,
+    repairs,
+    run_eagerly,
+)
 
-Operand: TypeAlias = "Tensor | complex | torch.SymInt | torch.SymFloat"
+Operand: TypeAlias = Tensor | complex | torch.SymInt
 
 INDUCTOR_SETTINGS: dict[str, object] = {
     # Folds `x * 0` to 0 though x may be NaN, and `x + zeros_like(x)` to x itself, not a copy.
@@ -37,8 +35,6 @@ INDUCTOR_SETTINGS: dict[str, object] = {
     "cpp.use_decompose_tanh": False,
 }
 
-REPAIRS = Repairs(REDUCTIONS)
-
 _BEFORE_2_13 = torch.__version__ < "2.13"
 _HALVES = (torch.float16, torch.bfloat16)
 
@@ -49,8 +45,8 @@ def _is_zero(scalar: object) -> bool:
 
 def _result_type(a: Operand, b: Operand) -> torch.dtype:
     # `torch.result_type` would fix a symbolic number at its present value.
-    stand_ins: dict[type, Any] = {torch.SymInt: 1, torch.SymFloat: 1.0}
-    return torch.result_type(stand_ins.get(type(a), a), stand_ins.get(type(b), b))
+    operands: list[Any] = [1 if isinstance(x, torch.SymInt) else x for x in (a, b)]
+    return torch.result_type(*operands)
 
 
 # Vector maths: the CPU's vectorised functions trade accuracy for speed.
@@ -73,19 +69,13 @@ def _vector_maths(op: Operator) -> Callable[[Repair], Repair]:
     return register
 
 
-def _polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
-    """Horner's rule, given the constant term first."""
-    total = x * coefficients[-1]
-    for coefficient in reversed(coefficients[1:-1]):
-        total = (total + coefficient) * x
-    return total + coefficients[0]
-
-
 @_vector_maths(aten.expm1.default)
 def _expm1(x: Tensor) -> Tensor:
     """torch 2.11 and 2.13 compute `exp(x) - 1`, which cancels near 0."""
     terms = 14 if x.dtype == torch.float64 else 8  # Within rounding for |x| < 0.5.
-    series = x * _polynomial(x, [1 / math.factorial(k + 1) for k in range(terms)])
+    series = x * (1 / math.factorial(terms))
+    for k in range(terms - 1, 0, -1):  # Horner's rule.
+        series = (series + 1 / math.factorial(k)) * x
     return torch.where(x.abs() < 0.5, series, x.exp() - 1)
 
 
@@ -158,7 +148,7 @@ def _promoted(a: Operand, b: Operand) -> list[Tensor]:
     return [x.to(dtype) for x in tensors]
 
 
-@REPAIRS.register(aten.fmod.Tensor, aten.fmod.Scalar)
+@repairs(aten.fmod.Tensor, aten.fmod.Scalar)
 def _fmod(op: Operator, a: Tensor, b: Operand) -> object:
     """torch 2.11 to 2.16 give NaN where `a / b` overflows, even in short arrays."""
     if not _result_type(a, b).is_floating_point or _cannot_overflow_quotient(b):
@@ -166,7 +156,7 @@ def _fmod(op: Operator, a: Tensor, b: Operand) -> object:
     return run_eagerly(aten.fmod.Tensor, *_promoted(a, b))
 
 
-@REPAIRS.register(aten.remainder.Tensor, aten.remainder.Scalar, aten.remainder.Scalar_Tensor)
+@repairs(aten.remainder.Tensor, aten.remainder.Scalar, aten.remainder.Scalar_Tensor)
 def _remainder(op: Operator, a: Operand, b: Operand) -> object:
     """torch 2.11 to 2.16 compute `a - floor(a / b) * b`, so that `1e18 % 7` is 0."""
     if not _result_type(a, b).is_floating_point:
@@ -178,8 +168,8 @@ def _remainder(op: Operator, a: Operand, b: Operand) -> object:
     return torch.where((rest != 0) & ((rest < 0) != (y < 0)), rest + y, rest)
 
 
-@REPAIRS.register(aten.floor_divide.default, aten.floor_divide.Scalar)
-@REPAIRS.register(aten.div.Tensor_mode, aten.div.Scalar_mode)
+@repairs(aten.floor_divide.default, aten.floor_divide.Scalar)
+@repairs(aten.div.Tensor_mode, aten.div.Scalar_mode)
 def _floor_divide(
     op: Operator, a: Operand, b: Operand, *, rounding_mode: str | None = "floor"
 ) -> object:
@@ -189,7 +179,7 @@ def _floor_divide(
     return run_eagerly(aten.floor_divide.default, *_promoted(a, b))
 
 
-@REPAIRS.register(aten.pow.Tensor_Scalar)
+@repairs(aten.pow.Tensor_Scalar)
 def _pow(op: Operator, x: Tensor, exponent: Operand) -> object:
     """Eager takes `x ** -0.5` as `rsqrt`. torch 2.11 to 2.16 do not, and differ at -0 and -inf."""
     if isinstance(exponent, float) and exponent == -0.5 and x.is_floating_point():
@@ -197,7 +187,7 @@ def _pow(op: Operator, x: Tensor, exponent: Operand) -> object:
     return NotImplemented
 
 
-@REPAIRS.register(aten.abs.default)
+@repairs(aten.abs.default)
 def _abs(op: Operator, x: Tensor) -> object:
     """torch 2.11 to 2.16 widen small integers in scalar code, so `abs(-128)` does not wrap."""
     if x.is_cpu and x.dtype in (torch.int8, torch.int16):
@@ -205,7 +195,7 @@ def _abs(op: Operator, x: Tensor) -> object:
     return NotImplemented
 
 
-@REPAIRS.register(aten.addcmul.default, aten.addcdiv.default)
+@repairs(aten.addcmul.default, aten.addcdiv.default)
 def _scaled_update(op: Operator, x: Tensor, a: Tensor, b: Tensor, *, value: complex = 1) -> object:
     """torch 2.11 to 2.16 apply `value` last, not first, and so overflow in other places."""
     if not is_cpu_float(a) or a.dtype in _HALVES or not x.dtype == a.dtype == b.dtype:
@@ -213,7 +203,7 @@ def _scaled_update(op: Operator, x: Tensor, a: Tensor, b: Tensor, *, value: comp
     return op(x, a * value, b)
 
 
-@REPAIRS.register(aten.addmm.default)
+@repairs(aten.addmm.default)
 def _addmm(
     op: Operator, x: Tensor, a: Tensor, b: Tensor, *, beta: complex = 1, alpha: complex = 1
 ) -> object:
@@ -221,7 +211,7 @@ def _addmm(
     return a.mm(b) * alpha if _is_zero(beta) else NotImplemented
 
 
-@REPAIRS.register(aten.clamp.default, aten.clamp_min.default, aten.clamp_max.default)
+@repairs(aten.clamp.default, aten.clamp_min.default, aten.clamp_max.default)
 def _clamp(op: Operator, x: Tensor, *bounds: object, **named: object) -> object:
     """Eager keeps the sign of a zero that equals a bound; torch 2.11 to 2.16 take the bound's."""
     if not is_cpu_float(x) or not any(map(_is_zero, (*bounds, *named.values()))):
@@ -230,7 +220,7 @@ def _clamp(op: Operator, x: Tensor, *bounds: object, **named: object) -> object:
     return torch.where(clamped == x, x, clamped)
 
 
-@REPAIRS.register(aten.round.decimals)
+@repairs(aten.round.decimals)
 def _round(op: Operator, x: Tensor, *, decimals: int) -> object:
     """torch 2.11 to 2.16 multiply by an inexact reciprocal, so that 0.31 does not round to 0.3."""
     if not x.is_floating_point():
@@ -241,7 +231,7 @@ def _round(op: Operator, x: Tensor, *, decimals: int) -> object:
     return rounded.to(x.dtype)
 
 
-@REPAIRS.register(CAST)
+@repairs(CAST)
 def _cast(op: Operator, x: Tensor, **options: object) -> object:
     """Keep the rounding of a cast to a narrower float when a fused operation widens it again.
 
@@ -260,7 +250,7 @@ def _cast(op: Operator, x: Tensor, **options: object) -> object:
 # Complex numbers: Inductor calls the eager kernels, except where it has a decomposition.
 
 
-@REPAIRS.register(aten.add.Tensor)
+@repairs(aten.add.Tensor)
 def _complex_add(op: Operator, a: Operand, b: Operand, *, alpha: complex = 1) -> object:
     """torch 2.11 to 2.16 add real views, which fails when empty and can promote wrongly."""
     if all(isinstance(x, Tensor) and x.is_complex() for x in (a, b)):
@@ -268,7 +258,7 @@ def _complex_add(op: Operator, a: Operand, b: Operand, *, alpha: complex = 1) ->
     return NotImplemented
 
 
-@REPAIRS.register(aten.sgn.default, aten.logaddexp.default)
+@repairs(aten.sgn.default, aten.logaddexp.default)
 def _complex_special_values(op: Operator, *operands: Tensor) -> object:
     """torch 2.11 to 2.16 decompose these into formulas that mishandle infinite parts."""
     if any(x.is_complex() for x in operands):
@@ -276,7 +266,7 @@ def _complex_special_values(op: Operator, *operands: Tensor) -> object:
     return NotImplemented
 
 
-@REPAIRS.register(aten.nan_to_num.default)
+@repairs(aten.nan_to_num.default)
 def _complex_nan_to_num(op: Operator, x: Tensor, *args: object, **kwargs: object) -> object:
     """torch 2.11 to 2.16 fail to compile this."""
     if not x.is_complex():

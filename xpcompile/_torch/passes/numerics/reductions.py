@@ -1,7 +1,5 @@
 """Repairs for the reductions that Inductor computes differently from eager torch."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -11,11 +9,9 @@ from torch import Tensor
 
 from xpcompile._torch.compat import Operator
 from xpcompile._torch.ir.operators import aten
-from xpcompile._torch.passes.numerics.table import Repairs, is_cpu_float
+from xpcompile._torch.passes.numerics.table import is_cpu_float, repairs
 
 Dims: TypeAlias = Sequence[int] | None
-
-REDUCTIONS = Repairs()
 
 _UNROLLED = 8  # Inductor writes out a reduction up to this long as one expression.
 _SHORT = 64  # Up to this many terms, the order of addition matters too little to pay for widening.
@@ -34,7 +30,7 @@ def _at_most(count: int | torch.SymInt, limit: int) -> bool:
     return isinstance(count, int) and count <= limit
 
 
-@REDUCTIONS.register(aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean.dim)
+@repairs(aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean.dim)
 def _sum(
     op: Operator,
     x: Tensor,
@@ -60,7 +56,7 @@ def _sum(
     return total / count if op.overloadpacket is aten.mean else total
 
 
-@REDUCTIONS.register(aten.nansum.default)
+@repairs(aten.nansum.default)
 def _nansum(op: Operator, x: Tensor, *args: Any, **kwargs: Any) -> object:
     """torch 2.11 to 2.16 decompose this into their own `sum`."""
     if not is_cpu_float(x):
@@ -82,8 +78,8 @@ def _variance_and_mean(x: Tensor, dim: Dims, correction: float) -> tuple[Tensor,
     return squares / (count - correction).clamp_min(0), mean
 
 
-@REDUCTIONS.register(aten.var.correction, aten.var_mean.correction)
-@REDUCTIONS.register(aten.std.correction, aten.std_mean.correction)
+@repairs(aten.var.correction, aten.var_mean.correction)
+@repairs(aten.std.correction, aten.std_mean.correction)
 def _spread(
     op: Operator,
     x: Tensor,
@@ -105,7 +101,7 @@ def _spread(
     return spread.to(x.dtype), mean.to(x.dtype)
 
 
-@REDUCTIONS.register(aten.argmax.default, aten.argmin.default, aten.max.dim, aten.min.dim)
+@repairs(aten.argmax.default, aten.argmin.default, aten.max.dim, aten.min.dim)
 def _position(op: Operator, x: Tensor, *args: object, **kwargs: object) -> object:
     """torch 2.13 can return a wild index when 8-bit integers all equal their limit.
 
@@ -117,13 +113,13 @@ def _position(op: Operator, x: Tensor, *args: object, **kwargs: object) -> objec
     return found if isinstance(found, Tensor) else (found[0].to(x.dtype), found[1])
 
 
-@REDUCTIONS.register(aten.max.default, aten.min.default)
+@repairs(aten.max.default, aten.min.default)
 def _extreme_of_mask(op: Operator, x: Tensor) -> object:
     """For a mask made from float64 values, torch 2.13 writes C++ that does not compile."""
     return op(x.int()).bool() if x.is_cpu and x.dtype == torch.bool else NotImplemented
 
 
-@REDUCTIONS.register(aten.any.default, aten.any.dim, aten.any.dims)
+@repairs(aten.any.default, aten.any.dim, aten.any.dims)
 def _any(op: Operator, x: Tensor, *args: object, **kwargs: object) -> object:
     """Eager answers uint8 in uint8, and torch 2.11 to 2.16 in bool."""
     if x.dtype != torch.uint8:

@@ -1,0 +1,45 @@
+"""Makes small graphs for the unit tests, with no compiler involved."""
+
+import torch
+
+from xpcompile._torch.executors.builder import Builder
+from xpcompile._torch.ir.blocks import Spec
+from xpcompile._torch.ir.graph import Graph
+from xpcompile._torch.ir.operators import is_operator
+from xpcompile._torch.ir.printer import to_function
+
+
+def trace(fn, *examples):
+    """The graph of ``fn(builder, *examples)``. Needs the `fake_mode` fixture."""
+    builder = Builder(needs_grad=any(x.requires_grad for x in examples))
+    inputs = [
+        builder.untraced(lambda x=x: Spec.of(x).empty().requires_grad_(x.requires_grad))
+        for x in examples
+    ]
+    params = [builder.add_param(x, builder.root) for x in inputs]
+    with builder.tracing():
+        results = fn(builder, *inputs)
+    results = [results] if isinstance(results, torch.Tensor) else results
+    builder.root.results = [builder.value_of(result) for result in results]
+    tracked = [param for param, x in zip(params, examples, strict=True) if x.requires_grad]
+    return Graph(builder.root, frozenset(tracked))
+
+
+def halving(builder, x, check=None):
+    """Halves `x` until its sum is at most 1. `check` sees each value."""
+    go = x.sum() > 1
+    (v,) = builder.open_block([x])
+    if check is not None:
+        check(v)
+    v = v / 2
+    return builder.close_while_loop(go, [x], v.sum() > 1, [v])
+
+
+def run(graph, *inputs):
+    return to_function(graph.block)(*inputs)
+
+
+def names(graph):
+    """The operators and functions in a graph, at any depth."""
+    steps = graph.block.all_steps()
+    return [str(x.op).split(".")[1] if is_operator(x.op) else x.op.__name__ for x in steps]

@@ -1,0 +1,115 @@
+"""The launcher, on wrappers in the style of Inductor's whose kernels are written in torch."""
+
+import logging
+
+import pytest
+import torch
+
+from xpcompile._torch.runtime import launcher, shortcuts
+
+#: ``(x.sum() < 100, 2 * x + 1)``, by way of a temporary.
+SOURCE = """
+class Runner:
+    def call(self, args):
+        {inputs}, = args
+        args.clear()
+        assert_size_stride(arg1_1, ({n}, ), (1, ))
+        buf0 = empty_strided_cpu(({n}, ), (1, ), torch.float32)
+        buf1 = empty_strided_cpu((), (), torch.bool)
+        buf2 = empty_strided_cpu(({n}, ), (1, ), torch.float32)
+        cpp_fused(arg1_1, buf0, buf1, buf2)
+        del arg1_1
+        del buf0
+        return (buf1, buf2, )
+"""
+
+
+def kernel(x, doubled, flag, result):
+    torch.mul(x, 2, out=doubled)
+    torch.lt(x.sum(), 100, out=flag)
+    torch.add(doubled, 1, out=result)
+
+
+@pytest.fixture
+def allocated():
+    return []
+
+
+@pytest.fixture
+def wrapper(allocated):
+    def allocate(shape, strides, dtype):
+        allocated.append(shape)
+        return torch.empty_strided(shape, strides, dtype=dtype)
+
+    def make(n, source=SOURCE):
+        is_dynamic = isinstance(n, str)
+        source = source.format(inputs=f"{n}, arg1_1" if is_dynamic else "arg1_1", n=n)
+        scope = {"torch": torch, "empty_strided_cpu": allocate, "cpp_fused": kernel}
+        return launcher.Wrapper(source, scope, [0] if is_dynamic else [], flagged=True)
+
+    return make
+
+
+def test_warm_call_allocates_its_results_alone(wrapper, allocated):
+    launch = launcher.launcher(wrapper(2))
+    first = launch(torch.ones(2))
+    allocated.clear()
+    second = launch(torch.full((2,), 50.0))
+    assert allocated == [(2,)]
+    assert [(ok, y.tolist()) for ok, y in (first, second)] == [(True, [3, 3]), (False, [101, 101])]
+
+
+def test_large_temporaries_are_not_kept(wrapper, allocated):
+    launch = launcher.launcher(wrapper(10**6))
+    allocated.clear()
+    assert launch(torch.zeros(10**6))[0] is True
+    assert len(allocated) == 3
+
+
+def test_each_size_has_its_own_buffers(wrapper, allocated):
+    launch = launcher.launcher(wrapper("s0"))
+    for n in (2, 3, 2, 3):
+        assert launch(n, torch.ones(n))[1].tolist() == [3] * n
+    assert len(allocated) == 2 * 2 + 4
+
+
+def test_call_in_the_midst_of_another_gets_other_buffers(wrapper):
+    def interrupted(x, doubled, flag, result):
+        kernel(x, doubled, flag, result)
+        if x[0] == 1:
+            assert launch(torch.full((2,), 60.0))[0] is False
+
+    rewritten = wrapper(2)
+    rewritten.scope["cpp_fused"] = interrupted
+    launch = launcher.launcher(rewritten)
+    assert launch(torch.ones(2))[0] is True
+
+
+def test_steps_of_a_loop_allocate_nothing(wrapper, allocated):
+    loop, x = launcher.loop(wrapper(1), 1), torch.zeros(1)
+    (first,) = loop(True, x)
+    assert len(allocated) == 2 * 3
+    (second,) = loop(True, torch.full((1,), 200.0))
+    assert (x.item(), first.item(), second.item()) == (0, 255, 401)
+    assert loop(False, x)[0] is x
+
+
+def test_wrapper_with_control_flow_is_refused(wrapper):
+    with pytest.raises(launcher.NotStraight):
+        wrapper(2, SOURCE.replace("del buf0", "if buf1: del buf0"))
+
+
+def test_shortcut_that_fails_is_off_for_good(monkeypatch, caplog):
+    monkeypatch.setattr(shortcuts, "_unfit", set())
+    monkeypatch.delenv("XPCOMPILE_SHORTCUTS", raising=False)
+    assert shortcuts.attempt("launcher", lambda: "made") == "made"
+    with caplog.at_level(logging.INFO, "xpcompile"):
+        assert shortcuts.attempt("launcher", lambda: launcher.Wrapper("", {}, [], False)) is None
+    assert "launcher shortcut does not fit" in caplog.text
+    assert shortcuts.attempt("launcher", lambda: "made") is None
+    assert shortcuts.attempt("guards", lambda: "made") == "made"
+
+
+def test_switch_in_the_environment(monkeypatch):
+    monkeypatch.setenv("XPCOMPILE_SHORTCUTS", "0")
+    assert shortcuts.attempt("frames", lambda: "made") is None

@@ -1,0 +1,239 @@
+"""Each pass on its own. The results are those of running the graph operation by operation."""
+
+import math
+
+import pytest
+import torch
+from graphs import halving, names, run, trace
+
+from xpcompile._core.errors import Obstacle
+from xpcompile._torch.ir import primitives
+from xpcompile._torch.ir.printer import to_function
+from xpcompile._torch.passes import flag, memory, numerics, pipeline, safety, scalars, speedups
+from xpcompile._torch.passes.tracing import expand, map_steps
+from xpcompile._torch.runtime import host
+from xpcompile._torch.runtime.program import assemble
+
+pytestmark = pytest.mark.usefixtures("fake_mode")
+
+
+def f64(*values):
+    return torch.tensor(values, dtype=torch.float64)
+
+
+X, HALF = f64(4, 2), f64(0.5)[0]
+
+
+def everything(builder, x, i, c):
+    x[0].add_(1)
+    y = builder.operate("aten.mul.Tensor", [1], (x.expm1().roll(1), c), {})
+    return *halving(builder, y[i]), x[1:]
+
+
+@pytest.mark.parametrize("position", range(len(pipeline.PASSES)))
+def test_pass_returns_a_new_graph_and_leaves_the_old_one(position):
+    graph = trace(everything, X, torch.tensor([1]), HALF)
+    for earlier in pipeline.PASSES[:position]:
+        graph = earlier(graph)
+    before = graph.digest()
+    assert pipeline.PASSES[position](graph).digest() != before
+    assert graph.digest() == before
+
+
+def test_pipeline_as_a_whole():
+    graph = pipeline.lower(trace(everything, X, torch.tensor([1]), HALF), for_inductor=True)
+    program, x = assemble(graph, to_function(graph.block)), f64(0, 0)
+    looped, view = program(x, torch.tensor([1]), HALF)
+    torch.testing.assert_close(looped, f64(math.expm1(1) / 2))
+    assert (x.tolist(), view.data_ptr()) == ([1, 0], x[1:].data_ptr())
+    with pytest.raises(primitives.Unmet):
+        program(x, torch.tensor([2]), HALF)
+    assert x.tolist() == [1, 0]
+
+
+def test_other_backends_get_no_repairs():
+    graph = trace(lambda _, x: x.expm1().roll(1), X)
+    assert names(pipeline.lower(graph, for_inductor=False)) == ["expm1", "roll"]
+
+
+@pytest.mark.parametrize("replacement", [lambda x: x, lambda x: x.t().contiguous().t()])
+def test_expanded_step_keeps_its_layout_and_its_own_memory(replacement):
+    x = torch.ones(2, 3)
+    graph = map_steps(trace(lambda _, x: x.abs(), x), lambda step: expand(step, replacement))
+    (y,) = run(graph, x)
+    assert y.is_contiguous()
+    assert y.data_ptr() != x.data_ptr()
+
+
+class TestScalars:
+    def lowered(self, name, position, args, x):
+        def fn(builder, x, c):
+            return builder.operate(name, [position], args(x, c), {})
+
+        graph = scalars.compute_floats_as_tensors(trace(fn, x, HALF))
+        assert "operate" not in names(graph)
+        return graph
+
+    @pytest.mark.parametrize("x", [X, X.float(), X.int(), X.float()[0]], ids=str)
+    def test_float_promotes_as_a_float_does(self, x):
+        graph = self.lowered("aten.mul.Tensor", 1, lambda x, c: (x, c), x)
+        torch.testing.assert_close(run(graph, x, f64(0.1)[0])[0], x * 0.1, rtol=0, atol=0)
+
+    def test_other_bound_of_clamp(self):
+        graph = self.lowered("aten.clamp.default", 2, lambda x, c: (x, 2.5, c), X)
+        assert run(graph, X, f64(3)[0])[0].tolist() == [3, 2.5]
+
+    def test_fill_value_that_overflows(self):
+        graph = self.lowered("aten.full_like.default", 1, lambda x, c: (x, c), X.float())
+        assert run(graph, X.float(), f64(math.inf)[0])[0].isinf().all()
+        with pytest.raises(primitives.Unmet):
+            run(graph, X.float(), f64(1e300)[0])
+
+
+class TestSafety:
+    @pytest.mark.parametrize(
+        ("fn", "good", "bad"),
+        [
+            (lambda x, i: x[i], -2, 2),
+            (lambda x, i: x.gather(0, i), 1, -1),
+            (lambda x, i: x.take(i), -1, -3),
+            (lambda x, i: x.index_fill(0, i, 0), -2, 2),
+            (lambda x, i: x.long() // i, -1, 0),
+            (lambda x, i: x.long().div(i, rounding_mode="trunc"), 3, 0),
+            (lambda x, i: torch.linalg.inv(torch.diag(x * i)), 1, 0),
+        ],
+    )
+    def test_bad_data_clears_the_flag_and_raises_nothing(self, fn, good, bad):
+        good, bad = torch.tensor([good]), torch.tensor([bad])
+        graph = trace(lambda _, x, i: fn(x, i), X, good)
+        graph = flag.gather_expectations(safety.expect_valid_operands(graph))
+        ok, result = run(graph, X, good)
+        assert ok
+        torch.testing.assert_close(result, fn(X, good))
+        assert not run(graph, X, bad)[0]
+
+    def test_harmless_operations_stay(self):
+        graph = trace(lambda _, x: (x / x, x.long() // 2, x.var()), X)
+        assert safety.expect_valid_operands(graph) == graph
+
+    def test_variance_that_warns(self):
+        with pytest.raises(Obstacle, match="degrees of freedom"):
+            safety.expect_valid_operands(trace(lambda _, x: x.var(correction=2), X))
+
+
+class TestSpeedups:
+    def test_roll(self):
+        x = torch.arange(5.0)
+        graph = speedups.quicken(trace(lambda _, x: (x.roll(-2), x.roll(5)), x))
+        assert names(graph) == ["slice", "slice", "cat", "roll"]
+        assert [y.tolist() for y in run(graph, x)] == [[2, 3, 4, 0, 1], x.tolist()]
+
+    def test_computed_column_is_stored(self):
+        x = torch.rand(3, 4)
+        graph = speedups.quicken(trace(lambda _, x: x / x.sum(1, keepdim=True) - x[:, :1], x))
+        assert names(graph).count("as_strided") == 1
+        assert torch.equal(run(graph, x)[0], x / x.sum(1, keepdim=True) - x[:, :1])
+
+    def test_not_with_gradients(self):
+        graph = trace(lambda _, x: x.roll(1), X.clone().requires_grad_())
+        assert speedups.quicken(graph) == graph
+
+
+class TestNumerics:
+    @pytest.mark.parametrize("fn", [torch.expm1, lambda x: x.clone().expm1_()])
+    def test_replaces_the_operator(self, fn):
+        x = f64(3e-18, 0.4, 2)
+        graph = numerics.repair(trace(lambda _, x: fn(x), x))
+        assert not {"expm1", "expm1_"} & set(names(graph))
+        torch.testing.assert_close(run(graph, x)[0], x.expm1(), rtol=1e-15, atol=0)
+
+    def test_inside_a_loop(self):
+        graph = trace(lambda builder, x: halving(builder, x, torch.Tensor.expm1_), X)
+        assert "expm1_" not in names(numerics.repair(graph))
+
+    def test_repair_may_decline(self):
+        graph = trace(lambda _, x: x**3, X)
+        assert numerics.repair(graph) == graph
+
+    def test_gradient_is_the_originals(self):
+        x = f64(0).requires_grad_()  # The repair of atanh has no slope there.
+        graph = numerics.repair(trace(lambda _, x: x.atanh(), x))
+        assert "log1p" in names(graph)
+        assert torch.autograd.grad(run(graph, x)[0], x)[0] == 1
+
+
+class TestFlag:
+    def test_nothing_to_expect(self):
+        graph = flag.gather_expectations(trace(halving, X))
+        assert (graph.flagged, len(graph.block.results)) == (False, 1)
+
+    def test_expectations_become_the_first_result(self):
+        def fn(_, x):
+            primitives.expect(x[0] > 0)
+            primitives.expect(x[1] > 0)
+            return -x
+
+        graph = flag.gather_expectations(trace(fn, X))
+        assert "expect" not in names(graph)
+        flags = [bool(run(graph, f64(*x))[0]) for x in ((1, 1), (0, 1), (1, 0))]
+        assert (graph.flagged, flags) == (True, [True, False, False])
+
+    def test_loop_stops_when_its_body_fails(self):
+        def fn(builder, x):
+            return halving(builder, x, lambda v: primitives.expect(v[0] != 2))
+
+        ok, x = run(flag.gather_expectations(trace(fn, X)), f64(4, math.inf))
+        assert (bool(ok), x[0]) == (False, 1)
+
+    def test_loop_does_not_start_after_a_failure(self):
+        def fn(builder, x):
+            primitives.expect(x[0] < 0)
+            return halving(builder, x)
+
+        ok, x = run(flag.gather_expectations(trace(fn, X)), X)
+        assert (bool(ok), x.tolist()) == (False, X.tolist())
+
+    def test_only_the_branch_that_runs_counts(self):
+        def fn(builder, x):
+            for bound in (3, 9):
+                builder.open_block([])
+                primitives.expect(x[0] > bound)
+                builder.close_block(is_branch=True)
+            return builder.close_cond(x[1] > 0, [[], []], [[], []])
+
+        graph = flag.gather_expectations(trace(fn, X))
+        assert [bool(run(graph, f64(4, sign))[0]) for sign in (1, -1)] == [True, False]
+
+    def test_no_host_call_after_a_failure(self):
+        def fn(builder, x):
+            primitives.expect(x[0] < 0)
+            return builder.host_call(0, (x,), [])
+
+        graph = flag.gather_expectations(trace(fn, X))
+        with host.recomputing(host.Link([], {})), pytest.raises(primitives.Unmet):
+            run(graph, X)
+
+
+class TestMemory:
+    def test_views_of_inputs_and_of_each_other_leave_the_graph(self):
+        def fn(_, x):
+            y = x * 2
+            return x[:1], y, y[1:], x + 1
+
+        graph = memory.set_views_aside(trace(fn, X))
+        assert names(graph) == ["mul", "add"]
+        first, y, rest, other = to_function(graph.views)(X, *run(graph, X))
+        assert (first.data_ptr(), rest.data_ptr()) == (X.data_ptr(), y[1:].data_ptr())
+        assert other.tolist() == [5, 3]
+
+    def test_changed_input_is_returned_instead(self):
+        graph = memory.work_on_copies(trace(lambda _, x, y: x + y.mul_(2), X, X))
+        x, y = f64(1, 1), f64(1, 2)
+        total, new = run(graph, x, y)
+        assert (graph.mutated, y.tolist()) == ((1,), [1, 2])
+        assert (total.tolist(), new.tolist()) == ([3, 5], [2, 4])
+
+    def test_gradient_through_a_changed_input(self):
+        graph = trace(lambda _, x, y: y.mul_(x), X.clone().requires_grad_(), X)
+        with pytest.raises(Obstacle, match="in place"):
+            memory.work_on_copies(graph)

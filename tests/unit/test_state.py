@@ -1,0 +1,94 @@
+"""The walk over Python's state: what becomes a guard, and how a change is found and undone."""
+
+import functools
+import random
+import types
+
+import numpy as np
+import pytest
+
+from xpcompile._core.errors import Obstacle
+from xpcompile._torch.ir.guards import first_failure
+from xpcompile._torch.state.walk import State
+
+SOURCE = """
+SCALE, UNUSED, TABLE, DATA = 2.0, 1, {"a": [0.0]}, np.zeros(2)
+
+class Model:
+    power = 2
+    def run(self, x):
+        return x ** self.power * self.weight
+
+MODEL = Model()
+MODEL.weight = 1
+
+def helper(x, shift=1):
+    return x * SCALE + shift
+
+PARTIAL = functools.partial(helper, shift=3)
+
+def fn(x):
+    return MODEL.run(helper(x)) + PARTIAL(x) + TABLE["a"][0] + DATA
+"""
+
+
+@pytest.fixture
+def script():
+    scope = {"__name__": "__main__", "np": np, "functools": functools}
+    exec(SOURCE, scope)
+    return scope
+
+
+def state_of(fn):
+    state = State()
+    state.add_function(fn)
+    return state
+
+
+@pytest.mark.parametrize(
+    ("change", "label"),
+    [
+        ("SCALE = 2", "SCALE"),
+        ("del SCALE", "SCALE"),
+        ("TABLE['a'][0] = -0.0", "TABLE['a'][0]"),
+        ("TABLE['b'] = 1", "TABLE"),
+        ("DATA[1] = 1", "DATA"),
+        ("MODEL.weight = 2", "MODEL.weight"),
+        ("MODEL.power = 3", "MODEL"),
+        ("Model.power = 3", "Model.power"),
+        ("helper.__defaults__ = (2,)", "the defaults of helper[0]"),
+        ("PARTIAL.keywords['shift'] = 4", "PARTIAL['shift']"),
+    ],
+)
+def test_a_change_fails_the_guard_that_names_it(script, change, label):
+    guards = state_of(script["fn"]).guards()
+    assert first_failure(guards) is None
+    exec(change, script)
+    assert first_failure(guards).label == label
+
+
+@pytest.mark.parametrize("change", ["UNUSED = 2", "TABLE = {'a': [0.0]}", "DATA = np.zeros(2)"])
+def test_what_makes_no_difference_fails_no_guard(script, change):
+    guards = state_of(script["fn"]).guards()
+    exec(change, script)
+    assert first_failure(guards) is None
+
+
+def test_changes_are_found_and_undone():
+    box = types.SimpleNamespace(n=0, seen=[1], data=np.zeros(2), rng=random.Random(0))
+    state = state_of(lambda: box)
+    assert state.changes() == []
+    box.n, box.data[0], box.new, drawn = 1, 5.0, True, box.rng.random()
+    box.seen.append(2)
+    assert len(state.changes()) == 5
+    for fact in state.changes():
+        fact.restore()
+    assert state.changes() == []
+    assert (box.n, box.seen, box.data.tolist(), box.rng.random()) == (0, [1], [0, 0], drawn)
+    assert not hasattr(box, "new")
+
+
+def test_an_iterator_cannot_be_guarded():
+    batches = iter([1, 2])
+    with pytest.raises(Obstacle, match="advance the iterator batches"):
+        state_of(lambda: next(batches))

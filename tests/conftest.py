@@ -8,7 +8,11 @@ import importlib
 import array_api_compat
 import pytest
 import sklearn
-from support import Counter
+import torch
+
+pytest.register_assert_rewrite("support")
+
+from support import Counter, force_recording  # noqa: E402
 
 LIBRARIES = {
     "numpy": "array_api_compat.numpy",
@@ -22,6 +26,12 @@ LIBRARIES = {
 def _array_api_dispatch():
     with sklearn.config_context(array_api_dispatch=True):
         yield
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    """A test gets the same random tensors whichever tests have run before it."""
+    torch.default_generator.manual_seed(0)
 
 
 @pytest.fixture(params=LIBRARIES)
@@ -42,5 +52,5 @@ def counter():
 def route(request, monkeypatch):
     """Each of torch's two routes in turn."""
     if request.param == "recording":
-        monkeypatch.setattr("xpcompile._torch.dispatcher.Calls.are_readable", False)
+        force_recording(monkeypatch)
     return request.param

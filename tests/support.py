@@ -1,17 +1,47 @@
-"""What the tests share: a backend that counts, and comparisons with the plain call."""
+"""What the tests share: a backend that counts, comparisons, and xpcompile's private names."""
 
 import os
 import subprocess
 import sys
 import textwrap
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import torch
 
 import xpcompile
+from xpcompile._api.decorator import _require_runtime
 
 ROOT = Path(__file__).parent.parent
+
+#: The one module that may use private names of torch.
+COMPAT = "xpcompile._torch.compat"
+#: Has `REPAIRS` and `INDUCTOR_SETTINGS`.
+NUMERICS = "xpcompile._torch.passes.numerics"
+#: Has `resolve_by_list`.
+RESOLVER = "xpcompile._core.resolver"
+#: Has `_unfit`, the shortcuts that have switched themselves off.
+SHORTCUTS = "xpcompile._torch.runtime.shortcuts"
+
+
+def force_recording(monkeypatch):
+    """Keep functions from Dynamo, so that they are recorded."""
+    monkeypatch.setattr("xpcompile._torch.dispatcher.Calls.are_readable", False)
+
+
+def forbid_recording(monkeypatch):
+    monkeypatch.delattr("xpcompile._torch.dispatcher.Dispatcher._record")
+
+
+def set_clock(monkeypatch, clock):
+    """Replace the clock by which ``when="hot"`` times plain calls."""
+    monkeypatch.setattr("xpcompile._api.runtime.time", SimpleNamespace(perf_counter=clock))
+
+
+def plain_runs(fn):
+    """How many calls have run the function's Python, recordings included."""
+    return _require_runtime(fn).ledger.plain_runs
 
 
 class Counter:
@@ -85,11 +115,10 @@ def assert_same(actual, expected, rtol=1e-9):
 
 def assert_whole(counter, fn, *args, **kwargs):
     """Check that a warm call runs one graph and compiles none, and equals the plain call."""
-    graphs, runs = len(counter.graphs), counter.runs
-    plain_runs = xpcompile._api.decorator._require_runtime(fn).ledger.plain_runs
+    graphs, runs, before = len(counter.graphs), counter.runs, plain_runs(fn)
     result = fn(*args, **kwargs)
     assert (len(counter.graphs), counter.runs) == (graphs, runs + 1)
-    assert xpcompile._api.decorator._require_runtime(fn).ledger.plain_runs == plain_runs
+    assert plain_runs(fn) == before
     assert_same(result, plain(fn, *args, **kwargs))
     return result
 

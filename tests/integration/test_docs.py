@@ -5,7 +5,6 @@ import re
 import subprocess
 import sys
 
-import calls
 import pytest
 from support import ROOT
 
@@ -40,12 +39,9 @@ def test_links(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-def test_reference_and_coverage_are_complete():
-    reference, coverage = (
-        (ROOT / "docs" / f"{x}.md").read_text() for x in ("reference", "coverage")
-    )
+def test_reference_is_complete():
+    reference = (ROOT / "docs" / "reference.md").read_text()
     assert [name for name in xpcompile.__all__ if f"`{name}" not in reference] == []
-    assert [call for call in calls.expressions(calls.LIST) if call not in coverage] == []
 
 
 @pytest.mark.parametrize("name", [*xpcompile.__all__, "assert_compiles"])

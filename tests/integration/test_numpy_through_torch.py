@@ -10,7 +10,10 @@ from support import assert_same, assert_whole, plain, warm
 import xpcompile
 from xpcompile import FallbackWarning
 
-rng = np.random.default_rng(0)
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
 
 
 def read_only(x):
@@ -19,14 +22,14 @@ def read_only(x):
 
 
 INPUTS = {
-    "float64": lambda: rng.normal(size=(3, 5)),
-    "float32": lambda: rng.normal(size=(3, 5)).astype(np.float32),
-    "int64": lambda: rng.permutation(10**6)[:15].reshape(3, 5) % 41,
-    "int32": lambda: rng.permutation(40)[:15].reshape(3, 5).astype(np.int32),
-    "reversed": lambda: rng.normal(size=(3, 5))[::-1, ::-1],
-    "read-only": lambda: read_only(rng.normal(size=(3, 5))),
-    "big-endian": lambda: rng.normal(size=(3, 5)).astype(">f8"),
-    "list": lambda: rng.normal(size=(3, 5)).tolist(),
+    "float64": lambda rng: rng.normal(size=(3, 5)),
+    "float32": lambda rng: rng.normal(size=(3, 5)).astype(np.float32),
+    "int64": lambda rng: rng.permutation(10**6)[:15].reshape(3, 5) % 41,
+    "int32": lambda rng: rng.permutation(40)[:15].reshape(3, 5).astype(np.int32),
+    "reversed": lambda rng: rng.normal(size=(3, 5))[::-1, ::-1],
+    "read-only": lambda rng: read_only(rng.normal(size=(3, 5))),
+    "big-endian": lambda rng: rng.normal(size=(3, 5)).astype(">f8"),
+    "list": lambda rng: rng.normal(size=(3, 5)).tolist(),
 }
 
 
@@ -43,12 +46,12 @@ def own(x, *, xp):
 @pytest.mark.parametrize(
     "fn", [own, scipy.special.logsumexp, scipy.stats.zscore, scipy.stats.describe]
 )
-def test_types_dtypes_and_values(fn, kind, counter):
+def test_types_dtypes_and_values(fn, kind, counter, rng):
     compiled = counter.wrap(fn, numpy="torch")
     for _ in range(2):
-        x = INPUTS[kind]()
+        x = INPUTS[kind](rng)
         assert_same(compiled(x), plain(compiled, x))
-    assert_whole(counter, compiled, INPUTS[kind]())
+    assert_whole(counter, compiled, INPUTS[kind](rng))
 
 
 def test_on_inductor_with_a_loop_and_a_callback():
@@ -77,7 +80,7 @@ def test_mixed_dtypes_and_captured_arrays(counter):
     assert_same(fn(*arguments), plain(fn, *arguments))
 
 
-def test_fitted_estimator(counter):
+def test_fitted_estimator(counter, rng):
     pca = counter.wrap(PCA(2).fit(rng.normal(size=(9, 4))), numpy="torch")
     warm(pca.transform, rng.normal(size=(5, 4)))
     assert_whole(counter, pca.transform, rng.normal(size=(5, 4)))

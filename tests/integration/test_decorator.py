@@ -7,7 +7,6 @@ import itertools
 import pickle
 import typing
 import warnings
-from types import SimpleNamespace
 
 import array_api_compat
 import array_api_extra as xpx
@@ -17,7 +16,17 @@ import pytest
 import torch
 import wrapt
 from scipy._lib import _array_api as scipy_api
-from support import assert_same, assert_whole, check_compiles, plain, rand, run_python, warm
+from support import (
+    assert_same,
+    assert_whole,
+    check_compiles,
+    forbid_recording,
+    plain,
+    rand,
+    run_python,
+    set_clock,
+    warm,
+)
 
 import xpcompile
 from xpcompile import CompileError, FallbackWarning, while_loop, xp_compile
@@ -305,7 +314,7 @@ def test_fallback_warns_once_and_names_the_line(counter, monkeypatch):
     ) as seen:
         assert_same(fn(x), uncompilable(x))
     assert [warning.filename for warning in seen] == [__file__]
-    monkeypatch.delattr("xpcompile._torch.dispatcher.Dispatcher._record")
+    forbid_recording(monkeypatch)
     assert_same(fn(x), uncompilable(x))
     assert xpcompile.stats(fn).fallbacks == 2
 
@@ -370,7 +379,7 @@ def test_inductor_under_w_error_leaves_torch_as_it_was():
 
 def test_hot_waits_until_compiling_pays(counter, monkeypatch):
     clock = itertools.count(step=0.25)
-    monkeypatch.setattr("xpcompile._api.runtime.time", SimpleNamespace(perf_counter=clock.__next__))
+    set_clock(monkeypatch, clock.__next__)
     fn = counter.compile(lambda x: x + 1, when="hot")
     for _ in range(5):
         fn(rand(2))

@@ -9,7 +9,6 @@ import xpcompile
 from xpcompile import check, cond, fori_loop, while_loop, xp_compile
 
 jax.config.update("jax_enable_x64", True)
-rng = np.random.default_rng(0)
 
 
 def kmeans(points, k, steps=10, *, xp):
@@ -64,7 +63,7 @@ def integrate(y, end, tol=1e-5, *, xp):
     ("routine", "shape", "option"), [(kmeans, (50, 2), 3), (kepler, 20, 0.5), (integrate, 2, 1.0)]
 )
 def test_routine(routine, shape, option, convert):
-    fn = xp_compile(routine, strict=True)
+    fn, rng = xp_compile(routine, strict=True), np.random.default_rng(0)
     for _ in range(2):
         x = rng.normal(size=shape)
         for actual, expected in zip(fn(convert(x), option), fn(x, option), strict=True):

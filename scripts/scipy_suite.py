@@ -1,6 +1,6 @@
 """Runs the torch cases of SciPy's installed tests, with the tested functions behind `xp_compile`.
 
-    python tests/scipy_suite.py [--backend inductor] [pytest options]
+    ./run scipy [--backend inductor] [pytest options]
 
 Each call from a test is made twice beforehand, on copies, so that the test judges a warm call.
 """
@@ -24,6 +24,7 @@ import torch
 from scipy._lib._array_api import xp_capabilities_table
 
 import xpcompile
+from xpcompile._api.decorator import runtime_of
 
 SPECIAL = "logsumexp softmax log_softmax"
 STATISTICS = (
@@ -54,7 +55,7 @@ class Plugin:
         compiled = xpcompile.xp_compile(
             original, max_graphs=10_000, torch={"backend": self.backend}
         )
-        ledger = xpcompile._api.decorator.runtime_of(compiled).ledger
+        ledger = runtime_of(compiled).ledger
 
         @functools.wraps(original)
         def warm(*args, **kwargs):

@@ -4,7 +4,7 @@ import array_api_compat
 import array_api_extra as xpx
 import numpy as np
 import pytest
-from support import Counter, assert_same, plain
+from support import Counter, assert_same, force_recording, plain, plain_runs
 
 import xpcompile
 from xpcompile import callback, check, cond, fori_loop, is_tracing, scan, while_loop
@@ -14,7 +14,7 @@ from xpcompile import callback, check, cond, fori_loop, is_tracing, scan, while_
 def xp(request, monkeypatch):
     library, _, route = request.param.partition("-")
     if route == "recording":
-        monkeypatch.setattr("xpcompile._torch.dispatcher.Calls.are_readable", False)
+        force_recording(monkeypatch)
     module = pytest.importorskip(
         {"strict": "array_api_strict", "jax": "jax.numpy"}.get(library, library)
     )
@@ -30,14 +30,14 @@ def floats(xp, *values):
 def compile_for(xp, fn):
     """The compiled function, and a check that it has not run plain since the last check."""
     compiled = Counter("aot_eager").compile(fn)
-    ledger, last = xpcompile._api.decorator.runtime_of(compiled).ledger, [0]
+    last = [0]
 
     def ran_whole():
-        before, last[0] = last[0], ledger.plain_runs
+        before, last[0] = last[0], plain_runs(compiled)
         has_compiler = array_api_compat.is_torch_namespace(xp) or array_api_compat.is_jax_namespace(
             xp
         )
-        return not has_compiler or (before == ledger.plain_runs and ledger.compiles > 0)
+        return not has_compiler or (before == last[0] and xpcompile.stats(compiled).compiles > 0)
 
     return compiled, ran_whole
 

@@ -1,0 +1,34 @@
+"""The lists of public calls of SciPy, scikit-learn and array-api-extra, as functions."""
+
+import importlib
+import re
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+
+LIST = Path(__file__).with_name("calls.txt")
+LONGER_LIST = Path(__file__).with_name("more_calls.txt")
+
+
+def expressions(path):
+    return [
+        line for line in Path(path).read_text().splitlines() if line and not line.startswith("#")
+    ]
+
+
+def inputs(seed):
+    """The arguments v, w, p, q, m and r3."""
+    rng = np.random.default_rng(seed)
+    arrays = *rng.normal(size=(2, 64)), *rng.uniform(0.1, 2, (2, 64))
+    return [torch.tensor(x) for x in (*arrays, rng.normal(size=(8, 16)), rng.normal(size=(10, 3)))]
+
+
+def as_function(expression):
+    scope = {"torch": torch}
+    for name in re.findall(r"(?:scipy|sklearn|array_api_extra)(?:\.[a-z_]+(?=\.))*", expression):
+        importlib.import_module(name)
+        package = name.partition(".")[0]
+        scope[package] = sys.modules[package]
+    return eval(f"lambda v, w, p, q, m, r3: {expression}", scope)

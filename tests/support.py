@@ -8,6 +8,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 import torch
 
 import xpcompile
@@ -42,6 +43,15 @@ def set_clock(monkeypatch, clock):
 def plain_runs(fn):
     """How many calls have run the function's Python, recordings included."""
     return _require_runtime(fn).ledger.plain_runs
+
+
+class NotWhole(Exception):
+    """Every result was right, but a warm call did not come from a graph."""
+
+
+NEVER_REPEATED = pytest.mark.xfail(
+    raises=NotWhole, strict=True, reason="a recording becomes a graph only for a size that repeats"
+)
 
 
 class Counter:
@@ -111,6 +121,20 @@ def assert_same(actual, expected, rtol=1e-9):
         assert_same(vars(actual), vars(expected), rtol)
     elif not callable(expected):
         assert actual == expected
+
+
+def differences(got, want, ulps):
+    """Where the values, or the signs of zeros, differ by more than rounding."""
+    if want.is_complex():
+        real, imag = differences(got.real, want.real, ulps), differences(got.imag, want.imag, ulps)
+        return real | imag
+    if not want.is_floating_point():
+        return got != want
+    info = torch.finfo(want.dtype)
+    # Subnormal numbers are as far apart as the smallest normal ones.
+    allowed = ulps * info.eps * want.abs().clamp(info.tiny, info.max)
+    close = ((got - want).abs() <= allowed) | (got == want)
+    return ~((close & (got.signbit() == want.signbit())) | (got.isnan() & want.isnan()))
 
 
 def assert_whole(counter, fn, *args, **kwargs):

@@ -5,7 +5,7 @@ import warnings
 
 import calls
 import pytest
-from support import ROOT, Counter, assert_same, plain_runs
+from support import ROOT, Counter, NotWhole, assert_same, plain_runs
 
 import xpcompile
 
@@ -14,10 +14,6 @@ LISTED = calls.expressions(calls.LIST)
 #: Why a call is not whole. It must give the right result all the same.
 NOT_WHOLE_DECORATED = {}
 NOT_WHOLE_WRAPPED = {}
-
-
-class NotWhole(Exception):
-    """Every result was right, but a warm call did not come from a graph."""
 
 
 def cases(expressions, known):

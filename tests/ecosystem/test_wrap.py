@@ -16,7 +16,17 @@ from sklearn.decomposition import PCA
 from sklearn.linear_model import Ridge
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
-from support import assert_same, assert_whole, plain, rand, run_python, warm
+from support import (
+    NEVER_REPEATED,
+    NotWhole,
+    assert_same,
+    assert_whole,
+    plain,
+    plain_runs,
+    rand,
+    run_python,
+    warm,
+)
 
 import xpcompile
 from xpcompile import FallbackWarning, wrap
@@ -35,6 +45,7 @@ def test_module(counter):
     assert type(scipy.stats.zscore) is type(test_module)
 
 
+@pytest.mark.main_path
 def test_on_inductor():
     skew = wrap(scipy.stats.skew, strict=True)
     warm(skew, rand(4, 9), axis=-1)
@@ -144,20 +155,31 @@ def test_gradient(counter):
     assert_same(gradient, torch.autograd.grad(scipy.special.logsumexp(x, axis=-1).sum(), x)[0])
 
 
-def test_forty_lengths(counter):
+def test_forty_lengths_are_whole_by_their_third_call(counter):
     logsumexp = counter.wrap(scipy.special.logsumexp)
     for n in range(1, 41):
-        warm(logsumexp, rand(n))
+        for _ in range(2):
+            logsumexp(rand(n))
         assert_whole(counter, logsumexp, rand(n))
     assert len(counter.graphs) <= 4
 
 
+@NEVER_REPEATED
+def test_lengths_that_never_repeat(counter):
+    logsumexp = counter.wrap(scipy.special.logsumexp)
+    for x in map(rand, range(2, 22)):
+        assert_same(logsumexp(x), scipy.special.logsumexp(x))
+    if counter.runs < 15:
+        raise NotWhole(f"{counter.runs} of 20 calls ran a graph.")
+
+
 def test_length_as_a_number():
     kurtosis = wrap(scipy.stats.kurtosis, strict=True)
-    for n in (*range(5, 20), 1000):
-        x = rand(n)
+    lengths = (*range(5, 20), 1000)
+    for x in map(rand, lengths):
         assert_same(warm(kurtosis, x, bias=False), scipy.stats.kurtosis(x, bias=False))
     assert xpcompile.stats(kurtosis).compiles <= 4
+    assert plain_runs(kurtosis) <= 2 * len(lengths)
 
 
 def test_inside_a_decorated_function(counter):

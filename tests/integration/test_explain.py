@@ -1,5 +1,7 @@
 """explain, stats, clear, the log and the test helper."""
 
+import ast
+import html
 import inspect
 import logging
 
@@ -42,6 +44,22 @@ def test_whole():
     assert (report.whole, report.route) == (True, "dynamo")
     assert "2 operations" in str(report)
     assert all(name in str(report) for name in ("x", "scale", "OFFSET"))
+
+
+def test_graph_is_readable_python(route):
+    def fn(x, *, xp):
+        return xp.while_loop(lambda v: xp.sum(v) < 9, lambda v: (xp.exp(v),), (xp.cos(x),))
+
+    report = explain(fn, rand(3))
+    assert report.route == route
+    ast.parse(report.graph)
+    assert all(name in report.graph for name in ("cos", "exp", "while_loop"))
+    assert report.graph.splitlines()[0] in str(report)
+    assert html.escape(report.graph) in report._repr_html_()
+
+
+def test_plain_call_has_no_graph():
+    assert explain(halving, np.ones(3)).graph == ""
 
 
 def test_python_while():
@@ -100,6 +118,7 @@ def test_stats_and_clear(counter, route):
         stats(shifted)
 
 
+@pytest.mark.main_path
 def test_recompile_names_a_global(counter, route, monkeypatch):
     fn = counter.compile(shifted)
     warm(fn, rand(3), 2.0)

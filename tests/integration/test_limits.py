@@ -1,6 +1,7 @@
 """Limits, memory, and environments in which compiling cannot work."""
 
 import gc
+import importlib
 import tracemalloc
 import warnings
 import weakref
@@ -8,7 +9,17 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from support import assert_same, assert_whole, rand, run_python, warm
+from support import (
+    COMPAT,
+    SHORTCUTS,
+    assert_same,
+    assert_whole,
+    plain,
+    plain_runs,
+    rand,
+    run_python,
+    warm,
+)
 
 import xpcompile
 from xpcompile import CompileError, FallbackWarning
@@ -145,7 +156,9 @@ def test_no_cpp_compiler(tmp_path):
 def test_cache_that_cannot_be_written(tmp_path):
     (tmp_path / "file").touch()
     done = run_python(PROGRAM, TORCHINDUCTOR_CACHE_DIR=str(tmp_path / "file" / "cache"))
-    assert done.stderr.count("Warning") <= 1
+    assert (done.stdout.strip(), done.stderr.count("Warning")) == ("6", 1), done.stderr
+    assert "FallbackWarning" in done.stderr
+    assert "NotADirectoryError" in done.stderr
 
 
 def test_damaged_cache_is_rebuilt(tmp_path):
@@ -158,24 +171,84 @@ def test_damaged_cache_is_rebuilt(tmp_path):
     assert (done.stdout.strip(), done.stderr) == ("0", "")
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "fullgraph_capture",
-        "comptime",
-        "TensorGuards",
-        "FakeTensorMode",
-        "dispatch_modes",
-        "compile_lock",
-    ],
-)
-def test_private_name_that_has_moved(name, monkeypatch, route):
-    from xpcompile._backends.torch import _private
+def without_private_name(name, monkeypatch):
+    compat = importlib.import_module(COMPAT)
+    assert name in compat.IMPORTS
+    monkeypatch.delitem(vars(compat), name, raising=False)
+    monkeypatch.setitem(compat.IMPORTS, name, "torch:gone")
 
-    monkeypatch.delitem(vars(_private), name, raising=False)
-    monkeypatch.setitem(_private._NAMES, name, "torch:gone")
-    fn = xpcompile.xp_compile(lambda x: x + 1, torch={"backend": "eager"})
-    with warnings.catch_warnings(record=True) as seen:
-        warnings.simplefilter("always")
+
+@pytest.fixture
+def unfit(monkeypatch):
+    """The shortcuts that switch themselves off during the test. They start on."""
+    names = set()
+    monkeypatch.delenv("XPCOMPILE_SHORTCUTS", raising=False)
+    monkeypatch.setattr(f"{SHORTCUTS}._unfit", names)
+    return names
+
+
+@pytest.mark.parametrize(
+    "name", ["dispatch_mode", "dynamo_config", "detect_fake_mode", "lookup_backend", "run_only"]
+)
+def test_essential_private_name_has_moved(name, monkeypatch, route, counter):
+    without_private_name(name, monkeypatch)
+    fn = counter.compile(lambda x: x + 1, strict=False)
+    with pytest.warns(FallbackWarning, match="gone") as seen:
         assert [fn(torch.zeros(())).item() for _ in range(5)] == [1] * 5
-    assert [warning.category for warning in seen] in ([], [FallbackWarning])
+    assert (len(seen), counter.runs) == (1, 0)
+
+
+def test_without_comptime_functions_are_recorded(monkeypatch, counter):
+    without_private_name("comptime", monkeypatch)
+    fn = counter.compile(lambda x: x + 1)
+    warm(fn, rand(3))
+    assert_whole(counter, fn, rand(3))
+
+
+@pytest.mark.parametrize(
+    ("route", "name", "shortcut"),
+    [
+        ("dynamo", "cache_entries", "frames"),
+        ("recording", "TensorGuards", "guards"),
+        ("recording", "GlobalStateGuard", "guards"),
+    ],
+    indirect=["route"],
+)
+def test_private_name_of_a_shortcut_has_moved(route, name, shortcut, monkeypatch, counter, unfit):
+    without_private_name(name, monkeypatch)
+    fn = counter.compile(lambda x: x + 1)
+    warm(fn, rand(3))
+    assert_whole(counter, fn, rand(3))
+    assert unfit == {shortcut}
+
+
+def halve(x, *, xp):
+    return xp.while_loop(lambda v: xp.max(v) > 1, lambda v: (v / 2,), (x * 3,))[0] + 1
+
+
+def check_halve_on_inductor():
+    fn, x = xpcompile.xp_compile(halve, strict=True), torch.arange(4.0)
+    warm(fn, x)
+    before = plain_runs(fn)
+    assert_same(fn(x * 5), plain(fn, x * 5))
+    assert (xpcompile.stats(fn).compiles, plain_runs(fn)) == (1, before)
+
+
+def test_launcher_that_does_not_fit(monkeypatch, unfit):
+    monkeypatch.setattr(f"{COMPAT}.generated_module", lambda compiled: ("?", {}))
+    check_halve_on_inductor()
+    assert unfit == {"launcher"}
+
+
+def test_no_shortcut_has_switched_itself_off(route, unfit):
+    check_halve_on_inductor()
+    assert unfit == set()
+
+
+def test_shortcuts_can_be_switched_off(route, monkeypatch, unfit):
+    monkeypatch.setenv("XPCOMPILE_SHORTCUTS", "0")
+    for name in ("cache_entries", "TensorGuards", "GlobalStateGuard"):
+        without_private_name(name, monkeypatch)
+    monkeypatch.delattr(f"{COMPAT}.generated_module")
+    check_halve_on_inductor()
+    assert unfit == set()  # Any that had been tried would be in it.

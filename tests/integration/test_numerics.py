@@ -5,46 +5,29 @@ A C++ compile takes seconds, so each function here returns many named results fr
 
 import math
 import statistics
-from collections.abc import Callable
-from typing import Any
 
 import array_api_compat.torch as plain_xp
-import mpmath  # type: ignore[import-untyped, unused-ignore]
+import mpmath
 import pytest
 import torch
-from torch import Tensor
+from support import differences
 from torch.nn import functional
 
 from xpcompile import xp_compile
 
-Results = dict[str, Tensor]
 inf, nan = math.inf, math.nan
 
 floats = pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 
 
-def warm_call(fn: Callable[..., Results], *args: Tensor) -> Results:
+def warm_call(fn, *args):
     compiled = xp_compile(fn, strict=True)
     compiled(*args)
     compiled(*args)
     return compiled(*args)
 
 
-def differences(got: Tensor, want: Tensor, ulps: int) -> Tensor:
-    """Where the values, or the signs of zeros, differ by more than rounding."""
-    if want.is_complex():
-        real, imag = differences(got.real, want.real, ulps), differences(got.imag, want.imag, ulps)
-        return real | imag
-    if not want.is_floating_point():
-        return got != want
-    info = torch.finfo(want.dtype)
-    # Subnormal numbers are as far apart as the smallest normal ones.
-    allowed = ulps * info.eps * want.abs().clamp(info.tiny, info.max)
-    close = ((got - want).abs() <= allowed) | (got == want)
-    return ~((close & (got.signbit() == want.signbit())) | (got.isnan() & want.isnan()))
-
-
-def assert_same(got: Results, want: Results, ulps: int = 16) -> None:
+def assert_same(got, want, ulps=16):
     assert got.keys() == want.keys()
     faults = []
     for name, right in want.items():
@@ -56,11 +39,11 @@ def assert_same(got: Results, want: Results, ulps: int = 16) -> None:
     assert not faults, "\n".join(faults)
 
 
-def assert_matches_plain(fn: Callable[..., Results], *args: Tensor, ulps: int = 16) -> None:
+def assert_matches_plain(fn, *args, ulps=16):
     assert_same(warm_call(fn, *args), fn(*args, xp=plain_xp), ulps)
 
 
-def edge_values(dtype: torch.dtype) -> Tensor:
+def edge_values(dtype):
     """An odd number of values, so that vectorised code has a tail."""
     info = torch.finfo(dtype)
     small = [0.0, info.tiny / 8, info.tiny, 3e-18, 4e-8, 1e-3, 0.2, 0.31, 0.49, 0.51]
@@ -70,11 +53,11 @@ def edge_values(dtype: torch.dtype) -> Tensor:
     return torch.tensor([*sizes, *(-size for size in sizes), nan], dtype=dtype)
 
 
-def all_pairs(values: Tensor) -> tuple[Tensor, Tensor]:
+def all_pairs(values):
     return values.repeat_interleave(len(values)), values.repeat(len(values))
 
 
-def noise(*shape: int, dtype: torch.dtype = torch.float64) -> Tensor:
+def noise(*shape, dtype=torch.float64):
     return torch.rand(shape, dtype=dtype, generator=torch.Generator().manual_seed(0)) + 0.5
 
 
@@ -90,8 +73,8 @@ BINARY = """add atan2 copysign divide equal floor_divide greater hypot logaddexp
 
 
 @floats
-def test_unary_functions(dtype: torch.dtype) -> None:
-    def unary(x: Tensor, *, xp: Any) -> Results:
+def test_unary_functions(dtype):
+    def unary(x, *, xp):
         return {name: getattr(xp, name)(x) for name in UNARY.split()} | {
             "elu": functional.elu(x),
             "selu": functional.selu(x),
@@ -102,8 +85,8 @@ def test_unary_functions(dtype: torch.dtype) -> None:
 
 
 @floats
-def test_special_functions(dtype: torch.dtype) -> None:
-    def special(x: Tensor, *, xp: Any) -> Results:
+def test_special_functions(dtype):
+    def special(x, *, xp):
         return {name: getattr(torch.special, name)(x) for name in SPECIAL.split()}
 
     values = edge_values(dtype)
@@ -112,8 +95,8 @@ def test_special_functions(dtype: torch.dtype) -> None:
 
 
 @floats
-def test_binary_functions(dtype: torch.dtype) -> None:
-    def binary(x: Tensor, y: Tensor, *, xp: Any) -> Results:
+def test_binary_functions(dtype):
+    def binary(x, y, *, xp):
         return {name: getattr(xp, name)(x, y) for name in BINARY.split()} | {
             # The standard leaves open which of 0 and -0 is the greater. Adding 0 drops the sign.
             "maximum": xp.maximum(x, y) + 0,
@@ -129,8 +112,8 @@ def test_binary_functions(dtype: torch.dtype) -> None:
 
 
 @floats
-def test_python_scalar_operands(dtype: torch.dtype) -> None:
-    def with_scalars(x: Tensor, *, xp: Any) -> Results:
+def test_python_scalar_operands(dtype):
+    def with_scalars(x, *, xp):
         return {
             "x * 0": x * 0,
             "x * zeros": x * xp.zeros_like(x),
@@ -161,13 +144,13 @@ def test_python_scalar_operands(dtype: torch.dtype) -> None:
     assert_matches_plain(with_scalars, edge_values(dtype))
 
 
-def test_hard_values_against_mpmath() -> None:
+def test_hard_values_against_mpmath():
     points = {"expm1": 3e-18, "atanh": 3e-18, "acosh": 1e180, "asinh": 1e180, "erfinv": 1 - 2e-15}
 
-    def at_points(x: Tensor) -> Results:
+    def at_points(x):
         return {name: getattr(torch, name)(x[row]) for row, name in enumerate(points)}
 
-    def filled(value: Any) -> Tensor:
+    def filled(value):
         return torch.full((32,), float(value), dtype=torch.float64)
 
     with mpmath.workdps(50):
@@ -175,8 +158,8 @@ def test_hard_values_against_mpmath() -> None:
     assert_same(warm_call(at_points, torch.stack([filled(x) for x in points.values()])), exact, 4)
 
 
-def test_short_and_zero_dimensional_arrays() -> None:
-    def short(x: Tensor, scalar: Tensor, byte: Tensor, *, xp: Any) -> Results:
+def test_short_and_zero_dimensional_arrays():
+    def short(x, scalar, byte, *, xp):
         return {
             "fmod": x.fmod(0.2),
             "fmod by array": x.fmod(x.flip(0)),
@@ -194,15 +177,15 @@ def test_short_and_zero_dimensional_arrays() -> None:
 
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="fused half precision keeps extra digits")
-def test_half_precision_rounds_at_each_step() -> None:
-    def steps(x: Tensor, *, xp: Any) -> Results:
+def test_half_precision_rounds_at_each_step():
+    def steps(x, *, xp):
         return {"steps": (x * 3 + 1).float()}
 
     assert_matches_plain(steps, noise(37, dtype=torch.bfloat16))
 
 
-def test_results_do_not_alias_the_input() -> None:
-    def identities(x: Tensor, *, xp: Any) -> Results:
+def test_results_do_not_alias_the_input():
+    def identities(x, *, xp):
         return {"add": x + xp.zeros_like(x), "multiply": x * xp.ones_like(x), "power": x**1}
 
     x = noise(32)
@@ -211,8 +194,8 @@ def test_results_do_not_alias_the_input() -> None:
     assert torch.equal(x, noise(32))
 
 
-def test_integers_at_their_limits() -> None:
-    def integers(x: Tensor, y: Tensor, *, xp: Any) -> Results:
+def test_integers_at_their_limits():
+    def integers(x, y, *, xp):
         return {
             "wraps": x + y > x,
             "product": x * y,
@@ -229,8 +212,8 @@ def test_integers_at_their_limits() -> None:
     assert_matches_plain(integers, *all_pairs(values))
 
 
-def test_positions_among_integers_at_their_limit() -> None:
-    def positions(*arrays: Tensor, xp: Any) -> Results:
+def test_positions_among_integers_at_their_limit():
+    def positions(*arrays, xp):
         return {f"{x.dtype} {x.shape}": xp.argmax(x, axis=-1) for x in arrays}
 
     # The wrong index varies from run to run, and may happen to be the right one.
@@ -242,8 +225,8 @@ def test_positions_among_integers_at_their_limit() -> None:
     assert_matches_plain(positions, *arrays)
 
 
-def test_reductions_of_masks() -> None:
-    def reductions(x: Tensor, byte: Tensor, *, xp: Any) -> Results:
+def test_reductions_of_masks():
+    def reductions(x, byte, *, xp):
         return {
             "max": (x > 1).max(),
             "max by row": (x > 1).max(1).values,
@@ -254,7 +237,7 @@ def test_reductions_of_masks() -> None:
     assert_matches_plain(reductions, noise(19, 21), noise(19, 21).to(torch.uint8))
 
 
-def awkward_rows(dtype: torch.dtype) -> Tensor:
+def awkward_rows(dtype):
     info = torch.finfo(dtype)
     row = noise(37, dtype=dtype)
     scaled = [row * scale for scale in (1, info.tiny**0.66, info.max**0.66, -inf)]
@@ -264,10 +247,10 @@ def awkward_rows(dtype: torch.dtype) -> Tensor:
 
 
 @floats
-def test_reductions(dtype: torch.dtype) -> None:
+def test_reductions(dtype):
     names = "sum prod mean var std max min argmax argmin any all cumulative_sum sort"
 
-    def reductions(x: Tensor, *, xp: Any) -> Results:
+    def reductions(x, *, xp):
         return {name: getattr(xp, name)(x, axis=1) for name in names.split()} | {
             "short sum": xp.sum(x[:, :3], axis=1),
             "short mean": xp.mean(x[:, :3], axis=1),
@@ -283,8 +266,8 @@ def test_reductions(dtype: torch.dtype) -> None:
     assert_matches_plain(reductions, awkward_rows(dtype))
 
 
-def test_long_reductions_keep_their_digits() -> None:
-    def long(x: Tensor, offset: Tensor) -> Results:
+def test_long_reductions_keep_their_digits():
+    def long(x, offset):
         return {
             "sum": x.sum(),
             "mean": x.mean(),
@@ -301,8 +284,8 @@ def test_long_reductions_keep_their_digits() -> None:
 
 
 @pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128], ids=str)
-def test_complex(dtype: torch.dtype) -> None:
-    def complex_maths(z: Tensor, m: Tensor, conjugated: Tensor, *, xp: Any) -> Results:
+def test_complex(dtype):
+    def complex_maths(z, m, conjugated, *, xp):
         return {
             "add": z[:, None] + z,
             "sgn": z.sgn(),

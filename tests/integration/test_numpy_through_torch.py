@@ -54,6 +54,7 @@ def test_types_dtypes_and_values(fn, kind, counter, rng):
     assert_whole(counter, compiled, INPUTS[kind](rng))
 
 
+@pytest.mark.main_path
 def test_on_inductor_with_a_loop_and_a_callback():
     seen = []
 
@@ -70,6 +71,7 @@ def test_on_inductor_with_a_loop_and_a_callback():
     assert xpcompile.stats(compiled).compiles == 1
 
 
+@pytest.mark.main_path
 def test_mixed_dtypes_and_captured_arrays(counter):
     weights = np.arange(3.0)
     fn = counter.compile(lambda x, n, xp: (x * n, x * xp.asarray(weights)), numpy="torch")

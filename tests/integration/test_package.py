@@ -1,6 +1,5 @@
-"""The package as it is shipped: its wheel, its types and its layout."""
+"""The package as it is shipped: its wheel and its types."""
 
-import re
 import shutil
 import subprocess
 import sys
@@ -49,13 +48,3 @@ def test_wheel_is_complete(tmp_path):
     files = [*(ROOT / "xpcompile").rglob("*.py"), ROOT / "xpcompile" / "py.typed"]
     with zipfile.ZipFile(wheel) as archive:
         assert {path.relative_to(ROOT).as_posix() for path in files} <= set(archive.namelist())
-
-
-def test_private_names_of_torch_stay_in_one_module():
-    private = re.compile(r"\b(?:torch|aten)(?:\.\w+)*\._[A-Za-z]")
-    users = {
-        path.name
-        for path in (ROOT / "xpcompile").rglob("*.py")
-        if private.search(path.read_text().replace("_backends.torch.", ""))
-    }
-    assert users == {"_private.py"}

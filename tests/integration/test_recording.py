@@ -33,6 +33,7 @@ def _recording(route):
     pass
 
 
+@pytest.mark.main_path
 def test_other_branch_earns_its_own_graph(counter):
     fn = counter.compile(lambda x: x + 1 if x.sum() > 0 else x - 1)
     x = torch.ones(2)

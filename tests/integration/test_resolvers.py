@@ -1,14 +1,19 @@
 """The failure that xpcompile exists for: resolving the namespace inside a trace."""
 
+import importlib
+
 import array_api_compat
 import numpy as np
 import pytest
 import torch
-from scipy._lib._array_api import xp_vector_norm
-from support import Counter, assert_same, check_compiles, plain, rand, run_python
+from scipy._lib._array_api import is_torch_array, xp_vector_norm
+from support import RESOLVER, Counter, assert_same, check_compiles, plain, rand, run_python
 
 import xpcompile
 from xpcompile import array_namespace, callback, check, cond, scan, while_loop, xp_compile
+
+#: Where SciPy keeps its copy of array-api-compat.
+SCIPY_COMPAT = is_torch_array.__module__.removesuffix(".common._helpers")
 
 
 def test_same_results_as_compat(xp):
@@ -76,20 +81,70 @@ def test_bare_torch_loop_fails_or_warns_until_it_is_decorated():
             return torch.while_loop(lambda k, v: k < 3, body, (torch.tensor(0), x))[1]
 
         x = torch.ones(3)
-        if torch.__version__ < "2.12" and array_api_compat.__version__.startswith("1.14"):
+        with warnings.catch_warnings(record=True) as seen:
+            warnings.simplefilter("always")
             try:
                 solve(x)
-            except Exception as error:
-                print(type(error).__name__)
+            except Exception:
+                print("fails")
             else:
-                raise SystemExit("The original error is gone.")
+                print("warns" if any("lru_cache" in str(w.message) for w in seen) else "works")
 
         warnings.simplefilter("error")
         cured = xpcompile.xp_compile(solve, strict=True, torch={"backend": "aot_eager"})
         torch.testing.assert_close(cured(x), x.sin().sin().sin())
         assert xpcompile.stats(cured).compiles == 1
+        assert xpcompile.explain(cured, x).route == "dynamo"
     """)
-    assert "lru_cache" not in done.stderr or done.stdout
+    fails = torch.__version__ < "2.12" and array_api_compat.__version__.startswith("1.14")
+    assert (done.stdout, done.stderr) == ("fails\n" if fails else "warns\n", "")
+
+
+@pytest.mark.parametrize(
+    ("resolver", "namespace"),
+    [
+        ("xpcompile", "array_api_compat.torch"),
+        ("array_api_compat", "array_api_compat.torch"),
+        (SCIPY_COMPAT, f"{SCIPY_COMPAT}.torch"),
+        ("sklearn.externals.array_api_compat", "sklearn.externals.array_api_compat.torch"),
+    ],
+)
+def test_resolver_in_a_trace_ends_in_the_list(resolver, namespace, counter):
+    resolve = importlib.import_module(resolver).array_namespace
+    traced = []
+
+    def backend(module, example_inputs):
+        traced.extend(torch._guards.TracingContext.get_traced_code())
+        return counter(module, example_inputs)
+
+    def fn(x):
+        xp = resolve(x, 1.0, None, x)
+        return xp.sin(x), xp.__name__
+
+    x = rand(3)
+    result = xp_compile(fn, strict=True, torch={"backend": backend})(x)
+    assert_same(result, (x.sin(), namespace))
+    assert counter.runs == 1
+    assert importlib.import_module(RESOLVER).resolve_by_list.__code__ in traced
+    assert "_cls_to_namespace" not in [code.co_name for code in traced]
+
+
+def test_use_compat_that_is_falsy():
+    def fn(x):
+        return x + 1, array_namespace(x, use_compat=0).__name__
+
+    x = rand(3)
+    assert_same(xp_compile(fn, torch={"backend": "eager"})(x), fn(x))
+
+
+@pytest.mark.filterwarnings("ignore::xpcompile.FallbackWarning")
+def test_old_api_version_warns():
+    fn = xp_compile(
+        lambda x: array_namespace(x, api_version="2022.12").sin(x), torch={"backend": "eager"}
+    )
+    array_api_compat.common._helpers._cls_to_namespace.cache_clear()  # It warns once.
+    with pytest.warns(UserWarning, match="2022.12"):
+        fn(rand(3))
 
 
 @xp_compile

@@ -18,6 +18,7 @@ def f64(*values):
     return torch.tensor(values, dtype=torch.float64)
 
 
+@pytest.mark.main_path
 def test_changing_float_shares_a_graph(route):
     def fn(x, c, *, xp):
         return (
@@ -280,6 +281,7 @@ class Network(torch.nn.Module):
 
 
 @pytest.mark.parametrize("backend", ["inductor", "aot_eager"])
+@pytest.mark.main_path
 def test_training(backend, route):
     if (backend, route) == ("inductor", "recording"):
         pytest.skip("Both routes hand Inductor the same graph.")

@@ -5,7 +5,18 @@ import warnings
 
 import pytest
 import torch
-from support import Counter, assert_same, assert_whole, plain, rand, warm
+from support import (
+    NEVER_REPEATED,
+    Counter,
+    NotWhole,
+    assert_same,
+    assert_whole,
+    force_recording,
+    plain,
+    plain_runs,
+    rand,
+    warm,
+)
 
 import xpcompile
 from xpcompile import (
@@ -34,16 +45,40 @@ def system(n):
     return rand(n, n) + 4 * n * torch.eye(n), rand(n)
 
 
-def test_sizes_and_tolerances_share_graphs(route):
+@pytest.mark.parametrize(
+    "route",
+    [
+        pytest.param("dynamo", marks=pytest.mark.main_path),
+        pytest.param("recording", marks=NEVER_REPEATED),
+    ],
+    indirect=True,
+)
+def test_sizes_and_tolerances_that_never_repeat(route):
     counter = Counter("aot_eager")
     solve = counter.compile(jacobi)
     for n in range(3, 28):
         arguments = (*system(n), 10.0 ** (-n / 3), 100 + n)
-        warm(solve, *arguments)
+        assert_same(solve(*arguments), plain(solve, *arguments))
+    assert len(counter.graphs) <= 3
+    # Recording may take the first few calls.
+    if counter.runs < (25 if route == "dynamo" else 20):
+        raise NotWhole(f"{counter.runs} of 25 calls ran a graph.")
+
+
+@pytest.mark.main_path
+def test_recorded_sizes_are_whole_by_their_third_call(monkeypatch):
+    force_recording(monkeypatch)
+    counter = Counter("aot_eager")
+    solve = counter.compile(jacobi)
+    for n in range(3, 28):
+        arguments = (*system(n), 10.0 ** (-n / 3), 100 + n)
+        for _ in range(2):
+            solve(*arguments)
         assert_whole(counter, solve, *arguments)
     assert len(counter.graphs) <= 3
 
 
+@pytest.mark.main_path
 def test_new_callback_does_not_recompile(counter):
     def fn(x, n, report):
         return fori_loop(0, n, lambda i, v: callback(report, v) or (v + 1,), (x,))
@@ -56,12 +91,14 @@ def test_new_callback_does_not_recompile(counter):
     assert (len(counter.graphs), counter.runs) == (2, 6)
 
 
+@pytest.mark.main_path
 def test_sizes_and_tolerances_on_inductor():
     solve = xp_compile(jacobi, strict=True)
     for n in range(3, 28):
         arguments = (*system(n), 10.0 ** (-n / 3))
         assert_same(solve(*arguments), plain(solve, *arguments))
     assert xpcompile.stats(solve).compiles <= 3
+    assert plain_runs(solve) == 0
 
 
 def test_trip_count_does_not_recompile(counter):
@@ -85,6 +122,7 @@ def test_memory_does_not_grow_with_the_trip_count():
 
 
 @pytest.mark.parametrize("backend", ["inductor", Counter("inductor")], ids=["own", "traced"])
+@pytest.mark.main_path
 def test_everything_on_inductor(backend):
     seen = []
 
@@ -162,6 +200,7 @@ def test_gradients(fn, backend):
 
 
 @pytest.mark.parametrize("backend", ["inductor", "aot_eager"])
+@pytest.mark.main_path
 def test_gradient_of_a_loop_that_never_runs(backend, route):
     def fn(v, n):
         return fori_loop(0, n, lambda i, x: (torch.sqrt(x),), (v,))[0]
@@ -173,6 +212,7 @@ def test_gradient_of_a_loop_that_never_runs(backend, route):
     assert xpcompile.stats(compiled).compiles == 1
 
 
+@pytest.mark.main_path
 def test_backward_does_not_repeat_callbacks(route):
     seen = []
 

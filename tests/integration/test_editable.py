@@ -1,0 +1,111 @@
+"""An editable checkout of a library compiles what its installed copy does, and is guarded."""
+
+import importlib
+import sys
+
+import pytest
+from support import assert_same, assert_whole, rand, warm
+
+LIBRARY = """
+import time
+
+import numpy as np
+import torch
+
+OFFSET = 1.0
+_tables = {}
+
+
+class Settings:
+    scale = 2.0
+
+
+def _shape(x):
+    return x.sin()
+
+
+def _median(x):
+    return torch.asarray(np.median(np.asarray(x)))
+
+
+def through_numpy(x):
+    return x - _median(x * 2)
+
+
+def reads_a_count(x):
+    count = float((~x.isnan()).sum())
+    return x.sum() / count
+
+
+def fills_a_cache(x):
+    if "weights" not in _tables:
+        _tables["weights"] = [0.25, 0.75]
+    if x.isnan().any():
+        raise ValueError("x has NaN")
+    return x[0] * _tables["weights"][0] + x[1] * _tables["weights"][1]
+
+
+def times_itself(x, verbose=False):
+    start = time.time()
+    y = x.cos()
+    elapsed = time.time() - start
+    if verbose:
+        print(elapsed)
+    return y
+
+
+def readable(x):
+    return _shape(x) * Settings.scale + OFFSET
+
+
+def validating(x):
+    if x.isnan().any():
+        raise ValueError("x has NaN")
+    return readable(x)
+"""
+
+
+@pytest.fixture
+def library(folder, tmp_path, monkeypatch):
+    name = f"library_{tmp_path.name}"
+    package = tmp_path / folder / name
+    package.mkdir(parents=True)
+    (package / "__init__.py").write_text(LIBRARY)
+    monkeypatch.syspath_prepend(package.parent)
+    yield importlib.import_module(name)
+    del sys.modules[name]
+
+
+@pytest.mark.parametrize("folder", ["site-packages", "checkout"])
+@pytest.mark.parametrize(
+    "name", ["through_numpy", "reads_a_count", "fills_a_cache", "times_itself", "validating"]
+)
+def test_compiles_wherever_it_lies(name, library, counter):
+    fn = getattr(counter.wrap(library), name)
+    for _ in range(3):
+        x = rand(5)
+        assert_same(fn(x), getattr(library, name)(x))
+    assert_whole(counter, fn, rand(5))
+    assert len(counter.graphs) == 1
+
+
+CHANGES = {
+    "global": lambda library: setattr(library, "OFFSET", 5.0),
+    "class attribute": lambda library: setattr(library.Settings, "scale", 5.0),
+    "function": lambda library: setattr(library, "_shape", lambda x: x.cos()),
+}
+
+
+@pytest.mark.parametrize("folder", ["checkout"])
+@pytest.mark.parametrize("name", ["readable", "validating"])
+@pytest.mark.parametrize("change", CHANGES)
+def test_checkout_notices_a_change(change, name, library, counter):
+    fn, x = getattr(counter.wrap(library), name), rand(5)
+    warm(fn, x)
+    before = assert_whole(counter, fn, x)
+    CHANGES[change](library)
+    expected = getattr(library, name)(x)
+    assert not expected.equal(before)
+    assert_same(fn(x), expected)
+    warm(fn, x)
+    assert_whole(counter, fn, x)

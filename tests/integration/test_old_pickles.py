@@ -1,0 +1,75 @@
+"""What version 0.1.0 has pickled still loads, and works.
+
+The proxies were made with ``strict=True, max_graphs=5, torch={"backend": "eager"}``.
+"""
+
+import collections
+import pickle
+import sys
+
+import numpy as np
+import pytest
+import scipy.special
+from sklearn.preprocessing import StandardScaler
+from support import ROOT, assert_same, plain_runs, rand, warm
+
+import xpcompile
+
+
+def load(name):
+    return pickle.loads((ROOT / "tests" / "data" / "0.1.0" / f"{name}.pickle").read_bytes())
+
+
+def check_compiled(fn, x, expected):
+    warm(fn, x)
+    before = plain_runs(fn)
+    assert_same(fn(x), expected)
+    assert (xpcompile.stats(fn).compiles, plain_runs(fn)) == (1, before)
+
+
+def test_function_keeps_its_options():
+    softmax, x = load("function"), rand(4)
+    check_compiled(softmax, x, scipy.special.softmax(x))
+    with pytest.raises(xpcompile.CompileError, match="max_graphs=5"):
+        for rank in range(2, 7):
+            warm(softmax, rand(*[2] * rank))
+
+
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="it holds bytecode of Python 3.11")
+def test_function_by_value():
+    x = rand(4)
+    check_compiled(load("function-by-value-py311"), x, scipy.special.softmax(x))
+
+
+def test_module():
+    x = rand(4)
+    check_compiled(load("module").logsumexp, x, scipy.special.logsumexp(x))
+
+
+def test_class_instance_and_method():
+    assert load("class")("aab").total() == 3
+    instance = load("instance")
+    assert isinstance(instance, collections.Counter)
+    assert instance.most_common(1) == [("a", 2)]
+    assert xpcompile.stats(instance.most_common).calls == 1
+    assert load("method")() == 3
+
+
+def test_estimator():
+    scaler = load("estimator")
+    assert isinstance(scaler, StandardScaler)
+    check_compiled(scaler.transform, np.array([[4.0, 0.0]]), np.array([[2.0, -2.0]]))
+
+
+def test_namespace():
+    xp = load("namespace")
+    assert_same(xp.sin(xp.zeros(2)), np.zeros(2))
+    assert xp.while_loop(lambda v: v < 3, lambda v: (v + 1,), (xp.asarray(0),)) == (3,)
+
+
+def test_stats_report_and_error():
+    stats, report, error = load("stats"), load("report"), load("error")
+    assert (stats.calls, stats.compiles, stats.recompiles) == (1, 0, ())
+    assert (report.whole, report.route, report.graph) == (False, "plain", "")
+    assert "numpy has no compiler" in str(report)
+    assert (type(error), str(error)) == (xpcompile.CompileError, "why")

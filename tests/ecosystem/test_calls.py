@@ -11,9 +11,29 @@ import xpcompile
 
 LISTED = calls.expressions(calls.LIST)
 
+NUMPY_ONLY = "SciPy computes it in NumPy, and returns no tensor"
+PYTHON_FLOAT = "scikit-learn computes in Python with a float that it has read from an array"
+
 #: Why a call is not whole. It must give the right result all the same.
-NOT_WHOLE_DECORATED = {}
-NOT_WHOLE_WRAPPED = {}
+NOT_WHOLE_WRAPPED = {
+    "scipy.signal.detrend(v)": "all of it runs in NumPy, which leaves nothing to compile",
+    "scipy.integrate.simpson(m, axis=-1)": NUMPY_ONLY,
+}
+NOT_WHOLE_DECORATED = {
+    "scipy.integrate.simpson(m, axis=-1)": NUMPY_ONLY,
+    "scipy.stats.mode(torch.round(v))": "the number of distinct values depends on the data",
+    "scipy.stats.fligner(v, w)": "its path depends on the data, so a call tries several graphs",
+    "scipy.stats.ranksums(v, w)": NUMPY_ONLY,
+    "scipy.stats.yeojohnson(v, 0.5)": NUMPY_ONLY,
+    "scipy.stats.boxcox(p, 0.5)": NUMPY_ONLY,
+    "scipy.stats.linregress(v, w)": NUMPY_ONLY,
+    "scipy.signal.welch(v, nperseg=16)": NUMPY_ONLY,
+    "scipy.signal.sawtooth(v)": NUMPY_ONLY,
+    "scipy.linalg.toeplitz(v)": NUMPY_ONLY,
+    "sklearn.metrics.d2_tweedie_score(p, q)": PYTHON_FLOAT,
+    "sklearn.metrics.zero_one_loss((v > 0).long(), (w > 0).long())": PYTHON_FLOAT,
+    "sklearn.metrics.f1_score((v > 0).long(), (w > 0).long())": PYTHON_FLOAT,
+}
 
 
 def cases(expressions, known):
@@ -58,8 +78,9 @@ def test_wrapped(expression):
     check_call(fn, expression, counter, eval(name, scope) if name else None)
 
 
-# For one call of a function, the decorator would compile what `wrap` has.
-DECORATED = [line for line in LISTED if not callee(line)] + calls.expressions(calls.LONGER_LIST)
+# For one call of a function, the decorator would compile the same graph as `wrap`.
+DECORATED = [line for line in LISTED if not callee(line) or line in NOT_WHOLE_WRAPPED]
+DECORATED += calls.expressions(calls.LONGER_LIST)
 
 
 @pytest.mark.parametrize("expression", cases(DECORATED, NOT_WHOLE_DECORATED))

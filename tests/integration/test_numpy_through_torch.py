@@ -21,10 +21,11 @@ def read_only(x):
     return x
 
 
+#: The integers are distinct, since SciPy warns about a column of equal values.
 INPUTS = {
     "float64": lambda rng: rng.normal(size=(3, 5)),
     "float32": lambda rng: rng.normal(size=(3, 5)).astype(np.float32),
-    "int64": lambda rng: rng.permutation(10**6)[:15].reshape(3, 5) % 41,
+    "int64": lambda rng: rng.permutation(41)[:15].reshape(3, 5),
     "int32": lambda rng: rng.permutation(40)[:15].reshape(3, 5).astype(np.int32),
     "reversed": lambda rng: rng.normal(size=(3, 5))[::-1, ::-1],
     "read-only": lambda rng: read_only(rng.normal(size=(3, 5))),

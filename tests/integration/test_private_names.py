@@ -12,8 +12,8 @@ import pytest
 from support import COMPAT, ROOT
 
 LIMIT = 40
-#: Of `sys` and of named tuples.
-PYTHONS = {"_getframe", "_asdict", "_field_defaults", "_fields", "_make", "_replace"}
+#: Of `sys`, of `os.environ` and of named tuples.
+PYTHONS = {"_getframe", "_data", "_asdict", "_field_defaults", "_fields", "_make", "_replace"}
 LOOKUPS = {"getattr", "hasattr", "setattr", "delattr"}
 
 

@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import itertools
 import tracemalloc
 import warnings
 import weakref
@@ -187,22 +188,20 @@ def unfit(monkeypatch):
     return names
 
 
+ESSENTIAL = "dispatch_mode dynamo_config detect_fake_mode lookup_backend run_only"
+
+
 @pytest.mark.parametrize(
-    "name", ["dispatch_mode", "dynamo_config", "detect_fake_mode", "lookup_backend", "run_only"]
+    ("route", "name"),
+    [*itertools.product(["dynamo", "recording"], ESSENTIAL.split()), ("dynamo", "comptime")],
+    indirect=["route"],
 )
-def test_essential_private_name_has_moved(name, monkeypatch, route, counter):
+def test_essential_private_name_has_moved(route, name, monkeypatch, counter):
     without_private_name(name, monkeypatch)
     fn = counter.compile(lambda x: x + 1, strict=False)
     with pytest.warns(FallbackWarning, match="gone") as seen:
         assert [fn(torch.zeros(())).item() for _ in range(5)] == [1] * 5
     assert (len(seen), counter.runs) == (1, 0)
-
-
-def test_without_comptime_functions_are_recorded(monkeypatch, counter):
-    without_private_name("comptime", monkeypatch)
-    fn = counter.compile(lambda x: x + 1)
-    warm(fn, rand(3))
-    assert_whole(counter, fn, rand(3))
 
 
 @pytest.mark.parametrize(
@@ -230,8 +229,9 @@ def check_halve_on_inductor():
     fn, x = xpcompile.xp_compile(halve, strict=True), torch.arange(4.0)
     warm(fn, x)
     before = plain_runs(fn)
-    assert_same(fn(x * 5), plain(fn, x * 5))
+    result = fn(x * 5)
     assert (xpcompile.stats(fn).compiles, plain_runs(fn)) == (1, before)
+    assert_same(result, plain(fn, x * 5))
 
 
 def test_launcher_that_does_not_fit(monkeypatch, unfit):

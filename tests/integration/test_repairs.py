@@ -36,7 +36,7 @@ def tensors():
         "huge": row(1.7e308),
         "near one": row(1 - 2e-15),
         "zeros": row(0.0, -0.0),
-        "negative zeros": row(-0.0)[:3].clone(),
+        "equal": torch.full((3, 37), 0.1, dtype=torch.float64),
         "fifth": row(0.2),
         "two": row(2.0),
         "seven": row(7.0),
@@ -87,13 +87,13 @@ CASES = {
     aten.sgn.default: lambda op, t: op(t["complex"]),
     aten.logaddexp.default: lambda op, t: op(t["complex"][:, None], t["complex"]),
     aten.nan_to_num.default: lambda op, t: op(t["complex"], 2.0),
-    aten.sum.default: lambda op, t: op(t["negative zeros"]),
-    aten.mean.default: lambda op, t: op(t["negative zeros"]),
+    aten.sum.default: lambda op, t: op(t["columns"]),
+    aten.mean.default: lambda op, t: op(t["columns"]),
     aten.sum.dim_IntList: lambda op, t: op(t["columns"], [0]),
     aten.mean.dim: lambda op, t: op(t["columns"], [0]),
     aten.nansum.default: lambda op, t: op(t["columns"], [0]),
-    aten.var.correction: lambda op, t: op(t["fifth"][:7] / 2, [0]),
-    aten.var_mean.correction: lambda op, t: op(t["fifth"][:7] / 2, [0])[0],
+    aten.var.correction: lambda op, t: op(t["equal"], [1]),
+    aten.var_mean.correction: lambda op, t: op(t["equal"], [1])[0],
     aten.std.correction: lambda op, t: op(t["large32"], [0]),
     aten.std_mean.correction: lambda op, t: op(t["large32"], [0])[0],
     aten.argmax.default: lambda op, t: op(t["bytes"] * 0, 1),
@@ -180,9 +180,13 @@ def test_no_graph_without_the_repair(op, monkeypatch):
         verdicts([op])
 
 
+def below_maximum(x):
+    return x - x.amax(1, keepdim=True)
+
+
 SETTING_CASES = {
     "joint_graph_constant_folding": lambda t: (t["nan"] * 0).isnan(),
-    "pattern_matcher": lambda t: t["noise"].float().half().float() + 1,
+    "pattern_matcher": lambda t: below_maximum((t["noise"] + 1e9) * 3),
     "emulate_precision_casts": lambda t: (t["noise"].bfloat16() * 3 + 1).float(),
     "fallback_random": lambda t: torch.rand_like(t["two"]),
     "cpp.enable_unsafe_math_opt_flag": lambda t: (t["seven"] + t["large"]) - t["large"],

@@ -41,7 +41,7 @@ def set_clock(monkeypatch, clock):
 
 
 def plain_runs(fn):
-    """How many calls have run the function's Python, recordings included."""
+    """How many calls have run the function's Python, recordings and those of `plain` included."""
     return _require_runtime(fn).ledger.plain_runs
 
 

@@ -119,6 +119,7 @@ DO_NOT_COMPILE = [
 #: Why a case may be right without its repair.
 NOT_ALWAYS_WRONG = {
     aten.asinh.default: "only torch 2.11 needs it",
+    aten._to_copy.default: "torch 2.11 needs it; on 2.13 it depends on the compiler and CPU",
     aten.argmax.default: "the wrong index varies from run to run, and may be the right one",
     aten.argmin.default: "the wrong index varies from run to run, and may be the right one",
 }
@@ -180,13 +181,9 @@ def test_no_graph_without_the_repair(op, monkeypatch):
         verdicts([op])
 
 
-def below_maximum(x):
-    return x - x.amax(1, keepdim=True)
-
-
 SETTING_CASES = {
     "joint_graph_constant_folding": lambda t: (t["nan"] * 0).isnan(),
-    "pattern_matcher": lambda t: below_maximum((t["noise"] + 1e9) * 3),
+    "pattern_matcher": lambda t: ((t["noise"] + 1e9) * 3.3).softmax(1),
     "emulate_precision_casts": lambda t: (t["noise"].bfloat16() * 3 + 1).float(),
     "fallback_random": lambda t: torch.rand_like(t["two"]),
     "cpp.enable_unsafe_math_opt_flag": lambda t: (t["seven"] + t["large"]) - t["large"],

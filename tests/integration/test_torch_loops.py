@@ -96,9 +96,11 @@ def test_sizes_and_tolerances_on_inductor():
     solve = xp_compile(jacobi, strict=True)
     for n in range(3, 28):
         arguments = (*system(n), 10.0 ** (-n / 3))
-        assert_same(solve(*arguments), plain(solve, *arguments))
+        before = plain_runs(solve)
+        result = solve(*arguments)
+        assert plain_runs(solve) == before
+        assert_same(result, plain(solve, *arguments))
     assert xpcompile.stats(solve).compiles <= 3
-    assert plain_runs(solve) == 0
 
 
 def test_trip_count_does_not_recompile(counter):

@@ -118,7 +118,6 @@ def test_stats_and_clear(counter, route):
         stats(shifted)
 
 
-@pytest.mark.main_path
 def test_recompile_names_a_global(counter, route, monkeypatch):
     fn = counter.compile(shifted)
     warm(fn, rand(3), 2.0)

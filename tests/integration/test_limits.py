@@ -2,7 +2,6 @@
 
 import gc
 import importlib
-import itertools
 import tracemalloc
 import warnings
 import weakref
@@ -188,13 +187,8 @@ def unfit(monkeypatch):
     return names
 
 
-ESSENTIAL = "dispatch_mode dynamo_config detect_fake_mode lookup_backend run_only"
-
-
 @pytest.mark.parametrize(
-    ("route", "name"),
-    [*itertools.product(["dynamo", "recording"], ESSENTIAL.split()), ("dynamo", "comptime")],
-    indirect=["route"],
+    "name", ["dispatch_mode", "dynamo_config", "detect_fake_mode", "lookup_backend", "run_only"]
 )
 def test_essential_private_name_has_moved(route, name, monkeypatch, counter):
     without_private_name(name, monkeypatch)
@@ -202,6 +196,14 @@ def test_essential_private_name_has_moved(route, name, monkeypatch, counter):
     with pytest.warns(FallbackWarning, match="gone") as seen:
         assert [fn(torch.zeros(())).item() for _ in range(5)] == [1] * 5
     assert (len(seen), counter.runs) == (1, 0)
+
+
+def test_without_comptime_functions_are_recorded(monkeypatch, counter):
+    without_private_name("comptime", monkeypatch)
+    fn = counter.compile(lambda x: x + 1)
+    warm(fn, rand(3))
+    assert plain_runs(fn) == 2
+    assert_whole(counter, fn, rand(3))
 
 
 @pytest.mark.parametrize(

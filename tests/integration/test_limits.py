@@ -5,6 +5,7 @@ import importlib
 import tracemalloc
 import warnings
 import weakref
+from textwrap import dedent
 
 import numpy as np
 import pytest
@@ -198,12 +199,13 @@ def test_essential_private_name_has_moved(route, name, monkeypatch, counter):
     assert (len(seen), counter.runs) == (1, 0)
 
 
-def test_without_comptime_functions_are_recorded(monkeypatch, counter):
-    without_private_name("comptime", monkeypatch)
-    fn = counter.compile(lambda x: x + 1)
-    warm(fn, rand(3))
-    assert plain_runs(fn) == 2
-    assert_whole(counter, fn, rand(3))
+def test_private_name_that_is_needed_on_import_has_moved():
+    done = run_python(
+        f'import {COMPAT} as c; c.IMPORTS["comptime"] = "torch:gone"' + dedent(PROGRAM)
+    )
+    assert (done.stdout.strip(), done.stderr.count("Warning")) == ("6", 1), done.stderr
+    assert "FallbackWarning" in done.stderr
+    assert "gone" in done.stderr
 
 
 @pytest.mark.parametrize(

@@ -97,7 +97,7 @@ class Compilation:
         #: What Dynamo calls in place of the graph.
         self.callee: Function = self.program
         #: Calls `entry` the ordinary way, but as plain Python wherever torch would compile again.
-        self.run: Function = compat.run_only(entry)
+        self.run: Function = entry
         self._options, self._account, self._review = options, account, review
         self._refusal: Obstacle | None = None
         # torch never frees the guards of a code object, and they hold the globals with the graph.
@@ -120,6 +120,7 @@ class Compilation:
                 compat.configured(compat.dynamo_config, _DYNAMO_SETTINGS),
                 context.changed(link=dry_run),
             ):
+                self.run = compat.run_only(self.entry)
                 compiled = call_torch_compile(
                     self.entry, backend=ours, dynamic=options.dynamic, **options.keywords
                 )

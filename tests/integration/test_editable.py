@@ -7,6 +7,8 @@ import pytest
 from support import assert_same, assert_whole, rand, warm
 
 LIBRARY = """
+import functools
+import os
 import time
 
 import numpy as np
@@ -14,6 +16,7 @@ import torch
 
 OFFSET = 1.0
 _tables = {}
+LONG = [1.0] * 3000
 
 
 class Settings:
@@ -62,6 +65,23 @@ def validating(x):
     if x.isnan().any():
         raise ValueError("x has NaN")
     return readable(x)
+
+
+@functools.cache
+def weights(n):
+    return torch.ones(n, dtype=torch.float64)
+
+
+def cached(x):
+    return x * weights(5)
+
+
+def from_a_long_list(x):
+    return validating(x) * LONG[5]
+
+
+def from_the_environment(x):
+    return x * (2.0 if os.getenv("LIBRARY_DOUBLES") else 1.0)
 """
 
 
@@ -109,3 +129,19 @@ def test_checkout_notices_a_change(change, name, library, counter):
     assert_same(fn(x), expected)
     warm(fn, x)
     assert_whole(counter, fn, x)
+
+
+@pytest.mark.parametrize(
+    ("folder", "name", "change"),
+    [
+        ("checkout", "cached", lambda library, _: library.weights(5).mul_(2)),
+        ("checkout", "from_a_long_list", lambda library, _: library.LONG.__setitem__(5, 2.0)),
+        ("site-packages", "from_the_environment", lambda _, p: p.setenv("LIBRARY_DOUBLES", "1")),
+    ],
+)
+def test_state_that_is_easy_to_miss(name, change, library, counter, monkeypatch):
+    fn, x = getattr(counter.wrap(library), name), rand(5)
+    warm(fn, x)
+    before = assert_whole(counter, fn, x)
+    change(library, monkeypatch)
+    assert_same(fn(x), before * 2)

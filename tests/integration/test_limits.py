@@ -47,6 +47,28 @@ def test_long_python_loop(counter):
     assert not counter.graphs
 
 
+def test_long_loop_over_python_numbers(counter, monkeypatch):
+    def fn(x):
+        total = 0
+        for i in range(1000):
+            for j in range(1000):
+                total += i ^ j
+        return x * total
+
+    monkeypatch.setattr("xpcompile._torch.frontends.dynamo.patience._SECONDS", 1.0)
+    compiled, x = counter.compile(fn), torch.ones(1)
+    warm(compiled, x)
+    assert_whole(counter, compiled, x)
+
+
+def test_changing_floats_share_a_graph_under_a_default_device(counter):
+    fn, x = counter.compile(lambda x, a, xp: x * xp.asarray(a)), torch.ones(2)
+    with torch.device("cpu"):
+        for a in (1.5, 2.5, 3.5, 4.5):
+            assert fn(x, a).tolist() == [a, a]
+    assert (len(counter.graphs), counter.runs) == (2, 4)
+
+
 @pytest.mark.parametrize("cyclic", [False, True])
 def test_deep_and_cyclic_arguments(counter, cyclic):
     def nest(x):

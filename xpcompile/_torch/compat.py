@@ -252,11 +252,6 @@ def failed_guard(entry: FunctionType, local: Mapping[str, object]) -> str | None
 # Inside Dynamo
 
 
-def is_between_instructions(code: CodeType) -> bool:
-    """Whether Dynamo can be stopped in good order at the start of this function."""
-    return code.co_qualname == "InstructionTranslatorBase.step"
-
-
 def as_float_source(source: str) -> str | None:
     """The expression for a float, if `source` is that for the tensor that Dynamo passes it in."""
     return source.removeprefix("___as_tensor") if source.startswith("___as_tensor(") else None
@@ -289,6 +284,14 @@ class Frame:
     def add_node(self, fn: Function, *args: object) -> None:
         self._output.create_proxy("call_function", fn, args, {})
 
+    def interrupt(self, error: Exception) -> None:
+        """From any thread: end this trace before the next instruction of its innermost frame."""
+
+        def step() -> None:
+            raise error
+
+        self._output.current_tx.step = step
+
     def submodule(self, node: fx.Node) -> fx.GraphModule:
         module: fx.GraphModule = self._output.nn_modules[node.target]
         return module
@@ -303,7 +306,7 @@ class Frame:
             if source not in values:
                 try:
                     values[source] = self.evaluate(source)
-                except (LookupError, AttributeError, TypeError, ValueError, SyntaxError, NameError):
+                except _NOT_A_VALUE:
                     values[source] = None  # It is absent, or no Python value.
         return values
 
@@ -326,6 +329,18 @@ class Frame:
             and "ModeStack" not in type(variable).__name__
             for variable in self._output.side_effects._get_modified_vars()
         )
+
+
+#: Torch asserts when it is asked for a function mode, since a trace has set those aside.
+_NOT_A_VALUE = (
+    AssertionError,
+    AttributeError,
+    LookupError,
+    NameError,
+    SyntaxError,
+    TypeError,
+    ValueError,
+)
 
 
 def _sources_of(guard: Any) -> Iterator[str]:

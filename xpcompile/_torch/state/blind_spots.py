@@ -1,5 +1,6 @@
 """Looks over the objects that Dynamo has used, for what its guards are known to miss."""
 
+import os
 import re
 import sys
 from collections import deque
@@ -10,7 +11,7 @@ import torch
 
 from xpcompile._core import bytecode
 from xpcompile._core.errors import Obstacle
-from xpcompile._core.origin import is_installed_file, is_installed_module, is_library
+from xpcompile._core.origin import is_installed, is_installed_file, is_installed_module, is_library
 from xpcompile._torch import compat
 from xpcompile._torch.ir import expressions as ex
 from xpcompile._torch.ir.guards import Guard
@@ -149,5 +150,19 @@ def _require_understood(value: object) -> None:
         raise Obstacle("it calls a wrapt wrapper")
     if type(value) is deque and value.maxlen is not None:
         raise Obstacle("it uses a deque with a maximum length")
-    if type(value) is CACHED and not is_library(getattr(value.__wrapped__, "__globals__", {})):
+    if type(value) is CACHED and not _may_skip_cache(value.__wrapped__):
         raise Obstacle("it calls a function with a cache")
+    if value is os.environ or value is os.getenv:  # A variable that is not set gets no guard.
+        raise Obstacle("it reads an environment variable")
+
+
+def _may_skip_cache(fn: object) -> bool:
+    """Whether running a function can be trusted to give what its cache holds."""
+    if type(fn) is not FunctionType:
+        return False
+    if any("rand" in name for name in fn.__code__.co_names):
+        return str(fn.__module__).startswith("torch.")  # It lists functions, and calls none.
+    # Array API code caches what it has found out about a class or a namespace.
+    is_about_class = fn.__code__.co_varnames[:1] == ("cls",) and "." not in fn.__qualname__
+    is_lookup = is_about_class or "array_api_" in str(fn.__module__)
+    return is_installed(fn.__globals__) or (is_lookup and is_library(fn.__globals__))

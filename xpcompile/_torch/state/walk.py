@@ -41,8 +41,6 @@ Conditions: TypeAlias = tuple[ex.Expression, ...]
 
 _MAX_FACTS = 50_000
 _MAX_DEPTH = 100
-#: A library's table that is longer than this is guarded by its identity alone.
-_MAX_TABLE = 2000
 
 _DATA = (*ATOMS, tuple, list, dict, set, np.ndarray, torch.Tensor)
 _BY_VALUE = (str, bytes, int, range, frozenset, np.dtype, torch.device, torch.Size)
@@ -200,19 +198,9 @@ class State:
             isinstance(value, (*_BY_IDENTITY, ModuleType, type))
             or value is sys.modules
             or (kind is FunctionType and is_fixed_function(value))
-            or (fact.of_library and self._is_too_much(value))
+            or kind is type(np.sum)
         )
         return _same_object(fact) if is_fixed else ()
-
-    def _is_too_much(self, value: object) -> bool:
-        """What would stop the walk in the user's state must not stop it in a library's."""
-        return (
-            (isinstance(value, (tuple, list, dict, set)) and len(value) > _MAX_TABLE)
-            or hasattr(type(value), "__next__")
-            or (callable(value) and type(value).__module__.startswith("numpy"))
-            or self._depth > _MAX_DEPTH // 2
-            or len(self.facts) > _MAX_FACTS // 2
-        )
 
     def _open(self, fact: Fact) -> Conditions:
         """Visit what a value holds, and return the conditions for the value itself."""

@@ -31,7 +31,8 @@ class Reading(DryRun):
 
     #: Whether to trace under `NumbersAsTensors`.
     has_mode: bool = False
-    #: Called when the function has returned in the trace.
+    #: Called in the trace: before the function starts, and when it has returned.
+    start: Callable[[compat.Frame], None] = lambda frame: None
     finish: Callable[[compat.Frame], None] = lambda frame: None
 
 

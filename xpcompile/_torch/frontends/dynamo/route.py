@@ -42,9 +42,16 @@ def entry(fn: Function, args: Args, kwargs: Kwargs) -> object:
     # used outside too. Asking for its type beforehand keeps it outside.
     for key in FLOATS:
         type(args[key] if isinstance(key, int) else kwargs[key])
+    comptime(_start)
     result = readable(fn)(*args, **kwargs)
     comptime(_finish)
     return result
+
+
+def _start(context: object) -> None:
+    reading = own_reading()
+    assert reading is not None
+    reading.start(compat.Frame(context))
 
 
 def _finish(context: object) -> None:
@@ -92,14 +99,17 @@ class _Trace:
         account = functools.partial(self.job.ledger.compiling, self.job.describe(args, kwargs), why)
         self.compilation = done = Compilation(self.entry, route.options, account, self._review)
         with self.limit:
-            self.limit.enter_context(patience.limited())
             try:
-                reading = Reading(True, has_mode=route.needs_mode, finish=self._audit)
+                reading = Reading(True, (), route.needs_mode, self._watch, self._audit)
                 self.result = done.compile(reading, self.job.fn, args, kwargs)
             except Stopped:
                 self.result = MISS
         names = ["callback"] if self.calls else []
         self.job.ledger.graph = Summary("dynamo", done.operations, self.labels, names, done.text)
+
+    def _watch(self, frame: compat.Frame) -> None:
+        self.limit.close()  # Dynamo may start a trace over.
+        self.limit.enter_context(patience.limited(frame))
 
     def _audit(self, frame: compat.Frame) -> None:
         self.limit.close()

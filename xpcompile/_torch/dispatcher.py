@@ -93,10 +93,6 @@ class _Failure:
         return self.error.replay if isinstance(self.error, Unmet) else None
 
 
-def _never(args: Args, kwargs: Kwargs) -> object:
-    return MISS
-
-
 class Dispatcher(Compiler):
     def __init__(self, job: Job, calls: Calls | None = None) -> None:
         super().__init__(job)
@@ -116,7 +112,7 @@ class Dispatcher(Compiler):
         self._read: list[Serve] = []
         self._unreadable = 0
         self._sites: dict[Hashable, Site] = {}
-        self._latest: Serve = _never
+        self._latest: Serve | None = None
 
     def start_over(self) -> None:
         """Forget all graphs, which torch has dropped or wants from another backend."""
@@ -125,7 +121,9 @@ class Dispatcher(Compiler):
         self._begin(self._options if forced is None else replace(self._options, backend=forced))
 
     def run(self, args: Args, kwargs: Kwargs) -> object:
-        plan = _never if _is_special_call() else self._latest
+        plan = self._latest
+        if plan is None or _is_special_call():
+            return self._search(args, kwargs, None, None)
         try:
             result = plan(args, kwargs)
         except Exception as error:
@@ -139,7 +137,9 @@ class Dispatcher(Compiler):
         self.job.ledger.fall_back(obstacle)
         return result
 
-    def _search(self, args: Args, kwargs: Kwargs, tried: Serve, failure: _Failure | None) -> object:
+    def _search(
+        self, args: Args, kwargs: Kwargs, tried: Serve | None, failure: _Failure | None
+    ) -> object:
         """Try the plans other than `tried`, which may have ended in `failure`."""
         stance, forced = compat.stance()
         if failure is None and (stance == "force_eager" or self._options.disabled):
@@ -150,7 +150,7 @@ class Dispatcher(Compiler):
         try:
             site = self._site(args, kwargs)
             plans = (*self._read, *site.history.plans)
-            if plans or site.stage is not Stage.PLAIN:
+            if plans or site.obstacle is None:
                 require_ordinary_state()
         except Obstacle as error:
             obstacle = error.detached()
@@ -166,7 +166,7 @@ class Dispatcher(Compiler):
             if failure is not None:
                 return self._take_over(site, failure, args, kwargs)
             if site.obstacle is not None:
-                self._latest = _never
+                self._latest = None
                 return self.fall_back(site.obstacle, args, kwargs)
             if not self._may_compile(stance):
                 return self._calls.plain(args, kwargs)
@@ -197,7 +197,7 @@ class Dispatcher(Compiler):
         except Exception as error:
             return _Failure(plan, error)
         if result is not MISS:
-            self._latest = plan if self._forced is None else _never
+            self._latest = plan if self._forced is None else None
             site.history.has_served = True
         return result
 
@@ -222,7 +222,7 @@ class Dispatcher(Compiler):
     def _give_up(self, site: Site, obstacle: Obstacle) -> None:
         """For a call that has just run plain."""
         site.give_up(obstacle)
-        self._latest = _never
+        self._latest = None
         self.job.ledger.fall_back(obstacle)
 
     def _learn(self, site: Site, known: int, args: Args, kwargs: Kwargs) -> object:

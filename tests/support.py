@@ -28,16 +28,16 @@ SHORTCUTS = "xpcompile._torch.runtime.shortcuts"
 
 def force_recording(monkeypatch):
     """Keep functions from Dynamo, so that they are recorded."""
-    monkeypatch.setattr("xpcompile._torch.dispatcher.Calls.are_readable", False)
+    monkeypatch.setattr("xpcompile._torch.dispatch.calls.Calls.are_readable", False)
 
 
 def forbid_recording(monkeypatch):
-    monkeypatch.delattr("xpcompile._torch.dispatcher.Dispatcher._record")
+    monkeypatch.delattr("xpcompile._torch.dispatch.dispatcher.Dispatcher._record")
 
 
 def set_clock(monkeypatch, clock):
     """Replace the clock by which ``when="hot"`` times plain calls."""
-    monkeypatch.setattr("xpcompile._api.runtime.time", SimpleNamespace(perf_counter=clock))
+    monkeypatch.setattr("xpcompile._api.target.time", SimpleNamespace(perf_counter=clock))
 
 
 def plain_runs(fn):

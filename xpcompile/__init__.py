@@ -4,6 +4,7 @@ from xpcompile import _pickles  # noqa: F401
 from xpcompile._api.control import callback, check, cond, fori_loop, is_tracing, scan, while_loop
 from xpcompile._api.decorator import clear, stats, xp_compile
 from xpcompile._api.explain import explain
+from xpcompile._api.overview import report, wait
 from xpcompile._api.wrap import wrap
 from xpcompile._core.errors import CompileError, FallbackWarning
 from xpcompile._core.options import mode
@@ -21,8 +22,10 @@ __all__ = [
     "fori_loop",
     "is_tracing",
     "mode",
+    "report",
     "scan",
     "stats",
+    "wait",
     "while_loop",
     "wrap",
     "xp_compile",

@@ -187,7 +187,7 @@ def test_refuses_generators_and_coroutines():
     ("options", "error", "message"),
     [
         ({"strcit": True}, TypeError, "'strcit'. Did you mean 'strict'"),
-        ({"when": "later"}, ValueError, "when must be one of 'first', 'hot'"),
+        ({"when": "later"}, ValueError, "when must be one of 'auto', 'first', 'hot'"),
         ({"numpy": "jax"}, ValueError, "numpy must be one of"),
         ({"max_graphs": 0}, ValueError, "at least 1"),
         ({"strict": "yes"}, TypeError, "True or False"),

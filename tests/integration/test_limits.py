@@ -84,6 +84,7 @@ def test_deep_and_cyclic_arguments(counter, cyclic):
         assert fn(nest(torch.zeros(()))) == 0
 
 
+@pytest.mark.filterwarnings("ignore:.* seldom repeat")
 def test_memory_stays_flat(counter, route):
     fn = counter.compile(lambda x, c, how: x * c if how % 2 else x + c, strict=False)
 
@@ -163,7 +164,7 @@ def test_failing_backend_is_not_tried_again(route):
 
 PROGRAM = """
     import torch, xpcompile
-    f = xpcompile.xp_compile(lambda x: torch.sin(x) + 1)
+    f = xpcompile.xp_compile(lambda x: torch.sin(x) + 1, when="first")
     for n in (3, 3, 3, 4, 4, 4):
         assert f(torch.zeros(n)).tolist() == [1] * n
     print(xpcompile.stats(f).fallbacks)

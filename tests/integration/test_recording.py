@@ -186,12 +186,13 @@ def bump():
 
 def varying_sources():
     rng, ticks, pool = np.random.default_rng(0), itertools.count(), ThreadPoolExecutor(1)
+    own = torch.Generator()
     return {
         "NumPy's global state": lambda: np.random.rand(),
         "new generator": lambda: np.random.default_rng().random(),
         "captured generator": lambda: rng.random(),
         "random": random.random,
-        "torch": lambda: torch.rand(()),
+        "own torch generator": lambda: torch.rand((), generator=own),
         "clock": lambda: time.perf_counter_ns() % 1000003,
         "global counter": bump,
         "iterator": lambda: next(ticks),

@@ -9,6 +9,7 @@ from typing import Any, Literal, ParamSpec, TypedDict, TypeVar, Unpack, overload
 from xpcompile._api.runtime import RUNTIMES, Runtime
 from xpcompile._core.aliases import Args, Function, Kwargs
 from xpcompile._core.context import under_dynamo
+from xpcompile._core.job import Shared
 from xpcompile._core.ledger import Stats
 from xpcompile._core.options import Options
 
@@ -18,7 +19,7 @@ R = TypeVar("R")
 
 class _Keywords(TypedDict, total=False):
     strict: bool
-    when: Literal["first", "hot"]
+    when: Literal["auto", "first", "hot"]
     numpy: Literal["plain", "torch"]
     max_graphs: int
     torch: Mapping[str, object] | None
@@ -36,7 +37,7 @@ def xp_compile(
     /,
     *,
     strict: bool = False,
-    when: str = "first",
+    when: str | None = None,
     numpy: str = "plain",
     max_graphs: int = 32,
     torch: Mapping[str, object] | None = None,
@@ -53,7 +54,10 @@ def xp_compile(
     strict
         Raise `CompileError` instead of running plain with a `FallbackWarning`.
     when
-        ``"first"`` compiles at once. ``"hot"`` runs plain until that has cost as much as a compile.
+        ``"auto"`` runs plain until a graph has come from the disk cache or a worker process, and
+        has proved right and quick. ``"first"`` compiles at once, while the call waits. ``"hot"``
+        does so once the plain calls have cost as much as a compile. The default is ``"auto"``,
+        but ``"first"`` in strict mode, with an explicit backend, and on JAX.
     numpy
         ``"torch"`` runs NumPy input through torch, and returns NumPy results.
     max_graphs
@@ -105,6 +109,7 @@ def front(runtime: Runtime) -> Function:
     compiled.__code__ = compiled.__code__.replace()
     fn, parameters = runtime.fn, runtime.parameters
     functools.update_wrapper(compiled, fn, updated=("__dict__",) if inspect.isfunction(fn) else ())
+    vars(compiled).pop(Shared.ATTRIBUTE, None)
     if parameters.hidden:
         vars(compiled)["__signature__"] = parameters.signature
     return compiled
@@ -150,6 +155,8 @@ def stats(fn: Function, /) -> Stats:
     -------
     A named tuple of ``calls``, ``compiles`` (graphs handed to the backend), ``fallbacks``,
     ``compile_time`` in seconds, and ``recompiles`` (the cause of each graph after the first).
+    It also has the attributes ``compiled_calls``, ``plain_calls`` (the other calls, counted by
+    reason) and ``time_saved`` (an estimate in seconds, net of warm-up).
 
     Examples
     --------

@@ -11,10 +11,10 @@ from typing import Any
 from xpcompile._api.decorator import runtime_of, unbind, undecorated
 from xpcompile._api.libraries import compiler_for
 from xpcompile._api.runtime import Runtime
-from xpcompile._core import containers, context
+from xpcompile._core import containers, context, reasons
 from xpcompile._core.aliases import Args, Function, Kwargs
 from xpcompile._core.arguments import arrays_in
-from xpcompile._core.errors import CompileError
+from xpcompile._core.errors import CompileError, NeedsFirst
 from xpcompile._core.options import Options
 from xpcompile._core.resolver import library_of
 
@@ -73,7 +73,25 @@ def explain(fn: Function, /, *args: object, **kwargs: object) -> Report:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         trial.warm_up()
-    return trial.report()
+        report = trial.report()
+        if trial.is_auto and report.route == "dynamo":
+            recorded = Trial(fn, args, kwargs, only_records=True, torch={"backend": "eager"})
+            recorded.warm_up()
+            return _under_auto(report, recorded)
+    return report
+
+
+def _under_auto(report: Report, recorded: "Trial") -> Report:
+    """``when="auto"`` has no use of Dynamo's reading, so `recorded` says what happens there."""
+    obstacle = recorded.ledger.obstacle
+    if recorded.whole or obstacle is None:
+        return report
+    if recorded.own is None:
+        note = f'Only when="first" compiles it. By default it runs plain because {obstacle.cause}.'
+        return replace(report, _rows=(("note", note), *report._rows))
+    recorded.ledger.obstacle = NeedsFirst(obstacle.cause, obstacle.advice, obstacle.stack)
+    headline = f'{recorded.ledger.name} is not compiled, but with when="first" it compiles whole.'
+    return replace(recorded.report(), _headline=headline)
 
 
 def copied(value: object) -> Any:
@@ -95,7 +113,15 @@ def copied(value: object) -> Any:
 class Trial:
     """One call of a function, on a runtime of its own."""
 
-    def __init__(self, fn: Function, args: Args, kwargs: Kwargs, **overrides: Any) -> None:
+    def __init__(
+        self,
+        fn: Function,
+        args: Args,
+        kwargs: Kwargs,
+        *,
+        only_records: bool = False,
+        **overrides: Any,
+    ) -> None:
         if not callable(fn):
             raise TypeError(f"Expected a function, not {fn!r}.")
         fn, args, kwargs = unbind(fn, args, kwargs)
@@ -103,11 +129,12 @@ class Trial:
         if not inspect.isroutine(fn):
             fn = copied(fn)  # An nn.Module, say.
         options = self.own.options if self.own else Options()
+        self.is_auto = not options.compiles_in_call
         options = replace(options, strict=True, when="first", **overrides)
         self._runtime = Runtime(fn, options)
         target, self._args, self._kwargs = self._runtime.resolve(args, kwargs)
         self.job, self.ledger = target.job, target.job.ledger
-        self.compiler = compiler_for(self.job)
+        self.compiler = compiler_for(self.job, only_records=only_records)
         self.whole = False
 
     def arguments(self) -> tuple[Args, Kwargs]:
@@ -144,9 +171,7 @@ class Trial:
                 why = graph.why_recorded
                 lines = ledger.details(why)[: None if why.advice else -1]
                 rows.append(("note", "\n".join([f"It is recorded because {why.cause}", *lines])))
-            elsewhere = self.own.ledger.obstacle if self.own else None
-            if elsewhere is not None:
-                rows.append(("earlier", f"A call ran plain because {elsewhere.cause}."))
+            rows += self._history()
             rows.append(("graph", f"{graph.operations} operations\n{_excerpt(graph.text)}"))
             headline = f"{ledger.name} compiles whole."
             return Report(True, graph.route, headline, tuple(rows), graph.text)
@@ -162,6 +187,15 @@ class Trial:
             rows = [("cause", "its graph does not apply to this data, or a check warns about it")]
         headline = f"{ledger.name} is not compiled."
         return Report(False, "plain", headline, (("route", "plain"), *rows))
+
+    def _history(self) -> list[tuple[str, str]]:
+        """Why real calls have run plain, which one call on the side may not bring out."""
+        if self.own is None:
+            return []
+        ledger = self.own.ledger
+        causes = [*ledger.warned, *([ledger.obstacle.cause] if ledger.obstacle else [])]
+        causes += [x for x in ledger.plain_calls if x == reasons.SLOWER.cause]
+        return [("earlier", f"A call ran plain because {x}.") for x in dict.fromkeys(causes)]
 
 
 def _excerpt(text: str, limit: int = 12) -> str:

@@ -1,15 +1,19 @@
 """Loads the support for an array library, once that library has turned up in a call."""
 
 from xpcompile._control.eager import EAGER
+from xpcompile._core.advice import ForCaller
 from xpcompile._core.aliases import Namespace
 from xpcompile._core.engine import Engine
 from xpcompile._core.errors import Obstacle, summary
-from xpcompile._core.job import Compiler, Job
+from xpcompile._core.job import Compiler, Job, Unavailable
 from xpcompile._core.resolver import library_of
 
 
-def compiler_for(job: Job) -> Compiler | None:
-    """The compiler for the job's library, or ``None`` if that library just runs."""
+def compiler_for(job: Job, *, only_records: bool = False) -> Compiler | None:
+    """The compiler for the job's library, or ``None`` if that library just runs.
+
+    `only_records` keeps the function from Dynamo, as ``when="auto"`` does.
+    """
     library = library_of(job.xp)
     try:
         if library == "jax.numpy":
@@ -17,20 +21,21 @@ def compiler_for(job: Job) -> Compiler | None:
 
             return JaxCompiler(job)
         if library == "torch":
-            from xpcompile._torch.dispatcher import Dispatcher
+            from xpcompile._torch.dispatch.choice import dispatcher_for
 
-            return Dispatcher(job)
+            return dispatcher_for(job, only_records=only_records)
         if library == "numpy" and job.options.numpy == "torch":
-            from xpcompile._torch.numpy_input.adapter import NumpyAdapter
+            from xpcompile._torch.dispatch.choice import dispatcher_for
+            from xpcompile._torch.numpy_input.adapter import NumpyCalls
 
-            return NumpyAdapter(job)
+            return dispatcher_for(job, NumpyCalls(job))
     except (ImportError, AttributeError, OSError) as error:
         cause = f"the compiler of {library} cannot be loaded ({summary(error)})"
         advice = (
             "Upgrade xpcompile if this version of the library is newer than it, and check that "
             "the compile cache can be written."
         )
-        return Compiler(job, Obstacle(cause, advice))
+        return Unavailable(job, Obstacle(cause, ForCaller(advice)))
     return None
 
 

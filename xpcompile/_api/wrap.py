@@ -12,8 +12,9 @@ import numpy as np
 import wrapt
 
 from xpcompile._api import transfer
-from xpcompile._api.decorator import front, is_resumable, runtime_of, undecorated
+from xpcompile._api.decorator import front, is_resumable, runtime_of
 from xpcompile._api.runtime import Runtime
+from xpcompile._api.sharing import compiled_form
 from xpcompile._core.aliases import Function
 from xpcompile._core.arguments import ATOMS
 from xpcompile._core.options import Options
@@ -25,7 +26,8 @@ def wrap(target: T, /, **options: object) -> T:
     """A proxy for a module, class, instance or function, whose calls are compiled.
 
     Submodules, classes, functions and methods are wrapped as they are reached. Other attributes
-    pass through, and `target` itself is left as it is.
+    pass through, and `target` itself is left as it is. Proxies with the same options share a
+    function's graphs and statistics.
 
     Parameters
     ----------
@@ -61,7 +63,7 @@ class _Functions:
 
     def get(self, fn: Function) -> Function:
         if fn not in self.compiled:
-            self.compiled.setdefault(fn, front(Runtime(undecorated(fn), self.options)))
+            self.compiled.setdefault(fn, compiled_form(fn, self.options))
         return self.compiled[fn]
 
 

@@ -9,6 +9,7 @@ from typing import Any, TypeGuard
 import array_api_compat
 import numpy as np
 
+from xpcompile._core.advice import ForCaller
 from xpcompile._core.aliases import Args, Array, Function, Kwargs, Namespace
 from xpcompile._core.containers import children
 from xpcompile._core.errors import Obstacle
@@ -184,7 +185,7 @@ def arrays_in(root: object, *, through_objects: bool = False) -> Iterator[Array]
 def too_deep() -> Obstacle:
     return Obstacle(
         f"an argument is cyclic, or nested more than {MAX_DEPTH} deep",
-        "Pass the arrays in a flatter container.",
+        ForCaller("Pass the arrays in a flatter container."),
     )
 
 

@@ -154,6 +154,7 @@ class Use(enum.IntEnum):
     COMPUTED_WITH = 3
 
 
+@functools.lru_cache(_CACHED)
 def use_of_value(code: CodeType, offset: int) -> Use:
     """What a function does with the value that it is computing at `offset`."""
     found = instructions(code)

@@ -1,7 +1,7 @@
 """Compares the result of a compiled call with that of a plain one."""
 
 import cmath
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,33 +9,64 @@ import numpy as np
 from xpcompile._core.aliases import Array
 from xpcompile._core.arguments import counts_as_array
 
+_EPS = float(np.finfo(np.float64).eps)
 
-def assert_same(actual: Any, expected: object, what: str, seen: set[int] | None = None) -> None:
-    """Types, dtypes and shapes must be equal, and values equal to rounding."""
-    seen = set() if seen is None else seen
 
-    def require(ok: bool, quality: str, a: object, b: object) -> None:
-        if not ok:
-            raise AssertionError(f"Compiled, {what} has {quality} {a}, but plain it has {b}.")
+def assert_same(actual: object, expected: object, what: str, scale: float = 0.0) -> None:
+    """Types, dtypes and shapes must be equal, and values equal to rounding.
 
-    require(type(actual) is type(expected), "type", type(actual), type(expected))
-    if counts_as_array(expected) or isinstance(expected, np.generic):
-        for quality in ("dtype", "shape", "device"):
-            a, b = (getattr(x, quality, None) for x in (actual, expected))
-            require(a == b, quality, a, b)
-        require(_close(actual, expected), "the value", actual, expected)
-    elif isinstance(expected, (float, complex)):
-        both_nan = cmath.isnan(actual) and cmath.isnan(expected)
-        same = both_nan or cmath.isclose(actual, expected, rel_tol=1e-5)
-        require(same, "the value", actual, expected)
-    elif isinstance(expected, (bool, int, str, bytes)):
-        require(actual == expected, "the value", actual, expected)
-    elif actual is not expected and id(expected) not in seen:
-        seen.add(id(expected))
-        a, b = _items(actual), _items(expected)
-        require(list(a) == list(b), "the keys", list(a), list(b))
-        for key in b:
-            assert_same(a[key], b[key], f"{what}[{key!r}]", seen)
+    `scale` is the `magnitude` of the inputs. Where those cancel, a result is all rounding error.
+    """
+    _Comparison(scale).require_same(actual, expected, what)
+
+
+def magnitude(arrays: Iterable[Array]) -> float:
+    """The largest finite absolute value among floating-point arrays."""
+    return max((_largest(_to_numpy(x)) for x in arrays if _is_inexact(x)), default=0.0)
+
+
+class _Comparison:
+    def __init__(self, scale: float) -> None:
+        self._scale = scale
+        self._seen: set[int] = set()
+
+    def require_same(self, actual: Any, expected: object, what: str) -> None:
+        def require(ok: bool, quality: str, a: object, b: object) -> None:
+            if not ok:
+                raise AssertionError(f"Compiled, {what} has {quality} {a}, but plain it has {b}.")
+
+        require(type(actual) is type(expected), "type", type(actual), type(expected))
+        if counts_as_array(expected) or isinstance(expected, np.generic):
+            for quality in ("dtype", "shape", "device"):
+                a, b = (getattr(x, quality, None) for x in (actual, expected))
+                require(a == b, quality, a, b)
+            require(
+                actual is expected or self._close(actual, expected), "the value", actual, expected
+            )
+        elif isinstance(expected, (float, complex)):
+            # It may have been computed in single precision.
+            both_nan, slack = cmath.isnan(actual) and cmath.isnan(expected), 1e-6 * self._scale
+            same = both_nan or cmath.isclose(actual, expected, rel_tol=1e-5, abs_tol=slack)
+            require(same, "the value", actual, expected)
+        elif isinstance(expected, (bool, int, str, bytes)):
+            require(actual == expected, "the value", actual, expected)
+        elif actual is not expected and id(expected) not in self._seen:
+            self._seen.add(id(expected))
+            a, b = _items(actual), _items(expected)
+            require(list(a) == list(b), "the keys", list(a), list(b))
+            for key in b:
+                self.require_same(a[key], b[key], f"{what}[{key!r}]")
+
+    def _close(self, actual: Array, expected: Array) -> bool:
+        a, b = _to_numpy(actual), _to_numpy(expected)
+        if not _is_inexact(expected):
+            return bool(np.array_equal(a, b))
+        is_half = "float16" in str(expected.dtype)
+        eps = 2.5e-3 if is_half else float(np.finfo(b.dtype).eps)
+        # Half of the digits: rounding errors grow in a loop, and cancellation magnifies them.
+        atol = eps**0.5 * _largest(b) + (4 if is_half else 100) * eps * self._scale
+        with np.errstate(all="ignore"):
+            return bool(np.allclose(a, b, eps**0.5, atol + _EPS, equal_nan=True))
 
 
 def _items(value: object) -> dict[object, object]:
@@ -45,18 +76,18 @@ def _items(value: object) -> dict[object, object]:
     return {**items, **slots, **getattr(value, "__dict__", {})}
 
 
-def _close(actual: Array, expected: Array) -> bool:
-    name = str(expected.dtype)
-    if hasattr(expected, "detach"):
-        actual, expected = (
-            (x.float() if "bfloat" in name else x).numpy(force=True) for x in (actual, expected)
-        )
-    a, b = np.asarray(actual), np.asarray(expected)
-    if "float" not in name and "complex" not in name:
-        return bool(np.array_equal(a, b))
-    # Half of the digits: rounding errors grow in a loop, and cancellation magnifies them.
-    tolerance = 0.05 if "16" in name else float(np.finfo(b.dtype).eps) ** 0.5
-    a, b = (x.astype(np.complex128) for x in (a, b))
-    scale = np.max(np.abs(b[np.isfinite(b)]), initial=0)
-    atol = tolerance * scale + np.finfo(np.float64).eps
-    return bool(np.allclose(a, b, rtol=tolerance, atol=atol, equal_nan=True))
+def _is_inexact(x: Array) -> bool:
+    return "float" in str(x.dtype) or "complex" in str(x.dtype)
+
+
+def _to_numpy(x: Array) -> Array:
+    is_half = "float16" in str(x.dtype)
+    if hasattr(x, "detach"):
+        return (x.detach().float() if is_half else x).numpy(force=True)
+    return np.asarray(x, np.float32 if is_half else None)
+
+
+def _largest(x: Array) -> float:
+    size = np.abs(x)
+    largest = float(np.max(size, initial=0))
+    return largest if np.isfinite(largest) else float(np.max(size, initial=0, where=size < np.inf))

@@ -1,6 +1,7 @@
 """The public exceptions, and the private ones that end an attempt to compile."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from xpcompile._core.origin import Location
 
@@ -39,6 +40,21 @@ class Obstacle(Exception):
     def detached(self) -> "Obstacle":
         """A copy fit to be remembered: a traceback would keep the caller's arrays alive."""
         return type(self)(self.cause, self.advice, self.stack)
+
+    def as_final(self) -> "Obstacle":
+        """A copy that is of no special kind."""
+        return Obstacle(self.cause, self.advice, self.stack)
+
+
+class OutOfTime(Obstacle):
+    """A recording has used up its budget. A later call may have more."""
+
+    def __init__(self, cause: str = "recording it takes long", *details: Any) -> None:
+        super().__init__(cause, *details)
+
+
+class NeedsFirst(Obstacle):
+    """Only a compile in the calling process, in which Dynamo reads the source, gets past this."""
 
 
 def summary(error: BaseException) -> str:

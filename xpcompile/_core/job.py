@@ -1,5 +1,6 @@
 """One function on one array library, and the interface of what serves its calls."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ from xpcompile._core.arguments import Parameters, describe
 from xpcompile._core.errors import Obstacle
 from xpcompile._core.ledger import Ledger
 from xpcompile._core.options import Options
+from xpcompile._core.reasons import Reason
 
 
 @dataclass(frozen=True)
@@ -24,34 +26,72 @@ class Job:
     #: Makes the ``xp`` of another library.
     extend: Callable[[Namespace], Namespace]
 
+    @functools.cached_property
+    def _usual_context(self) -> context.Context:
+        return context.Context(xp=self.xp)
+
     def plain(self, args: Args, kwargs: Kwargs, replay: context.Replay | None = None) -> object:
         self.ledger.plain_runs += 1
         outer = context.CURRENT.get()
-        token = context.CURRENT.set(
-            context.Context(outer.mode, self.xp, outer.engine, replay or outer.replay, outer.link)
-        )
+        if outer is context.DEFAULT and replay is None:
+            inner = self._usual_context
+        else:
+            replay = replay or outer.replay
+            inner = context.Context(outer.mode, self.xp, outer.engine, replay, outer.link)
+        token = context.CURRENT.set(inner)
         try:
             return self.fn(*args, **kwargs)
         finally:
             context.CURRENT.reset(token)
 
+    def plain_because(
+        self,
+        why: Reason | Obstacle,
+        args: Args,
+        kwargs: Kwargs,
+        replay: context.Replay | None = None,
+    ) -> object:
+        """The plain call, as one of those that `stats` counts."""
+        self.ledger.plain_calls[why.cause] += 1
+        result = self.plain(args, kwargs, replay)
+        self.ledger.tell(why)  # Last, since a call that raises its own exception is no fallback.
+        return result
+
     def describe(self, args: Args, kwargs: Kwargs) -> dict[str, str]:
         return {name: describe(value) for name, value in self.parameters.named(args, kwargs)}
 
 
-class Compiler:
-    """Runs the calls of a job. This base class runs them all plain, because of `obstacle`."""
+class Shared(list[Function]):
+    """The compiled forms of a function that `wrap` has made, for as long as that function lives."""
 
-    def __init__(self, job: Job, obstacle: Obstacle | None = None) -> None:
+    ATTRIBUTE = "__xpcompile__"
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return tuple, ()  # A function that is pickled by value does not take them along.
+
+
+class Compiler:
+    """Runs the calls of a job."""
+
+    def __init__(self, job: Job) -> None:
         self.job = job
+
+    def run(self, args: Args, kwargs: Kwargs) -> object:
+        raise NotImplementedError
+
+    def start_waiting(self) -> None:
+        """The user is about to wait: hand over what has been held back in case it is not needed."""
+
+    def finish_waiting(self) -> None:
+        """No compile is pending: do what would be too slow in a call."""
+
+
+class Unavailable(Compiler):
+    """Runs every call plain, because of `obstacle`."""
+
+    def __init__(self, job: Job, obstacle: Obstacle) -> None:
+        super().__init__(job)
         self._obstacle = obstacle
 
     def run(self, args: Args, kwargs: Kwargs) -> object:
-        assert self._obstacle is not None
-        return self.fall_back(self._obstacle, args, kwargs)
-
-    def fall_back(self, obstacle: Obstacle, args: Args, kwargs: Kwargs) -> object:
-        # The warning comes last, since a call that raises its own exception is no fallback.
-        result = self.job.plain(args, kwargs)
-        self.job.ledger.fall_back(obstacle)
-        return result
+        return self.job.plain_because(self._obstacle, args, kwargs)

@@ -5,15 +5,18 @@ import os
 import sys
 import time
 import warnings
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import NamedTuple
 
-from xpcompile._core import origin
+from xpcompile._core import advice, origin, reasons
 from xpcompile._core.aliases import Function
-from xpcompile._core.errors import CompileError, FallbackWarning, Obstacle
+from xpcompile._core.errors import CompileError, FallbackWarning, NeedsFirst, Obstacle
 from xpcompile._core.options import Options, current_mode
+from xpcompile._core.reasons import Reason
 
 logger = logging.getLogger("xpcompile")
 if os.environ.get("XPCOMPILE_LOG", "0") not in ("", "0"):
@@ -23,19 +26,38 @@ if os.environ.get("XPCOMPILE_LOG", "0") not in ("", "0"):
     logger.setLevel(logging.INFO)
 
 
-class Stats(NamedTuple):
-    """What a function has done so far."""
+#: After this many calls that warm-up or failed guards have cost, a function says so.
+_LINGERING = 100
+#: Where no trial has timed a graph, each operation is taken to save a dispatch in eager mode.
+SAVING_PER_OPERATION = 1e-6
 
+
+class _Counts(NamedTuple):
     #: Calls, other than those inlined into another compiled function.
     calls: int
-    #: Graphs handed to the backend.
+    #: Graphs handed to the backend or the worker.
     compiles: int
     #: Calls that ran plain because of an obstacle. Warm-up calls and failed guards do not count.
     fallbacks: int
-    #: Seconds spent compiling.
+    #: Seconds spent compiling, in the worker too.
     compile_time: float
     #: Why each graph after the first was needed.
     recompiles: tuple[str, ...]
+
+
+class Stats(_Counts):
+    """What a function has done so far: a tuple of five, and three more attributes."""
+
+    #: Calls that a graph has served.
+    compiled_calls: int = 0
+    #: All other calls, by their reason.
+    plain_calls: Mapping[str, int] = MappingProxyType({})
+    #: An estimate in seconds, net of warm-up.
+    time_saved: float = 0.0
+
+    def __repr__(self) -> str:
+        more = "".join(f", {name}={value!r}" for name, value in vars(self).items())
+        return f"{super().__repr__()[:-1]}{more})"
 
 
 @dataclass
@@ -55,14 +77,20 @@ class Summary:
 class Ledger:
     """The running account of one function."""
 
+    #: Whether this process has waited for a compile of any function.
+    has_compiled_in_call = False
+
     def __init__(self, fn: Function, options: Options) -> None:
         self.name = origin.name_of(fn)
         self.definition = origin.definition_of(fn)
         self.options = options
-        self.calls = self.compiles = self.fallbacks = 0
-        self.compile_time = 0.0
-        #: Calls that ran the function's Python for any reason, recordings included.
+        #: Calls that went to a compiler, and NumPy calls that went straight to the function.
+        self.dispatched = self.direct = 0
+        self.compiled = self.compiles = self.fallbacks = 0
+        self.compile_time = self.saved = 0.0
+        #: Calls that ran the function's Python for any reason, inlined ones included.
         self.plain_runs = 0
+        self.plain_calls: Counter[str] = Counter()
         self.recompiles: list[str] = []
         self.forget()
 
@@ -71,40 +99,60 @@ class Ledger:
         self.graphs = 0
         self.graph: Summary | None = None
         self.obstacle: Obstacle | None = None
-        self._warned: set[str] = set()
+        #: The causes that the user has been warned of.
+        self.warned: list[str] = []
+        self._lingering: Counter[Reason] | None = Counter()
         self._arguments: Mapping[str, str] | None = None
 
     def stats(self) -> Stats:
-        causes = tuple(self.recompiles)
-        return Stats(self.calls, self.compiles, self.fallbacks, self.compile_time, causes)
+        calls, causes = self.dispatched + self.direct, tuple(self.recompiles)
+        plain = self.plain_calls + Counter({reasons.NO_COMPILER.cause: self.direct})
+        plain[reasons.UNFINISHED.cause] = calls - self.compiled - plain.total()
+        stats = Stats(calls, self.compiles, self.fallbacks, self.compile_time, causes)
+        stats.compiled_calls, stats.plain_calls = self.compiled, dict((+plain).most_common())
+        stats.time_saved = self.saved
+        return stats
+
+    # Graphs
 
     def require_room(self) -> None:
         if self.graphs >= self.options.max_graphs:
-            raise Obstacle(
-                f"it has reached max_graphs={self.options.max_graphs}",
-                "Raise max_graphs, or see in xpcompile.stats(fn).recompiles what keeps changing.",
-            )
+            remedy = "Raise max_graphs, or see in xpcompile.stats(fn).recompiles what changes."
+            cause = f"it has reached max_graphs={self.options.max_graphs}"
+            raise Obstacle(cause, advice.ForCaller(remedy))
 
-    @contextmanager
-    def compiling(self, arguments: Mapping[str, str], otherwise: str) -> Iterator[None]:
-        """Account for one graph, whose cause is `otherwise` if no argument has changed."""
+    def hand_over(self, arguments: Mapping[str, str], otherwise: str) -> None:
+        """Count a graph, whose cause is `otherwise` if no argument has changed."""
         self.require_room()
         cause = self._cause(arguments) or otherwise
         logger.info("compiling %s: %s", self.name, cause)
         if self.compiles:
             self.recompiles.append(cause)
         self.compiles += 1
-        started = time.perf_counter()
-        outcome = "could not compile"
+        self._arguments = arguments
+
+    def take_back(self) -> None:
+        """Another process has compiled a graph that was handed over here."""
+        self.compiles -= 1
+        del self.recompiles[max(self.compiles - 1, 0) :]
+
+    def finish(self, seconds: float, *, has_failed: bool) -> None:
+        self.compile_time += seconds
+        outcome = "could not compile" if has_failed else "compiled"
+        logger.info("%s %s in %.2f s", outcome, self.name, seconds)
+
+    @contextmanager
+    def compiling(self, arguments: Mapping[str, str], otherwise: str) -> Iterator[None]:
+        """Account for a graph that is compiled here and now."""
+        self.hand_over(arguments, otherwise)
+        Ledger.has_compiled_in_call = True
+        started, has_failed = time.perf_counter(), True
         try:
             yield
-            outcome = "compiled"
+            has_failed = False
             self.graphs += 1
-            self._arguments = arguments
         finally:
-            seconds = time.perf_counter() - started
-            self.compile_time += seconds
-            logger.info("%s %s in %.2f s", outcome, self.name, seconds)
+            self.finish(time.perf_counter() - started, has_failed=has_failed)
 
     def _cause(self, now: Mapping[str, str]) -> str:
         before = self._arguments
@@ -117,24 +165,37 @@ class Ledger:
             if before.get(name) != now.get(name)
         )
 
-    def fall_back(self, obstacle: Obstacle) -> None:
-        """Account for a call that runs plain: raise if strict, else warn once per cause."""
-        self.obstacle = obstacle
-        if self.options.strict or current_mode() == "strict":
-            raise CompileError(self._message("cannot be compiled", obstacle)) from None
-        self.fallbacks += 1
-        if obstacle.cause not in self._warned:
-            self._warned.add(obstacle.cause)
-            message = self._message("runs plain", obstacle)
-            logger.info("%s", message)
-            warnings.warn(message, FallbackWarning, stacklevel=origin.caller_level())
+    # Plain calls
+
+    def tell(self, why: Reason | Obstacle) -> None:
+        """For a call that has run plain and returned: raise if strict, or warn if that is due."""
+        if isinstance(why, Obstacle):
+            self.obstacle = why
+            if self.options.strict or current_mode() == "strict":
+                raise CompileError(self._message("cannot be compiled", why)) from None
+            self.fallbacks += 1
+            if why.cause not in self.warned:
+                self._warn("runs plain", why)
+        elif why.advice and (lingering := self._lingering) is not None:
+            lingering[why] += 1
+            if lingering.total() >= max(_LINGERING, self.compiled):
+                self._lingering = None
+                ((cause, remedy), _), *_ = lingering.most_common()
+                self._warn("mostly runs plain", Obstacle(cause, advice.ForCaller(remedy)))
+
+    def _warn(self, verdict: str, obstacle: Obstacle) -> None:
+        self.warned.append(obstacle.cause)
+        message = self._message(verdict, obstacle)
+        logger.info("%s", message)
+        warnings.warn(message, FallbackWarning, stacklevel=origin.caller_level())
 
     def details(self, obstacle: Obstacle) -> list[str]:
         """The lines that say where an obstacle was met, and what to do."""
+        definition = [self.definition] if self.definition else []
         # The user's line is where it was met, else the definition or the call.
         place = (
             origin.innermost_of_user(obstacle.stack)
-            or origin.innermost_of_user([self.definition] if self.definition else [])
+            or origin.innermost_of_user(definition)
             or origin.innermost_of_user(origin.stack_of(sys._getframe()))
             or self.definition
         )
@@ -142,7 +203,10 @@ class Ledger:
         foreign = [frame for frame in obstacle.stack if not origin.is_own_file(frame.filename)]
         if foreign and foreign[-1] != place:
             lines.append(f"inside {foreign[-1].quoted}")
-        return [*lines, obstacle.advice or "xpcompile.explain(fn, *args) tells more."]
+        remedy = advice.fitted(obstacle.advice, [*definition, *foreign])
+        if isinstance(obstacle, NeedsFirst):
+            remedy = f"{advice.FIRST} {remedy}".strip()
+        return [*lines, remedy or "xpcompile.explain(fn, *args) tells more."]
 
     def _message(self, verdict: str, obstacle: Obstacle) -> str:
         head = f"{self.name} {verdict} because {obstacle.cause}."

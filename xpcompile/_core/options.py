@@ -30,7 +30,8 @@ def _require_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
 @dataclass(frozen=True)
 class Options:
     strict: bool = False
-    when: str = "first"
+    #: ``None`` is "auto", unless something else implies "first".
+    when: str | None = None
     numpy: str = "plain"
     max_graphs: int = 32
     torch: Mapping[str, Any] = field(default_factory=dict)
@@ -52,13 +53,21 @@ class Options:
     def __post_init__(self) -> None:
         if not isinstance(self.strict, bool):
             raise TypeError(f"strict must be True or False, not {self.strict!r}.")
-        _require_choice("when", self.when, ("first", "hot"))
+        if self.when is not None:
+            _require_choice("when", self.when, ("auto", "first", "hot"))
         _require_choice("numpy", self.numpy, ("plain", "torch"))
         if not isinstance(self.max_graphs, int) or isinstance(self.max_graphs, bool):
             raise TypeError(f"max_graphs must be an integer, not {self.max_graphs!r}.")
         if self.max_graphs < 1:
             raise ValueError(f"max_graphs must be at least 1, not {self.max_graphs}.")
         require_known(self.torch, _TORCH_KEYWORDS, "torch={...}")
+
+    @property
+    def compiles_in_call(self) -> bool:
+        """Whether these options have torch compile in the calling process, and not in a worker."""
+        if self.when is None:
+            return self.strict or self.torch.get("backend") is not None
+        return self.when != "auto"
 
 
 def mode(value: Literal["off", "on", "strict"], /) -> AbstractContextManager[None]:

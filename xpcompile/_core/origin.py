@@ -70,6 +70,14 @@ def is_library_module(name: str) -> bool:
     return module is not None and is_library(vars(module))
 
 
+def library_in(filename: str) -> str | None:
+    """The package of the library that a file belongs to, or ``None`` for the user's own."""
+    for name, module in list(sys.modules.items()):
+        if isinstance(module, ModuleType) and vars(module).get("__file__") == filename:
+            return name.partition(".")[0] if is_library(vars(module)) else None
+    return "builtins" if filename.startswith("<frozen") else None
+
+
 def _imports_xpcompile(scope: Mapping[str, object]) -> bool:
     values = list(scope.values())
     names = [value.__name__ for value in values if type(value) is ModuleType]

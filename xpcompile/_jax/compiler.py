@@ -6,15 +6,16 @@ array if the function allows that, so nothing needs marking as static.
 
 import inspect
 import threading
+import time
 from collections.abc import Hashable, Iterator, Sequence
 
 import jax
 
-from xpcompile._core import context
+from xpcompile._core import context, reasons
 from xpcompile._core.aliases import Args, Kwargs
 from xpcompile._core.errors import Obstacle
 from xpcompile._core.job import Compiler, Job
-from xpcompile._core.ledger import Summary
+from xpcompile._core.ledger import SAVING_PER_OPERATION, Summary
 from xpcompile._core.options import require_known
 from xpcompile._jax.engine import InlineEngine, is_staging
 from xpcompile._jax.numbers import fits, is_faithful
@@ -88,7 +89,7 @@ class JaxCompiler(Compiler):
             obstacle = error.detached()
         else:
             return self._serve(given, args, kwargs)
-        return self.fall_back(obstacle, args, kwargs)
+        return self.job.plain_because(obstacle, args, kwargs)
 
     def _serve(self, given: Arguments, args: Args, kwargs: Kwargs) -> object:
         if any(isinstance(x, jax.core.Tracer) for x in given.arrays):
@@ -102,13 +103,18 @@ class JaxCompiler(Compiler):
                 family = self._family(given)
                 graph = family.find(given) or self._compile(family, given)
         if isinstance(graph, Obstacle):
-            return self.fall_back(graph, args, kwargs)
+            return self.job.plain_because(graph, args, kwargs)
         holds, result = graph.run(given, given.numbers)
-        return result if holds else self.job.plain(args, kwargs, result)
+        if not holds:
+            return self.job.plain_because(reasons.GUARDS_FAIL, args, kwargs, result)
+        ledger = self.job.ledger
+        ledger.compiled += 1
+        ledger.saved += len(graph.jaxpr.eqns) * SAVING_PER_OPERATION
+        return result
 
     def _inline(self, args: Args, kwargs: Kwargs) -> object:
         with context.changed(engine=InlineEngine() if is_staging() else None):
-            return self.job.plain(args, kwargs)
+            return self.job.plain_because(reasons.TRANSFORMED, args, kwargs)
 
     def _family(self, given: Arguments) -> _Family:
         for key, family in list(self._families.items()):
@@ -123,6 +129,7 @@ class JaxCompiler(Compiler):
     def _compile(self, family: _Family, given: Arguments) -> Trace | Obstacle:
         job, args, kwargs = self.job, given.args, given.kwargs
         outcome: Trace | Obstacle
+        started = time.perf_counter()
         try:
             job.ledger.require_room()
             graph = self._generalise(family, given) or Trace(job, (), given)
@@ -137,6 +144,7 @@ class JaxCompiler(Compiler):
             size = len(graph.jaxpr.eqns)
             job.ledger.graph = Summary("jax.jit", size, guards, callbacks, str(graph.jaxpr))
         family.keep(given, outcome)
+        job.ledger.saved -= time.perf_counter() - started
         return outcome
 
     def _generalise(self, family: _Family, given: Arguments) -> Trace | None:

@@ -9,6 +9,7 @@ import functools
 import gc
 import importlib
 import inspect
+import os
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -41,6 +42,9 @@ IMPORTS = {
     "dynamo_config": "torch._dynamo:config",
     "functorch_config": "torch._functorch:config",
     "inductor_config": "torch._inductor:config",
+    # The worker needs the modules that Inductor writes, of the backward pass too.
+    "compile_fx": "torch._inductor.compile_fx:compile_fx",
+    "compile_fx_inner": "torch._inductor.compile_fx:compile_fx_inner",
     # For a second try when torch's disk cache is damaged.
     "fresh_cache": "torch._inductor.utils:fresh_cache",
     # Runs a compiled function if its guards hold, without compiling it again if they do not.
@@ -54,6 +58,8 @@ IMPORTS = {
     # Shortcut: guards in C++, where Python takes a microsecond for each tensor.
     "GlobalStateGuard": "torch._C._dynamo.guards:GlobalStateGuard",
     "TensorGuards": "torch._C._dynamo.guards:TensorGuards",
+    # Shortcut: Inductor's kernels look up this address in the environment when they are loaded.
+    "data_getter": "torch._C._dynamo.guards:_torchinductor_pyobject_tensor_data_ptr",
     # Shortcut: a graph's guards and bytecode, without Dynamo's handling of the frame.
     "cache_entries": "torch._C._dynamo.eval_frame:_debug_get_cache_entry_list",
 }
@@ -125,6 +131,28 @@ def validates_distributions() -> bool:
     return torch.distributions.Distribution._validate_args
 
 
+def has_loaded_dynamo() -> bool:
+    """Until then, none of the compiler's settings can have been changed but by the environment."""
+    return "torch._dynamo" in sys.modules
+
+
+#: What the modules that Inductor generates import.
+_INDUCTOR = "torch._inductor.select_algorithm"
+
+
+def has_loaded_inductor() -> bool:
+    return _INDUCTOR in sys.modules
+
+
+def load_inductor() -> None:
+    importlib.import_module(_INDUCTOR)
+
+
+def is_compiler_module(name: str) -> bool:
+    """Whether to import a module is to import Dynamo, Inductor or something as heavy."""
+    return name.startswith(("torch._dynamo", "torch._inductor", "sympy", "triton"))
+
+
 def stance() -> tuple[str, str | Function | None]:
     """The stance and forced backend from ``torch.compiler.set_stance``, which has no getter."""
     frames = sys.modules.get("torch._dynamo.eval_frame")
@@ -174,7 +202,30 @@ def fixed_numbers(fake_mode: Any) -> tuple[bool, bool]:
     return any(is_size), not all(symbol.is_integer for symbol in fixed)
 
 
+def size_conditions(fake_mode: Any) -> tuple[list[str], dict[str, str]]:
+    """What the compile in progress assumes of its inputs' layouts, and where each symbol is from.
+
+    Both are Python, over the arguments by name: ``L['a0'].size()[1]``.
+    """
+    shapes = fake_mode.shape_env
+    tracked = list(shapes.tracked_fakes)
+    conditions = shapes.produce_guards(
+        [x.fake for x in tracked],
+        [x.source for x in tracked],
+        input_contexts=[x.symbolic_context for x in tracked],
+        ignore_static=False,
+    )
+    sources = {
+        str(symbol): found[0].name for symbol, found in shapes.var_to_sources.items() if found
+    }
+    return list(conditions), sources
+
+
 # For the shortcuts
+
+
+def announce_data_getter() -> None:
+    os.environ["_TORCHINDUCTOR_PYOBJECT_TENSOR_DATA_PTR"] = str(_this.data_getter)
 
 
 def checks_in_cpp(examples: Sequence[torch.Tensor]) -> tuple[Function, Function]:

@@ -1,23 +1,28 @@
 """Hands a graph that has been through the passes to the backend that the user has chosen."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
+from xpcompile._core.advice import ForCaller
 from xpcompile._core.aliases import Function
-from xpcompile._core.errors import Obstacle, summary
+from xpcompile._core.errors import NeedsFirst, Obstacle, summary
 from xpcompile._torch import compat
 from xpcompile._torch.executors import session
 from xpcompile._torch.executors.fx import Export
-from xpcompile._torch.executors.inductor import Inductor
+from xpcompile._torch.executors.inductor import LocalInductor
+from xpcompile._torch.executors.portable import PortableInductor
+from xpcompile._torch.ir.blocks import Block
 from xpcompile._torch.ir.gradients import gradient_sources
 from xpcompile._torch.ir.graph import Graph
 from xpcompile._torch.passes.numerics import INDUCTOR_SETTINGS
 from xpcompile._torch.runtime import autograd
 from xpcompile._torch.runtime.program import Program, assemble
 from xpcompile._torch.runtime.surroundings import autocast_off
+
+T = TypeVar("T")
 
 
 def build(graph: Graph, backend: str | Function, keywords: Mapping[str, Any]) -> Program:
@@ -35,19 +40,34 @@ def build(graph: Graph, backend: str | Function, keywords: Mapping[str, Any]) ->
             raise TypeError(f"The backend returned {compiled!r}, which is not callable.")
         return lambda *inputs, alive=export.opaques: compiled(*inputs)
 
+    with _failing_as_obstacle(), _settings(keywords if is_inductor else {}):
+        if is_inductor:
+            kernel = _on_sound_cache(LocalInductor(graph, compile_export).compile)
+        else:
+            kernel = compile_export(Export(graph.block, gradient_sources(graph)))
+    return assemble(graph, kernel)
+
+
+def build_portable(graph: Graph, backend: str | Function, keywords: Mapping[str, Any]) -> Block:
+    """The graph's block for `kernels.join`. The only other backend that can be stored is eager."""
+    if backend != "inductor":
+        return graph.block
+    with _failing_as_obstacle(), _settings(keywords):
+        return _on_sound_cache(PortableInductor(graph).pieces)
+
+
+@contextmanager
+def _failing_as_obstacle() -> Iterator[None]:
     try:
-        with _settings(keywords if is_inductor else {}):
-            if is_inductor:
-                kernel = _with_inductor(Inductor(graph, compile_export))
-            else:
-                kernel = compile_export(Export(graph.block, gradient_sources(graph)))
+        yield
+    except NeedsFirst:
+        raise
     except Exception as error:
         if _lacks_compiler(error):
             advice = "Install g++ or clang++, or point the environment variable CXX at one."
-            raise Obstacle("Inductor found no C++ compiler", advice) from error
+            raise Obstacle("Inductor found no C++ compiler", ForCaller(advice)) from error
         advice = "Try another backend with torch={'backend': ...}, or another version of torch."
-        raise Obstacle(f"the backend failed ({summary(error)})", advice) from error
-    return assemble(graph, kernel)
+        raise Obstacle(f"the backend failed ({summary(error)})", ForCaller(advice)) from error
 
 
 @contextmanager
@@ -67,14 +87,14 @@ def _settings(keywords: Mapping[str, Any]) -> Iterator[None]:
         yield
 
 
-def _with_inductor(inductor: Inductor) -> Program:
+def _on_sound_cache(run_inductor: Callable[[], T]) -> T:
     try:
-        return inductor.compile()
+        return run_inductor()
     except Exception as error:  # The cache may be damaged, or not writable.
-        if _lacks_compiler(error):
+        if isinstance(error, NeedsFirst) or _lacks_compiler(error):
             raise
     with compat.fresh_cache():
-        return inductor.compile()
+        return run_inductor()
 
 
 def _lacks_compiler(error: BaseException | None) -> bool:

@@ -5,7 +5,7 @@ graph must do neither. So the call that compiles is a *dry run*, in which the gr
 """
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from types import FunctionType
@@ -80,7 +80,7 @@ class Compilation:
     """The graph of `entry`, a function whose code and globals are used for nothing else.
 
     `account` is entered for as long as the user's backend works. `review` is called before that,
-    and an `Obstacle` from it makes the function `Unreadable`.
+    and an `Obstacle` from it makes the function `Unreadable`. `build` calls the backend.
     """
 
     def __init__(
@@ -89,6 +89,7 @@ class Compilation:
         options: TorchOptions,
         account: Callable[[], AbstractContextManager[None]],
         review: Callable[[], None] = lambda: None,
+        build: Callable[[Graph, str | Function, Mapping[str, Any]], Program] = backend.build,
     ) -> None:
         self.entry = entry
         #: The graph as text, and its size, before the passes. There is none without operations.
@@ -99,6 +100,7 @@ class Compilation:
         #: Calls `entry` the ordinary way, but as plain Python wherever torch would compile again.
         self.run: Function = entry
         self._options, self._account, self._review = options, account, review
+        self._build = build
         self._refusal: Obstacle | None = None
         # torch never frees the guards of a code object, and they hold the globals with the graph.
         scope = entry.__globals__
@@ -130,7 +132,7 @@ class Compilation:
                 raise
             obstacle = self._refusal or _unreadable(error)
         finally:
-            del ours.work, self._account, self._review
+            del ours.work, self._account, self._review, self._build
         raise obstacle
 
     def _compile_graph(
@@ -148,7 +150,7 @@ class Compilation:
         self._review()
         try:
             with self._account():
-                self.program = backend.build(lowered, chosen, keywords)
+                self.program = self._build(lowered, chosen, keywords)
         except Obstacle as obstacle:
             self._refusal = obstacle.detached()
             raise

@@ -10,29 +10,33 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from xpcompile._torch import compat
+from xpcompile._torch.compat import Operator
 from xpcompile._torch.executors.fx import Export, runs_in_python
 from xpcompile._torch.ir import primitives
 from xpcompile._torch.ir.blocks import Block, Spec, Step, captures, values_in
 from xpcompile._torch.ir.gradients import gradient_sources
 from xpcompile._torch.ir.graph import Graph
-from xpcompile._torch.ir.printer import to_function
 from xpcompile._torch.passes.memory import on_copies
 from xpcompile._torch.runtime import launcher, shortcuts
+from xpcompile._torch.runtime.kernels import join, looping
 from xpcompile._torch.runtime.program import Program
 
 
 class Inductor:
-    def __init__(self, graph: Graph, compile_export: Callable[[Export], Program]) -> None:
+    """Splits a graph into pieces. A subclass says what becomes of each."""
+
+    def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.compile_export = compile_export
         self.tracked = set(gradient_sources(graph))
         self.sizes = graph.block.sizes
 
-    def compile(self) -> Program:
+    def pieces(self) -> Block:
+        """The graph's block, in which only control flow, host calls and compiled code are left."""
         block = self.graph.block
-        if any(map(runs_in_python, block.steps)) and (self.tracked or shortcuts.is_on("launcher")):
-            return to_function(self._split(block))
-        return self._compile(block, launcher.launcher, flagged=self.graph.flagged)[0]
+        if any(map(runs_in_python, block.steps)):
+            return self._split(block)
+        whole = self._compile(block, None, flagged=self.graph.flagged)
+        return replace(block, steps=[Step(whole, tuple(block.params), {}, block.results)])
 
     def _split(self, block: Block) -> Block:
         """The block with each straight stretch replaced by a call of its compiled code."""
@@ -51,7 +55,7 @@ class Inductor:
                 inputs = piece.params = captures([piece], self.sizes)
                 piece, copies = on_copies(piece)
                 self.tracked |= {piece.params[i] for i, x in copies.items() if x in self.tracked}
-                program, _ = self._compile(piece, launcher.launcher, flagged=False)
+                program = self._compile(piece, None, flagged=False)
                 steps.append(Step(program, tuple(inputs), {}, piece.results))
         return replace(block, steps=steps)
 
@@ -61,36 +65,52 @@ class Inductor:
         body, go, carry = step.args
         captured = captures([body], self.sizes)
         piece = replace(body, params=[*body.params, *captured])
-        program, is_loop = self._compile(
-            piece, lambda x: launcher.loop(x, len(carry)), flagged=True
-        )
-        if is_loop:
-            return Step(program, (go, *carry, *captured), {}, step.result)
-        body = replace(body, steps=[Step(program, tuple(piece.params), {}, body.results)])
-        return replace(step, args=(body, go, carry))
+        loop = self._compile(piece, len(carry), flagged=True)
+        return Step(loop, (go, *carry, *captured), {}, step.result)
 
-    def _compile(
-        self, piece: Block, launch: Callable[[launcher.Wrapper], Program], *, flagged: bool
-    ) -> tuple[Program, bool]:
-        """The compiled piece, and whether that is what `launch` has made of Inductor's wrapper."""
-        compiled = self.compile_export(Export(piece, self.tracked))
+    def _compile(self, piece: Block, carried: int | None, *, flagged: bool) -> Operator:
+        """What runs a piece, or a loop around it. The arguments are as in `kernels.Piece`."""
+        raise NotImplementedError
 
-        def launched() -> Program | None:
-            sizes = [i for i, param in enumerate(piece.params) if param in self.sizes]
-            try:
-                wrapper = launcher.Wrapper(*compat.generated_module(compiled), sizes, flagged)
-            except launcher.NotStraight:
-                return None
-            counts = len(wrapper.params), len(wrapper.results)
-            return launch(wrapper) if counts == (len(piece.params), len(piece.results)) else None
+    def _size_positions(self, piece: Block) -> list[int]:
+        return [i for i, param in enumerate(piece.params) if param in self.sizes]
 
-        program = shortcuts.attempt("launcher", launched) if self._suits_launcher(piece) else None
-        return program or compiled, program is not None
+    def _is_on_cpu(self, piece: Block) -> bool:
+        specs = [x.spec for x in (*piece.params, *piece.results) if isinstance(x.spec, Spec)]
+        return all(spec.device.type == "cpu" for spec in specs)
 
     def _suits_launcher(self, piece: Block) -> bool:
-        specs = [x.spec for x in (*piece.params, *piece.results) if isinstance(x.spec, Spec)]
         return (
-            all(spec.device.type == "cpu" for spec in specs)
+            self._is_on_cpu(piece)
             and self.tracked.isdisjoint(piece.params)
             and not compat.inductor_config.cpp_wrapper
         )
+
+
+class LocalInductor(Inductor):
+    """Compiles a graph for this process."""
+
+    def __init__(self, graph: Graph, compile_export: Callable[[Export], Program]) -> None:
+        super().__init__(graph)
+        self.compile_export = compile_export
+
+    def compile(self) -> Program:
+        if self.tracked or shortcuts.is_on("launcher"):
+            return join(self.pieces())
+        return self.compile_export(Export(self.graph.block, self.tracked))
+
+    def _compile(self, piece: Block, carried: int | None, *, flagged: bool) -> Operator:
+        compiled = self.compile_export(Export(piece, self.tracked))
+
+        def launched() -> Program | None:
+            source, scope = compat.generated_module(compiled)
+            try:
+                wrapper = launcher.Wrapper(source, scope, self._size_positions(piece), flagged)
+            except launcher.NotStraight:
+                return None
+            counts = len(wrapper.params), len(wrapper.results)
+            fits = counts == (len(piece.params), len(piece.results))
+            return launcher.launch(wrapper, carried) if fits else None
+
+        program = shortcuts.attempt("launcher", launched) if self._suits_launcher(piece) else None
+        return program or (compiled if carried is None else looping(compiled, carried))

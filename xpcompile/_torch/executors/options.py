@@ -1,5 +1,6 @@
 """What ``torch={...}`` asks for, checked by ``torch.compile`` itself."""
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,9 @@ import torch
 from xpcompile._core.aliases import Function
 from xpcompile._torch import compat
 from xpcompile._torch.executors.session import session
+
+#: The backends whose output a worker can hand back.
+STORABLE_BACKENDS = ("inductor", "eager")
 
 
 @dataclass(frozen=True)
@@ -25,22 +29,35 @@ class TorchOptions:
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "TorchOptions":
         """Raises what ``torch.compile`` would."""
-        backend = given.get("backend")
+        backend = default_backend() if given.get("backend") is None else given["backend"]
         keywords = {
             name: given[name] for name in ("mode", "options") if given.get(name) is not None
         }
-        with session():
-            if backend is None:  # torch 2.11 has no other default.
-                backend = getattr(torch.compiler, "get_default_backend", lambda: "inductor")()
-            if isinstance(backend, str) and backend not in torch.compiler.list_backends(()):
-                raise ValueError(
-                    f"torch has no backend {backend!r}. See torch.compiler.list_backends()."
-                )
-            if not isinstance(backend, str) and not callable(backend):
-                raise TypeError(f"backend must be a name or a callable, not {backend!r}.")
-            tried = call_torch_compile(_nothing, **{**given, "backend": backend})
-        disabled = tried is _nothing or compat.dynamo_config.disable
-        return cls(backend, given.get("dynamic"), keywords, disabled)
+        if keywords or backend not in STORABLE_BACKENDS:
+            _validate(given, backend)
+        disabled = (
+            given.get("disable")
+            or "1" in map(os.environ.get, ("TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE"))
+            or (compat.has_loaded_dynamo() and compat.dynamo_config.disable)
+        )
+        return cls(backend, given.get("dynamic"), keywords, bool(disabled))
+
+
+def default_backend() -> str | Function:
+    getter = getattr(torch.compiler, "get_default_backend", None)  # torch 2.11 has only Inductor.
+    return getter() if getter and compat.has_loaded_dynamo() else "inductor"
+
+
+def _validate(given: Mapping[str, Any], backend: object) -> None:
+    """This imports Dynamo, which the default options must not."""
+    with session():
+        if isinstance(backend, str) and backend not in torch.compiler.list_backends(()):
+            raise ValueError(
+                f"torch has no backend {backend!r}. See torch.compiler.list_backends()."
+            )
+        if not isinstance(backend, str) and not callable(backend):
+            raise TypeError(f"backend must be a name or a callable, not {backend!r}.")
+        call_torch_compile(_nothing, **{**given, "backend": backend})
 
 
 def _nothing() -> None:

@@ -69,9 +69,14 @@ class _Process:
 @contextmanager
 def session() -> Iterator[None]:
     """One compile at a time, in silence: torch warns about its own insides while it works."""
-    _Process.has_compiled = True
+    expect_kernels()
     with _Process.lock, _quiet():
         yield
+
+
+def expect_kernels() -> None:
+    """From now on, compiled kernels may start OpenMP's threads in this process."""
+    _Process.has_compiled = True
 
 
 def is_forked() -> bool:

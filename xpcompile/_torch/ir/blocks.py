@@ -105,7 +105,7 @@ class Block:
     @property
     def sizes(self) -> list[Value]:
         """The parameters that are integers. Any nested block may need any of them."""
-        return [param for param in self.params if isinstance(param.spec, (int, torch.SymInt))]
+        return [param for param in self.params if not isinstance(param.spec, Spec | None)]
 
     def all_steps(self) -> Iterator[Step]:
         for step in self.steps:

@@ -48,6 +48,15 @@ def is_seeded(op: Operator) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
 
 
+def draws(op: Operator, args: Args, kwargs: Kwargs) -> bool:
+    """Whether a call draws random numbers. Attention is tagged so even if it drops nothing."""
+    if not is_seeded(op):
+        return False
+    names = [parameter.name for parameter in compat.schema(op).arguments]
+    given = dict(zip(names, args, strict=False)) | kwargs
+    return "dropout_p" not in names or bool(given.get("dropout_p"))
+
+
 def decomposed(op: Operator, args: Args, kwargs: Kwargs) -> Any:
     """Run an operator that is defined by others, or return `NotImplemented`.
 

@@ -39,6 +39,18 @@ torch.library.impl("xpcompile::expect", "meta", lambda ok: None)
 expect = torch.ops.xpcompile.expect.default
 
 
+def apply_by_name(name: str, operands: Sequence[Tensor]) -> object:
+    return find_operator(name)(*operands)
+
+
+# `torch.library.custom_op` would add wrappers that cost more than a small kernel does.
+torch.library.define("xpcompile::eager", "(str name, Tensor[] operands) -> Tensor")
+torch.library.impl("xpcompile::eager", "default", apply_by_name)
+
+#: ``eager(name, operands)``: ATen's own kernel, which a compiler cannot look into.
+eager = torch.ops.xpcompile.eager.default
+
+
 def pick(x: Tensor, axis: int, position: Tensor) -> Tensor:
     """The view of `x` that keeps one position along an axis."""
     return x.narrow(axis, int(position) if is_real(position) else 0, 1)

@@ -1,1 +1,1 @@
-"""``numpy="torch"``: an adapter in front of the dispatcher, to serve NumPy calls from graphs."""
+"""``numpy="torch"``: lets a dispatcher serve NumPy calls from graphs of tensors."""

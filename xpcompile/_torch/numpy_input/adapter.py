@@ -8,61 +8,53 @@ also says what types to give back.
 import copy
 import dataclasses
 import functools
+import traceback
 from collections.abc import Hashable, Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from xpcompile._core import containers, context
+from xpcompile._core import containers, context, reasons
+from xpcompile._core.advice import ForCaller
 from xpcompile._core.aliases import Args, Array, Kwargs
-from xpcompile._core.arguments import arrays_in, signature_of
-from xpcompile._core.errors import Obstacle, summary
-from xpcompile._core.job import Compiler, Job
-from xpcompile._torch.dispatcher import Calls, Dispatcher
+from xpcompile._core.arguments import ATOMS, MAX_DEPTH, arrays_in, signature_of, too_deep
+from xpcompile._core.budget import Meter
+from xpcompile._core.compare import magnitude
+from xpcompile._core.errors import NeedsFirst, Obstacle, summary
+from xpcompile._core.job import Job
+from xpcompile._core.origin import Location
+from xpcompile._torch.dispatch.calls import Calls, Watched
 from xpcompile._torch.executors.session import warning_filter
-from xpcompile._torch.frontends.record.obstacles import Passing, Warned
+from xpcompile._torch.frontends.record.obstacles import RANDOM, Passing, Warned
 from xpcompile._torch.frontends.record.recording import Recording, record
 from xpcompile._torch.ir.expressions import Expression
 from xpcompile._torch.ir.guards import MISS
 from xpcompile._torch.ir.primitives import Unmet
 from xpcompile._torch.ir.template import Template, hole
 from xpcompile._torch.numpy_input.semantics import NumpySemantics, raises_on_overflow, to_tensor
+from xpcompile._torch.runtime.generators import drawing_devices
 from xpcompile._torch.runtime.plan import Serve
 from xpcompile._torch.state.facts import is_instance
 from xpcompile._torch.state.templates import Speller
 from xpcompile._torch.state.walk import State
 
 _NUMBERS = (np.ndarray, np.number, np.bool_, torch.Tensor, bool, int, float, complex)
-_MAX_DEPTH = 4
+#: Arrays are looked for inside this many instances, one within the other.
+_MAX_OWNERS = 4
 _SILENT = context.Replay(rehearsal=True)
 
 
-class _Converted(tuple[object, ...]):
-    """A call's positional arguments as tensors. It takes the NumPy call past the dispatcher."""
+class _Converted(NamedTuple):
+    """A call's arguments, with tensors for its arrays."""
 
-    original: tuple[Args, Kwargs]
-    #: A key for the call, or ``None`` if it has no arrays.
-    signature: Hashable
-
-
-class NumpyAdapter(Compiler):
-    def __init__(self, job: Job) -> None:
-        super().__init__(job)
-        self._dispatcher = Dispatcher(job, _NumpyCalls(job))
-
-    def run(self, args: Args, kwargs: Kwargs) -> object:
-        try:
-            converted, keywords = _convert(args, kwargs)
-        except Obstacle as error:
-            obstacle = error.detached()
-        else:
-            if converted.signature is None or raises_on_overflow():
-                return self.job.plain(args, kwargs)
-            return self._dispatcher.run(converted, keywords)
-        return self.fall_back(obstacle, args, kwargs)
+    args: Args
+    kwargs: Kwargs
+    #: What the tensors do not show of those arrays: their dtypes, and which had to be copied.
+    origins: list[object]
 
 
-class _NumpyCalls(Calls):
+class NumpyCalls(Calls):
     are_readable = False  # Dynamo would compute by torch's rules, and could not be checked.
 
     def __init__(self, job: Job) -> None:
@@ -75,58 +67,93 @@ class _NumpyCalls(Calls):
         self._torch_job = dataclasses.replace(job, xp=torch, fn=rehearsal)
 
     def signature(self, args: Args, kwargs: Kwargs) -> Hashable:
-        assert isinstance(args, _Converted)
-        return args.signature
+        if raises_on_overflow():
+            return reasons.STRICT_ERRORS
+        values = _with_lists_as_arrays([*args, *kwargs.values()])
+        if not _has_arrays(values, in_objects=True):
+            return reasons.NO_ARRAYS
+        return *kwargs, *map(signature_of, values)
 
-    def plain(self, args: Args, kwargs: Kwargs, replay: context.Replay | None = None) -> object:
-        assert isinstance(args, _Converted)
-        return self.job.plain(*args.original, replay)
-
-    def record(self, args: Args, kwargs: Kwargs) -> tuple[object, Recording | Obstacle]:
-        assert isinstance(args, _Converted)
-        result, watched = record(self.job, *args.original)
-        if isinstance(watched, Obstacle):  # NumPy's warnings depend on the data.
-            return result, Passing(watched.cause) if isinstance(watched, Warned) else watched
+    def record(self, args: Args, kwargs: Kwargs, meter: Meter) -> Watched:
         try:
+            converted = _convert(args, kwargs)
+        except Obstacle as error:
+            obstacle = error.detached()
+        else:
+            result, watched = record(self.job, args, kwargs, meter=meter)
+            if isinstance(watched, Recording):
+                watched = self._rehearse(converted, (args, kwargs), result, watched, meter)
+            elif isinstance(watched, Warned):  # NumPy's warnings depend on the data.
+                watched = Passing(watched.cause)
+            if isinstance(watched, NeedsFirst):
+                watched = watched.as_final()
+            return Watched(result, watched, converted[:2])
+        return Watched(self.job.plain(args, kwargs), obstacle, (args, kwargs))
+
+    def _rehearse(
+        self,
+        converted: _Converted,
+        original: tuple[Args, Kwargs],
+        result: object,
+        watched: Recording,
+        meter: Meter,
+    ) -> Recording | Obstacle:
+        try:
+            if drawing_devices(watched.graph.block):
+                raise Obstacle(*RANDOM)
             expected, template = _numbers_of(result)
+            # Once it has started, it runs to its end, and about as long as the NumPy call.
+            meter.require(meter.elapsed() - meter.cost())
             with context.changed(replay=_SILENT), warning_filter(lambda text: True):
-                numbers, outcome = record(self._torch_job, args, kwargs, NumpySemantics(), watched)
+                numbers, outcome = record(
+                    self._torch_job, *converted[:2], NumpySemantics(), watched, meter
+                )
             if isinstance(outcome, Recording):
                 assert isinstance(numbers, list)
-                _require_agreement(expected, _to_numpy(numbers), list(arrays_in(args.original)))
-                outcome.adapt = _Result(args, template, expected).around
-            return result, outcome
+                _require_agreement(expected, _to_numpy(numbers), list(arrays_in(original)))
+                outcome.adapt = _Result(converted, original[0], template, expected).around
+            return outcome
         except Obstacle as obstacle:
-            return result, obstacle.detached()
+            return obstacle.detached()
         except Exception as error:
+            frames = traceback.extract_tb(error.__traceback__)
+            stack = [Location(frame.filename, frame.lineno or 0) for frame in frames]
             cause = f"it does not run on tensors ({summary(error)})"
-            return result, Obstacle(cause, "Use the functions of xp, not those of NumPy.")
+            return Obstacle(cause, "Use the functions of xp, not those of NumPy.", stack)
 
 
 class _Result:
     """How to make the NumPy call's result of the numbers that a graph returns."""
 
-    def __init__(self, args: _Converted, template: Template, expected: list[Array]) -> None:
-        self.signature, self.template = args.signature, template
+    def __init__(
+        self, converted: _Converted, args: Args, template: Template, expected: list[Array]
+    ) -> None:
+        self.origins, self.template = converted.origins, template
         self.kinds = [(type(x), np.asarray(x).dtype) for x in expected]
-        positions = {id(x): i for i, x in enumerate(args.original[0]) if type(x) is np.ndarray}
+        positions = {id(x): i for i, x in enumerate(args) if type(x) is np.ndarray}
         #: For each number that is one of the arguments, the position of that.
         self.arguments = {i: positions[id(x)] for i, x in enumerate(expected) if id(x) in positions}
 
     def around(self, serve: Serve) -> Serve:
         return functools.partial(self._serve, serve)
 
-    def _serve(self, serve: Serve, args: _Converted, kwargs: Kwargs) -> object:
-        if args.signature != self.signature or (numbers := serve(args, kwargs)) is MISS:
+    def _serve(self, serve: Serve, args: Args, kwargs: Kwargs) -> object:
+        try:
+            tensors, keywords, origins = _convert(args, kwargs)
+        except Obstacle:
+            return MISS
+        if origins != self.origins or raises_on_overflow():
+            return MISS
+        if (numbers := serve(tensors, keywords)) is MISS:
             return MISS
         values = _to_numpy(numbers)
-        if not _all_finite(values) and _all_finite(arrays_in(args.original)):
+        if not _all_finite(values) and _all_finite(arrays_in((args, kwargs))):
             raise Unmet(_SILENT)  # NumPy has a warning to give.
         for i, (kind, dtype) in enumerate(self.kinds):
             array = np.asarray(values[i], dtype)
             values[i] = array if kind is np.ndarray else kind(array[()])
         for i, position in self.arguments.items():
-            values[i] = args.original[0][position]
+            values[i] = args[position]
         return self.template.build(values, {})
 
 
@@ -143,35 +170,50 @@ def _numbers_of(result: object) -> tuple[list[Array], Template]:
     return numbers, Template(Speller(State(), special).spell(result))
 
 
-def _convert(args: Args, kwargs: Kwargs) -> tuple[_Converted, Kwargs]:
-    has_arrays = _has_arrays((args, kwargs))
-    kinds: list[object] = []
+def _convert(args: Args, kwargs: Kwargs) -> _Converted:
+    """Raises an `Obstacle` for an array that torch cannot take."""
+    origins: list[object] = []
 
-    def leaf(value: object, depth: int = 0) -> object:
-        if isinstance(value, np.ndarray):
-            if depth and value.dtype.kind not in "biufc":
-                return value
-            tensor = to_tensor(value)
-            kinds.append((value.dtype, tensor.data_ptr() == value.ctypes.data))
-            return tensor
-        if depth > _MAX_DEPTH or not (is_instance(value) and _has_arrays(value, in_objects=True)):
+    def convert(value: Any, depth: int, owners: int) -> object:
+        """`value` itself if it holds no array. `owners` counts the instances around it."""
+        kind = type(value)
+        if kind in ATOMS:
             return value
-        value = copy.copy(value)  # A fitted estimator, say.
-        vars(value).update(containers.map_leaves(lambda x: leaf(x, depth + 1), vars(value)))
+        if isinstance(value, np.ndarray):
+            if owners and value.dtype.kind not in "biufc":
+                return value
+            tensor, is_copy = to_tensor(value)
+            origins.append((value.dtype, is_copy))
+            return tensor
+        if depth > MAX_DEPTH:
+            raise too_deep()
+        before = len(origins)
+        if (parts := containers.children(value)) is not None:
+            items = [convert(item, depth + 1, owners) for item in parts[1]]
+            if len(origins) > before:
+                return containers.unflatten((kind, parts[0], (None,) * len(items)), items)
+        elif owners <= _MAX_OWNERS and is_instance(value):  # A fitted estimator, say.
+            attributes = convert(vars(value), depth + 1, owners + 1)
+            if len(origins) > before:
+                value = copy.copy(value)
+                vars(value).update(attributes)
         return value
 
-    def argument(value: object) -> object:
-        if type(value) is list and (array := _list_as_array(value, has_arrays)) is not None:
-            kinds.append(len(kinds))
-            return leaf(array)
-        signature_of(value)  # Raises for a cyclic container.
-        return containers.map_leaves(leaf, value) if _has_arrays(value) else leaf(value)
+    given = [*args, *kwargs.values()]
+    values = _with_lists_as_arrays(given)
+    if values is not given:
+        origins += [a is b for a, b in zip(given, values, strict=True)]
+    values = [convert(value, 0, 0) for value in values]
+    keywords = dict(zip(kwargs, values[len(args) :], strict=True))
+    return _Converted(tuple(values[: len(args)]), keywords, origins)
 
-    tensors, keywords = tuple(map(argument, args)), {k: argument(x) for k, x in kwargs.items()}
-    converted = _Converted(tensors)
-    converted.original = args, kwargs
-    converted.signature = (*kinds, *kwargs, signature_of((tensors, keywords))) if kinds else None
-    return converted, keywords
+
+def _with_lists_as_arrays(values: list[Any]) -> list[Any]:
+    if list not in map(type, values):
+        return values
+    has_arrays = _has_arrays(values)
+    arrays = (_list_as_array(x, has_arrays) if type(x) is list else None for x in values)
+    return [x if array is None else array for x, array in zip(values, arrays, strict=True)]
 
 
 def _has_arrays(value: object, *, in_objects: bool = False) -> bool:
@@ -181,8 +223,8 @@ def _has_arrays(value: object, *, in_objects: bool = False) -> bool:
 def _list_as_array(items: list[object], has_arrays: bool) -> Array | None:
     """A list as an array, unless it is more likely to be axes, a shape or a list of arrays."""
     first: object = items
-    while type(first) is list and first:
-        first = first[0]
+    for _ in range(MAX_DEPTH):
+        first = first[0] if type(first) is list and first else first
     if type(first) not in (bool, int, float, complex):
         return None
     try:
@@ -200,17 +242,13 @@ def _to_numpy(numbers: Iterable[Array]) -> list[Array]:
     return [x.numpy(force=True) if isinstance(x, torch.Tensor) else x for x in numbers]
 
 
-def _largest(x: Array) -> Array:
-    return np.max(np.abs(x[np.isfinite(x)]), initial=0)
-
-
 def _require_agreement(expected: list[Array], values: list[Array], inputs: list[Array]) -> None:
-    scale = max((_largest(x) for x in inputs if x.dtype.kind in "fc"), default=0)
+    scale = magnitude(inputs)
     pairs = list(zip(expected, values, strict=False))
     if len(expected) != len(values) or not all(_close(a, b, scale) for a, b in pairs):
         raise Obstacle(
             "it gives another result on tensors than on NumPy arrays",
-            "Call it on tensors to see the difference. Passing floats for integers may help.",
+            ForCaller("Call it on tensors to see how. Passing floats for integers may help."),
         )
     for plain, value in pairs:
         if any(np.may_share_memory(plain, x) != np.may_share_memory(value, x) for x in inputs):
@@ -225,6 +263,6 @@ def _close(expected: Array, value: Array, scale: float) -> bool:
         return bool(np.array_equal(expected, value))
     # For float64 that is 2e-9: loose enough for rounding, too tight for a step in float32.
     eps = float(np.finfo(expected.dtype).eps)
-    slack = eps**0.55 * _largest(expected) + 100 * eps * scale
+    slack = eps**0.55 * magnitude([expected]) + 100 * eps * scale
     with np.errstate(all="ignore"):
         return bool(np.allclose(value, expected, rtol=0, atol=slack, equal_nan=True))

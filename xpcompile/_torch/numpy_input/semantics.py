@@ -5,9 +5,11 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from xpcompile._core.advice import ForCaller
 from xpcompile._core.aliases import Args, Array, Function, Kwargs
 from xpcompile._core.containers import transform, walk
 from xpcompile._core.errors import Obstacle
+from xpcompile._torch.frontends.record.unwatched import unwatched
 from xpcompile._torch.ir.blocks import tensors_in
 from xpcompile._torch.ir.operators import CONSTRUCTORS, is_inexact
 
@@ -27,18 +29,20 @@ _TYPED = (torch.dtype, np.ndarray, np.generic)
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 
-def to_tensor(array: Array) -> Tensor:
-    """A tensor for a NumPy array, over the same memory if torch can use it."""
-    dtype = array.dtype.newbyteorder("=") if array.dtype.kind in "biufc" else array.dtype
+def to_tensor(array: Array) -> tuple[Tensor, bool]:
+    """A tensor for a NumPy array, and whether it is a copy since torch cannot use that memory."""
     if type(array) is not np.ndarray:
-        raise Obstacle(f"it gets a {type(array).__name__}, which is a subclass of ndarray")
-    if dtype not in _TORCH_DTYPES:
-        raise Obstacle(f"it gets an array of dtype {array.dtype}, which torch cannot compute with")
-    flags = array.flags
-    usable = array.dtype.isnative and flags.writeable and flags.aligned
-    if not usable or any(step < 0 or step % array.itemsize for step in array.strides):
-        array = np.array(array, dtype, order="C")
-    return torch.from_numpy(array)
+        cause = f"it gets a {type(array).__name__}, which is a subclass of ndarray"
+        raise Obstacle(cause, ForCaller("Pass a plain array."))
+    dtype, flags = array.dtype, array.flags
+    if dtype in _TORCH_DTYPES and flags.behaved:
+        steps = () if flags.c_contiguous and 1 not in array.shape else array.strides
+        if not any(step < 0 or step % array.itemsize for step in steps):
+            return torch.from_numpy(array), False
+    if dtype.kind not in "biufc" or dtype.newbyteorder("=") not in _TORCH_DTYPES:
+        cause = f"it gets an array of dtype {dtype}, which torch cannot compute with"
+        raise Obstacle(cause, ForCaller("Convert it to float64 or int64 if that is cheap."))
+    return torch.from_numpy(np.array(array, dtype.newbyteorder("="), order="C")), True
 
 
 def _cast(args: Args, dtype: torch.dtype) -> Args:
@@ -62,6 +66,7 @@ def raises_on_overflow() -> bool:
 
 
 class NumpySemantics(TorchFunctionMode):
+    @unwatched
     def __torch_function__(
         self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:

@@ -16,6 +16,7 @@ from torch.autograd.graph import GradientEdge
 from xpcompile._core import context
 from xpcompile._torch import compat
 from xpcompile._torch.runtime import host
+from xpcompile._torch.runtime.generators import generator_states
 from xpcompile._torch.runtime.surroundings import autocast_off
 
 #: For AOTAutograd, which builds the backward pass and checks the second of these when it runs.
@@ -62,23 +63,6 @@ class Differentiable:
 
     def __call__(self, *inputs: object) -> Any:
         return _Compiled.apply(self, *inputs)  # type: ignore[no-untyped-call]
-
-
-def generator_states(devices: Sequence[torch.device]) -> Callable[[], None]:
-    """A function that puts the random generators of `devices` back to where they are now."""
-    states = [
-        torch.get_rng_state() if d.type == "cpu" else torch.get_device_module(d).get_rng_state(d)
-        for d in devices
-    ]
-
-    def restore() -> None:
-        for device, state in zip(devices, states, strict=True):
-            if device.type == "cpu":
-                torch.set_rng_state(state)
-            else:
-                torch.get_device_module(device).set_rng_state(state, device)
-
-    return restore
 
 
 class _Tape:

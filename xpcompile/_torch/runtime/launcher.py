@@ -21,7 +21,7 @@ from xpcompile._torch.runtime.program import Program
 #: A graph keeps its temporaries between calls only if they take no more bytes than this.
 _MAX_SCRATCH = 256 * 1024
 _MAX_SIZES = 8
-_ALLOCATE, _REINTERPRET = "empty_strided_cpu", "reinterpret_tensor"
+ALLOCATE, _REINTERPRET = "empty_strided_cpu", "reinterpret_tensor"
 
 
 class NotStraight(Exception):
@@ -36,6 +36,12 @@ def _callee(node: ast.AST) -> str:
     return ast.unparse(node.func) if isinstance(node, ast.Call) else ""
 
 
+def find_call(source: str) -> ast.FunctionDef:
+    functions = (x for x in ast.walk(ast.parse(source)) if isinstance(x, ast.FunctionDef))
+    (call,) = (function for function in functions if function.name == "call")
+    return call
+
+
 class Wrapper:
     """The ``call`` function of a module that Inductor has generated.
 
@@ -44,8 +50,7 @@ class Wrapper:
     """
 
     def __init__(self, source: str, scope: dict[str, Any], sizes: Sequence[int], flagged: bool):
-        functions = (x for x in ast.walk(ast.parse(source)) if isinstance(x, ast.FunctionDef))
-        (call,) = (function for function in functions if function.name == "call")
+        call = find_call(source)
         statements: list[Any] = [x for x in call.body if ast.unparse(x) != "args.clear()"]
         *body, last = statements
         if not all(isinstance(x, (ast.Assign, ast.Expr, ast.Delete)) for x in body):
@@ -55,7 +60,7 @@ class Wrapper:
         self.body = [statement for statement in body if not self._checks_input(statement)]
         self.results: list[ast.expr] = last.value.elts
         self.sizes, self.flagged, self.scope = list(sizes), flagged, scope
-        self.allocate: Function = scope[_ALLOCATE]
+        self.allocate: Function = scope[ALLOCATE]
         assigned = (_names(x.targets[0]) for x in body if isinstance(x, ast.Assign))
         self.locals = {*self.params}.union(*assigned)
 
@@ -93,7 +98,7 @@ class Wrapper:
             returned[0] += ".item()"
         lines = [
             f"def factory(allocate, {', '.join(sizes)}):",
-            *(f"    {line.replace(_ALLOCATE, 'allocate')}" for line in setup),
+            *(f"    {line.replace(ALLOCATE, 'allocate')}" for line in setup),
             f"    def launch({', '.join(self.params)}):",
             *(f"        {line}" for line in body),
             f"        return ({''.join(result + ', ' for result in returned)})",
@@ -105,9 +110,14 @@ class Wrapper:
         """Whether a statement can run once for all the calls with the same sizes."""
         if not isinstance(node, ast.Assign) or not _names(node.value) & self.locals <= fixed:
             return False
-        if _callee(node.value) == _ALLOCATE:
+        if _callee(node.value) == ALLOCATE:
             return not _names(node.targets[0]) & fresh
         return _callee(node.value) in ("", _REINTERPRET)
+
+
+def launch(wrapper: Wrapper, carried: int | None) -> Program:
+    """The wrapper's graph, or a loop that has it as its body and carries so many of its inputs."""
+    return launcher(wrapper) if carried is None else loop(wrapper, carried)
 
 
 def launcher(wrapper: Wrapper) -> Program:

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from xpcompile._core.context import Replay
-from xpcompile._torch.ir.blocks import Block, values_in
+from xpcompile._torch.ir.blocks import Block
 from xpcompile._torch.ir.gradients import gradient_sources
 from xpcompile._torch.ir.graph import Graph
-from xpcompile._torch.ir.operators import is_seeded
 from xpcompile._torch.ir.primitives import Unmet
 from xpcompile._torch.ir.printer import to_function
-from xpcompile._torch.runtime.autograd import Differentiable, generator_states
+from xpcompile._torch.runtime.autograd import Differentiable
+from xpcompile._torch.runtime.generators import drawing_devices, generator_states
 from xpcompile._torch.runtime.surroundings import Settings, autocast_off
 
 #: Takes the inputs of a graph and returns its results, or raises `Unmet` with nothing changed.
@@ -25,8 +25,7 @@ Program: TypeAlias = Callable[..., Sequence[Tensor]]
 def assemble(graph: Graph, kernel: Program) -> Program:
     """The program for a graph that has been through the passes, and compiled into `kernel`."""
     block, sources = graph.block, gradient_sources(graph)
-    draws = [step for step in block.all_steps() if is_seeded(step.op)]
-    random = list({value.spec.device for x in draws for value in values_in((x.result, x.writes))})
+    random = drawing_devices(block)
 
     def checking_flag(*inputs: object) -> Sequence[Tensor]:
         results = kernel(*inputs)
@@ -70,12 +69,17 @@ def _rewinding(program: Program, devices: list[torch.device], *inputs: object) -
 
 
 def _writing_back(program: Program, positions: Sequence[int], *inputs: Any) -> Sequence[Tensor]:
-    if any(_overlap(inputs[i], x) for i in positions for j, x in enumerate(inputs) if i != j):
-        raise Unmet(Replay())
+    require_apart(positions, inputs)
     results = program(*inputs)
     for i, value in zip(positions, results[-len(positions) :], strict=True):
         inputs[i].copy_(value)
     return results[: -len(positions)]
+
+
+def require_apart(positions: Sequence[int], inputs: Sequence[Any]) -> None:
+    """The graph changes copies of the inputs at `positions`, which no other input would see."""
+    if any(_overlap(inputs[i], x) for i in positions for j, x in enumerate(inputs) if i != j):
+        raise Unmet(Replay())
 
 
 def _overlap(a: Tensor, b: object) -> bool:

@@ -1,7 +1,7 @@
-"""The switch for the three shortcuts, which lean on the insides of torch for speed alone.
+"""The switch for the four shortcuts, which lean on the insides of torch for speed alone.
 
-``launcher`` calls Inductor's kernels directly, ``frames`` skips Dynamo's handling of a frame, and
-``guards`` checks tensors and settings in C++.
+``launcher`` calls Inductor's kernels directly, ``loader`` loads them without importing Inductor,
+``frames`` skips Dynamo's handling of a frame, and ``guards`` checks tensors in C++.
 """
 
 import os
@@ -12,7 +12,7 @@ from xpcompile._core.errors import summary
 from xpcompile._core.ledger import logger
 
 T = TypeVar("T")
-Shortcut: TypeAlias = Literal["launcher", "frames", "guards"]
+Shortcut: TypeAlias = Literal["launcher", "loader", "frames", "guards"]
 
 _unfit: set[Shortcut] = set()
 

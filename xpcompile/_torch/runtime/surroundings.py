@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from xpcompile._core.advice import ForCaller
 from xpcompile._core.errors import Obstacle
 from xpcompile._torch import compat
 from xpcompile._torch.ir.blocks import Spec
@@ -13,14 +14,15 @@ from xpcompile._torch.ir.operators import is_real
 
 def require_ordinary(tensor: torch.Tensor) -> None:
     if not is_real(tensor) or torch.func.debug_unwrap(tensor) is not tensor:
-        raise Obstacle(f"it gets a {type(tensor).__name__}, which is a subclass of Tensor")
+        cause = f"it gets a {type(tensor).__name__}, which is a subclass of Tensor"
+        raise Obstacle(cause, ForCaller("Pass an ordinary tensor."))
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized or tensor.is_meta:
         raise Obstacle(
             "it gets a sparse, nested, quantised or meta tensor",
-            "Only dense tensors are compiled. Convert it with .to_dense() if that is cheap.",
+            ForCaller("Only dense tensors are compiled. Use .to_dense() if that is cheap."),
         )
     if tensor.is_neg():
-        raise Obstacle("it gets a lazily negated view", "Call .resolve_neg() on it.")
+        raise Obstacle("it gets a lazily negated view", ForCaller("Call .resolve_neg() on it."))
 
 
 def require_ordinary_state() -> None:
@@ -28,15 +30,18 @@ def require_ordinary_state() -> None:
     if compat.active_transform() is not None:
         raise Obstacle(
             "it is called under a torch.func transform",
-            "Decorate the transformed function instead, as in xp_compile(torch.func.vmap(fn)).",
+            ForCaller('Decorate the transformed function instead, with when="first".'),
         )
     if compat.forward_mode_active():
-        raise Obstacle("it is called under forward-mode differentiation", "Use reverse mode.")
+        raise Obstacle(
+            "it is called under forward-mode differentiation", ForCaller("Use reverse mode.")
+        )
     # One of torch's own modes is behind `set_default_device`, and graphs do follow that.
     modes = [x for x in compat.function_modes() if not _sets_device(x)] if _has_mode() else []
     is_traced = torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
     if modes or is_traced or compat.dispatch_mode() is not None:
-        raise Obstacle("it is called under a torch mode or tracer that must see every operation")
+        cause = "it is called under a torch mode or tracer that must see every operation"
+        raise Obstacle(cause, ForCaller('Call it under xpcompile.mode("off") there.'))
 
 
 def _has_mode() -> bool:

@@ -30,8 +30,10 @@ import torch
 
 from xpcompile._core import bytecode, origin
 from xpcompile._core.arguments import ATOMS
+from xpcompile._core.budget import Meter
 from xpcompile._core.engine import Engine
 from xpcompile._core.errors import Obstacle
+from xpcompile._core.job import Shared
 from xpcompile._core.origin import is_installed, is_installed_module, is_library, is_library_module
 from xpcompile._torch.ir import expressions as ex
 from xpcompile._torch.ir.guards import Guard
@@ -41,6 +43,8 @@ Conditions: TypeAlias = tuple[ex.Expression, ...]
 
 _MAX_FACTS = 50_000
 _MAX_DEPTH = 100
+#: For the `Meter`. A NumPy array is copied a few times, to see whether the call changes it.
+_PRICE_OF_FACT, _PRICE_OF_BYTE = 1e-4, 2e-9
 
 _DATA = (*ATOMS, tuple, list, dict, set, np.ndarray, torch.Tensor)
 _BY_VALUE = (str, bytes, int, range, frozenset, np.dtype, torch.device, torch.Size)
@@ -68,9 +72,13 @@ def slots_of(cls: type) -> list[str]:
 
 
 class State:
-    """`follows_libraries` is for code that will not be seen running."""
+    """`follows_libraries` is for code that will not be seen running.
 
-    def __init__(self, *, follows_libraries: bool = False) -> None:
+    The walk raises `OutOfTime` when `meter` does.
+    """
+
+    def __init__(self, *, follows_libraries: bool = False, meter: Meter | None = None) -> None:
+        self.meter = meter or Meter()
         self._follows_libraries = follows_libraries
         self.facts: list[Fact] = []
         #: The globals and enclosing variables that the reachable code assigns.
@@ -169,6 +177,9 @@ class State:
         if len(self.facts) > _MAX_FACTS or self._depth > _MAX_DEPTH:
             cause = "it can reach more Python objects than can be guarded"
             raise Obstacle(cause, "Pass the function only what it needs.")
+        copying = fact.value.nbytes * _PRICE_OF_BYTE if type(fact.value) is np.ndarray else 0.0
+        self.meter.require(copying)
+        self.meter.charge(_PRICE_OF_FACT + copying)
         self.facts.append(fact)
         if earlier := self.fact_of(fact.value):
             fact.conditions = (ex.same(fact.variable, earlier.variable),)
@@ -197,6 +208,7 @@ class State:
         is_fixed = (
             isinstance(value, (*_BY_IDENTITY, ModuleType, type))
             or value is sys.modules
+            or kind is Shared
             or (kind is FunctionType and is_fixed_function(value))
             or kind is type(np.sum)
         )

@@ -5,7 +5,6 @@ one opaque node of the graph, which calls it again.
 """
 
 import inspect
-import os
 import sys
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -93,8 +92,7 @@ class Escapes:
                 self.open = frame
                 return
             frame = frame.f_back
-        inside = {part for place in self._stack for part in place.filename.split(os.sep)}
-        remedy = _switch_advice(inside) or f"Use the functions of xp instead. {advice.KEEP_ARRAY}"
+        remedy = f"Use the functions of xp instead. {advice.KEEP_ARRAY}"
         raise Obstacle("it converts a tensor to NumPy or to Python data", remedy, self._stack)
 
     def on_return(self, frame: FrameType, result: object) -> None:
@@ -117,6 +115,7 @@ class Escapes:
             or not all(same_data(now, before) for now, before in self._exported)
             or any(_shares_memory(y, x) for y in outputs for x in tensors_in(entry.variables))
             or any(y.requires_grad for y in outputs)
+            or any(step.effect for step in inner.all_steps())  # It would draw twice.
         ):
             return False
         try:
@@ -165,16 +164,3 @@ def _is_unchanged(now: Collection[object], before: Collection[object]) -> bool:
 def _shares_memory(a: Tensor, b: Tensor) -> bool:
     storage = b.untyped_storage()
     return bool(a.numel()) and 0 <= a.data_ptr() - storage.data_ptr() < storage.nbytes()
-
-
-def _switch_advice(packages: set[str]) -> str:
-    """What to say if one of `packages` went to NumPy because its array API support is off."""
-    steps = []
-    sklearn = sys.modules.get("sklearn") if "sklearn" in packages else None
-    override = sys.modules.get("scipy._lib._array_api_override")
-    scipy_is_on = getattr(override, "SCIPY_ARRAY_API", os.environ.get("SCIPY_ARRAY_API"))
-    if packages & {"scipy", "sklearn"} and not scipy_is_on:
-        steps.append("Set the environment variable SCIPY_ARRAY_API=1 before importing SciPy.")
-    if sklearn is not None and not sklearn.get_config().get("array_api_dispatch"):
-        steps.append("Call sklearn.set_config(array_api_dispatch=True).")
-    return " ".join(steps)

@@ -1,161 +1,68 @@
 """Has ``torch.compile`` make one graph for the recordings that differ only in numbers.
 
-Library code cannot be traced with symbolic sizes: it hashes them and hands them to NumPy. So each
-size is recorded, and the numbers that differ between recordings become inputs of the graph. What
-is compiled is the Python function that the printer writes of a recording.
+What is compiled is the Python function that the printer writes of a recording.
 """
 
+import functools
 import itertools
-import math
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from types import FunctionType
+from typing import Any
 
 import torch
 
 from xpcompile._core import context
 from xpcompile._core.aliases import Function
-from xpcompile._core.containers import transform
+from xpcompile._core.errors import Obstacle
+from xpcompile._core.job import Job
+from xpcompile._core.ledger import Summary
 from xpcompile._torch import compat
 from xpcompile._torch.executors import control
-from xpcompile._torch.executors.compilation import Compilation, DryRun, Output
+from xpcompile._torch.executors.compilation import Compilation, DryRun, Output, Unreadable
 from xpcompile._torch.executors.options import TorchOptions
+from xpcompile._torch.frontends.record.patterns import Number, Pattern, Wiring
 from xpcompile._torch.frontends.record.recording import Recording
+from xpcompile._torch.frontends.record.route import Confirmed
 from xpcompile._torch.ir import primitives
-from xpcompile._torch.ir.blocks import Block, Spec, Step, Value, pruned, values_in
+from xpcompile._torch.ir.blocks import Step, pruned
 from xpcompile._torch.ir.expressions import Constant
+from xpcompile._torch.ir.graph import Graph
 from xpcompile._torch.ir.operators import is_operator, packet_of
 from xpcompile._torch.ir.printer import Printer, Symbol
 from xpcompile._torch.passes import safety
-from xpcompile._torch.passes.scalars import takes_tensor
 from xpcompile._torch.runtime import shortcuts
 from xpcompile._torch.runtime.plan import Plan
 from xpcompile._torch.runtime.program import without_autocast
-from xpcompile._torch.runtime.surroundings import autocast_off
+from xpcompile._torch.runtime.surroundings import Layout, autocast_off
 
-Number = int | float
 Account = Callable[[], AbstractContextManager[None]]
-#: Inductor decides from the first size whether to use threads, so small and large stay apart.
-_LARGE = 1 << 15
+
 _serials = itertools.count()
 
 
-def _map_numbers(block: Block, fn: Callable[[Number], object]) -> Block:
-    """The block with `fn` applied to each number that could be an input."""
-
-    def integer(leaf: object) -> object:
-        if isinstance(leaf, Block):
-            return _map_numbers(leaf, fn)
-        return fn(leaf) if type(leaf) is int else leaf
-
-    def mapped(step: Step) -> Step:
-        dtypes = [x.spec.dtype for x in values_in(step.args) if x.spec] or [torch.float64]
-        args, floats = list(step.args), []
-        for i, x in enumerate(step.args):
-            is_input = type(x) is float and takes_tensor(step.op, i, dtypes)
-            args[i] = fn(x) if is_input else transform(integer, x)
-            if is_input and type(args[i]) is Value:
-                floats.append(i)
-        kwargs = transform(integer, step.kwargs)
-        # Dynamo refuses some layouts of an `out` that it can see.
-        if floats or "out" in kwargs:
-            operands = str(step.op), tuple(floats), tuple(args), kwargs
-            return replace(step, op=primitives.operate, args=operands, kwargs={})
-        return replace(step, args=tuple(args), kwargs=kwargs)
-
-    return replace(block, steps=list(map(mapped, block.steps)))
-
-
-def outline(recording: Recording) -> tuple[Hashable, list[Number]]:
-    """A recording as its structure and its numbers."""
-    numbers: list[Number] = [int(n) for layout in recording.layouts for n in layout.spec.shape]
-
-    def take(number: Number) -> Number:
-        numbers.append(number)
-        return type(number)(2)
-
-    layouts = []
-    for layout in recording.layouts:
-        shape, order = tuple(2 for _ in layout.spec.shape), _order(layout.spec)
-        layouts.append(layout._replace(spec=layout.spec._replace(shape=shape, strides=order)))
-    text = Printer(types=False).write(_map_numbers(recording.graph.block, take)).text()
-    is_large = any(math.prod(layout.spec.shape) >= _LARGE for layout in recording.layouts)
-    return (text, tuple(layouts), is_large, recording.guards.settings), numbers
-
-
-def _order(spec: Spec) -> tuple[int, ...]:
-    """Nothing for a contiguous tensor, else its axes from the shortest stride to the longest."""
-    axes = range(len(spec.shape))
-    contiguous = tuple(math.prod(spec.shape[i + 1 :]) for i in axes)
-    return () if spec.strides == contiguous else tuple(sorted(axes, key=spec.strides.__getitem__))
-
-
-@dataclass(frozen=True)
-class Pattern:
-    """Which numbers of a recording are inputs of a graph."""
-
-    numbers: Sequence[Number]
-    #: For each number that is an input, the index of the first number that always equals it.
-    inputs: dict[int, int]
-
-    @classmethod
-    def covering(cls, samples: Sequence[Sequence[Number]]) -> "Pattern":
-        """For the last of some lists of numbers, with inputs wherever they have differed."""
-        firsts: dict[Hashable, int] = {}
-        inputs = {}
-        for i, number in enumerate(samples[-1]):
-            history = tuple(repr(sample[i]) for sample in samples)
-            # A size of 0 or 1 changes how an operator behaves, so it is never symbolic.
-            if len(set(history)) > 1 and (type(number) is float or abs(number) > 1):
-                inputs[i] = firsts.setdefault(history, i)
-        return cls(samples[-1], inputs)
-
-    def firsts(self, kind: type) -> list[int]:
-        return [i for i, j in self.inputs.items() if i == j and type(self.numbers[i]) is kind]
-
-    def fits(self, numbers: Sequence[Number]) -> bool:
-        for i, (own, number) in enumerate(zip(self.numbers, numbers, strict=True)):
-            if repr(number) != repr(numbers[self.inputs[i]] if i in self.inputs else own):
-                return False
-            if i in self.inputs and type(own) is int and not (abs(number) > 1 and own * number > 0):
-                return False
-        return True
-
-    def leading_inputs(self, numbers: Sequence[Number]) -> list[torch.Tensor]:
-        """An empty tensor as long as each size, and then one that holds each float."""
-        sizes = [torch.empty(int(abs(numbers[i])), 0, device="cpu") for i in self.firsts(int)]
-        floats = [numbers[i] for i in self.firsts(float)]
-        return [*sizes, *(torch.tensor(x, dtype=torch.float64, device="cpu") for x in floats)]
-
-    def generalise(self, recording: Recording) -> tuple[Block, list[list[object]]]:
-        """A block that takes the leading inputs too, and the shapes of all its parameters."""
-        sizes = {i: Symbol(f"n{k}") for k, i in enumerate(self.firsts(int))}
-        floats = {i: Value() for i in self.firsts(float)}
-        numbers: list[object] = list(self.numbers)
-        for i, first in self.inputs.items():
-            sign = "" if self.numbers[i] > 0 else "-"
-            numbers[i] = floats[first] if first in floats else Symbol(f"{sign}{sizes[first]}")
-        each = iter(numbers)
-        shapes: list[list[object]] = [[size, 0] for size in sizes.values()]
-        shapes += [[] for _ in floats]
-        shapes += [[next(each) for _ in layout.spec.shape] for layout in recording.layouts]
-        block = _map_numbers(recording.graph.block, lambda _: next(each))
-        block.params = [*(Value() for _ in sizes), *floats.values(), *block.params]
-        return block, shapes
-
-
 class RecordedGraph:
-    """A compiled graph, for the recordings whose numbers fit `pattern`. Raises an `Obstacle`."""
+    """A compiled graph, for the recordings whose numbers fit `pattern`. Raises an `Obstacle`.
+
+    `more` are further arguments of `Compilation`.
+    """
 
     def __init__(
-        self, recording: Recording, pattern: Pattern, options: TorchOptions, account: Account
+        self,
+        graph: Graph,
+        layouts: Sequence[Layout],
+        pattern: Pattern,
+        options: TorchOptions,
+        account: Account,
+        **more: Any,
     ) -> None:
         self.pattern = pattern
-        entry, shapes = _entry(recording, pattern)
-        self.compilation = Compilation(entry, options, account)
+        entry, shapes = _entry(graph, layouts, pattern)
+        options = replace(options, dynamic=False)  # The pattern says what is symbolic.
+        self.compilation = Compilation(entry, options, account, **more)
         examples = pattern.leading_inputs(pattern.numbers)
-        examples += [layout.example() for layout in recording.layouts]
+        examples += [layout.example() for layout in layouts]
         for example, shape in zip(examples, shapes, strict=True):
             for axis, size in enumerate(shape):
                 if isinstance(size, Symbol):
@@ -163,37 +70,74 @@ class RecordedGraph:
         with autocast_off():
             self.compilation.compile(DryRun(stops=False), *examples)
 
-    def plan(self, recording: Recording, numbers: Sequence[Number]) -> Plan | None:
-        """``None`` if the graph does not fit the recording. Dynamo's guards have the last word."""
-        if not self.pattern.fits(numbers):
-            return None
-        leading, dry_run = self.pattern.leading_inputs(numbers), DryRun(stops=False)
-        examples = [*leading, *(layout.example() for layout in recording.layouts)]
+    def wiring(self, leading: Sequence[torch.Tensor], layouts: Sequence[Layout]) -> Wiring | None:
+        """What a dry run shows to go where, or ``None`` if Dynamo's guards refuse the inputs."""
+        examples, dry_run = [*leading, *(x.example() for x in layouts)], DryRun(stops=False)
         with autocast_off(), context.changed(link=dry_run):
             results = self.compilation.run(*examples)
         if results is None:
             return None
+        positions = {id(example): (i,) for i, example in enumerate(examples)}
+        fed = [x if type(x) is int else positions[id(x)] for x in dry_run.inputs]
+        return Wiring(fed, [y.position if type(y) is Output else positions[id(y)] for y in results])
+
+    def plan(self, recording: Recording, numbers: Sequence[Number]) -> Plan | None:
+        """``None`` if the graph does not fit the recording."""
+        if not self.pattern.fits(numbers):
+            return None
+        leading = self.pattern.leading_inputs(numbers)
+        wiring = self.wiring(leading, recording.layouts)
+        if wiring is None:
+            return None
+        if shortcuts.is_on("frames"):  # The recording's guards imply Dynamo's.
+            return wiring.plan(recording, leading, without_autocast(self.compilation.program))
         inputs = (*map(Constant, leading), *recording.inputs)
-        given = {id(example): x for example, x in zip(examples, inputs, strict=True)}
-        guards, result, calls = recording.guards, recording.result, recording.host_calls
-
-        def direct() -> Plan:
-            """The recording's guards imply Dynamo's, and the dry run has shown what goes where."""
-            fed = tuple(Constant(x) if type(x) is int else given[id(x)] for x in dry_run.inputs)
-            outputs = tuple(y.position if type(y) is Output else given[id(y)] for y in results)
-            order = None if outputs == tuple(range(len(outputs))) else outputs
-            program = without_autocast(self.compilation.program)
-            return Plan(guards, program, fed, order, result, calls)
-
         program = without_autocast(self._through_torch)
-        indirect = Plan(guards, program, inputs, None, result, calls)
-        return shortcuts.attempt("frames", direct) or indirect
+        return Plan(recording.guards, program, inputs, None, recording.result, recording.host_calls)
 
     def _through_torch(self, *inputs: object) -> Sequence[torch.Tensor]:
         results: Sequence[torch.Tensor] | None = self.compilation.run(*inputs)
         if results is None:
             raise primitives.Unmet(context.Replay())
         return results
+
+
+class Families:
+    """The graphs that have been compiled in this process for one function's recordings."""
+
+    def __init__(self, job: Job, options: TorchOptions) -> None:
+        self.job, self.options = job, options
+        self._by_structure: dict[Hashable, list[RecordedGraph]] = {}
+
+    def plan(self, confirmed: Confirmed, why_recorded: Obstacle | None) -> Plan:
+        """Compiles a graph if none fits. Raises an `Obstacle`."""
+        recording, numbers, ledger = confirmed.recording, confirmed.numbers, self.job.ledger
+        family = self._by_structure.setdefault(confirmed.structure, [])
+        for graph in family:
+            if (plan := graph.plan(recording, numbers)) is not None:
+                return plan
+        ledger.require_room()
+        account = functools.partial(ledger.compiling, confirmed.arguments, confirmed.novelty)
+        compile_for = functools.partial(RecordedGraph, recording.graph, recording.layouts)
+        earlier = [] if self.options.dynamic is False else [x.pattern.numbers for x in family]
+        pattern = Pattern.covering([*earlier, numbers])
+        try:
+            graph = compile_for(pattern, self.options, account)
+        except Unreadable:  # Some operator may not take a symbolic size.
+            if not pattern.inputs:
+                raise
+            graph = compile_for(Pattern(numbers, {}), self.options, account)
+        family.append(graph)
+        plan = graph.plan(recording, numbers)
+        if plan is None:
+            raise Obstacle("its graph does not accept the sizes that it was compiled for")
+        names = list(dict.fromkeys(x.name for x in recording.host_calls))
+        text = f"{graph.compilation.text}\n\n{plan}".lstrip()
+        guarded, operations = list(recording.labels), graph.compilation.operations
+        if reads := len(recording.path):
+            guarded.append(f"{reads} {'value' if reads == 1 else 'values'} read from the data")
+        ledger.graph = Summary("recording", operations, guarded, names, text, why_recorded)
+        return plan
 
 
 def _matters(step: Step) -> bool:
@@ -204,9 +148,11 @@ def _matters(step: Step) -> bool:
     return schema.is_mutable or not schema.returns or packet_of(step.op) in safety.RULES
 
 
-def _entry(recording: Recording, pattern: Pattern) -> tuple[FunctionType, list[list[object]]]:
+def _entry(
+    graph: Graph, layouts: Sequence[Layout], pattern: Pattern
+) -> tuple[FunctionType, list[list[object]]]:
     """The recording as a function that returns ``None`` unless it is being traced."""
-    block, shapes = pattern.generalise(recording)
+    block, shapes = pattern.generalise(graph, layouts)
     block = pruned(block, keep=_matters)
     for step in block.all_steps():
         if not is_operator(step.op) and not step.blocks:
@@ -221,7 +167,7 @@ def _entry(recording: Recording, pattern: Pattern) -> tuple[FunctionType, list[l
                 preamble.append(check if size in known else f"{size} = {length}")
                 known.add(size)
     traceable: dict[Function, Function] = {
-        primitives.while_loop: control.repeat if recording.graph.tracked else control.while_loop,
+        primitives.while_loop: control.repeat if graph.tracked else control.while_loop,
         primitives.scan: control.scan,
         primitives.cond: control.cond,
     }

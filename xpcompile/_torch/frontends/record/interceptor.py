@@ -1,6 +1,8 @@
 """Sees the calls of torch's Python API, for what never reaches the level of ATen operators."""
 
-from types import FrameType
+import functools
+import sys
+from types import FrameType, FunctionType
 from typing import Any
 
 import torch
@@ -11,11 +13,12 @@ from xpcompile._core import advice, bytecode
 from xpcompile._core.aliases import Args, Function, Kwargs
 from xpcompile._core.bytecode import Use
 from xpcompile._core.containers import walk
-from xpcompile._core.errors import Obstacle
+from xpcompile._core.errors import NeedsFirst, Obstacle
 from xpcompile._core.origin import is_own_file
 from xpcompile._torch import compat
 from xpcompile._torch.frontends.record.escapes import Escapes
 from xpcompile._torch.frontends.record.recorder import Recorder
+from xpcompile._torch.frontends.record.unwatched import unwatched
 from xpcompile._torch.ir import primitives
 from xpcompile._torch.ir.blocks import Value, tensors_in
 from xpcompile._torch.ir.operators import CONSTRUCTORS, aten, is_position, pick_positions
@@ -39,6 +42,7 @@ class Interceptor(TorchFunctionMode):
         #: tensor, and whether the number is the whole result.
         self.returned: list[tuple[complex, Value, bool]] = []
 
+    @unwatched
     def __torch_function__(
         self, func: Any, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
@@ -53,7 +57,7 @@ class Interceptor(TorchFunctionMode):
                 recorder.leave()
             return func(*args, **kwargs)
         if compat.active_transform() is not None:
-            recorder.stop(Obstacle("it uses a torch.func transform"))
+            recorder.stop(NeedsFirst("it uses a torch.func transform"))
         elif name in _READS:
             return self._read(func, name, args[0])
         elif name in _TEXT:
@@ -77,6 +81,8 @@ class Interceptor(TorchFunctionMode):
         elif name == "tensor_split":
             for sections in tensors_in((args[1:], kwargs)):
                 recorder.attempt(self.escapes.export, sections, "tolist")
+        if type(func) is FunctionType:  # It may call the user's code.
+            return sys.call_tracing(functools.partial(func, **kwargs), args)
         return func(*args, **kwargs)
 
     def _read(self, func: Function, name: str, tensor: Tensor) -> object:
@@ -102,7 +108,7 @@ class Interceptor(TorchFunctionMode):
             return Use.COMPUTED_WITH
         uses = set()
         while frame is not None and frame is not self.recorder.entry:
-            if not is_own_file(frame.f_code.co_filename):
+            if not is_own_file(frame.f_code.co_filename) and Use.COMPUTED_WITH not in uses:
                 uses.add(bytecode.use_of_value(frame.f_code, frame.f_lasti))
             frame = frame.f_back
         return max(uses, default=Use.COMPUTED_WITH)

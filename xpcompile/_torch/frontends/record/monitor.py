@@ -14,9 +14,9 @@ from typing import Any, Literal
 
 import torch
 
-from xpcompile._core import advice, bytecode, context
+from xpcompile._core import advice, context
 from xpcompile._core.aliases import Function
-from xpcompile._core.errors import Obstacle
+from xpcompile._core.errors import NeedsFirst, Obstacle, OutOfTime
 from xpcompile._core.origin import is_installed, is_library, is_own_file
 from xpcompile._torch import compat
 from xpcompile._torch.frontends.record.escapes import Escapes
@@ -51,6 +51,10 @@ _PURE = frozenset(
     "struct contextvars bisect heapq thread warnings sys wrapt decimal datetime typing "
     "weakref".split()
 )
+#: Most calls are of these, so they are let through at once.
+_PLAINLY_PURE = frozenset(map(id, (callable, getattr, hasattr, isinstance, issubclass, len)))
+#: For the `Meter`, which hears of events in batches.
+_PRICE_OF_EVENT, _BATCH = 4e-6, 256
 _CONCURRENT = ("asyncio", "concurrent", "multiprocessing", "queue", "subprocess")
 _THREADING = ("Thread.start", "Condition.wait")
 _LOADERS = ("importlib", "_frozen_importlib", "linecache")
@@ -67,8 +71,13 @@ class Monitor:
         self._settings: dict[tuple[Function, object], str] = {}
         self._calls_modules = False
         self.mentions_random = False
-        self._kinds: dict[CodeType, Kind] = {}
+        #: By the id of the code, which is slow to hash, and of its globals. `_met` keeps them.
+        self._kinds: dict[int, Kind] = {}
+        self._met: list[object] = []
+        #: Those of Python's, NumPy's and torch's functions in which there is nothing to note.
+        self._ordinary: set[int] = set()
         self._ignored: FrameType | None = None
+        self._events = 0
 
     @contextmanager
     def watching(self, on: bool = True) -> Iterator[None]:
@@ -98,7 +107,7 @@ class Monitor:
             return False  # It comes from an import, or from a callback.
         if sys.getprofile() is None:  # A loop is running for real, and has met special data.
             recorder.stop(Passing("it issues a warning"))
-        elif self._kinds.get(sys._getframe(2).f_code, "own") in ("own", "torch"):
+        elif self._kinds.get(id(sys._getframe(2).f_code), "own") in ("own", "torch"):
             recorder.notes.torch_warned = True
         else:
             recorder.stop(warned())
@@ -106,6 +115,9 @@ class Monitor:
 
     def _event(self, frame: FrameType, event: str, arg: Any) -> None:
         recorder = self.recorder
+        self._events += 1
+        if self._events % _BATCH == 0:
+            self._charge(frame)
         if self._ignored is not None:
             if event == "return" and frame is self._ignored:
                 self._ignored = None
@@ -117,60 +129,63 @@ class Monitor:
             return
         if recorder.paused > (self.escapes.open is not None):
             return
-        kind = self._kinds.get(frame.f_code) or self._meet(frame)
-        if kind == "own":
+        kind = self._kinds.get(id(frame.f_code)) or self._meet(frame)
+        if kind == "own" or event == "c_return":
             return
-        with recorder.pause():
-            try:
-                if event == "call":
-                    self._on_call(frame, kind)
-                elif event == "c_call" and kind != "torch":
-                    self._on_builtin(arg, kind)
-                elif event == "return" and kind == "library":
-                    self.escapes.on_return(frame, arg)
-            except Exception as error:
-                recorder.stop(as_obstacle(error), frame)
-                recorder.leave()
+        recorder.paused += 1
+        try:
+            if event == "call":
+                self._on_call(frame, kind)
+            elif event == "c_call" and kind != "torch":
+                self._on_builtin(arg, kind)
+            elif event == "return" and kind == "library":
+                self.escapes.on_return(frame, arg)
+        except Exception as error:
+            recorder.stop(as_obstacle(error), frame)
+            recorder.leave()
+        finally:
+            recorder.paused -= 1
+
+    def _charge(self, frame: FrameType) -> None:
+        price = _PRICE_OF_EVENT if self._ignored is None else _PRICE_OF_EVENT / 8
+        try:
+            self.recorder.state.meter.charge(_BATCH * price)
+        except OutOfTime as obstacle:
+            self._ignored = None
+            self.recorder.stop(obstacle, frame)
 
     def _meet(self, frame: FrameType) -> Kind:
         """Say whose a function is, the first time that it runs."""
         code, scope = frame.f_code, frame.f_globals
-        module = str(scope.get("__name__"))
-        package = module.partition(".")[0]
+        self._met += code, scope
         if is_own_file(code.co_filename):
             kind: Kind = "own"
-        elif not is_library(scope):
-            kind = "user"
-        elif package == "torch":
-            kind = "torch"
-        elif package == "numpy" or (package in sys.stdlib_module_names and is_installed(scope)):
-            kind = "python"
         else:
-            kind = "library"
+            kind = self._kinds[id(scope)] = self._kinds.get(id(scope)) or _kind_of(scope)
         if kind in ("user", "library") and not is_installed(scope):
             self.codes.add(code)
         elif kind in ("user", "library"):
-            for name in bytecode.names(code).globals:
+            for name in code.co_names:
                 if isinstance(scope.get(name), (bool, threading.local, contextvars.ContextVar)):
-                    self._settings[scope.get, name] = f"{module}.{name}"
-        self._kinds[code] = kind
-        self.mentions_random |= kind != "own" and any("random" in name for name in code.co_names)
+                    self._settings[scope.get, name] = f"{scope.get('__name__')}.{name}"
+        self._kinds[id(code)] = kind
+        self.mentions_random |= kind != "own" and "random" in " ".join(code.co_names)
         return kind
 
     def _on_call(self, frame: FrameType, kind: Kind) -> None:
         code = frame.f_code
-        if code in self.codes:
+        if kind in ("user", "library") and self.codes and code in self.codes:
             for state in (self.recorder.state, *self.recorder.speculations):
                 state.enter(frame)
         if kind == "library":
             self.escapes.on_call(frame)
-        elif kind != "user":
+        elif kind != "user" and id(code) not in self._ordinary:
             self._on_standard_call(frame)
 
     def _on_standard_call(self, frame: FrameType) -> None:
         """For a function of Python's, NumPy's or torch's."""
         module, code = str(frame.f_globals["__name__"]), frame.f_code
-        caller = frame.f_back and self._kinds.get(frame.f_back.f_code)
+        caller = frame.f_back and self._kinds.get(id(frame.f_back.f_code))
         # Loading installed code does not count, nor does a name made up for a library's own use.
         if module.startswith(_LOADERS) or (module == "uuid" and caller == "library"):
             self._ignored = frame
@@ -183,27 +198,34 @@ class Monitor:
         elif code is type(os.environ).__getitem__.__code__:
             key = frame.f_locals["key"]
             self._settings[os.environ.get, key] = f"os.environ[{key!r}]"
-        elif code in _CONTROL_FLOW or _wraps_a_callee(module, frame):
+        elif code in _CONTROL_FLOW:
+            raise NeedsFirst("it uses torch's own control flow", advice.WHILE)
+        elif _wraps_a_callee(module, frame):
             raise Obstacle(
-                "it calls torch.compile, torch's own control flow, or a function that "
-                "torch.compiler.disable keeps out of graphs",
-                advice.WHILE if code in _CONTROL_FLOW else "Compile the code around that call.",
+                "it calls torch.compile, or a function under torch.compiler.disable",
+                "Compile the code around that call.",
             )
         elif code.co_qualname == "checkpoint":
             raise Obstacle("it uses a checkpoint")
         elif code is torch.autograd.Function.apply.__code__ and self.recorder.needs_grad:
             cause = "it uses a custom torch.autograd.Function"
             raise Obstacle(cause, "Compile the code around it.")
-        elif module == "torch.random":
+        elif module.startswith("torch.") and module.endswith(".random"):
             raise Obstacle(*RANDOM)
         elif module == "logging" and code.co_name == "_log":
             raise Obstacle(*_OUTPUT)
         elif module.partition(".")[0] in _CONCURRENT or code.co_qualname in _THREADING:
             raise Obstacle(*_THREADS)
+        elif module != "uuid" and not compat.is_compiler_wrapper(module, code):
+            self._ordinary.add(id(code))
 
     def _on_builtin(self, function: Function, caller: Kind) -> None:
         if function is warnings.warn and not _own_filter_swallows():
             raise warned()
+        if isinstance(getattr(function, "__self__", None), torch.Generator):
+            raise Obstacle(*RANDOM)
+        if id(function) in _PLAINLY_PURE:
+            return
         module, name = _module_of(function), function.__name__
         public = module.lstrip("_")
         effect = _EFFECTS.get(f"{public}.{name}") or _EFFECTS.get(public)
@@ -215,6 +237,16 @@ class Monitor:
             raise Obstacle(*effect)
         if caller == "user" and public.partition(".")[0] not in _PURE:
             raise Obstacle(f"it calls {module}.{name}, whose effects cannot be seen", PASS_IN)
+
+
+def _kind_of(scope: dict[str, object]) -> Kind:
+    package = str(scope.get("__name__")).partition(".")[0]
+    if not is_library(scope):
+        return "user"
+    if package == "torch":
+        return "torch"
+    is_standard = package in sys.stdlib_module_names and is_installed(scope)
+    return "python" if is_standard or package == "numpy" else "library"
 
 
 def _wraps_a_callee(module: str, frame: FrameType) -> bool:

@@ -43,6 +43,19 @@ class Notes:
     torch_warned: bool = False
 
 
+class _Pause:
+    """A context manager. One from `contextlib` would take a tenth of a recording's time."""
+
+    def __init__(self, notebook: "Notebook") -> None:
+        self.notebook = notebook
+
+    def __enter__(self) -> None:
+        self.notebook.paused += 1
+
+    def __exit__(self, *exception: object) -> None:
+        self.notebook.paused -= 1
+
+
 class Notebook(Tracer):
     def __init__(self, state: State, entry: FrameType, *, needs_grad: bool) -> None:
         super().__init__(needs_grad=needs_grad)
@@ -64,13 +77,8 @@ class Notebook(Tracer):
     def active(self) -> bool:
         return not self.paused and self.obstacle is None
 
-    @contextmanager
-    def pause(self) -> Iterator[None]:
-        self.paused += 1
-        try:
-            yield
-        finally:
-            self.paused -= 1
+    def pause(self) -> "_Pause":
+        return _Pause(self)
 
     @contextmanager
     def watching(self, interceptor: TorchFunctionMode) -> Iterator[None]:
@@ -152,7 +160,7 @@ class Notebook(Tracer):
 
     def propagate(self, step: Step) -> None:
         """What is computed from constants alone is one too."""
-        if all(value.base in self._constants for value in step.operands()):
+        if not step.effect and all(value.base in self._constants for value in step.operands()):
             self._constants.update(values_in(step.result))
         else:
             for value in step.writes:

@@ -1,7 +1,7 @@
 """The ways in which a recording ends early."""
 
 from xpcompile._core import advice
-from xpcompile._core.errors import Obstacle, summary
+from xpcompile._core.errors import NeedsFirst, Obstacle, summary
 from xpcompile._torch.state.facts import Fact
 
 PASS_IN = "Do that outside the function, and pass in the result."
@@ -31,7 +31,7 @@ class Unsettled(Passing):
 def side_effect(fact: Fact) -> Obstacle:
     if isinstance(fact.contents, bytes):  # The state of a generator.
         return Obstacle(*RANDOM)
-    kind = Unsettled if fact.of_library else Obstacle
+    kind = Unsettled if fact.of_library else NeedsFirst
     return kind(f"it changes {fact.label.rstrip('.')}, a side effect", advice.CALLBACK)
 
 

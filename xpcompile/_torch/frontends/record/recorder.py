@@ -1,5 +1,6 @@
 """Notes the ATen operations of a real call, and each value that Python reads from them."""
 
+from contextlib import nullcontext
 from types import FrameType
 
 import torch
@@ -7,18 +8,20 @@ from torch import Tensor
 
 from xpcompile._core import advice, bytecode
 from xpcompile._core.aliases import Args, Kwargs
-from xpcompile._core.errors import Obstacle
+from xpcompile._core.errors import NeedsFirst, Obstacle
 from xpcompile._core.origin import is_library, stack_of
-from xpcompile._torch import compat
 from xpcompile._torch.compat import Operator
 from xpcompile._torch.frontends.record.masks import Finish, Masks
 from xpcompile._torch.frontends.record.notebook import Notebook
+from xpcompile._torch.frontends.record.obstacles import RANDOM
+from xpcompile._torch.frontends.record.unwatched import unwatched
 from xpcompile._torch.ir import primitives
 from xpcompile._torch.ir.blocks import Step, Value, like, tensors_in
 from xpcompile._torch.ir.expressions import Expression
-from xpcompile._torch.ir.operators import LITERALS, aten, decomposed, written_by
+from xpcompile._torch.ir.operators import LITERALS, aten, decomposed, draws, written_by
 from xpcompile._torch.ir.template import Template, hole
 from xpcompile._torch.passes import safety
+from xpcompile._torch.runtime.generators import rewinding
 from xpcompile._torch.runtime.host import HostCall, outline
 from xpcompile._torch.state.templates import Call, Speller
 from xpcompile._torch.state.walk import State
@@ -36,6 +39,12 @@ def holds(x: Tensor, value: complex) -> None:
         primitives.expect((x.trunc() if x.is_floating_point() else x) == value)
 
 
+#: For the `Meter`.
+_PRICE_OF_OPERATION = 4e-4
+#: The operators that have turned out not to be defined by others.
+_PRIMITIVE: set[Operator] = set()
+
+
 class Recorder(Notebook):
     def __init__(self, state: State, entry: FrameType, *, needs_grad: bool) -> None:
         super().__init__(state, entry, needs_grad=needs_grad)
@@ -48,24 +57,31 @@ class Recorder(Notebook):
 
     # Operators
 
+    @unwatched
     def __torch_dispatch__(
         self, op: Operator, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
         kwargs = kwargs or {}
         if not self.active or op.namespace in ("prim", "profiler"):
+            if self.obstacle is None and draws(op, args, kwargs):  # The graph would not know.
+                self.stop(Obstacle(*RANDOM))
             if self.obstacle is None and self.speculations:
                 for tensor in written_by(op, args, kwargs):
                     if tensor in self.values or self.state.fact_of(tensor):
                         self.attempt(self.writable, tensor)
             return op(*args, **kwargs)
-        with self:
-            result = decomposed(op, args, kwargs)
-        if result is not NotImplemented:
-            return result
+        if op not in _PRIMITIVE:
+            with self:
+                result = decomposed(op, args, kwargs)
+            if result is not NotImplemented:
+                return result
+            _PRIMITIVE.add(op)
         with self.pause():
             finish = self.attempt(self._begin, op, args, kwargs)
             try:
-                result = op(*self._harmless(op, args, kwargs), **kwargs)
+                is_idle_draw = self.speculations and draws(op, args, kwargs)
+                with rewinding(_devices(args, kwargs)) if is_idle_draw else nullcontext():
+                    result = op(*self._harmless(op, args, kwargs), **kwargs)
             except Exception as error:
                 steps = self.open[-1].steps
                 if finish is None or not isinstance(error, NotImplementedError):
@@ -87,15 +103,17 @@ class Recorder(Notebook):
 
     def _begin(self, op: Operator, args: Args, kwargs: Kwargs) -> Finish:
         """Look at an operator before it runs. Returns what to do with its result."""
+        self.state.meter.charge(_PRICE_OF_OPERATION)
         if op in LITERALS:
             return self.literal
         if torch.Tag.data_dependent_output in op.tags and len(args) == 1:
             return lambda value: self.read(args[0], value)
-        if torch.Tag.nondeterministic_seeded in op.tags and _is_random(op, args, kwargs):
-            raise Obstacle("it draws random numbers", "Draw them outside, and pass them in.")
+        is_random = draws(op, args, kwargs)
+        if is_random and any(isinstance(x, torch.Generator) for x in (*args, *kwargs.values())):
+            raise Obstacle("it draws from a generator of its own", "Use torch's default generator.")
         if op in (aten.equal.default, aten.allclose.default):
             return lambda outcome: self._compared(op, args, kwargs, outcome)
-        if finish := self.masks.begin(op, args, kwargs):
+        if not is_random and (finish := self.masks.begin(op, args, kwargs)):
             return finish
         if torch.Tag.dynamic_output_shape in op.tags and op is not aten.index.Tensor:
             return lambda result: self._on_host(op, args, kwargs, result)
@@ -167,7 +185,9 @@ class Recorder(Notebook):
         is_count = not is_users and isinstance(value, float) and value.is_integer()
         if isinstance(value, (float, complex)) and not is_count and not self.state.fact_of(tensor):
             remedy = advice.for_control_flow(stack_of(frame, self.entry)) or advice.KEEP_ARRAY
-            raise Obstacle("it computes in Python with the value of an array", remedy)
+            raise (NeedsFirst if is_users else Obstacle)(
+                "it computes in Python with the value of an array", remedy
+            )
         if is_users:
             self._judge(tensor, value, frame)
         self.pin(self.value_of(tensor), value)
@@ -189,8 +209,6 @@ class Recorder(Notebook):
         self.note_path(outcome)
 
 
-def _is_random(op: Operator, args: Args, kwargs: Kwargs) -> bool:
-    """Attention is tagged as random whether or not it drops anything."""
-    names = [parameter.name for parameter in compat.schema(op).arguments]
-    given = dict(zip(names, args, strict=False)) | kwargs
-    return "dropout_p" not in names or bool(given.get("dropout_p"))
+def _devices(args: Args, kwargs: Kwargs) -> list[torch.device]:
+    """Those on which an operator may draw."""
+    return [kwargs.get("device") or torch.device("cpu"), *(x.device for x in tensors_in(args))]

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from xpcompile._core import context
 from xpcompile._core.aliases import Args, Kwargs
+from xpcompile._core.budget import Meter
 from xpcompile._core.errors import Obstacle
 from xpcompile._core.job import Job
 from xpcompile._torch.executors.session import warning_filter
@@ -55,12 +56,15 @@ def record(
     kwargs: Kwargs,
     adapter: TorchFunctionMode | None = None,
     original: Recording | None = None,
+    meter: Meter | None = None,
 ) -> tuple[object, Recording | Obstacle]:
     """The result of the call, which runs exactly once, and its recording or what prevented one.
 
     A rehearsal of a NumPy call has a function mode as `adapter`, and that call as `original`.
+    Once `meter` has run out, the rest of the call runs unwatched.
     """
-    state = _reachable_state(job, args, kwargs)
+    meter = meter or Meter()
+    state = _reachable_state(job, args, kwargs, meter)
     if isinstance(state, Obstacle):
         return job.plain(args, kwargs), state
     settings, types = Settings.now(), _types(state)
@@ -79,9 +83,11 @@ def record(
             monitor.watching(),
         ):
             result = job.fn(*args, **kwargs)
+        meter.end_call()
         if recorder.obstacle is not None:
             return result, recorder.obstacle
         try:
+            state.meter = Meter()  # What remains is little, and the rest is paid for.
             engine.require_pure()
             retyped = any(types.get(name, now) != now for name, now in _types(state).items())
             if retyped or settings != Settings.now():
@@ -101,8 +107,8 @@ def record(
         vars(engine).update(recorder=None, monitor=None)
 
 
-def _reachable_state(job: Job, args: Args, kwargs: Kwargs) -> State | Obstacle:
-    state = State()
+def _reachable_state(job: Job, args: Args, kwargs: Kwargs, meter: Meter) -> State | Obstacle:
+    state = State(meter=meter)
     try:
         for i, (label, value) in enumerate(job.parameters.named(args, kwargs)):
             source = ex.item(_ARGS, i) if i < len(args) else ex.item(_KWARGS, label)

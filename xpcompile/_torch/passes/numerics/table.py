@@ -6,14 +6,14 @@ versions that the repairs name are those checked: torch 2.11, 2.13 and 2.16.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from xpcompile._torch.compat import Operator
-from xpcompile._torch.ir.operators import find_operator
+from xpcompile._torch.ir import primitives
 
 Repair = TypeVar("Repair", bound=Callable[..., object])
 REPAIRS: dict[Operator, Callable[..., object]] = {}
@@ -31,17 +31,11 @@ def is_cpu_float(x: Tensor) -> bool:
     return x.is_cpu and x.is_floating_point()
 
 
-def _call(name: str, operands: Sequence[Tensor]) -> object:
-    return find_operator(name)(*operands)
-
-
-# `torch.library.custom_op` would add wrappers that cost more than a small kernel does.
-torch.library.define("xpcompile::eager", "(str name, Tensor[] operands) -> Tensor")
-torch.library.impl("xpcompile::eager", "default", _call)
-torch.library.register_fake("xpcompile::eager", _call)
+# This takes 50 ms, so it is not where the operator is defined: only a compile needs it.
+torch.library.register_fake("xpcompile::eager", primitives.apply_by_name)
 
 
 def run_eagerly(op: Operator, *operands: Tensor) -> Tensor:
     """Apply a functional ATen overload so that a compiled graph calls its eager kernel."""
-    result: Tensor = torch.ops.xpcompile.eager(str(op), operands)
+    result: Tensor = primitives.eager(str(op), operands)
     return result

@@ -1,0 +1,63 @@
+"""``python -m xpcompile``: looks after the disk cache, and runs a script so as to fill it."""
+
+import argparse
+import os
+import runpy
+import sys
+
+from xpcompile._api.overview import report, wait
+from xpcompile._core.store import MAX_BYTES, Store
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m xpcompile")
+    commands = parser.add_subparsers(dest="command", required=True)
+    cache = commands.add_parser("cache", help="show or empty the disk cache")
+    cache.add_argument("action", choices=("info", "clear"))
+    run = commands.add_parser("run", help="run a script, wait for its compiles, and print a report")
+    run.add_argument("script")
+    run.add_argument("args", nargs=argparse.REMAINDER, help="passed to the script")
+    options = parser.parse_args()
+    if options.command == "cache":
+        _cache(Store(), clear=options.action == "clear")
+    elif os.path.exists(options.script):
+        # argparse would drop a "--" that is meant for the script.
+        _run(sys.argv[sys.argv.index(options.script, 2) :])
+    else:
+        parser.error(f"there is no file {options.script}")
+
+
+def _cache(store: Store, *, clear: bool) -> None:
+    if clear:
+        try:
+            store.clear()
+        except OSError as error:
+            sys.exit(f"The cache cannot be cleared: {error}")
+    graphs, size = store.usage()
+    print(f"folder  {store.root}")
+    print(f"graphs  {graphs}")
+    print(f"size    {size / 2**20:.1f} of {MAX_BYTES // 2**20} MiB")
+    if not store.is_private():
+        print("It is not used, because others can write to it. `chmod -R go-w` it.")
+
+
+def _run(argv: list[str]) -> None:
+    """Run a script as Python would. One that fails, other than by `sys.exit`, gets no report."""
+    sys.argv = argv
+    if not sys.flags.safe_path:
+        sys.path[0] = os.path.dirname(os.path.realpath(argv[0]))
+    try:
+        runpy.run_path(argv[0], run_name="__main__")
+    except SystemExit:
+        _finish()
+        raise
+    _finish()
+
+
+def _finish() -> None:
+    wait()
+    print(report())
+
+
+if __name__ == "__main__":
+    main()

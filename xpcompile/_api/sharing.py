@@ -1,0 +1,50 @@
+"""Lets all the proxies of a function use the same graphs, so that those outlive each of them."""
+
+import functools
+from types import FunctionType, ModuleType
+
+from xpcompile._api.decorator import front, runtime_of, undecorated
+from xpcompile._api.runtime import Runtime
+from xpcompile._core.aliases import Function
+from xpcompile._core.job import Shared
+from xpcompile._core.options import Options
+from xpcompile._core.origin import is_library
+
+#: A function keeps its compiled forms for this many sets of options.
+_MAX_OPTIONS = 8
+
+
+def compiled_form(fn: Function, options: Options) -> Function:
+    shared, inner = _shared_by(fn), undecorated(fn)
+    for compiled in shared:
+        runtime = runtime_of(compiled)
+        # `functools.wraps` copies the attribute to other functions.
+        if runtime is not None and runtime.fn == inner and runtime.options == options:
+            return compiled
+    compiled = front(Runtime(inner, options))
+    shared[:] = [compiled, *shared[: _MAX_OPTIONS - 1]]
+    return compiled
+
+
+def _shared_by(fn: Function) -> Shared:
+    """A table would keep a function alive, and with it all that it captures. So only those are in
+    one that live for good, and a library's are left untouched. Any other carries its own.
+    """
+    if type(fn) is FunctionType:
+        is_lasting = (
+            is_library(fn.__globals__) and "<" not in fn.__qualname__ and not runtime_of(fn)
+        )
+    else:
+        is_lasting = not isinstance(fn, functools.partial)
+    if is_lasting:
+        owner = getattr(fn, "__self__", None)
+        return _lasting(fn) if owner is None or isinstance(owner, (type, ModuleType)) else Shared()
+    if type(vars(fn).get(Shared.ATTRIBUTE)) is not Shared:
+        vars(fn)[Shared.ATTRIBUTE] = Shared()
+    shared: Shared = vars(fn)[Shared.ATTRIBUTE]
+    return shared
+
+
+@functools.lru_cache(1024)
+def _lasting(fn: Function) -> Shared:
+    return Shared()

@@ -1,0 +1,38 @@
+"""Why a call runs plain although nothing rules out a graph. These are keys of ``plain_calls``."""
+
+from typing import NamedTuple
+
+
+class Reason(NamedTuple):
+    #: Completes "f runs plain because ...".
+    cause: str
+    #: What to do if it goes on. Only the reasons that have advice lead to a warning.
+    advice: str = ""
+
+
+SWITCHED_OFF = Reason("compiling is switched off")
+NO_COMPILER = Reason("its array library has no compiler")
+NO_ARRAYS = Reason("it gets no arrays")
+STRICT_ERRORS = Reason("numpy.errstate is set to raise")
+TRANSFORMED = Reason("it is part of a JAX transform")
+NOT_WORTH_COMPILING = Reason("its calls have not yet taken as long as a compile")
+NOT_WORTH_IMPORTING = Reason("its calls have not yet taken as long as an import of torch")
+OVER_BUDGET = Reason("its calls have not yet taken long enough to pay for warming up")
+COMPILING = Reason("its graph is being compiled")
+ON_TRIAL = Reason("its graph is being compared with the plain call")
+SLOWER = Reason("its graph is slower than the plain call")
+UNFINISHED = Reason("the call was refused, or has not finished")
+
+RECORDING = Reason(
+    "it is in warm-up, being recorded",
+    "Its arguments or its path through the data keep changing. Let fewer of them vary.",
+)
+UNREPEATED = Reason(
+    "its sizes or numbers seldom repeat",
+    "Pad the arrays to a few sizes, and pass a number that changes as a 0-d array.",
+)
+GUARDS_FAIL = Reason(
+    "the guards of its graphs fail",
+    "Its path depends on the data or on Python's state, or a check fails. "
+    "xpcompile.explain(fn, *args) lists the guards.",
+)

@@ -1,0 +1,271 @@
+"""``when="auto"``: calls run plain until a graph is there, and has proved right and quick.
+
+A signature is recorded twice, within the process's `BUDGET`. The recording then waits as a
+`_Candidate` while the `Catalogue` gets its graph from the disk cache or the worker. The next call
+is a `Trial`, and only after that does the graph serve.
+"""
+
+import functools
+import threading
+import time
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, ExitStack, suppress
+from dataclasses import dataclass, field
+
+from xpcompile._core import context, reasons
+from xpcompile._core.advice import ForCaller
+from xpcompile._core.aliases import Args, Kwargs
+from xpcompile._core.budget import BUDGET, Meter
+from xpcompile._core.errors import Obstacle, OutOfTime
+from xpcompile._core.job import Compiler
+from xpcompile._core.options import current_mode
+from xpcompile._core.reasons import Reason
+from xpcompile._torch import compat
+from xpcompile._torch.dispatch.calls import Calls
+from xpcompile._torch.dispatch.dispatcher import Call, Dispatcher, Failure, Site
+from xpcompile._torch.dispatch.pace import Pace
+from xpcompile._torch.dispatch.trial import Differs, Trial
+from xpcompile._torch.dispatch.verdicts import Candidate, Verdict
+from xpcompile._torch.frontends.record.patterns import outline
+from xpcompile._torch.frontends.record.recording import Recording
+from xpcompile._torch.frontends.record.route import MAX_PLANS, Confirmed, Server
+from xpcompile._torch.runtime.surroundings import Settings
+from xpcompile._torch.worker.catalogue import Catalogue
+
+#: Seconds that the first recording of a function is expected to take.
+_FIRST_RECORDING = 0.02
+#: And those for importing Inductor, where a graph cannot be loaded without.
+_IMPORTING_INDUCTOR = 3.0
+
+
+@dataclass(eq=False)
+class _Site(Site):
+    candidates: list[Candidate] = field(default_factory=list)
+    #: Whether the last trial was of a graph for another path, so that a recording is due.
+    took_other_path: bool = False
+
+
+class Background(Dispatcher[_Site]):
+    """`foreground` makes the dispatcher for when a mode or stance implies ``when="first"``."""
+
+    _new_site = _Site
+    _gambles = 4
+
+    def __init__(self, calls: Calls, foreground: Callable[[], Compiler] | None) -> None:
+        super().__init__(calls)
+        self._foreground = foreground and functools.cache(foreground)
+        self._catalogue = Catalogue(self.job, self._options)
+        self._verdicts: dict[Hashable, Verdict] = {}
+        self._pace = Pace()
+        #: The calls served, when the pace was last told, and what the latest of them has saved.
+        self._credited, self._gain = 0, 0.0
+        self._recording_cost = _FIRST_RECORDING
+        #: What the function's only signature has been called with, in words.
+        self._first_arguments: dict[str, str] = {}
+        self._learning = threading.Lock()
+
+    def _search(
+        self, args: Args, kwargs: Kwargs, tried: Server | None, failure: Failure | None
+    ) -> object:
+        if failure is None:
+            if current_mode() == "strict" or self.job.options.strict or _stance_asks_to_wait():
+                if self._foreground is not None:
+                    return self._foreground().run(args, kwargs)
+            elif time.perf_counter() < self._pace.rests_until:
+                return self.job.plain_because(self._pace.why, args, kwargs)
+        return super()._search(args, kwargs, tried, failure)
+
+    def _served(self, server: Server, site: _Site) -> None:
+        self._credit()
+        self._gain = server.gain
+        super()._served(server, site)
+
+    def _credit(self) -> None:
+        self._pace.credit(self._ledger.compiled - self._credited, self._gain)
+        self._credited = self._ledger.compiled
+
+    def _plain(self, call: Call, why: Reason | Obstacle) -> object:
+        self._latest = None  # From now on the clock sees what a plan wastes.
+        started = time.perf_counter()
+        try:
+            return super()._plain(call, why)
+        finally:
+            ended, waste = time.perf_counter(), started - call.started
+            self._ledger.saved -= waste
+            self._credit()
+            self._pace.debit(waste, why, ended)
+            self._earn(ended - started)
+
+    def _earn(self, seconds: float) -> None:
+        if context.CURRENT.get().xp is None:  # Otherwise the call around this one counts it.
+            BUDGET.earn(seconds)
+
+    def _spend(self, call: Call, seconds: float) -> None:
+        BUDGET.spend(seconds)
+        self._ledger.saved -= seconds
+        call.started += seconds  # It is paid for, and so no waste.
+
+    def _learn(self, site: _Site, call: Call) -> object:
+        # No call waits for another thread, which may be the one that has made this call.
+        if not self._learning.acquire(blocking=False):
+            return self._plain(call, reasons.OVER_BUDGET)
+        try:
+            step = self._next_step(site, call)
+        finally:
+            self._learning.release()
+        if isinstance(step, Obstacle):
+            site.give_up(step)
+        return self._plain(call, step) if isinstance(step, (Reason, Obstacle)) else step()
+
+    def _next_step(self, site: _Site, call: Call) -> Reason | Obstacle | Callable[[], object]:
+        """Why the call just runs plain, or what else is to be done with it."""
+        if site.took_other_path:
+            site.took_other_path = False
+        else:
+            for candidate in site.candidates:
+                if (step := self._advance(candidate, site, call)) is not None:
+                    return step
+        if self._recording_cost > (allowance := BUDGET.available()):
+            return reasons.OVER_BUDGET
+        if objection := self._recording.objection(site.history):
+            return objection
+        if obstacle := self._unfit_tensor(call):
+            return functools.partial(self._plain, call, obstacle)
+        if len(self._sites) == 1:
+            self._first_arguments = self.job.describe(call.args, call.kwargs)
+        return lambda: self._record(site, call, Meter(allowance))
+
+    def _advance(
+        self, candidate: Candidate, site: _Site, call: Call
+    ) -> Reason | Obstacle | Callable[[], object] | None:
+        """The next step towards the candidate serving, or ``None`` if it is not for this call."""
+        if candidate.order.is_pending:
+            return reasons.COMPILING
+        verdict = candidate.verdict
+        if verdict is not None and verdict.refusal is not None:
+            return verdict.refusal
+        if candidate.confirmed.recording.guards.settings != Settings.now():
+            return None
+        needs_import = candidate.order.needs_inductor and not compat.has_loaded_inductor()
+        is_first_try = verdict is not None and not verdict.attempts
+        if not is_first_try and BUDGET.available() < (_IMPORTING_INDUCTOR if needs_import else 0):
+            return reasons.OVER_BUDGET
+        started = time.perf_counter()
+        try:
+            return self._try(candidate, site, call)
+        except Obstacle as obstacle:
+            return obstacle.detached()
+        finally:
+            self._spend(call, time.perf_counter() - started)
+
+    def _try(
+        self, candidate: Candidate, site: _Site, call: Call
+    ) -> Reason | Obstacle | Callable[[], object] | None:
+        if candidate.verdict is None:
+            candidate.order = self._catalogue.order(candidate.confirmed)
+            if candidate.order.is_pending:  # The graph that it waited for does not fit.
+                return reasons.COMPILING
+            candidate.prepare(self._verdicts)
+        verdict = candidate.verdict
+        assert verdict is not None
+        if verdict.refusal is not None:
+            return verdict.refusal
+        if verdict.gain is not None:
+            self._install(candidate, site)
+            return lambda: self._search(call.args, call.kwargs, None, call.failure)
+        trial = candidate.trial()
+        if not trial.admits(call.args, call.kwargs):
+            return None
+        return functools.partial(self._hold, trial, candidate, site, call)
+
+    def _install(self, candidate: Candidate, site: _Site) -> None:
+        site.candidates = [other for other in site.candidates if other is not candidate]
+        site.history.add(candidate.server())
+        self._pace.wake()
+
+    def _hold(self, trial: Trial, candidate: Candidate, site: _Site, call: Call) -> object:
+        """Run the call plain, and the graph beside it."""
+        verdict = candidate.verdict
+        assert verdict is not None
+        verdict.attempts += 1
+        plain = functools.partial(self.job.plain_because, reasons.ON_TRIAL, call.args, call.kwargs)
+        result = trial.time_plain(plain)
+        started = time.perf_counter()
+        try:
+            timing = trial.judge(call.args, call.kwargs, result)
+        except Differs as difference:
+            obstacle = _wrong(str(difference))
+        else:
+            seconds = time.perf_counter() - started
+            self._ledger.saved -= seconds
+            # The first trial of a graph comes on top of the budget.
+            BUDGET.spend(seconds if verdict.attempts > 1 else 0.0)
+            site.took_other_path = timing is None
+            if timing is None:
+                self._ledger.tell(reasons.GUARDS_FAIL)
+            else:
+                self._earn(timing.plain)
+                verdict.weigh(timing, is_last=BUDGET.available() < seconds)
+                if verdict.gain is not None and candidate in site.candidates:
+                    self._install(candidate, site)
+            return result
+        self._drop(candidate.order.name, obstacle)
+        self._give_up(site, obstacle, counted_as=reasons.ON_TRIAL)
+        return result
+
+    def _drop(self, name: str, obstacle: Obstacle) -> None:
+        """Stop using a graph, for the sizes too on which it has passed."""
+        self._catalogue.refuse(name, obstacle)
+        for verdict in list(self._verdicts.values()):
+            if verdict.name == name:
+                verdict.refusal = obstacle
+        for site in list(self._sites.values()):
+            if any(server.name == name for server in site.history.servers):
+                site.history.servers = [x for x in site.history.servers if x.name != name]
+                site.give_up(obstacle)
+
+    def _adopt(self, site: _Site, confirmed: Confirmed) -> None:
+        candidate = Candidate(confirmed, self._catalogue.order(confirmed))
+        site.candidates = [candidate, *site.candidates[: MAX_PLANS - 1]]
+
+    def _recorded(self, site: _Site, meter: Meter, outcome: Recording | Obstacle | None) -> None:
+        cost = meter.cost()
+        BUDGET.spend(cost)
+        self._ledger.saved -= cost
+        self._earn(meter.elapsed() - cost)
+        if isinstance(outcome, OutOfTime):  # Doubling keeps the attempts in vain below the last.
+            site.history.fruitless -= 1
+            self._recording_cost = 2 * max(meter.allowance, self._recording_cost)
+        elif isinstance(outcome, Recording):
+            self._recording_cost = min(cost, meter.allowance)
+
+    def _lock(self) -> AbstractContextManager[object]:
+        return self._learning
+
+    def start_waiting(self) -> None:
+        """One call and a wait are the usual way to warm up, so that one recording is enough."""
+        self._pace.wake()
+        sites = list(self._sites.values())
+        if len(sites) != 1 or sites[0].history.confirmed or sites[0].obstacle:
+            return
+        for draft in sites[0].history.drafts[-1:]:
+            if self._learning.acquire(timeout=1):
+                with ExitStack() as stack, suppress(Obstacle):  # The next call meets it again.
+                    stack.callback(self._learning.release)
+                    self._catalogue.order(
+                        Confirmed(draft, *outline(draft), self._first_arguments, "")
+                    )
+
+    def finish_waiting(self) -> None:
+        self._catalogue.import_what_is_needed()
+
+
+def _stance_asks_to_wait() -> bool:
+    stance, forced = compat.stance()
+    return forced is not None or stance == "fail_on_recompile"
+
+
+def _wrong(difference: str) -> Obstacle:
+    detail = " ".join(difference.split())[:300].rstrip(".")
+    remedy = f"In its trial: {detail}. Rounding can do that, if the function magnifies it."
+    return Obstacle("its graph gives another answer than the plain call", ForCaller(remedy))

@@ -1,0 +1,164 @@
+"""``when="first"`` and ``"hot"``: the call waits while Dynamo, or a recording, leads to a graph."""
+
+import enum
+import functools
+import time
+import weakref
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+
+from xpcompile._core.aliases import Args, Function, Kwargs
+from xpcompile._core.budget import Meter
+from xpcompile._core.errors import Obstacle
+from xpcompile._core.ledger import SAVING_PER_OPERATION
+from xpcompile._torch import compat
+from xpcompile._torch.dispatch.dispatcher import Call, Dispatcher, Failure, Site
+from xpcompile._torch.executors.compilation import Unreadable
+from xpcompile._torch.executors.session import session
+from xpcompile._torch.frontends.dynamo.route import DynamoRoute
+from xpcompile._torch.frontends.record.family import Families
+from xpcompile._torch.frontends.record.recording import Recording
+from xpcompile._torch.frontends.record.route import Confirmed, Server
+from xpcompile._torch.ir.guards import MISS
+
+#: A function that Dynamo has read is shown to it until this many signatures have failed.
+_MAX_UNREADABLE = 3
+
+
+class Stage(enum.Enum):
+    """What happens to a call that no graph serves. A signature only moves down this list."""
+
+    #: Dynamo reads the function.
+    READING = enum.auto()
+    #: Dynamo has failed, but maybe only on the function's own exception. Recording will tell.
+    UNREADABLE = enum.auto()
+    #: The call is recorded, until two recordings agree.
+    RECORDING = enum.auto()
+
+
+@dataclass(eq=False)
+class _Site(Site):
+    stage: Stage = Stage.READING
+    #: Whether a graph that Dynamo had just made for such a call has refused it.
+    has_missed: bool = False
+
+
+class Foreground(Dispatcher[_Site]):
+    _new_site = _Site
+    _gambles = 16
+    #: The backend that ``set_stance`` forces.
+    _forced: str | Function | None = None
+
+    def _begin(self) -> None:
+        super()._begin()
+        options = replace(self._options, on_reset=functools.partial(_start_over, weakref.ref(self)))
+        if self._forced is not None:
+            options = replace(options, backend=self._forced)
+        self._dynamo = DynamoRoute(self.job, options)
+        self._families = Families(self.job, options)
+        self._unreadable = 0
+        #: When the last of Dynamo's graphs was made.
+        self._read_at = 0.0
+
+    def start_over(self) -> None:
+        """Forget all graphs, which torch has dropped or wants from another backend."""
+        self._ledger.graphs = 0
+        self._begin()
+
+    def _search(
+        self, args: Args, kwargs: Kwargs, tried: Server | None, failure: Failure | None
+    ) -> object:
+        stance, forced = compat.stance()
+        if forced != self._forced and failure is None and stance != "force_eager":
+            self._forced = forced
+            self.start_over()
+        return super()._search(args, kwargs, tried, failure)
+
+    def _learn(self, site: _Site, call: Call) -> object:
+        if call.failure is None:
+            outcome = self._unfit_tensor(call) or self._ask_dynamo(site, call)
+            if isinstance(outcome, Obstacle):
+                return self._plain(call, outcome)
+            if outcome is not None:
+                return self._serve_anew(*outcome, site, call)
+        if objection := self._recording.objection(site.history):
+            return self._plain(call, objection)
+        return self._record(site, call, Meter())
+
+    def _serve_anew(self, server: Server, result: object, site: _Site, call: Call) -> object:
+        """Serve a call by the graph that has just been made, unless `result` says that is done."""
+        if result is MISS:
+            result = self._attempt(server, site, call)
+        else:
+            self._served(server, site)
+        if result is not MISS:
+            return result
+        if call.failure is not None:
+            return self._without_plan(site, call)
+        # Another thread has made that graph for some other call, or its guards never hold.
+        if site.has_missed and site.stage is Stage.READING:
+            site.stage = Stage.UNREADABLE
+        site.has_missed = True
+        return self._search(call.args, call.kwargs, server, None)
+
+    def _ask_dynamo(self, site: _Site, call: Call) -> tuple[Server, object] | Obstacle | None:
+        """A new graph of Dynamo's, with `MISS` or, if compiling has run the call, its result."""
+        # The one rule for the route: Dynamo reads whatever it can, and the rest is recorded.
+        asks_dynamo = self._calls.are_readable and self._unreadable < _MAX_UNREADABLE
+        if site.stage is Stage.READING and not asks_dynamo:
+            site.stage = Stage.RECORDING
+        if site.stage is not Stage.READING:
+            return None
+        with session():
+            # Another thread may have got here first.
+            if self._read and self._read_at > call.started:
+                return self._read[-1], MISS
+            if site.obstacle is not None or site.stage is not Stage.READING:
+                return site.obstacle
+            started = time.perf_counter()
+            try:
+                self._ledger.require_room()
+                serve, result = self._dynamo.compile(call.args, call.kwargs)
+            except Unreadable as obstacle:
+                site.stage, self._recording.why_recorded = Stage.UNREADABLE, obstacle.detached()
+                return None
+            except Obstacle as obstacle:
+                site.give_up(obstacle.detached())
+                return site.obstacle
+            finally:
+                self._ledger.saved -= time.perf_counter() - started
+            assert self._ledger.graph is not None
+            server = Server(serve, self._ledger.graph.operations * SAVING_PER_OPERATION)
+            self._read, self._read_at = [*self._read, server], time.perf_counter()
+            return server, result
+
+    def _adopt(self, site: _Site, confirmed: Confirmed) -> None:
+        recording = confirmed.recording
+        plan = self._families.plan(confirmed, self._recording.why_recorded)
+        gain = recording.graph.operations() * SAVING_PER_OPERATION
+        site.history.add(Server(recording.adapt(plan.function()), gain))
+
+    def _take_in(
+        self,
+        site: _Site,
+        outcome: Recording | Obstacle,
+        arguments: tuple[Args, Kwargs],
+        after_failure: bool,
+    ) -> Obstacle | None:
+        if site.stage is Stage.UNREADABLE:
+            site.stage = Stage.RECORDING
+            self._unreadable += 1 if self._read else _MAX_UNREADABLE
+        obstacle = super()._take_in(site, outcome, arguments, after_failure)
+        # Dynamo has had its turn, so it is no use to point to it.
+        return obstacle.as_final() if obstacle and self._calls.are_readable else obstacle
+
+    def _recorded(self, site: _Site, meter: Meter, outcome: Recording | Obstacle | None) -> None:
+        self._ledger.saved -= meter.cost()
+
+    def _lock(self) -> AbstractContextManager[object]:
+        return session()
+
+
+def _start_over(reference: "weakref.ref[Foreground]") -> None:
+    if (dispatcher := reference()) is not None:
+        dispatcher.start_over()

@@ -1,0 +1,68 @@
+"""A recording that waits for its graph to be allowed to serve, and what the trials have found."""
+
+import math
+import statistics
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
+
+from xpcompile._core import reasons
+from xpcompile._core.errors import Obstacle
+from xpcompile._core.reasons import Reason
+from xpcompile._torch.dispatch.trial import Timing, Trial
+from xpcompile._torch.frontends.record.route import Confirmed, Server
+from xpcompile._torch.runtime.plan import Plan, Serve
+from xpcompile._torch.runtime.program import Program
+from xpcompile._torch.worker.order import Order
+
+#: One timing is noisy, so a graph that is not within this share of the plain time gets more.
+_CLEAR_WIN, _MAX_TIMINGS = 0.6, 3
+
+
+@dataclass(eq=False)
+class Verdict:
+    """On one graph, for one class of sizes. It is open until there is a gain or a refusal."""
+
+    name: str
+    #: The seconds that the graph saves on a call.
+    gain: float | None = None
+    refusal: Reason | Obstacle | None = None
+    attempts: int = 0
+    timings: list[Timing] = field(default_factory=list)
+
+    def weigh(self, timing: Timing, *, is_last: bool) -> None:
+        self.timings.append(timing)
+        is_clear = len(self.timings) == 1 and timing.graph < _CLEAR_WIN * timing.plain
+        if is_clear or is_last or len(self.timings) >= _MAX_TIMINGS:
+            gain = statistics.median_low(x.plain - x.graph for x in self.timings)
+            if gain > 0:
+                self.gain = gain
+            else:
+                self.refusal = reasons.SLOWER
+
+
+class Candidate:
+    _plan: Plan
+
+    def __init__(self, confirmed: Confirmed, order: Order) -> None:
+        self.confirmed, self.order = confirmed, order
+        self.verdict: Verdict | None = None
+
+    def prepare(self, verdicts: dict[Hashable, Verdict]) -> None:
+        """Load the graph, which must fit, and find its verdict. Raises an `Obstacle`."""
+        recording = self.confirmed.recording
+        self._plan = self.order.graph().plan(recording, self.confirmed.numbers)
+        # Within a class, the number of elements varies by a factor of 4 at most.
+        size = sum(math.prod(layout.spec.shape) for layout in recording.layouts)
+        key = self.order.name, int(size).bit_length() // 2
+        self.verdict = verdicts.setdefault(key, Verdict(self.order.name))
+
+    def trial(self) -> Trial:
+        return Trial(self._serving, self.order.graph().lowered, self._plan.program)
+
+    def server(self) -> Server:
+        assert self.verdict is not None and self.verdict.gain is not None
+        cost = min(timing.graph for timing in self.verdict.timings)
+        return Server(self._serving(self._plan.program), self.verdict.gain, cost, self.order.name)
+
+    def _serving(self, program: Program) -> Serve:
+        return self.confirmed.recording.adapt(replace(self._plan, program=program).function())

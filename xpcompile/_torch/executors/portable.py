@@ -1,0 +1,135 @@
+"""Has Inductor compile a graph into data that another process can load: see `runtime.kernels`."""
+
+import ast
+import importlib
+import io
+import pickle
+from dataclasses import replace
+from pathlib import Path
+from types import BuiltinFunctionType, ModuleType, SimpleNamespace
+from typing import Any
+
+import torch
+from torch import fx
+
+from xpcompile._core.errors import NeedsFirst
+from xpcompile._torch import compat
+from xpcompile._torch.executors.fx import Export
+from xpcompile._torch.executors.inductor import Inductor
+from xpcompile._torch.ir.blocks import Block, Step, Value
+from xpcompile._torch.ir.operators import aten, find_operator
+from xpcompile._torch.runtime import autograd, launcher, shortcuts
+from xpcompile._torch.runtime.kernels import Backward, Module, Piece, load_kernel
+
+_FORMATS = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
+
+
+class PortableInductor(Inductor):
+    """Its `pieces` are `Piece`s."""
+
+    def _compile(self, piece: Block, carried: int | None, *, flagged: bool) -> Piece:
+        if compat.inductor_config.triton.cudagraphs and not self._is_on_cpu(piece):
+            raise NeedsFirst("its options ask for CUDA graphs")
+        export = Export(self._owning_results(piece), self.tracked)
+        passes: list[_Pass] = []
+
+        def compile_pass(module: fx.GraphModule, inputs: list[object], **options: object) -> object:
+            passes.append(_Pass(module))
+            return passes[-1].compile(inputs, options)
+
+        # From its cache, AOTAutograd would not come back for the two passes.
+        settings = autograd.SETTINGS | {"enable_autograd_cache": False}
+        with compat.configured(compat.functorch_config, settings):
+            compat.compile_fx(export.module, export.example_inputs(), inner_compile=compile_pass)
+        forward, *others = passes
+        count = len(piece.results)
+        if len(forward.inputs) != len(piece.params) or not (
+            others or len(forward.outputs) == count
+        ):
+            raise NeedsFirst("Inductor calls its kernels in a way that cannot be stored")
+        backward = _backward(forward, *others) if others else None
+        sizes, is_quick = self._size_positions(piece), self._suits_launcher(piece)
+        return Piece(forward.generated, backward, count, sizes, flagged, is_quick, carried)
+
+    def _owning_results(self, piece: Block) -> Block:
+        """AOTAutograd leaves the gradient of a result that shares memory to its own wrappers."""
+        steps, results = list(piece.steps), list(piece.results)
+        for i, result in enumerate(piece.results):
+            if result in self.tracked:
+                results[i] = Value(result.spec)
+                steps.append(Step(aten.clone.default, (result,), {}, results[i]))
+        return replace(piece, steps=steps, results=results)
+
+
+class _Pass:
+    """The forward or the backward graph that AOTAutograd gives to Inductor."""
+
+    generated: Module
+
+    def __init__(self, module: fx.GraphModule) -> None:
+        self._module = module
+        nodes = module.graph.find_nodes(op="placeholder")
+        self.inputs = {node.name: dict(node.meta) for node in nodes}
+        results: Any = module.graph.output_node().args[0]
+        self.outputs = [getattr(x, "name", None) for x in results]
+
+    def compile(self, inputs: list[object], options: dict[str, object]) -> object:
+        compiled = compat.compile_fx_inner(self._module, inputs, **options)
+        source, scope = compat.generated_module(compiled)
+        light = shortcuts.attempt("loader", lambda: _without_inductor(source, scope))
+        self.generated = Module(source, dict(compiled.constants or {}), light)
+        return compiled
+
+
+def _backward(forward: _Pass, backward: _Pass) -> Backward:
+    """What is saved has the same name in both graphs. Any other input is a result's gradient."""
+    inputs: list[tuple[int, torch.memory_format | None]] = []
+    for name, meta in backward.inputs.items():
+        if name in forward.outputs:
+            last = len(forward.outputs) - 1 - forward.outputs[::-1].index(name)
+            inputs.append((last, None))
+        else:
+            layout = next(x for x in _FORMATS if meta["val"].is_contiguous(memory_format=x))
+            inputs.append((meta["desc"].output.idx, layout))
+    return Backward(backward.generated, tuple(inputs))
+
+
+class _NeedsInductor(Exception):
+    pass
+
+
+class _ScopePickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        owner = getattr(value, "__self__", None)
+        if type(value) is BuiltinFunctionType and value.__name__ == "kernel":
+            return load_kernel, (Path(owner.__file__).read_bytes(),)  # type: ignore[union-attr]
+        if value is aten:
+            return find_operator, ("aten",)
+        is_module = isinstance(value, ModuleType)
+        home = value.__name__ if is_module else getattr(value, "__module__", None)
+        if compat.is_compiler_module(str(home)):
+            raise _NeedsInductor
+        return (importlib.import_module, (home,)) if is_module else NotImplemented
+
+
+def _without_inductor(source: str, scope: dict[str, Any]) -> tuple[str, bytes] | None:
+    """`Module.light`. The kernels for an accelerator are Inductor's own objects."""
+    call = launcher.find_call(source)
+    nodes = list(ast.walk(call))
+    if "call" not in scope or [x.arg for x in call.args.args] != ["self", "args"]:
+        return None
+    if any(isinstance(x, ast.Name) and x.id == "self" for x in nodes):
+        return None
+    needed = {x.id: scope[x.id] for x in nodes if isinstance(x, ast.Name) and x.id in scope}
+    needed[launcher.ALLOCATE] = scope[launcher.ALLOCATE]
+    if (externs := needed.get("extern_kernels")) is not None:  # Most are torch's own functions.
+        attributes = (x for x in nodes if isinstance(x, ast.Attribute))
+        names = {x.attr for x in attributes if ast.unparse(x.value) == "extern_kernels"}
+        needed["extern_kernels"] = SimpleNamespace(**{x: getattr(externs, x) for x in names})
+    data = io.BytesIO()
+    try:
+        _ScopePickler(data).dump(needed)
+    except (_NeedsInductor, pickle.PicklingError):
+        return None
+    pickle.loads(data.getvalue())  # If this way of loading does not fit torch, it fails here.
+    return ast.unparse(call), data.getvalue()

@@ -1,0 +1,44 @@
+"""Puts torch's random generators back, after a run whose draws do not count."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+
+from xpcompile._torch.ir.blocks import Block, values_in
+from xpcompile._torch.ir.operators import draws
+
+
+def drawing_devices(block: Block) -> list[torch.device]:
+    steps = [step for step in block.all_steps() if draws(step.op, step.args, step.kwargs)]
+    return list({value.spec.device for x in steps for value in values_in((x.result, x.writes))})
+
+
+def states_of(devices: Sequence[torch.device]) -> list[torch.Tensor]:
+    return [
+        torch.get_rng_state() if d.type == "cpu" else torch.get_device_module(d).get_rng_state(d)
+        for d in devices
+    ]
+
+
+def generator_states(devices: Sequence[torch.device]) -> Callable[[], None]:
+    """A function that puts the random generators of `devices` back to where they are now."""
+    states = states_of(devices)
+
+    def restore() -> None:
+        for device, state in zip(devices, states, strict=True):
+            if device.type == "cpu":
+                torch.set_rng_state(state)
+            else:
+                torch.get_device_module(device).set_rng_state(state, device)
+
+    return restore
+
+
+@contextmanager
+def rewinding(devices: Sequence[torch.device]) -> Iterator[None]:
+    restore = generator_states(devices)
+    try:
+        yield
+    finally:
+        restore()

@@ -1,0 +1,121 @@
+"""The graphs of one function under ``when="auto"``: loaded, on disk, or on order."""
+
+import functools
+import pickle
+
+from xpcompile._core.errors import NeedsFirst, Obstacle, summary
+from xpcompile._core.job import Job
+from xpcompile._core.ledger import logger
+from xpcompile._core.store import Store
+from xpcompile._torch import compat
+from xpcompile._torch.executors.options import STORABLE_BACKENDS, TorchOptions
+from xpcompile._torch.frontends.record.patterns import Pattern
+from xpcompile._torch.frontends.record.route import Confirmed
+from xpcompile._torch.worker import blueprint
+from xpcompile._torch.worker.order import Order, load
+from xpcompile._torch.worker.stored import StoredGraph
+
+
+class Catalogue:
+    def __init__(self, job: Job, options: TorchOptions) -> None:
+        self._ledger, self._options = job.ledger, options
+        #: By `blueprint.family_name`.
+        self._families: dict[str, list[Order]] = {}
+
+    def order(self, confirmed: Confirmed) -> Order:
+        """The graph for a recording, or one on order that may fit. Raises an `Obstacle`."""
+        recording, numbers, options = confirmed.recording, confirmed.numbers, self._options
+        chosen = options.backend, options.keywords
+        name = blueprint.family_name(confirmed.structure, recording.layouts, chosen)
+        family = self._families.setdefault(name, [])
+        for lost in [x for x in family if not x.is_pending and x.outcome is None]:
+            family.remove(lost)
+            self._ledger.graphs -= 1
+            self._ledger.take_back()
+        if order := next((x for x in family if _may_fit(x, confirmed)), None):
+            return order
+        exact = Pattern(numbers, {})
+        exact_name = blueprint.graph_name(name, exact, recording.layouts)
+        for known in family:
+            if known.name == exact_name:
+                known.graph()  # If its compile has failed, this says why.
+                raise Obstacle("its graph does not accept the sizes that it was compiled for")
+        self._ledger.require_room()
+        order = self._find_on_disk(confirmed, name, exact_name)
+        if order is None:
+            # Some operator may not take a symbolic size, and then each size gets its own graph.
+            has_failed = any(x.pattern.inputs and isinstance(x.outcome, Obstacle) for x in family)
+            earlier = [] if options.dynamic is False or has_failed else family
+            pattern = Pattern.covering([*(x.pattern.numbers for x in earlier), numbers])
+            order = Order(blueprint.graph_name(name, pattern, recording.layouts), pattern)
+            if any(x.name == order.name for x in family):
+                order = Order(exact_name, exact)
+            self._place(order, confirmed)
+        family.append(order)
+        self._ledger.graphs += 1
+        return order
+
+    def refuse(self, name: str, obstacle: Obstacle) -> None:
+        for order in self._orders():
+            if order.name == name:
+                order.outcome = obstacle
+
+    def import_what_is_needed(self) -> None:
+        if any(order.needs_inductor for order in self._orders()):
+            compat.load_inductor()
+
+    def _orders(self) -> list[Order]:
+        return [order for family in list(self._families.values()) for order in family]
+
+    def _find_on_disk(self, confirmed: Confirmed, family: str, exact_name: str) -> Order | None:
+        store = Store()
+        if not store.is_private():
+            _say_unsafe(str(store.root))
+        general = [] if self._options.dynamic is False else store.names(family + blueprint.GENERAL)
+        refused = {order.name for order in self._families[family]}
+        for name in (exact_name, *general):
+            graph = None if name in refused else load(store.read(name))
+            if graph is not None and graph.fits(confirmed.recording, confirmed.numbers):
+                logger.info("found a graph of %s in the cache", self._ledger.name)
+                order = Order(name, graph.pattern)
+                order.outcome = graph
+                return order
+        return None
+
+    def _place(self, order: Order, confirmed: Confirmed) -> None:
+        from xpcompile._torch.worker import courier  # A full cache needs none of its imports.
+
+        recording, backend = confirmed.recording, self._options.backend
+        if not isinstance(backend, str) or backend not in STORABLE_BACKENDS:
+            raise NeedsFirst("the worker cannot hand back what its backend makes")
+        parts = recording.graph, recording.layouts, recording.guards.settings, order.pattern
+        wanted = blueprint.Blueprint(
+            *parts, backend, self._options.keywords, blueprint.environment()
+        )
+        try:
+            data = pickle.dumps(wanted)
+        except Exception as error:  # An option's own pickling hooks may raise anything.
+            raise NeedsFirst(f"it cannot be sent to the worker ({summary(error)})") from None
+        try:
+            self._ledger.hand_over(confirmed.arguments, confirmed.novelty)
+            courier.place(order, data, Store(), self._report)
+        except RuntimeError as error:  # No thread can be started while Python shuts down.
+            raise NeedsFirst(f"it cannot be sent to the worker ({error})") from None
+
+    def _report(self, seconds: float | None, has_failed: bool) -> None:
+        if seconds is None:
+            self._ledger.take_back()
+        else:
+            self._ledger.finish(seconds, has_failed=has_failed)
+
+
+def _may_fit(order: Order, confirmed: Confirmed) -> bool:
+    if order.is_pending:
+        return order.pattern.fits(confirmed.numbers)
+    graph = order.outcome
+    return isinstance(graph, StoredGraph) and graph.fits(confirmed.recording, confirmed.numbers)
+
+
+@functools.cache
+def _say_unsafe(folder: str) -> None:
+    logger.warning("The cache in %s is not used, because others can write to it.", folder)

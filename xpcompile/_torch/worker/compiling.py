@@ -1,0 +1,75 @@
+"""In the worker: calls ``torch.compile`` on a blueprint, and keeps the result as data."""
+
+import pickle
+from collections.abc import Mapping
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+
+from xpcompile._core.advice import ForCaller
+from xpcompile._core.aliases import Function
+from xpcompile._core.errors import Obstacle
+from xpcompile._torch import compat
+from xpcompile._torch.executors import backend
+from xpcompile._torch.executors.options import TorchOptions
+from xpcompile._torch.executors.session import session
+from xpcompile._torch.frontends.record.family import RecordedGraph
+from xpcompile._torch.ir.blocks import Block
+from xpcompile._torch.ir.graph import Graph
+from xpcompile._torch.runtime.program import Program
+from xpcompile._torch.worker.blueprint import Blueprint, environment
+from xpcompile._torch.worker.stored import StoredGraph
+
+
+def compile_blueprint(data: bytes) -> bytes:
+    """The pickle of a `StoredGraph` for that of a `Blueprint`. Raises an `Obstacle`."""
+    blueprint: Blueprint = pickle.loads(data)
+    if blueprint.environment != environment():
+        raise Obstacle(
+            "the worker has found another torch or xpcompile than this process has",
+            ForCaller("Restart Python if one of them has been upgraded or edited."),
+        )
+    settings = blueprint.settings
+    torch.set_default_dtype(settings.default_dtype)
+    torch.set_num_threads(settings.threads)
+    torch.use_deterministic_algorithms(settings.deterministic)
+    try:
+        with (
+            torch.inference_mode(settings.inference),
+            torch.set_grad_enabled(settings.grad),
+            session(),
+        ):
+            return _Keeper().compile(blueprint).dumps()
+    finally:
+        torch.compiler.reset()
+
+
+class _Keeper:
+    """Stands in for the last step of the backend, and keeps what that makes."""
+
+    def __init__(self) -> None:
+        # Dynamo calls no backend for a function without operations.
+        self.lowered, self.pieces = Graph(Block()), Block()
+        self.conditions: list[str] = []
+        self.sources: dict[str, str] = {}
+
+    def compile(self, blueprint: Blueprint) -> StoredGraph:
+        pattern, layouts = blueprint.pattern, blueprint.layouts
+        options = TorchOptions(blueprint.backend, False, blueprint.keywords, disabled=False)
+        compiled = RecordedGraph(
+            blueprint.graph, layouts, pattern, options, nullcontext, build=self._build
+        )
+        wiring = compiled.wiring(pattern.leading_inputs(pattern.numbers), layouts)
+        if wiring is None:
+            raise Obstacle("its graph does not accept the sizes that it was compiled for")
+        fed = [
+            self.sources.get(str(param.spec), str(x)) if isinstance(x, int) else x
+            for param, x in zip(self.lowered.block.params, wiring.fed, strict=False)
+        ]
+        return StoredGraph(pattern, self.lowered, self.pieces, fed, wiring.results, self.conditions)
+
+    def _build(self, graph: Graph, chosen: str | Function, keywords: Mapping[str, Any]) -> Program:
+        self.lowered, self.pieces = graph, backend.build_portable(graph, chosen, keywords)
+        self.conditions, self.sources = compat.size_conditions(compat.detect_fake_mode())
+        return lambda *inputs: ()

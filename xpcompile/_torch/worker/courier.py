@@ -1,0 +1,156 @@
+"""The thread that takes orders to the worker, one at a time, and brings back their graphs.
+
+The thread claims an order in the disk cache first. So of several processes that want one graph,
+one starts a worker, and the others find the graph on disk.
+"""
+
+import atexit
+import os
+import pickle
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
+
+import filelock
+
+from xpcompile._core import pending
+from xpcompile._core.advice import TRY_FIRST
+from xpcompile._core.errors import Obstacle, summary
+from xpcompile._core.store import Store
+from xpcompile._torch.worker.order import Order, load
+from xpcompile._torch.worker.process import Worker, WorkerLost
+
+IDLE_SECONDS = 15.0
+#: After so many workers in a row have been lost, no more are started.
+_MAX_LOSSES = 3
+
+#: Called from the thread: the worker's seconds, or ``None`` if it was spared, and if it has failed.
+Report = Callable[[float | None, bool], None]
+
+
+class _Task(NamedTuple):
+    order: Order
+    blueprint: bytes
+    store: Store
+    report: Report
+
+
+class _Queue:
+    def __init__(self) -> None:
+        self.changed = threading.Condition()
+        self.tasks: deque[_Task] = deque()
+        self.is_running = False
+        self.worker: Worker | None = None
+        self.losses: list[WorkerLost] = []
+
+    def add(self, task: _Task) -> None:
+        with self.changed:
+            if not self.is_running:
+                threading.Thread(target=self._work, name="xpcompile", daemon=True).start()
+                self.is_running = True
+            task.order.is_pending = True
+            pending.add(task.order)
+            self.tasks.append(task)
+            self.changed.notify()
+
+    def _work(self) -> None:
+        while True:
+            with self.changed:
+                if not self.changed.wait_for(lambda: self.tasks, IDLE_SECONDS):
+                    worker, self.worker, self.is_running = self.worker, None, False
+                    break
+                task = self.tasks[0]
+            try:
+                is_done = self._fulfil(task)
+            except Exception as error:  # No order may stay pending for ever.
+                cause = f"the worker could not be asked ({summary(error)})"
+                task.order.outcome, is_done = Obstacle(cause, TRY_FIRST), True
+            with self.changed:
+                self.tasks.rotate(-1)
+                if is_done:
+                    self.tasks.pop()
+                    task.order.is_pending = False
+                    pending.remove(task.order)
+            if not is_done:
+                time.sleep(0.1)
+        if worker is not None:
+            worker.stop()
+
+    def _fulfil(self, task: _Task) -> bool:
+        """False if another process is compiling the graph."""
+        order, store = task.order, task.store
+        with _claim(store, order.name) as is_free:
+            order.outcome = load(store.read(order.name))
+            if order.outcome is not None:
+                task.report(None, False)
+            elif is_free:
+                started = time.perf_counter()
+                answer = self._compile(task.blueprint)
+                if isinstance(answer, bytes):
+                    store.write(order.name, answer)
+                order.outcome = pickle.loads(answer) if isinstance(answer, bytes) else answer
+                task.report(time.perf_counter() - started, isinstance(answer, Obstacle))
+        return order.outcome is not None
+
+    def _compile(self, blueprint: bytes) -> bytes | Obstacle:
+        if len(self.losses) >= _MAX_LOSSES:
+            return self.losses[-1]
+        try:
+            if self.worker is not None and not self.worker.is_usable:
+                self.worker.stop()
+                self.worker = None
+            with self.changed:  # A fork must not come between a new socket and its owner.
+                worker = self.worker = self.worker or Worker()
+            answer = worker.compile(blueprint)
+        except WorkerLost as loss:
+            self.losses.append(WorkerLost(loss.cause, loss.advice))
+            return self.losses[-1]
+        self.losses.clear()
+        return answer
+
+
+@contextmanager
+def _claim(store: Store, name: str) -> Iterator[bool]:
+    """Whether no other process is building an entry. None starts to while this is entered."""
+    is_free = True
+    with ExitStack() as stack:
+        try:
+            lock = filelock.FileLock(store.lock_file(name), mode=0o600)
+            stack.enter_context(lock.acquire(blocking=False))
+        except OSError as error:  # Where the disk cannot be written, each builds its own.
+            is_free = not isinstance(error, filelock.Timeout)
+        yield is_free
+
+
+_queue = _Queue()
+
+
+def place(order: Order, blueprint: bytes, store: Store, report: Report) -> None:
+    _queue.add(_Task(order, blueprint, store, report))
+
+
+def _at_exit() -> None:
+    _queue.losses = [WorkerLost("the process is ending")] * _MAX_LOSSES
+    if _queue.worker is not None:
+        _queue.worker.interrupt()
+
+
+def _in_child() -> None:
+    """The thread and the worker are the parent's. What the child still wants, it orders again."""
+    global _queue
+    for task in _queue.tasks:
+        task.order.is_pending = False
+    if _queue.worker is not None:
+        _queue.worker.disown()
+    _queue = _Queue()
+
+
+atexit.register(_at_exit)
+os.register_at_fork(
+    before=lambda: _queue.changed.acquire(),
+    after_in_parent=lambda: _queue.changed.release(),
+    after_in_child=_in_child,
+)

@@ -1,0 +1,44 @@
+"""The worker process. It answers each blueprint with a stored graph or an obstacle.
+
+Its standard input is a socket to its parent. When that closes, however the parent has ended, the
+worker ends too, with any compiler that it has started.
+"""
+
+import os
+import queue
+import signal
+import threading
+from multiprocessing.connection import Connection
+
+from xpcompile._core.advice import TRY_FIRST
+from xpcompile._core.errors import NeedsFirst, Obstacle, summary
+
+
+def main() -> None:
+    parent = Connection(os.dup(0))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(parent, requests), daemon=True).start()
+    while True:
+        parent.send(_answer(requests.get()))
+
+
+def _listen(parent: Connection, requests: "queue.SimpleQueue[bytes]") -> None:
+    try:
+        while True:
+            requests.put(parent.recv_bytes())
+    finally:
+        os.killpg(0, signal.SIGTERM)  # On this signal a compiler removes its unfinished files.
+
+
+def _answer(request: bytes) -> bytes | Obstacle:
+    try:
+        from xpcompile._torch.worker.compiling import compile_blueprint
+
+        return compile_blueprint(request)
+    except Obstacle as obstacle:
+        # Loading any other class of obstacle might import Dynamo in the parent.
+        kind = NeedsFirst if isinstance(obstacle, NeedsFirst) else Obstacle
+        return kind(obstacle.cause, obstacle.advice)
+    except Exception as error:
+        return Obstacle(f"the worker failed to compile it ({summary(error)})", TRY_FIRST)

@@ -1,0 +1,34 @@
+"""A graph that a function wants, from when it is asked for until it is there."""
+
+import pickle
+
+from xpcompile._core.errors import Obstacle
+from xpcompile._torch.frontends.record.patterns import Pattern
+from xpcompile._torch.worker.stored import StoredGraph
+
+
+class Order:
+    """One that is neither pending nor has an outcome was lost in a fork."""
+
+    def __init__(self, name: str, pattern: Pattern) -> None:
+        self.name, self.pattern = name, pattern
+        self.is_pending = False
+        self.outcome: StoredGraph | Obstacle | None = None
+
+    @property
+    def needs_inductor(self) -> bool:
+        return isinstance(self.outcome, StoredGraph) and self.outcome.needs_inductor
+
+    def graph(self) -> StoredGraph:
+        assert self.outcome is not None
+        if isinstance(self.outcome, Obstacle):
+            raise self.outcome.detached()
+        return self.outcome
+
+
+def load(data: bytes | None) -> StoredGraph | None:
+    try:
+        graph = None if data is None else pickle.loads(data)
+    except Exception:  # Whatever is wrong with an entry, it is built anew.
+        return None
+    return graph if isinstance(graph, StoredGraph) else None

@@ -12,7 +12,7 @@ import torch
 
 pytest.register_assert_rewrite("support")
 
-from support import Counter, force_recording  # noqa: E402
+from support import Counter, force_recording, remove_timing  # noqa: E402
 
 LIBRARIES = {
     "numpy": "array_api_compat.numpy",
@@ -34,6 +34,25 @@ def _seed():
     torch.default_generator.manual_seed(0)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _own_cache(tmp_path_factory):
+    """No test reads or fills the user's disk cache."""
+    os.environ["XPCOMPILE_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    """An empty disk cache."""
+    monkeypatch.setenv("XPCOMPILE_CACHE_DIR", str(tmp_path / "a cache"))
+    return tmp_path / "a cache"
+
+
+@pytest.fixture
+def untimed(monkeypatch):
+    """Takes the clock out of ``when="auto"``. Trials find `graph_time` against 1 for plain."""
+    return remove_timing(monkeypatch.setattr)
+
+
 @pytest.fixture(params=LIBRARIES)
 def xp(request):
     """Each array library in turn."""
@@ -41,6 +60,11 @@ def xp(request):
         importlib.import_module("jax").config.update("jax_enable_x64", True)
     module = importlib.import_module(LIBRARIES[request.param])
     return array_api_compat.array_namespace(module.asarray(0))
+
+
+@pytest.fixture(params=["cpu", *(["cuda"] if torch.cuda.is_available() else [])])
+def device(request):
+    return request.param
 
 
 @pytest.fixture

@@ -40,6 +40,41 @@ def set_clock(monkeypatch, clock):
     monkeypatch.setattr("xpcompile._api.target.time", SimpleNamespace(perf_counter=clock))
 
 
+def remove_timing(assign=setattr):
+    """Lift the budget and the rests of ``when="auto"``, and make up the times of its trials."""
+    from xpcompile._core import budget
+    from xpcompile._torch.dispatch import pace, trial
+
+    knobs, timing = SimpleNamespace(graph_time=0.1), trial.Timing
+    assign(budget.BUDGET, "available", lambda: 1e9)
+    assign(pace, "_REST", 0)
+    assign(trial, "Timing", lambda plain, graph: timing(1.0, knobs.graph_time))
+    return knobs
+
+
+def auto(fn, backend="eager", **options):
+    """`fn` compiled by the worker."""
+    return xpcompile.xp_compile(fn, when="auto", torch={"backend": backend}, **options)
+
+
+def warm_in_background(fn, *args, **kwargs):
+    """Two recordings, the compile and the trial."""
+    for _ in range(2):
+        fn(*args, **kwargs)
+    assert xpcompile.wait(300)
+    return fn(*args, **kwargs)
+
+
+def assert_served(fn, *args, **kwargs):
+    """Check that a call runs none of the function's Python, and equals the plain call."""
+    served, before = xpcompile.stats(fn).compiled_calls, plain_runs(fn)
+    result = fn(*args, **kwargs)
+    now = xpcompile.stats(fn)
+    assert (now.compiled_calls, plain_runs(fn)) == (served + 1, before), now
+    assert_same(result, plain(fn, *args, **kwargs))
+    return result
+
+
 def plain_runs(fn):
     """How many calls have run the function's Python, recordings and those of `plain` included."""
     return _require_runtime(fn).ledger.plain_runs
@@ -159,10 +194,20 @@ def check_compiles(fn, make_args, backend="eager"):
     return counter
 
 
-def run_python(source, *flags, check=True, **environment):
-    """Run a program in a new interpreter. An environment variable set to None is removed."""
+def start_python(source, *flags, **environment):
+    """Start a program in a new interpreter. An environment variable set to None is removed."""
     env = {k: v for k, v in (os.environ | environment).items() if v is not None}
+    env["PYTHONPATH"] = os.pathsep.join(
+        [*filter(None, [env.get("PYTHONPATH")]), str(ROOT / "tests")]
+    )
     command = [sys.executable, *flags, "-c", textwrap.dedent(source)]
-    done = subprocess.run(command, capture_output=True, text=True, env=env, timeout=600)
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    return subprocess.Popen(command, text=True, env=env, **pipes)
+
+
+def run_python(source, *flags, check=True, **environment):
+    with start_python(source, *flags, **environment) as process:
+        output = process.communicate(timeout=600)
+    done = subprocess.CompletedProcess(process.args, process.returncode, *output)
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done

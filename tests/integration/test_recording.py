@@ -372,3 +372,44 @@ def test_torch_compile_inside(counter):
     fn = counter.compile(lambda x: inner(x) + 1, strict=False)
     with pytest.warns(FallbackWarning, match="calls torch.compile"):
         assert warm(fn, torch.ones(())) == 3
+
+
+def drawing_in_a_loop(x):
+    return xpcompile.fori_loop(0, 3, lambda i, v: (v + torch.randn_like(v),), (x,))[0]
+
+
+def drawing_in_vain(x):
+    torch.rand(2)
+    return x[torch.randperm(4)] + torch.zeros(4).normal_()
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        drawing_in_a_loop,
+        lambda x: xpcompile.cond(x.sum() > 0, lambda: x + torch.rand(4), lambda: -torch.rand(4)),
+        drawing_in_vain,
+        lambda x: x + 1 if torch.rand(()) < 0.9 else x,
+        lambda x: torch.nn.functional.dropout(x, 0.5),
+    ],
+)
+@pytest.mark.parametrize("backend", ["eager", "inductor"])
+def test_torchs_random_numbers_are_those_of_the_plain_call(fn, backend):
+    def run(fn):
+        torch.manual_seed(0)
+        return [fn(torch.ones(4) * (-1) ** i) for i in range(12)], torch.rand(3)
+
+    compiled = xpcompile.xp_compile(fn, strict=True, torch={"backend": backend})
+    assert_same(run(compiled), run(fn))
+    assert xpcompile.stats(compiled).compiled_calls >= 6
+
+
+@pytest.mark.parametrize("seed", [torch.manual_seed, torch.default_generator.manual_seed])
+def test_seeding_runs_plain(seed, counter):
+    def fn(x):
+        seed(3)
+        return x + torch.rand(2)
+
+    compiled, x = counter.compile(fn, strict=False), torch.ones(2)
+    with pytest.warns(FallbackWarning, match="random numbers"):
+        assert_same([compiled(x) for _ in range(4)], [fn(x)] * 4)

@@ -10,6 +10,7 @@ import gc
 import importlib
 import inspect
 import os
+import pkgutil
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -40,7 +41,7 @@ IMPORTS = {
     "mode_options": "torch._inductor:list_mode_options",
     # Some defaults change answers, and `torch.compile` takes options for Inductor alone.
     "dynamo_config": "torch._dynamo:config",
-    "functorch_config": "torch._functorch:config",
+    "functorch_config": "torch._functorch.config",
     "inductor_config": "torch._inductor:config",
     # The worker needs the modules that Inductor writes, of the backward pass too.
     "compile_fx": "torch._inductor.compile_fx:compile_fx",
@@ -68,8 +69,7 @@ IMPORTS = {
 def __getattr__(name: str) -> Any:
     if name not in IMPORTS:
         raise AttributeError(name)
-    module, _, attribute = IMPORTS[name].partition(":")
-    globals()[name] = getattr(importlib.import_module(module), attribute)
+    globals()[name] = pkgutil.resolve_name(IMPORTS[name])
     return globals()[name]
 
 

@@ -8,6 +8,7 @@ from xpcompile._core.arguments import signature_of
 from xpcompile._core.budget import Meter
 from xpcompile._core.errors import NeedsFirst, Obstacle
 from xpcompile._core.job import Job
+from xpcompile._torch.frontends.record.obstacles import SideEffect, UnsettledByUser
 from xpcompile._torch.frontends.record.recording import Recording, record
 from xpcompile._torch.ir.operators import is_operator
 
@@ -45,8 +46,12 @@ class RecordedCalls(Calls):
 
     def record(self, args: Args, kwargs: Kwargs, meter: Meter) -> Watched:
         watched = super().record(args, kwargs, meter)
-        if isinstance(watched.outcome, Recording):
-            for step in watched.outcome.graph.block.all_steps():
+        outcome = watched.outcome
+        if isinstance(outcome, SideEffect):
+            unsettled = UnsettledByUser(outcome.cause, outcome.advice, outcome.stack)
+            return watched._replace(outcome=unsettled)
+        if isinstance(outcome, Recording):
+            for step in outcome.graph.block.all_steps():
                 if is_operator(step.op) and step.op.namespace not in ("aten", "prims", "xpcompile"):
                     cause = f"it uses the operator {step.op}, which the worker does not know"
                     return watched._replace(outcome=NeedsFirst(cause))

@@ -116,7 +116,7 @@ class Monitor:
     def _event(self, frame: FrameType, event: str, arg: Any) -> None:
         recorder = self.recorder
         self._events += 1
-        if self._events % _BATCH == 0:
+        if self._events % _BATCH == 0 and recorder.obstacle is None:
             self._charge(frame)
         if self._ignored is not None:
             if event == "return" and frame is self._ignored:
@@ -124,8 +124,9 @@ class Monitor:
                 recorder.paused -= 1
             return
         if recorder.obstacle is not None:
-            recorder.leave()
-            sys.setprofile(None)
+            # A mode cannot be left from inside itself, nor at all from under another.
+            if recorder.leave() or self._events % _BATCH == 0:
+                sys.setprofile(None)
             return
         if recorder.paused > (self.escapes.open is not None):
             return

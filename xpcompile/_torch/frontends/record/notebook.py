@@ -94,12 +94,13 @@ class Notebook(Tracer):
                 mode.__exit__(None, None, None)
             torch.set_autocast_cache_enabled(had_cache)
 
-    def leave(self) -> None:
-        """Get out of the way of a call that is no longer recorded, as far as is safe now."""
+    def leave(self) -> bool:
+        """Get out of the way of a call that is no longer recorded. False if that has to wait."""
         on_top = (compat.dispatch_mode(), *compat.function_modes()[-1:])
         for mode in [mode for mode in self._modes if any(mode is top for top in on_top)]:
             self._modes.remove(mode)
             mode.__exit__(None, None, None)
+        return not self._modes
 
     def stop(self, obstacle: Obstacle, frame: FrameType | None = None) -> None:
         """Give up recording. The call goes on as a plain one."""

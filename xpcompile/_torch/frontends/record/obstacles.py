@@ -28,10 +28,18 @@ class Unsettled(Passing):
     """The call has changed a library's own state, as it would once to fill a cache."""
 
 
+class SideEffect(NeedsFirst):
+    """The call has changed the user's state. Dynamo could replay that."""
+
+
+class UnsettledByUser(Unsettled, SideEffect):
+    """Where Dynamo is not asked, that too may have been only to fill a cache."""
+
+
 def side_effect(fact: Fact) -> Obstacle:
     if isinstance(fact.contents, bytes):  # The state of a generator.
         return Obstacle(*RANDOM)
-    kind = Unsettled if fact.of_library else NeedsFirst
+    kind = Unsettled if fact.of_library else SideEffect
     return kind(f"it changes {fact.label.rstrip('.')}, a side effect", advice.CALLBACK)
 
 

@@ -1,0 +1,124 @@
+"""What keeps ``when="auto"`` and ``"first"`` from making a job slower, on a made-up clock."""
+
+import itertools
+from types import SimpleNamespace
+
+import pytest
+import torch
+from support import assert_whole, auto, rand, run_python, warm
+
+from xpcompile import FallbackWarning, stats
+from xpcompile._core import budget, reasons
+from xpcompile._core.errors import OutOfTime
+from xpcompile._torch.dispatch import background
+from xpcompile._torch.dispatch.pace import Pace
+
+RECORDING, OVER_BUDGET = reasons.RECORDING.cause, reasons.OVER_BUDGET.cause
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """The clock of the budget and its meters, which a test moves on through `now`."""
+    clock = SimpleNamespace(now=0.0)
+    monkeypatch.setattr(budget, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    return clock
+
+
+@pytest.fixture
+def own_budget(clock, monkeypatch):
+    monkeypatch.setattr(background, "BUDGET", budget.Budget())
+    return background.BUDGET
+
+
+def test_idle_time_refills_only_the_reserve(clock, own_budget):
+    reserve = own_budget.available()
+    own_budget.spend(reserve)
+    clock.now += 1
+    assert 0 < own_budget.available() < 0.1
+    clock.now += 1000
+    assert own_budget.available() == reserve < 0.5
+    own_budget.earn(100)
+    assert 1 < own_budget.available() < 20
+
+
+def test_meter_does_not_count_the_calls_own_time(clock):
+    meter = budget.Meter(0.1)
+    clock.now += 5
+    meter.charge(0.01)
+    meter.end_call()
+    clock.now += 0.02
+    assert meter.cost() == pytest.approx(0.03)
+    with pytest.raises(OutOfTime):
+        meter.require(0.08)
+
+
+def test_nothing_is_recorded_without_budget(own_budget):
+    own_budget.spend(10)
+    fn = auto(lambda x: x + 1)
+    warm(fn, rand(3))
+    assert stats(fn).plain_calls == {OVER_BUDGET: 3}
+
+
+def test_a_long_recording_stops_and_waits_for_more_budget(clock, own_budget, cache):
+    watched = []
+
+    def fn(x):
+        for _ in range(2000):
+            x = x + 1
+            tick()
+        return x
+
+    def tick():
+        if torch.overrides.has_torch_function((None,)):
+            vars(clock)["now"] += 1e-3
+            watched.append(None)
+
+    compiled = auto(fn)
+    assert warm(compiled, torch.zeros(())) == 2000
+    assert stats(compiled).plain_calls == {RECORDING: 1, OVER_BUDGET: 2}
+    assert 100 < len(watched) < 600
+
+
+@pytest.mark.parametrize("when", ["auto", "first"])
+@pytest.mark.parametrize("repeats", [1, 4])
+def test_sizes_that_seldom_repeat_are_seldom_recorded(when, repeats, counter, untimed, cache):
+    def fn(x):
+        return x * bool(x.sum() > 0)
+
+    compiled = auto(fn) if when == "auto" else counter.compile(fn)
+    with pytest.warns(FallbackWarning, match="seldom repeat") as seen:
+        for _, n in itertools.product(range(repeats), range(2, 200)):
+            assert compiled(torch.ones(n)).sum() == n
+    assert len(seen) == 1
+    assert stats(compiled).plain_calls[RECORDING] <= 20 * repeats
+    if when == "first":  # One that does come again and again is compiled all the same.
+        for _ in range(4):
+            compiled(torch.ones(1000))
+        assert_whole(counter, compiled, torch.ones(1000))
+
+
+def test_a_function_rests_once_waste_outweighs_gain():
+    pace = Pace()
+    for _ in range(100):
+        pace.credit(9, 1e-3)
+        pace.debit(2e-3, reasons.GUARDS_FAIL, now=1.0)
+    assert pace.rests_until == 0
+    for _ in range(10):
+        pace.debit(2e-3, reasons.GUARDS_FAIL, now=1.0)
+    assert pace.rests_until > 1.0 + 10 * 2e-3
+
+
+def test_torch_is_imported_for_numpy_only_once_the_calls_have_paid_for_it():
+    run_python("""
+        import sys, types, numpy as np, xpcompile
+        from xpcompile._api import target
+        ticks = iter(range(1000))
+        target.time = types.SimpleNamespace(perf_counter=lambda: 0.2 * next(ticks))
+        fn = xpcompile.xp_compile(lambda x: x + 1, numpy="torch")
+        for _ in range(5):
+            fn(np.ones(3))
+        assert "torch" not in sys.modules
+        for _ in range(4):
+            fn(np.ones(3))
+        assert "torch" in sys.modules and "torch._dynamo" not in sys.modules
+    """)

@@ -28,7 +28,7 @@ def contestants(workload, device, names=CONTESTANTS):
         return call
 
     calls = {
-        "xpcompile": on_torch(xpcompile.xp_compile(workload.fn)),
+        "xpcompile": on_torch(xpcompile.xp_compile(workload.fn, when="first")),
         "NumPy": lambda: workload.fn(*workload.arguments),
         "plain torch": on_torch(workload.fn),
         "torch.compile": on_torch(torch.compile(workload.for_torch or workload.fn)),

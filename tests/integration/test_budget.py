@@ -43,9 +43,9 @@ def test_idle_time_refills_only_the_reserve(clock, own_budget):
 
 def test_meter_does_not_count_the_calls_own_time(clock):
     meter = budget.Meter(0.1)
-    clock.now += 5
-    meter.charge(0.01)
-    meter.end_call()
+    with meter.calling():
+        clock.now += 5
+        meter.charge(0.01)
     clock.now += 0.02
     assert meter.cost() == pytest.approx(0.03)
     with pytest.raises(OutOfTime):

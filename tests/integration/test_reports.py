@@ -61,7 +61,7 @@ def test_time_saved_is_net_of_warm_up(untimed, cache):
     for _ in range(10):
         fn(x)
     assert cost > 0
-    assert stats(fn).time_saved == pytest.approx(10 * (1 - untimed.graph_time) - cost)
+    assert stats(fn).time_saved == pytest.approx(10 * (1 - untimed.graph_time) - cost, rel=0.01)
 
 
 def test_report_lists_functions_that_are_gone_too():

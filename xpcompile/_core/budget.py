@@ -6,6 +6,8 @@ leave the rest for loading xpcompile, looking up each call, and sharing a core w
 
 import math
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from xpcompile._core.errors import OutOfTime
 
@@ -52,29 +54,41 @@ class Meter:
 
     def __init__(self, allowance: float = math.inf) -> None:
         self.allowance = allowance
-        self._started = time.perf_counter()
-        self._charged = 0.0
-        #: The cost up to the end of the call, and the time of that. What follows is all cost.
-        self._end: tuple[float, float] | None = None
+        self._created = self._since = time.perf_counter()
+        #: The cost up to `_since`, and what has been charged after it if a call is running.
+        self._settled = 0.0
+        self._charged: float | None = None
+
+    @contextmanager
+    def calling(self) -> Iterator[None]:
+        """Outside of this, all time counts as cost."""
+        self._settle(0.0)
+        try:
+            yield
+        finally:
+            self._settle(None)
+
+    def _settle(self, charged: float | None) -> None:
+        self._settled, self._since, self._charged = self.cost(), time.perf_counter(), charged
 
     def charge(self, seconds: float) -> None:
         """For work that has been done. Raises `OutOfTime`."""
-        self._charged += seconds
-        if self._charged > self.allowance:
-            self.require(0.0)
+        if self._charged is not None:
+            self._charged += seconds
+        self.require(0.0)
+
+    def add(self, seconds: float) -> None:
+        """For work that is about to be done, and that no watcher will see. Raises `OutOfTime`."""
+        self.require(seconds)
+        self._settled += seconds
 
     def require(self, upcoming: float) -> None:
-        """Raise `OutOfTime` unless there is room for so many more seconds."""
         if self.cost() + upcoming > self.allowance:
             raise OutOfTime
 
-    def end_call(self) -> None:
-        self._end = self._end or (self.cost(), time.perf_counter())
-
     def elapsed(self) -> float:
-        return time.perf_counter() - self._started
+        return time.perf_counter() - self._created
 
     def cost(self) -> float:
-        if self._end is None:
-            return min(self.elapsed(), self._charged)
-        return self._end[0] + time.perf_counter() - self._end[1]
+        seconds = time.perf_counter() - self._since
+        return self._settled + (seconds if self._charged is None else min(seconds, self._charged))

@@ -1,7 +1,6 @@
 """A recording that waits for its graph to be allowed to serve, and what the trials have found."""
 
 import math
-import statistics
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 
@@ -15,7 +14,9 @@ from xpcompile._torch.runtime.program import Program
 from xpcompile._torch.worker.order import Order
 
 #: One timing is noisy, so a graph that is not within this share of the plain time gets more.
-_CLEAR_WIN, _MAX_TIMINGS = 0.6, 3
+_CLEAR_WIN, _MAX_TIMINGS = 0.7, 3
+#: The first plain call after loading a graph can take twice as long as usual, or this much longer.
+_COLD_START = 2e-3
 
 
 @dataclass(eq=False)
@@ -31,13 +32,17 @@ class Verdict:
 
     def weigh(self, timing: Timing, *, is_last: bool) -> None:
         self.timings.append(timing)
-        is_clear = len(self.timings) == 1 and timing.graph < _CLEAR_WIN * timing.plain
-        if is_clear or is_last or len(self.timings) >= _MAX_TIMINGS:
-            gain = statistics.median_low(x.plain - x.graph for x in self.timings)
-            if gain > 0:
-                self.gain = gain
-            else:
-                self.refusal = reasons.SLOWER
+        plain, graph = map(min, zip(*self.timings, strict=True))
+        if len(self.timings) == 1 and not is_last:
+            plain = max(plain / 2, plain - _COLD_START)
+            if graph > _CLEAR_WIN * plain:
+                return
+        elif len(self.timings) < _MAX_TIMINGS and not is_last:
+            return
+        if graph < plain:
+            self.gain = plain - graph
+        else:
+            self.refusal = reasons.SLOWER
 
 
 class Candidate:

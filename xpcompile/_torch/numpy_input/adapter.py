@@ -5,20 +5,19 @@ rehearsed on tensors, and that is recorded. The rehearsal must agree with NumPy'
 also says what types to give back.
 """
 
-import copy
+import cmath
 import dataclasses
 import functools
 import traceback
 from collections.abc import Hashable, Iterable
-from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from xpcompile._core import containers, context, reasons
+from xpcompile._core import context, reasons
 from xpcompile._core.advice import ForCaller
 from xpcompile._core.aliases import Args, Array, Kwargs
-from xpcompile._core.arguments import ATOMS, MAX_DEPTH, arrays_in, signature_of, too_deep
+from xpcompile._core.arguments import arrays_in, signature_of
 from xpcompile._core.budget import Meter
 from xpcompile._core.compare import magnitude
 from xpcompile._core.errors import NeedsFirst, Obstacle, summary
@@ -32,26 +31,20 @@ from xpcompile._torch.ir.expressions import Expression
 from xpcompile._torch.ir.guards import MISS
 from xpcompile._torch.ir.primitives import Unmet
 from xpcompile._torch.ir.template import Template, hole
-from xpcompile._torch.numpy_input.semantics import NumpySemantics, raises_on_overflow, to_tensor
+from xpcompile._torch.numpy_input.conversion import (
+    Converted,
+    convert,
+    has_arrays,
+    with_lists_as_arrays,
+)
+from xpcompile._torch.numpy_input.semantics import NumpySemantics, raises_on_overflow
 from xpcompile._torch.runtime.generators import drawing_devices
 from xpcompile._torch.runtime.plan import Serve
-from xpcompile._torch.state.facts import is_instance
 from xpcompile._torch.state.templates import Speller
 from xpcompile._torch.state.walk import State
 
 _NUMBERS = (np.ndarray, np.number, np.bool_, torch.Tensor, bool, int, float, complex)
-#: Arrays are looked for inside this many instances, one within the other.
-_MAX_OWNERS = 4
 _SILENT = context.Replay(rehearsal=True)
-
-
-class _Converted(NamedTuple):
-    """A call's arguments, with tensors for its arrays."""
-
-    args: Args
-    kwargs: Kwargs
-    #: What the tensors do not show of those arrays: their dtypes, and which had to be copied.
-    origins: list[object]
 
 
 class NumpyCalls(Calls):
@@ -69,14 +62,14 @@ class NumpyCalls(Calls):
     def signature(self, args: Args, kwargs: Kwargs) -> Hashable:
         if raises_on_overflow():
             return reasons.STRICT_ERRORS
-        values = _with_lists_as_arrays([*args, *kwargs.values()])
-        if not _has_arrays(values, in_objects=True):
+        values = with_lists_as_arrays([*args, *kwargs.values()])
+        if not has_arrays(values, in_objects=True):
             return reasons.NO_ARRAYS
         return *kwargs, *map(signature_of, values)
 
     def record(self, args: Args, kwargs: Kwargs, meter: Meter) -> Watched:
         try:
-            converted = _convert(args, kwargs)
+            converted = convert(args, kwargs)
         except Obstacle as error:
             obstacle = error.detached()
         else:
@@ -92,7 +85,7 @@ class NumpyCalls(Calls):
 
     def _rehearse(
         self,
-        converted: _Converted,
+        converted: Converted,
         original: tuple[Args, Kwargs],
         result: object,
         watched: Recording,
@@ -103,7 +96,7 @@ class NumpyCalls(Calls):
                 raise Obstacle(*RANDOM)
             expected, template = _numbers_of(result)
             # Once it has started, it runs to its end, and about as long as the NumPy call.
-            meter.require(meter.elapsed() - meter.cost())
+            meter.add(meter.elapsed() - meter.cost())
             with context.changed(replay=_SILENT), warning_filter(lambda text: True):
                 numbers, outcome = record(
                     self._torch_job, *converted[:2], NumpySemantics(), watched, meter
@@ -126,7 +119,7 @@ class _Result:
     """How to make the NumPy call's result of the numbers that a graph returns."""
 
     def __init__(
-        self, converted: _Converted, args: Args, template: Template, expected: list[Array]
+        self, converted: Converted, args: Args, template: Template, expected: list[Array]
     ) -> None:
         self.origins, self.template = converted.origins, template
         self.kinds = [(type(x), np.asarray(x).dtype) for x in expected]
@@ -139,7 +132,7 @@ class _Result:
 
     def _serve(self, serve: Serve, args: Args, kwargs: Kwargs) -> object:
         try:
-            tensors, keywords, origins = _convert(args, kwargs)
+            tensors, keywords, origins = convert(args, kwargs)
         except Obstacle:
             return MISS
         if origins != self.origins or raises_on_overflow():
@@ -170,72 +163,10 @@ def _numbers_of(result: object) -> tuple[list[Array], Template]:
     return numbers, Template(Speller(State(), special).spell(result))
 
 
-def _convert(args: Args, kwargs: Kwargs) -> _Converted:
-    """Raises an `Obstacle` for an array that torch cannot take."""
-    origins: list[object] = []
-
-    def convert(value: Any, depth: int, owners: int) -> object:
-        """`value` itself if it holds no array. `owners` counts the instances around it."""
-        kind = type(value)
-        if kind in ATOMS:
-            return value
-        if isinstance(value, np.ndarray):
-            if owners and value.dtype.kind not in "biufc":
-                return value
-            tensor, is_copy = to_tensor(value)
-            origins.append((value.dtype, is_copy))
-            return tensor
-        if depth > MAX_DEPTH:
-            raise too_deep()
-        before = len(origins)
-        if (parts := containers.children(value)) is not None:
-            items = [convert(item, depth + 1, owners) for item in parts[1]]
-            if len(origins) > before:
-                return containers.unflatten((kind, parts[0], (None,) * len(items)), items)
-        elif owners <= _MAX_OWNERS and is_instance(value):  # A fitted estimator, say.
-            attributes = convert(vars(value), depth + 1, owners + 1)
-            if len(origins) > before:
-                value = copy.copy(value)
-                vars(value).update(attributes)
-        return value
-
-    given = [*args, *kwargs.values()]
-    values = _with_lists_as_arrays(given)
-    if values is not given:
-        origins += [a is b for a, b in zip(given, values, strict=True)]
-    values = [convert(value, 0, 0) for value in values]
-    keywords = dict(zip(kwargs, values[len(args) :], strict=True))
-    return _Converted(tuple(values[: len(args)]), keywords, origins)
-
-
-def _with_lists_as_arrays(values: list[Any]) -> list[Any]:
-    if list not in map(type, values):
-        return values
-    has_arrays = _has_arrays(values)
-    arrays = (_list_as_array(x, has_arrays) if type(x) is list else None for x in values)
-    return [x if array is None else array for x, array in zip(values, arrays, strict=True)]
-
-
-def _has_arrays(value: object, *, in_objects: bool = False) -> bool:
-    return any(True for _ in arrays_in(value, through_objects=in_objects))
-
-
-def _list_as_array(items: list[object], has_arrays: bool) -> Array | None:
-    """A list as an array, unless it is more likely to be axes, a shape or a list of arrays."""
-    first: object = items
-    for _ in range(MAX_DEPTH):
-        first = first[0] if type(first) is list and first else first
-    if type(first) not in (bool, int, float, complex):
-        return None
-    try:
-        array = np.asarray(items)
-    except ValueError:
-        return None
-    return array if array.dtype.kind in ("fc" if has_arrays else "biufc") else None
-
-
 def _all_finite(values: Iterable[Array]) -> bool:
-    return all(np.isfinite(x).all() for x in values)
+    return all(
+        cmath.isfinite(x) if getattr(x, "ndim", 0) == 0 else np.isfinite(x).all() for x in values
+    )
 
 
 def _to_numpy(numbers: Iterable[Array]) -> list[Array]:

@@ -5,8 +5,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from xpcompile._core.advice import ForCaller
-from xpcompile._core.aliases import Args, Array, Function, Kwargs
+from xpcompile._core.aliases import Args, Function, Kwargs
 from xpcompile._core.containers import transform, walk
 from xpcompile._core.errors import Obstacle
 from xpcompile._torch.frontends.record.unwatched import unwatched
@@ -15,8 +14,8 @@ from xpcompile._torch.ir.operators import CONSTRUCTORS, is_inexact
 
 _WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
 _NAMES = "bool uint8 int8 int16 int32 int64 float16 float32 float64 complex64 complex128".split()
-_TORCH_DTYPES = {np.dtype(name): getattr(torch, name) for name in _NAMES}
-_NUMPY_DTYPES = {value: key for key, value in _TORCH_DTYPES.items()}
+TORCH_DTYPES = {np.dtype(name): getattr(torch, name) for name in _NAMES}
+_NUMPY_DTYPES = {value: key for key, value in TORCH_DTYPES.items()}
 #: NumPy promotes the operands of these whatever their number of axes, and int64 with float32 too.
 _PROMOTING = frozenset(
     "add sub mul div truediv true_divide divide multiply subtract floordiv floor_divide mod "
@@ -27,22 +26,6 @@ _PROMOTING = frozenset(
 _FLOATING = ("mean", "std", "var", "quantile", "norm", "linalg_", "hypot", "logaddexp")
 _TYPED = (torch.dtype, np.ndarray, np.generic)
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
-
-
-def to_tensor(array: Array) -> tuple[Tensor, bool]:
-    """A tensor for a NumPy array, and whether it is a copy since torch cannot use that memory."""
-    if type(array) is not np.ndarray:
-        cause = f"it gets a {type(array).__name__}, which is a subclass of ndarray"
-        raise Obstacle(cause, ForCaller("Pass a plain array."))
-    dtype, flags = array.dtype, array.flags
-    if dtype in _TORCH_DTYPES and flags.behaved:
-        steps = () if flags.c_contiguous and 1 not in array.shape else array.strides
-        if not any(step < 0 or step % array.itemsize for step in steps):
-            return torch.from_numpy(array), False
-    if dtype.kind not in "biufc" or dtype.newbyteorder("=") not in _TORCH_DTYPES:
-        cause = f"it gets an array of dtype {dtype}, which torch cannot compute with"
-        raise Obstacle(cause, ForCaller("Convert it to float64 or int64 if that is cheap."))
-    return torch.from_numpy(np.array(array, dtype.newbyteorder("="), order="C")), True
 
 
 def _cast(args: Args, dtype: torch.dtype) -> Args:
@@ -86,7 +69,7 @@ class NumpySemantics(TorchFunctionMode):
         in_place = full_name == f"{name}_" or "out" in kwargs
         dtypes = {tensor.dtype for tensor in tensors_in(args)}
         if len(dtypes) > 1 and not in_place and {name, name.removeprefix("r")} & _PROMOTING:
-            dtypes = {_TORCH_DTYPES[np.result_type(*map(_NUMPY_DTYPES.__getitem__, dtypes))]}
+            dtypes = {TORCH_DTYPES[np.result_type(*map(_NUMPY_DTYPES.__getitem__, dtypes))]}
             args = _cast(args, *dtypes)
         has_dtype = any(isinstance(x, _TYPED) for x in walk((args, kwargs)))
         if in_place or has_dtype or name in ("float", "get") or any(map(is_inexact, dtypes)):

@@ -3,6 +3,7 @@
 import contextvars
 import io
 import logging
+import math
 import os
 import sys
 import threading
@@ -16,7 +17,7 @@ import torch
 
 from xpcompile._core import advice, context
 from xpcompile._core.aliases import Function
-from xpcompile._core.errors import NeedsFirst, Obstacle, OutOfTime
+from xpcompile._core.errors import NeedsFirst, Obstacle
 from xpcompile._core.origin import is_installed, is_library, is_own_file
 from xpcompile._torch import compat
 from xpcompile._torch.frontends.record.escapes import Escapes
@@ -55,6 +56,7 @@ _PURE = frozenset(
 _PLAINLY_PURE = frozenset(map(id, (callable, getattr, hasattr, isinstance, issubclass, len)))
 #: For the `Meter`, which hears of events in batches.
 _PRICE_OF_EVENT, _BATCH = 4e-6, 256
+_LONG_IMPORT = 100_000
 _CONCURRENT = ("asyncio", "concurrent", "multiprocessing", "queue", "subprocess")
 _THREADING = ("Thread.start", "Condition.wait")
 _LOADERS = ("importlib", "_frozen_importlib", "linecache")
@@ -77,7 +79,7 @@ class Monitor:
         #: Those of Python's, NumPy's and torch's functions in which there is nothing to note.
         self._ordinary: set[int] = set()
         self._ignored: FrameType | None = None
-        self._events = 0
+        self._events = self._import_events = 0
 
     @contextmanager
     def watching(self, on: bool = True) -> Iterator[None]:
@@ -148,10 +150,14 @@ class Monitor:
             recorder.paused -= 1
 
     def _charge(self, frame: FrameType) -> None:
-        price = _PRICE_OF_EVENT if self._ignored is None else _PRICE_OF_EVENT / 8
+        meter = self.recorder.state.meter
         try:
-            self.recorder.state.meter.charge(_BATCH * price)
-        except OutOfTime as obstacle:
+            if self._ignored is None:
+                return meter.charge(_BATCH * _PRICE_OF_EVENT)
+            self._import_events += _BATCH
+            if self._import_events > _LONG_IMPORT and math.isfinite(meter.allowance):
+                raise Passing("it imports much, which is quicker unwatched and happens only once")
+        except Obstacle as obstacle:
             self._ignored = None
             self.recorder.stop(obstacle, frame)
 

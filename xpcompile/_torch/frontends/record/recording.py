@@ -64,9 +64,11 @@ def record(
     Once `meter` has run out, the rest of the call runs unwatched.
     """
     meter = meter or Meter()
-    state = _reachable_state(job, args, kwargs, meter)
+    with meter.calling():
+        state = _reachable_state(job, args, kwargs, meter)
     if isinstance(state, Obstacle):
-        return job.plain(args, kwargs), state
+        with meter.calling():
+            return job.plain(args, kwargs), state
     settings, types = Settings.now(), _types(state)
     needs_grad = settings.grad and any(grad for grad, _ in types.values())
     recorder = Recorder(state, sys._getframe(), needs_grad=needs_grad)
@@ -76,6 +78,7 @@ def record(
     job.ledger.plain_runs += 1
     try:
         with (
+            meter.calling(),
             context.changed(engine=engine, xp=job.xp),
             warning_filter(monitor.on_warning),
             recorder.watching(interceptor),
@@ -83,7 +86,6 @@ def record(
             monitor.watching(),
         ):
             result = job.fn(*args, **kwargs)
-        meter.end_call()
         if recorder.obstacle is not None:
             return result, recorder.obstacle
         try:

@@ -1,0 +1,176 @@
+"""One whole job in this process: ``job.py JOB CONTESTANT`` prints its seconds and a checksum.
+
+The clock starts once SciPy, scikit-learn and the library of the job's own arrays are imported. So a
+job on NumPy arrays pays for importing torch or JAX, if it comes to that.
+"""
+
+import os
+
+os.environ["SCIPY_ARRAY_API"] = "1"
+
+import functools
+import sys
+import time
+import warnings
+
+import numpy as np
+import scipy.special
+import scipy.stats
+import sklearn
+from scipy.optimize.elementwise import find_root
+from sklearn.decomposition import PCA
+from sklearn.linear_model import Ridge
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+RNG = np.random.default_rng(0)
+
+# A job yields its functions, each with the arguments of its calls. Making those is not timed.
+
+
+def three_functions():
+    x = RNG.normal(size=(8, 16))
+    for fn in (scipy.stats.zscore, scipy.stats.skew, scipy.special.logsumexp):
+        yield functools.partial(fn, axis=-1), [(x,)] * 3000
+
+
+def newton_sqrt(a, *, xp, loop):
+    def far(x):
+        return xp.max(xp.abs(x * x - a) / a) > 1e-12
+
+    return loop(far, lambda x: ((x + a / x) / 2,), (a,))[0]
+
+
+def solver():
+    yield newton_sqrt, [(RNG.uniform(1, 1e6, 256),) for _ in range(10_000)]
+
+
+def bootstrap():
+    sample = RNG.normal(size=500)
+    yield scipy.stats.skew, [(RNG.choice(sample, 500),) for _ in range(20_000)]
+
+
+def pipeline():
+    x = RNG.normal(size=(10_000, 20))
+    model = make_pipeline(StandardScaler(), PCA(5, svd_solver="full"), Ridge(solver="svd"))
+    yield model.fit(x, x[:, 0]).predict, [(row[None],) for row in x]
+
+
+def short_bootstrap():
+    fn, calls = next(bootstrap())
+    yield fn, calls[:2000]
+
+
+def groups():
+    yield scipy.stats.zscore, [(RNG.normal(size=n),) for n in RNG.integers(20, 400, 2000)]
+
+
+def floats():
+    x = RNG.uniform(0.1, 2, 200)
+    yield scipy.stats.boxcox_llf, [(power, x) for power in np.linspace(-2, 2, 500).tolist()]
+
+
+def roots():
+    def solve(c):
+        return find_root(lambda x, c: x**3 - 2 * x - c, (c * 0, c * 0 + 5), args=(c,)).x
+
+    yield solve, [(RNG.uniform(1, 9, 100),) for _ in range(8)]
+
+
+def quartiles():
+    yield scipy.stats.iqr, [(RNG.normal(size=100_000),)] * 2000
+
+
+#: By description: the job, and whether it is on tensors.
+JOBS = {
+    "3,000 calls each of zscore, skew and logsumexp, 8 by 16": (three_functions, True),
+    "10,000 solves with while_loop, n = 256": (solver, True),
+    "20,000 resamples of skew, n = 500": (bootstrap, True),
+    "8 calls of find_root": (roots, True),
+    "20,000 resamples of skew, on NumPy": (bootstrap, False),
+    "2,000 resamples of skew, on NumPy": (short_bootstrap, False),
+    "a scikit-learn pipeline on 10,000 single rows, on NumPy": (pipeline, False),
+    "zscore of 2,000 groups of 20 to 400 values, on NumPy": (groups, False),
+    "boxcox_llf for 500 floats, on NumPy": (floats, False),
+    "2,000 calls of iqr, n = 100,000, on NumPy": (quartiles, False),
+}
+
+
+def python_loop(test, body, carry):
+    while test(*carry):
+        carry = body(*carry)
+    return carry
+
+
+def with_xpcompile(fn):
+    import xpcompile
+
+    if fn is newton_sqrt:
+        return xpcompile.xp_compile(functools.partial(fn, loop=xpcompile.while_loop))
+    return xpcompile.wrap(fn, numpy="torch")
+
+
+def with_torch_compile(fn):
+    import torch
+
+    if fn is newton_sqrt:
+        fn = functools.partial(fn, xp=torch, loop=torch.while_loop)
+    return torch.compile(fn)
+
+
+def with_jit(fn):
+    import jax
+
+    def loop(test, body, carry):
+        return jax.lax.while_loop(lambda c: test(*c), lambda c: body(*c), carry)
+
+    jax.config.update("jax_enable_x64", True)
+    return jax.jit(functools.partial(fn, xp=jax.numpy, loop=loop) if fn is newton_sqrt else fn)
+
+
+def plain(fn):
+    if fn is newton_sqrt:
+        return functools.partial(fn, xp=sys.modules["torch"], loop=python_loop)
+    return fn
+
+
+CONTESTANTS = {
+    "plain": plain,
+    "xpcompile": with_xpcompile,
+    "torch.compile": with_torch_compile,
+    "jax.jit": with_jit,
+}
+
+
+def converter(contestant):
+    """What makes this contestant's arrays for a job on tensors."""
+    if contestant == "jax.jit":
+        import jax
+
+        jax.config.update("jax_enable_x64", True)
+        return jax.numpy.asarray
+    import torch
+
+    torch.set_num_threads(1)
+    return torch.from_numpy
+
+
+def main(description, contestant):
+    job, is_on_tensors = JOBS[description]
+    sklearn.set_config(array_api_dispatch=True)
+    warnings.simplefilter("ignore")
+    work = list(job())
+    if is_on_tensors:
+        convert = converter(contestant)
+        work = [(fn, [tuple(map(convert, args)) for args in calls]) for fn, calls in work]
+    started, results = time.perf_counter(), []
+    for fn, calls in work:
+        fn = CONTESTANTS[contestant](fn)
+        results += [fn(*args) for args in calls]
+    np.asarray(results[-1])  # JAX computes in the background.
+    seconds = time.perf_counter() - started
+    print(seconds, sum(float(np.abs(np.asarray(y)).sum()) for y in results))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -96,12 +96,6 @@ JOBS = {
 }
 
 
-def python_loop(test, body, carry):
-    while test(*carry):
-        carry = body(*carry)
-    return carry
-
-
 def with_xpcompile(fn):
     import xpcompile
 
@@ -129,8 +123,10 @@ def with_jit(fn):
 
 
 def plain(fn):
-    if fn is newton_sqrt:
-        return functools.partial(fn, xp=sys.modules["torch"], loop=python_loop)
+    if fn is newton_sqrt:  # With no decorator, xpcompile's loop is a Python loop.
+        import xpcompile
+
+        return functools.partial(fn, xp=sys.modules["torch"], loop=xpcompile.while_loop)
     return fn
 
 

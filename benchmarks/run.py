@@ -6,7 +6,7 @@ import statistics
 import subprocess
 import sys
 
-PARTS = ("race", "overhead", "startup", "hot", "scale", "threads")
+PARTS = ("jobs", "race", "overhead", "startup", "hot", "scale", "threads")
 
 
 def parse_arguments():
@@ -14,6 +14,7 @@ def parse_arguments():
     parser.add_argument("--device", default="cpu", help="cpu, or an accelerator such as cuda")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--rounds", type=int, default=3, help="how often to run each whole job")
     parser.add_argument("--groups", nargs="+", help="race only these groups of workloads")
     parser.add_argument("--chart", metavar="PNG", help="where to draw the race")
     return parser.parse_args()
@@ -62,6 +63,10 @@ def main():
     options = parse_arguments()
     device = options.device
     os.environ |= {"SCIPY_ARRAY_API": "1", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    if "jobs" in options.only and device == "cpu":  # Before the pinning: the worker needs a core.
+        import whole_jobs
+
+        table("Whole jobs, in seconds", whole_jobs.HEADER, whole_jobs.rows(options.rounds))
     cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
     if cores:  # JAX and BLAS size their thread pools by this, when they are imported.
         os.sched_setaffinity(0, cores[-options.threads :])
@@ -90,7 +95,7 @@ def main():
         table("Overhead", ("call", "added"), costs.overheads())
     if "startup" in options.only:
         header = "work", "xpcompile", "torch.compile", "xpcompile / torch.compile"
-        table("The first three calls", header, startup.first_calls(device))
+        table('The first three calls with when="first"', header, startup.first_calls(device))
     if "hot" in options.only:
         header = "calls", "never compiled", "compiled at once", "hot", "hot / the better"
         table('when="hot"', header, startup.hot(device))

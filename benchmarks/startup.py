@@ -1,4 +1,4 @@
-"""Measurements that need a new process each: the first call, and ``when="hot"``."""
+"""Measurements that need a new process each: ``when="first"`` and ``when="hot"``."""
 
 import os
 import subprocess
@@ -19,7 +19,7 @@ for _ in range({calls}):
 result.cpu()
 print(time.perf_counter() - started)
 """
-HOT = "xpcompile.xp_compile(when='hot')"
+FIRST, HOT = (f"xpcompile.xp_compile(when={when!r})" for when in ("first", "hot"))
 
 
 def seconds(compiler, function, calls, cache, device):
@@ -38,7 +38,7 @@ def first_calls(device):
     """Rows of seconds for three calls, with an empty disk cache and then with that cache."""
     for function in ("tiny", "zscore"):
         times = {}
-        for compiler in ("xpcompile.xp_compile", "torch.compile"):
+        for compiler in (FIRST, "torch.compile"):
             with tempfile.TemporaryDirectory() as cache:
                 times[compiler] = [seconds(compiler, function, 3, cache, device) for _ in range(2)]
         for state, ours, theirs in zip(("cold", "warm"), *times.values(), strict=True):
@@ -53,11 +53,11 @@ def first_calls(device):
 def hot(device):
     """Rows of total seconds for never compiling, compiling at once, and ``when="hot"``."""
     with tempfile.TemporaryDirectory() as cache:
-        seconds("xpcompile.xp_compile", "rosen_by_rows", 3, cache, device)
+        seconds(FIRST, "rosen_by_rows", 3, cache, device)
         for calls in (10, 1000, 1_000_000):
             never, first, when_hot = (
                 seconds(compiler, "rosen_by_rows", calls, cache, device)
-                for compiler in ("", "xpcompile.xp_compile", HOT)
+                for compiler in ("", FIRST, HOT)
             )
             ratio = when_hot / min(never, first)
             yield f"{calls:,}", *(f"{t:.3g} s" for t in (never, first, when_hot)), f"{ratio:.2f}"

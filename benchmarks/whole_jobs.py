@@ -38,10 +38,10 @@ def cell(runs, checksum):
     return f"{statistics.median(seconds for seconds, _ in runs):.2f}"
 
 
-def rows(rounds=3, chosen=""):
+def rows(rounds):
     """Medians of runs that take turns. torch.compile runs twice, and has the second one counted."""
     with tempfile.TemporaryDirectory() as full:
-        for description in (x for x in JOBS if chosen in x):
+        for description in JOBS:
             run(description, "xpcompile", full, "-m", "xpcompile", "run")
             runs = {name: [] for name in HEADER[1:]}
             for _ in range(rounds):

@@ -1,6 +1,7 @@
 """Proxies that send the calls of code which cannot be edited through `xp_compile`."""
 
 import copy
+import enum
 import functools
 import importlib
 import inspect
@@ -76,13 +77,47 @@ def _unwrapped(value: object) -> Any:
 
 
 def _proxy(target: object, functions: _Functions) -> Any:
-    if is_resumable(target) or (isinstance(target, type) and issubclass(target, BaseException)):
-        return target
     if isinstance(target, type):
-        return _ClassProxy(target, functions)
-    if type(target) is FunctionType:
-        return _FunctionProxy(target, functions)
-    return _CallableProxy(target, functions) if callable(target) else _Proxy(target, functions)
+        return _like(_ClassProxy, target)(target, functions) if _makes_objects(target) else target
+    if is_resumable(target):
+        return target
+    base = _CallableProxy if callable(target) else _Proxy
+    return _like(_FunctionProxy if type(target) is FunctionType else base, target)(
+        target, functions
+    )
+
+
+def _makes_objects(cls: type) -> bool:
+    """Other classes make values, such as scalars, errors and members of an enum, or are dtypes."""
+    is_value = issubclass(cls, (BaseException, enum.Enum, np.generic, np.dtype, np.ndarray))
+    return not is_value and cls.__module__ != "builtins"
+
+
+#: Python looks these up on the class, and `collections.abc` goes by whether they are there.
+_PROTOCOLS = (
+    "__aenter__ __aexit__ __aiter__ __anext__ __await__ __contains__ __enter__ __exit__ __fspath__ "
+    "__index__ __iter__ __len__ __next__ __reversed__ __float__ __int__ __complex__"
+).split()
+
+
+def _like(base: type, target: object) -> Any:
+    """The subclass of a proxy that follows the same protocols as `target`."""
+    kind = type(target)
+    offered = {name for name in _PROTOCOLS if getattr(kind, name, None) is not None}
+    if hasattr(kind, "__getitem__") or "__iter__" in offered:  # Python has fallbacks on these.
+        offered |= {"__contains__"}
+        offered |= {"__iter__"} if not hasattr(kind, "__iter__") else set()
+    return _subclass(base, frozenset(offered), kind.__hash__ is not None)
+
+
+@functools.cache
+def _subclass(base: type, offered: frozenset[str], is_hashable: bool) -> type:
+    def forward(name: str) -> Function:
+        return lambda self, *args: getattr(self.__wrapped__, name)(*args)
+
+    members: dict[str, object] = {x: None for x in _PROTOCOLS if hasattr(base, x)}
+    members |= {name: getattr(base, name, None) or forward(name) for name in offered}
+    return type(base)(base.__name__, (base,), members | ({} if is_hashable else {"__hash__": None}))
 
 
 class _Proxy(wrapt.ObjectProxy):  # type: ignore[misc]
@@ -170,6 +205,9 @@ class _FunctionProxy(_CallableProxy):
         _of_compiled, ("__code__", "__globals__", "__closure__", "__defaults__", "__kwdefaults__")
     )
 
+    def __get__(self, instance: object, owner: type | None = None) -> object:
+        return self if instance is None else MethodType(self, instance)
+
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
         return _restore_function, (self.__wrapped__, runtime_of(self._self_call))
 
@@ -187,6 +225,10 @@ class _ClassProxy(_Proxy):
 
     def __call__(self, /, *args: object, **kwargs: object) -> object:
         return _proxy(self.__wrapped__(*args, **kwargs), self._self_functions)
+
+    @property
+    def __bases__(self) -> tuple[type]:
+        return (self.__wrapped__,)  # `issubclass` follows these, if it does not get a real class.
 
     def __instancecheck__(self, instance: object) -> bool:
         return isinstance(instance, self.__wrapped__)

@@ -6,6 +6,7 @@ os.environ.pop("XPCOMPILE_MODE", None)
 import importlib
 
 import array_api_compat
+import hypothesis
 import pytest
 import sklearn
 import torch
@@ -13,6 +14,15 @@ import torch
 pytest.register_assert_rewrite("support")
 
 from support import Counter, force_recording, remove_timing  # noqa: E402
+
+hypothesis.settings.register_profile(
+    "same every time",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("same every time")
 
 LIBRARIES = {
     "numpy": "array_api_compat.numpy",

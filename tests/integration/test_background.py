@@ -236,15 +236,14 @@ def test_a_loop_that_only_its_callback_ends_has_no_trial():
 
 def test_a_graph_that_differs_is_dropped():
     def scale(x):
-        return x * float(np.getbufsize())  # NumPy keeps this where no guard looks.
+        return x * float(len(np.array2string(np.array(1 / 3))))  # No guard sees NumPy's options.
 
     fn, x = auto(scale), torch.ones(2)
     for _ in range(2):
         fn(x)
     xpcompile.wait()
-    with np.errstate(), pytest.warns(FallbackWarning, match="another answer") as seen:
-        np.setbufsize(16)
-        assert [fn(x).tolist() for _ in range(3)] == [[16, 16]] * 3
+    with np.printoptions(precision=2), pytest.warns(FallbackWarning, match="another") as seen:
+        assert [fn(x).tolist() for _ in range(3)] == [[4, 4]] * 3
     assert (len(seen), stats(fn).compiled_calls, stats(fn).fallbacks) == (1, 0, 3)
 
 

@@ -157,3 +157,68 @@ def test_inlined_under_the_users_transforms():
     assert xpcompile.stats(power).compiles == 0
     with pytest.raises(ValueError, match="a must be positive"):
         jax.grad(power)(-two)
+
+
+def test_a_random_key():
+    def draw(key):
+        return jax.random.normal(key, (2,))
+
+    fast = xp_compile(draw, strict=True)
+    for key in map(jax.random.key, range(2)):
+        assert_same(fast(key), draw(key))
+
+
+@pytest.mark.parametrize(
+    ("fn", "dtype", "bad", "error"),
+    [
+        (lambda a, k: a**k, jnp.int32, -1, TypeError),
+        (lambda a, k: a + jnp.asarray(k, dtype=a.dtype), jnp.uint8, 300, OverflowError),
+    ],
+)
+def test_an_integer_that_jax_refuses(fn, dtype, bad, error):
+    fast, a = xp_compile(fn), jnp.array([2, 3], dtype)
+    for k in (1, 2, 3):
+        assert_same(fast(a, k), fn(a, k))
+    with pytest.raises(error):
+        fast(a, bad)
+
+
+def test_shardings_go_by_the_functions_own_arguments():
+    s, x = jax.sharding.SingleDeviceSharding(jax.devices()[0]), jnp.ones(2)
+    options = {"in_shardings": (s, {"b": s, "a": None}), "out_shardings": (s, [s, None])}
+    fn = xp_compile(lambda x, d: (x + 1, [d["a"] - x, d["b"]]), strict=True, jax=options)
+    assert_same(fn(x, {"b": 2 * x, "a": 3 * x}), (2 * x, [2 * x, 2 * x]))
+    with pytest.raises(ValueError):
+        xp_compile(lambda a: a, jax={"in_shardings": (s, s)})(x)
+
+
+@pytest.mark.parametrize("option", ["donate_argnames", "static_argnames", "donate_argnums"])
+def test_unknown_parameters(option):
+    with pytest.raises(ValueError):
+        xp_compile(lambda a: a + a, jax={option: 5 if "nums" in option else "z"})(jnp.ones(2))
+
+
+def test_transfer_guard():
+    x = jnp.ones(2)
+    with jax.transfer_guard("disallow"):
+        y = xp_compile(lambda a: a + a, strict=True)(x)
+    assert_same(y, 2 * x)
+
+
+def test_disable_jit():
+    fn = xp_compile(lambda a: isinstance(a, jax.core.Tracer))
+    with jax.disable_jit():
+        assert fn(jnp.ones(2)) is False
+
+
+@pytest.mark.parametrize(
+    ("fn", "value"),
+    [
+        (lambda x: jnp.log(jnp.exp(x)), 100.0),
+        (lambda x: x * 1e30 * 1e30, 1e-35),
+        (lambda x: (x + 12582912.0) - 12582912.0, 0.75),
+    ],
+)
+def test_arithmetic_stays_as_written(fn, value):
+    x = jnp.asarray([value], dtype=jnp.float32)
+    assert_same(xp_compile(fn, strict=True)(x), fn(x))

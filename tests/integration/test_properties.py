@@ -3,15 +3,11 @@
 import warnings
 
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import Counter, assert_same, assert_whole, plain, warm
 
 from xpcompile import FallbackWarning, cond, fori_loop, scan, while_loop
-
-quick = settings(
-    derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
-)
 
 LEAVES = {
     "sin": lambda x, c: torch.sin(x),
@@ -47,7 +43,7 @@ def evaluate(program, x, c):
     return scan(lambda v, e: (evaluate(a, v, c) * e, None), evaluate(b, x, c), x)[0]
 
 
-@settings(quick, max_examples=20)
+@settings(max_examples=20)
 @given(programs, st.integers(0, 100), st.booleans())
 def test_random_programs(route, program, seed, requires_grad):
     counter, generator = Counter("aot_eager"), torch.Generator().manual_seed(seed)
@@ -106,7 +102,7 @@ def outcome(fn, call, seed):
         return str(error)
 
 
-@settings(quick, max_examples=15)
+@settings(max_examples=15)
 @given(st.lists(calls, min_size=3, max_size=6))
 def test_random_sequences_of_calls(route, sequence):
     fn = Counter("aot_eager").compile(subject, strict=False)

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sized
 from types import ModuleType
 from typing import Any, TypeGuard
 
@@ -15,7 +15,7 @@ from xpcompile._core.containers import children
 from xpcompile._core.errors import Obstacle
 from xpcompile._core.resolver import library_of
 
-MAX_DEPTH = 32
+MAX_DEPTH, MAX_OBJECTS = 32, 50_000
 #: The types of the values that hold nothing and never change.
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 
@@ -189,6 +189,13 @@ def too_deep() -> Obstacle:
     )
 
 
+def too_many() -> Obstacle:
+    return Obstacle(
+        f"it can reach more than {MAX_OBJECTS:,} Python objects, too many to guard",
+        ForCaller("Pass the function only what it needs."),
+    )
+
+
 def signature_of(value: Any, depth: int = 0) -> Hashable:
     """A key that holds no array and no instance. Calls with equal keys are likely to be alike."""
     kind: type = type(value)
@@ -203,6 +210,8 @@ def signature_of(value: Any, depth: int = 0) -> Hashable:
         return repr(value) if isinstance(value, np.generic) else getattr(value, "__code__", kind)
     if depth >= MAX_DEPTH:
         raise too_deep()
+    if isinstance(items, Sized) and len(items) > MAX_OBJECTS:
+        raise too_many()
     return kind, *[signature_of(item, depth + 1) for item in items]
 
 

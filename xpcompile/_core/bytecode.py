@@ -3,17 +3,14 @@
 import dis
 import enum
 import functools
+import itertools
 from collections.abc import Iterator
 from types import CodeType
 from typing import NamedTuple
 
+from xpcompile._core.opcodes import instructions
+
 _CACHED = 4096
-
-
-@functools.lru_cache(_CACHED)
-def instructions(code: CodeType) -> tuple[dis.Instruction, ...]:
-    ignored = ("EXTENDED_ARG", "NOP", "NOT_TAKEN", "PRECALL", "RESUME")
-    return tuple(i for i in dis.get_instructions(code) if i.opname not in ignored)
 
 
 def with_nested(code: CodeType) -> Iterator[CodeType]:
@@ -32,6 +29,8 @@ class Names(NamedTuple):
     imports: tuple[str, ...]
     #: The globals and enclosing variables that it assigns.
     assigned: frozenset[str]
+    #: Whether it has an ``except`` clause, by which it could tell that something is absent.
+    catches: bool
 
 
 @functools.lru_cache(_CACHED)
@@ -39,28 +38,45 @@ def names(code: CodeType) -> Names:
     found = [i for inner in with_nested(code) for i in instructions(inner)]
 
     def arguments(*opnames: str) -> list[str]:
-        return [i.argval for i in found if i.opname in opnames and isinstance(i.argval, str)]
+        values = [i.argval for i in found if i.opname in opnames]
+        flat = (x for value in values for x in (value if type(value) is tuple else [value]))
+        return list(dict.fromkeys(x for x in flat if isinstance(x, str)))
 
-    global_names = arguments("LOAD_GLOBAL", "LOAD_NAME", "STORE_GLOBAL", "DELETE_GLOBAL")
+    assigned = arguments("STORE_GLOBAL", "DELETE_GLOBAL")
+    read = arguments("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
+    attributes = arguments("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM")
+    # A `with` block has a handler too, which starts with WITH_EXCEPT_START.
+    handlers = [b for a, b in itertools.pairwise(found) if a.opname == "PUSH_EXC_INFO"]
     return Names(
-        tuple(dict.fromkeys(global_names)),
-        frozenset(arguments("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR", "IMPORT_FROM", "LOAD_CONST")),
-        tuple(dict.fromkeys(arguments("IMPORT_NAME"))),
-        frozenset(arguments("STORE_GLOBAL"))
-        | frozenset(arguments("STORE_DEREF")).intersection(code.co_freevars),
+        tuple(dict.fromkeys([*read, *assigned])),
+        frozenset([*attributes, *arguments("STORE_ATTR", "DELETE_ATTR", "LOAD_CONST")]),
+        tuple(arguments("IMPORT_NAME")),
+        frozenset(assigned) | frozenset(arguments("STORE_DEREF")).intersection(code.co_freevars),
+        any(handler.opname != "WITH_EXCEPT_START" for handler in handlers),
     )
 
 
 def _loads(instruction: dis.Instruction, name: str) -> bool:
-    opname, value = instruction.opname, instruction.argval
-    if "LOAD" not in opname or opname in ("LOAD_CONST", "LOAD_CLOSURE"):
-        return False
-    return name in value if isinstance(value, tuple) else bool(value == name)
+    opname = instruction.opname
+    is_load = "LOAD" in opname and opname not in ("LOAD_CONST", "LOAD_CLOSURE")
+    return is_load and instruction.argval == name
 
 
 def loads(code: CodeType, name: str) -> bool:
     """Whether `code` fetches a variable or attribute called `name`."""
     return any(_loads(instruction, name) for instruction in instructions(code))
+
+
+def is_tested(code: CodeType, attribute: str) -> bool:
+    """Whether `code` tests an attribute for truth or equality, without calling it."""
+    found = instructions(code)
+    for i, instruction in enumerate(found):
+        is_method = "NULL" in instruction.argrepr
+        if instruction.opname == "LOAD_ATTR" and instruction.argval == attribute and not is_method:
+            tests = ("COMPARE_OP", "POP_JUMP", "TO_BOOL", "UNARY_NOT")
+            if any(x.opname.startswith(tests) for x in found[i + 1 : i + 3]):
+                return True
+    return False
 
 
 def passes_to(code: CodeType, name: str, functions: tuple[str, ...]) -> bool:
@@ -87,7 +103,6 @@ def looks_into(code: CodeType, name: str) -> bool:
         if _loads(instruction, name) and (
             (following.opname.startswith(_LOOKS) and "NONE" not in following.opname)
             or after.opname == "BINARY_SUBSCR"
-            or after.argrepr == "[]"
         ):
             return True
     return passes_to(code, name, _READERS)
@@ -104,6 +119,11 @@ def _after(code: CodeType, offset: int) -> int:
 def is_returning(code: CodeType, offset: int) -> bool:
     """Whether a frame that ends at `offset` returns, rather than raises."""
     return instructions(code)[_after(code, offset) - 1].opname.startswith("RETURN")
+
+
+def is_at_operator(code: CodeType, offset: int) -> bool:
+    """Whether a frame at `offset` is running an operator such as ``+=``, rather than a call."""
+    return instructions(code)[_after(code, offset) - 1].opname == "BINARY_OP"
 
 
 def compares_with_empty_tuple(code: CodeType, offset: int) -> bool:
@@ -160,7 +180,7 @@ def use_of_value(code: CodeType, offset: int) -> Use:
     found = instructions(code)
     if not found[_after(code, offset) - 1].opname.startswith(("CALL", "BINARY_", "LOAD_ATTR")):
         return Use.COMPUTED_WITH  # The instruction that asked for it acts on it, as a jump does.
-    index_of = {instruction.offset: i for i, instruction in enumerate(found)}
+    index_of = {instruction.offset: i for i, instruction in reversed(list(enumerate(found)))}
     result = Use.RETURNED
     todo, seen = [(_after(code, offset), 0)], set()  # An instruction, and the value's depth there.
     while todo:
@@ -189,11 +209,8 @@ def use_of_value(code: CodeType, offset: int) -> Use:
         elif name == "STORE_FAST":
             result = Use.PACKED
             in_loop = instruction.positions and instruction.positions.lineno in lines_in_loops(code)
-            for j in range(0 if in_loop else i, len(found)):
-                if _loads(found[j], instruction.argval):
-                    loaded = found[j].argval  # One instruction may load two variables.
-                    on_top = loaded[::-1] if isinstance(loaded, tuple) else (loaded,)
-                    todo += [(j + 1, d) for d, x in enumerate(on_top) if x == instruction.argval]
+            later = range(0 if in_loop else i, len(found))
+            todo += [(j + 1, 0) for j in later if _loads(found[j], instruction.argval)]
         else:
             return Use.COMPUTED_WITH
     return result

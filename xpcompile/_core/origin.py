@@ -1,8 +1,8 @@
 """Whose code something is, and where it stands.
 
-Two questions are kept apart. `is_installed` goes by where a file lies, and only decides how much
+Three questions are kept apart. `is_installed` goes by where a file lies, and only decides how much
 of a module's state is guarded. `is_library` does not, so an editable checkout of a library is
-treated as its installed copy is.
+treated as its installed copy is. `is_trusted` tells such a checkout from the user's own helpers.
 """
 
 import functools
@@ -65,6 +65,15 @@ def is_library(scope: Mapping[str, object]) -> bool:
     return not (_imports_xpcompile(scope) or _package_imports_xpcompile(package, len(sys.modules)))
 
 
+def is_trusted(scope: Mapping[str, object]) -> bool:
+    """Whether a module's code may do what no guard can follow, such as call `id` or a C extension.
+
+    That is a library that is installed, or whose package has a version.
+    """
+    package = sys.modules.get(str(scope.get("__name__")).partition(".")[0])
+    return is_library(scope) and (is_installed(scope) or hasattr(package, "__version__"))
+
+
 def is_library_module(name: str) -> bool:
     module = sys.modules.get(name)
     return module is not None and is_library(vars(module))
@@ -81,7 +90,7 @@ def library_in(filename: str) -> str | None:
 def _imports_xpcompile(scope: Mapping[str, object]) -> bool:
     values = list(scope.values())
     names = [value.__name__ for value in values if type(value) is ModuleType]
-    names += [str(value.__module__) for value in values if type(value) is FunctionType]
+    names += [str(value.__module__) for value in values if type(value) in (FunctionType, type)]
     return any(name.partition(".")[0] == "xpcompile" for name in names)
 
 

@@ -21,6 +21,7 @@ OVER_BUDGET = Reason("its calls have not yet taken long enough to pay for warmin
 COMPILING = Reason("its graph is being compiled")
 ON_TRIAL = Reason("its graph is being compared with the plain call")
 SLOWER = Reason("its graph is slower than the plain call")
+RAISES = Reason("such calls have been raising")
 UNFINISHED = Reason("the call was refused, or has not finished")
 
 RECORDING = Reason(

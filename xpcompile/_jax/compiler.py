@@ -4,7 +4,6 @@ A number among the arguments is first traced as a constant. Once it changes, it 
 array if the function allows that, so nothing needs marking as static.
 """
 
-import inspect
 import threading
 import time
 from collections.abc import Hashable, Iterator, Sequence
@@ -16,10 +15,10 @@ from xpcompile._core.aliases import Args, Kwargs
 from xpcompile._core.errors import Obstacle
 from xpcompile._core.job import Compiler, Job
 from xpcompile._core.ledger import SAVING_PER_OPERATION, Summary
-from xpcompile._core.options import require_known
+from xpcompile._jax import options
 from xpcompile._jax.engine import InlineEngine, is_staging
 from xpcompile._jax.numbers import fits, is_faithful
-from xpcompile._jax.trace import Trace, positions
+from xpcompile._jax.trace import Trace
 from xpcompile._jax.values import Arguments
 
 _MAX_KEYS = 256
@@ -28,7 +27,7 @@ _Signature = tuple[Hashable, Hashable]
 
 
 def _signature(given: Arguments, dynamic: Sequence[int]) -> _Signature:
-    types = [(x.shape, x.dtype, x.weak_type) for x in given.arrays]
+    types = [(x.shape, x.dtype, getattr(x, "weak_type", False)) for x in given.arrays]
     constants = [repr(x) for i, x in enumerate(given.numbers) if i not in dynamic or not fits(x)]
     return (*types, jax.dtypes.canonicalize_dtype(float)), tuple(constants)
 
@@ -38,7 +37,7 @@ class _Family:
 
     def __init__(self, job: Job, given: Arguments) -> None:
         #: The positions of the numbers that must be constants.
-        self.fixed = set(positions(job, given, "static"))
+        self.fixed = set(options.positions(job, given, "static"))
         self.identities = given.identities
         #: By the positions of the numbers that are inputs, and then by signature.
         self.outcomes: dict[tuple[int, ...], dict[_Signature, Trace | Obstacle]] = {}
@@ -77,12 +76,13 @@ class _Family:
 class JaxCompiler(Compiler):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        known = list(inspect.signature(jax.jit).parameters)[1:]
-        require_known(job.options.jax, known, "jax={...}")
+        options.validate(job)
         self._families: dict[Hashable, _Family] = {}
         self._lock = threading.RLock()
 
     def run(self, args: Args, kwargs: Kwargs) -> object:
+        if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+            return self.job.plain_because(reasons.SWITCHED_OFF, args, kwargs)
         try:
             given = Arguments(args, kwargs)
         except Obstacle as error:

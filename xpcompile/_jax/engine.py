@@ -29,7 +29,7 @@ class _Widens(Exception):
 
 def is_staging() -> bool:
     """Whether operations are being added to a graph, rather than carried out."""
-    return _is_abstract(jnp.zeros((), bool))
+    return _is_abstract(jax.device_put(np.False_))
 
 
 def _is_abstract(value: object) -> bool:

@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Jaxpr, Literal, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
 from xpcompile._core import context
 from xpcompile._core.compare import assert_same
@@ -24,6 +24,21 @@ def fits(number: int | float) -> bool:
     return not (0 < abs(number) < 1e-37 or 1e38 < abs(number) < np.inf)
 
 
+def _may_refuse_integer(equation: JaxprEqn) -> bool:
+    """JAX raises for a Python integer that is a negative exponent, or does not fit its dtype."""
+    if equation.primitive.name == "shift_right_logical":  # A power of integers, by squaring.
+        return True
+    last: Any = equation.invars[-1] if equation.invars else None
+    if last is None or isinstance(last, Literal) or not getattr(last.aval, "weak_type", False):
+        return False
+    if last.aval.shape or last.aval.dtype.kind != "i":
+        return False
+    if equation.primitive.name == "convert_element_type":
+        dtype = np.dtype(equation.params["new_dtype"])
+        return bool(dtype.kind == "u" or (dtype.kind == "i" and dtype.itemsize < 4))
+    return equation.primitive.name == "pow"
+
+
 def _risky_arithmetic(jaxpr: Jaxpr) -> int:
     """How many operations on nothing but Python's numbers might differ from Python's."""
     count = 0
@@ -31,6 +46,7 @@ def _risky_arithmetic(jaxpr: Jaxpr) -> int:
         count += sum(map(_risky_arithmetic, jaxprs_in_params(equation.params)))
         operands, name = equation.invars, equation.primitive.name
         avals: list[Any] = [x.aval for x in operands]
+        count += _may_refuse_integer(equation)
         if not avals or not all(getattr(x, "weak_type", 0) and not x.shape for x in avals):
             continue
         dtype = avals[0].dtype

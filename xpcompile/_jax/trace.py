@@ -1,24 +1,24 @@
 """Traces one graph with ``jax.jit``."""
 
-import inspect
 import itertools
 import traceback
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import numpy as np
 
-from xpcompile._core import advice, bytecode, context
+from xpcompile._core import advice, context
 from xpcompile._core.engine import local_collector
 from xpcompile._core.errors import BranchMismatchError, Obstacle, summary
 from xpcompile._core.job import Job
 from xpcompile._core.origin import Location
+from xpcompile._jax import options
 from xpcompile._jax.engine import RUNS, TraceEngine
 from xpcompile._jax.values import Arguments, Builder, Outline, is_array, substitute
 
-#: These name the function's own parameters, which ``jax.jit`` does not get to see.
-_BY_PARAMETER = ("static_argnums", "static_argnames", "donate_argnums", "donate_argnames")
+#: XLA's simplifier takes floats for real numbers: it folds ``log(exp(x))`` and ``(x + c) - c``.
+_AS_WRITTEN = {"xla_disable_hlo_passes": "algsimp"}
 _NO_RUN = np.int32(0)
 _ARRAY = object()
 _serials = itertools.count()
@@ -37,15 +37,25 @@ class Trace:
         self.job, self.dynamic, self.numbers = job, dynamic, given.numbers
         # JAX may trace again, for another device or setting.
         self._blank = substitute((given.args, given.kwargs), lambda x: _ARRAY if is_array(x) else x)
-        options = {name: x for name, x in job.options.jax.items() if name not in _BY_PARAMETER}
-        self.donated = positions(job, given, "donate")
+        wanted = job.options.jax
+        keywords = {name: x for name, x in wanted.items() if name not in options.BY_PARAMETER}
+        keywords["compiler_options"] = _AS_WRITTEN | (wanted.get("compiler_options") or {})
+        self.donated = options.positions(job, given, "donate")
         inputs = (*given.arrays, *(given.numbers[i] for i in dynamic), _NO_RUN)
+        if "in_shardings" in wanted:
+            rest = [None] * (len(dynamic) + 1)
+            keywords["in_shardings"] = (*options.in_shardings(job, given), *rest)
         try:
-            self._call = jax.jit(self._traced, **options)
+            self._call = jax.jit(self._traced, **keywords)
             stage = self._call.trace(*inputs)
+            more: dict[str, Any] = {}
             # After a failed check, the plain call needs the arrays that would be donated.
             if self.donated and not self.flagged:
-                self._call = jax.jit(self._traced, **options, donate_argnums=self.donated)
+                more["donate_argnums"] = self.donated
+            if "out_shardings" in wanted:
+                more["out_shardings"] = None, self._out_shardings
+            if more:
+                self._call = jax.jit(self._traced, **keywords, **more)
                 stage = self._call.trace(*inputs)
         except BranchMismatchError:
             raise
@@ -96,35 +106,13 @@ class Trace:
             raise Obstacle("it changes one of its arguments", "Return the new values instead.")
         outline = Outline(before.objects)
         self.build, self.outputs = outline.builder(result), len(outline.arrays)
+        self._out_shardings = options.spread(
+            self.job.options.jax.get("out_shardings"), result, outline.arrays
+        )
         for collector in engine.collectors.keys() & outline.containers.keys():
             raise local_collector(outline.containers[collector])
         self.flagged, self.has_callbacks = engine.flagged, engine.has_callbacks
         return engine.ok if engine.flagged else None, outline.arrays
-
-
-def positions(job: Job, given: Arguments, option: Literal["static", "donate"]) -> list[int]:
-    """The static numbers or donated arrays, as ``<option>_argnums`` and ``_argnames`` name them."""
-
-    def listed(kind: str) -> list[Any]:
-        value = job.options.jax.get(f"{option}_{kind}")
-        return [] if value is None else [value] if isinstance(value, (int, str)) else list(value)
-
-    parameters = job.parameters
-    names = listed("argnames")
-    names += [parameters.names[i] for i in listed("argnums") if i < len(parameters.names)]
-    code = getattr(inspect.unwrap(parameters.fn), "__code__", None)
-    found: list[int] = []
-    start = 0
-    for i, (name, value) in enumerate(parameters.named(given.args, given.kwargs)):
-        contents = Arguments((value,), {})
-        count = len(contents.numbers if option == "static" else contents.arrays)
-        is_named = name in names or (i < len(given.args) and i in listed("argnums"))
-        # An array would answer a question about its type otherwise, without any error.
-        is_asked = code and bytecode.passes_to(code, name, ("isinstance", "type"))
-        if is_named or (option == "static" and is_asked):
-            found += range(start, start + count)
-        start += count
-    return found
 
 
 def _explain(error: Exception) -> Obstacle:

@@ -129,7 +129,7 @@ class Background(Dispatcher[_Site]):
             return reasons.OVER_BUDGET
         if objection := self._recording.objection(site.history):
             return objection
-        if obstacle := self._unfit_tensor(call):
+        if obstacle := self._unfit(call):
             return functools.partial(self._plain, call, obstacle)
         if len(self._sites) == 1:
             self._first_arguments = self.job.describe(call.args, call.kwargs)

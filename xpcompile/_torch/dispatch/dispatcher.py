@@ -19,6 +19,7 @@ from xpcompile._core.reasons import Reason
 from xpcompile._torch import compat
 from xpcompile._torch.dispatch.calls import Calls
 from xpcompile._torch.executors.options import TorchOptions
+from xpcompile._torch.frontends.record.monitor import require_no_profiler
 from xpcompile._torch.frontends.record.recording import Recording
 from xpcompile._torch.frontends.record.route import Confirmed, History, RecordingRoute, Server
 from xpcompile._torch.ir.guards import MISS
@@ -26,6 +27,8 @@ from xpcompile._torch.ir.primitives import Unmet
 from xpcompile._torch.runtime.surroundings import require_ordinary, require_ordinary_state
 
 MAX_SIGNATURES = 256
+#: Seconds of recording that are not risked again on a signature whose calls raise.
+_COSTLY = 0.1
 
 _is_special_call = compat.is_special_call
 
@@ -183,6 +186,10 @@ class Dispatcher(Compiler, Generic[S]):
         failure = call.failure
         if failure is None and site.obstacle is not None:
             return self._plain(call, site.obstacle)
+        if site.history.has_raised:
+            result = self._plain(call, reasons.RAISES)
+            site.history.has_raised = False
+            return result
         if site.obstacle is None and self._may_go_on(call) and self._may_compile():
             return self._learn(site, call)
         if failure is None:
@@ -213,8 +220,10 @@ class Dispatcher(Compiler, Generic[S]):
         self._ledger.plain_calls.update({counted_as.cause: -1, obstacle.cause: 1})
         self._ledger.tell(obstacle)
 
-    def _unfit_tensor(self, call: Call) -> Obstacle | None:
+    def _unfit(self, call: Call) -> Obstacle | None:
+        """Why this very call cannot lead to a graph, though another with its signature may."""
         try:
+            require_no_profiler()
             for tensor in arrays_in((call.args, call.kwargs)):
                 if isinstance(tensor, torch.Tensor):
                     require_ordinary(tensor)
@@ -234,6 +243,7 @@ class Dispatcher(Compiler, Generic[S]):
                 obstacle = self._take_in(site, outcome, arguments, after_failure)
         finally:
             self._recorded(site, meter, outcome)
+            site.history.has_raised = outcome is None and meter.cost() > _COSTLY
         if obstacle is None:
             self._ledger.tell(reason)
         else:

@@ -76,7 +76,7 @@ class Foreground(Dispatcher[_Site]):
 
     def _learn(self, site: _Site, call: Call) -> object:
         if call.failure is None:
-            outcome = self._unfit_tensor(call) or self._ask_dynamo(site, call)
+            outcome = self._unfit(call) or self._ask_dynamo(site, call)
             if isinstance(outcome, Obstacle):
                 return self._plain(call, outcome)
             if outcome is not None:

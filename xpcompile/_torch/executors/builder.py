@@ -10,6 +10,7 @@ from xpcompile._core.aliases import Args, Kwargs
 from xpcompile._core.containers import transform, walk
 from xpcompile._torch import compat
 from xpcompile._torch.compat import Operator
+from xpcompile._torch.executors import probe
 from xpcompile._torch.executors.control import Samples, fresh, joined
 from xpcompile._torch.ir import primitives
 from xpcompile._torch.ir.blocks import Block, Like, Spec, Step, like, tensors_in
@@ -61,6 +62,7 @@ class Builder(FakeTracer):
 
     def record(self, op: Operator, args: Args, kwargs: Kwargs) -> object:
         result = super().record(op, args, kwargs)
+        probe.require_real(op, args, kwargs, result)
         with self:
             self._write_through(written_by(op, args, kwargs))
         return result

@@ -19,7 +19,7 @@ from xpcompile._torch.ir.operators import CONSTRUCTORS, pick_positions
 from xpcompile._torch.runtime.surroundings import Settings
 
 #: What these do to autograd's or Python's state, a graph of operators cannot.
-_STATEFUL = ("backward", "register_hook", "requires_grad_", "retain_grad", "set_", "set_data")
+_STATEFUL = "backward get_data_attr register_hook requires_grad_ retain_grad set_ set_data".split()
 _BUILT = (*control.MARKERS, primitives.pick, primitives.operate, primitives.host_call)
 _SCALAR = Spec((), (), torch.float64, torch.device("cpu"))
 #: Why a trace is refused in which Dynamo has fixed a number by converting it.
@@ -99,6 +99,8 @@ class _Interpreter(fx.Interpreter):
             raise Obstacle(f"it calls {name}")
         if name in ("grad", "autograd_grad") and self.builder.needs_grad:
             raise Obstacle("it takes a derivative inside a function that is itself differentiated")
+        if name == "round" and isinstance(args[0], torch.SymInt) and len(args) > 1:
+            raise Obstacle("it rounds a size that changes")  # torch takes that for the size itself.
         if isinstance(example, torch.SymFloat):
             self._float(name.removeprefix("sym_"), args, example)
             return example

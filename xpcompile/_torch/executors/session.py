@@ -1,7 +1,9 @@
 """What holds while xpcompile traces or compiles, and only then."""
 
+import functools
 import logging
 import os
+import signal
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -9,6 +11,8 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+
+_INTERRUPTS = [x for x in signal.Signals if x.name in ("SIGINT", "SIGALRM", "SIGTERM")]
 
 
 class _ThisThread:
@@ -59,6 +63,31 @@ def _quiet() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def _keeping_interrupts() -> Iterator[None]:
+    """Raise at the end what a signal's handler has raised. Dynamo's guards swallow even Ctrl-C."""
+    raised: list[BaseException] = []
+
+    def handle(handler: Callable[..., object], *args: object) -> None:
+        try:
+            handler(*args)
+        except BaseException as error:
+            raised.append(error)
+            raise
+
+    with ExitStack() as stack:
+        is_main = threading.current_thread() is threading.main_thread()
+        for number in _INTERRUPTS if is_main else ():
+            if callable(handler := signal.getsignal(number)):
+                stack.callback(signal.signal, number, handler)
+                signal.signal(number, functools.partial(handle, handler))
+        try:
+            yield
+        finally:
+            if raised:
+                raise raised.pop() from None
+
+
 class _Process:
     lock = threading.RLock()
     has_compiled = False
@@ -70,7 +99,7 @@ class _Process:
 def session() -> Iterator[None]:
     """One compile at a time, in silence: torch warns about its own insides while it works."""
     expect_kernels()
-    with _Process.lock, _quiet():
+    with _keeping_interrupts(), _Process.lock, _quiet():
         yield
 
 

@@ -8,7 +8,7 @@ type(x) is float
 
 import keyword
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
@@ -151,6 +151,13 @@ def same(left: Expression, right: object) -> Expression:
 
 def equal(left: Expression, right: object) -> Expression:
     return operation("{} == {}", left, right)
+
+
+def distinct(items: Sequence[Expression]) -> Expression:
+    """That no two of several are the same object."""
+    if len(items) == 2:
+        return operation("{} is not {}", *items)
+    return equal(call(len, display(set, (call(id, x) for x in items))), len(items))
 
 
 def display(kind: type, items: Iterable[object]) -> Expression:

@@ -52,9 +52,13 @@ def draws(op: Operator, args: Args, kwargs: Kwargs) -> bool:
     """Whether a call draws random numbers. Attention is tagged so even if it drops nothing."""
     if not is_seeded(op):
         return False
+    is_attention = any(x.name == "dropout_p" for x in compat.schema(op).arguments)
+    return not is_attention or bool(by_name(op, args, kwargs).get("dropout_p"))
+
+
+def by_name(op: Operator, args: Args, kwargs: Kwargs) -> Kwargs:
     names = [parameter.name for parameter in compat.schema(op).arguments]
-    given = dict(zip(names, args, strict=False)) | kwargs
-    return "dropout_p" not in names or bool(given.get("dropout_p"))
+    return dict(zip(names, args, strict=False)) | kwargs
 
 
 def decomposed(op: Operator, args: Args, kwargs: Kwargs) -> Any:

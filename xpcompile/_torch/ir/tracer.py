@@ -18,21 +18,32 @@ from xpcompile._torch.compat import Operator
 from xpcompile._torch.ir.blocks import Block, Spec, Step, Value, tensors_in, values_in
 from xpcompile._torch.ir.operators import (
     aten,
+    by_name,
     is_inexact,
     is_seeded,
     is_view,
     out_of_place,
+    packet_of,
+    packets,
     written_by,
 )
 
 MAX_OPERATIONS = 3000
 _DETACH = aten.detach.default
+_STRIDING = frozenset(packets("as_strided as_strided_copy as_strided_scatter"))
 
 
 def too_large() -> Obstacle:
     return Obstacle(
         f"its graph would be too large: the limit is {MAX_OPERATIONS} operations",
         "A Python loop is unrolled. Write it with xpcompile.fori_loop, while_loop or scan.",
+    )
+
+
+def _has_absolute_offset(op: Operator, args: Args, kwargs: Kwargs) -> bool:
+    """Where a tensor starts in its storage is not guarded."""
+    return (
+        packet_of(op) in _STRIDING and by_name(op, args, kwargs).get("storage_offset") is not None
     )
 
 
@@ -116,6 +127,14 @@ class Tracer(compat.DispatchMode):
         for value in map(self.writable, written):
             if reshapes and (value in self.homes[value].params or not is_view(out_of_place(op))):
                 raise Obstacle(f"it changes the shape or storage of an array in place, by {op}")
+        if (
+            _has_absolute_offset(op, args, kwargs)
+            and self.value_of(args[0]).base in self.root.params
+        ):
+            raise Obstacle(
+                "it views an argument at a fixed offset in its storage",
+                "Leave out storage_offset, or slice the tensor.",
+            )
         if self.needs_grad and not torch.is_grad_enabled():
             args, kwargs = transform(self._without_grad, (args, kwargs))
         step = self.append(out_of_place(op) if reshapes else op, args, kwargs)

@@ -8,15 +8,18 @@ also says what types to give back.
 import cmath
 import dataclasses
 import functools
+import operator
 import traceback
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
+from types import CodeType
+from typing import Any
 
 import numpy as np
 import torch
 
-from xpcompile._core import context, reasons
+from xpcompile._core import bytecode, context, reasons
 from xpcompile._core.advice import ForCaller
-from xpcompile._core.aliases import Args, Array, Kwargs
+from xpcompile._core.aliases import Args, Array, DType, Kwargs
 from xpcompile._core.arguments import arrays_in, signature_of
 from xpcompile._core.budget import Meter
 from xpcompile._core.compare import magnitude
@@ -27,8 +30,10 @@ from xpcompile._torch.dispatch.calls import Calls, Watched
 from xpcompile._torch.executors.session import warning_filter
 from xpcompile._torch.frontends.record.obstacles import RANDOM, Passing, Warned
 from xpcompile._torch.frontends.record.recording import Recording, record
+from xpcompile._torch.ir.blocks import Block
 from xpcompile._torch.ir.expressions import Expression
 from xpcompile._torch.ir.guards import MISS
+from xpcompile._torch.ir.operators import aten
 from xpcompile._torch.ir.primitives import Unmet
 from xpcompile._torch.ir.template import Template, hole
 from xpcompile._torch.numpy_input.conversion import (
@@ -44,6 +49,8 @@ from xpcompile._torch.state.templates import Speller
 from xpcompile._torch.state.walk import State
 
 _NUMBERS = (np.ndarray, np.number, np.bool_, torch.Tensor, bool, int, float, complex)
+_ONLY_NUMPY = {"generic", "isscalar", "ndarray"}
+_NUMPYS_TYPES = {"issubdtype", *(x for x in np.sctypeDict if isinstance(x, str)), "bool_"}
 _SILENT = context.Replay(rehearsal=True)
 
 
@@ -94,6 +101,7 @@ class NumpyCalls(Calls):
         try:
             if drawing_devices(watched.graph.block):
                 raise Obstacle(*RANDOM)
+            _require_same_path(watched.codes)
             expected, template = _numbers_of(result)
             # Once it has started, it runs to its end, and about as long as the NumPy call.
             meter.add(meter.elapsed() - meter.cost())
@@ -103,6 +111,7 @@ class NumpyCalls(Calls):
                 )
             if isinstance(outcome, Recording):
                 assert isinstance(numbers, list)
+                _require_same_views(outcome.graph.block, converted)
                 _require_agreement(expected, _to_numpy(numbers), list(arrays_in(original)))
                 outcome.adapt = _Result(converted, original[0], template, expected).around
             return outcome
@@ -122,7 +131,7 @@ class _Result:
         self, converted: Converted, args: Args, template: Template, expected: list[Array]
     ) -> None:
         self.origins, self.template = converted.origins, template
-        self.kinds = [(type(x), np.asarray(x).dtype) for x in expected]
+        self.finishes = [_finish_like(x, expected) for x in expected]
         positions = {id(x): i for i, x in enumerate(args) if type(x) is np.ndarray}
         #: For each number that is one of the arguments, the position of that.
         self.arguments = {i: positions[id(x)] for i, x in enumerate(expected) if id(x) in positions}
@@ -142,23 +151,45 @@ class _Result:
         values = _to_numpy(numbers)
         if not _all_finite(values) and _all_finite(arrays_in((args, kwargs))):
             raise Unmet(_SILENT)  # NumPy has a warning to give.
-        for i, (kind, dtype) in enumerate(self.kinds):
-            array = np.asarray(values[i], dtype)
-            values[i] = array if kind is np.ndarray else kind(array[()])
+        values = list(map(operator.call, self.finishes, values))
         for i, position in self.arguments.items():
             values[i] = args[position]
         return self.template.build(values, {})
 
 
+def _finish_like(expected: Array, others: list[Array]) -> Callable[[Array], object]:
+    """What gives a graph's result the type, dtype, order and flags of NumPy's."""
+    kind, dtype = type(expected), np.asarray(expected).dtype
+    if kind is not np.ndarray:
+        return lambda value: kind(np.asarray(value, dtype)[()])
+    flags = expected.flags
+    is_viewed = any(x is not expected and np.may_share_memory(x, expected) for x in others)
+    if flags.owndata and flags.writeable and not is_viewed:
+        order: Any = "C" if flags.c_contiguous else "F" if flags.f_contiguous else "K"
+        return lambda value: np.array(value, dtype, order=order)
+    is_writeable = flags.writeable
+
+    def view(value: Array) -> Array:
+        array = np.asarray(value, dtype)
+        array.flags.writeable &= is_writeable
+        return array
+
+    return view
+
+
 def _numbers_of(result: object) -> tuple[list[Array], Template]:
     """The arrays and numbers in a result of any type, and a template that puts them back."""
     numbers: list[Array] = []
+    twins: dict[int, int] = {}  # An array may be in a result twice.
 
     def special(item: object) -> Expression | None:
         if not isinstance(item, _NUMBERS):
             return None
+        for i, other in enumerate(numbers if isinstance(item, np.ndarray) else ()):
+            if other is item:
+                twins[len(numbers)] = i
         numbers.append(item)
-        return hole(len(numbers) - 1)
+        return hole(twins.get(len(numbers) - 1, len(numbers) - 1))
 
     return numbers, Template(Speller(State(), special).spell(result))
 
@@ -173,6 +204,29 @@ def _to_numpy(numbers: Iterable[Array]) -> list[Array]:
     return [x.numpy(force=True) if isinstance(x, torch.Tensor) else x for x in numbers]
 
 
+def _require_same_path(codes: Iterable[CodeType]) -> None:
+    """A tensor would answer these questions otherwise than an array, without any error."""
+    for code in codes:
+        names = {*code.co_names}
+        asked = names & _ONLY_NUMPY or (names & _NUMPYS_TYPES if "dtype" in names else set())
+        if (asked and {"np", "numpy"} & names) or bytecode.is_tested(code, "size"):
+            raise Obstacle(
+                f"it uses {min(asked, default='size')}, which is not the same for a tensor",
+                "Use xp.isdtype, the dtypes of xp, and math.prod(x.shape).",
+            )
+
+
+def _require_same_views(block: Block, converted: Converted) -> None:
+    """Where torch has a copy and NumPy a view, a change in place reaches only one of the two."""
+    has_copies = any(origin[1] for origin in converted.origins if isinstance(origin, tuple))
+    apart = set(block.params) if has_copies else set()
+    for step in block.all_steps():
+        if not apart.isdisjoint(value.base for value in step.writes):
+            raise Obstacle("it changes an array of which torch has a copy, and NumPy a view")
+        if step.op is aten.flip.default:
+            apart |= {step.args[0].base, step.result}
+
+
 def _require_agreement(expected: list[Array], values: list[Array], inputs: list[Array]) -> None:
     scale = magnitude(inputs)
     pairs = list(zip(expected, values, strict=False))
@@ -184,6 +238,16 @@ def _require_agreement(expected: list[Array], values: list[Array], inputs: list[
     for plain, value in pairs:
         if any(np.may_share_memory(plain, x) != np.may_share_memory(value, x) for x in inputs):
             raise Obstacle("it returns a view of an array that torch has to copy")
+        if any(np.may_share_memory(plain, a) > np.may_share_memory(value, b) for a, b in pairs):
+            raise Obstacle("its results share memory in NumPy, but not in torch")
+        wanted, found = np.asarray(plain).dtype, np.asarray(value).dtype
+        if isinstance(plain, (np.ndarray, np.generic)) and not _holds(found, wanted):
+            raise Obstacle(f"it computes in {found} on tensors, and in {wanted} on NumPy arrays")
+
+
+def _holds(found: DType, wanted: DType) -> bool:
+    """A library may count in integers on torch, and in floats on NumPy."""
+    return bool(np.can_cast(wanted, found) or (found == np.int64 and wanted.kind in "uf"))
 
 
 def _close(expected: Array, value: Array, scale: float) -> bool:

@@ -12,7 +12,7 @@ from xpcompile._core.advice import ForCaller
 from xpcompile._core.aliases import Args, Array, Kwargs
 from xpcompile._core.arguments import ATOMS, MAX_DEPTH, arrays_in, too_deep
 from xpcompile._core.errors import Obstacle
-from xpcompile._torch.numpy_input.semantics import TORCH_DTYPES
+from xpcompile._torch.numpy_input.dtypes import TORCH_DTYPES
 from xpcompile._torch.state.facts import is_instance
 
 #: Arrays are looked for inside this many instances, one within the other.
@@ -86,7 +86,7 @@ def _to_tensor(array: Array) -> tuple[Tensor, bool]:
     if dtype.kind not in "biufc" or dtype.newbyteorder("=") not in TORCH_DTYPES:
         cause = f"it gets an array of dtype {dtype}, which torch cannot compute with"
         raise Obstacle(cause, ForCaller("Convert it to float64 or int64 if that is cheap."))
-    return torch.from_numpy(np.array(array, dtype.newbyteorder("="), order="C")), True
+    return torch.from_numpy(np.array(array, dtype.newbyteorder("="), order="K")), True
 
 
 def with_lists_as_arrays(values: list[Any]) -> list[Any]:

@@ -1,47 +1,59 @@
-"""Makes tensors follow NumPy's dtype rules, in this thread, while a NumPy call is rehearsed."""
+"""Makes tensors follow NumPy's rules, in this thread, while a NumPy call is rehearsed.
+
+That the rehearsal agrees with NumPy on one call's data says little about the next. So each function
+of torch has a rule, under which NumPy picks the dtype. One without a rule is refused, unless a
+library calls it: then that is code which the library has written and tested for torch.
+"""
+
+import sys
+from types import FrameType
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 
+from xpcompile._core import bytecode
 from xpcompile._core.aliases import Args, Function, Kwargs
 from xpcompile._core.containers import transform, walk
 from xpcompile._core.errors import Obstacle
+from xpcompile._core.origin import is_trusted
 from xpcompile._torch.frontends.record.unwatched import unwatched
 from xpcompile._torch.ir.blocks import tensors_in
 from xpcompile._torch.ir.operators import CONSTRUCTORS, is_inexact
+from xpcompile._torch.numpy_input import dtypes, indexing
+from xpcompile._torch.numpy_input.ufuncs import Elementwise
 
-_WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
-_NAMES = "bool uint8 int8 int16 int32 int64 float16 float32 float64 complex64 complex128".split()
-TORCH_DTYPES = {np.dtype(name): getattr(torch, name) for name in _NAMES}
-_NUMPY_DTYPES = {value: key for key, value in TORCH_DTYPES.items()}
-#: NumPy promotes the operands of these whatever their number of axes, and int64 with float32 too.
+#: These compute in the dtype that NumPy's namesake returns.
+_ACCUMULATING = frozenset("cumprod cumsum mean nanmean nansum prod sum trace".split())
+#: These compute in what all their operands promote to.
 _PROMOTING = frozenset(
-    "add sub mul div truediv true_divide divide multiply subtract floordiv floor_divide mod "
-    "remainder pow matmul dot tensordot einsum outer maximum minimum atan2 hypot logaddexp "
-    "eq ne lt le gt ge cat concat stack".split()
+    "allclose cat clamp clamp_max clamp_min clip column_stack concat concatenate cross diff dot "
+    "dstack einsum hstack inner isclose isin kron linalg_cross linalg_vecdot outer searchsorted "
+    "stack tensordot vdot vstack".split()
 )
-#: NumPy computes these in float64 for integers, which torch refuses.
-_FLOATING = ("mean", "std", "var", "quantile", "norm", "linalg_", "hypot", "logaddexp")
-_TYPED = (torch.dtype, np.ndarray, np.generic)
-_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
-
-
-def _cast(args: Args, dtype: torch.dtype) -> Args:
-    return tuple(transform(lambda x: x.to(dtype) if isinstance(x, Tensor) else x, args))
-
-
-def _require_same_meaning(name: str, args: Args) -> None:
-    """Differences that the data of a rehearsal need not bring out."""
-    if name in ("median", "nanmedian"):
-        raise Obstacle("torch's median does not average the middle two, as NumPy's does")
-    if raises_on_overflow():
-        raise Obstacle("it sets numpy.errstate to raise, which torch cannot do")
-    if name in ("pow", "rpow") and not is_inexact(torch.result_type(*args[:2])):
-        exponent = args[name == "pow"]
-        if isinstance(exponent, Tensor) and (exponent < 0).any():  # The read becomes a guard.
-            raise Obstacle("it raises an integer to a negative power")
+_OPERANDS = ("append", "max", "min", "other", "prepend")
+#: And so do those whose names start like this, but in float64 for integers.
+_FLOATING = ("std", "var", "quantile", "nanquantile", "norm", "linalg_", "fft_", "sinc", "angle")
+#: These mean the same in both libraries. They keep the dtype, or make one that `_widened` mends.
+_ALIKE = _ACCUMULATING.union(
+    "all amax amin any arange argmax argmin argwhere atleast_1d atleast_2d atleast_3d bool "
+    "broadcast_tensors broadcast_to complex count_nonzero diag diagonal dim empty empty_like eye "
+    "flatten flip float full full_like imag index int isneginf isposinf isreal item len linspace "
+    "max min moveaxis nan_to_num ones ones_like ravel real reshape roll round squeeze swapaxes "
+    "tile tril triu unbind zeros zeros_like".split(),
+    CONSTRUCTORS,
+)
+#: Where these give a 0-d tensor, NumPy gives a scalar.
+_REDUCTIONS = _ACCUMULATING.union(
+    "all amax amin any argmax argmin clamp clip count_nonzero dot inner linalg_det linalg_norm "
+    "linalg_vecdot linalg_vector_norm max min round std var vdot".split()
+)
+_WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
+#: The packages that stand between a caller and the mode.
+_PLUMBING = (__package__, unwatched.__module__.rpartition(".")[0], "torch", "torch.utils")
 
 
 def raises_on_overflow() -> bool:
@@ -49,42 +61,125 @@ def raises_on_overflow() -> bool:
 
 
 class NumpySemantics(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        #: The 0-d tensors that would be NumPy's scalars, which never change.
+        self._scalars: Any = WeakIdKeyDictionary()
+
     @unwatched
     def __torch_function__(
         self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
-        kwargs = kwargs or {}
-        full_name = getattr(func, "__name__", "")
+        kwargs, full_name = kwargs or {}, getattr(func, "__name__", "")
         name = full_name.strip("_")
-        if name not in CONSTRUCTORS and any(isinstance(x, np.ndarray) for x in walk(args)):
-            args = transform(
-                lambda x: torch.tensor(x.copy()) if isinstance(x, np.ndarray) else x, args
-            )
-        _require_same_meaning(name, args)
-        has_correction = len(args) >= 3 or "correction" in kwargs or "unbiased" in kwargs
-        if name in ("std", "var") and not has_correction:
-            kwargs = {**kwargs, "correction": 0}
-        if name in _COMPARISONS and float in map(type, args) and not is_inexact(args[0].dtype):
-            args = _cast(args, torch.float64)
-        in_place = full_name == f"{name}_" or "out" in kwargs
-        dtypes = {tensor.dtype for tensor in tensors_in(args)}
-        if len(dtypes) > 1 and not in_place and {name, name.removeprefix("r")} & _PROMOTING:
-            dtypes = {TORCH_DTYPES[np.result_type(*map(_NUMPY_DTYPES.__getitem__, dtypes))]}
-            args = _cast(args, *dtypes)
-        has_dtype = any(isinstance(x, _TYPED) for x in walk((args, kwargs)))
-        if in_place or has_dtype or name in ("float", "get") or any(map(is_inexact, dtypes)):
+        if name == "get":
             return func(*args, **kwargs)
-        if name.startswith(_FLOATING):
-            return func(*_cast(args, torch.float64), **kwargs)
-        # Whatever comes out in single precision now is torch's default, where NumPy's is double.
-        result = func(*args, **kwargs)
-        if isinstance(result, torch.dtype):
-            return _WIDER.get(result, result)
-        if not isinstance(result, Tensor) or result.dtype not in _WIDER:
-            return result
-        if name == "where":
-            choices = (torch.as_tensor(x, dtype=_WIDER[result.dtype]) for x in args[1:])
-            return func(args[0], *choices)
-        if dtypes and name not in CONSTRUCTORS:
-            return func(*_cast(args, torch.float64), **kwargs)
-        return func(*args, **{**kwargs, "dtype": _WIDER[result.dtype]})
+        if raises_on_overflow():
+            raise Obstacle("it sets numpy.errstate to raise, which torch cannot do")
+        if name in CONSTRUCTORS and args:
+            return self._construct(func, name, args, kwargs)
+        args = transform(lambda x: torch.tensor(x.copy()) if type(x) is np.ndarray else x, args)
+        if name == "setitem":
+            indexing.assign(*args)
+            return None
+        if name == "getitem":
+            selected, is_element = indexing.select(*args)
+            return self._as_scalar(selected) if is_element else selected
+        if name == "unbind" and args[0].ndim == 1:  # A loop over a vector gets copies too.
+            return tuple(map(self._as_scalar, func(args[0].clone(), *args[1:], **kwargs)))
+        elementwise = Elementwise.named(full_name)
+        if elementwise and elementwise.takes(args) and kwargs.keys() <= {"out"}:
+            target = args[0] if elementwise.is_in_place else kwargs.get("out")
+            return self._store(elementwise.compute(args), target)
+        if full_name == f"{name}_" or "out" in kwargs:
+            _require_library(name)
+            return func(*args, **kwargs)
+        result = _compute(func, name, args, kwargs)
+        is_reduced = name in _REDUCTIONS and isinstance(result, Tensor)
+        return self._as_scalar(result) if is_reduced else result
+
+    def _as_scalar(self, x: Tensor) -> Tensor:
+        if x.ndim == 0:
+            self._scalars[x] = True
+        return x
+
+    def _store(self, result: Tensor, target: Tensor | None) -> Tensor:
+        if target is not None and target in self._scalars:
+            frame = _caller()
+            if bytecode.is_at_operator(frame.f_code, frame.f_lasti):
+                target = None  # `s += 1` makes a new scalar.
+        return self._as_scalar(result) if target is None else target.copy_(result)
+
+    def _construct(self, func: Function, name: str, args: Args, kwargs: Kwargs) -> object:
+        data = args[0]
+        if isinstance(data, Tensor) and data in self._scalars:
+            data = data.clone()
+        elif isinstance(data, (list, tuple)) and kwargs.get("dtype") is None:
+            samples = [np.zeros((), dtypes.of(x)) if hasattr(x, "dtype") else x for x in walk(data)]
+            kwargs = {**kwargs, "dtype": dtypes.to_torch(np.asarray(samples).dtype)}
+        return _widened(func, name, (data, *args[1:]), kwargs)
+
+
+def _compute(func: Function, name: str, args: Args, kwargs: Kwargs) -> Any:
+    """Any function that is no ufunc, and neither indexes nor works in place."""
+    tensors = tensors_in(args)
+    has_dtype = any(isinstance(x, torch.dtype) for x in walk((args, kwargs)))
+    if name in ("median", "nanmedian"):
+        raise Obstacle("torch's median does not average the middle two, as NumPy's does")
+    if name in ("std", "var") and len(args) < 3 and not {"correction", "unbiased"} & kwargs.keys():
+        kwargs = {**kwargs, "correction": 0}
+    if name in ("result_type", "promote_types"):
+        return dtypes.to_torch(dtypes.promoted(args))
+    if name == "where" and len(args) == 3:
+        dtype = dtypes.promoted(args[1:])
+        return func(args[0].bool(), *(dtypes.as_tensor(x, dtype) for x in args[1:]))
+    if name in _ACCUMULATING and not has_dtype:
+        wanted = getattr(np, name)(np.eye(2, dtype=dtypes.of(args[0]))).dtype
+        x = dtypes.cast(args[0], np.dtype(np.int64) if wanted == np.uint64 else wanted)
+        return dtypes.cast(func(x, *args[1:], **kwargs), wanted)
+    if name in _PROMOTING:
+        named = {key: x for key, x in kwargs.items() if key in _OPERANDS and x is not None}
+        takes_numbers = name.startswith(("clamp", "clip", "isin", "searchsorted"))
+        operands = [x for x in args if x is not None] if takes_numbers else tensors
+        dtype = dtypes.promoted([*operands, *named.values()])
+        return func(*dtypes.cast_tensors(args, dtype), **kwargs | dtypes.cast_tensors(named, dtype))
+    if name.startswith(_FLOATING):
+        if tensors and not has_dtype:
+            dtype = dtypes.promoted(tensors)
+            args = dtypes.cast_tensors(args, dtype if dtype.kind in "fc" else np.dtype(np.float64))
+    elif name not in _ALIKE or (name in ("max", "min") and len(args) + len(kwargs) > 1):
+        _require_library(name)
+    if name == "full" and isinstance(fill := (*args, kwargs.get("fill_value"))[1], np.generic):
+        kwargs = {**kwargs, "dtype": kwargs.get("dtype") or dtypes.to_torch(fill.dtype)}
+    result = _widened(func, name, args, kwargs)
+    return result.clone() if name == "flatten" else result
+
+
+def _widened(func: Function, name: str, args: Args, kwargs: Kwargs) -> Any:
+    """Whatever comes out in single precision unasked is torch's default. NumPy's is double."""
+    tensors, result = tensors_in(args), func(*args, **kwargs)
+    typed = torch.dtype, np.ndarray, np.generic
+    is_asked = any(isinstance(x, typed) for x in walk((args, kwargs)))
+    if is_asked or name == "float" or any(is_inexact(x.dtype) for x in tensors):
+        return result
+    if not isinstance(result, Tensor) or result.dtype not in _WIDER:
+        return result
+    if tensors and name not in CONSTRUCTORS:
+        return func(*dtypes.cast_tensors(args, np.dtype(np.float64)), **kwargs)
+    return func(*args, **{**kwargs, "dtype": _WIDER[result.dtype]})
+
+
+def _caller() -> FrameType:
+    """The frame that has called into torch."""
+    frame = sys._getframe()
+    while frame.f_back is not None and frame.f_globals.get("__package__") in _PLUMBING:
+        frame = frame.f_back
+    return frame
+
+
+def _require_library(name: str) -> None:
+    if not is_trusted(_caller().f_globals):
+        raise Obstacle(
+            f"it calls {name}, which may not mean in torch what it does in NumPy",
+            "Use the functions of the array API standard, through xp.",
+        )

@@ -9,6 +9,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from xpcompile._torch.ir.blocks import Size, Spec, Step, Value, values_in
 from xpcompile._torch.ir.graph import Graph
 from xpcompile._torch.ir.operators import aten, is_operator
+from xpcompile._torch.passes.numerics.table import stored
 from xpcompile._torch.passes.tracing import expand, map_steps
 
 
@@ -41,7 +42,7 @@ def _roll(x: Tensor, shifts: Sequence[Size], dims: Sequence[int] = ()) -> object
 def _storing_columns(step: Step, params: set[Value]) -> list[Step]:
     """Have a value per row computed once, not again for each element of the row.
 
-    Inductor would inline it, square roots and all. It has to store what `as_strided` is called on.
+    Inductor would inline it, square roots and all.
     """
     columns = [
         i
@@ -51,10 +52,6 @@ def _storing_columns(step: Step, params: set[Value]) -> list[Step]:
     ]
     if not columns or all(_is_column(x.spec) for x in values_in(step.args)):
         return [step]
-
-    def stored(x: Tensor) -> Tensor:
-        x = x * 1  # Unlike a clone, this is not optimised away, so it owns its memory.
-        return x.as_strided(x.shape, x.stride())
 
     def operation(*args: Tensor, **kwargs: object) -> object:
         return step.op(*(stored(x) if i in columns else x for i, x in enumerate(args)), **kwargs)

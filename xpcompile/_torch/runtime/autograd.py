@@ -62,7 +62,24 @@ class Differentiable:
     random: list[torch.device]
 
     def __call__(self, *inputs: object) -> Any:
-        return _Compiled.apply(self, *inputs)  # type: ignore[no-untyped-call]
+        handover = _Handover(is_shared=sum(map(bool, self.reach)) > 1)
+        results = _Compiled.apply(self, handover, *inputs)  # type: ignore[no-untyped-call]
+        holder, handover.holder = handover.holder, None
+        if not handover.is_shared:
+            return results
+        return [_Result.apply(y, holder, handover) if y.requires_grad else y for y in results]  # type: ignore[no-untyped-call]
+
+
+@dataclass
+class _Handover:
+    """The tape lies on a saved tensor, so that it is freed when autograd frees the graph.
+
+    Several results may each have a backward pass of their own. So then each saves that tensor, and
+    passes it back through this.
+    """
+
+    is_shared: bool
+    holder: Any = None
 
 
 class _Tape:
@@ -132,19 +149,37 @@ def _has_nan(grad: Tensor | None) -> bool:
 
 class _Compiled(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, graph: Differentiable, *inputs: object) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, graph: Differentiable, handover: _Handover, *inputs: object
+    ) -> tuple[Tensor, ...]:
         tape = _Tape(graph, inputs)
         results = tape.forward()
-        # On a saved tensor, the tape is freed when autograd frees the graph, and not before.
-        holder = torch.empty(0)
-        vars(holder)["tape"] = tape
-        ctx.save_for_backward(holder)
+        handover.holder = torch.empty(0)
+        vars(handover.holder)["tape"], ctx.handover = tape, handover
+        if not handover.is_shared:
+            ctx.save_for_backward(handover.holder)
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*(y for y, e in zip(results, tape.edges, strict=True) if not e))
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        tape = ctx.saved_tensors[0].tape
+        handover = ctx.handover
+        tape = (handover.holder if handover.is_shared else ctx.saved_tensors[0]).tape
+        handover.holder = None
         found = tape.backward(grads)
-        return None, *(found.get(i) for i in range(len(tape.inputs)))
+        return None, None, *(found.get(i) for i in range(len(tape.inputs)))
+
+
+class _Result(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, result: Tensor, holder: Tensor, handover: _Handover) -> Tensor:
+        ctx.save_for_backward(holder)
+        ctx.set_materialize_grads(False)
+        ctx.handover = handover
+        return result.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None]:
+        (ctx.handover.holder,) = ctx.saved_tensors
+        return grad, None, None

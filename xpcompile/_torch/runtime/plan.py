@@ -42,10 +42,7 @@ class Guards:
                 has_mode = ex.call(torch.overrides.has_torch_function_unary, None)
                 settings = [ex.call(check_settings), ex.same(has_mode, False)]
         # `x is y` may have decided something.
-        distinct = [ex.operation("{} is not {}", *names)] if len(names) == 2 else []
-        if len(names) > 2:
-            identities = ex.display(set, (ex.call(id, name) for name in names))
-            distinct = [ex.equal(ex.call(len, identities), len(names))]
+        distinct = [ex.distinct(names)] if len(names) > 1 else []
         return [
             *self.python,
             Guard("a setting of torch", tuple(settings)),

@@ -1,22 +1,56 @@
-"""Looks over the objects that Dynamo has used, for what its guards are known to miss."""
+"""Looks over the objects that Dynamo has used, and adds what its guards miss.
 
+Only the kinds of object that are known to be guarded in full pass. For any other, the call is
+recorded instead.
+"""
+
+import enum
+import functools
+import inspect
+import itertools
 import os
 import re
 import sys
-from collections import deque
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import threading
+import types
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from types import CodeType, FunctionType, ModuleType
 
 import torch
 
 from xpcompile._core import bytecode
+from xpcompile._core.arguments import ATOMS
 from xpcompile._core.errors import Obstacle
-from xpcompile._core.origin import is_installed, is_installed_file, is_installed_module, is_library
+from xpcompile._core.origin import (
+    is_installed,
+    is_installed_file,
+    is_installed_module,
+    is_library,
+    is_trusted,
+    library_in,
+)
 from xpcompile._torch import compat
 from xpcompile._torch.ir import expressions as ex
 from xpcompile._torch.ir.guards import Guard
-from xpcompile._torch.state.facts import CACHED, PROXY
+from xpcompile._torch.state import absence, kinds
+from xpcompile._torch.state.facts import CACHED, PROXY, is_instance
 from xpcompile._torch.state.walk import State
+
+#: The classes with fields in C of which Dynamo guards all that can be read.
+_GUARDED = {
+    *(tuple, list, dict, OrderedDict, defaultdict, deque, set, frozenset, range, slice),
+    *(type, ModuleType, FunctionType, types.MethodType, CodeType, types.CellType, CACHED),
+    *(types.SimpleNamespace, types.MappingProxyType, types.GenericAlias, types.UnionType),
+    *(functools.partial, property, staticmethod, classmethod, super, threading.local),
+}
+#: What Dynamo answers as it traces, and does not check again.
+_UNGUARDED_NAMES = kinds.UNGUARDABLE | set(
+    "_base _version data_ptr grad_fn is_leaf retains_grad storage_offset".split()
+)
+
+
+_ARGUMENT = re.compile(r"L\['args'\]\[(\d+)\]")
 
 
 class Audit:
@@ -36,15 +70,21 @@ class Audit:
     ) -> None:
         self._values, self._parameters = dict(values), parameters
         self._codes = [code for code in codes if not is_installed_file(code.co_filename)]
-        for value in values.values():
-            _require_understood(value)
+        for text, value in values.items():
+            _require_understood(value, self._variable(text))
+        scopes = {c: x for c in self._codes if not is_trusted(x := self._globals_of(c))}
+        for code in scopes:
+            if names := _UNGUARDED_NAMES.intersection(code.co_names):
+                raise Obstacle(f"it uses {min(names)}, which Dynamo does not guard")
+            self._require_current(set(absence.imported_by(code, scopes[code])))
         #: To check beside Dynamo's own.
         self.guards: list[Guard] = []
         #: The sources whose guards have to go, since they could never hold twice.
         self.dropped: list[str] = []
         if callbacks:
             self._keep_apart(callbacks)
-        self.guards += [*self._special_floats(), *self._methods(set(codes))]
+        self.guards += [*self._special_floats(), *self._methods(set(codes)), *self._orders()]
+        self.guards += [*absence.of_globals(scopes), *self._absences(codes), *self._distinctness()]
         if any(isinstance(value, torch.nn.Module) for value in self._values.values()):
             sizes = tuple(
                 ex.equal(ex.call(len, hooks), len(hooks)) for hooks in compat.global_hooks()
@@ -55,6 +95,64 @@ class Audit:
         #: The user's variables that the graph depends on.
         self.labels = [name for name in dict.fromkeys(map(self._variable, data)) if name in known]
         self._values.clear()
+
+    def _globals_of(self, code: CodeType) -> dict[str, object]:
+        functions = (x for x in self._values.values() if type(x) is FunctionType)
+        homes = [fn.__globals__ for fn in functions if code in bytecode.with_nested(fn.__code__)]
+        modules = (vars(x) for x in list(sys.modules.values()) if isinstance(x, ModuleType))
+        in_file = (scope for scope in modules if scope.get("__file__") == code.co_filename)
+        return next(itertools.chain(homes, in_file), {})
+
+    def _require_current(self, imported: set[str]) -> None:
+        """Dynamo keeps a module that it has imported once for good."""
+        for value in self._values.values():
+            name = value.__name__ if type(value) is ModuleType else None
+            if name in imported and sys.modules.get(name) is not value:
+                raise Obstacle(f"the module {name} has been replaced")
+
+    def _orders(self) -> Iterator[Guard]:
+        """Dynamo does not see ``move_to_end``, and takes a key of 1.0 for one of 1."""
+        for text, value in self._values.items():
+            if isinstance(value, (dict, set, frozenset)) and {int, float, bool} & {
+                *map(type, value)
+            }:
+                kinds_of_keys = ex.call(_kinds_of, _source(text))
+                yield Guard(self._variable(text), (ex.equal(kinds_of_keys, _kinds_of(value)),))
+            if isinstance(value, OrderedDict) and len(value) > 1:
+                yield self._same_keys(text, _source(text), value)
+
+    def _distinctness(self) -> Iterator[Guard]:
+        """Dynamo takes it for granted that two objects stay two."""
+        alike: dict[type, dict[int, str]] = defaultdict(dict)
+        for text, value in self._values.items():
+            is_own = is_instance(value) and not is_installed_module(type(value).__module__)
+            if is_own or (type(value) in (list, dict) and _ARGUMENT.fullmatch(text)):
+                alike[type(value)].setdefault(id(value), text)
+        for texts in (group.values() for group in alike.values() if len(group) > 1):
+            yield Guard("which objects are the same", (ex.distinct([*map(_source, texts)]),))
+
+    def _absences(self, codes: Collection[CodeType]) -> Iterator[Guard]:
+        """A lookup that has failed gets no guard, so code that goes on after one needs these."""
+        asking = [x for x in codes if _asks_for_absence(x)]
+        if not asking:
+            return
+        spelled = {name for code in asking for name in bytecode.names(code).attributes}
+        owners: dict[int, ModuleType | type] = {}
+        for text, value in self._values.items():
+            if isinstance(value, (ModuleType, type)):
+                bases = value.__mro__ if isinstance(value, type) else [value]
+                owners |= {id(x): x for x in bases}
+            elif isinstance(value, dict) and "__spec__" not in value:
+                yield self._same_keys(text, _source(text), value)
+            elif type(value) is FunctionType and not is_installed(value.__globals__):
+                yield from absence.of_function(_source(text), value, spelled)
+            elif is_instance(value):
+                owners |= {id(x): x for x in type(value).__mro__}
+                yield self._same_keys(text, ex.attribute(_source(text), "__dict__"), vars(value))
+        yield from absence.of_attributes(owners.values(), spelled)
+
+    def _same_keys(self, text: str, source: ex.Expression, mapping: Iterable[object]) -> Guard:
+        return Guard(self._variable(text), (ex.equal(ex.call(list, source), list(mapping)),))
 
     def _special_floats(self) -> Iterator[Guard]:
         """Dynamo compares floats with ``==``, which takes -0.0 for 0.0, and assumes them finite."""
@@ -78,7 +176,7 @@ class Audit:
                 members = () if is_installed_module(cls.__module__) else vars(cls).items()
                 for name, member in members:
                     if getattr(getattr(member, "__func__", member), "__code__", None) in traced:
-                        _require_understood(member)
+                        _require_understood(member, name)
                         for j, nearer in enumerate(owner.__mro__[: i + 1]):
                             found = ex.method(
                                 ex.attribute(ex.item(mro, j), "__dict__"), "get", name
@@ -120,7 +218,7 @@ class Audit:
 
     def _variable(self, text: str) -> str:
         """What the function's own code calls the value of a source."""
-        if position := re.fullmatch(r"L\['args'\]\[(\d+)\]", text):
+        if position := _ARGUMENT.fullmatch(text):
             return [*self._parameters[int(position[1]) :], f"args[{position[1]}]"][0]
         cell = re.fullmatch(r"(.*)\.__closure__\[(\d+)\]\.cell_contents", text)
         if cell and isinstance(fn := self._values.get(cell[1]), FunctionType):
@@ -136,6 +234,10 @@ def _is_no_other_zero(number: float, zero: str) -> bool:
     return number != 0 or repr(number) == zero
 
 
+def _kinds_of(items: Iterable[object]) -> list[type]:
+    return list(map(type, items))
+
+
 def _last_name(text: str) -> str:
     return str(re.findall(r"\w+", text)[-1])
 
@@ -144,12 +246,41 @@ def _is_about_type(text: str) -> bool:
     return text.startswith("type(") or text.endswith((".__class__", ".__name__"))
 
 
-def _require_understood(value: object) -> None:
-    """Dynamo leaves out a wrapper and traces what is inside, and ignores a deque's `maxlen`."""
-    if issubclass(type(value), PROXY):
+def _asks_for_absence(code: CodeType) -> bool:
+    """Whether code that the user has written, or a container of Python's, may catch a miss."""
+    if not absence.is_asked_by(code):
+        return False
+    is_pythons = library_in(code.co_filename) in ("builtins", "collections", "contextlib")
+    return is_pythons or not is_installed_file(code.co_filename)
+
+
+def _is_guarded(value: object) -> bool:
+    kind = type(value)
+    if kind in ATOMS or isinstance(value, (torch.Tensor, enum.Enum, type)):
+        return True
+    if isinstance(value, (dict, set, frozenset)) and any(map(_goes_by_identity, value)):
+        return False
+    if kind is deque:
+        return value.maxlen is None  # type: ignore[attr-defined]
+    if kinds.bases_in_c(kind) <= _GUARDED or kind.__module__.partition(".")[0] == "torch":
+        return True
+    return inspect.isdatadescriptor(value) or (
+        callable(value) and hasattr(value, "__name__") and kinds.is_pure(value)
+    )
+
+
+def _goes_by_identity(key: object) -> bool:
+    """Dynamo takes the entry that such a key has found once for the one that it always finds."""
+    if isinstance(key, tuple):
+        return any(map(_goes_by_identity, key))
+    return isinstance(key, torch.Tensor) or (is_instance(key) and not isinstance(key, enum.Enum))
+
+
+def _require_understood(value: object, label: str) -> None:
+    if issubclass(type(value), PROXY):  # Dynamo leaves out a wrapper, and traces what is inside.
         raise Obstacle("it calls a wrapt wrapper")
-    if type(value) is deque and value.maxlen is not None:
-        raise Obstacle("it uses a deque with a maximum length")
+    if not _is_guarded(value):
+        raise Obstacle(f"it uses {label}, a {type(value).__name__} that Dynamo does not guard")
     if type(value) is CACHED and not _may_skip_cache(value.__wrapped__):
         raise Obstacle("it calls a function with a cache")
     if value is os.environ or value is os.getenv:  # A variable that is not set gets no guard.

@@ -1,13 +1,16 @@
 """One piece of Python state: how to fetch it, tell that it has changed, and put it back."""
 
 import functools
+import gc
+import itertools
 import pickle
 import random
 from collections import deque
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,6 +27,12 @@ CACHED = type(functools.cache(int))
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 
 
+class Pickled(NamedTuple):
+    """The contents of an object that is written in C. They cannot be put back."""
+
+    data: bytes
+
+
 def is_atom(value: object) -> bool:
     return type(value) in ATOMS or isinstance(value, (np.number, np.bool_))
 
@@ -37,8 +46,13 @@ def is_instance(value: object) -> bool:
 def contents(value: object) -> object:
     """A snapshot of what can change inside `value` itself, or ``None``."""
     if isinstance(value, np.ndarray):
-        has_pointers = value.dtype.hasobject or value.dtype.kind == "T"
-        return value.dtype, value.shape, value.tolist() if has_pointers else value.tobytes()
+        array = np.asarray(value)  # A masked array would leave out what it masks.
+        data = array.tolist() if array.dtype.hasobject else array.tobytes()
+        return array.dtype, array.shape, data
+    if type(value) is FunctionType:
+        return {name for name in vars(value) if not name.startswith("__")}
+    if type(value) is CACHED:
+        return value.cache_info().misses
     if isinstance(value, (list, deque, dict, set, bytearray)):
         return list(value)
     if isinstance(value, torch.Generator):
@@ -46,6 +60,19 @@ def contents(value: object) -> object:
     if isinstance(value, GENERATORS) and not isinstance(value, random.SystemRandom):
         return pickle.dumps(value)
     return None
+
+
+def cache_entries(cached: Any, count: int | None = None) -> list[tuple[object, object]]:
+    """The oldest keys and results of a function with a cache. Only the collector is told those."""
+    held = gc.get_referents(cached)
+    table = next(x for x in reversed(held) if type(x) is dict and x is not vars(cached))
+    keys = list(itertools.islice(table, count))
+    if cached.cache_parameters()["maxsize"] is None:
+        return [(key, table[key]) for key in keys]
+    # After its own class, it shows a key, a result and a class for each entry.
+    links = held[1 : 1 + 3 * len(table)]
+    results = dict(zip(map(id, links[::3]), links[1::3], strict=True))
+    return [(key, results[id(key)]) for key in keys]
 
 
 def _same_object(a: object, b: object) -> bool:
@@ -65,6 +92,11 @@ class Slot:
             mapping.pop(key) if value is ABSENT else mapping.__setitem__(key, value)
 
         return cls(lambda: mapping.get(key, ABSENT), assign)
+
+    @classmethod
+    def variable(cls, variable: ContextVar[object]) -> "Slot":
+        """One that had no value cannot be put back."""
+        return cls(lambda: variable.get(ABSENT), lambda x: x is ABSENT or variable.set(x))
 
     @classmethod
     def attribute(cls, owner: object, name: str) -> "Slot":
@@ -90,7 +122,7 @@ class Fact:
     label: str
     value: Any
     slot: Slot | None = None
-    #: Whether it is a library's own, which is guarded because the library is not installed.
+    #: Whether a change may be for once: it is a cache, or the state of a library in a checkout.
     of_library: bool = False
     conditions: tuple[Expression, ...] = ()
     contents: Any = None
@@ -107,18 +139,25 @@ class Fact:
         return self.slot is not None and not _same_object(self.slot.get(), self.value)
 
     def is_modified(self) -> bool:
-        if isinstance(self.contents, list):
-            now = list(self.value)
-            return len(now) != len(self.contents) or not all(map(_same_object, self.contents, now))
-        return self.contents is not None and self.contents != contents(self.value)
+        before, value = self.contents, self.value
+        if isinstance(before, Pickled):
+            return before.data != pickle.dumps(value)
+        if isinstance(before, dict):  # A table, whose items have no facts of their own.
+            before, value = ([*x, *x.values()] for x in (before, value))
+        if isinstance(before, list):
+            return len(value) != len(before) or not all(map(_same_object, before, value))
+        return before is not None and before != contents(value)
 
     def restore(self) -> None:
         if self.slot is not None and self.is_rebound():
             self.slot.set(self.value)
-        if not self.is_modified():
+        if not self.is_modified() or isinstance(self.contents, (int, set, Pickled)):
             return
         value, before = self.value, self.contents
-        if isinstance(value, dict):
+        if isinstance(before, dict):
+            value.clear()
+            value.update(before)
+        elif isinstance(value, dict):
             for key in set(value).difference(before):
                 del value[key]
         elif isinstance(value, np.ndarray):

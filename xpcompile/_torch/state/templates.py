@@ -6,7 +6,15 @@ import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import (
+    CellType,
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
 
 import numpy as np
@@ -19,18 +27,21 @@ from xpcompile._core.errors import Obstacle
 from xpcompile._torch.ir import expressions as ex
 from xpcompile._torch.ir.operators import is_operator
 from xpcompile._torch.state.facts import PROXY, is_atom
-from xpcompile._torch.state.walk import State, is_bound_builtin, is_fixed_function, slots_of
+from xpcompile._torch.state.kinds import bases_in_c, is_bound_builtin, slots_of
+from xpcompile._torch.state.values import is_fixed_function
+from xpcompile._torch.state.walk import State
 
 #: A function with its arguments.
 Call = tuple[Function, Args, Kwargs]
 
 #: What a call may as well share with the one that was recorded.
 _SHARED = (
-    *(type, CodeType, ModuleType, enum.Enum, range, frozenset, str),
+    *(type, CodeType, ModuleType, enum.Enum, range),
     *(type(...), type(NotImplemented), np.dtype, np.ufunc, np.generic),
     *(torch.dtype, torch.device, torch.Size, torch.finfo, torch.iinfo),
 )
 _MAX_DEPTH = 64
+_FUNCTION_FIELDS = ("__name__", "__qualname__", "__module__", "__doc__", "__annotations__")
 
 
 def make_function(
@@ -47,6 +58,12 @@ def make_function(
 
 def _partial(fn: Function, args: Args, keywords: Kwargs) -> Function:
     return functools.partial(fn, *args, **keywords)
+
+
+def _with_attributes(owner: object, attributes: Kwargs) -> object:
+    for name, value in attributes.items():
+        setattr(owner, name, value)
+    return owner
 
 
 def _instance(cls: Any, items: Args, attributes: Kwargs) -> object:
@@ -89,6 +106,8 @@ class Speller:
             return ex.Constant(value)
         if fact := self.state.fact_of(value):
             return fact.variable
+        if isinstance(value, str):
+            return ex.Constant(value)
         if self.depth > _MAX_DEPTH:
             raise Obstacle("it builds a value that is cyclic, or nested very deep")
         self.depth += 1
@@ -109,6 +128,8 @@ class Speller:
         kind, spell = type(value), self.spell
         if kind is tuple:
             return self._each(value)
+        if kind is frozenset:
+            return ex.call(frozenset, self._each(value))
         if kind is slice:
             return ex.call(slice, spell(value.start), spell(value.stop), spell(value.step))
         if kind is FunctionType:
@@ -117,7 +138,7 @@ class Speller:
             return ex.call(MethodType, spell(value.__func__), spell(value.__self__))
         if kind is functools.partial:
             parts = spell(value.func), self._each(value.args), self._pairs(value.keywords)
-            return ex.call(_partial, *parts)
+            return self._attributed(ex.call(_partial, *parts), vars(value))
         if is_bound_builtin(value):
             return ex.call(getattr, spell(value.__self__), value.__name__)
         if kind is object or is_operator(value) or _is_global(value):
@@ -128,7 +149,11 @@ class Speller:
             return self._each(value, kind)
         if kind is dict:
             return self._pairs(value)
+        if kind is SimpleNamespace:
+            return self._attributed(ex.call(SimpleNamespace), vars(value))
         if kind is np.ndarray and not value.dtype.hasobject:
+            if any(np.may_share_memory(value, x) for x in self.state.arrays()):
+                raise Obstacle("it returns or passes on a view of a NumPy array")
             return ex.method(value.copy("K"), "copy", "K")
         if not _is_plain_class(kind):
             raise Obstacle(
@@ -155,7 +180,13 @@ class Speller:
         except ValueError:
             raise Obstacle(f"{fn.__name__} uses a variable that is assigned only later") from None
         parts = self._each(cells), self.spell(fn.__defaults__), self.spell(fn.__kwdefaults__)
-        return ex.call(make_function, code, fn.__globals__, *parts)
+        made = ex.call(make_function, code, fn.__globals__, *parts)
+        blank = make_function(code, fn.__globals__, cells)
+        changed = (x for x in _FUNCTION_FIELDS if getattr(fn, x) != getattr(blank, x))
+        return self._attributed(made, {name: getattr(fn, name) for name in changed} | vars(fn))
+
+    def _attributed(self, made: ex.Expression, attributes: Kwargs) -> ex.Expression:
+        return ex.call(_with_attributes, made, self._pairs(attributes)) if attributes else made
 
 
 def _is_global(value: object) -> bool:
@@ -170,9 +201,7 @@ def _is_plain_class(cls: type) -> bool:
     """Whether items and attributes are all there is to an instance."""
     if hasattr(cls, "n_fields"):
         return issubclass(cls, tuple)
-    immutable = 1 << 8  # Set on the types that are written in C.
-    in_c = {x for x in cls.__mro__ if x.__flags__ & immutable or "__pyx_vtable__" in vars(x)}
-    if not in_c <= {object, tuple, dict, OrderedDict}:
+    if not bases_in_c(cls) <= {tuple, dict, OrderedDict}:
         return False
     try:
         return issubclass(cls, (tuple, dict)) or object.__new__(cls) is not None

@@ -1,94 +1,61 @@
 """The Python state that a call can reach, as facts that can be checked, compared and restored.
 
-From the function and its arguments, the walk follows containers, attributes, closures, and the
-globals that code names. The functions and classes of an installed package end it. Those of a
-library that is not installed are followed as they run, since far more of it can be reached.
+From the function and its arguments, the walk follows `values`, closures, and the globals that code
+names. The functions and classes of an installed package end it. Those of a library that is not
+installed are followed as they run, since far more of it can be reached.
 """
 
-import contextvars
-import enum
-import functools
 import gc
-import io
-import itertools
-import logging
-import marshal
-import math
-import os
-import pickle
+import re
 import sys
 import types
-import weakref
-from collections import deque
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
 from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
 
 from xpcompile._core import bytecode, origin
+from xpcompile._core.aliases import Array
 from xpcompile._core.arguments import ATOMS
 from xpcompile._core.budget import Meter
-from xpcompile._core.engine import Engine
-from xpcompile._core.errors import Obstacle
-from xpcompile._core.job import Shared
-from xpcompile._core.origin import is_installed, is_installed_module, is_library, is_library_module
+from xpcompile._core.origin import (
+    is_installed,
+    is_installed_module,
+    is_library,
+    is_library_module,
+    is_trusted,
+)
 from xpcompile._torch.ir import expressions as ex
 from xpcompile._torch.ir.guards import Guard
-from xpcompile._torch.state.facts import ABSENT, CACHED, GENERATORS, PROXY, Fact, Slot, contents
-
-Conditions: TypeAlias = tuple[ex.Expression, ...]
-
-_MAX_FACTS = 50_000
-_MAX_DEPTH = 100
-#: For the `Meter`. A NumPy array is copied a few times, to see whether the call changes it.
-_PRICE_OF_FACT, _PRICE_OF_BYTE = 1e-4, 2e-9
+from xpcompile._torch.state import absence, kinds
+from xpcompile._torch.state.facts import ABSENT, Fact, Slot, contents
+from xpcompile._torch.state.values import Conditions, Values, same_type
 
 _DATA = (*ATOMS, tuple, list, dict, set, np.ndarray, torch.Tensor)
-_BY_VALUE = (str, bytes, int, range, frozenset, np.dtype, torch.device, torch.Size)
-_BY_IDENTITY = (enum.Enum, logging.Logger, io.IOBase, Engine, np.ufunc, type(os.environ), CodeType)
+#: With these, code can get at an attribute that it does not spell.
+_COMPUTING_NAMES = frozenset(
+    "__dict__ __getattribute__ attrgetter dir getattr getmembers hasattr methodcaller vars".split()
+)
+_GETTERS_OF_NAMES = ("attrgetter", "methodcaller")
 
 
-def is_bound_builtin(value: object) -> bool:
-    """Whether `value` is a method written in C with its instance, such as ``seen.append``."""
-    return type(value) is types.BuiltinMethodType and hasattr(type(value.__self__), value.__name__)
-
-
-def is_fixed_function(fn: FunctionType) -> bool:
-    """Whether `fn` is an installed package's own, rather than one that it made around something."""
-    return (
-        is_installed(fn.__globals__)
-        and is_installed_module(fn.__module__)
-        and ("<locals>" not in fn.__qualname__ or not fn.__closure__)
-    )
-
-
-def slots_of(cls: type) -> list[str]:
-    classes = [base for base in cls.__mro__ if "__slots__" in vars(base)]
-    members = [pair for base in classes for pair in vars(base).items()]
-    return [name for name, member in members if type(member) is types.MemberDescriptorType]
-
-
-class State:
-    """`follows_libraries` is for code that will not be seen running.
-
-    The walk raises `OutOfTime` when `meter` does.
-    """
+class State(Values):
+    """`follows_libraries` is for code that will not be seen running."""
 
     def __init__(self, *, follows_libraries: bool = False, meter: Meter | None = None) -> None:
-        self.meter = meter or Meter()
+        super().__init__(meter)
         self._follows_libraries = follows_libraries
-        self.facts: list[Fact] = []
         #: The globals and enclosing variables that the reachable code assigns.
         self.assigned: set[str] = set()
-        self._by_id: dict[int, Fact] = {}
-        self._names = (f"v{i}" for i in itertools.count(1))
-        self._depth = 0
         self._codes: set[CodeType] = set()
         #: The functions of libraries that have been reached, but have not run.
         self._deferred: set[CodeType] = set()
+        #: The user's functions, with their globals.
+        self._users: dict[CodeType, dict[str, object]] = {}
+        #: The names that those may look for, and go on without.
+        self._asked: set[str] = set()
         # An attribute of a module or class is followed if any of the code spells its name.
         self._attributes: set[str] = set()
         #: Whether any code looks up attributes by a computed name, and whether the user's does.
@@ -122,14 +89,34 @@ class State:
             self._follow_attributes()
 
     def guards(self) -> tuple[Guard, ...]:
-        """The facts, and the size of each class and module, so that a new attribute shows."""
+        """The facts, and that what is absent or distinct stays so."""
         owners = [owner for owner, _ in self._namespaces.values()]
-        sizes = [
-            Guard(owner.__name__, (ex.equal(ex.call(len, vars(owner)), len(vars(owner))),))
-            for owner in owners
-            if isinstance(owner, type) or not is_installed(vars(owner))
+        functions = [
+            x for x in self.facts if type(x.value) is FunctionType and x.contents is not None
         ]
-        return (*(fact.guard() for fact in self.facts), *sizes)
+        return (
+            *(fact.guard() for fact in self.facts),
+            *self._distinctness(),
+            *absence.of_attributes(owners, self._attributes),
+            *absence.of_globals(self._users),
+            *(g for x in functions for g in absence.of_function(x.variable, x.value, self._asked)),
+        )
+
+    def require_understood(self, codes: Iterable[CodeType]) -> None:
+        """Raise if one of these functions names an opaque object."""
+        named = {x for c in codes for x in (*c.co_names, *c.co_freevars, *c.co_varnames)}
+        for fact in self.opaque:
+            if re.sub(r".*\.", "", fact.label.partition("[")[0]) in named:
+                raise kinds.not_understood(fact.label, fact.value)
+
+    def packages_in_use(self) -> Iterator[str]:
+        """The packages whose modules, classes, functions or instances the user's code can reach."""
+        for fact in self.facts if self._users else ():
+            value = fact.value
+            if type(value) not in ATOMS:
+                is_named = isinstance(value, type) or type(value) is FunctionType
+                home = (value if is_named else type(value)).__module__
+                yield str(value.__name__ if type(value) is ModuleType else home).partition(".")[0]
 
     def labels(self) -> list[str]:
         """What the user calls the things that are guarded, without all that is inside them."""
@@ -139,8 +126,8 @@ class State:
     def tensors(self) -> dict[str, torch.Tensor]:
         return {x.name: x.value for x in self.facts if isinstance(x.value, torch.Tensor)}
 
-    def fact_of(self, value: object) -> Fact | None:
-        return self._by_id.get(id(value))
+    def arrays(self) -> list[Array]:
+        return [fact.value for fact in self.facts if isinstance(fact.value, np.ndarray)]
 
     def can_change(self, value: object) -> bool:
         constant = tuple, FunctionType, MethodType, types.BuiltinMethodType
@@ -156,136 +143,17 @@ class State:
             self.facts = [other for other in self.facts if not other.name.startswith(inside)]
         if rebound:
             self.facts = [other for other in self.facts if other is not fact]
-        fact.conditions, fact.contents = (_same_type(fact),), None
+        fact.conditions, fact.contents = (same_type(fact),), None
         kept = set(map(id, self.facts))
         self._by_id = {key: other for key, other in self._by_id.items() if id(other) in kept}
-
-    # Values
-
-    def _child(
-        self, fact: Fact, source: ex.Expression, value: object, label: str, slot: Slot | None = None
-    ) -> None:
-        fact.children += 1
-        name = f"{fact.name}_{fact.children}"
-        self._visit(Fact(name, source, label, value, slot, fact.of_library))
-
-    def _attribute(self, parent: Fact, name: str, label: str | None = None) -> None:
-        value = getattr(parent.value, name)
-        self._child(parent, ex.attribute(parent.variable, name), value, label or parent.label)
-
-    def _visit(self, fact: Fact) -> None:
-        if len(self.facts) > _MAX_FACTS or self._depth > _MAX_DEPTH:
-            cause = "it can reach more Python objects than can be guarded"
-            raise Obstacle(cause, "Pass the function only what it needs.")
-        copying = fact.value.nbytes * _PRICE_OF_BYTE if type(fact.value) is np.ndarray else 0.0
-        self.meter.require(copying)
-        self.meter.charge(_PRICE_OF_FACT + copying)
-        self.facts.append(fact)
-        if earlier := self.fact_of(fact.value):
-            fact.conditions = (ex.same(fact.variable, earlier.variable),)
-            return
-        self._depth += 1
-        fact.conditions = self._leaf(fact) or self._open(fact)
-        self._depth -= 1
-
-    def _leaf(self, fact: Fact) -> Conditions:
-        """The conditions for a value that is not looked into, or none for one that is."""
-        variable, value = fact.variable, fact.value
-        kind = type(value)
-        if issubclass(kind, PROXY):
-            return ()
-        if value is None or kind is bool:
-            return (ex.same(variable, value),)
-        if kind is float and value == value:
-            sign = ex.equal(ex.call(math.copysign, 1, variable), math.copysign(1, value))
-            return (_same_type(fact), ex.equal(variable, value), *([] if value else [sign]))
-        if isinstance(value, (float, complex, np.generic, slice)):
-            return _same_type(fact), ex.equal(ex.call(repr, variable), repr(value))
-        if isinstance(value, _BY_VALUE) and not isinstance(value, _BY_IDENTITY):
-            return _same_type(fact), ex.equal(variable, value)
-        if isinstance(value, (ModuleType, type)):
-            self._namespace(value)
-        is_fixed = (
-            isinstance(value, (*_BY_IDENTITY, ModuleType, type))
-            or value is sys.modules
-            or kind is Shared
-            or (kind is FunctionType and is_fixed_function(value))
-            or kind is type(np.sum)
-        )
-        return _same_object(fact) if is_fixed else ()
-
-    def _open(self, fact: Fact) -> Conditions:
-        """Visit what a value holds, and return the conditions for the value itself."""
-        value = fact.value
-        kind = type(value)
-        if kind is not tuple or value:
-            self._by_id[id(value)] = fact
-        if issubclass(kind, PROXY):
-            for part in ("__wrapped__", "_self_wrapper", "_self_instance"):
-                if hasattr(value, part):
-                    self._attribute(fact, part)
-            return (_same_type(fact),)
-        if isinstance(value, torch.Tensor):
-            return ()  # All tensors are checked at once.
-        if kind is FunctionType:
-            return self._function(fact)
-        fact.contents = contents(value)
-        if isinstance(value, (np.ndarray, bytearray)):
-            return _same_type(fact), ex.equal(ex.call(contents, fact.variable), fact.contents)
-        if isinstance(value, GENERATORS):
-            return (_same_type(fact),)
-        conditions = (_same_type(fact), *self._parts(fact))
-        return conditions if len(conditions) > 1 or fact.children else self._opaque(fact)
-
-    def _parts(self, fact: Fact) -> Iterator[ex.Expression]:
-        """Visit the items and attributes of a value, and yield the conditions for its shape."""
-        variable, value, label = fact.variable, fact.value, fact.label
-        if isinstance(value, (tuple, list, deque)):
-            if len(value) > 16 and type(value) in (tuple, list) and {*map(type, value)} <= ATOMS:
-                yield ex.equal(ex.call(_dump, variable), _dump(value))
-                return
-            yield ex.equal(ex.call(len, variable), len(value))
-            for i, each in enumerate(value):
-                self._child(fact, ex.item(variable, i), each, f"{label}[{i}]")
-        elif isinstance(value, dict):
-            yield ex.equal(ex.call(list, variable), list(value))
-            for key, each in value.items():
-                inner = f"{label}{key}" if label.endswith(".") else f"{label}[{key!r}]"
-                self._child(fact, ex.item(variable, key), each, inner, Slot.item(value, key))
-        elif isinstance(value, set):
-            yield ex.equal(variable, set(value))
-        elif isinstance(value, contextvars.ContextVar):
-            self._child(fact, ex.method(variable, "get", None), value.get(None), label)
-        elif isinstance(value, weakref.ref):
-            self._child(fact, ex.call(variable), value(), label)
-        elif is_bound_builtin(value):
-            yield ex.equal(ex.attribute(variable, "__name__"), value.__name__)
-            self._attribute(fact, "__self__")
-        for part in _HIDDEN_PARTS.get(type(value), ()):
-            self._attribute(fact, part)
-        if type(value) in _HIDDEN_PARTS or type(value) in (tuple, list, dict):
-            return
-        self._namespace(type(value))
-        attributes = getattr(value, "__dict__", None)
-        if type(attributes) is dict and attributes is not value:
-            self._attribute(fact, "__dict__", f"{label}.")
-        for name in slots_of(type(value)):
-            slot, source = Slot.attribute(value, name), ex.call(getattr, variable, name, ABSENT)
-            self._child(fact, source, slot.get(), f"{label}.{name}", slot)
-
-    def _opaque(self, fact: Fact) -> Conditions:
-        """The conditions for an object written in C."""
-        value = fact.value
-        if hasattr(type(value), "__next__"):
-            cause = f"it can advance the iterator {fact.label}"
-            raise Obstacle(cause, "Pass it the next item instead.")
-        if not callable(value) and type(value) is not object and type(value).__module__ != "torch":
-            with suppress(pickle.PickleError, TypeError, AttributeError, ValueError, RuntimeError):
-                return (ex.equal(ex.call(pickle.dumps, fact.variable), pickle.dumps(value)),)
-        del self._by_id[id(value)]
-        return _same_object(fact)
+        self.opaque = [other for other in self.opaque if id(other) in kept]
 
     # Code
+
+    def _visit(self, fact: Fact) -> None:
+        if type(fact.value).__name__ in _GETTERS_OF_NAMES:
+            self._computes_names = self._user_computes_names = True
+        super()._visit(fact)
 
     def _function(self, fact: Fact) -> Conditions:
         variable, fn = fact.variable, fact.value
@@ -304,16 +172,31 @@ class State:
                 self._child(fact, ex.attribute(fetched, "cell_contents"), slot.get(), name, slot)
         if is_installed(scope):
             return (same_code,)
-        for part in ("__defaults__", "__kwdefaults__"):
-            if getattr(fn, part):
-                self._attribute(fact, part, f"the defaults of {fn.__name__}")
-        if any(not key.startswith("__") for key in vars(fn)):
-            self._attribute(fact, "__dict__", f"{fn.__name__}.")
+        parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+        if fn.__defaults__:
+            defaults = ex.attribute(variable, "__defaults__")
+            named = zip(
+                reversed(parameters[: code.co_argcount]), fn.__defaults__[::-1], strict=False
+            )
+            for i, (name, value) in enumerate(named):
+                self._child(fact, ex.item(defaults, -1 - i), value, name)
+        for name, value in (fn.__kwdefaults__ or {}).items():
+            self._child(fact, ex.item(ex.attribute(variable, "__kwdefaults__"), name), value, name)
+        self._function_attributes(fact)
         if is_checkout and not self._follows_libraries:
             self._deferred.add(code)
         else:
             self._code(code, scope)
         return same_code, ex.same(ex.attribute(variable, "__globals__"), scope)
+
+    def _function_attributes(self, fact: Fact) -> None:
+        """Those that Python and xpcompile set are left out, and may come and go."""
+        fn, attributes = fact.value, ex.attribute(fact.variable, "__dict__")
+        fact.contents = contents(fn)
+        for name in list(vars(fn)):
+            if not name.startswith("__"):
+                slot, source = Slot.item(vars(fn), name), ex.method(attributes, "get", name, ABSENT)
+                self._child(fact, source, slot.get(), f"{fn.__name__}.{name}", slot)
 
     def _code(self, code: CodeType, scope: dict[str, object]) -> None:
         self._codes.update(bytecode.with_nested(code))
@@ -321,17 +204,18 @@ class State:
         self._attributes |= names.attributes
         self.assigned |= names.assigned
         of_library = is_library(scope)
-        if not {"getattr", "vars", "attrgetter"}.isdisjoint(names.globals):
+        if not is_trusted(scope):
+            self._users[code] = scope
+            self._asked |= names.attributes if absence.is_asked_by(code) else set()
+        if not _COMPUTING_NAMES.isdisjoint((*names.globals, *names.attributes)):
             self._computes_names = True
             self._user_computes_names |= not of_library
         for name in names.globals:
             if name in scope or name in names.assigned:
                 self._global(scope, name, name, Slot.item(scope, name), of_library)
-        for name in names.imports:
-            relative = f"{scope.get('__package__')}.{name}".strip(".")
-            for module in (name, name.partition(".")[0], relative):
-                if module in sys.modules:
-                    self._namespace(sys.modules[module])
+        for module in absence.imported_by(code, scope):
+            if sys.modules.get(module) is not None:
+                self._namespace(sys.modules[module])
 
     # Modules and classes
 
@@ -384,33 +268,3 @@ def _is_library(owner: ModuleType | type) -> bool:
     if isinstance(owner, type):
         return is_library_module(owner.__module__)
     return is_library(vars(owner))
-
-
-def _same_type(fact: Fact) -> ex.Expression:
-    return ex.same(ex.call(type, fact.variable), type(fact.value))
-
-
-def _same_object(fact: Fact) -> Conditions:
-    """Guards must not keep the object alive, if that can be helped."""
-    try:
-        reference = weakref.ref(fact.value)
-    except TypeError:
-        return (ex.same(fact.variable, ex.Constant(fact.value)),)
-    is_alive = ex.operation("{} is not {}", fact.variable, ex.Constant(None))
-    return ex.same(fact.variable, ex.call(reference)), is_alive
-
-
-def _dump(value: Any) -> bytes:
-    return marshal.dumps(value, 2)  # Later versions depend on reference counts.
-
-
-#: The parts of Python's own wrappers, which they keep outside any ``__dict__``.
-_HIDDEN_PARTS: dict[type, tuple[str, ...]] = {
-    MethodType: ("__func__", "__self__"),
-    functools.partial: ("func", "args", "keywords"),
-    functools.cached_property: ("func",),
-    property: ("fget",),
-    staticmethod: ("__func__",),
-    classmethod: ("__func__",),
-    CACHED: ("__wrapped__",),
-}

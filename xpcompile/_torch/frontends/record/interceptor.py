@@ -30,6 +30,18 @@ _SIZES = ("shape", "size", "numel", "nelement", "__len__", "nbytes", "stride", "
 _TEXT = ("__repr__", "__str__", "__format__")
 _AUTOGRAD = ("backward", "grad", "register_hook", "retain_grad", "requires_grad_")
 _INSIDES = ("__reduce_ex__", "__deepcopy__", "apply_", "map_", "map2_", "storage_offset", "__set__")
+#: What Python may learn about a tensor: the guards check it, or it is the same for all.
+_GUARDED = frozenset(
+    (
+        *_SIZES,
+        *"__contains__ __dir__ __hash__ allclose device dim dim_order dtype element_size equal "
+        "get_device is_complex is_conj is_cpu is_cuda is_floating_point is_inference is_meta "
+        "is_mkldnn is_mps is_neg is_nested is_quantized is_same_size is_signed is_sparse "
+        "is_sparse_csr is_xla is_xpu itemsize layout names ndim ndimension requires_grad "
+        "result_type type __dlpack_device__".split(),
+    )
+)
+_HISTORY = ("is_leaf", "grad_fn", "retains_grad")
 _USES_AUTOGRAD = "it uses autograd itself", "Differentiate the compiled function from outside."
 
 
@@ -48,7 +60,7 @@ class Interceptor(TorchFunctionMode):
     ) -> object:
         recorder, kwargs = self.recorder, kwargs or {}
         name = getattr(func, "__name__", "")
-        if name == "__get__":
+        if is_attribute := name == "__get__":
             name = getattr(func.__self__, "__name__", "")
         if name in _EXPORTS and (recorder.active or self.escapes.open):
             recorder.attempt(self.escapes.export, args[0], name)
@@ -69,7 +81,7 @@ class Interceptor(TorchFunctionMode):
             if name != "requires_grad_" or args[0].requires_grad != wanted:
                 recorder.stop(Obstacle(*_USES_AUTOGRAD))
         elif name == "data":
-            return args[0].detach()
+            return self._data(args[0])
         elif name in _SIZES and args[0] in recorder.masks.selections:
             frame = recorder.caller()
             if not bytecode.compares_with_empty_tuple(frame.f_code, frame.f_lasti):
@@ -82,8 +94,21 @@ class Interceptor(TorchFunctionMode):
             for sections in tensors_in((args[1:], kwargs)):
                 recorder.attempt(self.escapes.export, sections, "tolist")
         if type(func) is FunctionType:  # It may call the user's code.
-            return sys.call_tracing(functools.partial(func, **kwargs), args)
-        return func(*args, **kwargs)
+            result = sys.call_tracing(functools.partial(func, **kwargs), args)
+        else:
+            result = func(*args, **kwargs)
+        if name not in _GUARDED and _tells_python(name, is_attribute, args, result):
+            recorder.stop(Obstacle(f"it reads a tensor's {name}, which is not guarded"))
+        return result
+
+    def _data(self, tensor: Tensor) -> Tensor:
+        recorder = self.recorder
+        with recorder.pause():
+            data = tensor.data
+            if value := recorder.attempt(recorder.compute, aten.detach.default, tensor):
+                recorder.values[data] = value
+                recorder.loans.add_data(value)
+        return data
 
     def _read(self, func: Function, name: str, tensor: Tensor) -> object:
         recorder = self.recorder
@@ -157,6 +182,18 @@ class Interceptor(TorchFunctionMode):
         recorder.bind(step, picked)
         recorder.mark_view(step)
         recorder.vary(step.result)
+
+
+def _tells_python(name: str, is_attribute: bool, args: Args, result: object) -> bool:
+    """Whether torch has answered a question about a tensor other than with an operator."""
+    if not args or not isinstance(args[0], Tensor) or name in _EXPORTS:
+        return False
+    if name in _HISTORY:
+        return args[0].requires_grad
+    if is_attribute:
+        return name.startswith("_") or not isinstance(result, Tensor)
+    is_empty = isinstance(result, (tuple, list)) and not result
+    return not (result is None or result is NotImplemented or is_empty or tensors_in(result))
 
 
 def _stack(data: object, like: Tensor) -> Tensor:

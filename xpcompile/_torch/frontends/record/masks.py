@@ -156,7 +156,7 @@ class Masks:
                 target = recorder.writable(x)
                 values = self._aligned(args[2], mask, recorder.value_of(mask), axis)
                 if values is not None and args[2].ndim <= x.ndim - mask.ndim + 1:
-                    recorder.append(put, (x, mask, axis, values))
+                    recorder.append(put, (x, mask, axis, values)).writes = [target]
                     return lambda result: recorder.vary(target)
         indices = []
         for index in args[1]:

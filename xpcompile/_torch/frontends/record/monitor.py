@@ -10,7 +10,7 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import CodeType, FrameType, ModuleType
+from types import CodeType, FrameType
 from typing import Any, Literal
 
 import torch
@@ -18,7 +18,7 @@ import torch
 from xpcompile._core import advice, context
 from xpcompile._core.aliases import Function
 from xpcompile._core.errors import NeedsFirst, Obstacle
-from xpcompile._core.origin import is_installed, is_library, is_own_file
+from xpcompile._core.origin import is_installed, is_library, is_own_file, is_trusted
 from xpcompile._torch import compat
 from xpcompile._torch.frontends.record.escapes import Escapes
 from xpcompile._torch.frontends.record.obstacles import (
@@ -29,6 +29,7 @@ from xpcompile._torch.frontends.record.obstacles import (
     warned,
 )
 from xpcompile._torch.ir.expressions import Constant, call
+from xpcompile._torch.state import kinds
 
 #: Whose a function is: xpcompile's "own", or "python" for the standard library's and NumPy's.
 Kind = Literal["own", "user", "torch", "python", "library"]
@@ -46,12 +47,6 @@ _EFFECTS = {
     **dict.fromkeys(("posix", "nt", "socket", "sqlite3", "uuid", "select"), _SYSTEM),
 }
 _HARMLESS = ("fspath", "cpu_count", "sched_getaffinity", "_path_normpath", "_path_splitroot_ex")
-#: What the user's own code may call in C. Any other extension could keep state out of sight.
-_PURE = frozenset(
-    "builtins math cmath numpy torch scipy itertools collections operator functools abc re sre "
-    "struct contextvars bisect heapq thread warnings sys wrapt decimal datetime typing "
-    "weakref".split()
-)
 #: Most calls are of these, so they are let through at once.
 _PLAINLY_PURE = frozenset(map(id, (callable, getattr, hasattr, isinstance, issubclass, len)))
 #: For the `Meter`, which hears of events in batches.
@@ -60,6 +55,11 @@ _LONG_IMPORT = 100_000
 _CONCURRENT = ("asyncio", "concurrent", "multiprocessing", "queue", "subprocess")
 _THREADING = ("Thread.start", "Condition.wait")
 _LOADERS = ("importlib", "_frozen_importlib", "linecache")
+#: The settings that a package's arithmetic reads without any call, by the function that gets them.
+_CONTEXTS = {"numpy": "geterr", "decimal": "getcontext"}
+_LISTING_ENVIRONMENT = type(os.environ).__iter__.__code__, type(os.environ).__len__.__code__
+_FRAMES = ("currentframe", "stack")
+_GUARDED_ALREADY = (torch.is_grad_enabled, torch.get_default_dtype, torch.get_default_device)
 _CONTROL_FLOW = torch.while_loop.__code__, torch.cond.__code__
 
 
@@ -69,8 +69,8 @@ class Monitor:
         #: The functions that have run and are not installed.
         self.codes: set[CodeType] = set()
         #: What has been consulted: log levels, the environment, and the thread-local settings and
-        #: switches of installed functions. Each is a getter and its key, with a label.
-        self._settings: dict[tuple[Function, object], str] = {}
+        #: switches of installed functions. Each is a getter and its arguments, with a label.
+        self._settings: dict[tuple[Any, ...], str] = {}
         self._calls_modules = False
         self.mentions_random = False
         #: By the id of the code, which is slow to hash, and of its globals. `_met` keeps them.
@@ -78,6 +78,8 @@ class Monitor:
         self._met: list[object] = []
         #: Those of Python's, NumPy's and torch's functions in which there is nothing to note.
         self._ordinary: set[int] = set()
+        #: And those of the user's own, which may use only what can be guarded.
+        self._untrusted: set[int] = set()
         self._ignored: FrameType | None = None
         self._events = self._import_events = 0
 
@@ -97,8 +99,12 @@ class Monitor:
     def add_settings(self) -> None:
         """Guard the settings outside the function's reach that the call has consulted."""
         state = self.recorder.state
-        for (getter, key), label in self._settings.items():
-            state.add(call(getter, key), getter(key), label)
+        state.require_understood(self.recorder.notes.codes)
+        for package in _CONTEXTS.keys() & set(state.packages_in_use()):
+            getter = getattr(sys.modules[package], _CONTEXTS[package])
+            self._settings[(getter,)] = f"{package}.{getter.__name__}()"
+        for (getter, *args), label in self._settings.items():
+            state.add(call(getter, *args), getter(*args), label)
         for hooks in compat.global_hooks() if self._calls_modules else ():
             state.add(Constant(hooks), hooks, "torch's global hooks")
 
@@ -140,7 +146,7 @@ class Monitor:
             if event == "call":
                 self._on_call(frame, kind)
             elif event == "c_call" and kind != "torch":
-                self._on_builtin(arg, kind)
+                self._on_builtin(arg, kind, frame)
             elif event == "return" and kind == "library":
                 self.escapes.on_return(frame, arg)
         except Exception as error:
@@ -171,6 +177,9 @@ class Monitor:
             kind = self._kinds[id(scope)] = self._kinds.get(id(scope)) or _kind_of(scope)
         if kind in ("user", "library") and not is_installed(scope):
             self.codes.add(code)
+            if not is_trusted(scope):
+                self.recorder.notes.codes.append(code)
+                self._untrusted.add(id(code))
         elif kind in ("user", "library"):
             for name in code.co_names:
                 if isinstance(scope.get(name), (bool, threading.local, contextvars.ContextVar)):
@@ -186,13 +195,34 @@ class Monitor:
                 state.enter(frame)
         if kind == "library":
             self.escapes.on_call(frame)
-        elif kind != "user" and id(code) not in self._ordinary:
-            self._on_standard_call(frame)
+        elif kind != "user":
+            if not code.co_argcount and self._is_users(frame.f_back):
+                self._note_getter(frame.f_globals.get(code.co_name))
+            if id(code) not in self._ordinary:
+                self._on_standard_call(frame)
+
+    def _is_users(self, frame: FrameType | None) -> bool:
+        """What happens while data is at large is done again on each call."""
+        return frame is not None and id(frame.f_code) in self._untrusted and not self.escapes.open
+
+    def _note_getter(self, function: Any) -> bool:
+        """Guard what a function that the user calls returns, if it is the getter of a setting."""
+        if not kinds.is_getter(function) or function in _GUARDED_ALREADY:
+            return False
+        try:
+            function()
+        except TypeError:  # It takes arguments, and so is about those.
+            return False
+        self._settings[(function,)] = f"{function.__name__}()"
+        return True
 
     def _on_standard_call(self, frame: FrameType) -> None:
         """For a function of Python's, NumPy's or torch's."""
         module, code = str(frame.f_globals["__name__"]), frame.f_code
         caller = frame.f_back and self._kinds.get(id(frame.f_back.f_code))
+        if code.co_name == "import_module" and self._is_users(frame.f_back):
+            name = frame.f_locals["name"]
+            self._settings[sys.modules.get, name] = f"the module {name}"
         # Loading installed code does not count, nor does a name made up for a library's own use.
         if module.startswith(_LOADERS) or (module == "uuid" and caller == "library"):
             self._ignored = frame
@@ -205,6 +235,8 @@ class Monitor:
         elif code is type(os.environ).__getitem__.__code__:
             key = frame.f_locals["key"]
             self._settings[os.environ.get, key] = f"os.environ[{key!r}]"
+        elif code in _LISTING_ENVIRONMENT:
+            self._settings[(_environment,)] = "os.environ"
         elif code in _CONTROL_FLOW:
             raise NeedsFirst("it uses torch's own control flow", advice.WHILE)
         elif _wraps_a_callee(module, frame):
@@ -223,17 +255,19 @@ class Monitor:
             raise Obstacle(*_OUTPUT)
         elif module.partition(".")[0] in _CONCURRENT or code.co_qualname in _THREADING:
             raise Obstacle(*_THREADS)
-        elif module != "uuid" and not compat.is_compiler_wrapper(module, code):
+        elif module == "inspect" and code.co_name in _FRAMES and caller == "user":
+            raise Obstacle("it looks at the stack")
+        elif module not in ("uuid", "inspect") and not compat.is_compiler_wrapper(module, code):
             self._ordinary.add(id(code))
 
-    def _on_builtin(self, function: Function, caller: Kind) -> None:
+    def _on_builtin(self, function: Function, caller: Kind, frame: FrameType) -> None:
         if function is warnings.warn and not _own_filter_swallows():
             raise warned()
         if isinstance(getattr(function, "__self__", None), torch.Generator):
             raise Obstacle(*RANDOM)
         if id(function) in _PLAINLY_PURE:
             return
-        module, name = _module_of(function), function.__name__
+        module, name = kinds.module_of(function), function.__name__
         public = module.lstrip("_")
         effect = _EFFECTS.get(f"{public}.{name}") or _EFFECTS.get(public)
         # A library times itself, and builds messages in memory. If either gets into the result,
@@ -242,8 +276,26 @@ class Monitor:
         is_tolerated = caller == "library" and (effect is _CLOCK or in_memory)
         if effect is not None and name not in _HARMLESS and not is_tolerated:
             raise Obstacle(*effect)
-        if caller == "user" and public.partition(".")[0] not in _PURE:
-            raise Obstacle(f"it calls {module}.{name}, whose effects cannot be seen", PASS_IN)
+        if effect is not None or not self._is_users(frame):
+            return
+        if function is sys._getframe or not (
+            self._note_getter(function) or kinds.is_pure(function)
+        ):
+            raise Obstacle(f"it calls {module}.{name}, which cannot be guarded", PASS_IN)
+
+
+def require_no_profiler() -> None:
+    """A profiler that keeps its own stack would lose track while the monitor has its place."""
+    hook = sys.getprofile()
+    if not (
+        hook is None or hasattr(hook, "enable") or type(getattr(hook, "__self__", 0)) is Monitor
+    ):
+        remedy = advice.ForCaller("Warm it up first, or use cProfile.")
+        raise Obstacle("a profiler is running, and it has no graph yet", remedy)
+
+
+def _environment() -> tuple[str, ...]:
+    return tuple(os.environ)
 
 
 def _kind_of(scope: dict[str, object]) -> Kind:
@@ -262,15 +314,6 @@ def _wraps_a_callee(module: str, frame: FrameType) -> bool:
         return False
     inner = str(getattr(frame.f_locals["fn"], "__globals__", {}).get("__name__"))
     return inner.partition(".")[0] != "torch" or "compile" in frame.f_code.co_name
-
-
-def _module_of(function: Function) -> str:
-    """The module that a function or method written in C belongs to."""
-    owner = getattr(function, "__self__", None)
-    if owner is None or isinstance(owner, ModuleType):
-        return str(getattr(owner, "__name__", None) or function.__module__ or "builtins")
-    cls = owner if isinstance(owner, type) else type(owner)
-    return next((base for base in cls.__mro__ if function.__name__ in vars(base)), cls).__module__
 
 
 def _own_filter_swallows() -> bool:

@@ -4,16 +4,18 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from xpcompile._core.errors import Obstacle
-from xpcompile._core.origin import Location, is_own_file, stack_of
+from xpcompile._core.origin import Location, is_own_file, is_trusted, stack_of
 from xpcompile._torch import compat
+from xpcompile._torch.frontends.record.loans import Loans
 from xpcompile._torch.frontends.record.obstacles import Abort, Passing, Warned, as_obstacle
 from xpcompile._torch.ir.blocks import Spec, Step, Value, values_in
 from xpcompile._torch.ir.expressions import Constant, Variable
@@ -41,6 +43,8 @@ class Notes:
     volatile: list[tuple[str, bool]] = field(default_factory=list)
     #: Whether torch has warned. Many of its warnings come only once.
     torch_warned: bool = False
+    #: The user's functions that have run.
+    codes: list[CodeType] = field(default_factory=list)
 
 
 class _Pause:
@@ -62,7 +66,7 @@ class Notebook(Tracer):
         self.state = state
         #: The frame that makes the call.
         self.entry = entry
-        self.notes = Notes()
+        self.notes, self.loans = Notes(), Loans()
         self.obstacle: Obstacle | None = None
         #: How many reasons there are not to record just now.
         self.paused = 0
@@ -148,8 +152,20 @@ class Notebook(Tracer):
                 self.notes.inputs.append(Constant(tensor.detach().clone()))
                 self.root.params.append(self.new_value(Spec.of(tensor), self.root))
                 value = self.compute(aten.clone.default, self.root.params[-1])
+            if self._is_on_loan(tensor):
+                self.loans.add_array(value, tensor)
         self.values[tensor] = value
         self._constants.add(value)
+
+    def _is_on_loan(self, tensor: Tensor) -> bool:
+        """A library is trusted with the arrays that it has made itself."""
+        if tensor.untyped_storage().resizable():
+            return False
+        if not is_trusted(self.caller().f_globals):
+            return True
+        return tensor.is_cpu and any(
+            np.may_share_memory(tensor.numpy(), x) for x in self.state.arrays()
+        )
 
     def is_constant(self, tensor: Tensor) -> bool:
         """Whether the signature of the call alone decides the data of `tensor`."""

@@ -106,6 +106,11 @@ class Recorder(Notebook):
         self.state.meter.charge(_PRICE_OF_OPERATION)
         if op in LITERALS:
             return self.literal
+        for tensor in tensors_in((args, kwargs)) if self.loans else ():
+            if (value := self.values.get(tensor)) is not None:
+                self.loans.require_readable(value)
+                if any(tensor is x for x in written_by(op, args, kwargs)):
+                    self.loans.require_writable(value)
         if torch.Tag.data_dependent_output in op.tags and len(args) == 1:
             return lambda value: self.read(args[0], value)
         is_random = draws(op, args, kwargs)

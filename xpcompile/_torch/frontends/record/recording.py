@@ -170,6 +170,7 @@ def _template(result: object, interceptor: Interceptor) -> Template:
                 raise Obstacle("it creates a tensor that requires grad")
             if vars(x) and is_new:
                 raise Obstacle("it sets an attribute on a tensor")
+            recorder.loans.require_own(recorder.value_of(x))
             return output(recorder.value_of(x))
         copy = numbers.get(id(x))
         if copy and (isinstance(x, (float, complex)) or (x is result and whole == [copy])):

@@ -67,6 +67,8 @@ class History:
     #: Whether the last call changed the state of a library.
     was_unsettled: bool = False
     has_served: bool = False
+    #: Whether a costly recording has ended in an exception, and no call has returned since.
+    has_raised: bool = False
 
     def add(self, server: Server) -> None:
         self.servers = [server, *self.servers[: MAX_PLANS - 1]]

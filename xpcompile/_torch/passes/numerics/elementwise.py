@@ -25,6 +25,8 @@ INDUCTOR_SETTINGS: dict[str, object] = {
     # Its rewrites hold for real numbers only: they drop the rounding of `x.float().double()` and
     # move a scale out of `s * x - max(s * x)`.
     "pattern_matcher": False,
+    # Works out what comes from `arange` and `full` in SymPy, where no cast or overflow happens.
+    "constant_and_index_propagation": False,
     # Fused float16 and bfloat16 operations otherwise skip the rounding between them.
     "emulate_precision_casts": True,
     # Inductor's own generator gives other numbers for the same seed.
@@ -185,6 +187,12 @@ def _pow(op: Operator, x: Tensor, exponent: Operand) -> object:
     if isinstance(exponent, float) and exponent == -0.5 and x.is_floating_point():
         return x.rsqrt()
     return NotImplemented
+
+
+@repairs(aten.ldexp.Tensor)
+def _ldexp(op: Operator, x: Tensor, exponent: Tensor) -> object:
+    """torch 2.13 computes in the dtype of `x`, whatever that of the exponent is."""
+    return run_eagerly(op, x, exponent)
 
 
 @repairs(aten.abs.default)

@@ -7,9 +7,10 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from xpcompile._core.containers import transform
 from xpcompile._torch.compat import Operator
 from xpcompile._torch.ir.operators import aten
-from xpcompile._torch.passes.numerics.table import is_cpu_float, repairs
+from xpcompile._torch.passes.numerics.table import is_cpu_float, repairs, stored
 
 Dims: TypeAlias = Sequence[int] | None
 
@@ -101,22 +102,31 @@ def _spread(
     return spread.to(x.dtype), mean.to(x.dtype)
 
 
-@repairs(aten.argmax.default, aten.argmin.default, aten.max.dim, aten.min.dim)
-def _position(op: Operator, x: Tensor, *args: object, **kwargs: object) -> object:
-    """torch 2.13 can return a wild index when 8-bit integers all equal their limit.
+@repairs(aten.argmax.default, aten.argmin.default)
+def _position(op: Operator, x: Tensor, dim: int | None = None, keepdim: bool = False) -> object:
+    """Over all axes, torch 2.11 to 2.16 count in the order of memory, and not row by row."""
+    if dim is not None or x.ndim < 2:
+        return _extreme(op, x, dim, keepdim)
+    flat = _widened(x).reshape(-1)
+    return op(stored(flat)).reshape([1] * x.ndim if keepdim else [])
 
-    For a mask made from float64 values, torch 2.13 and 2.16 write C++ that does not compile.
+
+def _widened(x: Tensor) -> Tensor:
+    return x.int() if x.is_cpu and x.dtype in (torch.bool, torch.int8, torch.uint8) else x
+
+
+@repairs(aten.max.default, aten.max.dim, aten.amax.default, aten.aminmax.default)
+@repairs(aten.min.default, aten.min.dim, aten.amin.default)
+def _extreme(op: Operator, x: Tensor, *args: object, **kwargs: object) -> object:
+    """torch 2.11 to 2.16 let the unused lanes of a vector of 8-bit integers into the result.
+
+    For a mask made from float64 values, they write C++ that does not compile.
     """
-    if not x.is_cpu or x.dtype not in (torch.bool, torch.int8, torch.uint8):
+    if (wide := _widened(x)) is x:
         return NotImplemented
-    found = op(x.int(), *args, **kwargs)
-    return found if isinstance(found, Tensor) else (found[0].to(x.dtype), found[1])
-
-
-@repairs(aten.max.default, aten.min.default)
-def _extreme_of_mask(op: Operator, x: Tensor) -> object:
-    """For a mask made from float64 values, torch 2.13 writes C++ that does not compile."""
-    return op(x.int()).bool() if x.is_cpu and x.dtype == torch.bool else NotImplemented
+    return transform(
+        lambda y: y.to(x.dtype) if y.dtype == wide.dtype else y, op(wide, *args, **kwargs)
+    )
 
 
 @repairs(aten.any.default, aten.any.dim, aten.any.dims)

@@ -31,6 +31,12 @@ def is_cpu_float(x: Tensor) -> bool:
     return x.is_cpu and x.is_floating_point()
 
 
+def stored(x: Tensor) -> Tensor:
+    """`x` in memory of its own. Inductor has to store what `as_strided` is called on."""
+    x = x * 1  # Unlike a clone, this is not optimised away.
+    return x.as_strided(x.shape, x.stride())
+
+
 # This takes 50 ms, so it is not where the operator is defined: only a compile needs it.
 torch.library.register_fake("xpcompile::eager", primitives.apply_by_name)
 

@@ -1,0 +1,185 @@
+"""Under ``numpy="torch"``, NumPy's rules hold for data that the warm-up has not seen."""
+
+import warnings
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import Counter, plain
+
+from xpcompile import FallbackWarning
+
+DTYPES = "bool uint8 int8 int16 int32 int64 uint16 uint64 float16 float32 float64".split()
+DTYPES += ["complex64", "complex128"]
+
+
+def outcome(fn, *args):
+    """Floating-point warnings are left out, and the arguments are compared too."""
+    args = [x.copy() if isinstance(x, np.ndarray) else x for x in args]
+    try:
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+            return fn(*args), *args
+    except (TypeError, ValueError, OverflowError, IndexError) as error:
+        return (type(error),)
+
+
+def served_after_ones(fn, *args):
+    """Warm up on ones, and compare with NumPy on `args`. Returns whether a graph has served."""
+    counter = Counter()
+    fast = counter.compile(fn, numpy="torch", strict=False)
+    with warnings.catch_warnings(action="ignore", category=FallbackWarning):
+        for _ in range(3):
+            outcome(fast, *(np.ones_like(x) if isinstance(x, np.ndarray) else x for x in args))
+        before, got = counter.runs, outcome(fast, *args)
+    for a, b in zip(got, plain(outcome, fast, *args), strict=True):
+        assert type(a) is type(b)
+        if np.asarray(b).dtype.kind in "fc":
+            rtol = 8 * np.finfo(np.asarray(b).dtype).eps
+            np.testing.assert_allclose(a, b, rtol=rtol, strict=True)
+        else:
+            np.testing.assert_array_equal(a, b, strict=True)
+    return counter.runs > before
+
+
+def swap(x):
+    y = x * 1
+    y[0], y[1] = y[1], y[0]
+    return y
+
+
+def running_sum(x):
+    first = total = x.sum()
+    total += x[1] - 1
+    return first * 1
+
+
+def shift(x):
+    y = x * 1
+    y[1:] = y[:-1]
+    return y
+
+
+def loop_over_elements(x):
+    y = x * 1
+    first, second, _ = y
+    y[0], y[1] = second, first
+    return y
+
+
+def through_flat(x):
+    y = x * 1
+    flat = y.flatten()
+    flat[0] = flat[1]
+    return y
+
+
+def through_flip(x, xp):
+    y = x * 1
+    xp.flip(y)[0] = y[1]
+    return y
+
+
+V, BYTES, CUBE = np.array([1.0, 2.0, 3.0]), np.uint8([1, 100, 255]), np.arange(8.0).reshape(2, 2, 2)
+
+COMPILED = {
+    "above the range": (lambda x: x > 300, BYTES),
+    "below the range": (lambda x: x == -1, BYTES),
+    "strong integer": (lambda x: x * np.int64(3), np.int8([100, 2])),
+    "strong float": (lambda x, s: x > s, np.float32([0.1, 0]), np.float64(0.1)),
+    "weak float": (lambda x: x > 0.1, np.float16([0.1, 0])),
+    "where": (lambda a, b, xp: xp.where(a > 0, a, b), np.array([2**24 + 1]), np.float32([2])),
+    "sum of bytes": (lambda x: x.sum(), BYTES),
+    "root of bytes": (lambda x, xp: xp.sqrt(x), BYTES),
+    "signed and unsigned": (lambda a, b: a - b, BYTES, np.int8([-100, 1, 1])),
+    "list of mixed arrays": (lambda x, xp: xp.asarray([x[0], 2**24 + 1]), np.float32([1])),
+    "an element is a copy": (swap, V),
+    "a scalar never changes": (running_sum, V),
+    "overlap": (shift, V),
+    "unpacking": (loop_over_elements, V),
+    "flatten copies": (through_flat, V),
+    "integer and list apart": (lambda x: x[0, :, [0, 1]], CUBE),
+    "nested list": (lambda x: x[[[0, 1], [1, 0]]], CUBE),
+    "bytes as indices": (lambda x, i: x[i], V, np.uint8([2, 0, 0])),
+}
+PLAIN = {
+    "repeat": (lambda x: x.repeat(2), V),
+    "sort": (lambda x: (y := x * 1, y.sort())[0], V[::-1].copy()),
+    "flip is a view": (through_flip, V),
+    "class of an array": (lambda x: x * x if isinstance(x, np.ndarray) else x, V),
+    "dtype of an array": (lambda x: x * x if x.dtype == np.float64 else x, V),
+    "size of an array": (lambda x: x * x if x.size == 3 else x, V),
+}
+
+
+@pytest.mark.parametrize("name", COMPILED)
+def test_compiled(name):
+    assert served_after_ones(*COMPILED[name])
+
+
+@pytest.mark.parametrize("name", PLAIN)
+def test_plain(name):
+    assert not served_after_ones(*PLAIN[name])
+
+
+def test_a_change_to_an_array_that_torch_copies():
+    def clip(x):
+        x[x < 0] = 0
+        return x * 2
+
+    fast = Counter().compile(clip, numpy="torch", strict=False)
+    with pytest.warns(FallbackWarning, match="copy"):
+        for x in (np.ones(3), np.ones(3), np.ones(3), -np.ones(3)):
+            fast(x[::-1])
+    assert x.tolist() == [0, 0, 0]
+
+
+@pytest.mark.parametrize("order", "CF")
+def test_flags_of_results(order, counter):
+    def fn(x, xp):
+        y = x * 2
+        return y, y, xp.broadcast_to(x + 1, (2, 2, 3))
+
+    x, fast = np.ones((2, 3), order=order), counter.compile(fn, numpy="torch")
+    x.flags.writeable = False
+    got, expected = [fast(x) for _ in range(3)][-1], plain(fast, x)
+    assert counter.runs == 1 and got[0] is got[1]
+    assert [str(y.flags) for y in got] == [str(y.flags) for y in expected]
+
+
+UNARY = "abs sqrt exp negative sign floor square logical_not isnan sum prod mean max all".split()
+UNARY += ["cumulative_sum", "sort", "argmax", "round", "ones_like", "std"]
+BINARY = "+ - * / // % < == & | <<".split()
+FUNCTIONS = ("xp.maximum({}, {})", "xp.where(a > 1, {}, {})", "xp.concat([{}, {}])", "{} @ {}")
+NUMBERS = ("2", "-1", "300", "0.5", "True", "np.float32(0.1)", "np.int64(3)", "np.uint8(200)")
+expressions = st.recursive(
+    st.sampled_from(["a", "b", "a[1]", "b[..., 2]"]),
+    lambda inner: st.one_of(
+        st.builds("xp.{}({})".format, st.sampled_from(UNARY), inner),
+        st.builds(
+            "({} {} {})".format, inner, st.sampled_from(BINARY), inner | st.sampled_from(NUMBERS)
+        ),
+        st.builds(str.format, st.sampled_from(FUNCTIONS), inner, inner),
+    ),
+    max_leaves=4,
+)
+
+
+def telling(dtype, values):
+    """Values on which a dtype that is too narrow or too wide shows."""
+    with warnings.catch_warnings(action="ignore"):
+        return np.array(values).astype(dtype)
+
+
+@settings(max_examples=60)
+@given(expressions, st.sampled_from(DTYPES), st.sampled_from(DTYPES))
+def test_random_expressions(expression, first, second):
+    fn = eval(f"lambda a, b, xp: {expression}", {"np": np})
+    a, b = telling(first, [3, 127, 2047, 100]), telling(second, [2, 5, 101, 7])
+    served_after_ones(fn, a, b)
+
+
+@pytest.mark.parametrize("dtype", [x for x in DTYPES if x not in ("uint16", "uint64")])
+def test_each_dtype_compiles(dtype):
+    a = telling(dtype, [3, 127, 2047, 0])
+    assert served_after_ones(lambda a, xp: xp.where(a == 3, a * a, a) / 4 + xp.mean(a), a)

@@ -1,0 +1,88 @@
+"""Which kinds of object, and which functions written in C, hide nothing from the guards.
+
+These are lists of what is understood. The user's code may not use anything else in a graph.
+"""
+
+import functools
+import types
+from collections.abc import Callable
+from types import ModuleType
+
+from xpcompile._core.errors import Obstacle
+
+#: The packages whose functions in C depend on their arguments alone, or on settings with a getter.
+_PURE = frozenset(
+    "abc bisect builtins cmath collections contextvars datetime decimal functools heapq itertools "
+    "math numpy operator re scipy sre struct torch typing warnings weakref wrapt".split()
+)
+#: The built-in functions that see what no guard does: where an object lies, or names in a string.
+UNGUARDABLE = frozenset({"__import__", "eval", "exec", "globals", "hash", "id"})
+_LOCKS = ("lock", "RLock")
+_GETTERS = ("get", "is_", "are_", "current_")
+
+_IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9
+
+
+def module_of(function: Callable[..., object]) -> str:
+    """The module that a function or method written in C belongs to."""
+    owner = getattr(function, "__self__", None)
+    if owner is None or isinstance(owner, ModuleType):
+        home = getattr(owner, "__name__", None) or getattr(function, "__module__", None)
+        return str(home or getattr(function, "__objclass__", type(function)).__module__)
+    cls = owner if isinstance(owner, type) else type(owner)
+    return next((base for base in cls.__mro__ if function.__name__ in vars(base)), cls).__module__
+
+
+def is_pure(function: Callable[..., object]) -> bool:
+    """Whether a callable that is written in C keeps no state out of sight."""
+    package = module_of(function).lstrip("_").partition(".")[0]
+    if package == "builtins":
+        return getattr(function, "__qualname__", None) not in UNGUARDABLE
+    return package in _PURE or is_lock(getattr(function, "__self__", None))
+
+
+def is_lock(value: object) -> bool:
+    return type(value).__module__ == "_thread" and type(value).__name__ in _LOCKS
+
+
+def is_getter(function: object) -> bool:
+    """Whether a function of Python's, NumPy's or torch's may be one that reads a setting."""
+    owner = getattr(function, "__self__", None)
+    name = str(getattr(function, "__name__", "")).lstrip("_")
+    return (owner is None or isinstance(owner, ModuleType)) and name.startswith(_GETTERS)
+
+
+@functools.lru_cache(1024)
+def _adds_fields(cls: type) -> bool:
+    """Whether a class is written in C, and gives its instances more than its base does."""
+    flags, base = cls.__flags__, cls.__base__
+    if base is None or (cls.__basicsize__, cls.__itemsize__) == (
+        base.__basicsize__,
+        base.__itemsize__,
+    ):
+        return False
+    has_members = not vars(cls).keys().isdisjoint(("__slots__", "__dict__", "__weakref__"))
+    return not (flags & _HEAP_TYPE and not flags & _IMMUTABLE_TYPE and has_members)
+
+
+def bases_in_c(cls: type) -> set[type]:
+    """The classes to which an instance owes fields that are neither in a slot nor a dict."""
+    return {base for base in cls.__mro__ if _adds_fields(base)}
+
+
+def slots_of(cls: type) -> list[str]:
+    classes = [base for base in cls.__mro__ if "__slots__" in vars(base)]
+    members = [pair for base in classes for pair in vars(base).items()]
+    return [name for name, member in members if type(member) is types.MemberDescriptorType]
+
+
+def is_bound_builtin(value: object) -> bool:
+    """Whether `value` is a method written in C with its instance, such as ``seen.append``."""
+    return type(value) is types.BuiltinMethodType and hasattr(type(value.__self__), value.__name__)
+
+
+def not_understood(label: str, value: object) -> Obstacle:
+    return Obstacle(
+        f"it uses {label}, a {type(value).__name__} whose state cannot be guarded",
+        "Take what is needed out of it beforehand, and pass that in.",
+    )

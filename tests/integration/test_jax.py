@@ -217,6 +217,10 @@ def test_disable_jit():
         (lambda x: jnp.log(jnp.exp(x)), 100.0),
         (lambda x: x * 1e30 * 1e30, 1e-35),
         (lambda x: (x + 12582912.0) - 12582912.0, 0.75),
+        (lambda x: jnp.exp(x) / jnp.exp(x - 1), 100.0),
+        (lambda x: jnp.sqrt(x * x), 1e30),
+        (lambda x: x / (x * 2) / (x * 3), 1e30),
+        (lambda x: fori_loop(0, 2, lambda i, v: (jnp.log(jnp.exp(v)),), (x,))[0], 100.0),
     ],
 )
 def test_arithmetic_stays_as_written(fn, value):

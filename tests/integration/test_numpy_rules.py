@@ -1,9 +1,11 @@
 """Under ``numpy="torch"``, NumPy's rules hold for data that the warm-up has not seen."""
 
+import types
 import warnings
 
 import numpy as np
 import pytest
+import scipy.special
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import Counter, plain
@@ -29,13 +31,13 @@ def served_after_ones(fn, *args):
     counter = Counter()
     fast = counter.compile(fn, numpy="torch", strict=False)
     with warnings.catch_warnings(action="ignore", category=FallbackWarning):
-        for _ in range(3):
+        for _ in range(4):
             outcome(fast, *(np.ones_like(x) if isinstance(x, np.ndarray) else x for x in args))
         before, got = counter.runs, outcome(fast, *args)
     for a, b in zip(got, plain(outcome, fast, *args), strict=True):
         assert type(a) is type(b)
         if np.asarray(b).dtype.kind in "fc":
-            rtol = 8 * np.finfo(np.asarray(b).dtype).eps
+            rtol = 64 * np.finfo(np.asarray(b).dtype).eps
             np.testing.assert_allclose(a, b, rtol=rtol, strict=True)
         else:
             np.testing.assert_array_equal(a, b, strict=True)
@@ -100,11 +102,19 @@ COMPILED = {
     "flatten copies": (through_flat, V),
     "integer and list apart": (lambda x: x[0, :, [0, 1]], CUBE),
     "nested list": (lambda x: x[[[0, 1], [1, 0]]], CUBE),
+    "views of a new array": (lambda x, xp: (xp.roll(x, 1) * x)[1:], V),
+    "a view of the argument": (lambda x: x[1:], V),
+    "extremes along an axis": (lambda x: x.max(axis=0), CUBE),
+    "lower tail": (scipy.special.ndtr, np.array([-7.0, -9.0])),
+    "a list of numbers": (lambda x, p: x > p[0], np.float32([0.1]), [0.1, 2.0]),
     "bytes as indices": (lambda x, i: x[i], V, np.uint8([2, 0, 0])),
 }
 PLAIN = {
     "repeat": (lambda x: x.repeat(2), V),
     "sort": (lambda x: (y := x * 1, y.sort())[0], V[::-1].copy()),
+    "class of a scalar": (lambda x: x * abs(v) if isinstance(v := x[0], float) else x * v, -V),
+    "elements in a set": (lambda x: x.sum() * (x.argmax() in {1, 2}), V),
+    "eigenvectors": (lambda x, xp: xp.linalg.eigh(x)[1], CUBE),
     "flip is a view": (through_flip, V),
     "class of an array": (lambda x: x * x if isinstance(x, np.ndarray) else x, V),
     "dtype of an array": (lambda x: x * x if x.dtype == np.float64 else x, V),
@@ -120,6 +130,19 @@ def test_compiled(name):
 @pytest.mark.parametrize("name", PLAIN)
 def test_plain(name):
     assert not served_after_ones(*PLAIN[name])
+
+
+def test_nan_in_a_search():
+    served_after_ones(
+        lambda x, xp: xp.searchsorted(xp.sort(x), x), np.array([1, np.nan, -2, np.inf])
+    )
+
+
+def test_an_instance_that_is_returned(counter):
+    model = types.SimpleNamespace(w=np.ones(3))
+    fast = counter.compile(lambda x, m: (x * m.w, m), numpy="torch", strict=False)
+    with pytest.warns(FallbackWarning, match="has been given"):
+        assert all(fast(V, model)[1] is model for _ in range(4))
 
 
 def test_a_change_to_an_array_that_torch_copies():

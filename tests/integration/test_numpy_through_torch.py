@@ -120,7 +120,7 @@ def test_side_effects_happen_once(counter):
 
 
 def test_other_result_on_tensors_is_noticed(counter):
-    fn = counter.compile(lambda x: x * isinstance(x, np.ndarray), numpy="torch", strict=False)
+    fn = counter.compile(lambda x: x * hasattr(x, "flags"), numpy="torch", strict=False)
     with pytest.warns(FallbackWarning, match="another result on tensors"):
         assert warm(fn, np.ones(1)) == 1
 

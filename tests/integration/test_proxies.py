@@ -2,13 +2,17 @@
 
 import collections.abc as abc
 import contextlib
+import dataclasses
 import enum
 import os
+import types
 import typing
 
 import numpy as np
 import pytest
 from sklearn.ensemble import RandomForestRegressor
+from sklearn.linear_model import Ridge
+from sklearn.pipeline import make_pipeline
 
 from xpcompile import FallbackWarning, wrap
 
@@ -72,6 +76,19 @@ def test_protocols(target):
         return [protocol for protocol in PROTOCOLS if isinstance(x, protocol)]
 
     assert followed(wrap(target)) == followed(target)
+
+
+def test_the_class_of_a_proxy_passes_for_its_targets():
+    settings = wrap(dataclasses.make_dataclass("Settings", ["k"]))(2.0)
+    assert dataclasses.asdict(dataclasses.replace(settings, k=3.0)) == {"k": 3.0}
+    assert list(make_pipeline(wrap(Ridge())).named_steps) == ["ridge"]
+
+
+def test_a_library_gets_its_own_objects_back():
+    library = types.ModuleType("library")
+    exec("def own(): pass\ndef is_own(fn): return fn is own", vars(library))
+    wrapped = wrap(library)
+    assert wrapped.is_own(wrapped.own) and wrapped.is_own(fn=wrapped.own)
 
 
 def test_special_methods_reach_the_target():

@@ -12,6 +12,7 @@ import decimal
 import enum
 import functools
 import importlib
+import logging
 import operator
 import os
 import sys
@@ -333,6 +334,36 @@ def ordinary_settings(patch):
     yield fn, options
 
 
+@guarded
+def level_of_a_logger(patch):
+    logger = logging.Logger("quiet", logging.ERROR)
+    yield (fn := lambda x: x * logger.level,)
+    logger.setLevel(logging.DEBUG)
+    yield (fn,)
+
+
+@guarded
+def settings_that_answer_to_any_name(patch):
+    def fn(x, settings):
+        return x * settings.k
+
+    for lookup in (dict.get, dict.__getitem__):
+        settings = type("Dotted", (dict,), {"__getattr__": lookup})(k=2.0)
+        yield fn, settings
+        settings["k"] = 3.0
+        yield fn, settings
+
+
+@guarded
+def order_of_a_set(patch):
+    yield (lambda x, items: x[list(set(items))]), [3, 1, 2, 1]
+
+
+@runs_plain("uses a file")
+def file_read_by_numpy(patch):
+    yield (lambda x: x * int(np.fromfile(__file__, np.uint8, 1)[0]),)
+
+
 @runs_plain("globals")
 def global_by_name(patch):
     def fn(x, name):
@@ -523,6 +554,43 @@ def test_a_numpy_float_stays_one(lenient):
     fast = lenient(lambda x, s: (x * (2 if isinstance(s, float) else 3), s))
     for _ in range(4):
         assert_same(fast(torch.ones(1), np.float64(0.5)), (torch.full((1,), 2.0), np.float64(0.5)))
+
+
+@pytest.mark.parametrize(
+    ("fn", "numbers"),
+    [
+        (lambda x, t: x * (t % 1), (0.5, 0.25)),
+        (lambda x, t: x * 2 if t % 1 == 0 else x, (0.5, 0.25)),
+        (lambda x, n: x * 2 if n / 2 % 1 == 0 else x, (2, 3)),
+        (lambda x, t: x * int(t // 0.1), (0.5, 0.25, 2.5)),
+        (lambda x, t: x.long() * max(t, 1), (0.5, 0.25)),
+        (lambda x, t: (x + 1, f"{t:.1f}"), (0.5, 0.25)),
+        (lambda x, n: (x + 1, f"{n}"), (2, 3)),
+        (lambda x, n: (x + 1, f"n = {n}", str(n)), (2, 3)),
+        (lambda x, t: (x + 1, f"t = {t}"), (0.5, 0.25)),
+        (lambda x, t: 1 / (x * round(t, 1)), (0.5, 0.25, -0.0)),
+        (lambda x, n: x * round(n, -1), (12, 26, 37)),
+    ],
+)
+def test_pythons_arithmetic_on_a_number_that_changes(fn, numbers, counter):
+    fast = counter.compile(fn)
+    for number in numbers:
+        for _ in range(3):
+            assert_same(fast(x := rand(3), number), fn(x, number))
+    assert counter.runs >= len(numbers)
+
+
+def test_a_returned_generator(lenient):
+    assert isinstance(lenient(lambda x: (x * k for k in (1, 2)))(rand(2)), types.GeneratorType)
+
+
+def test_a_helper_module_is_held_to_the_same_rules(lenient, tmp_path, monkeypatch):
+    (tmp_path / "xpc_helper.py").write_text("GAINS = {}\ndef gain(p): return GAINS[id(p)]")
+    monkeypatch.syspath_prepend(tmp_path)
+    helper, a, b = importlib.import_module("xpc_helper"), torch.ones(1), torch.ones(1)
+    helper.GAINS |= {id(a): 2, id(b): 3}
+    fast = lenient(lambda x: x * helper.gain(x))
+    assert [fast(x).item() for x in (a, a, a, a, b)] == [2, 2, 2, 2, 3]
 
 
 def test_a_read_in_a_line_of_two_statements(lenient):

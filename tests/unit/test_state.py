@@ -56,7 +56,7 @@ def state_of(fn):
         ("MODEL.weight = 2", "MODEL.weight"),
         ("MODEL.power = 3", "MODEL"),
         ("Model.power = 3", "Model.power"),
-        ("helper.__defaults__ = (2,)", "the defaults of helper[0]"),
+        ("helper.__defaults__ = (2,)", "shift"),
         ("PARTIAL.keywords['shift'] = 4", "PARTIAL['shift']"),
     ],
 )

@@ -1,6 +1,7 @@
 """Proxies that send the calls of code which cannot be edited through `xp_compile`."""
 
 import copy
+import dataclasses
 import enum
 import functools
 import importlib
@@ -16,8 +17,9 @@ from xpcompile._api import transfer
 from xpcompile._api.decorator import front, is_resumable, runtime_of
 from xpcompile._api.runtime import Runtime
 from xpcompile._api.sharing import compiled_form
-from xpcompile._core.aliases import Function
+from xpcompile._core.aliases import Args, Function, Kwargs
 from xpcompile._core.arguments import ATOMS
+from xpcompile._core.layouts import is_written_in_c
 from xpcompile._core.options import Options
 
 T = TypeVar("T")
@@ -77,47 +79,47 @@ def _unwrapped(value: object) -> Any:
 
 
 def _proxy(target: object, functions: _Functions) -> Any:
-    if isinstance(target, type):
-        return _like(_ClassProxy, target)(target, functions) if _makes_objects(target) else target
-    if is_resumable(target):
+    if is_resumable(target) or (isinstance(target, type) and not _makes_objects(target)):
         return target
-    base = _CallableProxy if callable(target) else _Proxy
-    return _like(_FunctionProxy if type(target) is FunctionType else base, target)(
-        target, functions
-    )
+    if isinstance(target, type):
+        base: type = _ClassProxy
+    elif type(target) is FunctionType:
+        base = _FunctionProxy
+    else:
+        base = _CallableProxy if callable(target) else _Proxy
+    kind: Any = type(target)
+    return _like(base, kind)(target, functions)
 
 
 def _makes_objects(cls: type) -> bool:
-    """Other classes make values, such as scalars, errors and members of an enum, or are dtypes."""
-    is_value = issubclass(cls, (BaseException, enum.Enum, np.generic, np.dtype, np.ndarray))
-    return not is_value and cls.__module__ != "builtins"
+    """Other classes make values, such as arrays, dtypes, errors and the members of an enum."""
+    is_value = issubclass(cls, (BaseException, enum.Enum)) or hasattr(cls, "__array__")
+    return not is_value and not is_written_in_c(cls)
 
 
 #: Python looks these up on the class, and `collections.abc` goes by whether they are there.
 _PROTOCOLS = (
-    "__aenter__ __aexit__ __aiter__ __anext__ __await__ __contains__ __enter__ __exit__ __fspath__ "
-    "__index__ __iter__ __len__ __next__ __reversed__ __float__ __int__ __complex__"
+    "__aenter__ __aexit__ __aiter__ __anext__ __await__ __complex__ __contains__ __enter__ "
+    "__exit__ __float__ __fspath__ __hash__ __index__ __int__ __iter__ __len__ __next__ "
+    "__reversed__"
 ).split()
 
 
-def _like(base: type, target: object) -> Any:
-    """The subclass of a proxy that follows the same protocols as `target`."""
-    kind = type(target)
-    offered = {name for name in _PROTOCOLS if getattr(kind, name, None) is not None}
-    if hasattr(kind, "__getitem__") or "__iter__" in offered:  # Python has fallbacks on these.
-        offered |= {"__contains__"}
-        offered |= {"__iter__"} if not hasattr(kind, "__iter__") else set()
-    return _subclass(base, frozenset(offered), kind.__hash__ is not None)
+@functools.lru_cache(256)
+def _like(base: type, kind: type) -> Any:
+    """The subclass of a proxy that has the name of `kind`, and follows the same protocols."""
 
-
-@functools.cache
-def _subclass(base: type, offered: frozenset[str], is_hashable: bool) -> type:
     def forward(name: str) -> Function:
         return lambda self, *args: getattr(self.__wrapped__, name)(*args)
 
-    members: dict[str, object] = {x: None for x in _PROTOCOLS if hasattr(base, x)}
+    offered = {name for name in _PROTOCOLS if getattr(kind, name, None) is not None}
+    if hasattr(kind, "__getitem__") or "__iter__" in offered:  # Python has fallbacks on these.
+        offered |= {name for name in ("__contains__", "__iter__") if not hasattr(kind, name)}
+    members: dict[str, object] = {name: None for name in _PROTOCOLS if hasattr(base, name)}
     members |= {name: getattr(base, name, None) or forward(name) for name in offered}
-    return type(base)(base.__name__, (base,), members | ({} if is_hashable else {"__hash__": None}))
+    if dataclasses.is_dataclass(kind):
+        members["__dataclass_fields__"] = kind.__dataclass_fields__
+    return type(base)(kind.__name__, (base,), members)
 
 
 class _Proxy(wrapt.ObjectProxy):  # type: ignore[misc]
@@ -142,6 +144,15 @@ class _Proxy(wrapt.ObjectProxy):  # type: ignore[misc]
         if isinstance(member, _Proxy):
             self._self_members[name] = member
         return member
+
+    def _as_the_library_knows_them(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+        """The arguments, without the proxies that have been reached from the same `wrap`."""
+
+        def known(x: Any) -> object:
+            is_ours = isinstance(x, _Proxy) and x._self_functions is self._self_functions
+            return x.__wrapped__ if is_ours else x
+
+        return tuple(map(known, args)), {name: known(x) for name, x in kwargs.items()}
 
     def __repr__(self) -> str:
         return f"wrap({self.__wrapped__!r})"
@@ -188,6 +199,10 @@ class _CallableProxy(_Proxy):
 
     def __call__(self, /, *args: object, **kwargs: object) -> object:
         call = self._self_call
+        for value in (*args, *kwargs.values()) if kwargs else args:
+            if issubclass(type(value), _Proxy):
+                args, kwargs = self._as_the_library_knows_them(args, kwargs)
+                break
         result = call(*args, **kwargs)
         if type(call) is MethodType and result is call.__self__:  # As `fit` returns.
             return _proxy(result, self._self_functions)
@@ -224,6 +239,7 @@ class _ClassProxy(_Proxy):
         return type(self)  # `help` would hand anything that claims to be a class to `type` itself.
 
     def __call__(self, /, *args: object, **kwargs: object) -> object:
+        args, kwargs = self._as_the_library_knows_them(args, kwargs)
         return _proxy(self.__wrapped__(*args, **kwargs), self._self_functions)
 
     @property

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Hashable, Iterable, Iterator, Sized
-from types import ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any, TypeGuard
 
 import array_api_compat
@@ -134,6 +134,9 @@ def _namespaces(
 
 
 _NAMESPACES: dict[type, Namespace] = {}
+_OTHER_ARRAYS = [
+    getattr(array_api_compat, f"is_{library}_array") for library in ("torch", "dask", "cupy")
+]
 
 
 def namespace_of(array: Array) -> Namespace:
@@ -151,7 +154,13 @@ def counts_as_array(value: object) -> TypeGuard[Array]:
         return True
     if kind in ATOMS or isinstance(value, (np.generic, type, ModuleType)):
         return False
-    return isinstance(value, np.ndarray) or bool(array_api_compat.is_array_api_obj(value))
+    # Only the class is asked, since a settings object may answer to any name.
+    is_traced = kind.__module__.startswith("jax") and array_api_compat.is_jax_array(value)
+    return (
+        is_traced
+        or hasattr(kind, "__array_namespace__")
+        or any(test(value) for test in _OTHER_ARRAYS)
+    )
 
 
 def items_of(value: object) -> Iterable[object] | None:
@@ -207,7 +216,9 @@ def signature_of(value: Any, depth: int = 0) -> Hashable:
         return kind, value.dtype, getattr(value, "shape", None)
     items = items_of(value)
     if items is None:
-        return repr(value) if isinstance(value, np.generic) else getattr(value, "__code__", kind)
+        if isinstance(value, (FunctionType, MethodType)):
+            return getattr(value, "__code__", kind)
+        return repr(value) if isinstance(value, np.generic) else kind
     if depth >= MAX_DEPTH:
         raise too_deep()
     if isinstance(items, Sized) and len(items) > MAX_OBJECTS:
@@ -227,4 +238,5 @@ def describe(value: object, depth: int = 0) -> str:
         return f"{type(value).__name__}({', '.join(describe(x, depth + 1) for x in items)})"[:200]
     if type(value) in ATOMS or isinstance(value, np.generic):
         return repr(value)[:60]
-    return str(getattr(value, "__qualname__", type(value).__qualname__))
+    is_named = isinstance(value, type) or inspect.isroutine(value)
+    return str(getattr(value if is_named else type(value), "__qualname__", ""))

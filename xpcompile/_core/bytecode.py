@@ -67,18 +67,6 @@ def loads(code: CodeType, name: str) -> bool:
     return any(_loads(instruction, name) for instruction in instructions(code))
 
 
-def is_tested(code: CodeType, attribute: str) -> bool:
-    """Whether `code` tests an attribute for truth or equality, without calling it."""
-    found = instructions(code)
-    for i, instruction in enumerate(found):
-        is_method = "NULL" in instruction.argrepr
-        if instruction.opname == "LOAD_ATTR" and instruction.argval == attribute and not is_method:
-            tests = ("COMPARE_OP", "POP_JUMP", "TO_BOOL", "UNARY_NOT")
-            if any(x.opname.startswith(tests) for x in found[i + 1 : i + 3]):
-                return True
-    return False
-
-
 def passes_to(code: CodeType, name: str, functions: tuple[str, ...]) -> bool:
     """Whether `code` calls one of the global `functions` on something called `name`."""
     found = instructions(code)
@@ -106,6 +94,25 @@ def looks_into(code: CodeType, name: str) -> bool:
         ):
             return True
     return passes_to(code, name, _READERS)
+
+
+def formats(code: CodeType) -> bool:
+    """Whether `code` has an f-string of one value or with a format, other than to raise it."""
+    found = instructions(code)
+    ends = ("JUMP", "POP_", "RAISE", "RETURN", "STORE_")
+    for i, instruction in enumerate(found):
+        if instruction.opname.startswith("FORMAT_"):
+            last = next(j for j in range(i, len(found)) if found[j].opname.startswith(ends))
+            has_format = instruction.opname.endswith("SPEC") or (instruction.arg or 0) & 4
+            is_joined = any(x.opname == "BUILD_STRING" for x in found[i:last])
+            if (has_format or not is_joined) and not found[last].opname.startswith("RAISE"):
+                return True
+    return False
+
+
+def makes_set(code: CodeType) -> bool:
+    found = instructions(code)
+    return any(x.opname == "BUILD_SET" for x in found) or loads(code, "set")
 
 
 def _after(code: CodeType, offset: int) -> int:

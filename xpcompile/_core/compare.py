@@ -72,7 +72,7 @@ class _Comparison:
 def _items(value: object) -> dict[object, object]:
     items: dict[object, object] = dict(enumerate(value)) if isinstance(value, (tuple, list)) else {}
     items |= value if isinstance(value, Mapping) else {}
-    slots = {name: getattr(value, name, None) for name in getattr(value, "__slots__", ())}
+    slots = {name: getattr(value, name, None) for name in getattr(type(value), "__slots__", ())}
     return {**items, **slots, **getattr(value, "__dict__", {})}
 
 

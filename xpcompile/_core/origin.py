@@ -49,7 +49,7 @@ def is_installed(scope: Mapping[str, object]) -> bool:
 
 def is_installed_module(name: str | None) -> bool:
     module = sys.modules.get(name or "builtins")
-    return module is not None and is_installed(vars(module))
+    return module is not None and name != "__main__" and is_installed(vars(module))
 
 
 def is_library(scope: Mapping[str, object]) -> bool:

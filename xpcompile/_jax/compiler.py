@@ -18,6 +18,7 @@ from xpcompile._core.ledger import SAVING_PER_OPERATION, Summary
 from xpcompile._jax import options
 from xpcompile._jax.engine import InlineEngine, is_staging
 from xpcompile._jax.numbers import fits, is_faithful
+from xpcompile._jax.parts import captured_by
 from xpcompile._jax.trace import Trace
 from xpcompile._jax.values import Arguments
 
@@ -78,13 +79,14 @@ class JaxCompiler(Compiler):
         super().__init__(job)
         options.validate(job)
         self._families: dict[Hashable, _Family] = {}
+        self._captured = captured_by(job.parameters.fn)
         self._lock = threading.RLock()
 
     def run(self, args: Args, kwargs: Kwargs) -> object:
         if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             return self.job.plain_because(reasons.SWITCHED_OFF, args, kwargs)
         try:
-            given = Arguments(args, kwargs)
+            given = Arguments(args, kwargs, self._captured)
         except Obstacle as error:
             obstacle = error.detached()
         else:

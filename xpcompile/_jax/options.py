@@ -48,7 +48,7 @@ def positions(job: Job, given: Arguments, option: Literal["static", "donate"]) -
     found: list[int] = []
     start, named = 0, job.parameters.named(given.args, given.kwargs)
     for is_named, (name, value) in zip(_named(job, given, option), named, strict=True):
-        contents = Arguments((value,), {})
+        contents = Arguments((value,), {}, given.captured)
         count = len(contents.numbers if option == "static" else contents.arrays)
         if is_named or (option == "static" and _asks_for_type(job, name)):
             found += range(start, start + count)

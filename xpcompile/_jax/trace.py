@@ -13,12 +13,11 @@ from xpcompile._core.engine import local_collector
 from xpcompile._core.errors import BranchMismatchError, Obstacle, summary
 from xpcompile._core.job import Job
 from xpcompile._core.origin import Location
-from xpcompile._jax import options
+from xpcompile._jax import barriers, options
 from xpcompile._jax.engine import RUNS, TraceEngine
-from xpcompile._jax.values import Arguments, Builder, Outline, is_array, substitute
+from xpcompile._jax.parts import is_array
+from xpcompile._jax.values import Arguments, Builder, Outline, substitute
 
-#: XLA's simplifier takes floats for real numbers: it folds ``log(exp(x))`` and ``(x + c) - c``.
-_AS_WRITTEN = {"xla_disable_hlo_passes": "algsimp"}
 _NO_RUN = np.int32(0)
 _ARRAY = object()
 _serials = itertools.count()
@@ -36,10 +35,10 @@ class Trace:
         """Raises an `Obstacle` if the function cannot be traced."""
         self.job, self.dynamic, self.numbers = job, dynamic, given.numbers
         # JAX may trace again, for another device or setting.
-        self._blank = substitute((given.args, given.kwargs), lambda x: _ARRAY if is_array(x) else x)
+        self._captured, call = given.captured, (given.args, given.kwargs)
+        self._blank = substitute(call, lambda x: _ARRAY if is_array(x) else x, given.captured)
         wanted = job.options.jax
         keywords = {name: x for name, x in wanted.items() if name not in options.BY_PARAMETER}
-        keywords["compiler_options"] = _AS_WRITTEN | (wanted.get("compiler_options") or {})
         self.donated = options.positions(job, given, "donate")
         inputs = (*given.arrays, *(given.numbers[i] for i in dynamic), _NO_RUN)
         if "in_shardings" in wanted:
@@ -86,7 +85,10 @@ class Trace:
                 del RUNS[int(serial)]
         return False, replay
 
-    def _traced(self, *inputs: jax.Array) -> tuple[jax.Array | None, list[jax.Array]]:
+    def _traced(self, *inputs: jax.Array) -> object:
+        return barriers.as_written(self._evaluate, *inputs)
+
+    def _evaluate(self, *inputs: jax.Array) -> tuple[jax.Array | None, list[jax.Array]]:
         *values, serial = inputs
         count = len(values) - len(self.dynamic)
         arrays, numbers = iter(values), dict(zip(self.dynamic, values[count:], strict=True))
@@ -97,12 +99,12 @@ class Trace:
                 return numbers.get(next(position), x)
             return next(arrays) if x is _ARRAY else x
 
-        args, kwargs = substitute(self._blank, fill)
-        before = Arguments(args, kwargs)
+        args, kwargs = substitute(self._blank, fill, self._captured)
+        before = Arguments(args, kwargs, self._captured)
         engine = TraceEngine(serial, before.objects)
         with context.changed(engine=engine, xp=self.job.xp):
             result = self.job.fn(*args, **kwargs)
-        if not before.is_same(Arguments(args, kwargs)):
+        if not before.is_same(Arguments(args, kwargs, self._captured)):
             raise Obstacle("it changes one of its arguments", "Return the new values instead.")
         outline = Outline(before.objects)
         self.build, self.outputs = outline.builder(result), len(outline.arrays)

@@ -343,6 +343,11 @@ class Frame:
 
         self._output.current_tx.step = step
 
+    def graphs(self) -> list[fx.Graph]:
+        """That of the trace, and those of its loops and branches, with no node dropped yet."""
+        modules = self._output.nn_modules.values()
+        return [self.graph, *(x.graph for x in modules if isinstance(x, fx.GraphModule))]
+
     def submodule(self, node: fx.Node) -> fx.GraphModule:
         module: fx.GraphModule = self._output.nn_modules[node.target]
         return module
@@ -369,6 +374,9 @@ class Frame:
     def codes(self) -> list[CodeType]:
         """The functions that have been traced."""
         return list(self._output.tracing_context.traced_code)
+
+    def returns_generator(self) -> bool:
+        return "Generator" in type(self._tx.symbolic_locals["result"]).__name__
 
     def draws_in_python(self) -> bool:
         return bool(self._output.random_calls)

@@ -1,5 +1,6 @@
 """Hands a graph that has been through the passes to the backend that the user has chosen."""
 
+import platform
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -74,6 +75,10 @@ def _failing_as_obstacle() -> Iterator[None]:
 def _settings(keywords: Mapping[str, Any]) -> Iterator[None]:
     # Kernels are built for a number of threads, which torch 2.11 leaves out of its cache keys.
     settings = INDUCTOR_SETTINGS | {"cpp.threads": torch.get_num_threads()}
+    # Inductor would build a test program for each kind of vector, which is 40% of a first compile.
+    # Any compiler that can read torch's headers knows AVX2 and AVX-512.
+    if platform.machine() == "x86_64" and compat.inductor_config.cpp.vec_isa_ok is None:
+        settings["cpp.vec_isa_ok"] = True
     if session.is_forked():
         settings["compile_threads"] = 1
     if "mode" in keywords:

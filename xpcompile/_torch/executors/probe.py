@@ -38,14 +38,17 @@ def require_real(op: Operator, args: Args, kwargs: Kwargs, fake: object) -> None
             if any(words in str(error) for words in _REFUSALS):
                 raise Obstacle(f"{op} refuses its arguments ({summary(error)})") from None
             return
-    if [x.dtype for x in tensors_in(real)] != [x.dtype for x in tensors_in(fake)]:
+    pairs = zip(tensors_in(real), tensors_in(fake), strict=False)
+    if any(a.dtype != b.dtype and a.numel() for a, b in pairs):  # An empty one is a placeholder.
         raise Obstacle(f"torch's tracer gets the dtype of {op} wrong")
 
 
 def _shrunk(name: str, value: object) -> object:
-    """An argument for tensors with one element, or `NotImplemented` if it may ask for many."""
+    """An argument for tiny tensors, or `NotImplemented` if it may ask for large ones."""
     if name == "size":
-        return [1] * len(value) if isinstance(value, (list, tuple)) else NotImplemented
+        return [2] * len(value) if isinstance(value, (list, tuple)) else NotImplemented
+    if name == "correction":  # It would warn.
+        return 0
     if name in _LENGTHS and value is not None:
         return NotImplemented
     return transform(_tiny, value)
@@ -56,6 +59,6 @@ _LENGTHS = ("n", "output_size", "pad", "padding", "repeats", "stride", "minlengt
 
 def _tiny(x: object) -> object:
     if isinstance(x, Tensor):
-        shape = [0 if isinstance(n, int) and not n else 1 for n in x.shape]
+        shape = [0 if isinstance(n, int) and not n else 2 for n in x.shape]
         return torch.full(shape, int(x.is_floating_point()), dtype=x.dtype, device=x.device)
     return {torch.SymInt: 1, torch.SymFloat: 1.0, torch.SymBool: True}.get(type(x), x)

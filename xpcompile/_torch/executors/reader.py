@@ -40,6 +40,13 @@ _PARTIAL: dict[str, Function] = {
 }
 
 
+FLOAT_OPERATIONS = (*_TOTAL, *_PARTIAL)
+
+
+def name_of(node: fx.Node) -> str:
+    return str(getattr(node.target, "__name__", node.target)).lstrip("_").removesuffix("__")
+
+
 def read(module: fx.GraphModule, conjugated: Collection[int] = ()) -> Graph:
     """A float among the inputs becomes a 0-d tensor. `conjugated` is as in `Graph`."""
     examples = [node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")]
@@ -91,7 +98,7 @@ class _Interpreter(fx.Interpreter):
             is_literal = n.op == "get_attr" and isinstance(value, Tensor)
             return self.builder.constant(value) if is_literal else value
         args: Args = self.fetch_args_kwargs_from_env(n)[0]
-        name = str(getattr(n.target, "__name__", n.target)).lstrip("_").removesuffix("__")
+        name = name_of(n)
         example: Any = n.meta.get("example_value")
         if n.target in _BUILT:
             return getattr(self.builder, name)(*args)
@@ -99,8 +106,6 @@ class _Interpreter(fx.Interpreter):
             raise Obstacle(f"it calls {name}")
         if name in ("grad", "autograd_grad") and self.builder.needs_grad:
             raise Obstacle("it takes a derivative inside a function that is itself differentiated")
-        if name == "round" and isinstance(args[0], torch.SymInt) and len(args) > 1:
-            raise Obstacle("it rounds a size that changes")  # torch takes that for the size itself.
         if isinstance(example, torch.SymFloat):
             self._float(name.removeprefix("sym_"), args, example)
             return example

@@ -10,14 +10,13 @@ import dataclasses
 import functools
 import operator
 import traceback
-from collections.abc import Callable, Hashable, Iterable
-from types import CodeType
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from xpcompile._core import bytecode, context, reasons
+from xpcompile._core import context, reasons
 from xpcompile._core.advice import ForCaller
 from xpcompile._core.aliases import Args, Array, DType, Kwargs
 from xpcompile._core.arguments import arrays_in, signature_of
@@ -42,15 +41,15 @@ from xpcompile._torch.numpy_input.conversion import (
     has_arrays,
     with_lists_as_arrays,
 )
-from xpcompile._torch.numpy_input.semantics import NumpySemantics, raises_on_overflow
+from xpcompile._torch.numpy_input.paths import Path
+from xpcompile._torch.numpy_input.semantics import NumpySemantics, UsesList, raises_on_overflow
 from xpcompile._torch.runtime.generators import drawing_devices
 from xpcompile._torch.runtime.plan import Serve
+from xpcompile._torch.state.facts import is_instance
 from xpcompile._torch.state.templates import Speller
 from xpcompile._torch.state.walk import State
 
 _NUMBERS = (np.ndarray, np.number, np.bool_, torch.Tensor, bool, int, float, complex)
-_ONLY_NUMPY = {"generic", "isscalar", "ndarray"}
-_NUMPYS_TYPES = {"issubdtype", *(x for x in np.sctypeDict if isinstance(x, str)), "bool_"}
 _SILENT = context.Replay(rehearsal=True)
 
 
@@ -64,29 +63,34 @@ class NumpyCalls(Calls):
         def rehearsal(*args: object, **kwargs: object) -> list[Array]:
             return _numbers_of(on_tensors(*args, **kwargs))[0]
 
+        #: Until the user's code turns out to treat one as a list.
+        self._converts_lists = True
         self._torch_job = dataclasses.replace(job, xp=torch, fn=rehearsal)
 
     def signature(self, args: Args, kwargs: Kwargs) -> Hashable:
         if raises_on_overflow():
             return reasons.STRICT_ERRORS
-        values = with_lists_as_arrays([*args, *kwargs.values()])
+        values = [*args, *kwargs.values()]
+        values = with_lists_as_arrays(values) if self._converts_lists else values
         if not has_arrays(values, in_objects=True):
             return reasons.NO_ARRAYS
         return *kwargs, *map(signature_of, values)
 
     def record(self, args: Args, kwargs: Kwargs, meter: Meter) -> Watched:
         try:
-            converted = convert(args, kwargs)
+            converted = convert(args, kwargs, self._converts_lists)
         except Obstacle as error:
             obstacle = error.detached()
         else:
-            result, watched = record(self.job, args, kwargs, meter=meter)
+            with (path := Path()).following():
+                result, watched = record(self.job, args, kwargs, meter=meter)
             if isinstance(watched, Recording):
-                watched = self._rehearse(converted, (args, kwargs), result, watched, meter)
+                watched = self._rehearse(converted, (args, kwargs), result, watched, path, meter)
             elif isinstance(watched, Warned):  # NumPy's warnings depend on the data.
                 watched = Passing(watched.cause)
             if isinstance(watched, NeedsFirst):
                 watched = watched.as_final()
+            self._converts_lists &= not isinstance(watched, UsesList)
             return Watched(result, watched, converted[:2])
         return Watched(self.job.plain(args, kwargs), obstacle, (args, kwargs))
 
@@ -96,24 +100,33 @@ class NumpyCalls(Calls):
         original: tuple[Args, Kwargs],
         result: object,
         watched: Recording,
+        path: Path,
         meter: Meter,
     ) -> Recording | Obstacle:
         try:
             if drawing_devices(watched.graph.block):
                 raise Obstacle(*RANDOM)
-            _require_same_path(watched.codes)
-            expected, template = _numbers_of(result)
+            expected, template = _numbers_of(result, given=[*original[0], *original[1].values()])
             # Once it has started, it runs to its end, and about as long as the NumPy call.
             meter.add(meter.elapsed() - meter.cost())
-            with context.changed(replay=_SILENT), warning_filter(lambda text: True):
+            semantics, own_path = NumpySemantics(converted.lists), Path()
+            with (
+                context.changed(replay=_SILENT),
+                warning_filter(lambda text: True),
+                own_path.following(),
+            ):
                 numbers, outcome = record(
-                    self._torch_job, *converted[:2], NumpySemantics(), watched, meter
+                    self._torch_job, *converted[:2], semantics, watched, meter
                 )
             if isinstance(outcome, Recording):
                 assert isinstance(numbers, list)
+                inputs = list(arrays_in(original, through_objects=True))
+                if outcome.hashes_tensors:
+                    raise Obstacle("it puts an element in a set, or looks one up in a dict")
+                path.require_within(own_path)
                 _require_same_views(outcome.graph.block, converted)
-                _require_agreement(expected, _to_numpy(numbers), list(arrays_in(original)))
-                outcome.adapt = _Result(converted, original[0], template, expected).around
+                _require_agreement(expected, _to_numpy(numbers), inputs)
+                outcome.adapt = _Result(converted, original[0], template, expected, inputs).around
             return outcome
         except Obstacle as obstacle:
             return obstacle.detached()
@@ -128,10 +141,16 @@ class _Result:
     """How to make the NumPy call's result of the numbers that a graph returns."""
 
     def __init__(
-        self, converted: Converted, args: Args, template: Template, expected: list[Array]
+        self,
+        converted: Converted,
+        args: Args,
+        template: Template,
+        expected: list[Array],
+        inputs: list[Array],
     ) -> None:
         self.origins, self.template = converted.origins, template
-        self.finishes = [_finish_like(x, expected) for x in expected]
+        self.finishes = [_finish_like(x, expected, inputs) for x in expected]
+        self.converts_lists = bool(converted.lists)
         positions = {id(x): i for i, x in enumerate(args) if type(x) is np.ndarray}
         #: For each number that is one of the arguments, the position of that.
         self.arguments = {i: positions[id(x)] for i, x in enumerate(expected) if id(x) in positions}
@@ -141,7 +160,7 @@ class _Result:
 
     def _serve(self, serve: Serve, args: Args, kwargs: Kwargs) -> object:
         try:
-            tensors, keywords, origins = convert(args, kwargs)
+            tensors, keywords, origins, _ = convert(args, kwargs, self.converts_lists)
         except Obstacle:
             return MISS
         if origins != self.origins or raises_on_overflow():
@@ -157,13 +176,16 @@ class _Result:
         return self.template.build(values, {})
 
 
-def _finish_like(expected: Array, others: list[Array]) -> Callable[[Array], object]:
+def _finish_like(
+    expected: Array, results: list[Array], inputs: list[Array]
+) -> Callable[[Array], object]:
     """What gives a graph's result the type, dtype, order and flags of NumPy's."""
     kind, dtype = type(expected), np.asarray(expected).dtype
     if kind is not np.ndarray:
         return lambda value: kind(np.asarray(value, dtype)[()])
     flags = expected.flags
-    is_viewed = any(x is not expected and np.may_share_memory(x, expected) for x in others)
+    others = [*inputs, *(x for x in results if x is not expected)]
+    is_viewed = any(np.may_share_memory(x, expected) for x in others)
     if flags.owndata and flags.writeable and not is_viewed:
         order: Any = "C" if flags.c_contiguous else "F" if flags.f_contiguous else "K"
         return lambda value: np.array(value, dtype, order=order)
@@ -171,19 +193,22 @@ def _finish_like(expected: Array, others: list[Array]) -> Callable[[Array], obje
 
     def view(value: Array) -> Array:
         array = np.asarray(value, dtype)
-        array.flags.writeable &= is_writeable
+        if not is_writeable:
+            array.flags.writeable = False
         return array
 
     return view
 
 
-def _numbers_of(result: object) -> tuple[list[Array], Template]:
+def _numbers_of(result: object, given: Sequence[object] = ()) -> tuple[list[Array], Template]:
     """The arrays and numbers in a result of any type, and a template that puts them back."""
     numbers: list[Array] = []
     twins: dict[int, int] = {}  # An array may be in a result twice.
 
     def special(item: object) -> Expression | None:
         if not isinstance(item, _NUMBERS):
+            if (type(item) in (list, dict) or is_instance(item)) and any(item is x for x in given):
+                raise Obstacle(f"it returns the {type(item).__name__} that it has been given")
             return None
         for i, other in enumerate(numbers if isinstance(item, np.ndarray) else ()):
             if other is item:
@@ -202,18 +227,6 @@ def _all_finite(values: Iterable[Array]) -> bool:
 
 def _to_numpy(numbers: Iterable[Array]) -> list[Array]:
     return [x.numpy(force=True) if isinstance(x, torch.Tensor) else x for x in numbers]
-
-
-def _require_same_path(codes: Iterable[CodeType]) -> None:
-    """A tensor would answer these questions otherwise than an array, without any error."""
-    for code in codes:
-        names = {*code.co_names}
-        asked = names & _ONLY_NUMPY or (names & _NUMPYS_TYPES if "dtype" in names else set())
-        if (asked and {"np", "numpy"} & names) or bytecode.is_tested(code, "size"):
-            raise Obstacle(
-                f"it uses {min(asked, default='size')}, which is not the same for a tensor",
-                "Use xp.isdtype, the dtypes of xp, and math.prod(x.shape).",
-            )
 
 
 def _require_same_views(block: Block, converted: Converted) -> None:

@@ -26,18 +26,20 @@ class Converted(NamedTuple):
     kwargs: Kwargs
     #: What the tensors do not show of those arrays: their dtypes, and which had to be copied.
     origins: list[object]
+    #: The tensors that stand for lists of numbers.
+    lists: list[Tensor]
 
 
-def convert(args: Args, kwargs: Kwargs) -> Converted:
+def convert(args: Args, kwargs: Kwargs, converts_lists: bool) -> Converted:
     """Raises an `Obstacle` for an array that torch cannot take."""
     origins: list[object] = []
     given = [*args, *kwargs.values()]
-    values = with_lists_as_arrays(given)
-    if values is not given:
-        origins += [a is b for a, b in zip(given, values, strict=True)]
-    values = [x if type(x) in ATOMS else _convert(x, origins, 0, 0) for x in values]
+    arrays = with_lists_as_arrays(given) if converts_lists else given
+    values = [x if type(x) in ATOMS else _convert(x, origins, 0, 0) for x in arrays]
+    lists = [] if arrays is given else [i for i, x in enumerate(given) if x is not arrays[i]]
+    origins += lists
     keywords = dict(zip(kwargs, values[len(args) :], strict=True)) if kwargs else kwargs
-    return Converted(tuple(values[: len(args)]), keywords, origins)
+    return Converted(tuple(values[: len(args)]), keywords, origins, [values[i] for i in lists])
 
 
 def _convert(value: Any, origins: list[object], depth: int, owners: int) -> Any:

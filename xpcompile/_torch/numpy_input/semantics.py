@@ -6,6 +6,7 @@ library calls it: then that is code which the library has written and tested for
 """
 
 import sys
+from collections.abc import Sequence
 from types import FrameType
 from typing import Any
 
@@ -20,6 +21,7 @@ from xpcompile._core.aliases import Args, Function, Kwargs
 from xpcompile._core.containers import transform, walk
 from xpcompile._core.errors import Obstacle
 from xpcompile._core.origin import is_trusted
+from xpcompile._torch.frontends.record.obstacles import Passing
 from xpcompile._torch.frontends.record.unwatched import unwatched
 from xpcompile._torch.ir.blocks import tensors_in
 from xpcompile._torch.ir.operators import CONSTRUCTORS, is_inexact
@@ -51,6 +53,17 @@ _REDUCTIONS = _ACCUMULATING.union(
     "all amax amin any argmax argmin clamp clip count_nonzero dot inner linalg_det linalg_norm "
     "linalg_vecdot linalg_vector_norm max min round std var vdot".split()
 )
+_UNLIKE = {
+    **dict.fromkeys(("median", "nanmedian"), "does not average the middle two, as NumPy's does"),
+    **dict.fromkeys(
+        ("linalg_eig", "linalg_eigh", "linalg_eigvals", "linalg_svd"),
+        "may choose other signs or another order than NumPy's",
+    ),
+}
+#: NumPy raises for NaN in these, or puts it in another place.
+_NEED_NUMBERS = (
+    "linalg_eigvalsh linalg_lstsq linalg_matrix_rank linalg_pinv linalg_svdvals searchsorted"
+).split()
 _WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
 #: The packages that stand between a caller and the mode.
 _PLUMBING = (__package__, unwatched.__module__.rpartition(".")[0], "torch", "torch.utils")
@@ -60,9 +73,16 @@ def raises_on_overflow() -> bool:
     return not {"ignore", "warn"}.issuperset(np.geterr().values())
 
 
+class UsesList(Passing):
+    """The user's code has treated a list as one, and so may not get a tensor in its place."""
+
+
 class NumpySemantics(TorchFunctionMode):
-    def __init__(self) -> None:
+    """`lists` are the tensors that stand for lists of numbers."""
+
+    def __init__(self, lists: Sequence[Tensor]) -> None:
         super().__init__()
+        self._lists = set(map(id, lists))
         #: The 0-d tensors that would be NumPy's scalars, which never change.
         self._scalars: Any = WeakIdKeyDictionary()
 
@@ -78,6 +98,8 @@ class NumpySemantics(TorchFunctionMode):
             raise Obstacle("it sets numpy.errstate to raise, which torch cannot do")
         if name in CONSTRUCTORS and args:
             return self._construct(func, name, args, kwargs)
+        if self._lists.intersection(map(id, walk(args))) and not _is_called_by_library():
+            raise UsesList("it computes with the items of a list")
         args = transform(lambda x: torch.tensor(x.copy()) if type(x) is np.ndarray else x, args)
         if name == "setitem":
             indexing.assign(*args)
@@ -112,7 +134,7 @@ class NumpySemantics(TorchFunctionMode):
 
     def _construct(self, func: Function, name: str, args: Args, kwargs: Kwargs) -> object:
         data = args[0]
-        if isinstance(data, Tensor) and data in self._scalars:
+        if isinstance(data, Tensor) and (data in self._scalars or id(data) in self._lists):
             data = data.clone()
         elif isinstance(data, (list, tuple)) and kwargs.get("dtype") is None:
             samples = [np.zeros((), dtypes.of(x)) if hasattr(x, "dtype") else x for x in walk(data)]
@@ -124,8 +146,16 @@ def _compute(func: Function, name: str, args: Args, kwargs: Kwargs) -> Any:
     """Any function that is no ufunc, and neither indexes nor works in place."""
     tensors = tensors_in(args)
     has_dtype = any(isinstance(x, torch.dtype) for x in walk((args, kwargs)))
-    if name in ("median", "nanmedian"):
-        raise Obstacle("torch's median does not average the middle two, as NumPy's does")
+    if name in _UNLIKE:
+        raise Obstacle(f"torch's {name.removeprefix('linalg_')} {_UNLIKE[name]}")
+    if name in _NEED_NUMBERS and not all(x.isfinite().all() for x in tensors[:1]):
+        raise Passing(f"it passes NaN or infinity to {name}")  # The read becomes a guard.
+    if name == "special_ndtr":  # torch's own cancels in the lower tail.
+        return 0.5 * torch.erfc(_widened(torch.mul, "mul", (args[0], -(0.5**0.5)), {}))
+    if name in ("max", "min") and len(args) + len(kwargs) > 1 and not _is_called_by_library():
+        func = getattr(torch, f"a{name}")  # Along an axis, torch's adds the positions.
+    if name == "linspace" and not has_dtype and tensors:
+        kwargs = {**kwargs, "dtype": dtypes.to_torch(dtypes.promoted([*args[:2], 1.0]))}
     if name in ("std", "var") and len(args) < 3 and not {"correction", "unbiased"} & kwargs.keys():
         kwargs = {**kwargs, "correction": 0}
     if name in ("result_type", "promote_types"):
@@ -147,7 +177,7 @@ def _compute(func: Function, name: str, args: Args, kwargs: Kwargs) -> Any:
         if tensors and not has_dtype:
             dtype = dtypes.promoted(tensors)
             args = dtypes.cast_tensors(args, dtype if dtype.kind in "fc" else np.dtype(np.float64))
-    elif name not in _ALIKE or (name in ("max", "min") and len(args) + len(kwargs) > 1):
+    elif name not in _ALIKE:
         _require_library(name)
     if name == "full" and isinstance(fill := (*args, kwargs.get("fill_value"))[1], np.generic):
         kwargs = {**kwargs, "dtype": kwargs.get("dtype") or dtypes.to_torch(fill.dtype)}
@@ -177,8 +207,12 @@ def _caller() -> FrameType:
     return frame
 
 
+def _is_called_by_library() -> bool:
+    return is_trusted(_caller().f_globals)
+
+
 def _require_library(name: str) -> None:
-    if not is_trusted(_caller().f_globals):
+    if not _is_called_by_library():
         raise Obstacle(
             f"it calls {name}, which may not mean in torch what it does in NumPy",
             "Use the functions of the array API standard, through xp.",

@@ -22,6 +22,7 @@ import torch
 from xpcompile._core import bytecode
 from xpcompile._core.arguments import ATOMS
 from xpcompile._core.errors import Obstacle
+from xpcompile._core.layouts import bases_in_c
 from xpcompile._core.origin import (
     is_installed,
     is_installed_file,
@@ -76,6 +77,8 @@ class Audit:
         for code in scopes:
             if names := _UNGUARDED_NAMES.intersection(code.co_names):
                 raise Obstacle(f"it uses {min(names)}, which Dynamo does not guard")
+            if bytecode.makes_set(code):
+                raise Obstacle("it makes a set, whose order Dynamo does not follow")
             self._require_current(set(absence.imported_by(code, scopes[code])))
         #: To check beside Dynamo's own.
         self.guards: list[Guard] = []
@@ -262,7 +265,7 @@ def _is_guarded(value: object) -> bool:
         return False
     if kind is deque:
         return value.maxlen is None  # type: ignore[attr-defined]
-    if kinds.bases_in_c(kind) <= _GUARDED or kind.__module__.partition(".")[0] == "torch":
+    if bases_in_c(kind) <= _GUARDED or kind.__module__.partition(".")[0] == "torch":
         return True
     return inspect.isdatadescriptor(value) or (
         callable(value) and hasattr(value, "__name__") and kinds.is_pure(value)
@@ -273,7 +276,10 @@ def _goes_by_identity(key: object) -> bool:
     """Dynamo takes the entry that such a key has found once for the one that it always finds."""
     if isinstance(key, tuple):
         return any(map(_goes_by_identity, key))
-    return isinstance(key, torch.Tensor) or (is_instance(key) and not isinstance(key, enum.Enum))
+    is_instances = is_instance(key) and not isinstance(key, enum.Enum)
+    return isinstance(key, (torch.Tensor, torch.nn.Module)) or (
+        is_instances and type(key).__module__.partition(".")[0] != "torch"
+    )
 
 
 def _require_understood(value: object, label: str) -> None:

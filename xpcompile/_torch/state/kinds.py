@@ -3,7 +3,6 @@
 These are lists of what is understood. The user's code may not use anything else in a graph.
 """
 
-import functools
 import types
 from collections.abc import Callable
 from types import ModuleType
@@ -19,8 +18,6 @@ _PURE = frozenset(
 UNGUARDABLE = frozenset({"__import__", "eval", "exec", "globals", "hash", "id"})
 _LOCKS = ("lock", "RLock")
 _GETTERS = ("get", "is_", "are_", "current_")
-
-_IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9
 
 
 def module_of(function: Callable[..., object]) -> str:
@@ -50,30 +47,6 @@ def is_getter(function: object) -> bool:
     owner = getattr(function, "__self__", None)
     name = str(getattr(function, "__name__", "")).lstrip("_")
     return (owner is None or isinstance(owner, ModuleType)) and name.startswith(_GETTERS)
-
-
-@functools.lru_cache(1024)
-def _adds_fields(cls: type) -> bool:
-    """Whether a class is written in C, and gives its instances more than its base does."""
-    flags, base = cls.__flags__, cls.__base__
-    if base is None or (cls.__basicsize__, cls.__itemsize__) == (
-        base.__basicsize__,
-        base.__itemsize__,
-    ):
-        return False
-    has_members = not vars(cls).keys().isdisjoint(("__slots__", "__dict__", "__weakref__"))
-    return not (flags & _HEAP_TYPE and not flags & _IMMUTABLE_TYPE and has_members)
-
-
-def bases_in_c(cls: type) -> set[type]:
-    """The classes to which an instance owes fields that are neither in a slot nor a dict."""
-    return {base for base in cls.__mro__ if _adds_fields(base)}
-
-
-def slots_of(cls: type) -> list[str]:
-    classes = [base for base in cls.__mro__ if "__slots__" in vars(base)]
-    members = [pair for base in classes for pair in vars(base).items()]
-    return [name for name, member in members if type(member) is types.MemberDescriptorType]
 
 
 def is_bound_builtin(value: object) -> bool:

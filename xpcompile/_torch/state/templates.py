@@ -24,10 +24,11 @@ from xpcompile._core import bytecode
 from xpcompile._core.aliases import Args, Function, Kwargs
 from xpcompile._core.engine import local_collector
 from xpcompile._core.errors import Obstacle
+from xpcompile._core.layouts import bases_in_c, slots_of
 from xpcompile._torch.ir import expressions as ex
 from xpcompile._torch.ir.operators import is_operator
 from xpcompile._torch.state.facts import PROXY, is_atom
-from xpcompile._torch.state.kinds import bases_in_c, is_bound_builtin, slots_of
+from xpcompile._torch.state.kinds import is_bound_builtin
 from xpcompile._torch.state.values import is_fixed_function
 from xpcompile._torch.state.walk import State
 
@@ -152,8 +153,6 @@ class Speller:
         if kind is SimpleNamespace:
             return self._attributed(ex.call(SimpleNamespace), vars(value))
         if kind is np.ndarray and not value.dtype.hasobject:
-            if any(np.may_share_memory(value, x) for x in self.state.arrays()):
-                raise Obstacle("it returns or passes on a view of a NumPy array")
             return ex.method(value.copy("K"), "copy", "K")
         if not _is_plain_class(kind):
             raise Obstacle(

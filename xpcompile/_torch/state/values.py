@@ -35,6 +35,7 @@ from xpcompile._core.budget import Meter
 from xpcompile._core.engine import Engine
 from xpcompile._core.errors import Obstacle
 from xpcompile._core.job import Shared
+from xpcompile._core.layouts import bases_in_c, slots_of
 from xpcompile._core.origin import is_installed, is_installed_module, is_trusted
 from xpcompile._torch.ir import expressions as ex
 from xpcompile._torch.ir.guards import Guard
@@ -132,7 +133,12 @@ class Values:
 
     def _attribute(self, parent: Fact, name: str, label: str | None = None) -> None:
         value = getattr(parent.value, name)
-        self._child(parent, ex.attribute(parent.variable, name), value, label or parent.label)
+        self._child(
+            parent,
+            ex.attribute(parent.variable, name),
+            value,
+            label or parent.label or name.strip("_"),
+        )
 
     def _computed(self, parent: Fact, fn: Any, *args: object) -> Fact:
         """Visit ``fn(value, *args)``, which shows what is inside the value."""
@@ -184,6 +190,8 @@ class Values:
             or (kind is FunctionType and is_fixed_function(value))
             or kind is type(np.sum)
         )
+        if isinstance(value, logging.Logger):
+            return *_same_object(fact), ex.equal(ex.attribute(variable, "level"), value.level)
         if value is sys.modules:
             self.opaque.append(fact)
         return _same_object(fact) if is_fixed or value is sys.modules else ()
@@ -218,7 +226,7 @@ class Values:
                 ex.attribute(fact.variable, "__name__"), value.__name__
             )
         conditions = same_type(fact), *self._parts(fact)
-        if kind is not object and kinds.bases_in_c(kind) <= _UNDERSTOOD:
+        if kind is not object and bases_in_c(kind) <= _UNDERSTOOD:
             return conditions
         return (*conditions, *self._in_c(fact))
 
@@ -255,7 +263,7 @@ class Values:
         attributes = getattr(value, "__dict__", None)
         if type(attributes) is dict and attributes is not value:
             self._attribute(fact, "__dict__", f"{label}.")
-        for name in kinds.slots_of(kind):
+        for name in slots_of(kind):
             slot, source = Slot.attribute(value, name), ex.call(getattr, variable, name, ABSENT)
             self._child(fact, source, slot.get(), f"{label}.{name}", slot)
 

@@ -14,7 +14,7 @@ from xpcompile._core.ledger import Summary
 from xpcompile._torch import compat
 from xpcompile._torch.executors.compilation import Compilation, Stopped, Unreadable
 from xpcompile._torch.executors.options import TorchOptions
-from xpcompile._torch.frontends.dynamo import numbers, patience
+from xpcompile._torch.frontends.dynamo import arithmetic, numbers, patience
 from xpcompile._torch.frontends.dynamo.engine import Reading, comptime, own_reading, readable
 from xpcompile._torch.frontends.dynamo.substitutes import substitute_resolvers
 from xpcompile._torch.ir import expressions as ex
@@ -120,6 +120,9 @@ class _Trace:
             raise Obstacle("it draws random numbers in Python")
         if callbacks and self.has_side_effects:
             raise Obstacle("it has both callbacks and other side effects")
+        if frame.returns_generator():  # It would be an iterator over what it yields at once.
+            raise Obstacle("it returns a generator")
+        arithmetic.require_exact(frame.graphs(), frame.codes())
         samples = [callback.sample() for callback in callbacks]
         audit = Audit(frame.guarded_values(), frame.codes(), self.job.parameters.names, samples)
         # This module's globals never change, and checking them would cost every call.

@@ -14,6 +14,7 @@ from types import CodeType, FrameType
 from typing import Any, Literal
 
 import torch
+from torch import Tensor
 
 from xpcompile._core import advice, context
 from xpcompile._core.aliases import Function
@@ -43,6 +44,7 @@ _THREADS = "it hands work to another thread or process", PASS_IN
 _EFFECTS = {
     **dict.fromkeys(("time", "datetime.now", "datetime.today", "datetime.utcnow"), _CLOCK),
     **dict.fromkeys(("io", "builtins.print", "builtins.input", "builtins.breakpoint"), _OUTPUT),
+    **dict.fromkeys(("numpy.fromfile", "numpy.tofile", "numpy.dump"), _OUTPUT),
     **dict.fromkeys(("random", "posix.urandom", "nt.urandom"), RANDOM),
     **dict.fromkeys(("posix", "nt", "socket", "sqlite3", "uuid", "select"), _SYSTEM),
 }
@@ -235,6 +237,10 @@ class Monitor:
         elif code is type(os.environ).__getitem__.__code__:
             key = frame.f_locals["key"]
             self._settings[os.environ.get, key] = f"os.environ[{key!r}]"
+        elif code is torch.distributions.Distribution.__init__.__code__:
+            self._settings[(compat.validates_distributions,)] = "the validation of distributions"
+        elif code is Tensor.__hash__.__code__:
+            self.recorder.notes.hashes_tensors |= self._is_users(frame.f_back)
         elif code in _LISTING_ENVIRONMENT:
             self._settings[(_environment,)] = "os.environ"
         elif code in _CONTROL_FLOW:
@@ -269,7 +275,7 @@ class Monitor:
             return
         module, name = kinds.module_of(function), function.__name__
         public = module.lstrip("_")
-        effect = _EFFECTS.get(f"{public}.{name}") or _EFFECTS.get(public)
+        effect = _EFFECTS.get(f"{public.partition('.')[0]}.{name}") or _EFFECTS.get(public)
         # A library times itself, and builds messages in memory. If either gets into the result,
         # two recordings differ.
         in_memory = isinstance(getattr(function, "__self__", None), (io.StringIO, io.BytesIO))

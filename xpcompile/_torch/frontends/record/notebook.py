@@ -43,6 +43,8 @@ class Notes:
     volatile: list[tuple[str, bool]] = field(default_factory=list)
     #: Whether torch has warned. Many of its warnings come only once.
     torch_warned: bool = False
+    #: Whether the user's code has put a tensor in a set, or looked one up in a dict.
+    hashes_tensors: bool = False
     #: The user's functions that have run.
     codes: list[CodeType] = field(default_factory=list)
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -14,6 +15,7 @@ from xpcompile._core.aliases import Args, Kwargs
 from xpcompile._core.budget import Meter
 from xpcompile._core.errors import Obstacle
 from xpcompile._core.job import Job
+from xpcompile._core.resolver import library_of
 from xpcompile._torch.executors.session import warning_filter
 from xpcompile._torch.frontends.record.engine import RecordingEngine
 from xpcompile._torch.frontends.record.escapes import Escapes
@@ -97,7 +99,7 @@ def record(
             volatile = dict(original.volatile if original else ())
             for fact in [fact for fact in state.facts if fact.label in volatile]:
                 state.forget(fact, volatile[fact.label])
-            template = _template(result, interceptor)
+            template = _template(result, interceptor, library_of(job.xp) == "torch")
             monitor.add_settings()
             return result, _finish(recorder, _guards(state, args, kwargs, settings), template)
         except Exception as error:
@@ -151,10 +153,11 @@ def _finish(recorder: Recorder, guards: Guards, template: Template) -> Recording
     return Recording(graph, guards, layouts, template, recorder.state.labels(), **vars(notes))
 
 
-def _template(result: object, interceptor: Interceptor) -> Template:
+def _template(result: object, interceptor: Interceptor, is_on_tensors: bool) -> Template:
     """The template of the call's result. Its tensors become the results of the graph."""
     recorder = interceptor.recorder
     outputs = recorder.root.results
+    arrays = recorder.state.arrays() if is_on_tensors else []  # A NumPy call is only watched.
     numbers = {id(number): copy for number, copy, _ in interceptor.returned}
     whole = [copy for _, copy, is_result in interceptor.returned if is_result]
 
@@ -172,6 +175,9 @@ def _template(result: object, interceptor: Interceptor) -> Template:
                 raise Obstacle("it sets an attribute on a tensor")
             recorder.loans.require_own(recorder.value_of(x))
             return output(recorder.value_of(x))
+        is_array = type(x) is np.ndarray and recorder.state.fact_of(x) is None
+        if is_array and any(np.may_share_memory(x, y) for y in arrays):
+            raise Obstacle("it returns a view of a NumPy array")
         copy = numbers.get(id(x))
         if copy and (isinstance(x, (float, complex)) or (x is result and whole == [copy])):
             return ex.call(type(x), ex.method(output(copy), "item"))

@@ -15,6 +15,7 @@ from xpcompile._torch.passes.numerics.table import (
     is_cpu_float,
     repairs,
     run_eagerly,
+    stored,
 )
 
 Operand: TypeAlias = Tensor | complex | torch.SymInt
@@ -25,8 +26,6 @@ INDUCTOR_SETTINGS: dict[str, object] = {
     # Its rewrites hold for real numbers only: they drop the rounding of `x.float().double()` and
     # move a scale out of `s * x - max(s * x)`.
     "pattern_matcher": False,
-    # Works out what comes from `arange` and `full` in SymPy, where no cast or overflow happens.
-    "constant_and_index_propagation": False,
     # Fused float16 and bfloat16 operations otherwise skip the rounding between them.
     "emulate_precision_casts": True,
     # Inductor's own generator gives other numbers for the same seed.
@@ -187,6 +186,12 @@ def _pow(op: Operator, x: Tensor, exponent: Operand) -> object:
     if isinstance(exponent, float) and exponent == -0.5 and x.is_floating_point():
         return x.rsqrt()
     return NotImplemented
+
+
+@repairs(aten.arange.default, aten.arange.start, aten.arange.start_step)
+def _arange(op: Operator, *args: object, **kwargs: object) -> object:
+    """torch 2.11 to 2.16 go on computing with this in SymPy, where no cast or overflow happens."""
+    return stored(op(*args, **kwargs))
 
 
 @repairs(aten.ldexp.Tensor)

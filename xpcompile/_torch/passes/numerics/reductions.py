@@ -9,8 +9,8 @@ from torch import Tensor
 
 from xpcompile._core.containers import transform
 from xpcompile._torch.compat import Operator
-from xpcompile._torch.ir.operators import aten
-from xpcompile._torch.passes.numerics.table import is_cpu_float, repairs, stored
+from xpcompile._torch.ir.operators import aten, is_inexact
+from xpcompile._torch.passes.numerics.table import is_cpu_float, repairs, run_eagerly, stored
 
 Dims: TypeAlias = Sequence[int] | None
 
@@ -127,6 +127,12 @@ def _extreme(op: Operator, x: Tensor, *args: object, **kwargs: object) -> object
     return transform(
         lambda y: y.to(x.dtype) if y.dtype == wide.dtype else y, op(wide, *args, **kwargs)
     )
+
+
+@repairs(aten.mv.default, aten.mm.default, aten.bmm.default)
+def _product(op: Operator, a: Tensor, b: Tensor) -> object:
+    """torch 2.13 turns a narrow product of integers into a sum, which is always of int64."""
+    return NotImplemented if is_inexact(a.dtype) else run_eagerly(op, a, b)
 
 
 @repairs(aten.any.default, aten.any.dim, aten.any.dims)

@@ -1,0 +1,47 @@
+"""Refuses a trace in which Dynamo's symbolic numbers may not behave as Python's do.
+
+SymPy takes ``t % 1`` for 0 and ``2.5 // 0.1`` for 25, and Dynamo may have branched on that. A
+recording does Python's own arithmetic instead.
+"""
+
+from collections.abc import Iterable
+from types import CodeType
+
+import torch
+from torch import fx
+
+from xpcompile._core import bytecode
+from xpcompile._core.errors import Obstacle
+from xpcompile._core.origin import is_installed_file
+from xpcompile._torch.executors.reader import FLOAT_OPERATIONS, name_of
+
+_SYMBOLIC = (torch.SymFloat, torch.SymInt, torch.SymBool)
+#: Beside those that give a float, these are right for one.
+_EXACT = ("eq", "ne", "lt", "le", "gt", "ge", "int", "trunc", "floor", "ceil")
+
+
+def require_exact(graphs: Iterable[fx.Graph], codes: Iterable[CodeType]) -> None:
+    has_symbols = False
+    for node in (node for graph in graphs for node in graph.nodes):
+        result = node.meta.get("example_value")
+        has_symbols |= isinstance(result, _SYMBOLIC)
+        if node.op not in ("call_function", "call_method") or not isinstance(result, _SYMBOLIC):
+            continue
+        name = name_of(node).removeprefix("sym_")
+        kinds = {
+            type(x.meta.get("example_value") if isinstance(x, fx.Node) else x) for x in node.args
+        }
+        if name in ("max", "min"):  # Python returns one of the two, in its own type.
+            is_exact = kinds <= {float, torch.SymFloat} or torch.SymFloat is not type(result)
+        elif name == "round":  # torch takes `round(n, -1)` for `n`.
+            is_exact = len(node.args) == 1
+        else:
+            is_exact = name in (*FLOAT_OPERATIONS, *_EXACT) or kinds.isdisjoint(
+                (float, torch.SymFloat)
+            )
+        if not is_exact:
+            raise Obstacle(f"it takes {name} of a number that changes")
+    if has_symbols and any(
+        bytecode.formats(x) for x in codes if not is_installed_file(x.co_filename)
+    ):
+        raise Obstacle("it may turn a number that changes into text")  # It stays a number.

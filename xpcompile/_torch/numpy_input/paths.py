@@ -1,0 +1,65 @@
+"""Sees whether the user's code takes the same branches on tensors as it has on NumPy arrays.
+
+A tensor answers ``isinstance(x, float)``, ``x.size`` or ``x.dtype == "uint8"`` otherwise than an
+array does, without any error. The other branch may well agree on the data of the rehearsal.
+"""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import CodeType, FrameType
+from typing import Any
+
+from xpcompile._core.errors import Obstacle
+from xpcompile._core.origin import Location, is_trusted
+
+
+class Path:
+    """The steps from one instruction to the next that the user's functions have taken."""
+
+    def __init__(self) -> None:
+        self._steps: dict[tuple[CodeType, int, int], Location] = {}
+        self._is_users: dict[str, bool] = {}
+
+    @contextmanager
+    def following(self) -> Iterator[None]:
+        if sys.gettrace() is not None:  # A debugger keeps its place.
+            yield
+            return
+        sys._getframe().f_trace_opcodes = True  # Python 3.12 has to be told beforehand.
+        sys.settrace(self._on_call)
+        try:
+            yield
+        finally:
+            if sys.gettrace() == self._on_call:
+                sys.settrace(None)
+
+    def _on_call(self, frame: FrameType, event: str, arg: object) -> Any:
+        code = frame.f_code
+        if (is_users := self._is_users.get(code.co_filename)) is None:
+            is_users = self._is_users[code.co_filename] = not is_trusted(frame.f_globals)
+        if not is_users:
+            return None
+        last, steps = -1, self._steps
+
+        def on_step(frame: FrameType, event: str, arg: object) -> Any:
+            nonlocal last
+            if event == "opcode":
+                if (step := (code, last, frame.f_lasti)) not in steps:
+                    steps[step] = Location(code.co_filename, frame.f_lineno)
+                last = frame.f_lasti
+            return on_step
+
+        frame.f_trace, frame.f_trace_opcodes = on_step, True
+        return on_step
+
+    def require_within(self, other: "Path") -> None:
+        """`other` may have more, since a recording goes through both branches of a `cond`."""
+        reached = {step[:2] for step in other._steps}
+        for step, place in self._steps.items():
+            if step[:2] in reached and step not in other._steps:
+                raise Obstacle(
+                    "it takes another branch on tensors than on NumPy arrays",
+                    "Ask about an array with xp.isdtype, the dtypes of xp, and its shape.",
+                    [place],
+                )

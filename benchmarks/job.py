@@ -42,23 +42,18 @@ def newton_sqrt(a, *, xp, loop):
 
 
 def solver():
-    yield newton_sqrt, [(RNG.uniform(1, 1e6, 256),) for _ in range(10_000)]
+    yield newton_sqrt, [(RNG.uniform(1, 1e6, 256),) for _ in range(5000)]
 
 
-def bootstrap():
+def bootstrap(count):
     sample = RNG.normal(size=500)
-    yield scipy.stats.skew, [(RNG.choice(sample, 500),) for _ in range(20_000)]
+    yield scipy.stats.skew, [(RNG.choice(sample, 500),) for _ in range(count)]
 
 
 def pipeline():
     x = RNG.normal(size=(10_000, 20))
     model = make_pipeline(StandardScaler(), PCA(5, svd_solver="full"), Ridge(solver="svd"))
     yield model.fit(x, x[:, 0]).predict, [(row[None],) for row in x]
-
-
-def short_bootstrap():
-    fn, calls = next(bootstrap())
-    yield fn, calls[:2000]
 
 
 def groups():
@@ -84,11 +79,11 @@ def quartiles():
 #: By description: the job, and whether it is on tensors.
 JOBS = {
     "3,000 calls each of zscore, skew and logsumexp, 8 by 16": (three_functions, True),
-    "10,000 solves with while_loop, n = 256": (solver, True),
-    "20,000 resamples of skew, n = 500": (bootstrap, True),
+    "5,000 solves with while_loop, n = 256": (solver, True),
+    "8,000 resamples of skew, n = 500": (lambda: bootstrap(8000), True),
     "8 calls of find_root": (roots, True),
-    "20,000 resamples of skew, on NumPy": (bootstrap, False),
-    "2,000 resamples of skew, on NumPy": (short_bootstrap, False),
+    "20,000 resamples of skew, on NumPy": (lambda: bootstrap(20_000), False),
+    "2,000 resamples of skew, on NumPy": (lambda: bootstrap(2000), False),
     "a scikit-learn pipeline on 10,000 single rows, on NumPy": (pipeline, False),
     "zscore of 2,000 groups of 20 to 400 values, on NumPy": (groups, False),
     "boxcox_llf for 500 floats, on NumPy": (floats, False),

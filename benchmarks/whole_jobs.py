@@ -11,7 +11,7 @@ from pathlib import Path
 from job import JOBS
 
 HEADER = ("job", "plain", "empty cache", "full cache", "torch.compile", "jax.jit")
-LIMIT = 45
+LIMIT = 35
 
 
 def run(description, contestant, folder, *flags):
@@ -39,7 +39,7 @@ def cell(runs, checksum):
 
 
 def rows(rounds):
-    """Medians of runs that take turns. torch.compile runs twice, and has the second one counted."""
+    """Medians of runs that take turns. torch.compile runs once, with Inductor's headers built."""
     with tempfile.TemporaryDirectory() as full:
         for description in JOBS:
             run(description, "xpcompile", full, "-m", "xpcompile", "run")
@@ -51,5 +51,5 @@ def rows(rounds):
                 runs["full cache"].append(run(description, "xpcompile", full))
                 if not any(isinstance(outcome, str) for outcome in runs["jax.jit"]):
                     runs["jax.jit"].append(run(description, "jax.jit", full))
-            runs["torch.compile"] = [run(description, "torch.compile", full) for _ in range(2)][1:]
+            runs["torch.compile"] = [run(description, "torch.compile", full)]
             yield description, *(cell(each, runs["plain"][0][1]) for each in runs.values())

@@ -31,6 +31,13 @@ DTYPES = (
 )
 #: Their results are not defined, or not to the last element.
 UNDEFINED = ("empty", "resize", "as_strided", "jiterator", "sparse")
+#: Their differences are printed, but are no failure. The manual lists them.
+KNOWN = {
+    "grid_sampler_2d": "half precision is rounded in other places",
+    "max_pool2d_with_indices_backward": "another NaN counts as the maximum",
+    "_unsafe_masked_index": "it is private, and no recording has it",
+    **{f"mvlgamma.mvlgamma_p_{p}": "half precision is rounded in other places" for p in (1, 3, 5)},
+}
 ELEMENTWISE = (UnaryUfuncInfo, BinaryUfuncInfo)
 MAX_ELEMENTS, SECONDS = 5000, 300
 
@@ -227,7 +234,7 @@ def report(name, options):
     same, plain, faults = sweep(name, options.seed, options.samples)
     lines = [f"{name}: {same} same, {plain} plain, {len(faults)} differ"]
     print("\n    ".join([*lines, *(fault[:300] for fault in faults)]), flush=True)
-    sys.exit(bool(faults))
+    sys.exit(bool(faults) and name not in KNOWN)
 
 
 def main():

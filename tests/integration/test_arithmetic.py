@@ -8,7 +8,7 @@ import pytest
 import torch
 from support import ROOT, assert_same
 
-from xpcompile import xp_compile
+from xpcompile import FallbackWarning, xp_compile
 
 
 def test_what_inductor_gets_wrong():
@@ -20,6 +20,16 @@ def test_what_inductor_gets_wrong():
     args = a, small, torch.ones(2), torch.tensor([150.0, 2.0], dtype=torch.float64)
     fast = xp_compile(fn, strict=True)
     assert_same(fast(*args), xp_compile(fn, torch={"disable": True})(*args))
+
+
+def test_interpolated_bytes_run_plain():
+    def fn(x):
+        return torch.nn.functional.interpolate(x, (5, 5), mode="bilinear")
+
+    x = torch.randint(0, 256, (1, 3, 4, 4), dtype=torch.uint8)
+    fast = xp_compile(fn, when="first")
+    with pytest.warns(FallbackWarning, match="interpolates integers"):
+        assert all(fast(x).equal(fn(x)) for _ in range(3))
 
 
 def test_a_size_that_is_rounded(counter):

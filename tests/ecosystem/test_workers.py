@@ -1,11 +1,12 @@
-"""Compiled functions in joblib's workers, and on Dask's arrays."""
+"""Compiled functions in the workers of joblib and Dask, and on Dask's arrays."""
 
 import dask.array as da
 import joblib
 import numpy as np
+import pytest
 import scipy.special
 import torch
-from support import assert_same, plain, rand, warm
+from support import assert_same, plain, rand, run_python, warm
 
 import xpcompile
 from xpcompile import fori_loop, xp_compile
@@ -32,6 +33,37 @@ def test_joblib_with_a_wrapped_function():
     count = joblib.delayed(lambda fn: (warm(fn, x), xpcompile.stats(fn).compiles))
     for result in joblib.Parallel(n_jobs=2, batch_size=1)(count(softmax) for _ in range(4)):
         assert_same(result, (plain(softmax, x), 1))
+
+
+POOLS = {
+    "joblib": """
+        import joblib
+        counts = joblib.Parallel(n_jobs=2)(joblib.delayed(task)(fn) for _ in range(2))
+    """,
+    "dask": """
+        from dask.distributed import Client
+        with Client(n_workers=1, host="127.0.0.1", dashboard_address=None) as client:
+            counts = list(client.run(task, fn).values())
+    """,
+}
+
+
+@pytest.mark.parametrize("pool", POOLS)
+@pytest.mark.usefixtures("cache")
+def test_compiling_in_the_background(pool):
+    """Dask's workers are daemons, which `multiprocessing` would not let have children."""
+    start = """
+        import support, torch, xpcompile
+
+        def task(fn):
+            support.remove_timing()
+            support.warm_in_background(fn, torch.ones(3))
+            support.assert_served(fn, torch.rand(3))
+            return xpcompile.stats(fn).compiles
+
+        fn = support.auto(lambda x: x.sin() + 1)
+    """
+    assert run_python(f"{start}{POOLS[pool]}\n        print(sum(counts))").stdout == "1\n"
 
 
 def test_dask_arrays_stay_lazy():

@@ -15,11 +15,13 @@ from xpcompile._torch.executors.builder import Builder
 from xpcompile._torch.ir import primitives
 from xpcompile._torch.ir.blocks import Spec, Value
 from xpcompile._torch.ir.graph import Graph
-from xpcompile._torch.ir.operators import CONSTRUCTORS, pick_positions
+from xpcompile._torch.ir.operators import CONSTRUCTORS, is_inexact, pick_positions
 from xpcompile._torch.runtime.surroundings import Settings
 
 #: What these do to autograd's or Python's state, a graph of operators cannot.
 _STATEFUL = "backward get_data_attr register_hook requires_grad_ retain_grad set_ set_data".split()
+#: The trace has these as formulas of torch's, which round integers otherwise than its kernels do.
+_INTERPOLATING = ("interpolate", "upsample_bi")
 _BUILT = (*control.MARKERS, primitives.pick, primitives.operate, primitives.host_call)
 _SCALAR = Spec((), (), torch.float64, torch.device("cpu"))
 #: Why a trace is refused in which Dynamo has fixed a number by converting it.
@@ -106,6 +108,8 @@ class _Interpreter(fx.Interpreter):
             raise Obstacle(f"it calls {name}")
         if name in ("grad", "autograd_grad") and self.builder.needs_grad:
             raise Obstacle("it takes a derivative inside a function that is itself differentiated")
+        if name.startswith(_INTERPOLATING) and not is_inexact(example.dtype):
+            raise Obstacle("it interpolates integers, which a graph would round otherwise")
         if isinstance(example, torch.SymFloat):
             self._float(name.removeprefix("sym_"), args, example)
             return example

@@ -5,18 +5,10 @@ from dataclasses import replace
 import torch
 
 from xpcompile._core.containers import transform
-from xpcompile._core.errors import Obstacle
 from xpcompile._torch.ir.blocks import Step, Value, values_in
 from xpcompile._torch.ir.gradients import gradient_sources
 from xpcompile._torch.ir.graph import Graph
-from xpcompile._torch.ir.operators import (
-    is_inexact,
-    is_operator,
-    out_of_place,
-    packet_of,
-    packets,
-    written_by,
-)
+from xpcompile._torch.ir.operators import is_operator, out_of_place, written_by
 from xpcompile._torch.passes.numerics import reductions  # noqa: F401  # It fills the table.
 from xpcompile._torch.passes.numerics.elementwise import INDUCTOR_SETTINGS
 from xpcompile._torch.passes.numerics.table import REPAIRS
@@ -25,8 +17,6 @@ from xpcompile._torch.runtime.autograd import with_value
 
 __all__ = ["INDUCTOR_SETTINGS", "REPAIRS", "repair"]
 
-_INTERPOLATING = frozenset(packets("upsample_bilinear2d upsample_bicubic2d"))
-
 
 def repair(graph: Graph) -> Graph:
     """Apply `REPAIRS`. A repaired operation keeps the gradient of the original."""
@@ -34,8 +24,6 @@ def repair(graph: Graph) -> Graph:
     differentiable = gradient_sources(graph)
 
     def repaired(step: Step) -> list[Step]:
-        if packet_of(step.op) in _INTERPOLATING and not is_inexact(step.args[0].spec.dtype):
-            raise Obstacle("Inductor rounds otherwise than torch when it interpolates integers")
         if step.op not in REPAIRS:
             return [step]
         if differentiable.keys().isdisjoint(step.operands()):

@@ -129,9 +129,9 @@ def _extreme(op: Operator, x: Tensor, *args: object, **kwargs: object) -> object
     )
 
 
-@repairs(aten.mv.default, aten.mm.default, aten.bmm.default)
+@repairs(aten.bmm.default)
 def _product(op: Operator, a: Tensor, b: Tensor) -> object:
-    """torch 2.13 turns a narrow product of integers into a sum, which is always of int64."""
+    """torch 2.13 turns a product with one row or column into a sum, and sums integers in int64."""
     return NotImplemented if is_inexact(a.dtype) else run_eagerly(op, a, b)
 
 

@@ -2,10 +2,12 @@
 
 import argparse
 import os
-import runpy
 import sys
+from pathlib import Path
+from types import ModuleType
 
 from xpcompile._api.overview import report, wait
+from xpcompile._api.target import Process
 from xpcompile._core.store import MAX_BYTES, Store
 
 
@@ -20,7 +22,7 @@ def main() -> None:
     options = parser.parse_args()
     if options.command == "cache":
         _cache(Store(), clear=options.action == "clear")
-    elif os.path.exists(options.script):
+    elif os.path.isfile(options.script):
         # argparse would drop a "--" that is meant for the script.
         _run(sys.argv[sys.argv.index(options.script, 2) :])
     else:
@@ -46,8 +48,12 @@ def _run(argv: list[str]) -> None:
     sys.argv = argv
     if not sys.flags.safe_path:
         sys.path[0] = os.path.dirname(os.path.realpath(argv[0]))
+    # `runpy` would take the module away again before the script's threads and exit hooks have run.
+    script = sys.modules["__main__"] = ModuleType("__main__")
+    path = script.__file__ = os.path.abspath(argv[0])
+    Process.stop_putting_off()  # Even a short job on NumPy arrays is to leave its graphs.
     try:
-        runpy.run_path(argv[0], run_name="__main__")
+        exec(compile(Path(path).read_bytes(), path, "exec"), vars(script))
     except SystemExit:
         _finish()
         raise

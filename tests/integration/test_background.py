@@ -266,6 +266,30 @@ def test_a_slower_graph_is_not_used_and_sizes_are_judged_apart(untimed):
     assert SLOWER in str(xpcompile.explain(fn, rand(5)))
 
 
+def test_a_size_that_an_integer_gives_is_judged_apart(untimed):
+    fn, x = auto(lambda x, n: x.sum() + torch.arange(n).sin().sum()), rand(3)
+    for n, untimed.graph_time in [(5, 1.5), (6, 1.5), (5000, 0.1)]:
+        warm_in_background(fn, x, n)
+        for _ in range(4):
+            fn(x, n)
+    assert_served(fn, x, 5000)
+
+
+def test_no_trial_rewinds_the_generator_while_another_thread_may_draw():
+    fn, x, done = auto(lambda x: x + torch.rand(3)), rand(3), threading.Event()
+    thread = threading.Thread(target=lambda: done.wait())
+    thread.start()
+    try:
+        warm_in_background(fn, x)
+        warm(fn, x)
+    finally:
+        done.set()
+        thread.join()
+    assert stats(fn).plain_calls["it draws random numbers while other threads may draw too"] == 4
+    warm(fn, x)
+    assert stats(fn).compiled_calls == 2
+
+
 def test_one_noisy_timing_does_not_decide(untimed):
     fn, untimed.graph_time = auto(standardise), 5.0
     warm_in_background(fn, rand(5))

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support import assert_whole, auto, rand, run_python, warm
+from support import assert_served, assert_whole, auto, rand, run_python, warm, warm_in_background
 
-from xpcompile import FallbackWarning, stats
+from xpcompile import FallbackWarning, explain, stats
 from xpcompile._core import budget, reasons
 from xpcompile._core.errors import OutOfTime
 from xpcompile._torch.dispatch import background
@@ -57,6 +57,32 @@ def test_nothing_is_recorded_without_budget(own_budget):
     fn = auto(lambda x: x + 1)
     warm(fn, rand(3))
     assert stats(fn).plain_calls == {OVER_BUDGET: 3}
+
+
+def test_a_warm_up_that_the_budget_drags_out_warns_once(own_budget, untimed, monkeypatch):
+    monkeypatch.setattr(background, "_LONG_WARM_UP", 0.0)
+    own_budget.spend(10)
+    fn = auto(lambda x: x.tolist())
+    with pytest.warns(FallbackWarning, match=reasons.LONG_WARM_UP.cause) as seen:
+        for _ in range(250):
+            fn(rand(3))
+    assert (len(seen), stats(fn).fallbacks) == (1, 0)
+    assert reasons.LONG_WARM_UP.cause in str(explain(fn, rand(3)))
+
+
+def test_a_function_that_is_made_anew_for_each_call(untimed, cache):
+    def scaled(k):
+        return auto(lambda x: x * k)
+
+    with pytest.warns(FallbackWarning, match="made anew") as seen:
+        for k in range(150):
+            fn = scaled(k)
+            assert fn(torch.ones(())) == k
+    assert (len(seen), stats(fn).plain_calls) == (1, {reasons.MADE_ANEW.cause: 1})
+    for _ in range(3):
+        warm_in_background(fn, rand(3))
+    warm(fn, rand(3))
+    assert_served(fn, rand(3))
 
 
 def test_a_long_recording_stops_and_waits_for_more_budget(clock, own_budget, cache):

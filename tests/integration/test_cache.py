@@ -10,10 +10,11 @@ from support import ROOT, assert_served, auto, rand, run_python, warm, warm_in_b
 
 import xpcompile
 from xpcompile import stats
-from xpcompile._torch.worker import blueprint
+from xpcompile._torch.worker import blueprint, courier
 
 SCRIPT = """
 import sys
+import atexit, pickle
 import scipy.special, torch, xpcompile
 from support import remove_timing
 
@@ -25,13 +26,17 @@ def halve(x, *, xp):
 
 def main():
     logsumexp = xpcompile.wrap(scipy.special.logsumexp)
+    loss = xpcompile.wrap(lambda w: w.sin().sum())
     for scale in range(5, 10):
         x = torch.full((8, 16), scale, dtype=torch.float64)
         assert torch.allclose(logsumexp(x), scipy.special.logsumexp(x))
         assert 0.5 < halve(x).max() <= 1
-    print(sys.argv[1:], [xpcompile.stats(f).compiled_calls for f in (logsumexp, halve)])
+        loss(x.requires_grad_()).backward()
+        assert torch.allclose(x.grad, x.cos())
+    print(sys.argv[1:], [xpcompile.stats(f).compiled_calls for f in (logsumexp, halve, loss)])
     print([name for name in ("torch._dynamo", "torch._inductor", "sympy") if name in sys.modules])
 
+atexit.register(pickle.dumps, main)
 main()
 """
 
@@ -48,12 +53,24 @@ def test_a_second_process_starts_at_once(cache, tmp_path):
     script = tmp_path / "job.py"
     script.write_text(SCRIPT)
     first = command("-m", "xpcompile", "run", script, "--help", "--", "x")
-    assert first[:2] == ["['--help', '--', 'x'] [0, 0]", "[]"]
+    assert first[:2] == ["['--help', '--', 'x'] [0, 0, 0]", "[]"]
     rows = [line.split()[:4] for line in first if line.startswith(("halve", "logsumexp"))]
     assert rows == [["halve", "5", "0", "1"], ["logsumexp", "5", "0", "1"]]
-    assert command(script) == ["[] [2, 2]", "[]"]
-    assert command("-m", "xpcompile", "cache", "info")[:2] == [f"folder  {cache}", "graphs  2"]
+    assert command(script) == ["[] [2, 2, 2]", "[]"]
+    assert command("-m", "xpcompile", "cache", "info")[:2] == [f"folder  {cache}", "graphs  3"]
     assert command("-m", "xpcompile", "cache", "clear")[1] == "graphs  0"
+
+
+def test_run_fills_the_cache_from_a_short_job_on_numpy(cache, tmp_path):
+    script = tmp_path / "job.py"
+    script.write_text(
+        "import numpy, xpcompile\n"
+        "options = {'numpy': 'torch', 'when': 'auto', 'torch': {'backend': 'eager'}}\n"
+        "fn = xpcompile.xp_compile(lambda x: x + 1, **options)\n"
+        "fn(numpy.ones(3))\n"
+    )
+    command("-m", "xpcompile", "run", script)
+    assert len(list(cache.rglob("*.graph"))) == 1
 
 
 def compiles_for(fn, *args):
@@ -132,6 +149,16 @@ class TestInOneProcess:
             hidden.rename(entry)
         assert xpcompile.wait(60)
         assert stats(fn).compiles == 0
+
+    def test_a_process_that_never_finishes_is_not_waited_for(self, cache, monkeypatch):
+        from filelock import FileLock
+
+        assert compiles_for(torch.cos, rand(3)) == 1
+        (entry,) = cache.rglob("*.graph")
+        entry.unlink()
+        monkeypatch.setattr(courier, "PATIENCE_SECONDS", 0.2)
+        with FileLock(entry.with_suffix(".lock")):
+            assert compiles_for(torch.cos, rand(3)) == 1
 
 
 def test_eight_processes_compile_a_graph_once(cache):

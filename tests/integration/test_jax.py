@@ -184,7 +184,8 @@ def test_an_integer_that_jax_refuses(fn, dtype, bad, error):
 
 
 def test_shardings_go_by_the_functions_own_arguments():
-    s, x = jax.sharding.SingleDeviceSharding(jax.devices()[0]), jnp.ones(2)
+    x = jnp.ones(2)
+    s = x.sharding
     options = {"in_shardings": (s, {"b": s, "a": None}), "out_shardings": (s, [s, None])}
     fn = xp_compile(lambda x, d: (x + 1, [d["a"] - x, d["b"]]), strict=True, jax=options)
     assert_same(fn(x, {"b": 2 * x, "a": 3 * x}), (2 * x, [2 * x, 2 * x]))

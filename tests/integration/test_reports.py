@@ -128,12 +128,23 @@ def test_the_switch_of_scipy_is_named():
             xpcompile.clear()
             xpcompile.wait()
             xpcompile.wrap(scipy.special.logsumexp, numpy="torch")(x)
+        xpcompile.wrap(lambda x: scipy.special.expit(x))(x)
         """,
         "-W",
         "always",
         SCIPY_ARRAY_API=None,
     )
-    assert done.stderr.count("SCIPY_ARRAY_API=1") == 2
+    assert done.stderr.count("SCIPY_ARRAY_API=1") == 3
+
+
+def test_warning_and_explain_agree_on_a_change_that_gradients_flow_through():
+    def computed():
+        return rand(3).requires_grad_() * 1
+
+    fn, cause = auto(lambda x: x.mul_(2)), "in place, and gradients flow through that"
+    with pytest.warns(FallbackWarning, match=cause):
+        fn(computed())
+    assert cause in str(xpcompile.explain(fn, computed()))
 
 
 # Graphs outlive a proxy

@@ -100,6 +100,7 @@ def test_no_cpp_compiler(own_worker, monkeypatch, tmp_path, capfd):
     with pytest.warns(FallbackWarning, match=r"Install g\+\+") as seen:
         for n in (3, 3, 4):
             warm_in_background(fn, rand(n))
+        warm_in_background(xpcompile.xp_compile(lambda x: x.cos() + 1), rand(3))
     assert (len(seen), stats(fn).compiled_calls, capfd.readouterr()) == (1, 0, ("", ""))
 
 

@@ -10,7 +10,7 @@ from xpcompile._api.runtime import RUNTIMES, Runtime
 from xpcompile._core.aliases import Args, Function, Kwargs
 from xpcompile._core.context import under_dynamo
 from xpcompile._core.job import Shared
-from xpcompile._core.ledger import Stats
+from xpcompile._core.ledger import Ledger, Stats
 from xpcompile._core.options import Options
 
 P = ParamSpec("P")
@@ -173,3 +173,4 @@ def clear(fn: Function | None = None) -> None:
     """Drop the graphs and remembered failures of `fn`, or of every function."""
     for runtime in list(RUNTIMES) if fn is None else [_require_runtime(fn)]:
         runtime.clear()
+    Ledger.outages.clear()

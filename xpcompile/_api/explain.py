@@ -95,11 +95,12 @@ def _under_auto(report: Report, recorded: "Trial") -> Report:
 
 
 def copied(value: object) -> Any:
-    """A deep copy, as far as one can be made. Tensors with a history become leaves."""
+    """A deep copy, as far as one can be made. A tensor with a history gets a new one."""
     memo: dict[int, object] = {}
     for array in arrays_in(value, through_objects=True):
         if getattr(array, "grad_fn", None) is not None:
-            memo[id(array)] = array.detach().clone().requires_grad_()
+            leaf = array.detach().clone().requires_grad_()
+            memo[id(array)] = computed if (computed := leaf.clone()).requires_grad else leaf
 
     def each(item: object) -> object:
         try:
@@ -185,6 +186,7 @@ class Trial:
             rows = [("cause", f"{library} has no compiler"), ("next step", advice)]
         else:
             rows = [("cause", "its graph does not apply to this data, or a check warns about it")]
+        rows += [row for row in self._history() if rows[0][1] not in row[1]]
         headline = f"{ledger.name} is not compiled."
         return Report(False, "plain", headline, (("route", "plain"), *rows))
 

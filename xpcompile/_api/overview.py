@@ -32,7 +32,7 @@ def wait(timeout: float | None = None) -> bool:
         for compiler in compilers:
             compiler.finish_waiting()
         BUDGET.refill()
-        Process.stop_putting_off_torch()
+        Process.stop_putting_off()
     return True
 
 

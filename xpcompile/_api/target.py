@@ -3,17 +3,23 @@
 import functools
 import sys
 import time
+from weakref import WeakKeyDictionary
 
 from xpcompile._api.libraries import compiler_for
 from xpcompile._core import context, reasons
 from xpcompile._core.aliases import Args, Function, Kwargs
 from xpcompile._core.job import Compiler, Job
-from xpcompile._core.ledger import Ledger
+from xpcompile._core.ledger import LINGERING, Ledger
 from xpcompile._core.options import current_mode
+from xpcompile._core.origin import code_of
 from xpcompile._core.resolver import library_of
 
 #: Seconds that an import of torch is taken to cost.
 _IMPORTING_TORCH = 1.5
+#: Once so many closures or partials in a row have had only a few calls, the next start out plain.
+_MANY_IN_A_ROW, _FEW_CALLS = 32, 8
+#: By its code: the function that was made last, and how many before it have hardly been used.
+_last_made: WeakKeyDictionary[object, tuple[Ledger, int]] = WeakKeyDictionary()
 
 
 class Process:
@@ -23,8 +29,10 @@ class Process:
     numpy_seconds = 0.0
 
     @classmethod
-    def stop_putting_off_torch(cls) -> None:
+    def stop_putting_off(cls) -> None:
+        """For a program that has chosen to wait for its graphs."""
         cls.numpy_seconds = _IMPORTING_TORCH
+        _last_made.clear()
 
 
 class Target:
@@ -34,7 +42,8 @@ class Target:
 
     def __init__(self, job: Job) -> None:
         self.job, self.fn = job, job.fn
-        is_numpy = library_of(job.xp) == "numpy"
+        library = library_of(job.xp)
+        is_numpy = library == "numpy"
         #: Plain NumPy needs no context: it is what control flow assumes anyway.
         self.direct = is_numpy and job.options.numpy == "plain"
         self.run: Function = self._start
@@ -42,6 +51,10 @@ class Target:
             self._spent, self._cost, self.run = 0.0, _expected_cost(job), self._until_hot
         elif is_numpy and not self.direct and not job.options.compiles_in_call:
             self.run = self._until_torch_pays
+        if library in ("numpy", "torch") and not (self.direct or job.options.compiles_in_call):
+            self._throwaways = _count_throwaways(job)
+            if self._throwaways >= _MANY_IN_A_ROW:
+                self._after_reuse, self.run = self.run, self._until_reused
 
     def _start(self, args: Args, kwargs: Kwargs) -> object:
         # Threads that race here must all end up with the same compiler.
@@ -49,6 +62,17 @@ class Target:
         plain = functools.partial(self.job.plain_because, reasons.NO_COMPILER)
         self.run = compiler.run if compiler else plain
         return self.run(args, kwargs)
+
+    def _until_reused(self, args: Args, kwargs: Kwargs) -> object:
+        # Setting up a compiler takes longer than many a call, and no budget has a say in that.
+        ledger = self.job.ledger
+        if ledger.dispatched > _FEW_CALLS or current_mode() == "strict":
+            self.run = self._after_reuse
+            return self.run(args, kwargs)
+        result = self.job.plain_because(reasons.MADE_ANEW, args, kwargs)
+        if self._throwaways == LINGERING and ledger.dispatched == 1:
+            ledger.warn_of_lingering(reasons.MADE_ANEW)
+        return result
 
     def _until_hot(self, args: Args, kwargs: Kwargs) -> object:
         # Compiling once the plain calls have cost as much as a compile is never more than twice
@@ -71,6 +95,16 @@ class Target:
         finally:
             if context.CURRENT.get().xp is None:  # Otherwise the call around this one counts it.
                 Process.numpy_seconds += time.perf_counter() - started
+
+
+def _count_throwaways(job: Job) -> int:
+    """How many functions with this one's code have just been made, and hardly been used."""
+    key = code_of(job.parameters.fn) or type(job.parameters.fn)
+    last, count = _last_made.get(key, (None, 0))
+    is_unused = last is not None and last.dispatched <= _FEW_CALLS and not last.graphs
+    count = count + 1 if is_unused else 0
+    _last_made[key] = job.ledger, count
+    return count
 
 
 def _expected_cost(job: Job) -> float:

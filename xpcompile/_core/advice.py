@@ -12,6 +12,7 @@ CHECK = "Write `if ...: raise` as xpcompile.check(ok, message, error)."
 BRANCH = "Write the branch with xpcompile.cond(pred, true_fn, false_fn) or xp.where."
 CALLBACK = "Move it out of the function, or do it in xpcompile.callback(fn, *args)."
 KEEP_ARRAY = "Keep the value as an array, or hand it to xpcompile.callback(fn, *args)."
+USE_XP = "Use the functions of xp, not those of NumPy."
 FIRST = 'Only when="first" may compile that: it lets a call wait while Dynamo reads the source.'
 
 
@@ -45,6 +46,14 @@ def fitted(remedy: str, stack: Sequence[Location]) -> str:
     packages = [library_in(place.filename) for place in stack]
     if switches := switches_to_set(packages):
         return switches
+    # The ufuncs of SciPy are written in C, and so are in no stack.
+    may_be_ufunc = remedy.startswith(USE_XP) and "scipy.special" in sys.modules
+    if may_be_ufunc and (switches := switches_to_set(["scipy"])):
+        return f"{_for_whoever_can_follow(remedy, packages)} For scipy.special: {switches}"
+    return _for_whoever_can_follow(remedy, packages)
+
+
+def _for_whoever_can_follow(remedy: str, packages: Sequence[str | None]) -> str:
     # What happens inside Python, NumPy or torch is the doing of whoever has called them.
     packages = [x for x in packages if x not in ("numpy", "torch", *sys.stdlib_module_names)]
     if None not in packages:

@@ -57,6 +57,10 @@ class NeedsFirst(Obstacle):
     """Only a compile in the calling process, in which Dynamo reads the source, gets past this."""
 
 
+class Outage(Obstacle):
+    """No function can be compiled just now, so one warning does for all of them."""
+
+
 def summary(error: BaseException) -> str:
     """One line of an exception from a compiler, whose messages run to pages."""
     first = next((line.strip() for line in str(error).splitlines() if line.strip()), "")

@@ -10,11 +10,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from xpcompile._core import advice, origin, reasons
 from xpcompile._core.aliases import Function
-from xpcompile._core.errors import CompileError, FallbackWarning, NeedsFirst, Obstacle
+from xpcompile._core.errors import CompileError, FallbackWarning, NeedsFirst, Obstacle, Outage
 from xpcompile._core.options import Options, current_mode
 from xpcompile._core.reasons import Reason
 
@@ -27,7 +27,7 @@ if os.environ.get("XPCOMPILE_LOG", "0") not in ("", "0"):
 
 
 #: After this many calls that warm-up or failed guards have cost, a function says so.
-_LINGERING = 100
+LINGERING = 100
 #: Where no trial has timed a graph, each operation is taken to save a dispatch in eager mode.
 SAVING_PER_OPERATION = 1e-6
 
@@ -79,6 +79,8 @@ class Ledger:
 
     #: Whether this process has waited for a compile of any function.
     has_compiled_in_call = False
+    #: The cause of each `Outage` that has been warned of since a compile last succeeded.
+    outages: ClassVar[set[str]] = set()
 
     def __init__(self, fn: Function, options: Options) -> None:
         self.name = origin.name_of(fn)
@@ -138,6 +140,8 @@ class Ledger:
 
     def finish(self, seconds: float, *, has_failed: bool) -> None:
         self.compile_time += seconds
+        if not has_failed:
+            Ledger.outages.clear()
         outcome = "could not compile" if has_failed else "compiled"
         logger.info("%s %s in %.2f s", outcome, self.name, seconds)
 
@@ -174,14 +178,18 @@ class Ledger:
             if self.options.strict or current_mode() == "strict":
                 raise CompileError(self._message("cannot be compiled", why)) from None
             self.fallbacks += 1
-            if why.cause not in self.warned:
+            if why.cause not in self.warned and why.cause not in Ledger.outages:
+                if isinstance(why, Outage):
+                    Ledger.outages.add(why.cause)
                 self._warn("runs plain", why)
         elif why.advice and (lingering := self._lingering) is not None:
             lingering[why] += 1
-            if lingering.total() >= max(_LINGERING, self.compiled):
-                self._lingering = None
-                ((cause, remedy), _), *_ = lingering.most_common()
-                self._warn("mostly runs plain", Obstacle(cause, advice.ForCaller(remedy)))
+            if lingering.total() >= max(LINGERING, self.compiled):
+                self.warn_of_lingering(lingering.most_common()[0][0])
+
+    def warn_of_lingering(self, why: Reason) -> None:
+        self._lingering = None
+        self._warn("mostly runs plain", Obstacle(why.cause, advice.ForCaller(why.advice)))
 
     def _warn(self, verdict: str, obstacle: Obstacle) -> None:
         self.warned.append(obstacle.cause)

@@ -13,7 +13,7 @@ import site
 import sys
 import sysconfig
 from collections.abc import Callable, Iterable, Mapping
-from types import FrameType, FunctionType, ModuleType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import NamedTuple
 
 _OWN = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -136,10 +136,15 @@ def innermost_of_user(stack: Iterable[Location]) -> Location | None:
     return next((place for place in reversed(theirs) if place.source), last)
 
 
-def definition_of(fn: Callable[..., object]) -> Location | None:
+def code_of(fn: Callable[..., object]) -> CodeType | None:
     while isinstance(fn, functools.partial):
         fn = fn.func
     code = getattr(inspect.unwrap(fn), "__code__", None)
+    return code if isinstance(code, CodeType) else None
+
+
+def definition_of(fn: Callable[..., object]) -> Location | None:
+    code = code_of(fn)
     return Location(code.co_filename, code.co_firstlineno) if code else None
 
 

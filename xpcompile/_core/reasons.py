@@ -32,6 +32,18 @@ UNREPEATED = Reason(
     "its sizes or numbers seldom repeat",
     "Pad the arrays to a few sizes, and pass a number that changes as a 0-d array.",
 )
+LONG_WARM_UP = Reason(
+    "warming it up costs more than its calls have paid for",
+    'Call xpcompile.wait() between its first calls, or let them wait with when="first".',
+)
+SHARED_GENERATOR = Reason(
+    "it draws random numbers while other threads may draw too",
+    "Before the threads start, call it twice, then xpcompile.wait(), then three more times.",
+)
+MADE_ANEW = Reason(
+    "it is made anew for every few calls",
+    "Define and wrap it once, outside the loop, and pass in what changes.",
+)
 GUARDS_FAIL = Reason(
     "the guards of its graphs fail",
     "Its path depends on the data or on Python's state, or a check fails. "

@@ -36,6 +36,8 @@ from xpcompile._torch.worker.catalogue import Catalogue
 _FIRST_RECORDING = 0.02
 #: And those for importing Inductor, where a graph cannot be loaded without.
 _IMPORTING_INDUCTOR = 3.0
+#: After so many seconds of calls that the budget has held up, a function says so.
+_LONG_WARM_UP = 5.0
 
 
 @dataclass(eq=False)
@@ -60,6 +62,7 @@ class Background(Dispatcher[_Site]):
         #: The calls served, when the pace was last told, and what the latest of them has saved.
         self._credited, self._gain = 0, 0.0
         self._recording_cost = _FIRST_RECORDING
+        self._seconds_over_budget = 0.0
         #: What the function's only signature has been called with, in words.
         self._first_arguments: dict[str, str] = {}
         self._learning = threading.Lock()
@@ -86,11 +89,15 @@ class Background(Dispatcher[_Site]):
 
     def _plain(self, call: Call, why: Reason | Obstacle) -> object:
         self._latest = None  # From now on the clock sees what a plan wastes.
+        if why is reasons.OVER_BUDGET and self._seconds_over_budget > _LONG_WARM_UP:
+            why = reasons.LONG_WARM_UP
         started = time.perf_counter()
         try:
             return super()._plain(call, why)
         finally:
             ended, waste = time.perf_counter(), started - call.started
+            if why is reasons.OVER_BUDGET:
+                self._seconds_over_budget += ended - started
             self._ledger.saved -= waste
             self._credit()
             self._pace.debit(waste, why, ended)
@@ -174,6 +181,8 @@ class Background(Dispatcher[_Site]):
             self._install(candidate, site)
             return lambda: self._search(call.args, call.kwargs, None, call.failure)
         trial = candidate.trial()
+        if trial.would_disturb():
+            return reasons.SHARED_GENERATOR
         if not trial.admits(call.args, call.kwargs):
             return None
         return functools.partial(self._hold, trial, candidate, site, call)
@@ -252,9 +261,8 @@ class Background(Dispatcher[_Site]):
             if self._learning.acquire(timeout=1):
                 with ExitStack() as stack, suppress(Obstacle):  # The next call meets it again.
                     stack.callback(self._learning.release)
-                    self._catalogue.order(
-                        Confirmed(draft, *outline(draft), self._first_arguments, "")
-                    )
+                    arguments, novelty = self._first_arguments, "its state or its path changed"
+                    self._catalogue.order(Confirmed(draft, *outline(draft), arguments, novelty))
 
     def finish_waiting(self) -> None:
         self._catalogue.import_what_is_needed()

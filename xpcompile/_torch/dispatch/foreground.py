@@ -123,7 +123,7 @@ class Foreground(Dispatcher[_Site]):
                 site.stage, self._recording.why_recorded = Stage.UNREADABLE, obstacle.detached()
                 return None
             except Obstacle as obstacle:
-                site.give_up(obstacle.detached())
+                site.give_up(obstacle.as_final())
                 return site.obstacle
             finally:
                 self._ledger.saved -= time.perf_counter() - started

@@ -56,6 +56,10 @@ class Trial:
         self._plain_seconds = 0.0
         self._is_flagged = graph.flagged
 
+    def would_disturb(self) -> bool:
+        """Whether putting the random state back could have another thread draw the same twice."""
+        return bool(self._random) and generators.others_may_draw()
+
     def admits(self, args: Args, kwargs: Kwargs) -> bool:
         """Whether the guards hold. If so, this notes how things stand before the call."""
         try:

@@ -1,7 +1,7 @@
 """A recording that waits for its graph to be allowed to serve, and what the trials have found."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field, replace
 
 from xpcompile._core import reasons
@@ -9,6 +9,7 @@ from xpcompile._core.errors import Obstacle
 from xpcompile._core.reasons import Reason
 from xpcompile._torch.dispatch.trial import Timing, Trial
 from xpcompile._torch.frontends.record.route import Confirmed, Server
+from xpcompile._torch.ir.blocks import Value, values_in
 from xpcompile._torch.runtime.plan import Plan, Serve
 from xpcompile._torch.runtime.program import Program
 from xpcompile._torch.worker.order import Order
@@ -56,9 +57,10 @@ class Candidate:
         """Load the graph, which must fit, and find its verdict. Raises an `Obstacle`."""
         recording = self.confirmed.recording
         self._plan = self.order.graph().plan(recording, self.confirmed.numbers)
-        # Within a class, the number of elements varies by a factor of 4 at most.
-        size = sum(math.prod(layout.spec.shape) for layout in recording.layouts)
-        key = self.order.name, int(size).bit_length() // 2
+        # The inputs alone may be mostly weights, or say nothing of a size that an integer gives.
+        block = recording.graph.block
+        made = [x for step in block.all_steps() for x in values_in(step.result) if x.base is x]
+        key = self.order.name, _size_class(block.params), _size_class(made)
         self.verdict = verdicts.setdefault(key, Verdict(self.order.name))
 
     def trial(self) -> Trial:
@@ -71,3 +73,8 @@ class Candidate:
 
     def _serving(self, program: Program) -> Serve:
         return self.confirmed.recording.adapt(replace(self._plan, program=program).function())
+
+
+def _size_class(values: Iterable[Value]) -> int:
+    """Within a class, the number of elements varies by a factor of 4 at most."""
+    return int(sum(math.prod(x.spec.shape) for x in values if x.spec)).bit_length() // 2

@@ -9,7 +9,7 @@ import torch
 
 from xpcompile._core.advice import ForCaller
 from xpcompile._core.aliases import Function
-from xpcompile._core.errors import NeedsFirst, Obstacle, summary
+from xpcompile._core.errors import NeedsFirst, Obstacle, Outage, summary
 from xpcompile._torch import compat
 from xpcompile._torch.executors import session
 from xpcompile._torch.executors.fx import Export
@@ -66,7 +66,7 @@ def _failing_as_obstacle() -> Iterator[None]:
     except Exception as error:
         if _lacks_compiler(error):
             advice = "Install g++ or clang++, or point the environment variable CXX at one."
-            raise Obstacle("Inductor found no C++ compiler", ForCaller(advice)) from error
+            raise Outage("Inductor found no C++ compiler", ForCaller(advice)) from error
         advice = "Try another backend with torch={'backend': ...}, or another version of torch."
         raise Obstacle(f"the backend failed ({summary(error)})", ForCaller(advice)) from error
 

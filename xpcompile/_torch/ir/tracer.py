@@ -36,7 +36,8 @@ _STRIDING = frozenset(packets("as_strided as_strided_copy as_strided_scatter"))
 def too_large() -> Obstacle:
     return Obstacle(
         f"its graph would be too large: the limit is {MAX_OPERATIONS} operations",
-        "A Python loop is unrolled. Write it with xpcompile.fori_loop, while_loop or scan.",
+        "Python loops are unrolled. Write yours with xpcompile.fori_loop, while_loop or scan, and "
+        "call a library's iterative solver outside the compiled function.",
     )
 
 

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from xpcompile._core import context, reasons
-from xpcompile._core.advice import ForCaller
+from xpcompile._core.advice import USE_XP, ForCaller
 from xpcompile._core.aliases import Args, Array, DType, Kwargs
 from xpcompile._core.arguments import arrays_in, signature_of
 from xpcompile._core.budget import Meter
@@ -134,7 +134,7 @@ class NumpyCalls(Calls):
             frames = traceback.extract_tb(error.__traceback__)
             stack = [Location(frame.filename, frame.lineno or 0) for frame in frames]
             cause = f"it does not run on tensors ({summary(error)})"
-            return Obstacle(cause, "Use the functions of xp, not those of NumPy.", stack)
+            return Obstacle(cause, USE_XP, stack)
 
 
 class _Result:

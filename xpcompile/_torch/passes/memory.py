@@ -33,12 +33,16 @@ def work_on_copies(graph: Graph) -> Graph:
     """Have the graph change copies of its inputs, and return them after its other results."""
     block, copies = on_copies(graph.block)
     if not gradient_sources(graph).keys().isdisjoint(copies.values()):
-        raise Obstacle(
-            "it changes an argument in place, and gradients flow through that",
-            "Work on a clone of the argument.",
-        )
+        raise tracked_write()
     block.results = [*block.results, *copies.values()]
     return replace(graph, block=block, mutated=tuple(copies))
+
+
+def tracked_write() -> Obstacle:
+    return Obstacle(
+        "it changes an argument in place, and gradients flow through that",
+        "Return the new value instead, or make the whole call under torch.no_grad().",
+    )
 
 
 def on_copies(block: Block) -> tuple[Block, dict[int, Value]]:

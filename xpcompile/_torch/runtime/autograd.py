@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import GradientEdge
 
 from xpcompile._core import context
 from xpcompile._torch import compat
@@ -39,7 +38,7 @@ def with_value(original: Tensor, value: Tensor) -> object:
 
 
 def gradients(
-    pairs: Sequence[tuple[Tensor | GradientEdge, Tensor]], inputs: Sequence[Tensor], **options: bool
+    pairs: Sequence[tuple[Tensor, Tensor]], inputs: Sequence[Tensor], **options: bool
 ) -> list[Tensor | None]:
     """The gradients for `inputs`, from pairs of an output and its gradient."""
     if not pairs:
@@ -82,6 +81,22 @@ class _Handover:
     holder: Any = None
 
 
+class _Root(torch.autograd.Function):
+    """A scalar whose backward pass sends `grads` to the results.
+
+    Given those itself, ``torch.autograd.grad`` would import SymPy, which takes half a second.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, grads: list[Tensor | None], *results: Tensor) -> Tensor:
+        ctx.grads = grads
+        return torch.zeros((), device="cpu")
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *ctx.grads
+
+
 class _Tape:
     """What the backward pass needs to know about one call."""
 
@@ -96,7 +111,9 @@ class _Tape:
             x.detach().requires_grad_(i in tracked) if getattr(x, "requires_grad", False) else x
             for i, x in enumerate(self.inputs)
         ]
-        self.edges: list[Any] = []
+        #: For each result, whether a gradient flows back from it, and that of the present pass.
+        self.flows: list[bool] = []
+        self._grads: list[Tensor | None] = []
 
     def _versions(self) -> list[int]:
         return [compat.version(x) for x in self.inputs if isinstance(x, Tensor)]
@@ -104,20 +121,17 @@ class _Tape:
     def forward(self) -> list[Tensor]:
         with torch.enable_grad():
             results = self.graph.compiled(*self.leaves)
-            self.edges = [
-                torch.autograd.graph.get_gradient_edge(y) if y.requires_grad and reach else None
-                for y, reach in zip(results, self.graph.reach, strict=True)
-            ]
+            self._root = _Root.apply(self._grads, *results)  # type: ignore[no-untyped-call]
+        pairs = zip(results, self.graph.reach, strict=True)
+        self.flows = [y.requires_grad and bool(reach) for y, reach in pairs]
         return [y.detach() for y in results]
 
     def backward(self, grads: Sequence[Tensor | None]) -> dict[int, Tensor | None]:
-        given = {i: g for i, g in enumerate(grads) if g is not None and self.edges[i] is not None}
+        given = {i: g for i, g in enumerate(grads) if g is not None and self.flows[i]}
         wanted = sorted(set().union(*(self.graph.reach[i] for i in given)))
         unchanged = self.versions == self._versions()
         if not torch.is_grad_enabled():
-            pairs = [(self.edges[i], grad) for i, grad in given.items()]
-            with host.recomputing(self.link), compat.configured(compat.functorch_config, SETTINGS):
-                found = gradients(pairs, [self.leaves[i] for i in wanted], retain_graph=True)
+            found = self._compiled_backward(given, wanted) if wanted else ()
             if not (unchanged and any(map(_has_nan, found))):
                 return dict(zip(wanted, found, strict=True))
         elif not unchanged:
@@ -126,6 +140,16 @@ class _Tape:
                 "with create_graph=True. Clone it before changing it."
             )
         return dict(zip(wanted, self._plain_backward(given, wanted), strict=True))
+
+    def _compiled_backward(
+        self, given: dict[int, Tensor], wanted: list[int]
+    ) -> Sequence[Tensor | None]:
+        self._grads[:] = map(given.get, range(len(self.flows)))
+        leaves = [self.leaves[i] for i in wanted]
+        with host.recomputing(self.link), compat.configured(compat.functorch_config, SETTINGS):
+            found = torch.autograd.grad(self._root, leaves, retain_graph=True, allow_unused=True)
+        self._grads.clear()
+        return found
 
     def _plain_backward(self, given: dict[int, Tensor], wanted: list[int]) -> list[Tensor | None]:
         create_graph = torch.is_grad_enabled()
@@ -159,7 +183,7 @@ class _Compiled(torch.autograd.Function):
         if not handover.is_shared:
             ctx.save_for_backward(handover.holder)
         ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(*(y for y, e in zip(results, tape.edges, strict=True) if not e))
+        ctx.mark_non_differentiable(*(y for y, e in zip(results, tape.flows, strict=True) if not e))
         return tuple(results)
 
     @staticmethod

@@ -1,10 +1,13 @@
 """Puts torch's random generators back, after a run whose draws do not count."""
 
+import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
 
+from xpcompile._core.origin import innermost_of_user, stack_of
 from xpcompile._torch.ir.blocks import Block, values_in
 from xpcompile._torch.ir.operators import draws
 
@@ -12,6 +15,13 @@ from xpcompile._torch.ir.operators import draws
 def drawing_devices(block: Block) -> list[torch.device]:
     steps = [step for step in block.all_steps() if draws(step.op, step.args, step.kwargs)]
     return list({value.spec.device for x in steps for value in values_in((x.result, x.writes))})
+
+
+def others_may_draw() -> bool:
+    """Whether another thread is in the user's code. A notebook's own threads never are."""
+    frames = sys._current_frames()
+    del frames[threading.get_ident()]
+    return any(innermost_of_user(stack_of(frame)) for frame in frames.values())
 
 
 def states_of(devices: Sequence[torch.device]) -> list[torch.Tensor]:

@@ -26,6 +26,8 @@ from xpcompile._torch.worker.process import Worker, WorkerLost
 IDLE_SECONDS = 15.0
 #: After so many workers in a row have been lost, no more are started.
 _MAX_LOSSES = 3
+#: Another process gets this long to compile a graph that it has claimed. It may be suspended.
+PATIENCE_SECONDS = 120.0
 
 #: Called from the thread: the worker's seconds, or ``None`` if it was spared, and if it has failed.
 Report = Callable[[float | None, bool], None]
@@ -36,6 +38,7 @@ class _Task(NamedTuple):
     blueprint: bytes
     store: Store
     report: Report
+    placed: float
 
 
 class _Queue:
@@ -86,7 +89,7 @@ class _Queue:
             order.outcome = load(store.read(order.name))
             if order.outcome is not None:
                 task.report(None, False)
-            elif is_free:
+            elif is_free or time.monotonic() > task.placed + PATIENCE_SECONDS:
                 started = time.perf_counter()
                 answer = self._compile(task.blueprint)
                 if isinstance(answer, bytes):
@@ -129,7 +132,7 @@ _queue = _Queue()
 
 
 def place(order: Order, blueprint: bytes, store: Store, report: Report) -> None:
-    _queue.add(_Task(order, blueprint, store, report))
+    _queue.add(_Task(order, blueprint, store, report, time.monotonic()))
 
 
 def _at_exit() -> None:

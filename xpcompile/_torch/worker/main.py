@@ -11,7 +11,7 @@ import threading
 from multiprocessing.connection import Connection
 
 from xpcompile._core.advice import TRY_FIRST
-from xpcompile._core.errors import NeedsFirst, Obstacle, summary
+from xpcompile._core.errors import NeedsFirst, Obstacle, Outage, summary
 
 
 def main() -> None:
@@ -38,7 +38,7 @@ def _answer(request: bytes) -> bytes | Obstacle:
         return compile_blueprint(request)
     except Obstacle as obstacle:
         # Loading any other class of obstacle might import Dynamo in the parent.
-        kind = NeedsFirst if isinstance(obstacle, NeedsFirst) else Obstacle
+        kind = next(x for x in (NeedsFirst, Outage, Obstacle) if isinstance(obstacle, x))
         return kind(obstacle.cause, obstacle.advice)
     except Exception as error:
         return Obstacle(f"the worker failed to compile it ({summary(error)})", TRY_FIRST)

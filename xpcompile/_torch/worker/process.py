@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from xpcompile._core.advice import TRY_FIRST
-from xpcompile._core.errors import Obstacle
+from xpcompile._core.errors import Obstacle, Outage
 
 #: On a core that it shares with a busy program, this gets the worker a thirtieth of the time.
 NICENESS = 15
@@ -40,7 +40,7 @@ main()
 """
 
 
-class WorkerLost(Obstacle):
+class WorkerLost(Outage):
     """The process has crashed or hung, or could not be started."""
 
 

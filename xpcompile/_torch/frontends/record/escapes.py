@@ -92,7 +92,7 @@ class Escapes:
                 self.open = frame
                 return
             frame = frame.f_back
-        remedy = f"Use the functions of xp instead. {advice.KEEP_ARRAY}"
+        remedy = f"{advice.USE_XP} {advice.KEEP_ARRAY}"
         raise Obstacle("it converts a tensor to NumPy or to Python data", remedy, self._stack)
 
     def on_return(self, frame: FrameType, result: object) -> None:

@@ -192,6 +192,9 @@ class Monitor:
 
     def _on_call(self, frame: FrameType, kind: Kind) -> None:
         code = frame.f_code
+        if self.recorder.needs_grad and not torch.is_grad_enabled() and _is_custom_forward(code):
+            cause = "it uses a custom torch.autograd.Function"
+            raise Obstacle(cause, "Compile the code around it.")
         if kind in ("user", "library") and self.codes and code in self.codes:
             for state in (self.recorder.state, *self.recorder.speculations):
                 state.enter(frame)
@@ -252,9 +255,6 @@ class Monitor:
             )
         elif code.co_qualname == "checkpoint":
             raise Obstacle("it uses a checkpoint")
-        elif code is torch.autograd.Function.apply.__code__ and self.recorder.needs_grad:
-            cause = "it uses a custom torch.autograd.Function"
-            raise Obstacle(cause, "Compile the code around it.")
         elif module.startswith("torch.") and module.endswith(".random"):
             raise Obstacle(*RANDOM)
         elif module == "logging" and code.co_name == "_log":
@@ -312,6 +312,16 @@ def _kind_of(scope: dict[str, object]) -> Kind:
         return "torch"
     is_standard = package in sys.stdlib_module_names and is_installed(scope)
     return "python" if is_standard or package == "numpy" else "library"
+
+
+def _is_custom_forward(code: CodeType) -> bool:
+    """Whether ``Function.apply`` runs `code`. In torch 2.16 that has no frame of its own."""
+    classes = torch.autograd.Function.__subclasses__()
+    for cls in classes:
+        classes += cls.__subclasses__()
+        if code in (getattr(x, "__code__", None) for x in (cls.forward, cls.setup_context)):
+            return True
+    return False
 
 
 def _wraps_a_callee(module: str, frame: FrameType) -> bool:

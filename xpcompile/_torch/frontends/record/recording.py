@@ -29,6 +29,7 @@ from xpcompile._torch.ir.blocks import Spec, Value
 from xpcompile._torch.ir.graph import Graph
 from xpcompile._torch.ir.guards import Guard
 from xpcompile._torch.ir.template import Template, hole
+from xpcompile._torch.passes.memory import tracked_write
 from xpcompile._torch.runtime.plan import Guards, Serve
 from xpcompile._torch.runtime.surroundings import Layout, Settings, require_ordinary
 from xpcompile._torch.state.templates import Speller
@@ -149,6 +150,8 @@ def _finish(recorder: Recorder, guards: Guards, template: Template) -> Recording
     fed = [tensors[x.form] if isinstance(x, ex.Variable) else x.value for x in notes.inputs]
     pairs = zip(recorder.root.params, fed, strict=True)
     graph = Graph(recorder.root, frozenset(param for param, x in pairs if x.requires_grad and grad))
+    if any(x.base in graph.tracked for step in graph.block.steps for x in step.writes):
+        raise tracked_write()
     layouts = [Layout.of(tensor) for tensor in fed]
     return Recording(graph, guards, layouts, template, recorder.state.labels(), **vars(notes))
 

@@ -5,6 +5,7 @@ import warnings
 
 import calls
 import pytest
+import scipy
 from support import ROOT, Counter, NotWhole, assert_same, plain_runs
 
 import xpcompile
@@ -34,11 +35,14 @@ NOT_WHOLE_DECORATED = {
     "sklearn.metrics.zero_one_loss((v > 0).long(), (w > 0).long())": PYTHON_FLOAT,
     "sklearn.metrics.f1_score((v > 0).long(), (w > 0).long())": PYTHON_FLOAT,
 }
+#: SciPy 1.18 computes these on tensors.
+SINCE_1_18 = ("scipy.integrate.simpson", "scipy.stats.linregress", "scipy.signal.sawtooth")
+ON_TENSORS = () if scipy.__version__.startswith("1.17.") else SINCE_1_18
 
 
 def cases(expressions, known):
     def marks(line):
-        if line not in known:
+        if line not in known or line.startswith(ON_TENSORS):
             return ()
         return pytest.mark.xfail(raises=NotWhole, reason=known[line], strict=True)
 

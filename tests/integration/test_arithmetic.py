@@ -40,7 +40,7 @@ def test_a_size_that_is_rounded(counter):
 @pytest.mark.parametrize(
     ("fn", "x"),
     [
-        (lambda x: torch.clamp(x, min=-200), torch.arange(8, dtype=torch.int8)),
+        (lambda x: x.masked_fill(x > 3, -200), torch.arange(8, dtype=torch.int8)),
         (lambda x: torch.logcumsumexp(x, 0), torch.arange(2)),
         (lambda x: torch.full_like(x, 300), torch.arange(8, dtype=torch.int8)),
     ],

@@ -55,6 +55,7 @@ def test_class_instance_and_method():
     assert load("method")() == 3
 
 
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
 def test_estimator():
     scaler = load("estimator")
     assert isinstance(scaler, StandardScaler)

@@ -280,14 +280,21 @@ def without_frame_handling(
     }
     run = FunctionType(compiled.code, scope)
 
+    # The entry is gone after a reset, and once an object has died whose id is guarded. Up to torch
+    # 2.13 its guards know that, which is quicker than to list the entries.
+    knows_entry = getattr(manager, "cache_entry", None) is not None
+
+    def is_listed() -> bool:
+        return any(x.guard_manager is manager for x in _this.cache_entries(entry.__code__))
+
     def call(args: Args, kwargs: Kwargs) -> object:
-        # The entry is gone after a reset, and once an object has died whose id is guarded.
-        if manager.cache_entry is not None and check({"fn": fn, "args": args, "kwargs": kwargs}):
+        is_there = manager.cache_entry is not None if knows_entry else is_listed()
+        if is_there and check({"fn": fn, "args": args, "kwargs": kwargs}):
             return run(fn, args, kwargs)
         return miss
 
-    if manager.cache_entry is None:
-        raise LookupError("The guards do not know their entry.")
+    if not is_listed():
+        raise LookupError("The guards cannot be told from others.")
     return call
 
 

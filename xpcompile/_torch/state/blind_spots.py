@@ -13,6 +13,7 @@ import re
 import sys
 import threading
 import types
+import typing
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from types import CodeType, FunctionType, ModuleType
@@ -44,6 +45,7 @@ _GUARDED = {
     *(type, ModuleType, FunctionType, types.MethodType, CodeType, types.CellType, CACHED),
     *(types.SimpleNamespace, types.MappingProxyType, types.GenericAlias, types.UnionType),
     *(functools.partial, property, staticmethod, classmethod, super, threading.local),
+    *(typing.TypeVar, typing.ParamSpec),
 }
 #: What Dynamo answers as it traces, and does not check again.
 _UNGUARDED_NAMES = kinds.UNGUARDABLE | set(

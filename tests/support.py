@@ -89,6 +89,12 @@ NEVER_REPEATED = pytest.mark.xfail(
 )
 
 
+IS_OLDEST_TORCH = torch.__version__ < "2.12"
+FIXES_FLOATS = pytest.mark.xfail(
+    IS_OLDEST_TORCH, strict=True, reason="Dynamo fixes the float in asarray, so it is recorded"
+)
+
+
 class Counter:
     """A backend that counts its graphs and their runs."""
 

@@ -12,6 +12,7 @@ import pytest
 import torch
 from support import (
     COMPAT,
+    FIXES_FLOATS,
     SHORTCUTS,
     assert_same,
     assert_whole,
@@ -61,6 +62,7 @@ def test_long_loop_over_python_numbers(counter, monkeypatch):
     assert_whole(counter, compiled, x)
 
 
+@FIXES_FLOATS
 def test_changing_floats_share_a_graph_under_a_default_device(counter):
     fn, x = counter.compile(lambda x, a, xp: x * xp.asarray(a)), torch.ones(2)
     with torch.device("cpu"):

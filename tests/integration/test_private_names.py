@@ -13,7 +13,8 @@ from support import COMPAT, ROOT
 
 LIMIT = 40
 #: Of `sys`, of `os.environ` and of named tuples.
-PYTHONS = {"_getframe", "_data", "_asdict", "_field_defaults", "_fields", "_make", "_replace"}
+PYTHONS = {"_getframe", "_current_frames", "_data"}
+PYTHONS |= {"_asdict", "_field_defaults", "_fields", "_make", "_replace"}
 LOOKUPS = {"getattr", "hasattr", "setattr", "delattr"}
 
 

@@ -10,7 +10,7 @@ import math
 import pytest
 import torch
 import torch._inductor.config
-from support import NUMERICS, differences, plain_runs
+from support import IS_OLDEST_TORCH, NUMERICS, differences, plain_runs
 
 from xpcompile import CompileError, xp_compile
 
@@ -221,7 +221,8 @@ def setting_verdicts(names):
 
 
 def test_right_with_the_settings():
-    assert setting_verdicts(list(SETTING_CASES)) == dict.fromkeys(SETTING_CASES, True)
+    wrong = [name for name, right in setting_verdicts(list(SETTING_CASES)).items() if not right]
+    assert wrong == (["emulate_precision_casts"] if IS_OLDEST_TORCH else [])  # The manual says so.
 
 
 @on_pinned_torch

@@ -5,7 +5,7 @@ import math
 
 import pytest
 import torch
-from support import Counter, assert_same, assert_whole, plain, rand, warm
+from support import FIXES_FLOATS, Counter, assert_same, assert_whole, plain, rand, warm
 from torch.autograd import forward_ad
 
 import xpcompile
@@ -19,7 +19,10 @@ def f64(*values):
 
 
 @pytest.mark.main_path
-def test_changing_float_shares_a_graph(route):
+def test_changing_float_shares_a_graph(route, request):
+    if route == "dynamo":
+        request.applymarker(FIXES_FLOATS)
+
     def fn(x, c, *, xp):
         return (
             x * c + x ** (c + 1),

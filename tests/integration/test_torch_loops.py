@@ -166,6 +166,8 @@ def test_index_at_a_tensor_is_a_view(route):
     counter = Counter("aot_eager")
     compiled = counter.compile(fn)
     warm(compiled, rand(3, 3), torch.tensor(0))
+    if torch.__version__ >= "2.16":  # Its Dynamo guards on the sign of an index.
+        warm(compiled, rand(3, 3), torch.tensor(-3))
     assert_whole(counter, compiled, rand(3, 3), torch.tensor(-2))
 
 

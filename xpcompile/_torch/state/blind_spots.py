@@ -89,6 +89,7 @@ class Audit:
         if callbacks:
             self._keep_apart(callbacks)
         self.guards += [*self._special_floats(), *self._methods(set(codes)), *self._orders()]
+        self.guards += self._class_constants()
         self.guards += [*absence.of_globals(scopes), *self._absences(codes), *self._distinctness()]
         if any(isinstance(value, torch.nn.Module) for value in self._values.values()):
             sizes = tuple(
@@ -188,6 +189,19 @@ class Audit:
                             )
                             condition = ex.same(found, vars(nearer).get(name))
                             yield Guard(f"{owner.__name__}.{name}", (condition,))
+
+    def _class_constants(self) -> Iterator[Guard]:
+        """torch 2.11 does not guard a number, a string or a tuple that is read from a class."""
+        spelled = {name for code in self._codes for name in bytecode.names(code).attributes}
+        for text, cls in self._values.items():
+            if isinstance(cls, type) and not is_installed_module(cls.__module__):
+                guarded = {_last_name(other) for other in self._values if text in other}
+                for name in sorted(spelled - guarded):
+                    value = inspect.getattr_static(cls, name, self)
+                    if type(value) in (*ATOMS, tuple) and not name.startswith("__"):
+                        found = ex.call(getattr, _source(text), name)
+                        is_same = ex.same(found, ex.item([value], 0))  # A literal would be a copy.
+                        yield Guard(f"{cls.__name__}.{name}", (is_same,))
 
     def _keep_apart(self, callbacks: Sequence[tuple[object, ...]]) -> None:
         """The graph reads Python's state before any callback runs."""

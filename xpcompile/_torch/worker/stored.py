@@ -55,7 +55,7 @@ class StoredGraph:
         scope = self._scope(recording, numbers)
         try:
             return all(eval(condition, scope) for condition in self.conditions)
-        except (ArithmeticError, NameError):
+        except (ArithmeticError, LookupError, NameError):
             return False
 
     def plan(self, recording: Recording, numbers: Sequence[Number]) -> Plan:

@@ -1,8 +1,8 @@
 """Keeps Dynamo from asking for the value of a number that the graph can take as an input.
 
 In torch 2.11 to 2.16, ``x[i]`` with a computed 0-d `i` ends the trace, and ``asarray(c)`` costs a
-graph for every `c`. The mode here mends both. Dynamo takes two to three times as long under it, so
-it is entered only where it may be needed.
+graph for every `c`. The mode here mends both, though in 2.11 only the first. Dynamo takes two to
+three times as long under it, so it is entered only where it may be needed.
 """
 
 from collections.abc import Callable

@@ -173,6 +173,7 @@ def _entry(
     }
     printer = Printer(types=False, replacements=traceable).write(block, preamble)
     entry = printer.function()
-    # Dynamo keeps a history of sizes by the name of a function.
-    code = entry.__code__.replace(co_name=f"recording_{next(_serials)}")
+    # Dynamo keeps a history of sizes by the name of a function. In torch 2.11, it puts one
+    # whose file does not exist in a wrapper, and all of those share one limit on recompiles.
+    code = entry.__code__.replace(co_name=f"recording_{next(_serials)}", co_filename=__file__)
     return FunctionType(code, printer.scope.values), shapes

@@ -1,8 +1,12 @@
 """What keeps ``when="auto"`` and ``"first"`` from making a job slower, on a made-up clock."""
 
 import itertools
+import sys
+import time
+import warnings
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from support import assert_served, assert_whole, auto, rand, run_python, warm, warm_in_background
@@ -103,6 +107,24 @@ def test_a_long_recording_stops_and_waits_for_more_budget(clock, own_budget, cac
     assert warm(compiled, torch.zeros(())) == 2000
     assert stats(compiled).plain_calls == {RECORDING: 1, OVER_BUDGET: 2}
     assert 100 < len(watched) < 600
+
+
+@pytest.mark.parametrize("ending", ["no budget is left", "it meets an obstacle"])
+def test_the_rest_of_a_numpy_call_runs_untraced(ending, monkeypatch, cache):
+    monkeypatch.setattr(background, "BUDGET", budget.Budget())
+    traced = []
+
+    def fn(x):
+        if ending == "it meets an obstacle":
+            time.time()
+        for _ in range(3_000_000 if ending == "no budget is left" else 1000):
+            pass
+        traced.append(sys.gettrace())
+        return x + 1
+
+    with warnings.catch_warnings(action="ignore", category=FallbackWarning):
+        assert auto(fn, numpy="torch")(np.ones(1)) == 2
+    assert traced == [None]
 
 
 @pytest.mark.parametrize("when", ["auto", "first"])

@@ -58,6 +58,8 @@ class Meter:
         #: The cost up to `_since`, and what has been charged after it if a call is running.
         self._settled = 0.0
         self._charged: float | None = None
+        #: Whether the recording has been given up, so that watching on is in vain.
+        self.is_abandoned = False
 
     @contextmanager
     def calling(self) -> Iterator[None]:

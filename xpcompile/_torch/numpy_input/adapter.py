@@ -82,7 +82,7 @@ class NumpyCalls(Calls):
         except Obstacle as error:
             obstacle = error.detached()
         else:
-            with (path := Path()).following():
+            with (path := Path(meter)).following():
                 result, watched = record(self.job, args, kwargs, meter=meter)
             if isinstance(watched, Recording):
                 watched = self._rehearse(converted, (args, kwargs), result, watched, path, meter)
@@ -109,7 +109,7 @@ class NumpyCalls(Calls):
             expected, template = _numbers_of(result, given=[*original[0], *original[1].values()])
             # Once it has started, it runs to its end, and about as long as the NumPy call.
             meter.add(meter.elapsed() - meter.cost())
-            semantics, own_path = NumpySemantics(converted.lists), Path()
+            semantics, own_path = NumpySemantics(converted.lists), Path(meter)
             with (
                 context.changed(replay=_SILENT),
                 warning_filter(lambda text: True),

@@ -10,14 +10,19 @@ from contextlib import contextmanager
 from types import CodeType, FrameType
 from typing import Any
 
-from xpcompile._core.errors import Obstacle
+from xpcompile._core.budget import Meter
+from xpcompile._core.errors import Obstacle, OutOfTime
 from xpcompile._core.origin import Location, is_trusted
+
+#: For the `Meter`, which hears of calls and instructions in batches.
+_PRICE_OF_EVENT, _BATCH = 1e-6, 256
 
 
 class Path:
     """The steps from one instruction to the next that the user's functions have taken."""
 
-    def __init__(self) -> None:
+    def __init__(self, meter: Meter) -> None:
+        self._meter, self._events, self._is_cut_short = meter, 0, False
         self._steps: dict[tuple[CodeType, int, int], Location] = {}
         self._is_users: dict[str, bool] = {}
 
@@ -36,6 +41,7 @@ class Path:
 
     def _on_call(self, frame: FrameType, event: str, arg: object) -> Any:
         code = frame.f_code
+        self._count()
         if (is_users := self._is_users.get(code.co_filename)) is None:
             is_users = self._is_users[code.co_filename] = not is_trusted(frame.f_globals)
         if not is_users:
@@ -44,6 +50,7 @@ class Path:
 
         def on_step(frame: FrameType, event: str, arg: object) -> Any:
             nonlocal last
+            self._count()
             if event == "opcode":
                 if (step := (code, last, frame.f_lasti)) not in steps:
                     steps[step] = Location(code.co_filename, frame.f_lineno)
@@ -53,8 +60,22 @@ class Path:
         frame.f_trace, frame.f_trace_opcodes = on_step, True
         return on_step
 
+    def _count(self) -> None:
+        """Following makes Python some 60 times slower, so it ends with the recording."""
+        self._events += 1
+        if self._events % _BATCH:
+            return
+        try:
+            self._meter.charge(_BATCH * _PRICE_OF_EVENT)
+        except OutOfTime:
+            self._is_cut_short = True
+        if self._is_cut_short or self._meter.is_abandoned:
+            sys.settrace(None)
+
     def require_within(self, other: "Path") -> None:
         """`other` may have more, since a recording goes through both branches of a `cond`."""
+        if self._is_cut_short or other._is_cut_short:
+            raise OutOfTime
         reached = {step[:2] for step in other._steps}
         for step, place in self._steps.items():
             if step[:2] in reached and step not in other._steps:

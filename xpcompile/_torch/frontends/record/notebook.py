@@ -114,6 +114,7 @@ class Notebook(Tracer):
             stack = obstacle.stack or stack_of(frame or sys._getframe(), self.entry)
             kind = Passing if isinstance(obstacle, Warned) and self.notes.path else type(obstacle)
             self.obstacle = kind(obstacle.cause, obstacle.advice, stack)
+            self.state.meter.is_abandoned = True
         if self.speculations:
             raise Abort
 

@@ -27,6 +27,11 @@ def row(*values, dtype=torch.float64):
     return torch.tensor(values, dtype=dtype).repeat(32)
 
 
+def mask(value):
+    """One whose values Inductor can work out."""
+    return torch.full((5,), value)
+
+
 def tensors():
     parts = torch.tensor([0.0, -0.0, 0.5, -2.0, inf, -inf, nan], dtype=torch.float64)
     return {
@@ -75,6 +80,10 @@ CASES = {
     aten.div.Tensor_mode: lambda op, t: op(t["two"], t["fifth"], rounding_mode="floor"),
     aten.div.Scalar_mode: lambda op, t: op(t["two"], 0.2, rounding_mode="floor"),
     aten.pow.Tensor_Scalar: lambda op, t: op(t["zeros"], -0.5),
+    aten.eq.Tensor: lambda op, t: op(mask(True), mask(False)),
+    aten.ne.Tensor: lambda op, t: op(mask(True), mask(False)),
+    aten.eq.Scalar: lambda op, t: op(mask(True), False),
+    aten.ne.Scalar: lambda op, t: op(mask(True), False),
     aten.ldexp.Tensor: lambda op, t: op(t["tiny32"], t["two"] * 100),
     aten.arange.default: lambda op, t: (op(6) % 3).bool().double(),
     aten.arange.start: lambda op, t: (op(1, 6) % 3).bool().double(),
@@ -118,6 +127,10 @@ CASES = {
 
 #: Without the repair, these do not compile. Each needs a graph of its own to show that.
 DO_NOT_COMPILE = [
+    aten.eq.Tensor,
+    aten.eq.Scalar,
+    aten.ne.Tensor,
+    aten.ne.Scalar,
     aten.nan_to_num.default,
     aten.max.dim,
     aten.min.dim,
@@ -171,6 +184,13 @@ def remove_repairs(monkeypatch):
 def test_every_repair_and_setting_has_a_case():
     assert set(map(str, numerics.REPAIRS)) == set(map(str, CASES))
     assert numerics.INDUCTOR_SETTINGS.keys() == SETTING_CASES.keys()
+
+
+def test_remainder_of_constants():
+    def fn(x):
+        return x + torch.full((5,), -2.5) % 2
+
+    assert torch.equal(on_inductor(fn, torch.ones(5)), fn(torch.ones(5)))
 
 
 def test_right_with_the_repairs():

@@ -166,7 +166,7 @@ def _remainder(op: Operator, a: Operand, b: Operand) -> object:
     if not _cannot_overflow_quotient(b):
         return run_eagerly(aten.remainder.Tensor, x, y)
     rest = x.fmod(y)
-    return torch.where((rest != 0) & ((rest < 0) != (y < 0)), rest + y, rest)
+    return torch.where((rest != 0) & ((rest < 0) ^ (y < 0)), rest + y, rest)
 
 
 @repairs(aten.floor_divide.default, aten.floor_divide.Scalar)
@@ -192,6 +192,14 @@ def _pow(op: Operator, x: Tensor, exponent: Operand) -> object:
 def _arange(op: Operator, *args: object, **kwargs: object) -> object:
     """torch 2.11 to 2.16 go on computing with this in SymPy, where no cast or overflow happens."""
     return stored(op(*args, **kwargs))
+
+
+@repairs(aten.eq.Tensor, aten.eq.Scalar, aten.ne.Tensor, aten.ne.Scalar)
+def _compare_booleans(op: Operator, a: Tensor, b: Tensor | complex) -> object:
+    """torch 2.13 fails to compile this where it has worked out the range of an operand."""
+    if _result_type(a, b) != torch.bool:
+        return NotImplemented
+    return a ^ b if op.overloadpacket is aten.ne else ~(a ^ b)
 
 
 @repairs(aten.ldexp.Tensor)

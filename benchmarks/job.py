@@ -9,6 +9,7 @@ import os
 os.environ["SCIPY_ARRAY_API"] = "1"
 
 import functools
+import importlib
 import sys
 import time
 import warnings
@@ -76,6 +77,13 @@ def quartiles():
     yield scipy.stats.iqr, [(RNG.normal(size=100_000),)] * 2000
 
 
+def after_imports(job):
+    """The job in a program that uses torch and JAX anyway."""
+    for name in ("torch", "jax"):
+        importlib.import_module(name)
+    return job
+
+
 #: By description: the job, and whether it is on tensors.
 JOBS = {
     "3,000 calls each of zscore, skew and logsumexp, 8 by 16": (three_functions, True),
@@ -83,8 +91,10 @@ JOBS = {
     "8,000 resamples of skew, n = 500": (lambda: bootstrap(8000), True),
     "8 calls of find_root": (roots, True),
     "20,000 resamples of skew, on NumPy": (lambda: bootstrap(20_000), False),
+    "those resamples, torch and JAX imported": (lambda: after_imports(bootstrap(20_000)), False),
     "2,000 resamples of skew, on NumPy": (lambda: bootstrap(2000), False),
     "a scikit-learn pipeline on 10,000 single rows, on NumPy": (pipeline, False),
+    "that pipeline, torch and JAX imported": (lambda: after_imports(pipeline()), False),
     "zscore of 2,000 groups of 20 to 400 values, on NumPy": (groups, False),
     "boxcox_llf for 500 floats, on NumPy": (floats, False),
     "2,000 calls of iqr, n = 100,000, on NumPy": (quartiles, False),

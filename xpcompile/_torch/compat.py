@@ -264,6 +264,11 @@ def _may_hold_graph(value: object) -> bool:
     return isinstance(value, wrappers) or type(value).__name__ == "SerializableCompiledFunction"
 
 
+def compiled_codes(entry: FunctionType) -> list[CodeType]:
+    """The bytecode that Dynamo has put in the place of `entry`'s."""
+    return [compiled.code for compiled in _this.cache_entries(entry.__code__)]
+
+
 def without_frame_handling(
     entry: FunctionType, fn: Function, graph: Function, program: Function, miss: object
 ) -> Function:

@@ -24,6 +24,7 @@ from xpcompile._torch.executors.options import TorchOptions, call_torch_compile
 from xpcompile._torch.ir.blocks import tensors_in
 from xpcompile._torch.ir.graph import Graph
 from xpcompile._torch.passes import pipeline
+from xpcompile._torch.runtime import shortcuts
 from xpcompile._torch.runtime.program import Program
 from xpcompile._torch.runtime.surroundings import require_ordinary
 
@@ -133,6 +134,9 @@ class Compilation:
             obstacle = self._refusal or _unreadable(error)
         finally:
             del ours.work, self._account, self._review, self._build
+            # torch 2.16 prints an error if this dies late in the exit, as it would with `__main__`.
+            codes = shortcuts.attempt("frames", lambda: compat.compiled_codes(self.entry))
+            self.entry.__globals__["__compiled_codes__"] = codes
         raise obstacle
 
     def _compile_graph(

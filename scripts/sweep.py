@@ -35,6 +35,7 @@ UNDEFINED = ("empty", "resize", "as_strided", "jiterator", "sparse")
 KNOWN = {
     "grid_sampler_2d": "half precision is rounded in other places",
     "max_pool2d_with_indices_backward": "another NaN counts as the maximum",
+    "special.legendre_polynomial_p": "for NaN, eager torch returns uninitialised memory",
     "_unsafe_masked_index": "it is private, and no recording has it",
     **{f"mvlgamma.mvlgamma_p_{p}": "half precision is rounded in other places" for p in (1, 3, 5)},
 }

@@ -353,7 +353,8 @@ class Frame:
         def step() -> None:
             raise error
 
-        self._output.current_tx.step = step
+        if (innermost := self._output.current_tx) is not None:  # The trace may have just ended.
+            innermost.step = step
 
     def graphs(self) -> list[fx.Graph]:
         """That of the trace, and those of its loops and branches, with no node dropped yet."""

@@ -4,6 +4,7 @@ import dis
 import enum
 import functools
 import itertools
+import sys
 from collections.abc import Iterator
 from types import CodeType
 from typing import NamedTuple
@@ -140,6 +141,19 @@ def compares_with_empty_tuple(code: CodeType, offset: int) -> bool:
     return opnames == ["LOAD_CONST", "COMPARE_OP"] and following[0].argval == ()
 
 
+def adds_to_set(code: CodeType, offset: int) -> bool:
+    """Whether the value being computed at `offset` is the next item of a set comprehension."""
+    return instructions(code)[_after(code, offset)].opname == "SET_ADD"
+
+
+def searches_variable(code: CodeType) -> bool:
+    """Whether `code` has an ``in`` with a variable on its right."""
+    return any(
+        a.opname in ("LOAD_FAST", "LOAD_DEREF") and b.opname == "CONTAINS_OP"
+        for a, b in itertools.pairwise(instructions(code))
+    )
+
+
 @functools.lru_cache(_CACHED)
 def lines_in_loops(code: CodeType) -> frozenset[int | None]:
     found = instructions(code)
@@ -149,6 +163,29 @@ def lines_in_loops(code: CodeType) -> frozenset[int | None]:
         for i in found
         if i.positions and any(start <= i.offset <= end for start, end in loops)
     )
+
+
+@functools.lru_cache(_CACHED)
+def callees(code: CodeType) -> dict[int, tuple[str, ...]]:
+    """By its offset, each global that is loaded to be called, with the attributes on the way.
+
+    For ``math.log(x)`` those are ``("log",)``.
+    """
+    found, result = instructions(code), {}
+    for i, load in enumerate(found):
+        if load.opname == "LOAD_GLOBAL":
+            end = i + 1
+            while found[end].opname in ("LOAD_ATTR", "LOAD_METHOD"):
+                end += 1
+            last = found[end - 1]
+            # Each version of Python pushes a NULL, or a method's instance, in a way of its own.
+            if (
+                any(x.argrepr != x.argval for x in (load, last))
+                or last.opname == "LOAD_METHOD"
+                or (found[end].opname == "PUSH_NULL" and sys.version_info >= (3, 13))
+            ):
+                result[load.offset] = tuple(x.argval for x in found[i + 1 : end])
+    return result
 
 
 _CONTAINERS = ("BUILD_TUPLE", "BUILD_LIST", "BUILD_MAP", "BUILD_CONST_KEY_MAP")

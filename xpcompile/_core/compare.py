@@ -35,7 +35,7 @@ class _Comparison:
             if not ok:
                 raise AssertionError(f"Compiled, {what} has {quality} {a}, but plain it has {b}.")
 
-        require(type(actual) is type(expected), "type", type(actual), type(expected))
+        require(actual.__class__ is expected.__class__, "type", type(actual), type(expected))
         if counts_as_array(expected) or isinstance(expected, np.generic):
             for quality in ("dtype", "shape", "device"):
                 a, b = (getattr(x, quality, None) for x in (actual, expected))

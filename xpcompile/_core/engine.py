@@ -24,6 +24,10 @@ class Engine:
     def __init__(self) -> None:
         self.thread = threading.get_ident()
 
+    def inlined(self, fn: Function) -> Function:
+        """What to run for a compiled function that is called under this engine."""
+        return fn
+
     def knows(self, value: Array) -> bool:
         """Whether Python may branch on `value`."""
         return False

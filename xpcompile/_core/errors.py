@@ -61,6 +61,10 @@ class Outage(Obstacle):
     """No function can be compiled just now, so one warning does for all of them."""
 
 
+class NoRoom(Obstacle):
+    """The function has as many graphs as it may have."""
+
+
 def summary(error: BaseException) -> str:
     """One line of an exception from a compiler, whose messages run to pages."""
     first = next((line.strip() for line in str(error).splitlines() if line.strip()), "")

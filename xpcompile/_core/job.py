@@ -40,7 +40,8 @@ class Job:
             inner = context.Context(outer.mode, self.xp, outer.engine, replay, outer.link)
         token = context.CURRENT.set(inner)
         try:
-            return self.fn(*args, **kwargs)
+            fn = self.fn if outer.engine is None else outer.engine.inlined(self.fn)
+            return fn(*args, **kwargs)
         finally:
             context.CURRENT.reset(token)
 

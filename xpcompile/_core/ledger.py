@@ -14,7 +14,14 @@ from typing import ClassVar, NamedTuple
 
 from xpcompile._core import advice, origin, reasons
 from xpcompile._core.aliases import Function
-from xpcompile._core.errors import CompileError, FallbackWarning, NeedsFirst, Obstacle, Outage
+from xpcompile._core.errors import (
+    CompileError,
+    FallbackWarning,
+    NeedsFirst,
+    NoRoom,
+    Obstacle,
+    Outage,
+)
 from xpcompile._core.options import Options, current_mode
 from xpcompile._core.reasons import Reason
 
@@ -101,6 +108,8 @@ class Ledger:
         self.graphs = 0
         self.graph: Summary | None = None
         self.obstacle: Obstacle | None = None
+        #: Why there is no graph for any value of a size or number that has changed.
+        self.pinned: Obstacle | None = None
         #: The causes that the user has been warned of.
         self.warned: list[str] = []
         self._lingering: Counter[Reason] | None = Counter()
@@ -121,7 +130,7 @@ class Ledger:
         if self.graphs >= self.options.max_graphs:
             remedy = "Raise max_graphs, or see in xpcompile.stats(fn).recompiles what changes."
             cause = f"it has reached max_graphs={self.options.max_graphs}"
-            raise Obstacle(cause, advice.ForCaller(remedy))
+            raise NoRoom(cause, advice.ForCaller(remedy))
 
     def hand_over(self, arguments: Mapping[str, str], otherwise: str) -> None:
         """Count a graph, whose cause is `otherwise` if no argument has changed."""
@@ -189,7 +198,8 @@ class Ledger:
 
     def warn_of_lingering(self, why: Reason) -> None:
         self._lingering = None
-        self._warn("mostly runs plain", Obstacle(why.cause, advice.ForCaller(why.advice)))
+        stack = self.pinned.stack if self.pinned and why is reasons.UNREPEATED else ()
+        self._warn("mostly runs plain", Obstacle(why.cause, advice.ForCaller(why.advice), stack))
 
     def _warn(self, verdict: str, obstacle: Obstacle) -> None:
         self.warned.append(obstacle.cause)

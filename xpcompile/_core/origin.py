@@ -14,7 +14,7 @@ import sys
 import sysconfig
 from collections.abc import Callable, Iterable, Mapping
 from types import CodeType, FrameType, FunctionType, ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 _OWN = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _SITE_PACKAGES = f"{os.sep}site-packages{os.sep}"
@@ -102,6 +102,18 @@ def _package_imports_xpcompile(package: str, modules_loaded: int) -> bool:
         for name, module in list(sys.modules.items())
         if name.partition(".")[0] == package and type(module) is ModuleType
     )
+
+
+class Overlay(dict[str, Any]):
+    """A copy of a module's globals, which a function runs with in their place."""
+
+    def __init__(self, original: dict[str, Any]) -> None:
+        super().__init__(original)
+        self.original = original
+
+
+def true_globals(scope: dict[str, Any]) -> dict[str, Any]:
+    return scope.original if isinstance(scope, Overlay) else scope
 
 
 class Location(NamedTuple):

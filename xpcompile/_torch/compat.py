@@ -228,10 +228,15 @@ def announce_data_getter() -> None:
     os.environ["_TORCHINDUCTOR_PYOBJECT_TENSOR_DATA_PTR"] = str(_this.data_getter)
 
 
-def checks_in_cpp(examples: Sequence[torch.Tensor]) -> tuple[Function, Function]:
-    """Functions that say if torch's settings are as now, and if tensors are like `examples`."""
+def checks_in_cpp(
+    examples: Sequence[torch.Tensor], shapes: list[Any], strides: list[Any]
+) -> tuple[Function, Function]:
+    """Functions that say if torch's settings are as now, and if tensors are like `examples`.
+
+    In `shapes` and `strides`, ``None`` stands for any value.
+    """
     settings = _this.GlobalStateGuard().check
-    tensors = _this.TensorGuards(*examples, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    tensors = _this.TensorGuards(*examples, dynamic_dims_sizes=shapes, dynamic_dims_strides=strides)
     if not (settings() is True and tensors.check(*examples) is True):
         raise ValueError("The guards fail on what they were made of.")
     return settings, tensors.check

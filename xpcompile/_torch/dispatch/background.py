@@ -22,11 +22,12 @@ from xpcompile._core.options import current_mode
 from xpcompile._core.reasons import Reason
 from xpcompile._torch import compat
 from xpcompile._torch.dispatch.calls import Calls
-from xpcompile._torch.dispatch.dispatcher import Call, Dispatcher, Failure, Site
+from xpcompile._torch.dispatch.dispatcher import Call, Dispatcher, Failure
 from xpcompile._torch.dispatch.pace import Pace
+from xpcompile._torch.dispatch.sites import Site
 from xpcompile._torch.dispatch.trial import Differs, Trial
 from xpcompile._torch.dispatch.verdicts import Candidate, Verdict
-from xpcompile._torch.frontends.record.patterns import outline
+from xpcompile._torch.frontends.record.fitting import outline
 from xpcompile._torch.frontends.record.recording import Recording
 from xpcompile._torch.frontends.record.route import MAX_PLANS, Confirmed, Server
 from xpcompile._torch.runtime.surroundings import Settings
@@ -117,15 +118,18 @@ class Background(Dispatcher[_Site]):
         if not self._learning.acquire(blocking=False):
             return self._plain(call, reasons.OVER_BUDGET)
         try:
-            step = self._next_step(site, call)
+            target = self._site_to_record(site, call)
+            step = self._next_step(site, target, call)
         finally:
             self._learning.release()
         if isinstance(step, Obstacle):
             site.give_up(step)
         return self._plain(call, step) if isinstance(step, (Reason, Obstacle)) else step()
 
-    def _next_step(self, site: _Site, call: Call) -> Reason | Obstacle | Callable[[], object]:
-        """Why the call just runs plain, or what else is to be done with it."""
+    def _next_step(
+        self, own: _Site, site: _Site, call: Call
+    ) -> Reason | Obstacle | Callable[[], object]:
+        """Why the call just runs plain, or what else to do. The sites are as for `_record`."""
         if site.took_other_path:
             site.took_other_path = False
         else:
@@ -138,9 +142,9 @@ class Background(Dispatcher[_Site]):
             return objection
         if obstacle := self._unfit(call):
             return functools.partial(self._plain, call, obstacle)
-        if len(self._sites) == 1:
+        if len(self._sites.all()) == 1:
             self._first_arguments = self.job.describe(call.args, call.kwargs)
-        return lambda: self._record(site, call, Meter(allowance))
+        return lambda: self._record(own, site, call, Meter(allowance))
 
     def _advance(
         self, candidate: Candidate, site: _Site, call: Call
@@ -148,6 +152,8 @@ class Background(Dispatcher[_Site]):
         """The next step towards the candidate serving, or ``None`` if it is not for this call."""
         if candidate.order.is_pending:
             return reasons.COMPILING
+        if candidate.verdict is not None and not candidate.is_for(call.args, call.kwargs):
+            return None
         verdict = candidate.verdict
         if verdict is not None and verdict.refusal is not None:
             return verdict.refusal
@@ -161,7 +167,10 @@ class Background(Dispatcher[_Site]):
         try:
             return self._try(candidate, site, call)
         except Obstacle as obstacle:
-            return obstacle.detached()
+            if not self._retreats(site, candidate.confirmed.recording, obstacle.detached()):
+                return obstacle.detached()
+            site.candidates = []
+            return reasons.COMPILING
         finally:
             self._spend(call, time.perf_counter() - started)
 
@@ -173,6 +182,9 @@ class Background(Dispatcher[_Site]):
             if candidate.order.is_pending:  # The graph that it waited for does not fit.
                 return reasons.COMPILING
             candidate.prepare(self._verdicts)
+            self._check_fit(site, candidate.order.graph().fitting, candidate.confirmed.recording)
+            if not candidate.is_for(call.args, call.kwargs):
+                return None
         verdict = candidate.verdict
         assert verdict is not None
         if verdict.refusal is not None:
@@ -188,8 +200,9 @@ class Background(Dispatcher[_Site]):
         return functools.partial(self._hold, trial, candidate, site, call)
 
     def _install(self, candidate: Candidate, site: _Site) -> None:
-        site.candidates = [other for other in site.candidates if other is not candidate]
-        site.history.add(candidate.server())
+        if not candidate.is_general:
+            site.candidates = [other for other in site.candidates if other is not candidate]
+        site.history.add(candidate.admit())
         self._pace.wake()
 
     def _hold(self, trial: Trial, candidate: Candidate, site: _Site, call: Call) -> object:
@@ -215,10 +228,15 @@ class Background(Dispatcher[_Site]):
             else:
                 self._earn(timing.plain)
                 verdict.weigh(timing, is_last=BUDGET.available() < seconds)
-                if verdict.gain is not None and candidate in site.candidates:
+                if (
+                    verdict.gain is not None
+                    and verdict is candidate.verdict
+                    and candidate in site.candidates
+                ):
                     self._install(candidate, site)
             return result
         self._drop(candidate.order.name, obstacle)
+        self._pin(site, site.positions, obstacle)
         self._give_up(site, obstacle, counted_as=reasons.ON_TRIAL)
         return result
 
@@ -228,7 +246,7 @@ class Background(Dispatcher[_Site]):
         for verdict in list(self._verdicts.values()):
             if verdict.name == name:
                 verdict.refusal = obstacle
-        for site in list(self._sites.values()):
+        for site in self._sites.all():
             if any(server.name == name for server in site.history.servers):
                 site.history.servers = [x for x in site.history.servers if x.name != name]
                 site.give_up(obstacle)
@@ -254,7 +272,7 @@ class Background(Dispatcher[_Site]):
     def start_waiting(self) -> None:
         """One call and a wait are the usual way to warm up, so that one recording is enough."""
         self._pace.wake()
-        sites = list(self._sites.values())
+        sites = self._sites.all()
         if len(sites) != 1 or sites[0].history.confirmed or sites[0].obstacle:
             return
         for draft in sites[0].history.drafts[-1:]:
@@ -262,7 +280,7 @@ class Background(Dispatcher[_Site]):
                 with ExitStack() as stack, suppress(Obstacle):  # The next call meets it again.
                     stack.callback(self._learning.release)
                     arguments, novelty = self._first_arguments, "its state or its path changed"
-                    self._catalogue.order(Confirmed(draft, *outline(draft), arguments, novelty))
+                    self._catalogue.order(Confirmed(draft, outline(draft), arguments, novelty))
 
     def finish_waiting(self) -> None:
         self._catalogue.import_what_is_needed()

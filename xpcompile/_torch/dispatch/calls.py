@@ -1,16 +1,32 @@
-"""What a dispatcher needs to know about the kind of arrays in a call."""
+"""What a dispatcher needs to know about the kind of arrays in a call, and how one is recorded."""
 
-from collections.abc import Hashable
+import functools
+from collections.abc import Callable, Hashable
+from contextlib import nullcontext
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from xpcompile._core.aliases import Args, Kwargs
 from xpcompile._core.arguments import signature_of
 from xpcompile._core.budget import Meter
-from xpcompile._core.errors import NeedsFirst, Obstacle
+from xpcompile._core.errors import NeedsFirst, Obstacle, OutOfTime
 from xpcompile._core.job import Job
-from xpcompile._torch.frontends.record.obstacles import SideEffect, UnsettledByUser
+from xpcompile._numbers.script import Pin
+from xpcompile._numbers.variation import Position
+from xpcompile._torch.frontends.record.general.follower import DATA, TorchFollower
+from xpcompile._torch.frontends.record.obstacles import (
+    Passing,
+    SideEffect,
+    Unprepared,
+    UnsettledByUser,
+)
+from xpcompile._torch.frontends.record.paths import Path
 from xpcompile._torch.frontends.record.recording import Recording, record
+from xpcompile._torch.frontends.record.rehearsal import Start
 from xpcompile._torch.ir.operators import is_operator
+
+#: Records a call once more, for any value of what the follower follows, or else just as it is.
+Rehearse = Callable[[TorchFollower | None], Recording | Obstacle]
 
 
 class Watched(NamedTuple):
@@ -22,6 +38,17 @@ class Watched(NamedTuple):
     arguments: tuple[Args, Kwargs]
 
 
+@dataclass
+class Request:
+    """Asks for a recording that leaves open the sizes and numbers at `positions`."""
+
+    positions: frozenset[Position] = frozenset()
+    #: Finds a pin that had another value in an earlier recording.
+    conflict: Callable[[Recording], Pin | None] = lambda recording: None
+    #: Why some of them cannot be left open after all, and which.
+    refusal: tuple[Obstacle, frozenset[Position]] | None = None
+
+
 class Calls:
     """Calls on tensors. `numpy_input` has another kind."""
 
@@ -30,13 +57,67 @@ class Calls:
 
     def __init__(self, job: Job) -> None:
         self.job = job
+        #: Whether to follow the numbers that Python reads from the data, and whether there are any.
+        self.follows_reads, self._reads_numbers = True, False
+        self._changes_arguments = False
 
     def signature(self, args: Args, kwargs: Kwargs) -> Hashable:
         """A key for the call, or a `Reason` for running it plain."""
         return *map(signature_of, args), *kwargs, *map(signature_of, kwargs.values())
 
-    def record(self, args: Args, kwargs: Kwargs, meter: Meter) -> Watched:
-        return Watched(*record(self.job, args, kwargs, meter=meter), (args, kwargs))
+    def values(self, args: Args, kwargs: Kwargs) -> list[object]:
+        """The arguments, with the leaves that a recording would see."""
+        return [*args, *kwargs.values()]
+
+    def record(self, args: Args, kwargs: Kwargs, meter: Meter, request: Request) -> Watched:
+        start, path = Start(args, kwargs, copies=self._changes_arguments), Path(meter)
+        with path.following() if request.positions or self._reads_numbers else nullcontext():
+            result, real = record(self.job, args, kwargs, meter=meter)
+
+        def rehearse(follower: TorchFollower | None) -> Recording | Obstacle:
+            if follower is None or isinstance(real, Obstacle):
+                return real
+            try:
+                recording, own_path = start.rehearse(self.job, follower, real, result, meter)
+                path.require_within(own_path)
+            except Obstacle as obstacle:
+                self._changes_arguments |= isinstance(obstacle, Unprepared)
+                return obstacle.detached()
+            return recording
+
+        return Watched(result, self._most_general(rehearse, request), (args, kwargs))
+
+    def _most_general(self, rehearse: Rehearse, request: Request) -> Recording | Obstacle:
+        """A recording for the request, else one that follows what is read, else an exact one."""
+        exact = functools.cache(lambda: rehearse(None))
+        if request.positions:
+            outcome = self._followed(rehearse, request.positions)
+            if isinstance(outcome, OutOfTime):
+                return outcome
+            if isinstance(outcome, Recording):
+                if (pin := request.conflict(outcome)) is None:
+                    return outcome
+                cause = "it needs the very value of a size or number that changes"
+                request.refusal = Obstacle(cause, "", pin.stack), pin.origins
+                self.follows_reads &= DATA not in pin.origins
+            elif isinstance(exact(), Recording) and not isinstance(outcome, Passing):
+                request.refusal = outcome, request.positions
+        if not self._reads_numbers:
+            outcome = exact()
+            self._reads_numbers = isinstance(outcome, Recording) and outcome.reads_numbers
+        if self._reads_numbers and self.follows_reads:
+            outcome = self._followed(rehearse, frozenset())
+            if isinstance(outcome, (Recording, OutOfTime, Unprepared)):
+                return outcome
+            self.follows_reads = not isinstance(_usable(exact()), Recording)
+        return _usable(exact())
+
+    def _followed(self, rehearse: Rehearse, positions: frozenset[Position]) -> Recording | Obstacle:
+        return _usable(rehearse(TorchFollower(positions, follows_reads=self.follows_reads)))
+
+
+def _usable(outcome: Recording | Obstacle) -> Recording | Obstacle:
+    return outcome if isinstance(outcome, Obstacle) else outcome.float_read or outcome
 
 
 class RecordedCalls(Calls):
@@ -44,8 +125,8 @@ class RecordedCalls(Calls):
 
     are_readable = False
 
-    def record(self, args: Args, kwargs: Kwargs, meter: Meter) -> Watched:
-        watched = super().record(args, kwargs, meter)
+    def record(self, args: Args, kwargs: Kwargs, meter: Meter, request: Request) -> Watched:
+        watched = super().record(args, kwargs, meter, request)
         outcome = watched.outcome
         if isinstance(outcome, SideEffect):
             unsettled = UnsettledByUser(outcome.cause, outcome.advice, outcome.stack)

@@ -1,49 +1,38 @@
 """What every call goes through: the search for a plan that serves it, and being recorded."""
 
 import time
-from collections.abc import Hashable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 import torch
 
-from xpcompile._core import advice, reasons
+from xpcompile._core import reasons
 from xpcompile._core.aliases import Args, Kwargs
 from xpcompile._core.arguments import arrays_in
 from xpcompile._core.budget import Meter
 from xpcompile._core.context import Replay
-from xpcompile._core.errors import Obstacle, OutOfTime, summary
+from xpcompile._core.errors import NoRoom, Obstacle, Outage, OutOfTime, summary
 from xpcompile._core.job import Compiler
 from xpcompile._core.reasons import Reason
+from xpcompile._numbers.variation import Position
 from xpcompile._torch import compat
-from xpcompile._torch.dispatch.calls import Calls
+from xpcompile._torch.dispatch.calls import Calls, Request
+from xpcompile._torch.dispatch.sites import Site, Sites
 from xpcompile._torch.executors.options import TorchOptions
+from xpcompile._torch.frontends.record.fitting import Fitting
+from xpcompile._torch.frontends.record.general.follower import DATA
 from xpcompile._torch.frontends.record.monitor import require_no_profiler
 from xpcompile._torch.frontends.record.recording import Recording
-from xpcompile._torch.frontends.record.route import Confirmed, History, RecordingRoute, Server
+from xpcompile._torch.frontends.record.route import Confirmed, RecordingRoute, Server
 from xpcompile._torch.ir.guards import MISS
 from xpcompile._torch.ir.primitives import Unmet
 from xpcompile._torch.runtime.surroundings import require_ordinary, require_ordinary_state
 
-MAX_SIGNATURES = 256
 #: Seconds of recording that are not risked again on a signature whose calls raise.
 _COSTLY = 0.1
 
 _is_special_call = compat.is_special_call
-
-
-@dataclass(eq=False)
-class Site:
-    """What is known about the calls with one signature."""
-
-    history: History = field(default_factory=History)
-    obstacle: Obstacle | None = None
-    #: Which of scikit-learn's switches were off when the obstacle was met. They may be on later.
-    switches: str = ""
-
-    def give_up(self, obstacle: Obstacle) -> None:
-        self.obstacle, self.switches = obstacle, advice.switches_to_set()
 
 
 S = TypeVar("S", bound=Site)
@@ -94,7 +83,7 @@ class Dispatcher(Compiler, Generic[S]):
         self._recording = RecordingRoute(self.job, self._gambles)
         #: Dynamo's graphs may serve any signature. Those from recordings belong to a `Site`.
         self._read: list[Server] = []
-        self._sites: dict[Hashable, S] = {}
+        self._sites = Sites(self._new_site, self._options.dynamic)
         self._latest: Server | None = None
 
     def run(self, args: Args, kwargs: Kwargs) -> object:
@@ -123,15 +112,24 @@ class Dispatcher(Compiler, Generic[S]):
             call.started -= failure.server.cost
         if failure is None and (compat.stance()[0] == "force_eager" or self._options.disabled):
             return self._plain(call, reasons.SWITCHED_OFF)
+        for general in () if compat.forward_mode_active() else self._sites.serving:
+            if (
+                result := self._try_each(general.history.servers, general, call, tried)
+            ) is not MISS:
+                return result
         site = self._site(call)
         if not isinstance(site, Site):
             return self._plain(call, site)
-        for server in (*self._read, *site.history.servers):
+        result = self._try_each([*self._read, *site.history.servers], site, call, tried)
+        return self._without_plan(site, call) if result is MISS else result
+
+    def _try_each(self, servers: list[Server], site: S, call: Call, tried: Server | None) -> object:
+        for server in servers:
             if server is not tried and self._may_go_on(call):
                 result = self._attempt(server, site, call)
                 if result is not MISS:
                     return result
-        return self._without_plan(site, call)
+        return MISS
 
     def _site(self, call: Call) -> S | Reason | Obstacle:
         """The site of a call, or why no graph may serve it."""
@@ -139,25 +137,41 @@ class Dispatcher(Compiler, Generic[S]):
             signature = self._calls.signature(call.args, call.kwargs)
             if type(signature) is Reason:
                 return signature
-            key = signature, torch.is_grad_enabled()
-            site = self._sites.get(key)
-            if site is None or (site.switches and site.switches != advice.switches_to_set()):
-                site = self._add_site(key)
+            site = self._sites.exact((signature, torch.is_grad_enabled()))
             if site.obstacle is None or self._read or site.history.servers:
                 require_ordinary_state()
         except Obstacle as error:
             return error.detached()
         return site
 
-    def _add_site(self, key: Hashable) -> S:
-        if len(self._sites) >= MAX_SIGNATURES:  # The oldest go, and first those without a plan.
-            oldest = sorted(self._sites.copy().items(), key=lambda x: bool(x[1].history.confirmed))
-            for old, _ in oldest[: MAX_SIGNATURES // 4]:
-                self._sites.pop(old, None)
-        known = self._sites.setdefault(key, self._new_site())
-        if known.switches:
-            known = self._sites[key] = self._new_site()
-        return known
+    def _site_to_record(self, site: S, call: Call) -> S:
+        """The site that a recording of the call would be for: its own, or a general one."""
+        if site.history.confirmed:
+            return site
+        rest = *call.kwargs, torch.is_grad_enabled()
+        return self._sites.general(self._calls.values(call.args, call.kwargs), rest) or site
+
+    def _pin(self, site: S, positions: frozenset[Position], why: Obstacle) -> None:
+        """From now on, each value of these sizes and numbers has to get a graph of its own."""
+        if site.variation is not None:
+            site.variation.pin(positions)
+            self._ledger.pinned = why
+        self._calls.follows_reads &= DATA not in positions
+
+    def _check_fit(self, site: S, fitting: Fitting, recording: Recording) -> None:
+        """For a recording that has just got its graph."""
+        self._sites.note_graph(site)
+        if positions := fitting.fixed(recording):
+            cause = "one of its operators needs the very value of a size or number that changes"
+            self._pin(site, positions, Obstacle(cause))
+
+    def _retreats(self, site: S, recording: Recording, obstacle: Obstacle) -> bool:
+        """After a compile has failed: whether there are less general recordings to try."""
+        if recording.general is None or isinstance(obstacle, (Outage, NoRoom)):
+            return False
+        self._pin(site, site.positions or frozenset([DATA]), obstacle)
+        site.history.confirmed, site.history.drafts = [], []
+        return True
 
     def _attempt(self, server: Server, site: S, call: Call) -> object:
         """The call's result or `MISS`. A failure is noted in `call`."""
@@ -231,23 +245,36 @@ class Dispatcher(Compiler, Generic[S]):
             return error.detached()
         return None
 
-    def _record(self, site: S, call: Call, meter: Meter) -> object:
-        """Run the call under watch, and `_adopt` its recording if an earlier one agrees."""
+    def _record(self, own: S, site: S, call: Call, meter: Meter) -> object:
+        """Run the call under watch, and `_adopt` its recording if an earlier one agrees.
+
+        `own` is the site of its signature, and `site` the one that it is recorded for.
+        """
         after_failure = call.failure is not None
         reason = reasons.GUARDS_FAIL if after_failure else reasons.RECORDING
         self._ledger.plain_calls[reason.cause] += 1
         outcome = obstacle = None
+        request = Request(site.positions, site.history.conflict)
         try:
-            result, outcome, arguments = self._calls.record(call.args, call.kwargs, meter)
+            result, outcome, arguments = self._calls.record(call.args, call.kwargs, meter, request)
+            if request.refusal is not None:
+                why, positions = request.refusal
+                if positions != site.positions or not site.history.has_served:
+                    self._pin(site, positions, why)
             if not isinstance(outcome, OutOfTime):
-                obstacle = self._take_in(site, outcome, arguments, after_failure)
+                is_for_site = isinstance(outcome, Recording) and outcome.positions
+                obstacle = self._take_in(
+                    site if is_for_site else own, outcome, arguments, after_failure
+                )
+                if obstacle is not None or not is_for_site:
+                    site.set_back()
         finally:
             self._recorded(site, meter, outcome)
-            site.history.has_raised = outcome is None and meter.cost() > _COSTLY
+            own.history.has_raised = outcome is None and meter.cost() > _COSTLY
         if obstacle is None:
             self._ledger.tell(reason)
         else:
-            self._give_up(site, obstacle, counted_as=reason)
+            self._give_up(own, obstacle, counted_as=reason)
         return result
 
     def _take_in(
@@ -261,12 +288,21 @@ class Dispatcher(Compiler, Generic[S]):
         try:
             with self._lock():
                 if confirmed := self._recording.learn(history, outcome, arguments, after_failure):
-                    self._adopt(site, confirmed)
-                    self._recording.accept(history, confirmed.recording)
+                    self._accept(site, confirmed)
         except Obstacle as obstacle:
             # What only some data leads to is a failed guard, not a reason to give up.
             return None if after_failure and history.doubts < 2 else obstacle.detached()
         return None
+
+    def _accept(self, site: S, confirmed: Confirmed) -> None:
+        try:
+            self._adopt(site, confirmed)
+        except Obstacle as obstacle:
+            if not self._retreats(site, confirmed.recording, obstacle.detached()):
+                raise
+        else:
+            self._recording.accept(site.history, confirmed.recording)
+            site.setbacks = 0
 
     def _learn(self, site: S, call: Call) -> object:
         """Serve a call for which a new plan is wanted."""

@@ -12,11 +12,12 @@ from xpcompile._core.budget import Meter
 from xpcompile._core.errors import Obstacle
 from xpcompile._core.ledger import SAVING_PER_OPERATION
 from xpcompile._torch import compat
-from xpcompile._torch.dispatch.dispatcher import Call, Dispatcher, Failure, Site
+from xpcompile._torch.dispatch.dispatcher import Call, Dispatcher, Failure
+from xpcompile._torch.dispatch.sites import Site
 from xpcompile._torch.executors.compilation import Unreadable
 from xpcompile._torch.executors.session import session
 from xpcompile._torch.frontends.dynamo.route import DynamoRoute
-from xpcompile._torch.frontends.record.family import Families
+from xpcompile._torch.frontends.record.graphs import Graphs
 from xpcompile._torch.frontends.record.recording import Recording
 from xpcompile._torch.frontends.record.route import Confirmed, Server
 from xpcompile._torch.ir.guards import MISS
@@ -55,7 +56,7 @@ class Foreground(Dispatcher[_Site]):
         if self._forced is not None:
             options = replace(options, backend=self._forced)
         self._dynamo = DynamoRoute(self.job, options)
-        self._families = Families(self.job, options)
+        self._graphs = Graphs(self.job, options)
         self._unreadable = 0
         #: When the last of Dynamo's graphs was made.
         self._read_at = 0.0
@@ -81,9 +82,14 @@ class Foreground(Dispatcher[_Site]):
                 return self._plain(call, outcome)
             if outcome is not None:
                 return self._serve_anew(*outcome, site, call)
-        if objection := self._recording.objection(site.history):
+        target = self._site_to_record(site, call)
+        if objection := self._recording.objection(target.history):
             return self._plain(call, objection)
-        return self._record(site, call, Meter())
+        result = self._record(site, target, call, Meter())
+        if site.stage is Stage.UNREADABLE:  # The call has not raised.
+            site.stage = Stage.RECORDING
+            self._unreadable += 1 if self._read else _MAX_UNREADABLE
+        return result
 
     def _serve_anew(self, server: Server, result: object, site: _Site, call: Call) -> object:
         """Serve a call by the graph that has just been made, unless `result` says that is done."""
@@ -134,9 +140,10 @@ class Foreground(Dispatcher[_Site]):
 
     def _adopt(self, site: _Site, confirmed: Confirmed) -> None:
         recording = confirmed.recording
-        plan = self._families.plan(confirmed, self._recording.why_recorded)
+        graph = self._graphs.find(confirmed, self._recording.why_recorded)
         gain = recording.graph.operations() * SAVING_PER_OPERATION
-        site.history.add(Server(recording.adapt(plan.function()), gain))
+        site.history.add(Server(recording.adapt(graph.plan(recording).function()), gain))
+        self._check_fit(site, graph.fitting, recording)
 
     def _take_in(
         self,
@@ -145,9 +152,6 @@ class Foreground(Dispatcher[_Site]):
         arguments: tuple[Args, Kwargs],
         after_failure: bool,
     ) -> Obstacle | None:
-        if site.stage is Stage.UNREADABLE:
-            site.stage = Stage.RECORDING
-            self._unreadable += 1 if self._read else _MAX_UNREADABLE
         obstacle = super()._take_in(site, outcome, arguments, after_failure)
         # Dynamo has had its turn, so it is no use to point to it.
         return obstacle.as_final() if obstacle and self._calls.are_readable else obstacle

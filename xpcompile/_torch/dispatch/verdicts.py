@@ -1,13 +1,17 @@
 """A recording that waits for its graph to be allowed to serve, and what the trials have found."""
 
+import functools
 import math
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field, replace
+from typing import NoReturn
 
 from xpcompile._core import reasons
+from xpcompile._core.aliases import Args, Kwargs
 from xpcompile._core.errors import Obstacle
 from xpcompile._core.reasons import Reason
 from xpcompile._torch.dispatch.trial import Timing, Trial
+from xpcompile._torch.frontends.record.fitting import size_class
 from xpcompile._torch.frontends.record.route import Confirmed, Server
 from xpcompile._torch.ir.blocks import Value, values_in
 from xpcompile._torch.runtime.plan import Plan, Serve
@@ -47,34 +51,74 @@ class Verdict:
 
 
 class Candidate:
+    """A graph for any size stays a candidate, for the classes of sizes that have not come yet."""
+
     _plan: Plan
 
     def __init__(self, confirmed: Confirmed, order: Order) -> None:
         self.confirmed, self.order = confirmed, order
+        self.is_general = confirmed.recording.general is not None
+        #: For the sizes of the latest call, once the graph is loaded.
         self.verdict: Verdict | None = None
+        self._size_class: Hashable = None
+        self._admitted: set[Hashable] = set()
+        self._server: Server | None = None
 
     def prepare(self, verdicts: dict[Hashable, Verdict]) -> None:
-        """Load the graph, which must fit, and find its verdict. Raises an `Obstacle`."""
-        recording = self.confirmed.recording
-        self._plan = self.order.graph().plan(recording, self.confirmed.numbers)
+        """Load the graph, which must fit. Raises an `Obstacle`."""
+        recording, graph = self.confirmed.recording, self.order.graph()
+        self._verdicts = verdicts
+        self._plan = graph.fitting.plan(recording, graph.program, self._note_class)
+        self._probe = self._serving(self._plan, _stop) if self.is_general else None
         # The inputs alone may be mostly weights, or say nothing of a size that an integer gives.
         block = recording.graph.block
         made = [x for step in block.all_steps() for x in values_in(step.result) if x.base is x]
-        key = self.order.name, _size_class(block.params), _size_class(made)
-        self.verdict = verdicts.setdefault(key, Verdict(self.order.name))
+        self._note_class((_class_of(block.params), _class_of(made)))
+
+    def _note_class(self, size_class: Hashable) -> bool:
+        name, self._size_class = self.order.name, size_class
+        self.verdict = self._verdicts.setdefault((name, size_class), Verdict(name))
+        return True
+
+    def is_for(self, args: Args, kwargs: Kwargs) -> bool:
+        """Whether a graph for any size has yet to be admitted for a call. Sets the `verdict`."""
+        if self._probe is None:
+            return True
+        try:
+            self._probe(args, kwargs)
+        except _Stopped:
+            return self._size_class not in self._admitted
+        return False
 
     def trial(self) -> Trial:
-        return Trial(self._serving, self.order.graph().lowered, self._plan.program)
+        serving = functools.partial(self._serving, self._plan)
+        return Trial(serving, self.order.graph().lowered, self._plan.program)
 
-    def server(self) -> Server:
-        assert self.verdict is not None and self.verdict.gain is not None
-        cost = min(timing.graph for timing in self.verdict.timings)
-        return Server(self._serving(self._plan.program), self.verdict.gain, cost, self.order.name)
+    def admit(self) -> Server:
+        """What serves the sizes of the `verdict`, beside those that have been admitted before."""
+        verdict, graph = self.verdict, self.order.graph()
+        assert verdict is not None and verdict.gain is not None
+        self._admitted.add(self._size_class)
+        if self._server is None:
+            recording, plan = self.confirmed.recording, self._plan
+            if self.is_general:
+                plan = graph.fitting.plan(recording, graph.program, self._admitted.__contains__)
+            cost = min(timing.graph for timing in verdict.timings)
+            serve = self._serving(plan, plan.program)
+            self._server = Server(serve, verdict.gain, cost, self.order.name)
+        return self._server
 
-    def _serving(self, program: Program) -> Serve:
-        return self.confirmed.recording.adapt(replace(self._plan, program=program).function())
+    def _serving(self, plan: Plan, program: Program) -> Serve:
+        return self.confirmed.recording.adapt(replace(plan, program=program).function())
 
 
-def _size_class(values: Iterable[Value]) -> int:
-    """Within a class, the number of elements varies by a factor of 4 at most."""
-    return int(sum(math.prod(x.spec.shape) for x in values if x.spec)).bit_length() // 2
+class _Stopped(Exception):
+    """The guards have held."""
+
+
+def _stop(*inputs: object) -> NoReturn:
+    raise _Stopped
+
+
+def _class_of(values: Iterable[Value]) -> int:
+    return size_class(sum(math.prod(x.spec.shape) for x in values if x.spec))

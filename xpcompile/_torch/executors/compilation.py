@@ -7,7 +7,7 @@ graph must do neither. So the call that compiles is a *dry run*, in which the gr
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -63,6 +63,8 @@ class DryRun:
     stops: bool
     #: What the graph would have got.
     inputs: Sequence[object] = ()
+    #: The text of each symbolic size that a recording has asked about, by the name that it gave.
+    sizes: dict[str, str] = field(default_factory=dict, kw_only=True)
 
 
 @dataclass(eq=False)

@@ -137,7 +137,7 @@ class Tracer(compat.DispatchMode):
                 "Leave out storage_offset, or slice the tensor.",
             )
         if self.needs_grad and not torch.is_grad_enabled():
-            args, kwargs = transform(self._without_grad, (args, kwargs))
+            args, kwargs = transform(self.without_grad, (args, kwargs))
         step = self.append(out_of_place(op) if reshapes else op, args, kwargs)
         step.writes = [] if reshapes else [self.value_of(tensor) for tensor in written]
         step.effect = is_seeded(op)
@@ -151,7 +151,7 @@ class Tracer(compat.DispatchMode):
         if is_view(step.op):
             self.mark_view(step)
 
-    def _without_grad(self, leaf: object) -> object:
+    def without_grad(self, leaf: object) -> object:
         """Stands in for the ``no_grad`` block that the graph will not have."""
         if not isinstance(leaf, torch.Tensor) or not is_inexact(leaf.dtype):
             return leaf

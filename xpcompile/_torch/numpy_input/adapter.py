@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from xpcompile._core import context, reasons
+from xpcompile._core import reasons
 from xpcompile._core.advice import USE_XP, ForCaller
 from xpcompile._core.aliases import Args, Array, DType, Kwargs
 from xpcompile._core.arguments import arrays_in, signature_of
@@ -25,11 +25,15 @@ from xpcompile._core.compare import magnitude
 from xpcompile._core.errors import NeedsFirst, Obstacle, summary
 from xpcompile._core.job import Job
 from xpcompile._core.origin import Location
-from xpcompile._torch.dispatch.calls import Calls, Watched
-from xpcompile._torch.executors.session import warning_filter
+from xpcompile._numbers.integers import unnoted
+from xpcompile._torch.dispatch.calls import Calls, Request, Watched
+from xpcompile._torch.frontends.record.general import steps
+from xpcompile._torch.frontends.record.general.follower import TorchFollower
 from xpcompile._torch.frontends.record.obstacles import RANDOM, Passing, Warned
+from xpcompile._torch.frontends.record.paths import Path
 from xpcompile._torch.frontends.record.recording import Recording, record
-from xpcompile._torch.ir.blocks import Block
+from xpcompile._torch.frontends.record.rehearsal import SILENT, rehearsing
+from xpcompile._torch.ir.blocks import values_in
 from xpcompile._torch.ir.expressions import Expression
 from xpcompile._torch.ir.guards import MISS
 from xpcompile._torch.ir.operators import aten
@@ -41,7 +45,6 @@ from xpcompile._torch.numpy_input.conversion import (
     has_arrays,
     with_lists_as_arrays,
 )
-from xpcompile._torch.numpy_input.paths import Path
 from xpcompile._torch.numpy_input.semantics import NumpySemantics, UsesList, raises_on_overflow
 from xpcompile._torch.runtime.generators import drawing_devices
 from xpcompile._torch.runtime.plan import Serve
@@ -50,7 +53,6 @@ from xpcompile._torch.state.templates import Speller
 from xpcompile._torch.state.walk import State
 
 _NUMBERS = (np.ndarray, np.number, np.bool_, torch.Tensor, bool, int, float, complex)
-_SILENT = context.Replay(rehearsal=True)
 
 
 class NumpyCalls(Calls):
@@ -70,13 +72,16 @@ class NumpyCalls(Calls):
     def signature(self, args: Args, kwargs: Kwargs) -> Hashable:
         if raises_on_overflow():
             return reasons.STRICT_ERRORS
-        values = [*args, *kwargs.values()]
-        values = with_lists_as_arrays(values) if self._converts_lists else values
+        values = self.values(args, kwargs)
         if not has_arrays(values, in_objects=True):
             return reasons.NO_ARRAYS
         return *kwargs, *map(signature_of, values)
 
-    def record(self, args: Args, kwargs: Kwargs, meter: Meter) -> Watched:
+    def values(self, args: Args, kwargs: Kwargs) -> list[object]:
+        values = super().values(args, kwargs)
+        return with_lists_as_arrays(values) if self._converts_lists else values
+
+    def record(self, args: Args, kwargs: Kwargs, meter: Meter, request: Request) -> Watched:
         try:
             converted = convert(args, kwargs, self._converts_lists)
         except Obstacle as error:
@@ -85,7 +90,8 @@ class NumpyCalls(Calls):
             with (path := Path(meter)).following():
                 result, watched = record(self.job, args, kwargs, meter=meter)
             if isinstance(watched, Recording):
-                watched = self._rehearse(converted, (args, kwargs), result, watched, path, meter)
+                call = converted, (args, kwargs), result, watched, path, meter
+                watched = self._most_general(functools.partial(self._rehearse, *call), request)
             elif isinstance(watched, Warned):  # NumPy's warnings depend on the data.
                 watched = Passing(watched.cause)
             if isinstance(watched, NeedsFirst):
@@ -102,21 +108,16 @@ class NumpyCalls(Calls):
         watched: Recording,
         path: Path,
         meter: Meter,
+        follower: TorchFollower | None,
     ) -> Recording | Obstacle:
         try:
             if drawing_devices(watched.graph.block):
                 raise Obstacle(*RANDOM)
             expected, template = _numbers_of(result, given=[*original[0], *original[1].values()])
-            # Once it has started, it runs to its end, and about as long as the NumPy call.
-            meter.add(meter.elapsed() - meter.cost())
-            semantics, own_path = NumpySemantics(converted.lists), Path(meter)
-            with (
-                context.changed(replay=_SILENT),
-                warning_filter(lambda text: True),
-                own_path.following(),
-            ):
+            semantics = NumpySemantics(converted.lists)
+            with rehearsing(meter) as own_path:
                 numbers, outcome = record(
-                    self._torch_job, *converted[:2], semantics, watched, meter
+                    self._torch_job, *converted[:2], semantics, watched, meter, follower
                 )
             if isinstance(outcome, Recording):
                 assert isinstance(numbers, list)
@@ -124,8 +125,8 @@ class NumpyCalls(Calls):
                 if outcome.hashes_tensors:
                     raise Obstacle("it puts an element in a set, or looks one up in a dict")
                 path.require_within(own_path)
-                _require_same_views(outcome.graph.block, converted)
-                _require_agreement(expected, _to_numpy(numbers), inputs)
+                _require_same_views(outcome, converted)
+                _require_agreement(expected, _to_numpy(map(unnoted, numbers)), inputs)
                 outcome.adapt = _Result(converted, original[0], template, expected, inputs).around
             return outcome
         except Obstacle as obstacle:
@@ -169,7 +170,7 @@ class _Result:
             return MISS
         values = _to_numpy(numbers)
         if not _all_finite(values) and _all_finite(arrays_in((args, kwargs))):
-            raise Unmet(_SILENT)  # NumPy has a warning to give.
+            raise Unmet(SILENT)  # NumPy has a warning to give.
         values = list(map(operator.call, self.finishes, values))
         for i, position in self.arguments.items():
             values[i] = args[position]
@@ -229,15 +230,16 @@ def _to_numpy(numbers: Iterable[Array]) -> list[Array]:
     return [x.numpy(force=True) if isinstance(x, torch.Tensor) else x for x in numbers]
 
 
-def _require_same_views(block: Block, converted: Converted) -> None:
+def _require_same_views(recording: Recording, converted: Converted) -> None:
     """Where torch has a copy and NumPy a view, a change in place reaches only one of the two."""
     has_copies = any(origin[1] for origin in converted.origins if isinstance(origin, tuple))
+    block = recording.graph.block
     apart = set(block.params) if has_copies else set()
     for step in block.all_steps():
         if not apart.isdisjoint(value.base for value in step.writes):
             raise Obstacle("it changes an array of which torch has a copy, and NumPy a view")
-        if step.op is aten.flip.default:
-            apart |= {step.args[0].base, step.result}
+        if step.op is aten.flip.default or (step.op is steps.call and "flip" in step.args[0]):
+            apart |= {x.base for x in values_in((step.args, step.result))}
 
 
 def _require_agreement(expected: list[Array], values: list[Array], inputs: list[Array]) -> None:

@@ -10,6 +10,8 @@ from torch import Tensor
 from xpcompile._core.aliases import DType
 from xpcompile._core.containers import transform
 from xpcompile._core.errors import Obstacle
+from xpcompile._numbers.integers import Integers, unnoted
+from xpcompile._numbers.stand_ins import followed
 
 _NAMES = "bool uint8 int8 int16 int32 int64 float16 float32 float64 complex64 complex128".split()
 #: The dtypes of the arrays that a call may get.
@@ -33,6 +35,7 @@ def of(operand: object) -> Any:
         if dtype not in _NUMPY_DTYPES:
             raise Obstacle(f"it computes in {dtype}, which NumPy does not have")
         return _NUMPY_DTYPES[dtype]
+    operand = unnoted(operand)
     return type(operand) if type(operand) in (int, float, complex) else np.asarray(operand).dtype
 
 
@@ -47,9 +50,16 @@ def cast(operand: object, dtype: DType) -> Any:
         return operand.to(to_torch(dtype))
     try:
         with np.errstate(over="raise"):
-            return dtype.type(operand).item()
+            value = dtype.type(unnoted(operand)).item()
     except (OverflowError, FloatingPointError):
         raise Obstacle(f"it uses the number {operand!r}, which does not fit {dtype}") from None
+    if (number := followed(operand)) is None:
+        return dtype.type(operand).item() if type(operand) is Integers else value
+    # Where it becomes a tensor, the graph expects it to fit.
+    if dtype.kind in "fc" or (dtype.kind in "iu" and isinstance(operand, (int, np.integer))):
+        return number.follower.apply(float if dtype.kind in "fc" else int, operand)
+    number.follower.pin(number)
+    return value
 
 
 def cast_tensors(value: object, dtype: DType) -> Any:

@@ -33,7 +33,9 @@ def assign(x: Tensor, index: object, value: Any) -> None:
 def _translated(index: object) -> tuple[Any, ...]:
     items = [_item(item) for item in (index if isinstance(index, tuple) else (index,))]
     # Beside an array, NumPy takes an integer for one too. If they stand apart, their axes go first.
-    advanced = [i for i, item in enumerate(items) if isinstance(item, Tensor) or type(item) is int]
+    advanced = [
+        i for i, item in enumerate(items) if isinstance(item, Tensor) or item.__class__ is int
+    ]
     has_array = any(item.ndim for item in tensors_in(items))
     if has_array and advanced[-1] - advanced[0] >= len(advanced):
         for i in advanced:

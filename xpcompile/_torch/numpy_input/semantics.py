@@ -21,6 +21,7 @@ from xpcompile._core.aliases import Args, Function, Kwargs
 from xpcompile._core.containers import transform, walk
 from xpcompile._core.errors import Obstacle
 from xpcompile._core.origin import is_trusted
+from xpcompile._numbers.stand_ins import value_of
 from xpcompile._torch.frontends.record.obstacles import Passing
 from xpcompile._torch.frontends.record.unwatched import unwatched
 from xpcompile._torch.ir.blocks import tensors_in
@@ -100,7 +101,9 @@ class NumpySemantics(TorchFunctionMode):
             return self._construct(func, name, args, kwargs)
         if self._lists.intersection(map(id, walk(args))) and not _is_called_by_library():
             raise UsesList("it computes with the items of a list")
-        args = transform(lambda x: torch.tensor(x.copy()) if type(x) is np.ndarray else x, args)
+        args = transform(
+            lambda x: torch.tensor(np.array(x)) if x.__class__ is np.ndarray else x, args
+        )
         if name == "setitem":
             indexing.assign(*args)
             return None
@@ -137,7 +140,10 @@ class NumpySemantics(TorchFunctionMode):
         if isinstance(data, Tensor) and (data in self._scalars or id(data) in self._lists):
             data = data.clone()
         elif isinstance(data, (list, tuple)) and kwargs.get("dtype") is None:
-            samples = [np.zeros((), dtypes.of(x)) if hasattr(x, "dtype") else x for x in walk(data)]
+            samples = [
+                np.zeros((), dtypes.of(x)) if hasattr(x, "dtype") else value_of(x)
+                for x in walk(data)
+            ]
             kwargs = {**kwargs, "dtype": dtypes.to_torch(np.asarray(samples).dtype)}
         return _widened(func, name, (data, *args[1:]), kwargs)
 

@@ -79,7 +79,7 @@ def _loop(ufunc: np.ufunc, operands: Args) -> tuple[Any, ...]:
     loop = ufunc.resolve_dtypes((*kinds, None))
     if ufunc in _COMPARISONS and all(np.dtype(kind).kind in "biu" for kind in kinds):
         info = np.iinfo(loop[0] if loop[0].kind != "b" else np.uint8)
-        fits = all(info.min <= x <= info.max for x in operands if type(x) is int)
+        fits = all(info.min <= x <= info.max for x in operands if x.__class__ is int)
         if not fits or np.uint64 in loop:  # NumPy compares integers exactly.
             return np.dtype(np.int64), np.dtype(np.int64), loop[2]
     return loop

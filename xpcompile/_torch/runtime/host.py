@@ -9,7 +9,7 @@ from torch import Tensor
 from xpcompile._core import context
 from xpcompile._core.containers import transform
 from xpcompile._torch.ir import expressions as ex
-from xpcompile._torch.ir.blocks import like, tensors_in
+from xpcompile._torch.ir.blocks import tensors_in
 from xpcompile._torch.ir.primitives import Unmet
 from xpcompile._torch.ir.template import Template
 
@@ -29,14 +29,31 @@ class HostCall:
         result = fn(*args, **kwargs)
         if self.expected is None:
             return []
-        if outline(result) != self.expected:
+        expected = transform(
+            lambda x: inputs[x.index].shape[x.axis] if type(x) is SizeOf else x, self.expected
+        )
+        if outline(result) != expected:
             raise Unmet
         return [y.resolve_conj().contiguous() for y in tensors_in(result)]
 
 
-def outline(result: object) -> tuple[object]:
-    """A result without its data."""
-    return (transform(lambda x: like(x) if isinstance(x, Tensor) else x, result),)
+@dataclass(frozen=True)
+class SizeOf:
+    """In an `outline`, a size of one of the call's inputs."""
+
+    index: int
+    axis: int
+
+
+def outline(result: object, sizes: Mapping[int, SizeOf] = {}) -> tuple[object]:
+    """A result without its data, and with `sizes` in the place of some of its own."""
+
+    def described(x: object) -> object:
+        if not isinstance(x, Tensor):
+            return x
+        return [sizes.get(size, size) for size in x.shape], x.dtype, x.device
+
+    return (transform(described, result),)
 
 
 @dataclass

@@ -33,10 +33,11 @@ class Guards:
         """For `in_cpp`, which is a shortcut, the settings must hold just now."""
         names = [ex.Variable(name) for name, _ in self.tensors]
         settings = [ex.call(self.settings.hold)]
-        layouts = [ex.equal(ex.call(Layout.of, ex.Variable(x)), kind) for x, kind in self.tensors]
+        layouts = [ex.call(kind.admits, ex.Variable(x)) for x, kind in self.tensors]
         if in_cpp:
             examples = [layout.example() for _, layout in self.tensors]
-            check_settings, check_tensors = compat.checks_in_cpp(examples)
+            shapes, strides = ([list(x.spec[i]) for _, x in self.tensors] for i in range(2))
+            check_settings, check_tensors = compat.checks_in_cpp(examples, shapes, strides)
             layouts = [ex.call(check_tensors, *names)]
             if self.settings.default_device is None:
                 has_mode = ex.call(torch.overrides.has_torch_function_unary, None)
@@ -66,9 +67,13 @@ class Plan:
     outputs: tuple[int | ex.Expression, ...] | None
     result: Template
     host_calls: Sequence[host.HostCall] = ()
+    #: For a graph for any size or number: the guards that run its script, and the text of that.
+    numbers: tuple[Guard, ...] = ()
+    script: str = ""
 
     def __str__(self) -> str:
-        return "\n".join(self._lines(self.guards.listed(), ex.Scope()))
+        serve = "\n".join(self._lines(self.guards.listed(), ex.Scope()))
+        return f"{self.script}\n\n{serve}".lstrip()
 
     def function(self) -> Serve:
         scope = ex.Scope()
@@ -83,4 +88,4 @@ class Plan:
             picked = ex.display(tuple, (hole(x) if isinstance(x, int) else x for x in self.outputs))
             body.append(f"t = {picked.render(scope)}")
         body.append(f"return {self.result.expression.render(scope)}")
-        return guarded_function(guards, body, scope)
+        return guarded_function([*guards, *self.numbers], body, scope)

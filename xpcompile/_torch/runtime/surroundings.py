@@ -1,7 +1,9 @@
 """What a graph depends on in torch itself: the kind of each tensor, and the global settings."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import NamedTuple
+from itertools import zip_longest
+from typing import Any, NamedTuple
 
 import torch
 
@@ -10,6 +12,9 @@ from xpcompile._core.errors import Obstacle
 from xpcompile._torch import compat
 from xpcompile._torch.ir.blocks import Spec
 from xpcompile._torch.ir.operators import is_real
+
+#: In a `Layout`, a size or stride that may have any value.
+OPEN: Any = None
 
 
 def require_ordinary(tensor: torch.Tensor) -> None:
@@ -66,10 +71,23 @@ class Layout(NamedTuple):
         require_ordinary(tensor)
         return cls(type(tensor), Spec.of(tensor), tensor.requires_grad, tensor.is_inference())
 
+    def loosened(self, sizes: Sequence[bool], strides: Sequence[bool]) -> "Layout":
+        """The layout with `OPEN` for the sizes and strides that are true here."""
+        shape, steps = (
+            tuple(OPEN if is_open else x for x, is_open in zip_longest(own, which))
+            for own, which in ((self.spec.shape, sizes), (self.spec.strides, strides))
+        )
+        return self._replace(spec=self.spec._replace(shape=shape, strides=steps))
+
+    def admits(self, tensor: torch.Tensor) -> bool:
+        are_open = ([x is OPEN for x in part] for part in self.spec[:2])
+        return tensor.ndim == len(self.spec.shape) and Layout.of(tensor).loosened(*are_open) == self
+
     def example(self) -> torch.Tensor:
         """A tensor with this layout, and no data to speak of."""
+        shape, strides = (tuple(2 if x is OPEN else x for x in part) for part in self.spec[:2])
         with torch.inference_mode(self.is_inference):
-            tensor = self.spec.empty()
+            tensor = self.spec._replace(shape=shape, strides=strides).empty()
             if self.kind is torch.nn.Parameter:
                 return torch.nn.Parameter(tensor, self.requires_grad)
             return tensor.requires_grad_(self.requires_grad)

@@ -25,6 +25,7 @@ from xpcompile._core.aliases import Args, Function, Kwargs
 from xpcompile._core.engine import local_collector
 from xpcompile._core.errors import Obstacle
 from xpcompile._core.layouts import bases_in_c, slots_of
+from xpcompile._core.origin import true_globals
 from xpcompile._torch.ir import expressions as ex
 from xpcompile._torch.ir.operators import is_operator
 from xpcompile._torch.state.facts import PROXY, is_atom
@@ -179,7 +180,7 @@ class Speller:
         except ValueError:
             raise Obstacle(f"{fn.__name__} uses a variable that is assigned only later") from None
         parts = self._each(cells), self.spell(fn.__defaults__), self.spell(fn.__kwdefaults__)
-        made = ex.call(make_function, code, fn.__globals__, *parts)
+        made = ex.call(make_function, code, true_globals(fn.__globals__), *parts)
         blank = make_function(code, fn.__globals__, cells)
         changed = (x for x in _FUNCTION_FIELDS if getattr(fn, x) != getattr(blank, x))
         return self._attributed(made, {name: getattr(fn, name) for name in changed} | vars(fn))

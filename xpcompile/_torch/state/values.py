@@ -37,6 +37,7 @@ from xpcompile._core.errors import Obstacle
 from xpcompile._core.job import Shared
 from xpcompile._core.layouts import bases_in_c, slots_of
 from xpcompile._core.origin import is_installed, is_installed_module, is_trusted
+from xpcompile._numbers.stand_ins import StandIn
 from xpcompile._torch.ir import expressions as ex
 from xpcompile._torch.ir.guards import Guard
 from xpcompile._torch.state import kinds
@@ -165,6 +166,8 @@ class Values:
         kind = type(value)
         if issubclass(kind, PROXY):
             return ()
+        if issubclass(kind, StandIn):  # Its script has the rest.
+            return (ex.same(ex.call(type, variable), value.__class__),)
         if value is None or kind is bool:
             return (ex.same(variable, value),)
         if kind is float and value == value:

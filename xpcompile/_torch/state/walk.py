@@ -72,7 +72,7 @@ class State(Values):
 
     def enter(self, frame: FrameType) -> None:
         """Take in a function that is starting to run and is not installed, unless it is known."""
-        code, scope = frame.f_code, frame.f_globals
+        code, scope = frame.f_code, origin.true_globals(frame.f_globals)
         if code not in self._codes:
             self._attributes.add(code.co_name)
             self._follow_attributes()
@@ -81,7 +81,7 @@ class State(Values):
         self._codes.add(code)
         if set(code.co_freevars) - {"__class__"} and code not in self._deferred:
             for fn in gc.get_referrers(code):
-                if type(fn) is FunctionType:
+                if type(fn) is FunctionType and not isinstance(fn.__globals__, origin.Overlay):
                     self.add_function(fn)
         module = sys.modules.get(scope.get("__name__", ""))
         if code in self._deferred or getattr(module, "__dict__", None) is scope:
@@ -157,7 +157,7 @@ class State(Values):
 
     def _function(self, fact: Fact) -> Conditions:
         variable, fn = fact.variable, fact.value
-        code, scope = fn.__code__, fn.__globals__
+        code, scope = fn.__code__, origin.true_globals(fn.__globals__)
         same_code = ex.same(ex.attribute(variable, "__code__"), code)
         if origin.is_own_file(code.co_filename) and hasattr(fn, "__wrapped__"):
             self._attribute(fact, "__wrapped__")

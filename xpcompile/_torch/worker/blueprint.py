@@ -17,12 +17,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from xpcompile._torch.frontends.record.patterns import Pattern
 from xpcompile._torch.ir.graph import Graph
 from xpcompile._torch.runtime.surroundings import Layout, Settings
 
-#: Marks the names of graphs that are for more than one size or number.
-GENERAL = "-any"
 _CPU_FIELDS = ("vendor_id", "model name", "flags", "CPU implementer", "CPU part", "Features")
 
 
@@ -30,7 +27,8 @@ class Blueprint(NamedTuple):
     graph: Graph
     layouts: Sequence[Layout]
     settings: Settings
-    pattern: Pattern
+    #: As for `RecordedGraph`.
+    axes: Sequence[tuple[int, int]]
     backend: str
     #: ``mode`` or ``options``, if given.
     keywords: Mapping[str, Any]
@@ -47,8 +45,9 @@ def family_name(structure: Hashable, layouts: Sequence[Layout], options: object)
     return _digest(environment(), structure, options, accelerators)
 
 
-def graph_name(family: str, pattern: Pattern, layouts: Sequence[Layout]) -> str:
-    return f"{family}{GENERAL if pattern.inputs else ''}-{_digest(pattern, list(layouts))}"
+def graph_name(family: str, layouts: Sequence[Layout]) -> str:
+    """The sizes that a graph for any size is compiled with decide which others it holds for."""
+    return f"{family}-{_digest(list(layouts))}"
 
 
 @functools.cache

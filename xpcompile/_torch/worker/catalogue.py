@@ -9,7 +9,7 @@ from xpcompile._core.ledger import logger
 from xpcompile._core.store import Store
 from xpcompile._torch import compat
 from xpcompile._torch.executors.options import STORABLE_BACKENDS, TorchOptions
-from xpcompile._torch.frontends.record.patterns import Pattern
+from xpcompile._torch.frontends.record.fitting import REFUSED, open_axes
 from xpcompile._torch.frontends.record.route import Confirmed
 from xpcompile._torch.worker import blueprint
 from xpcompile._torch.worker.order import Order, load
@@ -24,7 +24,7 @@ class Catalogue:
 
     def order(self, confirmed: Confirmed) -> Order:
         """The graph for a recording, or one on order that may fit. Raises an `Obstacle`."""
-        recording, numbers, options = confirmed.recording, confirmed.numbers, self._options
+        recording, options = confirmed.recording, self._options
         chosen = options.backend, options.keywords
         name = blueprint.family_name(confirmed.structure, recording.layouts, chosen)
         family = self._families.setdefault(name, [])
@@ -34,22 +34,15 @@ class Catalogue:
             self._ledger.take_back()
         if order := next((x for x in family if _may_fit(x, confirmed)), None):
             return order
-        exact = Pattern(numbers, {})
-        exact_name = blueprint.graph_name(name, exact, recording.layouts)
+        own_name = blueprint.graph_name(name, recording.layouts)
         for known in family:
-            if known.name == exact_name:
+            if known.name == own_name or isinstance(known.outcome, Obstacle):
                 known.graph()  # If its compile has failed, this says why.
-                raise Obstacle("its graph does not accept the sizes that it was compiled for")
+                raise Obstacle(REFUSED)
         self._ledger.require_room()
-        order = self._find_on_disk(confirmed, name, exact_name)
+        order = self._find_on_disk(confirmed, name, own_name)
         if order is None:
-            # Some operator may not take a symbolic size, and then each size gets its own graph.
-            has_failed = any(x.pattern.inputs and isinstance(x.outcome, Obstacle) for x in family)
-            earlier = [] if options.dynamic is False or has_failed else family
-            pattern = Pattern.covering([*(x.pattern.numbers for x in earlier), numbers])
-            order = Order(blueprint.graph_name(name, pattern, recording.layouts), pattern)
-            if any(x.name == order.name for x in family):
-                order = Order(exact_name, exact)
+            order = Order(own_name)
             self._place(order, confirmed)
         family.append(order)
         self._ledger.graphs += 1
@@ -67,17 +60,17 @@ class Catalogue:
     def _orders(self) -> list[Order]:
         return [order for family in list(self._families.values()) for order in family]
 
-    def _find_on_disk(self, confirmed: Confirmed, family: str, exact_name: str) -> Order | None:
+    def _find_on_disk(self, confirmed: Confirmed, family: str, own_name: str) -> Order | None:
         store = Store()
         if not store.is_private():
             _say_unsafe(str(store.root))
-        general = [] if self._options.dynamic is False else store.names(family + blueprint.GENERAL)
-        refused = {order.name for order in self._families[family]}
-        for name in (exact_name, *general):
-            graph = None if name in refused else load(store.read(name))
-            if graph is not None and graph.fits(confirmed.recording, confirmed.numbers):
+        others = store.names(family) if open_axes(confirmed.recording) else []
+        tried = {order.name for order in self._families[family]}
+        for name in (own_name, *others):
+            graph = None if name in tried else load(store.read(name))
+            if graph is not None and graph.fitting.fits(confirmed.recording):
                 logger.info("found a graph of %s in the cache", self._ledger.name)
-                order = Order(name, graph.pattern)
+                order = Order(name)
                 order.outcome = graph
                 return order
         return None
@@ -88,7 +81,7 @@ class Catalogue:
         recording, backend = confirmed.recording, self._options.backend
         if not isinstance(backend, str) or backend not in STORABLE_BACKENDS:
             raise NeedsFirst("the worker cannot hand back what its backend makes")
-        parts = recording.graph, recording.layouts, recording.guards.settings, order.pattern
+        parts = recording.graph, recording.layouts, recording.guards.settings, open_axes(recording)
         wanted = blueprint.Blueprint(
             *parts, backend, self._options.keywords, blueprint.environment()
         )
@@ -110,10 +103,9 @@ class Catalogue:
 
 
 def _may_fit(order: Order, confirmed: Confirmed) -> bool:
-    if order.is_pending:
-        return order.pattern.fits(confirmed.numbers)
     graph = order.outcome
-    return isinstance(graph, StoredGraph) and graph.fits(confirmed.recording, confirmed.numbers)
+    is_there = isinstance(graph, StoredGraph) and graph.fitting.fits(confirmed.recording)
+    return order.is_pending or is_there
 
 
 @functools.cache

@@ -10,11 +10,10 @@ import torch
 from xpcompile._core.advice import ForCaller
 from xpcompile._core.aliases import Function
 from xpcompile._core.errors import Obstacle
-from xpcompile._torch import compat
 from xpcompile._torch.executors import backend
 from xpcompile._torch.executors.options import TorchOptions
 from xpcompile._torch.executors.session import session
-from xpcompile._torch.frontends.record.family import RecordedGraph
+from xpcompile._torch.frontends.record.graphs import RecordedGraph
 from xpcompile._torch.ir.blocks import Block
 from xpcompile._torch.ir.graph import Graph
 from xpcompile._torch.runtime.program import Program
@@ -51,25 +50,13 @@ class _Keeper:
     def __init__(self) -> None:
         # Dynamo calls no backend for a function without operations.
         self.lowered, self.pieces = Graph(Block()), Block()
-        self.conditions: list[str] = []
-        self.sources: dict[str, str] = {}
 
     def compile(self, blueprint: Blueprint) -> StoredGraph:
-        pattern, layouts = blueprint.pattern, blueprint.layouts
         options = TorchOptions(blueprint.backend, False, blueprint.keywords, disabled=False)
-        compiled = RecordedGraph(
-            blueprint.graph, layouts, pattern, options, nullcontext, build=self._build
-        )
-        wiring = compiled.wiring(pattern.leading_inputs(pattern.numbers), layouts)
-        if wiring is None:
-            raise Obstacle("its graph does not accept the sizes that it was compiled for")
-        fed = [
-            self.sources.get(str(param.spec), str(x)) if isinstance(x, int) else x
-            for param, x in zip(self.lowered.block.params, wiring.fed, strict=False)
-        ]
-        return StoredGraph(pattern, self.lowered, self.pieces, fed, wiring.results, self.conditions)
+        parts = blueprint.graph, blueprint.layouts, blueprint.axes
+        compiled = RecordedGraph(*parts, options, nullcontext, self._build)
+        return StoredGraph(self.lowered, self.pieces, compiled.fitting)
 
     def _build(self, graph: Graph, chosen: str | Function, keywords: Mapping[str, Any]) -> Program:
         self.lowered, self.pieces = graph, backend.build_portable(graph, chosen, keywords)
-        self.conditions, self.sources = compat.size_conditions(compat.detect_fake_mode())
         return lambda *inputs: ()

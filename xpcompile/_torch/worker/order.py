@@ -3,15 +3,14 @@
 import pickle
 
 from xpcompile._core.errors import Obstacle
-from xpcompile._torch.frontends.record.patterns import Pattern
 from xpcompile._torch.worker.stored import StoredGraph
 
 
 class Order:
     """One that is neither pending nor has an outcome was lost in a fork."""
 
-    def __init__(self, name: str, pattern: Pattern) -> None:
-        self.name, self.pattern = name, pattern
+    def __init__(self, name: str) -> None:
+        self.name = name
         self.is_pending = False
         self.outcome: StoredGraph | Obstacle | None = None
 

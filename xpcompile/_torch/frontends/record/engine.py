@@ -48,6 +48,9 @@ class RecordingEngine(EagerEngine):
     def knows(self, value: Array) -> bool:
         return not self.recorder.active
 
+    def inlined(self, fn: Function) -> Function:
+        return self.recorder.inlined(fn)
+
     def repeat(self, step: Step, go: Array, carry: list[Array]) -> list[Array] | None:
         block, results = self._speculate(step, carry, is_loop=True)
         if block is not None and not all(map(carries.same_type, carry, results[1:])):

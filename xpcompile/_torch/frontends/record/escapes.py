@@ -35,7 +35,7 @@ class _Entry:
 
     variables: Kwargs
     steps: int
-    reads: int
+    reads: tuple[int, ...]
     depth: int
     #: Each container or ``__dict__`` among the variables, with a copy of it.
     copies: list[tuple[Collection[object], Collection[object]]] = field(default_factory=list)
@@ -62,7 +62,7 @@ class Escapes:
             return
         recorder, variables = self.recorder, dict(frame.f_locals)
         steps, depth = len(recorder.open[-1].steps), len(recorder.open)
-        entry = self._entries[frame] = _Entry(variables, steps, len(recorder.notes.path), depth)
+        entry = self._entries[frame] = _Entry(variables, steps, recorder.mark(), depth)
         for name, value in variables.items():
             if type(value) in (dict, list) and not recorder.state.fact_of(value):
                 variables[name] = value.copy()
@@ -124,7 +124,7 @@ class Escapes:
         except Obstacle:
             return False
         # What the function read no longer matters. The rest of its steps will be found dead.
-        del recorder.notes.path[entry.reads :], recorder.notes.reads[entry.reads :]
+        recorder.forget_reads(entry.reads)
         block.steps[entry.steps :] = [step for step in inner.steps if step.op is not holds]
         name = f"{frame.f_globals['__name__']}.{frame.f_code.co_qualname}"
         recorder.host_call(name, call, result)

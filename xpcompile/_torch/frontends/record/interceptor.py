@@ -58,7 +58,10 @@ class Interceptor(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
-        recorder, kwargs = self.recorder, kwargs or {}
+        return self.intercept(func, args, kwargs or {})
+
+    def intercept(self, func: Any, args: Args, kwargs: Kwargs) -> object:
+        recorder = self.recorder
         name = getattr(func, "__name__", "")
         if is_attribute := name == "__get__":
             name = getattr(func.__self__, "__name__", "")

@@ -2,7 +2,7 @@
 
 ``x[mask]`` is kept as all of `x` together with the mask. Elementwise work, sums and
 ``y[mask] = ...`` can be done on that, whatever the number of true entries. Anything else makes
-the selection for real, and the graph then holds only for that number.
+the selection for real, and then that number is a size which only a general recording leaves open.
 """
 
 import functools
@@ -76,6 +76,10 @@ _ELEMENTWISE = (compat.CAST, aten.clone.default, aten.detach.default, aten.alias
 _LIKE = (aten.empty_like, aten.full_like, aten.ones_like, aten.zeros_like)
 
 
+def is_elementwise(op: Operator) -> bool:
+    return torch.Tag.pointwise in op.tags or op in _ELEMENTWISE or op.overloadpacket in _LIKE
+
+
 @dataclass
 class Selection:
     full: Value
@@ -98,9 +102,8 @@ class Masks:
             return None
         recorder, axis = self.recorder, selection.axis
         with recorder.inside(selection.block), recorder.pause():
-            count = tensor.shape[axis]
+            count = recorder.count(selection.mask, tensor.shape[axis])
             value = recorder.compute(select, selection.full, selection.mask, axis, count)
-        recorder.note_path(count)
         recorder.values[tensor] = value
         return value
 
@@ -122,8 +125,7 @@ class Masks:
         if name in _REDUCTIONS and is_of_vector and not any((*args[2:], *kwargs.values())):
             (only,) = selected
             return lambda y: self._define(y, recorder.compute(reduce, name, only.full, only.mask))
-        is_elementwise = torch.Tag.pointwise in op.tags or op in _ELEMENTWISE
-        if is_elementwise or op.overloadpacket in _LIKE:
+        if is_elementwise(op):
             finish = self._elementwise(op, args, kwargs, selected[0])
             return finish if returns_one else None
         return None
@@ -132,10 +134,10 @@ class Masks:
         self.recorder.values[tensor] = value
 
     def _positions(self, mask: Tensor) -> Value:
-        count = int(mask.count_nonzero())
-        if not self.recorder.is_constant(mask):
-            self.recorder.note_path(count)
-        return self.recorder.compute(positions, mask, count)
+        recorder, count = self.recorder, int(mask.count_nonzero())
+        if recorder.is_constant(mask):
+            return recorder.compute(positions, mask, count)
+        return recorder.compute(positions, mask, recorder.count(recorder.value_of(mask), count))
 
     def _select(self, x: Tensor, mask: Tensor, axis: int, result: Tensor) -> None:
         recorder = self.recorder

@@ -19,7 +19,7 @@ from torch import Tensor
 from xpcompile._core import advice, context
 from xpcompile._core.aliases import Function
 from xpcompile._core.errors import NeedsFirst, Obstacle
-from xpcompile._core.origin import is_installed, is_library, is_own_file, is_trusted
+from xpcompile._core.origin import is_installed, is_library, is_own_file, is_trusted, true_globals
 from xpcompile._torch import compat
 from xpcompile._torch.frontends.record.escapes import Escapes
 from xpcompile._torch.frontends.record.obstacles import (
@@ -171,7 +171,7 @@ class Monitor:
 
     def _meet(self, frame: FrameType) -> Kind:
         """Say whose a function is, the first time that it runs."""
-        code, scope = frame.f_code, frame.f_globals
+        code, scope = frame.f_code, true_globals(frame.f_globals)
         self._met += code, scope
         if is_own_file(code.co_filename):
             kind: Kind = "own"
@@ -198,6 +198,8 @@ class Monitor:
         if kind in ("user", "library") and self.codes and code in self.codes:
             for state in (self.recorder.state, *self.recorder.speculations):
                 state.enter(frame)
+            if id(code) in self._untrusted:
+                self.recorder.note_users_call(frame)
         if kind == "library":
             self.escapes.on_call(frame)
         elif kind != "user":

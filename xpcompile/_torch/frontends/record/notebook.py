@@ -39,6 +39,10 @@ class Notes:
     #: The values that Python has read from the data, in order, and where it read them.
     path: list[str] = field(default_factory=list)
     reads: list[list[Location]] = field(default_factory=list)
+    #: Whether one of those is a number, which a general recording could follow.
+    reads_numbers: bool = False
+    #: Why the graph does not hold, if Python has computed with a float from the data.
+    float_read: Obstacle | None = None
     #: What callbacks have changed, and whether by assigning it.
     volatile: list[tuple[str, bool]] = field(default_factory=list)
     #: Whether torch has warned. Many of its warnings come only once.
@@ -85,6 +89,14 @@ class Notebook(Tracer):
 
     def pause(self) -> "_Pause":
         return _Pause(self)
+
+    @contextmanager
+    def resumed(self) -> Iterator[None]:
+        paused, self.paused = self.paused, 0
+        try:
+            yield
+        finally:
+            self.paused = paused
 
     @contextmanager
     def watching(self, interceptor: TorchFunctionMode) -> Iterator[None]:
@@ -190,3 +202,17 @@ class Notebook(Tracer):
         """Note something that Python has learnt from the data."""
         self.notes.path.append(repr(outcome))
         self.notes.reads.append(stack_of(self.caller(), self.entry))
+
+    def count(self, mask: Value, count: int) -> Value | int:
+        """The number of true entries in a mask, as an operand. The graph holds for no other."""
+        self.note_path(count)
+        self.notes.reads_numbers = True
+        return count
+
+    def mark(self) -> tuple[int, ...]:
+        """For `forget_reads`."""
+        return (len(self.notes.path),)
+
+    def forget_reads(self, mark: tuple[int, ...]) -> None:
+        """What Python has learnt since `mark` no longer matters."""
+        del self.notes.path[mark[0] :], self.notes.reads[mark[0] :]

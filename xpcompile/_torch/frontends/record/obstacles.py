@@ -28,6 +28,10 @@ class Unsettled(Passing):
     """The call has changed a library's own state, as it would once to fill a cache."""
 
 
+class Unprepared(Passing):
+    """A rehearsal needs something to be done before the real call, which the next one will do."""
+
+
 class SideEffect(NeedsFirst):
     """The call has changed the user's state. Dynamo could replay that."""
 

@@ -2,12 +2,13 @@
 
 from contextlib import nullcontext
 from types import FrameType
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from xpcompile._core import advice, bytecode
-from xpcompile._core.aliases import Args, Kwargs
+from xpcompile._core.aliases import Args, Function, Kwargs
 from xpcompile._core.errors import NeedsFirst, Obstacle
 from xpcompile._core.origin import is_library, stack_of
 from xpcompile._torch.compat import Operator
@@ -16,7 +17,7 @@ from xpcompile._torch.frontends.record.notebook import Notebook
 from xpcompile._torch.frontends.record.obstacles import RANDOM
 from xpcompile._torch.frontends.record.unwatched import unwatched
 from xpcompile._torch.ir import primitives
-from xpcompile._torch.ir.blocks import Step, Value, like, tensors_in
+from xpcompile._torch.ir.blocks import Like, Step, Value, like, tensors_in
 from xpcompile._torch.ir.expressions import Expression
 from xpcompile._torch.ir.operators import LITERALS, aten, decomposed, draws, written_by
 from xpcompile._torch.ir.template import Template, hole
@@ -152,28 +153,48 @@ class Recorder(Notebook):
 
     # Calls to Python
 
-    def spell(self, value: object, inputs: list[Tensor], *, frozen: bool = False) -> Expression:
+    def spell(self, value: object, inputs: list[Any], *, frozen: bool = False) -> Expression:
         """`value` as part of a template, whose tensors are added to `inputs`."""
 
-        def special(item: object) -> Expression | None:
-            if not isinstance(item, Tensor) or (frozen and self.state.fact_of(item)):
-                return None
+        def place(item: object) -> int:
             if all(item is not other for other in inputs):
                 inputs.append(item)
-            return hole([id(x) for x in inputs].index(id(item)))
+            return [id(x) for x in inputs].index(id(item))
 
-        return Speller(self.state, special, frozen).spell(value)
+        def special(item: object) -> Expression | None:
+            if not isinstance(item, Tensor):
+                return self.spell_special(item, place, speller.spell)
+            return None if frozen and self.state.fact_of(item) else hole(place(item))
+
+        speller = Speller(self.state, special, frozen)
+        return speller.spell(value)
+
+    def spell_special(self, item: object, place: Function, spell: Function) -> Expression | None:
+        """For what only a general recording has. `place` gives the hole for a value."""
+        return None
+
+    def inlined(self, fn: Function) -> Function:
+        """What to run for a function whose call is part of the recording."""
+        return fn
+
+    def note_users_call(self, frame: FrameType) -> None:
+        """One of the user's own functions is starting."""
 
     def host_call(self, name: str, made: Call, result: object) -> None:
         """Add a call that has been `made`, and must give results like `result` again."""
         inputs: list[Tensor] = []
-        call = HostCall(name, Template(self.spell(made, inputs)), outline(result))
-        outputs = tensors_in(result)
-        self.bind(self.add_host_call(call, inputs, outputs), outputs)
-        self.note_path(call.expected)
+        template = Template(self.spell(made, inputs))
+        expected, likes = self.host_outline(inputs, result)
+        step = self.add_host_call(HostCall(name, template, expected), inputs, likes)
+        self.bind(step, tensors_in(result))
+        self.note_path(expected)
 
-    def add_host_call(self, call: HostCall, inputs: list[Tensor], outputs: list[Tensor]) -> Step:
-        calls, likes = self.notes.host_calls, [like(y) for y in outputs]
+    def host_outline(self, inputs: list[Any], result: object) -> tuple[tuple[object], list[Like]]:
+        """What a host call has to return, and the types of the tensors in that."""
+        return outline(result), [like(y) for y in tensors_in(result)]
+
+    def add_host_call(self, call: HostCall, inputs: list[Tensor], likes: list[Like]) -> Step:
+        calls = self.notes.host_calls
         step = self.append(primitives.host_call, (len(calls), inputs, likes))
         calls.append(call)
         return step
@@ -182,25 +203,35 @@ class Recorder(Notebook):
 
     def read(self, tensor: Tensor, value: complex) -> None:
         """Python has read `value` from a tensor, and may do anything with it."""
-        if self.is_constant(tensor):
-            return
-        frame = self.caller()
+        if not self.is_constant(tensor):
+            self.decide(self.value_of(tensor), value, is_input=bool(self.state.fact_of(tensor)))
+
+    def decide(self, holder: Value, value: complex, *, is_input: bool = False) -> None:
+        """The graph is to hold only while `holder` has this value."""
+        frame, notes = self.caller(), self.notes
         is_users = not is_library(frame.f_globals)
+        notes.reads_numbers |= type(value) in (int, float)
+        if is_users:
+            self._judge(holder, value, frame)
         # Another call would hardly have the same float, unless it is a count or a setting.
         is_count = not is_users and isinstance(value, float) and value.is_integer()
-        if isinstance(value, (float, complex)) and not is_count and not self.state.fact_of(tensor):
-            remedy = advice.for_control_flow(stack_of(frame, self.entry)) or advice.KEEP_ARRAY
-            raise (NeedsFirst if is_users else Obstacle)(
-                "it computes in Python with the value of an array", remedy
+        if isinstance(value, (float, complex)) and not is_count and not is_input:
+            stack, cause = (
+                stack_of(frame, self.entry),
+                "it computes in Python with the value of an array",
             )
-        if is_users:
-            self._judge(tensor, value, frame)
-        self.pin(self.value_of(tensor), value)
+            remedy = advice.for_control_flow(stack) or advice.KEEP_ARRAY
+            obstacle = (NeedsFirst if is_users else Obstacle)(cause, remedy, stack)
+            if isinstance(value, complex):
+                raise obstacle
+            notes.float_read = notes.float_read or obstacle
+        else:
+            self.pin(holder, value)
 
-    def _judge(self, tensor: Tensor, value: complex, frame: FrameType) -> None:
+    def _judge(self, holder: Value, value: complex, frame: FrameType) -> None:
         """Refuse the reads in the user's code whose guard could hardly ever hold."""
         remedy = advice.for_control_flow(stack_of(frame, self.entry))
-        if self.looping and self.homes[self.value_of(tensor)] is not self.root:
+        if self.looping and self.homes[holder] is not self.root:
             cause = "the body of a loop reads the value of an array in Python"
             raise Obstacle(cause, remedy or advice.KEEP_ARRAY)
         code, line = frame.f_code, frame.f_lineno

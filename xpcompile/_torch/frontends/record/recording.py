@@ -1,6 +1,7 @@
 """Runs one real call under all the watchers, and keeps what is needed to serve another."""
 
 import sys
+from collections import Counter
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -10,15 +11,18 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from xpcompile._core import context
+from xpcompile._core import containers, context
 from xpcompile._core.aliases import Args, Kwargs
 from xpcompile._core.budget import Meter
 from xpcompile._core.errors import Obstacle
 from xpcompile._core.job import Job
 from xpcompile._core.resolver import library_of
+from xpcompile._numbers.variation import Position
 from xpcompile._torch.executors.session import warning_filter
 from xpcompile._torch.frontends.record.engine import RecordingEngine
 from xpcompile._torch.frontends.record.escapes import Escapes
+from xpcompile._torch.frontends.record.general.follower import Generality, TorchFollower
+from xpcompile._torch.frontends.record.general.watchers import GeneralInterceptor, GeneralRecorder
 from xpcompile._torch.frontends.record.interceptor import Interceptor
 from xpcompile._torch.frontends.record.monitor import Monitor
 from xpcompile._torch.frontends.record.notebook import Notes
@@ -49,8 +53,17 @@ class Recording(Notes):
     result: Template
     #: What the user calls the things that are guarded.
     labels: list[str]
+    #: The variables for tensors that only the arguments lead to, so that copies could be passed.
+    given: frozenset[str]
+    #: What it has if it is for any size or number.
+    general: Generality | None
     #: Makes what serves the user's call of what serves the recorded one.
     adapt: Callable[[Serve], Serve] = lambda serve: serve
+
+    @property
+    def positions(self) -> frozenset[Position]:
+        """The sizes and numbers among the arguments that it leaves open."""
+        return self.general.positions if self.general else frozenset()
 
 
 def record(
@@ -60,13 +73,17 @@ def record(
     adapter: TorchFunctionMode | None = None,
     original: Recording | None = None,
     meter: Meter | None = None,
+    follower: TorchFollower | None = None,
 ) -> tuple[object, Recording | Obstacle]:
     """The result of the call, which runs exactly once, and its recording or what prevented one.
 
-    A rehearsal of a NumPy call has a function mode as `adapter`, and that call as `original`.
+    A rehearsal has the real call as `original`. That of a NumPy call has a function mode as
+    `adapter`, and that for a general recording has a `follower`.
     Once `meter` has run out, the rest of the call runs unwatched.
     """
     meter = meter or Meter()
+    if follower is not None:
+        args, kwargs = follower.substituted(args, kwargs)
     with meter.calling():
         state = _reachable_state(job, args, kwargs, meter)
     if isinstance(state, Obstacle):
@@ -74,11 +91,11 @@ def record(
             return job.plain(args, kwargs), state
     settings, types = Settings.now(), _types(state)
     needs_grad = settings.grad and any(grad for grad, _ in types.values())
-    recorder = Recorder(state, sys._getframe(), needs_grad=needs_grad)
-    escapes = Escapes(recorder, job.parameters.fn)
-    interceptor, monitor = Interceptor(recorder, escapes), Monitor(escapes)
+    interceptor = _watchers(job, state, follower, needs_grad=needs_grad)
+    recorder, escapes = interceptor.recorder, interceptor.escapes
+    monitor, fn = Monitor(escapes), recorder.inlined(job.fn)
     engine = RecordingEngine(monitor, Tensor.numpy if adapter else Tensor.detach)
-    job.ledger.plain_runs += 1
+    job.ledger.plain_runs += original is None
     try:
         with (
             meter.calling(),
@@ -88,9 +105,9 @@ def record(
             adapter or nullcontext(),
             monitor.watching(),
         ):
-            result = job.fn(*args, **kwargs)
-        if recorder.obstacle is not None:
-            return result, recorder.obstacle
+            result = fn(*args, **kwargs)
+        if obstacle := recorder.obstacle or (follower and follower.obstacle):
+            return result, obstacle.detached()
         try:
             state.meter = Meter()  # What remains is little, and the rest is paid for.
             engine.require_pure()
@@ -102,7 +119,10 @@ def record(
                 state.forget(fact, volatile[fact.label])
             template = _template(result, interceptor, library_of(job.xp) == "torch")
             monitor.add_settings()
-            return result, _finish(recorder, _guards(state, args, kwargs, settings), template)
+            guards = _guards(state, args, kwargs, settings, follower)
+            return result, _finish(
+                recorder, guards, template, _given(state, args, kwargs), follower
+            )
         except Exception as error:
             return result, as_obstacle(error).detached()
     finally:
@@ -110,6 +130,19 @@ def record(
         for part in (recorder, escapes, interceptor, monitor, state):
             vars(part).clear()
         vars(engine).update(recorder=None, monitor=None)
+        if follower is not None:
+            follower.end()
+
+
+def _watchers(
+    job: Job, state: State, follower: TorchFollower | None, *, needs_grad: bool
+) -> Interceptor:
+    entry = sys._getframe(1)
+    if follower is None:
+        recorder = Recorder(state, entry, needs_grad=needs_grad)
+        return Interceptor(recorder, Escapes(recorder, job.parameters.fn))
+    general = GeneralRecorder(state, entry, follower, needs_grad=needs_grad)
+    return GeneralInterceptor(general, Escapes(general, job.parameters.fn))
 
 
 def _reachable_state(job: Job, args: Args, kwargs: Kwargs, meter: Meter) -> State | Obstacle:
@@ -131,16 +164,36 @@ def _types(state: State) -> dict[str, tuple[bool, Spec | None]]:
     }
 
 
-def _guards(state: State, args: Args, kwargs: Kwargs, settings: Settings) -> Guards:
+def _given(state: State, args: Args, kwargs: Kwargs) -> frozenset[str]:
+    paths = Counter(map(id, state.tensors().values()))
+    leaves = [x for x in containers.flatten((args, kwargs))[0] if paths[id(x)] == 1]
+    return frozenset(name for name, x in state.tensors().items() if any(x is y for y in leaves))
+
+
+def _guards(
+    state: State, args: Args, kwargs: Kwargs, settings: Settings, follower: TorchFollower | None
+) -> Guards:
     shape = ex.equal(ex.call(len, _ARGS), len(args)), ex.equal(ex.call(list, _KWARGS), list(kwargs))
     python = Guard("the number of arguments", shape), *state.guards()
     # A tensor that has come up before is guarded as being that one.
     firsts = [x for x in state.facts if isinstance(x.value, Tensor) and not x.conditions]
-    return Guards(python, tuple((x.name, Layout.of(x.value)) for x in firsts), settings)
+    layouts = {x.name: Layout.of(x.value) for x in firsts}
+    if follower is not None:
+        if settings.autocast or settings.default_device is not None:
+            raise Obstacle("it runs under autocast, or with a default device")
+        layouts = {x.name: layouts[x.name].loosened(*follower.open_axes(x.value)) for x in firsts}
+    return Guards(python, tuple(layouts.items()), settings)
 
 
-def _finish(recorder: Recorder, guards: Guards, template: Template) -> Recording:
+def _finish(
+    recorder: Recorder,
+    guards: Guards,
+    template: Template,
+    given: frozenset[str],
+    follower: TorchFollower | None,
+) -> Recording:
     notes, tensors, grad = recorder.notes, recorder.state.tensors(), guards.settings.grad
+    tensors |= follower.inputs() if follower else {}
     for tensor in notes.unguarded:
         require_ordinary(tensor)
         if tensor.requires_grad and grad:
@@ -153,7 +206,8 @@ def _finish(recorder: Recorder, guards: Guards, template: Template) -> Recording
     if any(x.base in graph.tracked for step in graph.block.steps for x in step.writes):
         raise tracked_write()
     layouts = [Layout.of(tensor) for tensor in fed]
-    return Recording(graph, guards, layouts, template, recorder.state.labels(), **vars(notes))
+    general, labels = follower.generality(fed) if follower else None, recorder.state.labels()
+    return Recording(graph, guards, layouts, template, labels, given, general, **vars(notes))
 
 
 def _template(result: object, interceptor: Interceptor, is_on_tensors: bool) -> Template:
@@ -164,10 +218,10 @@ def _template(result: object, interceptor: Interceptor, is_on_tensors: bool) -> 
     numbers = {id(number): copy for number, copy, _ in interceptor.returned}
     whole = [copy for _, copy, is_result in interceptor.returned if is_result]
 
-    def output(value: Value) -> ex.Expression:
+    def place(value: Value) -> int:
         if value not in outputs:
             outputs.append(value)
-        return hole(outputs.index(value))
+        return outputs.index(value)
 
     def special(x: object) -> ex.Expression | None:
         if isinstance(x, Tensor):
@@ -177,16 +231,17 @@ def _template(result: object, interceptor: Interceptor, is_on_tensors: bool) -> 
             if vars(x) and is_new:
                 raise Obstacle("it sets an attribute on a tensor")
             recorder.loans.require_own(recorder.value_of(x))
-            return output(recorder.value_of(x))
+            return hole(place(recorder.value_of(x)))
         is_array = type(x) is np.ndarray and recorder.state.fact_of(x) is None
         if is_array and any(np.may_share_memory(x, y) for y in arrays):
             raise Obstacle("it returns a view of a NumPy array")
         copy = numbers.get(id(x))
         if copy and (isinstance(x, (float, complex)) or (x is result and whole == [copy])):
-            return ex.call(type(x), ex.method(output(copy), "item"))
-        return None
+            return ex.call(type(x), ex.method(hole(place(copy)), "item"))
+        return recorder.spell_special(x, place, speller.spell)
 
-    template = Template(Speller(recorder.state, special).spell(result))
+    speller = Speller(recorder.state, special)
+    template = Template(speller.spell(result))
     for number, copy, _ in interceptor.returned:
         if copy not in outputs:
             recorder.pin(copy, number)

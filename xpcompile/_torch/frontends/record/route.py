@@ -9,8 +9,9 @@ from xpcompile._core.aliases import Args, Kwargs
 from xpcompile._core.errors import Obstacle
 from xpcompile._core.job import Job
 from xpcompile._core.reasons import Reason
+from xpcompile._numbers.script import Pin
+from xpcompile._torch.frontends.record.fitting import outline
 from xpcompile._torch.frontends.record.obstacles import Passing, Unsettled
-from xpcompile._torch.frontends.record.patterns import Number, outline
 from xpcompile._torch.frontends.record.recording import Recording
 from xpcompile._torch.runtime.plan import Serve
 
@@ -44,7 +45,6 @@ class Confirmed(NamedTuple):
 
     recording: Recording
     structure: Hashable
-    numbers: list[Number]
     #: To say why it needs a graph: the call's arguments, and what else is new about it.
     arguments: Mapping[str, str]
     novelty: str
@@ -71,12 +71,19 @@ class History:
     has_raised: bool = False
 
     def add(self, server: Server) -> None:
-        self.servers = [server, *self.servers[: MAX_PLANS - 1]]
+        if server not in self.servers:
+            self.servers = [server, *self.servers[: MAX_PLANS - 1]]
 
     def twin(self, recording: Recording, call: Call) -> Recording | None:
         """An earlier recording that started from the same state, and took the same path."""
-        alike = (x for x in (*self.confirmed, *self.drafts) if x.path == recording.path)
+        alike = (x for x in (*self.confirmed, *self.drafts) if _course(x) == _course(recording))
         return next((x for x in alike if x.guards.first_change(*call) is None), None)
+
+    def conflict(self, recording: Recording) -> Pin | None:
+        """A number that the recording has pinned, and an earlier one to another value."""
+        scripts = [x.general.script for x in (*self.confirmed, *self.drafts) if x.general]
+        pins = map(recording.general.script.conflict, scripts) if recording.general else ()
+        return next(filter(None, pins), None)
 
     def keep_draft(self, recording: Recording, call: Call) -> Obstacle | None:
         self.drafts = [*self.drafts[1 - _MAX_DRAFTS :], recording]
@@ -155,7 +162,7 @@ class RecordingRoute:
         if twin is None:
             if obstacle := history.keep_draft(outcome, call):
                 raise obstacle
-        elif twin in history.confirmed:
+        elif twin in history.confirmed and (after_failure or outcome.general is None):
             history.repeat(outcome, after_failure)
         else:
             return self._confirm(history, twin, outcome, call)
@@ -179,9 +186,11 @@ class RecordingRoute:
     ) -> Confirmed | None:
         if recording.torch_warned:
             raise Obstacle("torch warns about one of its operations on every call")
-        history.drafts.remove(twin)
-        structure, numbers = outline(recording)
-        if _essence(twin, *outline(twin)) != _essence(recording, structure, numbers):
+        # Otherwise the twin has a graph, but some operator in that has branched on a size.
+        if twin in history.drafts:
+            history.drafts.remove(twin)
+        structure = outline(recording)
+        if _essence(twin, outline(twin)) != _essence(recording, structure):
             history.doubts += 1
             if history.doubts == 1:  # The first call may have filled a cache.
                 history.drafts.append(recording)
@@ -191,10 +200,15 @@ class RecordingRoute:
             raise self._with_advice(Obstacle(cause, remedy))
         changed = self._last and self._last.guards.first_change(*call)
         novelty = f"{changed} changed" if changed else "the data took another path"
-        return Confirmed(recording, structure, numbers, self.job.describe(*call), novelty)
+        return Confirmed(recording, structure, self.job.describe(*call), novelty)
 
 
-def _essence(recording: Recording, structure: Hashable, numbers: list[Number]) -> object:
+def _course(recording: Recording) -> object:
+    """What has decided the way that a call took through the function."""
+    return recording.path, recording.general and recording.general.script.key()
+
+
+def _essence(recording: Recording, structure: Hashable) -> object:
     """What two recordings of the same call must agree in."""
     older = list(map(id, recording.unguarded))
-    return structure, repr(numbers), older, recording.inputs, recording.result, recording.host_calls
+    return structure, older, recording.inputs, recording.result, recording.host_calls

@@ -1,7 +1,8 @@
-"""Sees whether the user's code takes the same branches on tensors as it has on NumPy arrays.
+"""Sees whether the user's code takes the same branches in a rehearsal as it has in the real call.
 
 A tensor answers ``isinstance(x, float)``, ``x.size`` or ``x.dtype == "uint8"`` otherwise than an
 array does, without any error. The other branch may well agree on the data of the rehearsal.
+The same goes for a stand-in and its number.
 """
 
 import sys

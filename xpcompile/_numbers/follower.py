@@ -1,0 +1,196 @@
+"""Writes down what happens to the stand-ins of one call."""
+
+import operator
+import sys
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from xpcompile._core.aliases import Args, Function, Kwargs
+from xpcompile._core.containers import transform
+from xpcompile._core.errors import Obstacle
+from xpcompile._core.origin import is_own_file, stack_of
+from xpcompile._numbers import integers
+from xpcompile._numbers.script import Pin, Script
+from xpcompile._numbers.stand_ins import (
+    BINARY,
+    Followed,
+    StandIn,
+    followed,
+    is_real_number,
+    value_of,
+)
+from xpcompile._numbers.variation import FOLLOWED_TYPES, Position
+
+_SIGNS = {getattr(operator, f"__{name}__"): sign for name, sign in BINARY.items()}
+#: The type of their result depends on the values: ``2 ** -1``, ``(-1.0) ** 0.5``, ``max(1, 0.5)``.
+_OF_ANY_TYPE = (operator.pow, pow, max, min)
+#: These ask only for the type of a scalar.
+_ABOUT_TYPES = (np.ndim, np.shape, np.size, np.iscomplexobj, np.isrealobj, np.result_type)
+
+
+class Follower:
+    """A subclass says what happens where a stand-in meets an array."""
+
+    def __init__(self, entry: FrameType | None = None) -> None:
+        self.script = Script()
+        #: The frame that makes the call.
+        self.entry = entry
+        #: The stand-ins for the numbers among the arguments.
+        self.arguments: list[Followed] = []
+        #: Why the script does not hold. Raising that would let the function catch it.
+        self.obstacle: Obstacle | None = None
+        self.has_ended = False
+        #: The numbers that are about to be hashed in a way that tells nothing of their values.
+        self.unhashed: list[Followed] = []
+
+    @property
+    def active(self) -> bool:
+        """Otherwise stand-ins compute like their values, and nothing is noted."""
+        return not self.has_ended and self.obstacle is None
+
+    def end(self) -> None:
+        """Let go of the call's arrays. A stand-in that something still holds is a constant."""
+        vars(self).clear()
+        self.has_ended = True
+
+    def stand_in(self, number: Followed) -> Any:
+        return StandIn(number)
+
+    def argument(self, value: object, position: Position) -> Any:
+        name = f"p{position[0]}"
+        self.script.parameters.append(name)
+        self.script.samples[name] = value
+        self.arguments.append(Followed(self, value, name, frozenset([position])))
+        return self.stand_in(self.arguments[-1])
+
+    def define(self, text: str, value: object, origins: frozenset[Position], *made: object) -> Any:
+        """A stand-in for the number that `text` computes."""
+        number = Followed(self, value, "", origins)
+        try:
+            number.name, number.made = self.script.define(text, value), made
+        except Obstacle as obstacle:
+            self.obstacle = obstacle
+        return self.stand_in(number)
+
+    def require(self, text: str) -> None:
+        try:
+            self.script.add(text)
+        except Obstacle as obstacle:
+            self.obstacle = obstacle
+
+    def spell(self, value: object) -> str:
+        number = followed(value)
+        return self.script.spell(value) if number is None else number.name
+
+    def apply(self, fn: Function, *operands: Any) -> Any:
+        """``fn(*operands)``, for a function that depends on nothing but those."""
+        if not self.active or not any(map(self.owns, operands)):
+            return fn(*map(value_of, operands))
+        if not all(map(is_real_number, operands)):
+            return fn(*self.pinned(operands))
+        try:
+            result = fn(*map(value_of, operands))
+        except Exception:  # The function may catch it.
+            self.pinned(operands)
+            raise
+        same = _unchanged_operand(fn, operands, result)
+        return self.note(fn, operands, result) if same is None else same
+
+    def note(self, fn: Function, operands: Args, result: Any) -> Any:
+        """What the function gets for the `result` of `apply`."""
+        spelled = list(map(self.spell, operands))
+        if fn in _SIGNS:
+            text = f" {_SIGNS[fn]} ".join(spelled)
+        else:
+            text = f"{self.script.spell(fn)}({', '.join(spelled)})"
+        origins = frozenset().union(*(x.origins for x in map(followed, operands) if x))
+        is_conversion = fn is np.int64 or (isinstance(result, np.bool_) and fn in _SIGNS)
+        self.script.uses_numpy |= isinstance(result, np.generic) and not is_conversion
+        if type(result) in (bool, np.bool_):
+            self.require(text if result else f"not ({text})")
+            return result
+        if type(result) is tuple and FOLLOWED_TYPES.issuperset(map(type, result)):
+            return tuple(self.define(f"{text}[{i}]", x, origins) for i, x in enumerate(result))
+        if type(result) not in FOLLOWED_TYPES:
+            self.pinned(operands)
+            return result
+        stand_in = self.define(text, result, origins, fn, *operands)
+        if fn in _OF_ANY_TYPE:
+            self.require(f"type({self.spell(stand_in)}) is {self.script.spell(type(result))}")
+        return stand_in
+
+    def owns(self, value: object) -> bool:
+        """A library may have kept a stand-in from an earlier call, which is a constant now."""
+        return isinstance(value, StandIn) and value._xp.follower is self
+
+    def pin(self, number: Followed) -> Any:
+        """The value of a number, which the graph then holds for alone."""
+        if self.active:
+            name, value = number.name, number.value
+            if value != value or (isinstance(value, (float, np.floating)) and not value):
+                text = f"repr(float({name})) == '{float(value)}'"
+            else:
+                text = f"{name} == {self.script.spell(value)}"
+            frames = stack_of(sys._getframe(), self.entry)
+            stack = tuple(place for place in frames if not is_own_file(place.filename))
+            if len(self.script.pins) < 2 or self.script.pins[-1].text != text:
+                self.script.pins.append(Pin(name, text, number.origins, stack))
+        return number.value
+
+    def hash(self, number: Followed) -> int:
+        if self.active and self.unhashed[:1] == [number]:
+            return hash(self.unhashed.pop(0).value)
+        return hash(self.pin(number))
+
+    def pinned(self, value: object) -> Any:
+        """Arguments of a call, with the real thing for each stand-in."""
+
+        def real(leaf: Any) -> object:
+            if isinstance(leaf, StandIn):
+                return leaf._xp.follower.pin(leaf._xp)
+            if type(leaf) is slice:
+                return slice(real(leaf.start), real(leaf.stop), real(leaf.step))
+            return np.asarray(leaf) if type(leaf) is integers.Integers else leaf
+
+        return transform(real, value) if integers.has_stand_ins(value) else value
+
+    def pin_all(self) -> None:
+        """For code that may learn anything about any of the numbers."""
+        for number in self.arguments:
+            self.pin(number)
+
+    # Arrays
+
+    def with_other(self, fn: Function, a: object, b: object) -> object:
+        """An operator between a stand-in and something that is no number."""
+        return NotImplemented
+
+    def with_numpy(self, fn: Function, args: Args, kwargs: Kwargs) -> object:
+        if fn in _ABOUT_TYPES:
+            return fn(*transform(integers.unnoted, args), **kwargs)
+        if isinstance(fn, np.ufunc) and not kwargs and all(map(is_real_number, args)):
+            return self.apply(fn, *args)
+        result = integers.compute(self, fn, args, kwargs) if self.active else NotImplemented
+        return fn(*self.pinned(args), **self.pinned(kwargs)) if result is NotImplemented else result
+
+    def length(self, value: Any) -> object:
+        """``len(value)``."""
+        return len(value)
+
+    def read(self, value: object) -> object:
+        """A stand-in for the number in `value` if that is a 0-d array, else `value` itself."""
+        return value
+
+
+def _unchanged_operand(fn: Function, operands: Args, result: object) -> object:
+    """The operand that is the result whatever its value, if any. It keeps scripts short."""
+    first, last = operands[0], operands[-1]
+    if fn in (int, float) and first.__class__ is fn:
+        return first
+    if type(result) is not int or fn not in (operator.add, operator.mul):
+        return None
+    neutral = int(fn is operator.mul)
+    pairs = (first, last), (last, first)
+    return next((a for a, b in pairs if type(b) is int and b == neutral), None)

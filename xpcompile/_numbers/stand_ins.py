@@ -1,0 +1,155 @@
+"""What the function gets in the place of a number that is followed.
+
+It is no subclass of `int` or `float`, whose value C code would read without a trace. So each use
+comes through a method here, and a method either tells the follower what has been computed, or pins
+the number. `isinstance` takes it for the real thing, and `substitution` sees to `type`.
+"""
+
+import math
+import operator
+from typing import Any, Protocol
+
+import numpy as np
+
+from xpcompile._core.aliases import Args, Function, Kwargs
+from xpcompile._numbers.variation import Position
+
+#: What the type of a NumPy scalar decides alone.
+_OF_TYPE = frozenset("dtype imag itemsize nbytes ndim shape size".split())
+_PURE_METHODS = frozenset("bit_count bit_length conjugate is_integer item".split())
+_NUMPY_PROTOCOLS = ("__array__", "__array_function__", "__array_ufunc__")
+_OWN = frozenset({"__class__", "_xp", *_NUMPY_PROTOCOLS})
+
+#: By the name of its method, the text of each operator with two operands.
+BINARY = {
+    "add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%",
+    "pow": "**", "lshift": "<<", "rshift": ">>", "and": "&", "or": "|", "xor": "^",
+    "eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">=",
+}
+_OTHERS: dict[str, Function] = {
+    **{name: getattr(operator, name) for name in ("neg", "pos", "invert")},
+    **{name: getattr(math, name) for name in ("floor", "ceil", "trunc")},
+    "abs": abs, "round": round, "bool": bool,
+}
+#: Python insists that these return a real value.
+_PINNING: dict[str, Function] = {
+    **{kind.__name__: kind for kind in (int, float, complex, str, repr, format)},
+    "index": operator.index,
+    "reduce_ex": lambda value, protocol: (type(value), (value,)),
+}
+
+
+class Listener(Protocol):
+    """What a stand-in needs of the follower."""
+
+    def apply(self, fn: Function, *operands: Any) -> Any: ...
+    def pin(self, number: "Followed") -> Any: ...
+    def hash(self, number: "Followed") -> int: ...
+    def with_other(self, fn: Function, a: object, b: object) -> object: ...
+    def with_numpy(self, fn: Function, args: Args, kwargs: Kwargs) -> object: ...
+
+
+class Followed:
+    """What is known of a stand-in, which has no attributes of its own to show."""
+
+    def __init__(
+        self, follower: Listener, value: Any, name: str, origins: frozenset[Position]
+    ) -> None:
+        self.follower, self.value, self.origins = follower, value, origins
+        #: Its name in the script.
+        self.name = name
+        #: The function and the operands that it has come from.
+        self.made: tuple[Any, ...] = ()
+        #: What holds it in the graph, if it depends on the data. Then it has no name.
+        self.held: Any = None
+
+
+class StandIn:
+    _xp: Followed
+
+    def __init__(self, followed: Followed) -> None:
+        self._xp = followed
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._xp.value)
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in _OWN:
+            return object.__getattribute__(self, name)
+        number = self._xp
+        real = getattr(number.value, name)
+        if name in vars(StandIn):
+            return object.__getattribute__(self, name)
+        if name.startswith("__array"):  # NumPy would read the memory of one of its scalars.
+            raise AttributeError(name)
+        if name in ("real", "numerator"):
+            return self
+        if name in _PURE_METHODS:
+            return lambda: number.follower.apply(getattr(type(number.value), name), self)
+        if name not in _OF_TYPE:
+            number.follower.pin(number)
+        return real
+
+    def __hash__(self) -> int:
+        return self._xp.follower.hash(self._xp)
+
+    def __array__(self, dtype: Any = None, copy: object = None) -> Any:
+        return np.array(self._xp.follower.pin(self._xp), dtype)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: object, **kwargs: object) -> Any:
+        fn = ufunc if method == "__call__" else getattr(ufunc, method)
+        return self._xp.follower.with_numpy(fn, args, kwargs)
+
+    def __array_function__(self, fn: Function, types: object, args: Args, kwargs: Kwargs) -> Any:
+        return self._xp.follower.with_numpy(fn, args, kwargs)
+
+
+def followed(value: object) -> Followed | None:
+    return value._xp if isinstance(value, StandIn) else None
+
+
+def value_of(value: Any) -> Any:
+    """The real value of what may be a stand-in. Nothing is noted."""
+    return value._xp.value if isinstance(value, StandIn) else value
+
+
+def is_real_number(value: object) -> bool:
+    return isinstance(value, (int, float, np.integer, np.floating, np.bool_))
+
+
+def _binary(fn: Function, *, is_reflected: bool) -> Function:
+    def method(self: StandIn, other: object) -> object:
+        follower, operands = self._xp.follower, (other, self) if is_reflected else (self, other)
+        if isinstance(other, complex) or is_real_number(other):
+            return follower.apply(fn, *operands)
+        return follower.with_other(fn, *operands)
+
+    return method
+
+
+def _noting(fn: Function) -> Function:
+    return lambda self, *args: self._xp.follower.apply(fn, self, *args)
+
+
+def _pinning(fn: Function) -> Function:
+    def method(self: StandIn, *args: object) -> object:
+        result = fn(self._xp.value, *args)  # If it raises, it has asked only for the type.
+        self._xp.follower.pin(self._xp)
+        return result
+
+    return method
+
+
+def _add_methods() -> None:
+    binary = {name: getattr(operator, f"__{name}__") for name in BINARY} | {"divmod": divmod}
+    for name, fn in binary.items():
+        setattr(StandIn, f"__{name}__", _binary(fn, is_reflected=False))
+        if hasattr(int, f"__r{name}__"):
+            setattr(StandIn, f"__r{name}__", _binary(fn, is_reflected=True))
+    for table, make in ((_OTHERS, _noting), (_PINNING, _pinning)):
+        for name, fn in table.items():
+            setattr(StandIn, f"__{name}__", make(fn))
+
+
+_add_methods()

@@ -1,0 +1,380 @@
+"""Follows the sizes of a recording's tensors, and the numbers that Python reads from them."""
+
+import functools
+import math
+import operator
+from dataclasses import dataclass
+from types import FrameType
+from xpcompile._core.origin import is_trusted
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from xpcompile._core import bytecode, containers
+from xpcompile._core.aliases import Args, Function, Kwargs
+from xpcompile._numbers.follower import Follower
+from xpcompile._numbers.script import UNKNOWN, Script
+from xpcompile._numbers.stand_ins import Followed, StandIn, followed, value_of
+from xpcompile._numbers.substitution import Substitution
+from xpcompile._numbers.variation import Position, with_leaves
+from xpcompile._torch.frontends.record.general import steps
+from xpcompile._torch.frontends.record.recorder import Recorder
+from xpcompile._torch.ir import expressions as ex
+from xpcompile._torch.ir import primitives
+from xpcompile._torch.ir.blocks import Block, Spec, Value, free_values, pruned
+from xpcompile._torch.ir.operators import aten
+from xpcompile._torch.ir.printer import to_function
+
+#: Among the origins of a number, stands for the data.
+DATA: Position = -1, None
+#: Inductor decides from the first size whether to use threads, so small and large stay apart.
+LARGE = 1 << 15
+_CONVERSIONS = (int, np.int64, operator.index, operator.pos, np.int64.item)
+_NUMBERS = "numbers_0"
+
+
+class _Int(StandIn, torch.SymInt):  # type: ignore[misc]
+    """Torch's parser of arguments lets these two classes through to a function mode."""
+
+
+class _Float(StandIn, torch.SymFloat):  # type: ignore[misc]
+    pass
+
+
+@dataclass(eq=False)
+class Generality:
+    """What a recording for any size or number has beside its graph."""
+
+    positions: frozenset[Position]
+    script: Script
+    #: What the guards pass for each of the script's parameters.
+    arguments: list[ex.Expression]
+    #: The sizes and strides of each input of the graph, as numbers or as the script's names.
+    extents: list[tuple[tuple[int | str, ...], tuple[int | str, ...]]]
+    #: The text that makes each input that is no argument, by the variable for it.
+    made: dict[str, str]
+    #: What each name among `extents` may depend on.
+    origins: dict[str, frozenset[Position]]
+    #: Whether the script gets only sizes and integers, so that its results are worth keeping.
+    is_discrete: bool
+
+
+class TorchFollower(Follower):
+    """Follows what is at `positions` among the arguments. The recorder is attached later."""
+
+    recorder: Recorder
+
+    def __init__(self, positions: frozenset[Position], *, follows_reads: bool) -> None:
+        super().__init__()
+        self.positions, self.follows_reads = positions, follows_reads
+        self.substitution = Substitution(self)
+        #: What the shape of any tensor made from now on may depend on.
+        self.size_origins: frozenset[Position] = frozenset()
+        #: By the id of an input: its sizes and strides.
+        self._extents: dict[int, tuple[list[Any], list[Any]]] = {}
+        self._shapes: dict[Value, torch.Size] = {}
+        self._sets: dict[FrameType, list[torch.Size]] = {}
+        self._counts: dict[Value, object] = {}
+        self._sources: dict[str, ex.Expression] = {}
+        #: The inputs that the script makes: the text for each, and its tensor in this call.
+        self._made: dict[str, str] = {}
+        self.tensors: dict[str, Tensor] = {}
+        self._size_inputs: dict[str, Value] = {}
+        self._numbers: list[str] = []
+        self._numbers_input: Value | None = None
+
+    @property
+    def active(self) -> bool:
+        return super().active and self.recorder.active
+
+    def stand_in(self, number: Followed) -> Any:
+        return (_Int if isinstance(number.value, (int, np.integer)) else _Float)(number)
+
+    # The arguments
+
+    def substituted(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+        values = [*args, *kwargs.values()]
+        self._leaves = containers.flatten(values)[0]
+        numbers = sorted(i for i, axis in self.positions if axis is None)
+        values = with_leaves(
+            values, {i: self.argument(self._leaves[i], (i, None)) for i in numbers}
+        )
+        return tuple(values[: len(args)]), dict(zip(kwargs, values[len(args) :], strict=True))
+
+    def attach(self, recorder: Recorder) -> None:
+        """Start, now that the guards have names for the arguments."""
+        self.recorder, self.entry = recorder, recorder.entry
+        for fact in recorder.state.facts:
+            if self.owns(fact.value):
+                self._sources[fact.value._xp.name] = fact.variable
+        free: dict[int, dict[int, Position]] = {}
+        for i, axis in sorted(x for x in self.positions if x[1] is not None):
+            assert axis is not None
+            free.setdefault(id(self._leaves[i]), {})[axis] = i, axis
+            self.size_origins |= {(i, axis)}
+        for key, tensor in {id(x): x for x in self._leaves if id(x) in free}.items():
+            self._open_sizes(tensor, free[key])
+
+    def _parameter(self, name: str, source: ex.Expression) -> str:
+        if name not in self._sources:
+            self.script.parameters.append(name)
+            self._sources[name] = source
+        return name
+
+    def _open_sizes(self, tensor: Tensor, axes: dict[int, Position]) -> None:
+        """Its strides have to be dense in the same order as now, or else the very same."""
+        fact = self.recorder.state.fact_of(tensor)
+        assert fact is not None
+        shape = self._parameter(f"{fact.name}_shape", ex.attribute(fact.variable, "shape"))
+        sizes: list[Any] = list(tensor.shape)
+        for axis, position in axes.items():
+            made = steps.length, tensor, axis
+            sizes[axis] = self.define(f"{shape}[{axis}]", sizes[axis], frozenset([position]), *made)
+            self.require(f"{self.spell(sizes[axis])} > 1")
+        bool(math.prod(sizes) < LARGE)
+        strides: list[Any] = list(tensor.stride())
+        dense: Any = 1
+        for axis in sorted(range(tensor.ndim), key=lambda i: (strides[i], tensor.shape[i] > 1)):
+            if strides[axis] == value_of(dense):
+                strides[axis], dense = dense, dense * sizes[axis]
+            if followed(strides[axis]):
+                actual = self._parameter(f"{fact.name}_stride", ex.method(fact.variable, "stride"))
+                self.require(f"{actual}[{axis}] == {self.spell(strides[axis])}")
+        self._extents[id(tensor)] = sizes, strides
+
+    def open_axes(self, tensor: Tensor) -> tuple[list[bool], list[bool]]:
+        """Which sizes and which strides of an input are left to the script."""
+        sizes, strides = self._extents.get(id(tensor), ((), ()))
+        return [self.owns(x) for x in sizes], [self.owns(x) for x in strides]
+
+    def pin_all(self) -> None:
+        self.pinned([sizes for sizes, _ in self._extents.values()])
+        super().pin_all()
+
+    # Sizes
+
+    def shape_of(self, tensor: Tensor) -> torch.Size:
+        recorder = self.recorder
+        if id(tensor) in self._extents:
+            return torch.Size(self._extents[id(tensor)][0])
+        with recorder.pause():
+            real = tensor.shape
+            if not real or recorder.state.fact_of(tensor) or recorder.is_constant(tensor):
+                return real
+            value = recorder.value_of(tensor)
+        if not self.size_origins:
+            return real
+        if value not in self._shapes:
+            sizes = [self._measure(value, axis, size) for axis, size in enumerate(real)]
+            self._shapes[value] = torch.Size(sizes)
+        return self._shapes[value]
+
+    def _measure(self, value: Value, axis: int, size: int) -> Any:
+        number = self.define(UNKNOWN, size, self.size_origins, steps.length, value, axis)
+        self.recorder.append(steps.note_size, (self.spell(number), value, axis))
+        return size if size <= 1 and number == size else number
+
+    def note_set_of_shapes(self, frame: FrameType, shape: torch.Size) -> None:
+        """If a library is about to put `shape` in a set of shapes, let it hash that without a pin.
+
+        Which of them are equal is guarded instead. It must not look anything up in the set.
+        """
+        code = frame.f_code
+        owner = frame.f_back if code.co_name == "<setcomp>" and frame.f_back else frame
+        if is_trusted(frame.f_globals) and bytecode.adds_to_set(code, frame.f_lasti):
+            if not bytecode.searches_variable(owner.f_code):
+                others = self._sets.setdefault(owner, [])
+                for other in others:
+                    bool(shape == other)
+                others.append(shape)
+                self.unhashed = [x._xp for x in shape if self.owns(x)]
+
+    def length(self, value: Any) -> object:
+        is_followed = isinstance(value, Tensor) and self.active and value.ndim
+        return value.shape[0] if is_followed else len(value)
+
+    def size_in_graph(self, stand_in: Any) -> Value | int:
+        """An integer as an argument of torch's, which Dynamo will see as a symbolic size."""
+        number, recorder = followed(stand_in), self.recorder
+        if number is None or number.held is not None or number.follower is not self:
+            return int(stand_in)
+        self.size_origins |= number.origins
+        fn, *operands = number.made or (None,)
+        if fn is steps.length:
+            value = recorder.value_of(operands[0])
+            if recorder.homes[value] in recorder.open:
+                return recorder.compute(fn, value, operands[1])
+        elif all(isinstance(x, (int, np.integer)) for x in operands):
+            if fn in _CONVERSIONS:
+                return self.size_in_graph(operands[0])
+            is_division = fn in (operator.floordiv, operator.mod)
+            is_simple = not is_division or (not followed(operands[1]) and operands[1] > 0)
+            if fn in steps.ON_SIZES and is_simple and (fn is not operator.mul or abs(stand_in) < 2**62):
+                return recorder.compute(fn, *map(self.size_in_graph, operands))
+        if stand_in < -1:
+            positive = self.define(f"-{number.name}", -number.value, number.origins)
+            return recorder.compute(operator.neg, self._size_input(positive))
+        if stand_in > 1 and stand_in < steps.MAX_INTEGER:
+            return self._size_input(stand_in)
+        return int(
+            number.value if -1 <= number.value <= 1 and stand_in == number.value else stand_in
+        )
+
+    def _size_input(self, stand_in: Any) -> Value:
+        """The length of an empty tensor, which is how Dynamo is told that it is symbolic."""
+        name = self.spell(stand_in)
+        if name not in self._size_inputs:
+            size = self.spell(self.apply(int, stand_in))
+            with self.recorder.pause():
+                tensor = _empty(int(stand_in))
+            text = f"{self.script.spell(_empty)}({size})"
+            self._size_inputs[name] = self._add_input(f"empty_{name}", text, tensor)
+            self._extents[id(tensor)] = [self.apply(int, stand_in), 0], [1, 1]
+        return self.recorder.compute(steps.length, self._size_inputs[name], 0)
+
+    def _add_input(self, variable: str, text: str, tensor: Tensor) -> Value:
+        self._made[variable], self.tensors[variable] = text, tensor
+        self.recorder.notes.inputs.append(ex.Variable(variable))
+        return self.recorder.add_param(tensor, self.recorder.root)
+
+    def count(self, mask: Value, count: int) -> Value | int | None:
+        """How many entries of a mask are true, or ``None`` if the script cannot find out.
+
+        The script runs the steps that lead to the mask, and the graph takes the count as a size.
+        """
+        recorder = self.recorder
+        if not self.follows_reads or len(recorder.open) > 1:
+            return None
+        if mask not in self._counts:
+            block = pruned(Block([], recorder.root.steps, [mask]))
+            block.params = free_values(block)
+            for step in block.steps:
+                writes_input = any(x.base in block.params for x in step.writes)
+                if step.blocks or step.effect or step.op is primitives.host_call or writes_input:
+                    return None
+            counter = functools.partial(_count, to_function(block))
+            operands = ", ".join(map(self._spell_input, block.params))
+            text = f"{self.script.spell(counter)}({operands})"
+            self._counts[mask] = self.define(text, count, self.size_origins | {DATA})
+        return self.size_in_graph(self._counts[mask])
+
+    def _spell_input(self, param: Value) -> str:
+        source = self.recorder.notes.inputs[self.recorder.root.params.index(param)]
+        if isinstance(source, ex.Constant):
+            return self.script.spell(source.value)
+        if source.form == _NUMBERS:
+            return self._packing()
+        return self._made.get(source.form) or self._parameter(source.form, source)
+
+    # Numbers in the graph
+
+    def value_in_graph(self, number: Followed) -> Value:
+        """A number as a 0-d float64 tensor on the CPU."""
+        if number.held is not None:
+            held: Value = number.held
+            return held
+        if number.name not in self._numbers:
+            self._numbers.append(number.name)
+            if isinstance(number.value, (int, np.integer)):
+                self.require(f"abs({number.name}) < {steps.MAX_INTEGER}")
+        if self._numbers_input is None:
+            with self.recorder.pause():
+                self._numbers_input = self._add_input(_NUMBERS, "", _pack(0))
+        index = self._numbers.index(number.name)
+        return self.recorder.compute(aten.select.int, self._numbers_input, 0, index)
+
+    def _packing(self) -> str:
+        return f"{self.script.spell(_pack)}({', '.join(self._numbers)})"
+
+    def held(self, value: object, holder: Value) -> Any:
+        number = Followed(self, value, "", frozenset([DATA]))
+        number.held = holder
+        return self.stand_in(number)
+
+    def read(self, value: Any) -> object:
+        is_read = self.follows_reads and self.active and isinstance(value, Tensor)
+        return value.item() if is_read and not (value.ndim or value.is_complex()) else value
+
+    def note(self, fn: Function, operands: Args, result: Any) -> Any:
+        numbers = [x for x in map(followed, operands) if x]
+        if all(x.held is None for x in numbers):
+            return super().note(fn, operands, result)
+        if not _is_exact_in_graph(fn, list(map(value_of, operands)), result):
+            self.pinned(operands)
+            return result
+        recorder, kind = self.recorder, type(result).__name__
+
+        def compute() -> Value:
+            values = [self.value_in_graph(x._xp) if self.owns(x) else float(x) for x in operands]
+            return recorder.compute(steps.compute_number, fn.__name__, kind, *values)
+
+        holder = recorder.attempt(compute)
+        if holder is not None and isinstance(result, (bool, np.bool_)):
+            recorder.attempt(recorder.decide, holder, bool(result))
+        return result if holder is None or kind == "bool" else self.held(result, holder)
+
+    def pin(self, number: Followed) -> Any:
+        if number.held is None:
+            return super().pin(number)
+        if self.active:
+            value = number.value.item() if isinstance(number.value, np.generic) else number.value
+            self.recorder.attempt(self.recorder.decide, number.held, value)
+        return number.value
+
+    # The end
+
+    def inputs(self) -> dict[str, Tensor]:
+        """What the script makes in this call, by the variable for it."""
+        if self._numbers_input is not None:
+            self._made[_NUMBERS] = self._packing()
+            self.tensors[_NUMBERS] = _pack(*map(self.script.samples.get, self._numbers))
+            self._numbers_input.spec = Spec.of(self.tensors[_NUMBERS])
+        return self.tensors
+
+    def generality(self, fed: list[Tensor]) -> Generality:
+        origins: dict[str, frozenset[Position]] = {}
+
+        def spelled(size: Any) -> int | str:
+            if (number := followed(size)) is None:
+                return int(size)
+            origins[number.name] = number.origins
+            return number.name
+
+        extents = [self._extents.get(id(x), (x.shape, x.stride())) for x in fed]
+        names = [(tuple(map(spelled, a)), tuple(map(spelled, b))) for a, b in extents]
+        arguments = [self._sources[name] for name in self.script.parameters]
+        is_discrete = not self._counts and all(type(x.value) is int for x in self.arguments)
+        return Generality(
+            self.positions, self.script, arguments, names, self._made, origins, is_discrete
+        )
+
+
+def _is_exact_in_graph(fn: Function, operands: list[Any], result: object) -> bool:
+    """Whether `steps.compute_number` gives Python's result, to rounding."""
+    name, kinds = fn.__name__, (bool, int, float, np.bool_, np.int64, np.float64)
+    integers = [x for x in (*operands, result) if isinstance(x, (int, np.integer))]
+    is_builtin = not isinstance(fn, np.ufunc) or getattr(np, name, None) is fn
+    return (
+        is_builtin
+        and name in steps.NUMBER_OPERATIONS
+        and len(operands) <= (1 if name in ("log", "round") else 2)
+        and (name != "hypot" or len(operands) == 2)
+        and not (name.startswith("pow") and isinstance(result, (int, np.integer)))
+        and not (name == "pow" and len(integers) == 2)  # It is a float only for some integers.
+        and all(type(x) in kinds for x in (*operands, result))
+        and all(abs(x) < steps.MAX_INTEGER for x in integers)
+    )
+
+
+def _empty(length: int) -> Tensor:
+    return torch.empty(length, 0, device="cpu")
+
+
+def _pack(*numbers: float) -> Tensor:
+    return torch.from_numpy(np.array(numbers, np.float64))
+
+
+def _count(compute_mask: Function, *inputs: Tensor) -> int:
+    return int(compute_mask(*inputs)[0].count_nonzero())

@@ -1,0 +1,147 @@
+"""The steps that only a general recording has. Each is defined by what it does to real tensors."""
+
+import functools
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from xpcompile._core import context
+from xpcompile._core.aliases import Args, Function, Kwargs
+from xpcompile._torch.ir.blocks import tensors_in
+from xpcompile._torch.ir.operators import is_operator
+from xpcompile._torch.ir.primitives import expect
+
+#: Up to here, a float64 holds every integer.
+MAX_INTEGER = 2**53
+_OWNERS = ("Tensor", "", "fft", "linalg", "special", "nn.functional")
+
+# Calls of torch's Python API
+
+
+@functools.cache
+def find(name: str) -> Function:
+    """The function of torch with this name, such as ``"Tensor.reshape"``."""
+    found: Any = functools.reduce(getattr, filter(None, name.split(".")), torch)
+    return found  # type: ignore[no-any-return]
+
+
+def name_of(func: Any) -> str | None:
+    """What `find` takes for a function, if it is one of torch's own."""
+    if is_operator(func):
+        return f"ops.{func}" if func.namespace == "aten" else None
+    if getattr(func, "__name__", "") == "__get__":
+        return f"Tensor.{func.__self__.__name__}.__get__"
+    return _names().get(func)
+
+
+@functools.cache
+def _names() -> dict[object, str]:
+    names: dict[object, str] = {}
+    for path in _OWNERS:
+        owner: Any = find(path)
+        for scope in map(vars, getattr(owner, "__mro__", [owner])):
+            members = (name for name, x in scope.items() if callable(x) and type(x).__hash__)
+            for name in sorted(members, key=lambda name: name.startswith("_")):
+                names.setdefault(getattr(owner, name), f"{path}.{name}".lstrip("."))
+    return names
+
+
+def call(name: str, args: Args, kwargs: Kwargs) -> tuple[Tensor, ...] | None:
+    """The tensors that a function returns. In an index, a dict is a slice and "..." is that."""
+    if name.endswith("etitem__"):
+        index = tuple(map(_index, args[1])) if type(args[1]) is tuple else _index(args[1])
+        args = args[0], index, *args[2:]
+    result = find(name)(*args, **kwargs)
+    return (result,) if isinstance(result, Tensor) else tuple(tensors_in(result)) or None
+
+
+def _index(item: object) -> object:
+    if isinstance(item, dict):
+        return slice(item["start"], item["stop"], item["step"])
+    return ... if isinstance(item, str) else item
+
+
+def same_shape(a: Tensor, b: Tensor) -> None:
+    """A call has returned `b` itself, which for other sizes would have been broadcast."""
+    if a.shape != b.shape:
+        raise ValueError("The shapes differ.")
+
+
+# Sizes
+
+
+def note_size(name: str, x: Tensor, axis: int) -> None:
+    """Tell the compile in progress what size the script has this name for.
+
+    It is noted at once. Later, torch may spell it by a size that the script computes from it.
+    """
+    link: Any = context.CURRENT.get().link
+    if hasattr(link, "sizes"):
+        link.sizes.setdefault(name, str(x.shape[axis]))
+
+
+def length(x: Tensor, axis: int) -> int:
+    return x.shape[axis]
+
+
+#: Dynamo traces these on symbolic sizes, and so knows how one size relates to another.
+ON_SIZES = (operator.add, operator.sub, operator.mul, operator.neg, operator.floordiv, operator.mod)
+
+# Numbers that Python has read from the data. Each is a float64 tensor on the CPU, integers too.
+
+#: These never raise for Python's floats.
+_TOTAL: dict[str, Function] = {
+    **{name: getattr(operator, name) for name in "add sub mul neg abs eq ne lt le gt ge".split()},
+    **{name: getattr(torch, name) for name in ("isnan", "isinf", "isfinite", "copysign")},
+    **dict.fromkeys(("pos", "float", "float64", "item", "conjugate"), torch.clone),
+    "fabs": torch.abs,
+    "bool": lambda x: x != 0,
+    "is_integer": lambda x: x.isfinite() & (x == x.trunc()),
+    "max": lambda a, b: torch.where(b > a, b, a),  # Python's, NaN and all.
+    "min": lambda a, b: torch.where(b < a, b, a),
+}
+_NAMESAKES = (
+    "acos acosh asin asinh atan atan2 atanh ceil cos cosh erf erfc exp exp2 expm1 floor hypot "
+    "lgamma log log10 log1p log2 pow round sin sinh sqrt square tan tanh trunc"
+)
+#: Where Python raises, these give an infinity or NaN.
+_PARTIAL: dict[str, Function] = {
+    **{name: getattr(torch, name) for name in _NAMESAKES.split()},
+    **dict.fromkeys(("int", "int64", "index"), torch.trunc),
+    "truediv": torch.div, "floordiv": torch.floor_divide, "mod": torch.remainder,
+    "subtract": torch.sub, "multiply": torch.mul, "divide": torch.div, "power": torch.pow,
+}
+NUMBER_OPERATIONS = frozenset({*_TOTAL, *_PARTIAL})
+
+
+def read_number(x: Tensor) -> Tensor:
+    number = x.detach().reshape(()).to("cpu", torch.float64, copy=True)
+    if not x.is_floating_point():
+        expect(number.abs() < MAX_INTEGER)
+    return number
+
+
+def compute_number(name: str, kind: str, *operands: Tensor | float) -> Tensor:
+    """Python's operation of this name, whose result is of the type named `kind`."""
+    tensors = [
+        x if isinstance(x, Tensor) else torch.full((), x, dtype=torch.float64, device="cpu")
+        for x in operands
+    ]
+    result: Tensor = (_TOTAL.get(name) or _PARTIAL[name])(*tensors)
+    if kind.startswith("int"):
+        expect(result.abs() < MAX_INTEGER)
+        return result.where(result != 0, 0.0)  # An integer has no negative zero.
+    if name in _PARTIAL or kind == "float64":  # NumPy's scalars warn of any overflow.
+        expect(result.isfinite())
+    return result
+
+
+def expect_as_for_scalar(base: Tensor, exponent: Tensor) -> None:
+    """That ``base ** exponent`` is what it would be if the exponent were a Python number."""
+    if exponent.is_floating_point():  # For a half, torch takes a root, which differs at these.
+        special = (base == -torch.inf) | (base == 0) & (1 / base < 0)
+        expect((exponent.abs() != 0.5) | ~special.any())
+    elif not exponent.is_complex():
+        expect(exponent >= 0)

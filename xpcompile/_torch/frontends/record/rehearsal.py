@@ -1,0 +1,96 @@
+"""Runs a call a second time, with stand-ins for its sizes and numbers, to record it for any.
+
+The real call has run already, and has shown that it has no effects. So no stand-in can reach the
+caller. The rehearsal counts only if it takes the same branches, and gives the same result.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch import Tensor
+
+from xpcompile._core import containers, context
+from xpcompile._core.aliases import Args, Kwargs
+from xpcompile._core.budget import Meter
+from xpcompile._core.compare import assert_same, magnitude
+from xpcompile._core.errors import Obstacle, summary
+from xpcompile._core.job import Job
+from xpcompile._numbers.variation import with_leaves
+from xpcompile._torch.executors.session import warning_filter
+from xpcompile._torch.frontends.record.general.follower import TorchFollower
+from xpcompile._torch.frontends.record.obstacles import RANDOM, Unprepared
+from xpcompile._torch.frontends.record.paths import Path
+from xpcompile._torch.frontends.record.recording import Recording, record
+from xpcompile._torch.ir.blocks import Spec, tensors_in
+from xpcompile._torch.runtime import generators
+
+SILENT = context.Replay(rehearsal=True)
+
+
+@contextmanager
+def rehearsing(meter: Meter) -> Iterator[Path]:
+    """Silence the call inside, and see which branches it takes."""
+    # Once it has started, it runs to its end, and about as long as the real call.
+    meter.add(meter.elapsed() - meter.cost())
+    with (
+        context.changed(replay=SILENT),
+        warning_filter(lambda text: True),
+        (path := Path(meter)).following(),
+    ):
+        yield path
+
+
+class Start:
+    """How things stand before a call on tensors. `copies` is for one that changes its arguments."""
+
+    def __init__(self, args: Args, kwargs: Kwargs, *, copies: bool) -> None:
+        leaves = containers.flatten((args, kwargs))[0]
+        tensors = {id(x): x for x in leaves if isinstance(x, Tensor)}
+        self._real = [x for x in tensors.values() if copies and _can_be_copied(x)]
+        self._copies = {id(x): Spec.of(x).empty().copy_(x) for x in self._real}
+        new = {i: self._copies[id(x)] for i, x in enumerate(leaves) if id(x) in self._copies}
+        self.args, self.kwargs = with_leaves((args, kwargs), new)
+        self._devices = list({torch.device("cpu"), *(x.device for x in tensors.values())})
+        self._rewind = generators.generator_states(self._devices)
+
+    def rehearse(
+        self, job: Job, follower: TorchFollower, real: Recording, result: object, meter: Meter
+    ) -> tuple[Recording, Path]:
+        """Raises an `Obstacle`."""
+        self._require_harmless(real)
+        try:
+            with ExitStack() as stack:
+                if generators.drawing_devices(real.graph.block):
+                    stack.enter_context(generators.rewinding(self._devices))
+                    self._rewind()
+                with rehearsing(meter) as path:
+                    own, outcome = record(job, self.args, self.kwargs, None, real, meter, follower)
+            if isinstance(outcome, Obstacle):
+                raise outcome
+            scale = magnitude(tensors_in((self.args, self.kwargs)))
+            assert_same(own, result, "the result", scale)
+            assert_same(list(self._copies.values()), self._real, "an argument", scale)
+        except Obstacle:
+            raise
+        except Exception as error:
+            raise Obstacle(f"it does not run on stand-ins ({summary(error)})") from None
+        outcome.torch_warned = real.torch_warned
+        return outcome, path
+
+    def _require_harmless(self, real: Recording) -> None:
+        block = real.graph.block
+        drawing = generators.drawing_devices(block)
+        if drawing and (generators.others_may_draw() or not set(drawing) <= set(self._devices)):
+            raise Obstacle(*RANDOM)
+        written = {x.base for step in block.steps for x in step.writes}
+        for param, source in zip(block.params, real.inputs, strict=True):
+            if param in written:
+                if source.form not in real.given or (0 in param.spec.strides):
+                    raise Obstacle("it changes a tensor that is no argument")
+                if not self._copies:
+                    raise Unprepared("it changes one of its arguments")
+
+
+def _can_be_copied(x: Tensor) -> bool:
+    return not x.requires_grad and (0 not in x.stride() or x.numel() < 2)

@@ -143,7 +143,13 @@ def compares_with_empty_tuple(code: CodeType, offset: int) -> bool:
 
 def adds_to_set(code: CodeType, offset: int) -> bool:
     """Whether the value being computed at `offset` is the next item of a set comprehension."""
-    return instructions(code)[_after(code, offset)].opname == "SET_ADD"
+    return any(x.opname == "SET_ADD" for x in instructions(code)[_after(code, offset) :][:1])
+
+
+def is_passed_on(code: CodeType, offset: int) -> bool:
+    """Whether the value being computed at `offset` is the one argument of the next call."""
+    following = instructions(code)[_after(code, offset)]
+    return following.opname == "CALL" and following.arg == 1
 
 
 def searches_variable(code: CodeType) -> bool:

@@ -34,7 +34,7 @@ _METHODS = frozenset("all any copy max min prod sum".split())
 _OF_TYPE = frozenset("dtype ndim shape size".split())
 CONSTRUCTORS = (np.empty, np.full, np.ones, np.zeros)
 #: These do not look for stand-ins inside a list or tuple.
-TAKE_SEQUENCES = (np.array, np.asarray, np.atleast_1d, np.max, np.min, np.prod, np.sum)
+TAKE_SEQUENCES = tuple(_ON_OBJECTS)
 
 
 class Integers:

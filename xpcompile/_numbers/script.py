@@ -30,6 +30,8 @@ _NAME = re.compile(r"(?<![\w.])[a-z_]\w*", re.IGNORECASE)
 #: The text of a definition that is only known once the graph has been compiled.
 UNKNOWN = "..."
 
+PINNED = "it needs the very value of a size or number that changes"
+
 
 class Line(NamedTuple):
     """``name = text``, or without a name, a guard that `text` is true."""

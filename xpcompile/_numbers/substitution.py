@@ -11,7 +11,7 @@ import functools
 import math
 import operator
 import sys
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -19,7 +19,7 @@ import numpy as np
 
 from xpcompile._core import bytecode
 from xpcompile._core.aliases import Function
-from xpcompile._core.origin import Overlay, is_own_file, is_trusted
+from xpcompile._core.origin import Overlay, is_installed_module, is_own_file, is_trusted
 from xpcompile._numbers import integers
 from xpcompile._numbers.follower import Follower
 from xpcompile._numbers.stand_ins import StandIn, is_real_number
@@ -27,6 +27,7 @@ from xpcompile._numbers.stand_ins import StandIn, is_real_number
 _OF_SEQUENCES = ("dist", "fsum", "prod", "sumprod")
 _MATH = [x for name, x in vars(math).items() if callable(x) and name not in _OF_SEQUENCES]
 _CONVERSIONS = (int, float, operator.index, np.int64, np.float64)
+_CACHED = type(functools.cache(int))
 #: What these do with a number, they do through its methods.
 _LEFT_ALONE = frozenset({"numpy", "torch", "jax", *sys.stdlib_module_names})
 
@@ -51,6 +52,8 @@ class Substitution:
                 self._keep(fn, functools.partial(substitute, fn))
         self._keep(len, follower.length)
         self._keep(type, _type)
+        self._keep(set, _set)
+        self._keep(map, lambda fn, *items, **options: map(self.twin(fn), *items, **options))
 
     def original(self, value: object) -> object:
         return self._originals.get(id(value), value)
@@ -63,6 +66,8 @@ class Substitution:
             return self._keep(fn, MethodType(self.twin(fn.__func__), fn.__self__))
         if type(fn) is functools.partial:
             return self._keep(fn, functools.partial(self.twin(fn.func), *fn.args, **fn.keywords))
+        if type(fn) is _CACHED and is_installed_module(getattr(fn, "__module__", None)):
+            return self._keep(fn, functools.partial(self._cached, fn))
         if type(fn) is not FunctionType or type(fn.__globals__) is _Globals:
             return fn
         scope, is_own = fn.__globals__, is_own_file(fn.__code__.co_filename)
@@ -110,6 +115,10 @@ class Substitution:
             return fn(*args, **kwargs)
         return follower.apply(fn, *args)
 
+    def _cached(self, fn: Function, /, *args: object, **kwargs: object) -> object:
+        """A library that caches a function says that its arguments alone decide the result."""
+        return fn(*args, **kwargs) if kwargs else self._follower.apply(fn, *args)
+
     def _extreme(self, fn: Function, /, *args: object, **kwargs: object) -> object:
         """Between floats it needs no guard. A size that is chosen by one stays simpler."""
         if kwargs or len(args) < 2 or not all(isinstance(x, float) for x in args):
@@ -133,6 +142,27 @@ class Substitution:
 def _type(*args: Any, **kwargs: Any) -> Any:
     is_stand_in = len(args) == 1 and isinstance(args[0], (StandIn, integers.Integers))
     return args[0].__class__ if is_stand_in else type(*args, **kwargs)
+
+
+def _set(*args: Any) -> Sized:
+    """For ``len(set(lengths))``. Any other use of what it then gives raises."""
+    frame = sys._getframe(1)
+    is_counted = bytecode.is_passed_on(frame.f_code, frame.f_lasti)
+    if not (is_counted and args and type(args[0]) is not dict and integers.has_stand_ins(args)):
+        return set(*args)
+    distinct: list[object] = []
+    for item in args[0]:
+        if item not in distinct:
+            distinct.append(item)
+    return _Count(len(distinct))
+
+
+class _Count:
+    def __init__(self, count: int) -> None:
+        self._count = count
+
+    def __len__(self) -> int:
+        return self._count
 
 
 def _holds_function(cell: CellType) -> bool:

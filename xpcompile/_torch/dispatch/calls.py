@@ -11,7 +11,8 @@ from xpcompile._core.arguments import signature_of
 from xpcompile._core.budget import Meter
 from xpcompile._core.errors import NeedsFirst, Obstacle, OutOfTime
 from xpcompile._core.job import Job
-from xpcompile._numbers.script import Pin
+from xpcompile._numbers.script import PINNED
+from xpcompile._torch.frontends.record.route import History
 from xpcompile._numbers.variation import Position
 from xpcompile._torch.frontends.record.general.follower import DATA, TorchFollower
 from xpcompile._torch.frontends.record.obstacles import (
@@ -42,9 +43,9 @@ class Watched(NamedTuple):
 class Request:
     """Asks for a recording that leaves open the sizes and numbers at `positions`."""
 
-    positions: frozenset[Position] = frozenset()
-    #: Finds a pin that had another value in an earlier recording.
-    conflict: Callable[[Recording], Pin | None] = lambda recording: None
+    positions: frozenset[Position]
+    #: The earlier recordings of that kind.
+    history: History
     #: Why some of them cannot be left open after all, and which.
     refusal: tuple[Obstacle, frozenset[Position]] | None = None
 
@@ -57,8 +58,9 @@ class Calls:
 
     def __init__(self, job: Job) -> None:
         self.job = job
-        #: Whether to follow the numbers that Python reads from the data, and whether there are any.
-        self.follows_reads, self._reads_numbers = True, False
+        #: Whether numbers that Python reads from the data are followed. ``None`` until one is a
+        #: float or has changed, since a graph for the very number is quicker.
+        self.follows_reads: bool | None = None
         self._changes_arguments = False
 
     def signature(self, args: Args, kwargs: Kwargs) -> Hashable:
@@ -71,7 +73,7 @@ class Calls:
 
     def record(self, args: Args, kwargs: Kwargs, meter: Meter, request: Request) -> Watched:
         start, path = Start(args, kwargs, copies=self._changes_arguments), Path(meter)
-        with path.following() if request.positions or self._reads_numbers else nullcontext():
+        with path.following() if request.positions or self.follows_reads else nullcontext():
             result, real = record(self.job, args, kwargs, meter=meter)
 
         def rehearse(follower: TorchFollower | None) -> Recording | Obstacle:
@@ -90,30 +92,32 @@ class Calls:
     def _most_general(self, rehearse: Rehearse, request: Request) -> Recording | Obstacle:
         """A recording for the request, else one that follows what is read, else an exact one."""
         exact = functools.cache(lambda: rehearse(None))
+
+        def attempt(positions: frozenset[Position]) -> Recording | Obstacle:
+            follows = bool(self.follows_reads)
+            follower = TorchFollower(positions, follows_reads=follows)
+            outcome = rehearse(follower) if positions or follows else exact()
+            if self.follows_reads is None and isinstance(outcome, Recording):
+                if outcome.float_read or request.history.has_read_other_numbers(outcome):
+                    self.follows_reads = True
+                    return attempt(positions)
+            return _usable(outcome)
+
         if request.positions:
-            outcome = self._followed(rehearse, request.positions)
+            outcome = attempt(request.positions)
             if isinstance(outcome, OutOfTime):
                 return outcome
             if isinstance(outcome, Recording):
-                if (pin := request.conflict(outcome)) is None:
+                if (pin := request.history.conflict(outcome)) is None:
                     return outcome
-                cause = "it needs the very value of a size or number that changes"
-                request.refusal = Obstacle(cause, "", pin.stack), pin.origins
-                self.follows_reads &= DATA not in pin.origins
-            elif isinstance(exact(), Recording) and not isinstance(outcome, Passing):
+                request.refusal = Obstacle(PINNED, "", pin.stack), pin.origins
+            elif isinstance(_usable(exact()), Recording) and not isinstance(outcome, Passing):
                 request.refusal = outcome, request.positions
-        if not self._reads_numbers:
-            outcome = exact()
-            self._reads_numbers = isinstance(outcome, Recording) and outcome.reads_numbers
-        if self._reads_numbers and self.follows_reads:
-            outcome = self._followed(rehearse, frozenset())
-            if isinstance(outcome, (Recording, OutOfTime, Unprepared)):
-                return outcome
-            self.follows_reads = not isinstance(_usable(exact()), Recording)
+        outcome = attempt(frozenset())
+        if isinstance(outcome, (Recording, OutOfTime, Unprepared)) or not self.follows_reads:
+            return outcome
+        self.follows_reads = not isinstance(_usable(exact()), Recording)
         return _usable(exact())
-
-    def _followed(self, rehearse: Rehearse, positions: frozenset[Position]) -> Recording | Obstacle:
-        return _usable(rehearse(TorchFollower(positions, follows_reads=self.follows_reads)))
 
 
 def _usable(outcome: Recording | Obstacle) -> Recording | Obstacle:

@@ -156,7 +156,8 @@ class Dispatcher(Compiler, Generic[S]):
         if site.variation is not None:
             site.variation.pin(positions)
             self._ledger.pinned = why
-        self._calls.follows_reads &= DATA not in positions
+        if DATA in positions:
+            self._calls.follows_reads = False
 
     def _check_fit(self, site: S, fitting: Fitting, recording: Recording) -> None:
         """For a recording that has just got its graph."""
@@ -254,7 +255,7 @@ class Dispatcher(Compiler, Generic[S]):
         reason = reasons.GUARDS_FAIL if after_failure else reasons.RECORDING
         self._ledger.plain_calls[reason.cause] += 1
         outcome = obstacle = None
-        request = Request(site.positions, site.history.conflict)
+        request = Request(site.positions, site.history)
         try:
             result, outcome, arguments = self._calls.record(call.args, call.kwargs, meter, request)
             if request.refusal is not None:
@@ -290,8 +291,12 @@ class Dispatcher(Compiler, Generic[S]):
                 if confirmed := self._recording.learn(history, outcome, arguments, after_failure):
                     self._accept(site, confirmed)
         except Obstacle as obstacle:
-            # What only some data leads to is a failed guard, not a reason to give up.
-            return None if after_failure and history.doubts < 2 else obstacle.detached()
+            if after_failure and history.doubts < 2:
+                return None  # What only some data leads to is a failed guard, and no more.
+            if site.positions and not isinstance(obstacle, (Outage, NoRoom)):
+                self._pin(site, site.positions, obstacle.detached())
+                return None
+            return obstacle.detached()
         return None
 
     def _accept(self, site: S, confirmed: Confirmed) -> None:

@@ -45,7 +45,7 @@ class SizeOf:
     axis: int
 
 
-def outline(result: object, sizes: Mapping[int, SizeOf] = {}) -> tuple[object]:
+def outline(result: object, sizes: Mapping[object, SizeOf] = {}) -> tuple[object]:
     """A result without its data, and with `sizes` in the place of some of its own."""
 
     def described(x: object) -> object:

@@ -39,8 +39,6 @@ class Notes:
     #: The values that Python has read from the data, in order, and where it read them.
     path: list[str] = field(default_factory=list)
     reads: list[list[Location]] = field(default_factory=list)
-    #: Whether one of those is a number, which a general recording could follow.
-    reads_numbers: bool = False
     #: Why the graph does not hold, if Python has computed with a float from the data.
     float_read: Obstacle | None = None
     #: What callbacks have changed, and whether by assigning it.
@@ -206,7 +204,6 @@ class Notebook(Tracer):
     def count(self, mask: Value, count: int) -> Value | int:
         """The number of true entries in a mask, as an operand. The graph holds for no other."""
         self.note_path(count)
-        self.notes.reads_numbers = True
         return count
 
     def mark(self) -> tuple[int, ...]:

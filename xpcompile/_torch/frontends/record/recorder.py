@@ -210,7 +210,6 @@ class Recorder(Notebook):
         """The graph is to hold only while `holder` has this value."""
         frame, notes = self.caller(), self.notes
         is_users = not is_library(frame.f_globals)
-        notes.reads_numbers |= type(value) in (int, float)
         if is_users:
             self._judge(holder, value, frame)
         # Another call would hardly have the same float, unless it is a count or a setting.

@@ -79,6 +79,14 @@ class History:
         alike = (x for x in (*self.confirmed, *self.drafts) if _course(x) == _course(recording))
         return next((x for x in alike if x.guards.first_change(*call) is None), None)
 
+    def has_read_other_numbers(self, recording: Recording) -> bool:
+        """Whether it parts from an earlier recording at a number in the data, not at a branch."""
+        for other in (*self.confirmed, *self.drafts):
+            pairs = zip(recording.path, other.path, strict=False)
+            if next((a for a, b in pairs if a != b), "").lstrip("-")[:1].isdigit():
+                return True
+        return False
+
     def conflict(self, recording: Recording) -> Pin | None:
         """A number that the recording has pinned, and an earlier one to another value."""
         scripts = [x.general.script for x in (*self.confirmed, *self.drafts) if x.general]

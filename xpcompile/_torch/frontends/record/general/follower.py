@@ -4,7 +4,7 @@ import functools
 import math
 import operator
 from dataclasses import dataclass
-from types import FrameType
+from types import FrameType, SimpleNamespace
 from xpcompile._core.origin import is_trusted
 from typing import Any
 
@@ -37,6 +37,11 @@ _NUMBERS = "numbers_0"
 
 class _Int(StandIn, torch.SymInt):  # type: ignore[misc]
     """Torch's parser of arguments lets these two classes through to a function mode."""
+
+    def __getattr__(self, name: str) -> object:
+        if name != "node":
+            raise AttributeError(name)
+        return SimpleNamespace(is_nested_int=lambda: False)  # `torch.broadcast_shapes` asks.
 
 
 class _Float(StandIn, torch.SymFloat):  # type: ignore[misc]
@@ -198,12 +203,18 @@ class TorchFollower(Follower):
     def size_in_graph(self, stand_in: Any) -> Value | int:
         """An integer as an argument of torch's, which Dynamo will see as a symbolic size."""
         number, recorder = followed(stand_in), self.recorder
-        if number is None or number.held is not None or number.follower is not self:
+        if number is None or number.follower is not self:
             return int(stand_in)
+        if number.held is not None:
+            if (known := self.computed_first(number.held, int(number.value), int)) is None:
+                return int(stand_in)
+            recorder.append(steps.same_number, (number.held, self.value_in_graph(known._xp)))
+            return self.size_in_graph(known)
         self.size_origins |= number.origins
         fn, *operands = number.made or (None,)
         if fn is steps.length:
-            value = recorder.value_of(operands[0])
+            with recorder.pause():
+                value = recorder.value_of(operands[0])
             if recorder.homes[value] in recorder.open:
                 return recorder.compute(fn, value, operands[1])
         elif all(isinstance(x, (int, np.integer)) for x in operands):
@@ -237,28 +248,29 @@ class TorchFollower(Follower):
     def _add_input(self, variable: str, text: str, tensor: Tensor) -> Value:
         self._made[variable], self.tensors[variable] = text, tensor
         self.recorder.notes.inputs.append(ex.Variable(variable))
-        return self.recorder.add_param(tensor, self.recorder.root)
+        with self.recorder.pause():
+            return self.recorder.add_param(tensor, self.recorder.root)
 
-    def count(self, mask: Value, count: int) -> Value | int | None:
-        """How many entries of a mask are true, or ``None`` if the script cannot find out.
+    def computed_first(self, source: Value, value: int, reduce: Function) -> Any:
+        """A stand-in for the integer ``reduce(source)``, or ``None`` if the script cannot get it.
 
-        The script runs the steps that lead to the mask, and the graph takes the count as a size.
+        A size has to be known before the graph starts. So the script runs the steps that lead to
+        `source` one by one, and the graph, which has them too, expects to find the same.
         """
         recorder = self.recorder
-        if not self.follows_reads or len(recorder.open) > 1:
+        if not self.follows_reads or recorder.open[-1] is not recorder.root:
             return None
-        if mask not in self._counts:
-            block = pruned(Block([], recorder.root.steps, [mask]))
+        if source not in self._counts:
+            block = pruned(Block([], recorder.root.steps, [source]))
             block.params = free_values(block)
             for step in block.steps:
                 writes_input = any(x.base in block.params for x in step.writes)
                 if step.blocks or step.effect or step.op is primitives.host_call or writes_input:
                     return None
-            counter = functools.partial(_count, to_function(block))
-            operands = ", ".join(map(self._spell_input, block.params))
-            text = f"{self.script.spell(counter)}({operands})"
-            self._counts[mask] = self.define(text, count, self.size_origins | {DATA})
-        return self.size_in_graph(self._counts[mask])
+            compute = functools.partial(_reduced, reduce, to_function(block))
+            text = f"{self.script.spell(compute)}({', '.join(map(self._spell_input, block.params))})"
+            self._counts[source] = self.define(text, value, self.size_origins | {DATA})
+        return self._counts[source]
 
     def _spell_input(self, param: Value) -> str:
         source = self.recorder.notes.inputs[self.recorder.root.params.index(param)]
@@ -376,5 +388,5 @@ def _pack(*numbers: float) -> Tensor:
     return torch.from_numpy(np.array(numbers, np.float64))
 
 
-def _count(compute_mask: Function, *inputs: Tensor) -> int:
-    return int(compute_mask(*inputs)[0].count_nonzero())
+def _reduced(reduce: Function, compute: Function, *inputs: Tensor) -> int:
+    return int(reduce(*compute(*inputs)))

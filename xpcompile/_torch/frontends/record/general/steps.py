@@ -53,8 +53,29 @@ def call(name: str, args: Args, kwargs: Kwargs) -> tuple[Tensor, ...] | None:
     if name.endswith("etitem__"):
         index = tuple(map(_index, args[1])) if type(args[1]) is tuple else _index(args[1])
         args = args[0], index, *args[2:]
-    result = find(name)(*args, **kwargs)
+    result = (_FOR_ANY_SIZE.get(name.removeprefix("Tensor.")) or find(name))(*args, **kwargs)
     return (result,) if isinstance(result, Tensor) else tuple(tensors_in(result)) or None
+
+
+def _take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
+    if dim is None:
+        return _take_along_dim(input.reshape(-1), indices.reshape(-1), 0)
+    input, indices = input.movedim(dim, -1), indices.movedim(dim, -1)
+    rows = torch.broadcast_tensors(input[..., :1], indices[..., :1])[0].shape[:-1]
+    # Gathering refuses a negative index, so the plain call gets to say what that means.
+    return input.expand(*rows, -1).gather(-1, indices.expand(*rows, -1)).movedim(-1, dim).contiguous()
+
+
+def _kron(input: Tensor, other: Tensor) -> Tensor:
+    rank = max(input.ndim, other.ndim)
+    a, b = ((1,) * (rank - x.ndim) + tuple(x.shape) for x in (input, other))
+    left = input.reshape([size for n in a for size in (n, 1)])
+    right = other.reshape([size for n in b for size in (1, n)])
+    return (left * right).reshape([m * n for m, n in zip(a, b, strict=True)])
+
+
+#: In torch 2.11 to 2.16, the C++ of these functions asks for the value of each size.
+_FOR_ANY_SIZE: dict[str, Function] = {"take_along_dim": _take_along_dim, "kron": _kron}
 
 
 def _index(item: object) -> object:
@@ -121,6 +142,10 @@ def read_number(x: Tensor) -> Tensor:
     if not x.is_floating_point():
         expect(number.abs() < MAX_INTEGER)
     return number
+
+
+def same_number(a: Tensor, b: Tensor) -> None:
+    expect(a == b)
 
 
 def compute_number(name: str, kind: str, *operands: Tensor | float) -> Tensor:

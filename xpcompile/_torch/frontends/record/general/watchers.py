@@ -78,8 +78,9 @@ class GeneralRecorder(Recorder):
 
     def count(self, mask: Value, count: int) -> Value | int:
         with self.resumed():
-            size = self.follower.count(mask, count)
-        return super().count(mask, count) if size is None else size
+            if (number := self.follower.computed_first(mask, count, Tensor.count_nonzero)) is not None:
+                return self.follower.size_in_graph(number)
+        return super().count(mask, count)
 
     def inlined(self, fn: Function) -> Function:
         twin: Function = self.follower.substitution.twin(fn)
@@ -114,19 +115,19 @@ class GeneralRecorder(Recorder):
 
     def host_outline(self, inputs: list[Any], result: object) -> tuple[tuple[object], list[Like]]:
         """A size of a result is taken to be that of an input. Each run checks whether it is."""
-        known: dict[int, tuple[SizeOf, object]] = {}
+        known: dict[object, tuple[SizeOf, object]] = {}
+        likes: list[Any] = [like(y) for y in tensors_in(result)]
         with self.resumed():
             for i, x in enumerate(inputs):
                 for axis, size in enumerate(
-                    self.follower.shape_of(x) if hasattr(x, "ndim") else ()
+                    self.follower.shape_of(x) if isinstance(x, Tensor) else ()
                 ):
                     if (number := followed(size)) is not None:
                         known.setdefault(number.value, (SizeOf(i, axis), size))
-            likes = [like(y) for y in tensors_in(result)]
             for sizes, _, _ in likes:
                 for axis, size in enumerate(sizes):
                     if size in known:
-                        sizes[axis] = self.follower.size_in_graph(known[size][1])  # type: ignore[assignment,index]
+                        sizes[axis] = self.follower.size_in_graph(known[size][1])
         return outline(result, {size: of for size, (of, _) in known.items()}), likes
 
 

@@ -17,10 +17,19 @@ from xpcompile._numbers.stand_ins import Listener, StandIn, value_of
 #: Larger arrays do not hold shapes.
 _MAX_ITEMS = 64
 _OPERATORS = {
-    "add": np.add, "sub": np.subtract, "mul": np.multiply, "truediv": np.divide,
-    "floordiv": np.floor_divide, "mod": np.remainder, "pow": np.power,
-    "eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal,
-    "gt": np.greater, "ge": np.greater_equal,
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "truediv": np.divide,
+    "floordiv": np.floor_divide,
+    "mod": np.remainder,
+    "pow": np.power,
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "lt": np.less,
+    "le": np.less_equal,
+    "gt": np.greater,
+    "ge": np.greater_equal,
 }
 _ARITHMETIC = (np.add, np.subtract, np.multiply, np.prod, np.sum)
 #: What means the same for objects as for integers, and how many of its first arguments are data.

@@ -22,14 +22,31 @@ _OWN = frozenset({"__class__", "_xp", *_NUMPY_PROTOCOLS})
 
 #: By the name of its method, the text of each operator with two operands.
 BINARY = {
-    "add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%",
-    "pow": "**", "lshift": "<<", "rshift": ">>", "and": "&", "or": "|", "xor": "^",
-    "eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">=",
+    "add": "+",
+    "sub": "-",
+    "mul": "*",
+    "truediv": "/",
+    "floordiv": "//",
+    "mod": "%",
+    "pow": "**",
+    "lshift": "<<",
+    "rshift": ">>",
+    "and": "&",
+    "or": "|",
+    "xor": "^",
+    "eq": "==",
+    "ne": "!=",
+    "lt": "<",
+    "le": "<=",
+    "gt": ">",
+    "ge": ">=",
 }
 _OTHERS: dict[str, Function] = {
     **{name: getattr(operator, name) for name in ("neg", "pos", "invert")},
     **{name: getattr(math, name) for name in ("floor", "ceil", "trunc")},
-    "abs": abs, "round": round, "bool": bool,
+    "abs": abs,
+    "round": round,
+    "bool": bool,
 }
 #: Python insists that these return a real value.
 _PINNING: dict[str, Function] = {

@@ -12,9 +12,8 @@ from xpcompile._core.budget import Meter
 from xpcompile._core.errors import NeedsFirst, Obstacle, OutOfTime
 from xpcompile._core.job import Job
 from xpcompile._numbers.script import PINNED
-from xpcompile._torch.frontends.record.route import History
 from xpcompile._numbers.variation import Position
-from xpcompile._torch.frontends.record.general.follower import DATA, TorchFollower
+from xpcompile._torch.frontends.record.general.follower import TorchFollower
 from xpcompile._torch.frontends.record.obstacles import (
     Passing,
     SideEffect,
@@ -24,6 +23,7 @@ from xpcompile._torch.frontends.record.obstacles import (
 from xpcompile._torch.frontends.record.paths import Path
 from xpcompile._torch.frontends.record.recording import Recording, record
 from xpcompile._torch.frontends.record.rehearsal import Start
+from xpcompile._torch.frontends.record.route import History
 from xpcompile._torch.ir.operators import is_operator
 
 #: Records a call once more, for any value of what the follower follows, or else just as it is.

@@ -5,7 +5,6 @@ import math
 import operator
 from dataclasses import dataclass
 from types import FrameType, SimpleNamespace
-from xpcompile._core.origin import is_trusted
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from torch import Tensor
 
 from xpcompile._core import bytecode, containers
 from xpcompile._core.aliases import Args, Function, Kwargs
+from xpcompile._core.origin import is_trusted
 from xpcompile._numbers.follower import Follower
 from xpcompile._numbers.script import UNKNOWN, Script
 from xpcompile._numbers.stand_ins import Followed, StandIn, followed, value_of
@@ -222,7 +222,11 @@ class TorchFollower(Follower):
                 return self.size_in_graph(operands[0])
             is_division = fn in (operator.floordiv, operator.mod)
             is_simple = not is_division or (not followed(operands[1]) and operands[1] > 0)
-            if fn in steps.ON_SIZES and is_simple and (fn is not operator.mul or abs(stand_in) < 2**62):
+            if (
+                fn in steps.ON_SIZES
+                and is_simple
+                and (fn is not operator.mul or abs(stand_in) < 2**62)
+            ):
                 return recorder.compute(fn, *map(self.size_in_graph, operands))
         if stand_in < -1:
             positive = self.define(f"-{number.name}", -number.value, number.origins)
@@ -268,7 +272,9 @@ class TorchFollower(Follower):
                 if step.blocks or step.effect or step.op is primitives.host_call or writes_input:
                     return None
             compute = functools.partial(_reduced, reduce, to_function(block))
-            text = f"{self.script.spell(compute)}({', '.join(map(self._spell_input, block.params))})"
+            text = (
+                f"{self.script.spell(compute)}({', '.join(map(self._spell_input, block.params))})"
+            )
             self._counts[source] = self.define(text, value, self.size_origins | {DATA})
         return self._counts[source]
 

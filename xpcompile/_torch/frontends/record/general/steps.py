@@ -63,7 +63,9 @@ def _take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> T
     input, indices = input.movedim(dim, -1), indices.movedim(dim, -1)
     rows = torch.broadcast_tensors(input[..., :1], indices[..., :1])[0].shape[:-1]
     # Gathering refuses a negative index, so the plain call gets to say what that means.
-    return input.expand(*rows, -1).gather(-1, indices.expand(*rows, -1)).movedim(-1, dim).contiguous()
+    return (
+        input.expand(*rows, -1).gather(-1, indices.expand(*rows, -1)).movedim(-1, dim).contiguous()
+    )
 
 
 def _kron(input: Tensor, other: Tensor) -> Tensor:
@@ -131,8 +133,13 @@ _NAMESAKES = (
 _PARTIAL: dict[str, Function] = {
     **{name: getattr(torch, name) for name in _NAMESAKES.split()},
     **dict.fromkeys(("int", "int64", "index"), torch.trunc),
-    "truediv": torch.div, "floordiv": torch.floor_divide, "mod": torch.remainder,
-    "subtract": torch.sub, "multiply": torch.mul, "divide": torch.div, "power": torch.pow,
+    "truediv": torch.div,
+    "floordiv": torch.floor_divide,
+    "mod": torch.remainder,
+    "subtract": torch.sub,
+    "multiply": torch.mul,
+    "divide": torch.div,
+    "power": torch.pow,
 }
 NUMBER_OPERATIONS = frozenset({*_TOTAL, *_PARTIAL})
 

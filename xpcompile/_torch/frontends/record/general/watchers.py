@@ -78,7 +78,9 @@ class GeneralRecorder(Recorder):
 
     def count(self, mask: Value, count: int) -> Value | int:
         with self.resumed():
-            if (number := self.follower.computed_first(mask, count, Tensor.count_nonzero)) is not None:
+            if (
+                number := self.follower.computed_first(mask, count, Tensor.count_nonzero)
+            ) is not None:
                 return self.follower.size_in_graph(number)
         return super().count(mask, count)
 

@@ -88,8 +88,8 @@ class Fitting:
         """What was left open, but some operator has needed the value of."""
         if (general := recording.general) is None:
             return frozenset()
-        found = (re.fullmatch(r"(n\d+) == \d+", _spelled(x, general)) for x in self.conditions)
-        return frozenset().union(*(general.origins[x[1]] for x in found if x))
+        found = (re.fullmatch(r"(\w+) == \d+", _spelled(x, general)) for x in self.conditions)
+        return frozenset().union(*(general.origins.get(x[1], ()) for x in found if x))
 
     def varies(self, recording: Recording, name: str) -> bool:
         """Whether a number of the script depends on the call after all."""

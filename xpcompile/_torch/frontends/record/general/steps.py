@@ -51,7 +51,10 @@ def _names() -> dict[object, str]:
 def call(name: str, args: Args, kwargs: Kwargs) -> tuple[Tensor, ...] | None:
     """The tensors that a function returns. In an index, a dict is a slice and "..." is that."""
     if name.endswith("etitem__"):
-        index = tuple(map(_index, args[1])) if type(args[1]) is tuple else _index(args[1])
+        # Torch asks for the value of a symbolic index, unless that is in a tuple.
+        is_bare = type(args[1]) is not tuple and not isinstance(args[1], torch.SymInt)
+        items = args[1] if type(args[1]) is tuple else args[1:2]
+        index = _index(args[1]) if is_bare else tuple(map(_index, items))
         args = args[0], index, *args[2:]
     result = (_FOR_ANY_SIZE.get(name.removeprefix("Tensor.")) or find(name))(*args, **kwargs)
     return (result,) if isinstance(result, Tensor) else tuple(tensors_in(result)) or None

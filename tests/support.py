@@ -188,6 +188,19 @@ def assert_whole(counter, fn, *args, **kwargs):
     return result
 
 
+def assert_serves_new_calls(fn, make_args, counter=None, graphs=4):
+    """After 24 calls, each on `make_args` of its index, few graphs have to serve any further one."""
+    for k in range(24):
+        args = make_args(k)
+        assert_same(fn(*args), plain(fn, *args), 1e-7)
+    compiles = xpcompile.stats(fn).compiles
+    for k in range(24, 32):
+        runs = counter and counter.runs
+        assert_served(fn, *make_args(k))
+        assert counter is None or counter.runs > runs
+    assert xpcompile.stats(fn).compiles == compiles <= graphs
+
+
 def check_compiles(fn, make_args, backend="eager"):
     """Warm `fn` up, and check it on new arguments. Returns the counter."""
     counter = Counter(backend)

@@ -10,7 +10,8 @@ _KINDS = ("bool", "integral", "real floating", "complex floating")
 
 
 def is_scalar(value: object) -> bool:
-    return type(value) in (bool, int, float, complex)
+    """A stand-in for a number counts too, which has that number's ``__class__``."""
+    return value.__class__ in (bool, int, float, complex)
 
 
 def is_array(value: object) -> TypeGuard[Array]:
@@ -71,7 +72,7 @@ def as_array(xp: Namespace, value: Any, name: str, neighbours: Sequence[Array] =
             f"{name} is a {type(value).__name__}, but only arrays, Python scalars and containers "
             "of them can be carried. Let the functions capture it instead."
         )
-    rank = _rank(xp, value.dtype) if weak else next(r for t, r in _SCALAR_RANKS if type(value) is t)
+    rank = _rank(xp, value.dtype) if weak else next(r for t, r in _SCALAR_RANKS if isinstance(value, t))
     dtype = None
     if rank >= 2:
         for other in neighbours:

@@ -97,7 +97,7 @@ def while_loop(
 
 
 def _bound(xp: Namespace, value: object, name: str) -> int | Array:
-    if type(value) is int:
+    if isinstance(value, int) and not isinstance(value, bool):
         return value
     if isinstance(value, np.integer):
         return int(value)

@@ -68,7 +68,7 @@ def loads(code: CodeType, name: str) -> bool:
     return any(_loads(instruction, name) for instruction in instructions(code))
 
 
-def passes_to(code: CodeType, name: str, functions: tuple[str, ...]) -> bool:
+def _passes_to(code: CodeType, name: str, functions: tuple[str, ...]) -> bool:
     """Whether `code` calls one of the global `functions` on something called `name`."""
     found = instructions(code)
     for i, instruction in enumerate(found):
@@ -94,7 +94,7 @@ def looks_into(code: CodeType, name: str) -> bool:
             or after.opname == "BINARY_SUBSCR"
         ):
             return True
-    return passes_to(code, name, _READERS)
+    return _passes_to(code, name, _READERS)
 
 
 def formats(code: CodeType) -> bool:

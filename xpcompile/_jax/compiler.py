@@ -1,12 +1,12 @@
 """Serves the JAX calls of one function.
 
-A number among the arguments is first traced as a constant. Once it changes, it is traced as an
-array if the function allows that, so nothing needs marking as static.
+A number among the arguments is first traced as a constant. Once it changes, it is followed as
+far as the function allows, so nothing needs marking as static.
 """
 
 import threading
 import time
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 
 import jax
 
@@ -17,61 +17,58 @@ from xpcompile._core.job import Compiler, Job
 from xpcompile._core.ledger import SAVING_PER_OPERATION, Summary
 from xpcompile._jax import options
 from xpcompile._jax.engine import InlineEngine, is_staging
-from xpcompile._jax.numbers import fits, is_faithful
 from xpcompile._jax.parts import captured_by
-from xpcompile._jax.trace import Trace
+from xpcompile._jax.trace import NeedsValue, Trace
 from xpcompile._jax.values import Arguments
+from xpcompile._numbers.script import PINNED
 
 _MAX_KEYS = 256
-#: The types of the arrays, and the numbers that are constants.
-_Signature = tuple[Hashable, Hashable]
+#: A graph with what its script has computed for a call, or why there is none.
+_Found = tuple[Trace, Args] | Obstacle
 
 
-def _signature(given: Arguments, dynamic: Sequence[int]) -> _Signature:
+def _signature(given: Arguments, dynamic: Sequence[int]) -> Hashable:
+    """The types of the arrays, and the numbers that are constants."""
     types = [(x.shape, x.dtype, getattr(x, "weak_type", False)) for x in given.arrays]
-    constants = [repr(x) for i, x in enumerate(given.numbers) if i not in dynamic or not fits(x)]
-    return (*types, jax.dtypes.canonicalize_dtype(float)), tuple(constants)
+    constants = [repr(x) for i, x in enumerate(given.numbers) if i not in dynamic]
+    return *types, jax.dtypes.canonicalize_dtype(float), *constants
 
 
 class _Family:
     """The graphs for calls that differ only in their arrays and numbers."""
 
     def __init__(self, job: Job, given: Arguments) -> None:
-        #: The positions of the numbers that must be constants.
+        #: The positions of the numbers that must be constants, and of those that have changed.
         self.fixed = set(options.positions(job, given, "static"))
+        self._changed: set[int] = set()
+        self._first = list(map(repr, given.numbers))
         self.identities = given.identities
-        #: By the positions of the numbers that are inputs, and then by signature.
-        self.outcomes: dict[tuple[int, ...], dict[_Signature, Trace | Obstacle]] = {}
+        #: By the positions of the numbers that are followed, and then by signature.
+        self._graphs: dict[tuple[int, ...], dict[Hashable, list[Trace]]] = {}
+        self._refused: dict[Hashable, Obstacle] = {}
+        self.size = 0
 
-    def find(self, given: Arguments) -> Trace | Obstacle | None:
-        for dynamic, outcomes in list(self.outcomes.items()):
-            outcome = outcomes.get(_signature(given, dynamic))
-            if outcome is not None:
-                return outcome
-        return None
+    def find(self, given: Arguments) -> _Found | None:
+        for dynamic, by_signature in list(self._graphs.items()):
+            for graph in by_signature.get(_signature(given, dynamic), ()):
+                if (numbers := graph.numbers_for(given)) is not None:
+                    return graph, numbers
+        return self._refused.get(_signature(given, ())) if self._refused else None
 
-    def keep(self, given: Arguments, outcome: Trace | Obstacle) -> None:
-        dynamic = outcome.dynamic if isinstance(outcome, Trace) else ()
-        outcomes = self.outcomes.setdefault(dynamic, {})
-        refused = [key for key, old in outcomes.items() if isinstance(old, Obstacle)]
-        if len(refused) >= _MAX_KEYS:
-            del outcomes[refused[0]]
-        outcomes[_signature(given, dynamic)] = outcome
+    def keep(self, given: Arguments, graph: Trace) -> None:
+        by_signature = self._graphs.setdefault(graph.dynamic, {})
+        by_signature.setdefault(_signature(given, graph.dynamic), []).append(graph)
+        self.size += 1
 
-    def graphs(self, dynamic: tuple[int, ...] | None = None) -> list[tuple[_Signature, Trace]]:
-        groups = self.outcomes.values() if dynamic is None else [self.outcomes.get(dynamic, {})]
-        return [(key, x) for group in groups for key, x in group.items() if isinstance(x, Trace)]
+    def refuse(self, given: Arguments, obstacle: Obstacle) -> None:
+        if len(self._refused) >= _MAX_KEYS:
+            del self._refused[next(iter(self._refused))]
+        self._refused[_signature(given, ())] = obstacle
 
-    def candidates(self, given: Arguments, first: Sequence[float]) -> Iterator[tuple[int, ...]]:
-        """Sets of numbers to make inputs, largest first: one that is unfit spoils a whole trace."""
-        known = set().union(*self.outcomes)
-        changed = {i for i, x in enumerate(given.numbers) if repr(x) != repr(first[i])}
-        wanted = {i for i in (known | changed) - self.fixed if fits(given.numbers[i])}
-        floats = {i for i in wanted if type(given.numbers[i]) is float}
-        sets = [wanted, *(wanted - {i} for i in wanted - known), floats, known & wanted]
-        for dynamic in dict.fromkeys(tuple(sorted(each)) for each in sets if each):
-            yield dynamic
-            self.fixed |= set(dynamic) - known if len(set(dynamic) - known) == 1 else set()
+    def followed(self, given: Arguments) -> tuple[int, ...]:
+        """Take note of a call, and say which of its numbers a graph should leave open."""
+        self._changed.update(i for i, x in enumerate(given.numbers) if repr(x) != self._first[i])
+        return tuple(sorted(self._changed - self.fixed))
 
 
 class JaxCompiler(Compiler):
@@ -97,16 +94,17 @@ class JaxCompiler(Compiler):
         if any(isinstance(x, jax.core.Tracer) for x in given.arrays):
             return self._inline(args, kwargs)
         family = self._families.get(given.key)
-        graph = family and family.find(given)
-        if (not isinstance(graph, Trace) or graph.flagged) and is_staging():
+        found = family.find(given) if family else None
+        if (not isinstance(found, tuple) or found[0].flagged) and is_staging():
             return self._inline(args, kwargs)
-        if not graph:
+        if found is None:
             with self._lock:
                 family = self._family(given)
-                graph = family.find(given) or self._compile(family, given)
-        if isinstance(graph, Obstacle):
-            return self.job.plain_because(graph, args, kwargs)
-        holds, result = graph.run(given, given.numbers)
+                found = family.find(given) or self._compile(family, given)
+        if isinstance(found, Obstacle):
+            return self.job.plain_because(found, args, kwargs)
+        graph, numbers = found
+        holds, result = graph.run(given, numbers)
         if not holds:
             return self.job.plain_because(reasons.GUARDS_FAIL, args, kwargs, result)
         ledger = self.job.ledger
@@ -121,44 +119,47 @@ class JaxCompiler(Compiler):
     def _family(self, given: Arguments) -> _Family:
         for key, family in list(self._families.items()):
             is_expired = any(identity.get() is None for identity in family.identities)
-            if is_expired or (not family.graphs() and len(self._families) > _MAX_KEYS):
-                self.job.ledger.graphs -= len(family.graphs())
+            if is_expired or (not family.size and len(self._families) > _MAX_KEYS):
+                self.job.ledger.graphs -= family.size
                 del self._families[key]
         if given.key not in self._families:
             self._families[given.key] = _Family(self.job, given)
         return self._families[given.key]
 
-    def _compile(self, family: _Family, given: Arguments) -> Trace | Obstacle:
+    def _compile(self, family: _Family, given: Arguments) -> _Found:
         job, args, kwargs = self.job, given.args, given.kwargs
-        outcome: Trace | Obstacle
         started = time.perf_counter()
         try:
             job.ledger.require_room()
-            graph = self._generalise(family, given) or Trace(job, (), given)
+            graph, numbers = self._most_general(family, given)
             with job.ledger.compiling(job.describe(args, kwargs), "another object was passed"):
-                graph.compile(given)
+                graph.compile(given, numbers)
         except Obstacle as obstacle:
-            outcome = obstacle.detached()
-        else:
-            outcome = graph
-            guards = [name for name, _ in job.parameters.named(args, kwargs)]
-            callbacks = ["callback"] if graph.has_callbacks else []
-            size = len(graph.jaxpr.eqns)
-            job.ledger.graph = Summary("jax.jit", size, guards, callbacks, str(graph.jaxpr))
-        family.keep(given, outcome)
-        job.ledger.saved -= time.perf_counter() - started
-        return outcome
+            family.refuse(given, refusal := obstacle.detached())
+            return refusal
+        finally:
+            job.ledger.saved -= time.perf_counter() - started
+        guards = [name for name, _ in job.parameters.named(args, kwargs)]
+        callbacks = ["callback"] if graph.has_callbacks else []
+        size = len(graph.jaxpr.eqns)
+        job.ledger.graph = Summary("jax.jit", size, guards, callbacks, str(graph.jaxpr))
+        family.keep(given, graph)
+        return graph, numbers
 
-    def _generalise(self, family: _Family, given: Arguments) -> Trace | None:
-        """A graph that takes the numbers that have changed as inputs, if one can be trusted."""
-        types = _signature(given, ())[0]
-        statics = sorted(family.graphs(()), key=lambda item: item[0][0] != types)
-        for (static_types, _), static in statics[:1]:
-            for dynamic in family.candidates(given, static.numbers):
-                try:
-                    graph = Trace(self.job, dynamic, given)
-                except Obstacle:
-                    continue
-                if is_faithful(graph, static, given, same_types=static_types == types):
-                    return graph
-        return None
+    def _most_general(self, family: _Family, given: Arguments) -> tuple[Trace, Args]:
+        """A trace that follows as many as it can of the numbers that have changed."""
+        exact = Trace(self.job, (), given, watches_path=bool(family.followed(given)))
+        while dynamic := family.followed(given):
+            try:
+                graph = Trace(self.job, dynamic, given, watches_path=True)
+                graph.require_like(exact, given)
+            except NeedsValue as obstacle:
+                family.fixed |= obstacle.positions or set(dynamic)
+                self.job.ledger.pinned = obstacle.detached()
+                continue
+            if (numbers := graph.numbers_for(given)) is None:  # It catches an error, say.
+                break
+            for pin in graph.script.pins[:1]:
+                self.job.ledger.pinned = Obstacle(PINNED, "", pin.stack)
+            return graph, numbers
+        return exact, ()

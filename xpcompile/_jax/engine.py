@@ -150,10 +150,11 @@ class TraceEngine(InlineEngine):
 
     prefers_scan = False
 
-    def __init__(self, run: Array, objects: Sequence[object]) -> None:
+    def __init__(self, run: Array, objects: Sequence[object], twin: Function | None) -> None:
         super().__init__()
-        self.run = run
-        self.objects = objects
+        self.run, self.objects, self._twin = run, objects, twin
+        #: The followed numbers that callbacks get, as for an `Outline`.
+        self.numbers: list[str] = []
         self.flagged = self.has_callbacks = False
         #: The containers that callbacks use, by their id.
         self.collectors: dict[int, object] = {}
@@ -169,6 +170,9 @@ class TraceEngine(InlineEngine):
     def _resume(self, ok: Array) -> None:
         self.ok = ok
 
+    def inlined(self, fn: Function) -> Function:
+        return self._twin(fn) if self._twin else fn
+
     def knows(self, value: Array) -> bool:
         return False
 
@@ -180,7 +184,7 @@ class TraceEngine(InlineEngine):
         self.expect(ok)
 
     def callback(self, fn: Function, args: Args) -> None:
-        outline = Outline(self.objects)
+        outline = Outline(self.objects, self.numbers)
         build = outline.builder((fn, args), keep=True)
 
         def deliver(ok: Array, serial: Array, *arrays: Array) -> np.bool_:

@@ -1,27 +1,68 @@
-"""Decides whether Python numbers may be inputs of a graph, where they are 0-d arrays."""
+"""Follows Python's numbers through a trace. One that meets an array becomes an input."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
-from xpcompile._core import context
-from xpcompile._core.compare import assert_same
-from xpcompile._jax.trace import Trace
-from xpcompile._jax.values import Arguments
+from xpcompile._numbers.follower import Follower
+from xpcompile._numbers.stand_ins import Followed, StandIn
+from xpcompile._numbers.variation import Position
 
-#: What Python computes otherwise than an array does: it has no overflow, and raises on zero.
-_ALWAYS = ("pow", "rem", "shift_left")
-_ON_INTEGERS = ("mul", "integer_pow")
-_IN_SINGLE_PRECISION = ("add", "sub")
+#: Below this, an integer and its negative fit the 32 bits that JAX may give it.
+_MAX_INTEGER = 2**31
 
 
-def fits(number: int | float) -> bool:
-    """Whether a number survives becoming a 32-bit array."""
-    if type(number) is int:
-        return abs(number) < 2**30
-    return not (0 < abs(number) < 1e-37 or 1e38 < abs(number) < np.inf)
+class _Number(StandIn):
+    """JAX's functions ask for ``__jax_array__``, or else flatten it as a tree."""
+
+    def __getattr__(self, name: str) -> object:
+        number: Any = self._xp
+        if name == "__jax_array__":
+            return lambda: number.follower.array_for(number)
+        if name == "aval":  # It says that a Python number is weakly typed.
+            return jax.typeof(number.value)
+        raise AttributeError(name)
+
+
+jax.tree_util.register_pytree_node(
+    _Number, lambda number: ([number.__jax_array__()], None), lambda _, leaves: leaves[0]
+)
+
+
+class JaxFollower(Follower):
+    """`inputs` are the arrays for some of the script's numbers, by their names."""
+
+    def __init__(self, inputs: Mapping[str, jax.Array]) -> None:
+        super().__init__()
+        self._inputs = inputs
+        #: The numbers that have met an array, and what the latest of them depends on.
+        self.wanted: dict[str, Followed] = {}
+        self.latest: frozenset[Position] = frozenset()
+
+    def stand_in(self, number: Followed) -> Any:
+        return _Number(number)
+
+    def array_for(self, number: Followed) -> jax.Array:
+        """A number that is no input yet is a constant, in a trace that only finds the inputs."""
+        if not self.active:
+            return jnp.asarray(number.value)
+        if isinstance(number.value, (int, np.integer)):
+            if not abs(self.stand_in(number)) < _MAX_INTEGER:
+                return jnp.asarray(self.pin(number))
+        self.wanted[number.name], self.latest = number, number.origins
+        return self._inputs[number.name] if number.name in self._inputs else jnp.asarray(number.value)
+
+
+def missed_refusals(jaxpr: Jaxpr) -> int:
+    """How many operations would accept a traced integer where JAX may refuse a Python one."""
+    return sum(
+        _may_refuse_integer(x) + sum(map(missed_refusals, jaxprs_in_params(x.params)))
+        for x in jaxpr.eqns
+    )
 
 
 def _may_refuse_integer(equation: JaxprEqn) -> bool:
@@ -39,45 +80,9 @@ def _may_refuse_integer(equation: JaxprEqn) -> bool:
     return equation.primitive.name == "pow"
 
 
-def _risky_arithmetic(jaxpr: Jaxpr) -> int:
-    """How many operations on nothing but Python's numbers might differ from Python's."""
-    count = 0
-    for equation in jaxpr.eqns:
-        count += sum(map(_risky_arithmetic, jaxprs_in_params(equation.params)))
-        operands, name = equation.invars, equation.primitive.name
-        avals: list[Any] = [x.aval for x in operands]
-        count += _may_refuse_integer(equation)
-        if not avals or not all(getattr(x, "weak_type", 0) and not x.shape for x in avals):
-            continue
-        dtype = avals[0].dtype
-        count += (
-            name in _ALWAYS
-            or (name == "div" and not isinstance(operands[1], Literal))
-            or (name in _ON_INTEGERS and (dtype.kind == "i" or equation.params.get("y", 0) < 0))
-            or (name in _IN_SINGLE_PRECISION and dtype == np.float32)
-        )
-    return count
-
-
-def is_faithful(graph: Trace, static: Trace, given: Arguments, *, same_types: bool) -> bool:
-    """Whether `graph` treats its numbers as `static` does, in which they are all constants."""
-    if graph.outputs != static.outputs:  # A number that it returns has become an array.
-        return False
-    used = {id(x) for equation in graph.jaxpr.eqns for x in equation.invars}
-    if not used.issuperset(map(id, graph.jaxpr.invars[len(given.arrays) : -1])):
-        return False  # Only Python has looked at it, and may have taken it for an array.
-    if _risky_arithmetic(graph.jaxpr) > _risky_arithmetic(static.jaxpr):
-        return False
-    if not same_types or graph.donated or not all(fits(static.numbers[i]) for i in graph.dynamic):
-        return True
-    # The function may have asked for the type of a number, or put it in a string.
-    numbers = [static.numbers[i] if i in graph.dynamic else x for i, x in enumerate(given.numbers)]
-    if repr(numbers) != repr(list(static.numbers)):
-        return True
-    with context.changed(replay=context.Replay(rehearsal=True)):
-        actual, expected = jax.block_until_ready([g.run(given, numbers) for g in (graph, static)])
-    try:
-        assert_same(actual, expected, "the result")
-    except AssertionError:
-        return False
-    return True
+def float_dtypes(jaxpr: Jaxpr) -> set[object]:
+    """The precisions in which it computes with arrays that are no scalars."""
+    avals: list[Any] = [x.aval for equation in jaxpr.eqns for x in equation.outvars]
+    own = {x.dtype for x in avals if getattr(x, "shape", ()) and jnp.issubdtype(x.dtype, jnp.inexact)}
+    inner = (x for equation in jaxpr.eqns for x in jaxprs_in_params(equation.params))
+    return own.union(*map(float_dtypes, inner))

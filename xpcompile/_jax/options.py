@@ -47,22 +47,13 @@ def positions(job: Job, given: Arguments, option: Literal["static", "donate"]) -
     """Those of the static numbers, or of the donated arrays."""
     found: list[int] = []
     start, named = 0, job.parameters.named(given.args, given.kwargs)
-    for is_named, (name, value) in zip(_named(job, given, option), named, strict=True):
+    for is_named, (_, value) in zip(_named(job, given, option), named, strict=True):
         contents = Arguments((value,), {}, given.captured)
         count = len(contents.numbers if option == "static" else contents.arrays)
-        if is_named or (option == "static" and _asks_for_type(job, name)):
+        if is_named:
             found += range(start, start + count)
         start += count
     return found
-
-
-def _asks_for_type(job: Job, name: str) -> bool:
-    """An array would answer that otherwise than a number, without any error."""
-    code = getattr(inspect.unwrap(job.parameters.fn), "__code__", None)
-    try:
-        return code is not None and bytecode.passes_to(code, name, ("isinstance", "type"))
-    except Obstacle:
-        return True
 
 
 def in_shardings(job: Job, given: Arguments) -> list[object]:

@@ -2,13 +2,21 @@
 
 import itertools
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence, Set
+from contextlib import nullcontext
 from typing import Any
 
 import jax
 import numpy as np
 
 from xpcompile._core import advice, context
+from xpcompile._core.aliases import Args, Kwargs
+from xpcompile._core.budget import Meter
+from xpcompile._core.paths import Path
+from xpcompile._jax.numbers import JaxFollower, float_dtypes, missed_refusals
+from xpcompile._numbers.script import PINNED, Script
+from xpcompile._numbers.substitution import Substitution
+from xpcompile._numbers.variation import FOLLOWED_TYPES, Position
 from xpcompile._core.engine import local_collector
 from xpcompile._core.errors import BranchMismatchError, Obstacle, summary
 from xpcompile._core.job import Job
@@ -23,91 +31,149 @@ _ARRAY = object()
 _serials = itertools.count()
 
 
+class NeedsValue(Obstacle):
+    """Some numbers have to be constants: those at `positions`, or else all."""
+
+    positions: Set[int] = frozenset()
+
+
 class Trace:
-    """A trace of one call, in which the numbers at the positions `dynamic` are inputs."""
+    """A trace of one call, in which the numbers at the positions `dynamic` are followed."""
 
     build: Builder
+    script: Script
     flagged = has_callbacks = False
-    #: How many arrays it returns.
-    outputs = 0
 
-    def __init__(self, job: Job, dynamic: tuple[int, ...], given: Arguments) -> None:
+    def __init__(
+        self, job: Job, dynamic: tuple[int, ...], given: Arguments, *, watches_path: bool
+    ) -> None:
         """Raises an `Obstacle` if the function cannot be traced."""
-        self.job, self.dynamic, self.numbers = job, dynamic, given.numbers
+        self.job, self.dynamic = job, dynamic
         # JAX may trace again, for another device or setting.
         self._captured, call = given.captured, (given.args, given.kwargs)
         self._blank = substitute(call, lambda x: _ARRAY if is_array(x) else x, given.captured)
-        wanted = job.options.jax
-        keywords = {name: x for name, x in wanted.items() if name not in options.BY_PARAMETER}
-        self.donated = options.positions(job, given, "donate")
-        inputs = (*given.arrays, *(given.numbers[i] for i in dynamic), _NO_RUN)
-        if "in_shardings" in wanted:
-            rest = [None] * (len(dynamic) + 1)
-            keywords["in_shardings"] = (*options.in_shardings(job, given), *rest)
+        #: The script's numbers that are inputs, those that should be, and those that Python gets.
+        self._inputs: list[str] = []
+        self._wanted: dict[str, object] = {}
+        self._returned: list[str] = []
+        self._suspects: frozenset[Position] = frozenset()
+        self._path = Path(Meter())
         try:
-            self._call = jax.jit(self._traced, **keywords)
-            stage = self._call.trace(*inputs)
-            more: dict[str, Any] = {}
-            # After a failed check, the plain call needs the arrays that would be donated.
-            if self.donated and not self.flagged:
-                more["donate_argnums"] = self.donated
-            if "out_shardings" in wanted:
-                more["out_shardings"] = None, self._out_shardings
-            if more:
-                self._call = jax.jit(self._traced, **keywords, **more)
-                stage = self._call.trace(*inputs)
+            with self._path.following() if watches_path else nullcontext():
+                if dynamic:  # Only a first trace can tell which numbers meet an array.
+                    jax.eval_shape(lambda *xs: self._evaluate(*xs), *given.arrays, _NO_RUN)
+                    self._inputs = list(self._wanted)
+                self._stage(given)
         except BranchMismatchError:
             raise
         except Exception as error:  # If it is the function's own, the plain call raises it again.
-            raise _explain(error) from None
+            obstacle = _explain(error)
+            if dynamic:
+                obstacle = _needs_value(obstacle.stack, (i for i, _ in self._suspects))
+            raise obstacle from None
+        self._numbers = self.script.program().function([*self._inputs, *self._returned[::-1]])
+
+    def _stage(self, given: Arguments) -> None:
+        job, wanted = self.job, self.job.options.jax
+        keywords = {name: x for name, x in wanted.items() if name not in options.BY_PARAMETER}
+        inputs = (*given.arrays, *self._wanted.values(), _NO_RUN)
+        if "in_shardings" in wanted:
+            rest = [None] * (len(self._inputs) + 1)
+            keywords["in_shardings"] = (*options.in_shardings(job, given), *rest)
+        self._call = jax.jit(self._traced, **keywords)
+        stage = self._call.trace(*inputs)
+        more: dict[str, Any] = {}
+        # After a failed check, the plain call needs the arrays that would be donated.
+        if (donated := options.positions(job, given, "donate")) and not self.flagged:
+            more["donate_argnums"] = donated
+        if "out_shardings" in wanted:
+            more["out_shardings"] = None, self._out_shardings
+        if more:
+            self._call = jax.jit(self._traced, **keywords, **more)
+            stage = self._call.trace(*inputs)
         self.jaxpr = stage.jaxpr.jaxpr
 
-    def compile(self, given: Arguments) -> None:
-        inputs = (*given.arrays, *(given.numbers[i] for i in self.dynamic), _NO_RUN)
+    def require_like(self, exact: "Trace", given: Arguments) -> None:
+        """`exact` is of the same call, with real numbers. JAX may tell those from stand-ins."""
+        if (place := exact._path.parting_from(self._path)) is not None:
+            raise _needs_value([place], ())
+        if missed_refusals(self.jaxpr) > missed_refusals(exact.jaxpr):
+            integers = (i for i in self.dynamic if isinstance(given.numbers[i], (int, np.integer)))
+            raise _needs_value((), integers)
+        own, theirs = ([x.aval for x in each.jaxpr.outvars] for each in (self, exact))
+        if own != theirs or not float_dtypes(self.jaxpr) <= float_dtypes(exact.jaxpr):
+            raise _needs_value((), ())
+
+    def numbers_for(self, given: Arguments) -> Args | None:
+        """What the script computes for a call, or ``None`` if its guards fail."""
         try:
-            self._call.lower(*inputs).compile()
+            numbers: Args | None = self._numbers(*(given.numbers[i] for i in self.dynamic))
+        except Exception:  # The function itself gets to raise it.
+            return None
+        return numbers
+
+    def compile(self, given: Arguments, numbers: Args) -> None:
+        try:
+            self._call.lower(*given.arrays, *numbers[: len(self._inputs)], _NO_RUN).compile()
         except Exception as error:
             raise Obstacle(f"XLA failed ({summary(error)})") from None
 
-    def run(self, given: Arguments, numbers: Sequence[float]) -> tuple[bool, Any]:
+    def run(self, given: Arguments, numbers: Args) -> tuple[bool, Any]:
         """True and the result, or False and what the plain call that takes over must skip."""
-        serial, replay = _NO_RUN, None
+        serial, replay, objects = _NO_RUN, None, [*given.objects, *numbers]
         if self.has_callbacks:
             serial = np.int32(next(_serials) % 2**31)
             replay = context.Replay(rehearsal=context.rehearsing())
-            RUNS[int(serial)] = given.objects, replay
+            RUNS[int(serial)] = objects, replay
         try:
-            ok, arrays = self._call(*given.arrays, *(numbers[i] for i in self.dynamic), serial)
+            ok, arrays = self._call(*given.arrays, *numbers[: len(self._inputs)], serial)
             if not self.flagged or ok:
-                return True, self.build(arrays, given.objects)
+                return True, self.build(arrays, objects)
         finally:
             if self.has_callbacks:
                 del RUNS[int(serial)]
         return False, replay
 
     def _traced(self, *inputs: jax.Array) -> object:
-        return barriers.as_written(self._evaluate, *inputs)
+        outputs = barriers.as_written(self._evaluate, *inputs)
+        if list(self._wanted) != self._inputs:
+            raise Obstacle("it does something else each time that it is traced")
+        return outputs
 
     def _evaluate(self, *inputs: jax.Array) -> tuple[jax.Array | None, list[jax.Array]]:
         *values, serial = inputs
-        count = len(values) - len(self.dynamic)
-        arrays, numbers = iter(values), dict(zip(self.dynamic, values[count:], strict=True))
-        position = itertools.count()
+        count = len(values) - len(self._inputs)
+        follower = JaxFollower(dict(zip(self._inputs, values[count:], strict=True)))
+        arrays, position = iter(values), itertools.count()
 
         def fill(x: object) -> object:
-            if type(x) in (int, float):
-                return numbers.get(next(position), x)
+            if type(x) in FOLLOWED_TYPES:
+                return follower.argument(x, (i, None)) if (i := next(position)) in self.dynamic else x
             return next(arrays) if x is _ARRAY else x
 
-        args, kwargs = substitute(self._blank, fill, self._captured)
+        try:
+            outputs = self._outputs(*substitute(self._blank, fill, self._captured), serial, follower)
+            if follower.obstacle is not None:
+                raise follower.obstacle
+            self.script = follower.script
+            self._wanted = {name: number.value for name, number in follower.wanted.items()}
+            return outputs
+        finally:
+            self._suspects = follower.latest
+            follower.end()
+
+    def _outputs(
+        self, args: Args, kwargs: Kwargs, serial: jax.Array, follower: JaxFollower
+    ) -> tuple[jax.Array | None, list[jax.Array]]:
         before = Arguments(args, kwargs, self._captured)
-        engine = TraceEngine(serial, before.objects)
+        twin = Substitution(follower).twin if self.dynamic else None
+        engine = TraceEngine(serial, before.objects, twin)
         with context.changed(engine=engine, xp=self.job.xp):
-            result = self.job.fn(*args, **kwargs)
+            result = engine.inlined(self.job.fn)(*args, **kwargs)
         if not before.is_same(Arguments(args, kwargs, self._captured)):
             raise Obstacle("it changes one of its arguments", "Return the new values instead.")
-        outline = Outline(before.objects)
-        self.build, self.outputs = outline.builder(result), len(outline.arrays)
+        outline = Outline(before.objects, engine.numbers)
+        self.build, self._returned = outline.builder(result), engine.numbers
         self._out_shardings = options.spread(
             self.job.options.jax.get("out_shardings"), result, outline.arrays
         )
@@ -115,6 +181,12 @@ class Trace:
             raise local_collector(outline.containers[collector])
         self.flagged, self.has_callbacks = engine.flagged, engine.has_callbacks
         return engine.ok if engine.flagged else None, outline.arrays
+
+
+def _needs_value(stack: Sequence[Location], positions: Iterable[int]) -> NeedsValue:
+    obstacle = NeedsValue(PINNED, "", stack)
+    obstacle.positions = set(positions)
+    return obstacle
 
 
 def _explain(error: Exception) -> Obstacle:

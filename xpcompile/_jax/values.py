@@ -12,6 +12,9 @@ from xpcompile._core.aliases import Args, Array, Kwargs
 from xpcompile._core.arguments import ATOMS, MAX_DEPTH, too_deep
 from xpcompile._core.errors import Obstacle
 from xpcompile._jax.parts import Identity, callable_parts, is_array, is_inert, parts_of, settings_of
+from xpcompile._numbers.integers import Integers
+from xpcompile._numbers.stand_ins import StandIn, followed, value_of
+from xpcompile._numbers.variation import FOLLOWED_TYPES
 
 
 class Arguments:
@@ -21,7 +24,7 @@ class Arguments:
         """`captured` are the ids of objects that must not be copied. Their numbers are fixed."""
         self.args, self.kwargs, self.captured = args, kwargs, captured
         self.arrays: list[jax.Array] = []
-        self.numbers: list[int | float] = []
+        self.numbers: list[Any] = []
         #: Everything that has an identity: containers, instances and functions.
         self.objects: list[object] = []
         #: Once one of these has died, the key can no longer come up.
@@ -30,13 +33,17 @@ class Arguments:
 
     def is_same(self, other: "Arguments") -> bool:
         same_arrays = list(map(id, self.arrays)) == list(map(id, other.arrays))
-        return same_arrays and (self.key, repr(self.numbers)) == (other.key, repr(other.numbers))
+        numbers = [[followed(x) or repr(x) for x in each.numbers] for each in (self, other)]
+        return same_arrays and self.key == other.key and numbers[0] == numbers[1]
 
     def _walk(self, value: Any, depth: int) -> Hashable:
         kind: Any = type(value)
-        if is_array(value) or kind is int or kind is float:
-            (self.numbers if kind in (int, float) else self.arrays).append(value)
-            return kind if kind in (int, float) else jax.Array
+        if is_array(value):
+            self.arrays.append(value)
+            return jax.Array
+        if kind in FOLLOWED_TYPES or isinstance(value, StandIn):
+            self.numbers.append(value)
+            return kind
         if kind in ATOMS or isinstance(value, (np.generic, np.dtype, range, slice)):
             return kind, repr(value)
         if isinstance(value, np.ndarray):
@@ -79,8 +86,13 @@ Builder: TypeAlias = Callable[[Sequence[jax.Array], Sequence[object]], Any]
 class Outline:
     """Takes the arrays out of values from a trace, so that a later call can put in its own."""
 
-    def __init__(self, objects: Sequence[object]) -> None:
-        """`objects` are those of the traced call's arguments. A later call has its own, too."""
+    def __init__(self, objects: Sequence[object], numbers: list[str] | None = None) -> None:
+        """`objects` are those of the traced call's arguments. A later call has its own, too.
+
+        The name of each followed number is added to `numbers`. After its objects, a later call
+        has the values of those, last to first.
+        """
+        self._numbers = numbers
         self.arrays: list[Array] = []
         #: The mutable containers met that held no array and are not the call's, by their id.
         self.containers: dict[int, object] = {}
@@ -97,6 +109,17 @@ class Outline:
             slot = len(self.arrays)
             self.arrays.append(value)
             return lambda arrays, objects: arrays[slot]
+        if (number := followed(value)) is not None:
+            if self._numbers is None or number.follower.has_ended:
+                return lambda arrays, objects: value_of(value)
+            self._numbers.append(number.name)
+            from_end = len(self._numbers)
+            return lambda arrays, objects: objects[-from_end]
+        if type(value) is Integers:
+            array = np.array(value)
+            return lambda arrays, objects: array.copy()
+        if type(value) is slice and any(map(followed, (value.start, value.stop, value.step))):
+            raise Obstacle("it returns a slice of numbers that change")
         position = self._positions.get(id(value))
         if position is not None:
             return lambda arrays, objects: objects[position]

@@ -20,7 +20,7 @@ from xpcompile._torch.frontends.record.obstacles import (
     Unprepared,
     UnsettledByUser,
 )
-from xpcompile._torch.frontends.record.paths import Path
+from xpcompile._core.paths import Path
 from xpcompile._torch.frontends.record.recording import Recording, record
 from xpcompile._torch.frontends.record.rehearsal import Start
 from xpcompile._torch.frontends.record.route import History
@@ -81,7 +81,8 @@ class Calls:
                 return real
             try:
                 recording, own_path = start.rehearse(self.job, follower, real, result, meter)
-                path.require_within(own_path)
+                if (place := path.parting_from(own_path)) is not None:
+                    raise Obstacle(PINNED, "", [place])
             except Obstacle as obstacle:
                 self._changes_arguments |= isinstance(obstacle, Unprepared)
                 return obstacle.detached()

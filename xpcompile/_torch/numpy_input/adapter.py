@@ -30,7 +30,7 @@ from xpcompile._torch.dispatch.calls import Calls, Request, Watched
 from xpcompile._torch.frontends.record.general import steps
 from xpcompile._torch.frontends.record.general.follower import TorchFollower
 from xpcompile._torch.frontends.record.obstacles import RANDOM, Passing, Warned
-from xpcompile._torch.frontends.record.paths import Path
+from xpcompile._core.paths import Path
 from xpcompile._torch.frontends.record.recording import Recording, record
 from xpcompile._torch.frontends.record.rehearsal import SILENT, rehearsing
 from xpcompile._torch.ir.blocks import values_in
@@ -53,6 +53,10 @@ from xpcompile._torch.state.templates import Speller
 from xpcompile._torch.state.walk import State
 
 _NUMBERS = (np.ndarray, np.number, np.bool_, torch.Tensor, bool, int, float, complex)
+_OTHER_BRANCH = (
+    "it takes another branch on tensors than on NumPy arrays",
+    "Ask about an array with xp.isdtype, the dtypes of xp, and its shape.",
+)
 
 
 class NumpyCalls(Calls):
@@ -124,7 +128,8 @@ class NumpyCalls(Calls):
                 inputs = list(arrays_in(original, through_objects=True))
                 if outcome.hashes_tensors:
                     raise Obstacle("it puts an element in a set, or looks one up in a dict")
-                path.require_within(own_path)
+                if (place := path.parting_from(own_path)) is not None:
+                    raise Obstacle(*_OTHER_BRANCH, [place])
                 _require_same_views(outcome, converted)
                 _require_agreement(expected, _to_numpy(map(unnoted, numbers)), inputs)
                 outcome.adapt = _Result(converted, original[0], template, expected, inputs).around

@@ -20,7 +20,7 @@ from xpcompile._numbers.variation import with_leaves
 from xpcompile._torch.executors.session import warning_filter
 from xpcompile._torch.frontends.record.general.follower import TorchFollower
 from xpcompile._torch.frontends.record.obstacles import RANDOM, Unprepared
-from xpcompile._torch.frontends.record.paths import Path
+from xpcompile._core.paths import Path
 from xpcompile._torch.frontends.record.recording import Recording, record
 from xpcompile._torch.ir.blocks import Spec, tensors_in
 from xpcompile._torch.runtime import generators

@@ -73,15 +73,13 @@ class Path:
         if self._is_cut_short or self._meter.is_abandoned:
             sys.settrace(None)
 
-    def require_within(self, other: "Path") -> None:
-        """`other` may have more, since a recording goes through both branches of a `cond`."""
+    def parting_from(self, other: "Path") -> Location | None:
+        """Where it has taken a step that `other` has not. Raises `OutOfTime` if it cannot tell.
+
+        `other` may have more, since a recording goes through both branches of a `cond`.
+        """
         if self._is_cut_short or other._is_cut_short:
             raise OutOfTime
         reached = {step[:2] for step in other._steps}
-        for step, place in self._steps.items():
-            if step[:2] in reached and step not in other._steps:
-                raise Obstacle(
-                    "it takes another branch on tensors than on NumPy arrays",
-                    "Ask about an array with xp.isdtype, the dtypes of xp, and its shape.",
-                    [place],
-                )
+        own = (place for x, place in self._steps.items() if x[:2] in reached and x not in other._steps)
+        return next(own, None)

@@ -1,0 +1,252 @@
+"""One graph for floats and integers that never repeat, on tensors, NumPy arrays and JAX arrays."""
+
+import math
+import operator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.optimize
+import scipy.stats
+import sklearn.metrics
+import torch
+from support import assert_same, assert_serves_new_calls, force_recording, plain
+
+import xpcompile
+from xpcompile import xp_compile
+
+jax.config.update("jax_enable_x64", True)
+
+
+class Library:
+    """Makes arrays of one kind, and compiles functions for them."""
+
+    def __init__(self, name, counter):
+        self.name, self.counter = name, None if name == "jax" else counter
+        self.array = {"numpy": np.asarray, "jax": jnp.asarray}.get(name, torch.tensor)
+
+    def normal(self, seed, size=12):
+        return self.array(np.random.default_rng(seed).normal(size=size))
+
+    def compile(self, fn):
+        if self.name == "jax":
+            return xp_compile(fn, strict=True)
+        return self.counter.compile(fn, **({"numpy": "torch"} if self.name == "numpy" else {}))
+
+    def check(self, fn, make_args, graphs=4):
+        fast = self.compile(fn)
+        assert_serves_new_calls(fast, make_args, self.counter, graphs)
+        return fast
+
+
+@pytest.fixture(params=["dynamo", "recording", "numpy", "jax"])
+def library(request, monkeypatch, counter):
+    if request.param == "recording":
+        force_recording(monkeypatch)
+    return Library(request.param, counter)
+
+
+on_torch = pytest.mark.parametrize("library", ["dynamo", "recording", "numpy"], indirect=True)
+
+
+def likelihood(x, mu, s, *, xp):
+    n = x.shape[0]
+    return n * math.log(s * math.sqrt(2 * math.pi)) + xp.sum((x - mu) ** 2) / (2 * s**2)
+
+
+def _helper(s):
+    return math.exp(-s) / max(s, 0.75)
+
+
+FLOATS = {
+    "likelihood": lambda x, s, *, xp: likelihood(x, s / 3, s, xp=xp),
+    "helper": lambda x, s: x * _helper(s),
+    "conversions": lambda x, s: x * float(s) + round(s * 100) - int(s * 7) + abs(-s),
+    "functions of xp": lambda x, s, *, xp: xp.where(x > s, x, s) + xp.clip(x, -s, s),
+    "as an array": lambda x, s, *, xp: x * xp.log(xp.asarray(s, dtype=x.dtype)),
+    "filling": lambda x, s, *, xp: xp.full_like(x, s) + xp.full((12,), 2 * s, dtype=x.dtype),
+    "power": lambda x, s, *, xp: xp.abs(x) ** s + s**x,
+    "NumPy's functions": lambda x, s: x * float(np.log(s) + np.sqrt(s)),
+    "returned": lambda x, s: (x * s, math.log(s), s),
+    "asked for its type": lambda x, s: x * s if type(s) is float and isinstance(s, float) else x,
+    "branch": lambda x, s: x * s if s > 0.1 else x / s,
+    "while_loop": lambda x, s, *, xp: xp.while_loop(
+        lambda v: xp.sum(v * v) > math.exp(-s), lambda v: (v / (1 + s),), (x,)
+    ),
+    "carried": lambda x, s, *, xp: xp.fori_loop(0, 3, lambda i, v, c: (v * c, c / 2), (x, s)),
+    "scan": lambda x, s, *, xp: xp.scan(lambda c, v: (c * math.tanh(s) + v, c), x[0], x),
+    "cond": lambda x, s, *, xp: xp.cond(x[0] > 0, lambda: x * math.log(s), lambda: x + s),
+}
+
+
+@pytest.mark.parametrize("name", FLOATS)
+def test_floats(library, name):
+    library.check(FLOATS[name], lambda k: (library.normal(k), 0.5 + k / 17))
+
+
+INTEGERS = {
+    "arithmetic": lambda x, k: x * (k * k - 1) / (k // 3) + k % 7,
+    "beyond 64 bits": lambda x, k: x * (k**30 / 10**40),
+    "math": lambda x, k: x * math.lgamma(k) / math.comb(k, 2),
+    "parity": lambda x, k: x * k if k % 2 else x - k,
+    "trip count": lambda x, k, *, xp: xp.fori_loop(0, k, lambda i, v: (v * 0.9 + 1,), (x,)),
+    "limit": lambda x, k, *, xp: xp.while_loop(
+        lambda i, v: i < k, lambda i, v: (i + 1, v * 0.9), (0, x)
+    ),
+    "returned": lambda x, k: (x + k, k + 1),
+}
+
+
+@pytest.mark.parametrize("name", INTEGERS)
+def test_integers(library, name):
+    library.check(INTEGERS[name], lambda k: (library.normal(k), 5 + k))
+
+
+def _with_one(x, k):
+    y = x * 1
+    y[k] = 1.0
+    return y
+
+
+@on_torch
+@pytest.mark.parametrize(
+    "fn",
+    [lambda x, k: x[k], lambda x, k: x[:k].sum() - x[-k:].sum(), _with_one],
+    ids=["index", "slice", "assignment"],
+)
+def test_an_integer_as_a_position(library, fn):
+    library.check(fn, lambda k: (library.normal(k, 50), 3 + k))
+
+
+def test_numbers_in_containers_and_keywords(library):
+    fast = library.compile(lambda x, params, *, scale: x * params["a"][1] + math.log(scale))
+    for k in range(20):
+        args, scale = (library.normal(k), {"a": [1, 1 + k / 9]}), 2 + k / 7
+        assert_same(fast(*args, scale=scale), plain(fast, *args, scale=scale))
+    assert xpcompile.stats(fast).compiles <= 3
+    assert xpcompile.stats(fast).compiled_calls >= 12
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [lambda x, c: scipy.stats.ttest_1samp(x, c), lambda x, c: scipy.stats.boxcox_llf(c, abs(x))],
+    ids=["ttest_1samp", "boxcox_llf"],
+)
+def test_scipy(library, fn):
+    library.check(fn, lambda k: (library.normal(k), 0.1 + k / 13))
+
+
+def test_a_likelihood_under_minimize(library):
+    fast, x = library.compile(likelihood), library.normal(0, 200)
+
+    def fit(fn):
+        return scipy.optimize.minimize(lambda p: float(fn(x, *p)), [1, 2], method="Nelder-Mead")
+
+    found = fit(fast)
+    np.testing.assert_allclose(found.x, plain(fit, fast).x, rtol=1e-6)
+    stats = xpcompile.stats(fast)
+    assert stats.compiles <= 4
+    assert stats.compiled_calls >= found.nfev - 12 > 50
+
+
+@pytest.mark.parametrize(
+    ("fn", "bad", "error"),
+    [
+        (lambda x, s: x * (1 / s), 0.0, ZeroDivisionError),
+        (lambda x, s: x * math.log(s), -1.0, ValueError),
+        (lambda x, s: x * math.exp(s), 1e4, OverflowError),
+        (lambda x, s: x * 10.0**s, 1e4, OverflowError),
+        (lambda x, s: x * int(s), math.nan, ValueError),
+        (lambda x, s: (1 / s, x)[1] + s, 0.0, ZeroDivisionError),
+    ],
+)
+def test_errors_of_arithmetic(library, fn, bad, error):
+    fast = library.check(fn, lambda k: (library.normal(k), 1.5 + k / 7))
+    with pytest.raises(error) as expected:
+        fn(library.normal(0), bad)
+    with pytest.raises(error) as raised:
+        fast(library.normal(0), bad)
+    assert raised.value.args == expected.value.args
+
+
+def test_an_error_that_the_function_catches(library):
+    def fn(x, s):
+        try:
+            return x * math.log(s)
+        except ValueError:
+            return x * s
+
+    fast = library.check(fn, lambda k: (library.normal(k), 1.5 + k / 7))
+    for s in (-1.0, -2.0, 3.0, -2.0, -2.0, -2.0, 0.0):
+        assert_same(fast(library.normal(0), s), fn(library.normal(0), s))
+
+
+@pytest.mark.filterwarnings("ignore::xpcompile.FallbackWarning")
+def test_no_stand_in_gets_out(library):
+    seen = []
+
+    def fn(x, s, k):
+        xpcompile.callback(seen.append, (s * 2, k + 1))
+        return x * s, {"s": [s + 1], "k": k}
+
+    fast = xp_compile(fn, torch={"backend": "eager"}, when="first", numpy="torch")
+    for k in range(12):
+        result = fast(library.normal(k), k / 3, k)[1]
+        assert (result, seen[k:]) == ({"s": [k / 3 + 1], "k": k}, [(k / 3 * 2, k + 1)])
+        assert list(map(type, (*result["s"], result["k"], *seen[k]))) == [float, int, float, int]
+
+
+def test_explain_names_the_line_that_pins(library):
+    def fn(x, s):
+        digits = len(str(s))
+        return x * digits
+
+    fast = library.compile(fn)
+    for k in range(12):
+        assert_same(fast(library.normal(k), 1 + k / 8), fn(library.normal(k), 1 + k / 8))
+    assert "digits = len(str(s))" in str(xpcompile.explain(fast, library.normal(0), 2.5))
+
+
+# Numbers that Python reads from the data
+
+
+def _ratio(x):
+    total, peak = float(abs(x).sum()), x.max().item()
+    return x * (math.sqrt(total) / (1 + peak**2)), total / 2
+
+
+def _labels(library, seed, size):
+    return library.array(np.random.default_rng(seed).integers(0, 2, size))
+
+
+@on_torch
+def test_a_number_that_is_read(library):
+    library.check(_ratio, lambda k: (library.normal(k),))
+
+
+@on_torch
+@pytest.mark.parametrize("step", [0, 3], ids=["one size", "any size"])
+def test_f1_score(library, step):
+    def make_args(k):
+        return _labels(library, k, 60 + step * k), _labels(library, 100 + k, 60 + step * k)
+
+    library.check(lambda a, b: sklearn.metrics.f1_score(a, b), make_args)
+
+
+@on_torch
+@pytest.mark.parametrize("step", [0, 3], ids=["one size", "any size"])
+def test_log_loss(library, step):
+    def make_args(k):
+        chances = np.random.default_rng(k).uniform(0.1, 0.9, 60 + step * k)
+        return _labels(library, k, len(chances)), library.array(chances)
+
+    library.check(lambda a, b: sklearn.metrics.log_loss(a, b), make_args)
+
+
+@on_torch
+@pytest.mark.parametrize("divide", [operator.truediv, operator.mod, operator.floordiv])
+def test_division_by_a_number_that_is_read(library, divide):
+    fast = library.check(lambda x: x * divide(2.0, float(x[0])), lambda k: (library.normal(k),))
+    with pytest.raises(ZeroDivisionError):
+        fast(library.normal(0) * 0)

@@ -189,7 +189,7 @@ def assert_whole(counter, fn, *args, **kwargs):
 
 
 def assert_serves_new_calls(fn, make_args, counter=None, graphs=4):
-    """After 24 calls, each on `make_args` of its index, few graphs have to serve any further one."""
+    """After 24 calls, each on `make_args` of its index, few graphs must serve any further one."""
     for k in range(24):
         args = make_args(k)
         assert_same(fn(*args), plain(fn, *args), 1e-7)

@@ -197,7 +197,11 @@ class Trial:
         ledger = self.own.ledger
         causes = [*ledger.warned, *([ledger.obstacle.cause] if ledger.obstacle else [])]
         causes += [x for x in ledger.plain_calls if x == reasons.SLOWER.cause]
-        return [("earlier", f"A call ran plain because {x}.") for x in dict.fromkeys(causes)]
+        rows = [("earlier", f"A call ran plain because {x}.") for x in dict.fromkeys(causes)]
+        if (why := ledger.pinned) is not None:
+            places = ledger.details(why)[:-1]
+            rows.append(("pinned", "\n".join([f"Each value needs a graph: {why.cause}", *places])))
+        return rows
 
 
 def _excerpt(text: str, limit: int = 12) -> str:

@@ -72,7 +72,11 @@ def as_array(xp: Namespace, value: Any, name: str, neighbours: Sequence[Array] =
             f"{name} is a {type(value).__name__}, but only arrays, Python scalars and containers "
             "of them can be carried. Let the functions capture it instead."
         )
-    rank = _rank(xp, value.dtype) if weak else next(r for t, r in _SCALAR_RANKS if isinstance(value, t))
+    rank = (
+        _rank(xp, value.dtype)
+        if weak
+        else next(r for t, r in _SCALAR_RANKS if isinstance(value, t))
+    )
     dtype = None
     if rank >= 2:
         for other in neighbours:

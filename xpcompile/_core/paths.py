@@ -12,7 +12,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from xpcompile._core.budget import Meter
-from xpcompile._core.errors import Obstacle, OutOfTime
+from xpcompile._core.errors import OutOfTime
 from xpcompile._core.origin import Location, is_trusted
 
 #: For the `Meter`, which hears of calls and instructions in batches.
@@ -81,5 +81,7 @@ class Path:
         if self._is_cut_short or other._is_cut_short:
             raise OutOfTime
         reached = {step[:2] for step in other._steps}
-        own = (place for x, place in self._steps.items() if x[:2] in reached and x not in other._steps)
+        own = (
+            place for x, place in self._steps.items() if x[:2] in reached and x not in other._steps
+        )
         return next(own, None)

@@ -50,11 +50,13 @@ class JaxFollower(Follower):
         """A number that is no input yet is a constant, in a trace that only finds the inputs."""
         if not self.active:
             return jnp.asarray(number.value)
-        if isinstance(number.value, (int, np.integer)):
-            if not abs(self.stand_in(number)) < _MAX_INTEGER:
-                return jnp.asarray(self.pin(number))
+        is_integer = isinstance(number.value, (int, np.integer))
+        if is_integer and not abs(self.stand_in(number)) < _MAX_INTEGER:
+            return jnp.asarray(self.pin(number))
         self.wanted[number.name], self.latest = number, number.origins
-        return self._inputs[number.name] if number.name in self._inputs else jnp.asarray(number.value)
+        return (
+            self._inputs[number.name] if number.name in self._inputs else jnp.asarray(number.value)
+        )
 
 
 def missed_refusals(jaxpr: Jaxpr) -> int:
@@ -83,6 +85,8 @@ def _may_refuse_integer(equation: JaxprEqn) -> bool:
 def float_dtypes(jaxpr: Jaxpr) -> set[object]:
     """The precisions in which it computes with arrays that are no scalars."""
     avals: list[Any] = [x.aval for equation in jaxpr.eqns for x in equation.outvars]
-    own = {x.dtype for x in avals if getattr(x, "shape", ()) and jnp.issubdtype(x.dtype, jnp.inexact)}
+    own = {
+        x.dtype for x in avals if getattr(x, "shape", ()) and jnp.issubdtype(x.dtype, jnp.inexact)
+    }
     inner = (x for equation in jaxpr.eqns for x in jaxprs_in_params(equation.params))
     return own.union(*map(float_dtypes, inner))

@@ -5,9 +5,7 @@ from typing import Any, Literal
 
 import jax
 
-from xpcompile._core import bytecode
 from xpcompile._core.arguments import arrays_in
-from xpcompile._core.errors import Obstacle
 from xpcompile._core.job import Job
 from xpcompile._core.options import require_known
 from xpcompile._jax.values import Arguments

@@ -12,19 +12,19 @@ import numpy as np
 from xpcompile._core import advice, context
 from xpcompile._core.aliases import Args, Kwargs
 from xpcompile._core.budget import Meter
-from xpcompile._core.paths import Path
-from xpcompile._jax.numbers import JaxFollower, float_dtypes, missed_refusals
-from xpcompile._numbers.script import PINNED, Script
-from xpcompile._numbers.substitution import Substitution
-from xpcompile._numbers.variation import FOLLOWED_TYPES, Position
 from xpcompile._core.engine import local_collector
 from xpcompile._core.errors import BranchMismatchError, Obstacle, summary
 from xpcompile._core.job import Job
 from xpcompile._core.origin import Location
+from xpcompile._core.paths import Path
 from xpcompile._jax import barriers, options
 from xpcompile._jax.engine import RUNS, TraceEngine
+from xpcompile._jax.numbers import JaxFollower, float_dtypes, missed_refusals
 from xpcompile._jax.parts import is_array
 from xpcompile._jax.values import Arguments, Builder, Outline, substitute
+from xpcompile._numbers.script import PINNED, Script
+from xpcompile._numbers.substitution import Substitution
+from xpcompile._numbers.variation import FOLLOWED_TYPES, Position
 
 _NO_RUN = np.int32(0)
 _ARRAY = object()
@@ -148,11 +148,14 @@ class Trace:
 
         def fill(x: object) -> object:
             if type(x) in FOLLOWED_TYPES:
-                return follower.argument(x, (i, None)) if (i := next(position)) in self.dynamic else x
+                return (
+                    follower.argument(x, (i, None)) if (i := next(position)) in self.dynamic else x
+                )
             return next(arrays) if x is _ARRAY else x
 
         try:
-            outputs = self._outputs(*substitute(self._blank, fill, self._captured), serial, follower)
+            args, kwargs = substitute(self._blank, fill, self._captured)
+            outputs = self._outputs(args, kwargs, serial, follower)
             if follower.obstacle is not None:
                 raise follower.obstacle
             self.script = follower.script

@@ -43,7 +43,7 @@ class Arguments:
             return jax.Array
         if kind in FOLLOWED_TYPES or isinstance(value, StandIn):
             self.numbers.append(value)
-            return kind
+            return (kind,)
         if kind in ATOMS or isinstance(value, (np.generic, np.dtype, range, slice)):
             return kind, repr(value)
         if isinstance(value, np.ndarray):

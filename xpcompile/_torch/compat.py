@@ -194,12 +194,12 @@ def hiding_floats(fake_mode: Any) -> Iterator[None]:
         yield
 
 
-def fixed_numbers(fake_mode: Any) -> tuple[bool, bool]:
-    """Whether a size, and whether a float, was symbolic until the trace asked for its value."""
+def fixed_numbers(fake_mode: Any) -> tuple[bool, list[int | float]]:
+    """What was symbolic until the trace asked for its value: whether any size, and the values."""
     shapes = fake_mode.shape_env
     fixed = [symbol for symbol, value in shapes.replacements.items() if value.is_number]
     is_size = [".size()" in shapes.var_to_sources[symbol][0].name for symbol in fixed]
-    return any(is_size), not all(symbol.is_integer for symbol in fixed)
+    return any(is_size), [(int if x.is_integer else float)(shapes.replacements[x]) for x in fixed]
 
 
 def size_conditions(fake_mode: Any) -> tuple[list[str], dict[str, str]]:

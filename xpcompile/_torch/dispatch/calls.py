@@ -11,6 +11,7 @@ from xpcompile._core.arguments import signature_of
 from xpcompile._core.budget import Meter
 from xpcompile._core.errors import NeedsFirst, Obstacle, OutOfTime
 from xpcompile._core.job import Job
+from xpcompile._core.paths import Path
 from xpcompile._numbers.script import PINNED
 from xpcompile._numbers.variation import Position
 from xpcompile._torch.frontends.record.general.follower import TorchFollower
@@ -20,7 +21,6 @@ from xpcompile._torch.frontends.record.obstacles import (
     Unprepared,
     UnsettledByUser,
 )
-from xpcompile._core.paths import Path
 from xpcompile._torch.frontends.record.recording import Recording, record
 from xpcompile._torch.frontends.record.rehearsal import Start
 from xpcompile._torch.frontends.record.route import History
@@ -98,10 +98,9 @@ class Calls:
             follows = bool(self.follows_reads)
             follower = TorchFollower(positions, follows_reads=follows)
             outcome = rehearse(follower) if positions or follows else exact()
-            if self.follows_reads is None and isinstance(outcome, Recording):
-                if outcome.float_read or request.history.has_read_other_numbers(outcome):
-                    self.follows_reads = True
-                    return attempt(positions)
+            if self.follows_reads is None and _calls_for_following(outcome, request.history):
+                self.follows_reads = True
+                return attempt(positions)
             return _usable(outcome)
 
         if request.positions:
@@ -119,6 +118,12 @@ class Calls:
             return outcome
         self.follows_reads = not isinstance(_usable(exact()), Recording)
         return _usable(exact())
+
+
+def _calls_for_following(outcome: Recording | Obstacle, history: History) -> bool:
+    return isinstance(outcome, Recording) and bool(
+        outcome.float_read or history.has_read_other_numbers(outcome)
+    )
 
 
 def _usable(outcome: Recording | Obstacle) -> Recording | Obstacle:

@@ -153,6 +153,10 @@ class Foreground(Dispatcher[_Site]):
         after_failure: bool,
     ) -> Obstacle | None:
         obstacle = super()._take_in(site, outcome, arguments, after_failure)
+        if obstacle and self._dynamo.hands_over and self._dynamo.has_handed_over:
+            # It cannot be recorded, and a graph for each value is better than none.
+            self._dynamo.hands_over, self._unreadable, site.stage = False, 0, Stage.READING
+            return None
         # Dynamo has had its turn, so it is no use to point to it.
         return obstacle.as_final() if obstacle and self._calls.are_readable else obstacle
 

@@ -25,12 +25,12 @@ from xpcompile._core.compare import magnitude
 from xpcompile._core.errors import NeedsFirst, Obstacle, summary
 from xpcompile._core.job import Job
 from xpcompile._core.origin import Location
+from xpcompile._core.paths import Path
 from xpcompile._numbers.integers import unnoted
 from xpcompile._torch.dispatch.calls import Calls, Request, Watched
 from xpcompile._torch.frontends.record.general import steps
 from xpcompile._torch.frontends.record.general.follower import TorchFollower
 from xpcompile._torch.frontends.record.obstacles import RANDOM, Passing, Warned
-from xpcompile._core.paths import Path
 from xpcompile._torch.frontends.record.recording import Recording, record
 from xpcompile._torch.frontends.record.rehearsal import SILENT, rehearsing
 from xpcompile._torch.ir.blocks import values_in

@@ -36,7 +36,8 @@ class Guards:
         layouts = [ex.call(kind.admits, ex.Variable(x)) for x, kind in self.tensors]
         if in_cpp:
             examples = [layout.example() for _, layout in self.tensors]
-            shapes, strides = ([list(x.spec[i]) for _, x in self.tensors] for i in range(2))
+            shapes = [list(x.spec.shape) for _, x in self.tensors]
+            strides = [list(x.spec.strides) for _, x in self.tensors]
             check_settings, check_tensors = compat.checks_in_cpp(examples, shapes, strides)
             layouts = [ex.call(check_tensors, *names)]
             if self.settings.default_device is None:

@@ -25,6 +25,8 @@ from xpcompile._torch.state.blind_spots import Audit
 
 #: After this many graphs that each served one value of a float or a list, there are no more.
 _MAX_SINGLE_USE = 8
+#: An integer such as an axis gets a graph for each of so many further values.
+_MAX_INTEGERS = 2
 _serials = itertools.count()
 #: In the globals of each copy of `entry`, the positions and names of the floats that it gets.
 FLOATS: tuple[int | str, ...] = ()
@@ -67,6 +69,10 @@ class DynamoRoute:
         self.name = f"entry_{next(_serials)}"
         self.needs_mode = False
         self.single_use = 0
+        #: The values that its graphs have needed of integers that change.
+        self.integers: set[tuple[float, ...]] = set()
+        #: Whether a number that changes is left to the recording, and whether one has been.
+        self.hands_over, self.has_handed_over = True, False
         #: These have to live for as long as their graphs are used.
         self._traces: list[_Trace] = []
 
@@ -133,12 +139,18 @@ class _Trace:
 
     def _review(self) -> None:
         """Give up on graphs that each serve one value. A recording can share one among many."""
-        fixed_size, fixed_float = compat.fixed_numbers(compat.detect_fake_mode())
+        route, (fixed_size, values) = self.route, compat.fixed_numbers(compat.detect_fake_mode())
         if fixed_size:
             raise Obstacle("it needs the value of a size that changes")
+        fixed_float = float in map(type, values)
+        if values and route.hands_over and not self.has_side_effects:
+            route.integers.add(tuple(values))
+            if fixed_float or len(route.integers) > _MAX_INTEGERS:
+                route.has_handed_over = True
+                raise Obstacle("it needs the value of a number that changes")
         # A list that the function appends to is guarded by its length.
-        self.route.single_use += self.has_side_effects or fixed_float
-        if self.route.single_use > _MAX_SINGLE_USE:
+        route.single_use += self.has_side_effects or fixed_float
+        if route.single_use > _MAX_SINGLE_USE:
             raise Obstacle("it needs the value of a float or a list that keeps changing")
 
     def serve(self) -> Serve:

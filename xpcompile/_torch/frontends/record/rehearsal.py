@@ -16,11 +16,11 @@ from xpcompile._core.budget import Meter
 from xpcompile._core.compare import assert_same, magnitude
 from xpcompile._core.errors import Obstacle, summary
 from xpcompile._core.job import Job
+from xpcompile._core.paths import Path
 from xpcompile._numbers.variation import with_leaves
 from xpcompile._torch.executors.session import warning_filter
 from xpcompile._torch.frontends.record.general.follower import TorchFollower
 from xpcompile._torch.frontends.record.obstacles import RANDOM, Unprepared
-from xpcompile._core.paths import Path
 from xpcompile._torch.frontends.record.recording import Recording, record
 from xpcompile._torch.ir.blocks import Spec, tensors_in
 from xpcompile._torch.runtime import generators

@@ -1,6 +1,5 @@
 """Follows the sizes of a recording's tensors, and the numbers that Python reads from them."""
 
-import functools
 import math
 import operator
 from dataclasses import dataclass
@@ -20,12 +19,11 @@ from xpcompile._numbers.stand_ins import Followed, StandIn, followed, value_of
 from xpcompile._numbers.substitution import Substitution
 from xpcompile._numbers.variation import Position, with_leaves
 from xpcompile._torch.frontends.record.general import steps
+from xpcompile._torch.frontends.record.general.prelude import Prelude
 from xpcompile._torch.frontends.record.recorder import Recorder
 from xpcompile._torch.ir import expressions as ex
-from xpcompile._torch.ir import primitives
-from xpcompile._torch.ir.blocks import Block, Spec, Value, free_values, pruned
+from xpcompile._torch.ir.blocks import Spec, Value
 from xpcompile._torch.ir.operators import aten
-from xpcompile._torch.ir.printer import to_function
 
 #: Among the origins of a number, stands for the data.
 DATA: Position = -1, None
@@ -35,7 +33,7 @@ _CONVERSIONS = (int, np.int64, operator.index, operator.pos, np.int64.item)
 _NUMBERS = "numbers_0"
 
 
-class _Int(StandIn, torch.SymInt):  # type: ignore[misc]
+class _Int(StandIn, torch.SymInt):
     """Torch's parser of arguments lets these two classes through to a function mode."""
 
     def __getattr__(self, name: str) -> object:
@@ -44,7 +42,7 @@ class _Int(StandIn, torch.SymInt):  # type: ignore[misc]
         return SimpleNamespace(is_nested_int=lambda: False)  # `torch.broadcast_shapes` asks.
 
 
-class _Float(StandIn, torch.SymFloat):  # type: ignore[misc]
+class _Float(StandIn, torch.SymFloat):
     pass
 
 
@@ -188,13 +186,13 @@ class TorchFollower(Follower):
         """
         code = frame.f_code
         owner = frame.f_back if code.co_name == "<setcomp>" and frame.f_back else frame
-        if is_trusted(frame.f_globals) and bytecode.adds_to_set(code, frame.f_lasti):
-            if not bytecode.searches_variable(owner.f_code):
-                others = self._sets.setdefault(owner, [])
-                for other in others:
-                    bool(shape == other)
-                others.append(shape)
-                self.unhashed = [x._xp for x in shape if self.owns(x)]
+        is_added = is_trusted(frame.f_globals) and bytecode.adds_to_set(code, frame.f_lasti)
+        if is_added and not bytecode.searches_variable(owner.f_code):
+            others = self._sets.setdefault(owner, [])
+            for other in others:
+                bool(shape == other)
+            others.append(shape)
+            self.unhashed = [x for x in map(followed, shape) if x and x.follower is self]
 
     def length(self, value: Any) -> object:
         is_followed = isinstance(value, Tensor) and self.active and value.ndim
@@ -265,18 +263,17 @@ class TorchFollower(Follower):
         if not self.follows_reads or recorder.open[-1] is not recorder.root:
             return None
         if source not in self._counts:
-            block = pruned(Block([], recorder.root.steps, [source]))
-            block.params = free_values(block)
-            for step in block.steps:
-                writes_input = any(x.base in block.params for x in step.writes)
-                if step.blocks or step.effect or step.op is primitives.host_call or writes_input:
-                    return None
-            compute = functools.partial(_reduced, reduce, to_function(block))
-            text = (
-                f"{self.script.spell(compute)}({', '.join(map(self._spell_input, block.params))})"
-            )
+            prelude = Prelude.of(recorder.root, source, recorder.notes.host_calls, reduce)
+            if prelude is None:
+                return None
+            operands = [*map(self._spell_variable, prelude.variables)]
+            operands += map(self._spell_input, prelude.params)
+            text = f"{self.script.spell(prelude)}({', '.join(operands)})"
             self._counts[source] = self.define(text, value, self.size_origins | {DATA})
         return self._counts[source]
+
+    def _spell_variable(self, name: str) -> str:
+        return name if name in self.script.samples else self._parameter(name, ex.Variable(name))
 
     def _spell_input(self, param: Value) -> str:
         source = self.recorder.notes.inputs[self.recorder.root.params.index(param)]
@@ -347,7 +344,7 @@ class TorchFollower(Follower):
         """What the script makes in this call, by the variable for it."""
         if self._numbers_input is not None:
             self._made[_NUMBERS] = self._packing()
-            self.tensors[_NUMBERS] = _pack(*map(self.script.samples.get, self._numbers))
+            self.tensors[_NUMBERS] = _pack(*(self.script.samples[x] for x in self._numbers))
             self._numbers_input.spec = Spec.of(self.tensors[_NUMBERS])
         return self.tensors
 
@@ -382,7 +379,7 @@ def _is_exact_in_graph(fn: Function, operands: list[Any], result: object) -> boo
         and not (name.startswith("pow") and isinstance(result, (int, np.integer)))
         and not (name == "pow" and len(integers) == 2)  # It is a float only for some integers.
         and all(type(x) in kinds for x in (*operands, result))
-        and all(abs(x) < steps.MAX_INTEGER for x in integers)
+        and all(abs(int(x)) < steps.MAX_INTEGER for x in integers)
     )
 
 
@@ -392,7 +389,3 @@ def _empty(length: int) -> Tensor:
 
 def _pack(*numbers: float) -> Tensor:
     return torch.from_numpy(np.array(numbers, np.float64))
-
-
-def _reduced(reduce: Function, compute: Function, *inputs: Tensor) -> int:
-    return int(reduce(*compute(*inputs)))

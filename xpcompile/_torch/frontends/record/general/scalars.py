@@ -1,5 +1,7 @@
 """Puts 0-d tensors in the place of followed numbers, where torch computes the same with either."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -25,15 +27,13 @@ _HALVES = (torch.float16, torch.bfloat16, torch.complex32)
 
 def as_tensor(follower: TorchFollower, number: object, like: Tensor) -> Tensor:
     """A number with the dtype and device of `like`. The graph expects it to fit that dtype."""
-    recorder, options = follower.recorder, {"dtype": like.dtype, "device": like.device}
-    known = followed(number)
+    recorder, known = follower.recorder, followed(number)
+    options: dict[str, Any] = {"dtype": like.dtype, "device": like.device}
     if known is None or not follower.owns(number):
-        return torch.full((), value_of(number), **options)  # type: ignore[call-overload,no-any-return]
+        return torch.full((), value_of(number), **options)
     with recorder.pause():
-        tensor: Tensor = torch.zeros((), **options).copy_(
-            torch.tensor(known.value, dtype=torch.float64)
-        )  # type: ignore[call-overload]
-    operands = "aten.full.default", (1,), ([], follower.value_in_graph(known)), options
+        tensor = torch.zeros((), **options).copy_(torch.tensor(known.value, dtype=torch.float64))
+    operands: Args = "aten.full.default", (1,), ([], follower.value_in_graph(known)), options
     recorder.bind(recorder.append(primitives.operate, operands), tensor)
     return tensor
 

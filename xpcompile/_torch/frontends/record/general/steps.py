@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -42,7 +43,7 @@ def _names() -> dict[object, str]:
     for path in _OWNERS:
         owner: Any = find(path)
         for scope in map(vars, getattr(owner, "__mro__", [owner])):
-            members = (name for name, x in scope.items() if callable(x) and type(x).__hash__)
+            members = (name for name, x in scope.items() if callable(x) and isinstance(x, Hashable))
             for name in sorted(members, key=lambda name: name.startswith("_")):
                 names.setdefault(getattr(owner, name), f"{path}.{name}".lstrip("."))
     return names

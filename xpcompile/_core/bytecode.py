@@ -152,6 +152,17 @@ def is_passed_on(code: CodeType, offset: int) -> bool:
     return following.opname == "CALL" and following.arg == 1
 
 
+def unary_callee(code: CodeType, offset: int) -> tuple[str, str] | None:
+    """For the call at `offset`, if it is like ``math.isnan(x)``, the global and its attribute."""
+    found = [x for x in instructions(code) if x.opname != "PUSH_NULL"]
+    end = next(i for i, x in enumerate(found) if x.offset >= offset)
+    opnames = [x.opname.replace("METHOD", "ATTR") for x in found[max(end - 3, 0) : end + 1]]
+    if opnames != ["LOAD_GLOBAL", "LOAD_ATTR", "LOAD_FAST", "CALL"] or found[end].arg != 1:
+        return None
+    has_entrance = any(x.is_jump_target for x in found[end - 2 : end + 1])
+    return None if has_entrance else (found[end - 3].argval, found[end - 2].argval)
+
+
 def searches_variable(code: CodeType) -> bool:
     """Whether `code` has an ``in`` with a variable on its right."""
     return any(

@@ -1,5 +1,6 @@
 """Follows Python's numbers through a trace. One that meets an array becomes an input."""
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,6 +19,12 @@ _MAX_INTEGER = 2**31
 
 class _Number(StandIn):
     """JAX's functions ask for ``__jax_array__``, or else flatten it as a tree."""
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """JAX itself would read the value of a ``float``, so it is told the truth."""
+        is_jax = str(sys._getframe(2).f_globals.get("__name__")).startswith("jax.")
+        return _Number if is_jax else type(self._xp.value)
 
     def __getattr__(self, name: str) -> object:
         number: Any = self._xp

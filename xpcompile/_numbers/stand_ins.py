@@ -7,16 +7,19 @@ the number. `isinstance` takes it for the real thing, and `substitution` sees to
 
 import math
 import operator
+import sys
 from typing import Any, Protocol
 
 import numpy as np
 
+from xpcompile._core import bytecode
 from xpcompile._core.aliases import Args, Function, Kwargs
 from xpcompile._numbers.variation import Position
 
 #: What the type of a NumPy scalar decides alone.
 _OF_TYPE = frozenset("dtype imag itemsize nbytes ndim shape size".split())
 _PURE_METHODS = frozenset("bit_count bit_length conjugate is_integer item".split())
+_PREDICATES = ("isfinite", "isinf", "isnan")
 _NUMPY_PROTOCOLS = ("__array__", "__array_function__", "__array_ufunc__")
 _OWN = frozenset({"__class__", "_xp", *_NUMPY_PROTOCOLS})
 
@@ -50,7 +53,7 @@ _OTHERS: dict[str, Function] = {
 }
 #: Python insists that these return a real value.
 _PINNING: dict[str, Function] = {
-    **{kind.__name__: kind for kind in (int, float, complex, str, repr, format)},
+    **{kind.__name__: kind for kind in (int, complex, str, repr, format)},
     "index": operator.index,
     "reduce_ex": lambda value, protocol: (type(value), (value,)),
 }
@@ -109,6 +112,15 @@ class StandIn:
         if name not in _OF_TYPE:
             number.follower.pin(number)
         return real
+
+    def __float__(self) -> float:
+        """Code that has no twin may still ask ``math.isnan`` without pinning the number."""
+        number, frame = self._xp, sys._getframe(1)
+        name, attribute = bytecode.unary_callee(frame.f_code, frame.f_lasti) or ("", "")
+        if attribute not in _PREDICATES or dict.get(frame.f_globals, name) is not math:
+            return float(number.follower.pin(number))
+        number.follower.apply(getattr(math, attribute), self)
+        return float(number.value)
 
     def __hash__(self) -> int:
         return self._xp.follower.hash(self._xp)

@@ -194,12 +194,17 @@ def hiding_floats(fake_mode: Any) -> Iterator[None]:
         yield
 
 
-def fixed_numbers(fake_mode: Any) -> tuple[bool, list[int | float]]:
-    """What was symbolic until the trace asked for its value: whether any size, and the values."""
+def fixed_numbers(fake_mode: Any) -> tuple[bool, bool, frozenset[str]]:
+    """Whether the trace has needed the value of a symbolic size, and of anything from a float.
+
+    Last come all the equations between a symbolic number and a constant that it has assumed.
+    """
     shapes = fake_mode.shape_env
     fixed = [symbol for symbol, value in shapes.replacements.items() if value.is_number]
     is_size = [".size()" in shapes.var_to_sources[symbol][0].name for symbol in fixed]
-    return any(is_size), [(int if x.is_integer else float)(shapes.replacements[x]) for x in fixed]
+    equations = [x.expr for x in shapes.guards if x.expr.is_Equality and x.expr.rhs.is_number]
+    symbols = {*fixed}.union(*(x.free_symbols for x in equations))
+    return any(is_size), not all(x.is_integer for x in symbols), frozenset(map(str, equations))
 
 
 def size_conditions(fake_mode: Any) -> tuple[list[str], dict[str, str]]:

@@ -124,7 +124,10 @@ _POSITIONS = (torch.int8, torch.int16, torch.int32, torch.int64)
 
 
 def pick_positions(
-    x: torch.Tensor, index: object, pick: Callable[[torch.Tensor, int, torch.Tensor], torch.Tensor]
+    x: torch.Tensor,
+    index: object,
+    pick: Callable[[torch.Tensor, int, Any], torch.Tensor],
+    is_position: Callable[[object], bool] = is_position,
 ) -> tuple[torch.Tensor, object]:
     """Rewrite ``x[index]`` without 0-d integer tensors, whose values torch would read in Python.
 

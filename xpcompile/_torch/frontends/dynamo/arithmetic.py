@@ -39,9 +39,22 @@ def require_exact(graphs: Iterable[fx.Graph], codes: Iterable[CodeType]) -> None
             is_exact = name in (*FLOAT_OPERATIONS, *_EXACT) or kinds.isdisjoint(
                 (float, torch.SymFloat)
             )
-        if not is_exact:
+        if not is_exact or (_may_raise(name, node) and not _reaches_tensor(node)):
             raise Obstacle(f"it takes {name} of a number that changes")
     if has_symbols and any(
         bytecode.formats(x) for x in codes if not is_installed_file(x.co_filename)
     ):
         raise Obstacle("it may turn a number that changes into text")  # It stays a number.
+
+
+def _may_raise(name: str, node: fx.Node) -> bool:
+    is_division = name in ("truediv", "floordiv", "mod") and isinstance(node.args[1], fx.Node)
+    return is_division or name in ("pow", "sqrt")
+
+
+def _reaches_tensor(node: fx.Node) -> bool:
+    """Dynamo drops any other arithmetic, and with it the error that Python would raise."""
+    return any(
+        not isinstance(user.meta.get("example_value"), _SYMBOLIC) or _reaches_tensor(user)
+        for user in node.users
+    )

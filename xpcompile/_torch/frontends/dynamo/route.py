@@ -69,8 +69,8 @@ class DynamoRoute:
         self.name = f"entry_{next(_serials)}"
         self.needs_mode = False
         self.single_use = 0
-        #: The values that its graphs have needed of integers that change.
-        self.integers: set[tuple[float, ...]] = set()
+        #: What each of its graphs has needed integers that change to be equal to.
+        self.integers: set[frozenset[str]] = set()
         #: Whether a number that changes is left to the recording, and whether one has been.
         self.hands_over, self.has_handed_over = True, False
         #: These have to live for as long as their graphs are used.
@@ -139,12 +139,12 @@ class _Trace:
 
     def _review(self) -> None:
         """Give up on graphs that each serve one value. A recording can share one among many."""
-        route, (fixed_size, values) = self.route, compat.fixed_numbers(compat.detect_fake_mode())
+        route = self.route
+        fixed_size, fixed_float, equations = compat.fixed_numbers(compat.detect_fake_mode())
         if fixed_size:
             raise Obstacle("it needs the value of a size that changes")
-        fixed_float = float in map(type, values)
-        if values and route.hands_over and not self.has_side_effects:
-            route.integers.add(tuple(values))
+        if equations and route.hands_over and not self.has_side_effects:
+            route.integers.add(equations)
             if fixed_float or len(route.integers) > _MAX_INTEGERS:
                 route.has_handed_over = True
                 raise Obstacle("it needs the value of a number that changes")

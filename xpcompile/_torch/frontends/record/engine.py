@@ -53,8 +53,9 @@ class RecordingEngine(EagerEngine):
 
     def repeat(self, step: Step, go: Array, carry: list[Array]) -> list[Array] | None:
         block, results = self._speculate(step, carry, is_loop=True)
-        if block is not None and not all(map(carries.same_type, carry, results[1:])):
-            return None
+        with self.recorder.pause():
+            if block is not None and not all(map(carries.same_type, carry, results[1:])):
+                return None
 
         def run() -> list[Array]:
             again, state = go, carry
@@ -153,8 +154,8 @@ class RecordingEngine(EagerEngine):
             with self._sandbox(fn, is_loop), recorder.inside(block):
                 with recorder.pause():
                     copies = [param.clone() for param in params]
-                for copy in copies:
-                    recorder.add_param(copy, block)
+                    for copy in copies:
+                        recorder.add_param(copy, block)
                 result = fn(*copies)
                 if is_loop:
                     recorder.attempt(self._end, block, result)

@@ -123,9 +123,9 @@ class Escapes:
             recorder.spell(call, [])
         except Obstacle:
             return False
-        # What the function read no longer matters. The rest of its steps will be found dead.
         recorder.forget_reads(entry.reads)
         block.steps[entry.steps :] = [step for step in inner.steps if step.op is not holds]
+        recorder.superseded.update(x for x in inner.steps if x.result or x.writes)
         name = f"{frame.f_globals['__name__']}.{frame.f_code.co_qualname}"
         recorder.host_call(name, call, result)
         self.open = None

@@ -78,6 +78,8 @@ class Notebook(Tracer):
         self.speculations: list[State] = []
         #: How many of those runs are of a loop's body.
         self.looping = 0
+        #: The steps of functions that have become host calls. They count only if others need them.
+        self.superseded: set[Step] = set()
         self._constants: set[Value] = set()
         self._modes: list[Any] = []
 

@@ -17,7 +17,7 @@ from xpcompile._torch.frontends.record.notebook import Notebook
 from xpcompile._torch.frontends.record.obstacles import RANDOM
 from xpcompile._torch.frontends.record.unwatched import unwatched
 from xpcompile._torch.ir import primitives
-from xpcompile._torch.ir.blocks import Like, Step, Value, like, tensors_in
+from xpcompile._torch.ir.blocks import Like, Step, Value, like, tensors_in, values_in
 from xpcompile._torch.ir.expressions import Expression
 from xpcompile._torch.ir.operators import LITERALS, aten, decomposed, draws, written_by
 from xpcompile._torch.ir.template import Template, hole
@@ -198,6 +198,15 @@ class Recorder(Notebook):
         step = self.append(primitives.host_call, (len(calls), inputs, likes))
         calls.append(call)
         return step
+
+    def drop_superseded(self) -> None:
+        needed, kept = {x.base for x in values_in(self.root.results)}, []
+        for step in reversed(self.root.steps):
+            touched = values_in((step.result, step.writes))
+            if step not in self.superseded or any(x.base in needed for x in touched):
+                kept.append(step)
+                needed.update(x.base for x in step.operands())
+        self.root.steps = kept[::-1]
 
     # Values that Python reads
 

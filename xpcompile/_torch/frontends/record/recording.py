@@ -201,6 +201,7 @@ def _finish(
     if any(isinstance(x, ex.Variable) and x.form not in tensors for x in notes.inputs):
         raise Obstacle("it reads an array that a callback replaces")
     fed = [tensors[x.form] if isinstance(x, ex.Variable) else x.value for x in notes.inputs]
+    recorder.drop_superseded()
     pairs = zip(recorder.root.params, fed, strict=True)
     graph = Graph(recorder.root, frozenset(param for param, x in pairs if x.requires_grad and grad))
     if any(x.base in graph.tracked for step in graph.block.steps for x in step.writes):

@@ -11,7 +11,7 @@ from torch import Tensor
 from xpcompile._core import context
 from xpcompile._core.aliases import Args, Function, Kwargs
 from xpcompile._torch.ir.blocks import tensors_in
-from xpcompile._torch.ir.operators import is_operator
+from xpcompile._torch.ir.operators import is_operator, pick_positions
 from xpcompile._torch.ir.primitives import expect
 
 #: Up to here, a float64 holds every integer.
@@ -52,11 +52,8 @@ def _names() -> dict[object, str]:
 def call(name: str, args: Args, kwargs: Kwargs) -> tuple[Tensor, ...] | None:
     """The tensors that a function returns. In an index, a dict is a slice and "..." is that."""
     if name.endswith("etitem__"):
-        # Torch asks for the value of a symbolic index, unless that is in a tuple.
-        is_bare = type(args[1]) is not tuple and not isinstance(args[1], torch.SymInt)
-        items = args[1] if type(args[1]) is tuple else args[1:2]
-        index = _index(args[1]) if is_bare else tuple(map(_index, items))
-        args = args[0], index, *args[2:]
+        index = tuple(map(_index, args[1])) if type(args[1]) is tuple else _index(args[1])
+        args = *pick_positions(args[0], index, _narrow, _is_symbolic), *args[2:]
     result = (_FOR_ANY_SIZE.get(name.removeprefix("Tensor.")) or find(name))(*args, **kwargs)
     return (result,) if isinstance(result, Tensor) else tuple(tensors_in(result)) or None
 
@@ -82,6 +79,15 @@ def _kron(input: Tensor, other: Tensor) -> Tensor:
 
 #: In torch 2.11 to 2.16, the C++ of these functions asks for the value of each size.
 _FOR_ANY_SIZE: dict[str, Function] = {"take_along_dim": _take_along_dim, "kron": _kron}
+
+
+def _is_symbolic(item: object) -> bool:
+    """Torch would ask for the value of such an index."""
+    return isinstance(item, torch.SymInt)
+
+
+def _narrow(x: Tensor, axis: int, position: int) -> Tensor:
+    return x.narrow(axis, position, 1)
 
 
 def _index(item: object) -> object:

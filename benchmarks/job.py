@@ -61,9 +61,15 @@ def groups():
     yield scipy.stats.zscore, [(RNG.normal(size=n),) for n in RNG.integers(20, 400, 2000)]
 
 
-def floats():
+def many_groups():
+    samples = [(RNG.normal(size=n),) for n in RNG.integers(20, 2001, 20_000)]
+    yield scipy.stats.zscore, samples
+    yield scipy.stats.skew, samples
+
+
+def floats(count):
     x = RNG.uniform(0.1, 2, 200)
-    yield scipy.stats.boxcox_llf, [(power, x) for power in np.linspace(-2, 2, 500).tolist()]
+    yield scipy.stats.boxcox_llf, [(power, x) for power in np.linspace(-2, 2, count).tolist()]
 
 
 def roots():
@@ -96,7 +102,11 @@ JOBS = {
     "a scikit-learn pipeline on 10,000 single rows, on NumPy": (pipeline, False),
     "that pipeline, torch and JAX imported": (lambda: after_imports(pipeline()), False),
     "zscore of 2,000 groups of 20 to 400 values, on NumPy": (groups, False),
-    "boxcox_llf for 500 floats, on NumPy": (floats, False),
+    "zscore and skew of 20,000 groups of 20 to 2,000 values, on NumPy": (many_groups, False),
+    "those groups, torch and JAX imported": (lambda: after_imports(many_groups()), False),
+    "boxcox_llf for 500 floats, on NumPy": (lambda: floats(500), False),
+    "boxcox_llf for 12,000 floats, on NumPy": (lambda: floats(12_000), False),
+    "those floats, torch and JAX imported": (lambda: after_imports(floats(12_000)), False),
     "2,000 calls of iqr, n = 100,000, on NumPy": (quartiles, False),
 }
 

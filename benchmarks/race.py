@@ -1,5 +1,6 @@
 """Times the contestants on one workload, taking turns, and checks that they agree."""
 
+import functools
 import time
 import warnings
 
@@ -12,21 +13,22 @@ import xpcompile
 CONTESTANTS = ("xpcompile", "NumPy", "plain torch", "torch.compile", "jax.jit")
 
 
+def _waiting(fn, tensors):
+    if tensors[0].is_cpu:
+        return lambda: fn(*tensors)
+
+    def call():
+        result = fn(*tensors)
+        torch.accelerator.synchronize()
+        return result
+
+    return call
+
+
 def contestants(workload, device, names=CONTESTANTS):
     """For each name, a function that makes one call and waits for its result."""
     tensors = [torch.asarray(x, device=device) for x in workload.arguments]
-
-    def on_torch(fn):
-        if device == "cpu":
-            return lambda: fn(*tensors)
-
-        def call():
-            result = fn(*tensors)
-            torch.accelerator.synchronize()
-            return result
-
-        return call
-
+    on_torch = functools.partial(_waiting, tensors=tensors)
     calls = {
         "xpcompile": on_torch(xpcompile.xp_compile(workload.fn, when="first")),
         "NumPy": lambda: workload.fn(*workload.arguments),
@@ -75,3 +77,17 @@ def race(workload, device="cpu", names=CONTESTANTS):
             slack = tolerance * np.max(np.abs(expected))
             np.testing.assert_allclose(result, expected, atol=slack, err_msg=f"{name} is wrong")
         return take_turns(calls)
+
+
+def race_sizes(workload, device="cpu"):
+    """The seconds of a graph for the workload's size, and of one that was made on other sizes."""
+    first, *others = (torch.asarray(x, device=device) for x in workload.arguments)
+    fixed, general = (xpcompile.xp_compile(workload.fn, strict=True) for _ in range(2))
+    for cut in range(5, 0, -1):
+        fixed(first, *others)
+        general(first[:-cut], *others)
+    compiles = xpcompile.stats(general).compiles
+    torch.testing.assert_close(general(first, *others), fixed(first, *others))
+    times = take_turns({fn: _waiting(fn, [first, *others]) for fn in (fixed, general)}, rounds=15)
+    assert xpcompile.stats(general).compiles == compiles, "The size has got a graph of its own."
+    return tuple(times.values())

@@ -6,7 +6,7 @@ import statistics
 import subprocess
 import sys
 
-PARTS = ("jobs", "race", "overhead", "startup", "hot", "scale", "threads")
+PARTS = ("jobs", "race", "sizes", "overhead", "startup", "hot", "scale", "threads")
 
 
 def parse_arguments():
@@ -15,6 +15,7 @@ def parse_arguments():
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--rounds", type=int, default=3, help="how often to run each whole job")
+    parser.add_argument("--jobs", nargs="+", help="run only the jobs with one of these words")
     parser.add_argument("--groups", nargs="+", help="race only these groups of workloads")
     parser.add_argument("--chart", metavar="PNG", help="where to draw the race")
     return parser.parse_args()
@@ -45,6 +46,16 @@ def race_rows(chosen, device, results):
             yield f"**{group}, geometric mean**", "", *(f"**{mean:.1f}**" for mean in means)
 
 
+def size_rows(device):
+    from race import race_sizes
+    from workloads import workloads
+
+    for workload in (x for x in workloads() if x.group in ("small", "large")):
+        fixed, general = race_sizes(workload, device)
+        name = f"{workload.group}: {workload.name}"
+        yield name, duration(fixed), duration(general), f"{general / fixed:.2f}"
+
+
 def scale_rows(device):
     from costs import peak_memory
     from race import race
@@ -66,7 +77,8 @@ def main():
     if "jobs" in options.only and device == "cpu":  # Before the pinning: the worker needs a core.
         import whole_jobs
 
-        table("Whole jobs, in seconds", whole_jobs.HEADER, whole_jobs.rows(options.rounds))
+        rows = whole_jobs.rows(options.rounds, options.jobs)
+        table("Whole jobs, in seconds", whole_jobs.HEADER, rows)
     cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
     if cores:  # JAX and BLAS size their thread pools by this, when they are imported.
         os.sched_setaffinity(0, cores[-options.threads :])
@@ -91,6 +103,9 @@ def main():
         table(title, ("work", *CONTESTANTS), race_rows(chosen, device, results))
         if options.chart:
             chart.draw(results, options.chart)
+    if "sizes" in options.only:
+        header = "work", "fixed size", "any size", "any / fixed"
+        table("A graph for any size", header, size_rows(device))
     if "overhead" in options.only:
         table("Overhead", ("call", "added"), costs.overheads())
     if "startup" in options.only:

@@ -38,10 +38,10 @@ def cell(runs, checksum):
     return f"{statistics.median(seconds for seconds, _ in runs):.2f}"
 
 
-def rows(rounds):
+def rows(rounds, words=()):
     """Medians of runs that take turns. torch.compile runs once, with Inductor's headers built."""
     with tempfile.TemporaryDirectory() as full:
-        for description in JOBS:
+        for description in (x for x in JOBS if not words or any(word in x for word in words)):
             run(description, "xpcompile", full, "-m", "xpcompile", "run")
             runs = {name: [] for name in HEADER[1:]}
             for _ in range(rounds):

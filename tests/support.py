@@ -84,10 +84,8 @@ class NotWhole(Exception):
     """Every result was right, but a warm call did not come from a graph."""
 
 
-NEVER_REPEATED = pytest.mark.xfail(
-    raises=NotWhole, strict=True, reason="a recording becomes a graph only for a size that repeats"
-)
-
+#: For the fixture `library`, where JAX does not apply.
+on_torch = pytest.mark.parametrize("library", ["dynamo", "recording", "numpy"], indirect=True)
 
 IS_OLDEST_TORCH = torch.__version__ < "2.12"
 FIXES_FLOATS = pytest.mark.xfail(

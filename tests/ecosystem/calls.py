@@ -18,11 +18,17 @@ def expressions(path):
     ]
 
 
-def inputs(seed):
+def inputs(seed, length=64, rows=8):
     """The arguments v, w, p, q, m and r3."""
     rng = np.random.default_rng(seed)
-    arrays = *rng.normal(size=(2, 64)), *rng.uniform(0.1, 2, (2, 64))
-    return [torch.tensor(x) for x in (*arrays, rng.normal(size=(8, 16)), rng.normal(size=(10, 3)))]
+    vectors = *rng.normal(size=(2, length)), *rng.uniform(0.1, 2, (2, length))
+    matrices = rng.normal(size=(rows, 16)), rng.normal(size=(rows + 2, 3))
+    return [torch.tensor(x) for x in (*vectors, *matrices)]
+
+
+def inputs_of_new_size(k):
+    """Up to 41, each `k` has a length and a number of rows of its own."""
+    return inputs(k, 30 + k * 37 % 101, 5 + k * 7 % 41)
 
 
 def as_function(expression):

@@ -17,8 +17,6 @@ from sklearn.linear_model import Ridge
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from support import (
-    NEVER_REPEATED,
-    NotWhole,
     assert_same,
     assert_whole,
     plain,
@@ -164,13 +162,11 @@ def test_forty_lengths_are_whole_by_their_third_call(counter):
     assert len(counter.graphs) <= 4
 
 
-@NEVER_REPEATED
 def test_lengths_that_never_repeat(counter):
     logsumexp = counter.wrap(scipy.special.logsumexp)
     for x in map(rand, range(2, 22)):
         assert_same(logsumexp(x), scipy.special.logsumexp(x))
-    if counter.runs < 15:
-        raise NotWhole(f"{counter.runs} of 20 calls ran a graph.")
+    assert counter.runs >= 15
 
 
 def test_length_as_a_number():

@@ -3,51 +3,15 @@
 import math
 import operator
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.optimize
 import scipy.stats
 import sklearn.metrics
-import torch
-from support import assert_same, assert_serves_new_calls, force_recording, plain
+from support import assert_same, on_torch, plain
 
 import xpcompile
 from xpcompile import xp_compile
-
-jax.config.update("jax_enable_x64", True)
-
-
-class Library:
-    """Makes arrays of one kind, and compiles functions for them."""
-
-    def __init__(self, name, counter):
-        self.name, self.counter = name, None if name == "jax" else counter
-        self.array = {"numpy": np.asarray, "jax": jnp.asarray}.get(name, torch.tensor)
-
-    def normal(self, seed, size=12):
-        return self.array(np.random.default_rng(seed).normal(size=size))
-
-    def compile(self, fn):
-        if self.name == "jax":
-            return xp_compile(fn, strict=True)
-        return self.counter.compile(fn, **({"numpy": "torch"} if self.name == "numpy" else {}))
-
-    def check(self, fn, make_args, graphs=4):
-        fast = self.compile(fn)
-        assert_serves_new_calls(fast, make_args, self.counter, graphs)
-        return fast
-
-
-@pytest.fixture(params=["dynamo", "recording", "numpy", "jax"])
-def library(request, monkeypatch, counter):
-    if request.param == "recording":
-        force_recording(monkeypatch)
-    return Library(request.param, counter)
-
-
-on_torch = pytest.mark.parametrize("library", ["dynamo", "recording", "numpy"], indirect=True)
 
 
 def likelihood(x, mu, s, *, xp):

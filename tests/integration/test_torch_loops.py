@@ -6,9 +6,7 @@ import warnings
 import pytest
 import torch
 from support import (
-    NEVER_REPEATED,
     Counter,
-    NotWhole,
     assert_same,
     assert_whole,
     force_recording,
@@ -49,7 +47,7 @@ def system(n):
     "route",
     [
         pytest.param("dynamo", marks=pytest.mark.main_path),
-        pytest.param("recording", marks=NEVER_REPEATED),
+        "recording",
     ],
     indirect=True,
 )
@@ -61,8 +59,7 @@ def test_sizes_and_tolerances_that_never_repeat(route):
         assert_same(solve(*arguments), plain(solve, *arguments))
     assert len(counter.graphs) <= 3
     # Recording may take the first few calls.
-    if counter.runs < (25 if route == "dynamo" else 20):
-        raise NotWhole(f"{counter.runs} of 25 calls ran a graph.")
+    assert counter.runs >= (25 if route == "dynamo" else 20)
 
 
 @pytest.mark.main_path

@@ -66,11 +66,11 @@ def test_large_temporaries_are_not_kept(wrapper, allocated):
     assert len(allocated) == 3
 
 
-def test_each_size_has_its_own_buffers(wrapper, allocated):
+def test_buffers_that_depend_on_no_size_are_kept(wrapper, allocated):
     launch = launcher.launcher(wrapper("s0"))
     for n in (2, 3, 2, 3):
         assert launch(n, torch.ones(n))[1].tolist() == [3] * n
-    assert len(allocated) == 2 * 2 + 4
+    assert len(allocated) == 1 + 2 * 4
 
 
 def test_call_in_the_midst_of_another_gets_other_buffers(wrapper):

@@ -30,7 +30,8 @@ RECORDING = Reason(
 )
 UNREPEATED = Reason(
     "its sizes or numbers seldom repeat",
-    "Pad the arrays to a few sizes, and pass a number that changes as a 0-d array.",
+    "xpcompile.explain(fn, *args) says what needs their very values. Do without that, or pad the "
+    "arrays to a few sizes.",
 )
 LONG_WARM_UP = Reason(
     "warming it up costs more than its calls have paid for",

@@ -20,7 +20,6 @@ from xpcompile._torch.runtime.program import Program
 
 #: A graph keeps its temporaries between calls only if they take no more bytes than this.
 _MAX_SCRATCH = 256 * 1024
-_MAX_SIZES = 8
 ALLOCATE, _REINTERPRET = "empty_strided_cpu", "reinterpret_tensor"
 
 
@@ -76,9 +75,10 @@ class Wrapper:
                 found |= _names(node.value)
         return found
 
-    def factory(self, *, keep_temporaries: bool, keep_results: bool = False) -> Function:
-        """``factory(allocate, *sizes)`` gives a function of the inputs."""
-        sizes = [self.params[i] for i in self.sizes]
+    def factory(
+        self, *, keep_temporaries: bool, keep_results: bool = False, sizes: Sequence[str] = ()
+    ) -> Function:
+        """``factory(allocate, *sizes)`` gives a function of the inputs, for those sizes only."""
         fresh = set() if keep_results else self.behind_results()
         fixed = set(sizes) if keep_temporaries else set()
         setup, body = [], []
@@ -122,10 +122,9 @@ def launch(wrapper: Wrapper, carried: int | None) -> Program:
 
 def launcher(wrapper: Wrapper) -> Program:
     """The graph as a function of its inputs. Threads that call it at once get separate buffers."""
-    positions, factory = wrapper.sizes, wrapper.factory(keep_temporaries=True)
-    without_scratch = wrapper.factory(keep_temporaries=False)(None, *positions)
+    factory = wrapper.factory(keep_temporaries=True)
 
-    def make(*sizes: object) -> Any:
+    def make() -> Any:
         used = []
 
         def allocate(shape: list[int], strides: list[int], dtype: torch.dtype) -> object:
@@ -136,35 +135,23 @@ def launcher(wrapper: Wrapper) -> Program:
                 return wrapper.allocate(shape, strides, dtype)
 
         try:
-            return factory(allocate, *sizes)
+            return factory(allocate)
         except MemoryError:
             return without_scratch
 
-    idle: list[Program] = [] if positions else [make()]
-    idle_by_size: dict[tuple[object, ...], Program] = {}
+    without_scratch = wrapper.factory(keep_temporaries=False)(None)
+    idle: list[Program] = [make()]
 
-    def launch_static(*inputs: object) -> Sequence[torch.Tensor]:
+    def launch(*inputs: object) -> Sequence[torch.Tensor]:
         try:
-            launch = idle.pop()
+            run = idle.pop()
         except IndexError:
-            launch = make()
-        results = launch(*inputs)
-        idle.append(launch)
+            run = make()
+        results = run(*inputs)
+        idle.append(run)
         return results
 
-    def launch_dynamic(*inputs: object) -> Sequence[torch.Tensor]:
-        sizes = (*map(inputs.__getitem__, positions),)
-        try:
-            launch = idle_by_size.pop(sizes)
-        except KeyError:
-            launch = make(*sizes)
-        results = launch(*inputs)
-        if len(idle_by_size) >= _MAX_SIZES:
-            idle_by_size.clear()
-        idle_by_size[sizes] = launch
-        return results
-
-    return launch_dynamic if positions else launch_static
+    return launch
 
 
 def loop(wrapper: Wrapper, count: int) -> Program:
@@ -174,7 +161,7 @@ def loop(wrapper: Wrapper, count: int) -> Program:
     """
     sizes = [wrapper.params[i] for i in wrapper.sizes]
     returns_input = wrapper.behind_results() & (set(wrapper.params) - set(sizes))
-    factory = wrapper.factory(keep_temporaries=True, keep_results=not returns_input)
+    factory = wrapper.factory(keep_temporaries=True, keep_results=not returns_input, sizes=sizes)
     carry = "".join(f"{name}, " for name in wrapper.params[:count])
     inputs, buffers = ", ".join(wrapper.params), f"factory(allocate, {', '.join(sizes)})"
     source = f"""

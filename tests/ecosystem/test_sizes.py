@@ -1,0 +1,32 @@
+"""A few graphs serve each listed call on sizes that it has never seen."""
+
+import calls
+import pytest
+from support import assert_serves_new_calls
+from test_calls import LISTED, NUMPY_ONLY, ON_TENSORS
+
+import xpcompile
+
+NOT_FOR_ANY_SIZE = {
+    "scipy.integrate.simpson(m, axis=-1)": NUMPY_ONLY,
+}
+
+
+def marks(line):
+    if line not in NOT_FOR_ANY_SIZE or line.startswith(ON_TENSORS):
+        return ()
+    errors = AssertionError, xpcompile.CompileError
+    return pytest.mark.xfail(raises=errors, reason=NOT_FOR_ANY_SIZE[line], strict=True)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("expression", [pytest.param(x, marks=marks(x), id=x) for x in LISTED])
+def test_any_size(counter, expression):
+    fn = counter.compile(calls.as_function(expression))
+    assert_serves_new_calls(fn, calls.inputs_of_new_size, counter)
+
+
+@pytest.mark.parametrize("expression", LISTED[5::21])
+def test_sample_on_inductor(expression):
+    fn = xpcompile.xp_compile(calls.as_function(expression), strict=True)
+    assert_serves_new_calls(fn, calls.inputs_of_new_size)

@@ -31,7 +31,6 @@ NOT_WHOLE_DECORATED = {
     "scipy.signal.welch(v, nperseg=16)": NUMPY_ONLY,
     "scipy.signal.sawtooth(v)": NUMPY_ONLY,
     "scipy.linalg.toeplitz(v)": NUMPY_ONLY,
-    "sklearn.metrics.d2_tweedie_score(p, q)": PYTHON_FLOAT,
     "sklearn.metrics.zero_one_loss((v > 0).long(), (w > 0).long())": PYTHON_FLOAT,
     "sklearn.metrics.f1_score((v > 0).long(), (w > 0).long())": PYTHON_FLOAT,
 }

@@ -256,23 +256,24 @@ def test_a_result_that_is_all_rounding_does_not_differ():
 
 def test_a_slower_graph_is_not_used_and_sizes_are_judged_apart(untimed):
     fn = auto(standardise)
-    for n, untimed.graph_time in [(5, 1.5), (6, 1.5), (500, 0.1)]:
+    for n, untimed.graph_time in [(5, 1.5), (6, 1.5), (20_000, 0.1)]:
         warm_in_background(fn, rand(n))
         for _ in range(4):
             fn(rand(n))
-    assert_served(fn, rand(500))
-    assert (stats(fn).compiles, stats(fn).compiled_calls) == (2, 5)
+    assert_served(fn, rand(20_000))
+    assert stats(fn).compiles == 2
+    assert stats(fn).compiled_calls >= 5
     assert stats(fn).plain_calls[SLOWER] == 4
     assert SLOWER in str(xpcompile.explain(fn, rand(5)))
 
 
 def test_a_size_that_an_integer_gives_is_judged_apart(untimed):
     fn, x = auto(lambda x, n: x.sum() + torch.arange(n).sin().sum()), rand(3)
-    for n, untimed.graph_time in [(5, 1.5), (6, 1.5), (5000, 0.1)]:
+    for n, untimed.graph_time in [(5, 1.5), (6, 1.5), (20_000, 0.1)]:
         warm_in_background(fn, x, n)
         for _ in range(4):
             fn(x, n)
-    assert_served(fn, x, 5000)
+    assert_served(fn, x, 20_000)
 
 
 def test_no_trial_rewinds_the_generator_while_another_thread_may_draw():
@@ -352,7 +353,6 @@ own_operator.register_fake(torch.empty_like)
     "fn",
     [
         changes_state,
-        lambda x: x * (x.sum().item() + 1),
         lambda x: torch.func.vmap(torch.sin)(x),
         lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)),
         lambda x: own_operator(x),

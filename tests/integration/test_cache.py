@@ -96,10 +96,13 @@ class TestInOneProcess:
         assert compiles_for(lambda x: x * torch.tensor([3.0, 4.0]), rand(2)) == 0
 
     def test_a_graph_for_any_size_is_found_for_a_new_one(self):
-        fn = auto(torch.sin)
-        for n in (3, 4):
-            warm_in_background(fn, rand(n))
-        assert compiles_for(torch.sin, rand(9)) == 0
+        for start, compiles in [(3, 1), (30, 0)]:
+            fn = auto(torch.sin)
+            for n in range(start, start + 3):
+                fn(rand(n))
+            warm_in_background(fn, rand(start + 3))
+            assert_served(fn, rand(90))
+            assert stats(fn).compiles == compiles
 
     @pytest.mark.parametrize(
         ("name", "value"),

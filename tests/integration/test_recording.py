@@ -361,7 +361,7 @@ def test_python_while_is_refused(counter):
 
 
 def test_data_that_never_repeats_is_reported(counter):
-    fn = counter.compile(lambda x: x * int(x.sum()), strict=False)
+    fn = counter.compile(lambda x: x * len(range(int(x.sum()))), strict=False)
     with pytest.warns(FallbackWarning, match="different on every call"):
         for i in range(10):
             assert fn(torch.tensor([float(i)])) == i * i

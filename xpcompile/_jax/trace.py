@@ -57,13 +57,14 @@ class Trace:
         self._wanted: dict[str, object] = {}
         self._returned: list[str] = []
         self._suspects: frozenset[Position] = frozenset()
-        self._path = Path(Meter())
+        self._path, has_shardings = Path(Meter()), "in_shardings" in job.options.jax
+        shardings = options.in_shardings(job, given) if has_shardings else None
         try:
             with self._path.following() if watches_path else nullcontext():
                 if dynamic:  # Only a first trace can tell which numbers meet an array.
                     jax.eval_shape(lambda *xs: self._evaluate(*xs), *given.arrays, _NO_RUN)
                     self._inputs = list(self._wanted)
-                self._stage(given)
+                self._stage(given, shardings)
         except BranchMismatchError:
             raise
         except Exception as error:  # If it is the function's own, the plain call raises it again.
@@ -73,13 +74,12 @@ class Trace:
             raise obstacle from None
         self._numbers = self.script.program().function([*self._inputs, *self._returned[::-1]])
 
-    def _stage(self, given: Arguments) -> None:
+    def _stage(self, given: Arguments, shardings: list[object] | None) -> None:
         job, wanted = self.job, self.job.options.jax
         keywords = {name: x for name, x in wanted.items() if name not in options.BY_PARAMETER}
         inputs = (*given.arrays, *self._wanted.values(), _NO_RUN)
-        if "in_shardings" in wanted:
-            rest = [None] * (len(self._inputs) + 1)
-            keywords["in_shardings"] = (*options.in_shardings(job, given), *rest)
+        if shardings is not None:
+            keywords["in_shardings"] = (*shardings, *[None] * (len(self._inputs) + 1))
         self._call = jax.jit(self._traced, **keywords)
         stage = self._call.trace(*inputs)
         more: dict[str, Any] = {}

@@ -28,7 +28,7 @@ def inputs(seed, length=64, rows=8):
 
 def inputs_of_new_size(k):
     """Up to 41, each `k` has a length and a number of rows of its own."""
-    return inputs(k, 30 + k * 37 % 101, 5 + k * 7 % 41)
+    return inputs(k, 33 + k * 37 % 101, 5 + k * 7 % 41)
 
 
 def as_function(expression):

@@ -7,7 +7,10 @@ from test_calls import LISTED, NUMPY_ONLY, ON_TENSORS
 
 import xpcompile
 
+ROW_BY_ROW = "scikit-learn fills the diagonal in a Python loop over the rows"
 NOT_FOR_ANY_SIZE = {
+    "sklearn.metrics.pairwise.rbf_kernel(m, m)": ROW_BY_ROW,
+    "sklearn.metrics.pairwise.euclidean_distances(m, m)": ROW_BY_ROW,
     "scipy.integrate.simpson(m, axis=-1)": NUMPY_ONLY,
 }
 

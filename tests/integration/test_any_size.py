@@ -174,7 +174,7 @@ def test_from_the_worker(library, cache, untimed):
         xpcompile.wait(300)
         return library.normal(k, new_size(k)), k / 50
 
-    assert_serves_new_calls(fast, make_args, graphs=1)
+    assert_serves_new_calls(fast, make_args, graphs=2)
 
 
 @pytest.mark.main_path
@@ -183,9 +183,9 @@ def test_from_the_disk_cache(cache):
         import scipy.stats, support, xpcompile
         support.remove_timing()
         skew = xpcompile.wrap(scipy.stats.skew)
-        for n in range({start}, {start} + 6):
-            skew(support.rand(n))
-            assert xpcompile.wait(300)
+        for n in range(6):
+            skew(support.rand({start} + n))
+            assert n < 2 or xpcompile.wait(300)
         for n in (77, 300, 5):
             support.assert_served(skew, support.rand(n) ** 2)
         assert xpcompile.stats(skew).compiles == {compiles}

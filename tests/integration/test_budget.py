@@ -129,7 +129,7 @@ def test_the_rest_of_a_numpy_call_runs_untraced(ending, monkeypatch, cache):
 
 @pytest.mark.parametrize("when", ["auto", "first"])
 @pytest.mark.parametrize("repeats", [1, 4])
-def test_pinned_sizes_that_seldom_repeat_are_seldom_recorded(when, repeats, counter, untimed, cache):
+def test_pinned_sizes_are_seldom_recorded(when, repeats, counter, untimed, cache):
     def fn(x):
         return x * bool(str(len(x)))
 

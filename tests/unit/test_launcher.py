@@ -25,6 +25,7 @@ class Runner:
 
 
 def kernel(x, doubled, flag, result):
+    doubled = doubled[: len(x)]
     torch.mul(x, 2, out=doubled)
     torch.lt(x.sum(), 100, out=flag)
     torch.add(doubled, 1, out=result)
@@ -66,11 +67,18 @@ def test_large_temporaries_are_not_kept(wrapper, allocated):
     assert len(allocated) == 3
 
 
-def test_buffers_that_depend_on_no_size_are_kept(wrapper, allocated):
+def test_any_size_that_fits_gets_the_same_temporaries(wrapper, allocated):
     launch = launcher.launcher(wrapper("s0"))
-    for n in (2, 3, 2, 3):
-        assert launch(n, torch.ones(n))[1].tolist() == [3] * n
-    assert len(allocated) == 1 + 2 * 4
+    allocated.clear()
+    for n in (2, 3, 10**6):
+        assert torch.equal(launch(n, torch.ones(n))[1], torch.full((n,), 3.0))
+    assert allocated == [(2,), (3,), (10**6,), (10**6,)]
+
+
+def test_a_temporary_whose_shape_matters_is_made_for_each_call(wrapper, allocated):
+    source = SOURCE.replace("del buf0", "buf3 = buf0; torch.add(buf3, 2, out=buf2)")
+    launch = launcher.launcher(wrapper("s0", source))
+    assert [launch(n, torch.ones(n))[1].tolist() for n in (2, 3)] == [[4] * 2, [4] * 3]
 
 
 def test_call_in_the_midst_of_another_gets_other_buffers(wrapper):

@@ -10,7 +10,7 @@ import ast
 import math
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -20,7 +20,7 @@ from xpcompile._torch.runtime.program import Program
 
 #: A graph keeps its temporaries between calls only if they take no more bytes than this.
 _MAX_SCRATCH = 256 * 1024
-ALLOCATE, _REINTERPRET = "empty_strided_cpu", "reinterpret_tensor"
+ALLOCATE, _REINTERPRET, _KERNEL = "empty_strided_cpu", "reinterpret_tensor", "cpp_fused"
 
 
 class NotStraight(Exception):
@@ -75,6 +75,21 @@ class Wrapper:
                 found |= _names(node.value)
         return found
 
+    def _blind(self) -> set[str]:
+        """The variables of which nothing is used but the address, as by a generated kernel."""
+        seen: set[str] = set().union(*map(_names, self.results))
+        for node in reversed(self.body):
+            value: Any = getattr(node, "value", node)
+            if _callee(value).startswith(_KERNEL):
+                seen.update(*(_names(x) for x in value.args if not isinstance(x, ast.Name)))
+            elif isinstance(node, ast.Assign) and isinstance(value, ast.Name):
+                seen |= _names(value) if _names(node.targets[0]) & seen else set()
+            elif not isinstance(node, ast.Delete) and _callee(value) != _REINTERPRET:
+                seen |= _names(value)
+        made = (x for x in self.body if isinstance(x, ast.Assign))
+        names = (x.targets[0] for x in made if _callee(x.value) in (ALLOCATE, _REINTERPRET))
+        return set(map(ast.unparse, names)) - seen
+
     def factory(
         self, *, keep_temporaries: bool, keep_results: bool = False, sizes: Sequence[str] = ()
     ) -> Function:
@@ -82,12 +97,17 @@ class Wrapper:
         fresh = set() if keep_results else self.behind_results()
         fixed = set(sizes) if keep_temporaries else set()
         setup, body = [], []
+        blind = self._blind() - fresh if keep_temporaries and not sizes else set()
         for node in self.body:
             if isinstance(node, ast.Delete):
                 body += [f"del {name}" for name in _names(node) - fixed]
             elif keep_temporaries and self._is_fixed(node, fixed, fresh):
                 setup.append(ast.unparse(node))
                 fixed |= _names(node)
+            elif isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) in blind:
+                once, each = _without_allocating(node, _MAX_SCRATCH // (2 * len(blind)))
+                setup += once
+                body.append(each)
             else:
                 body.append(ast.unparse(node))
         returned = [ast.unparse(result) for result in self.results]
@@ -113,6 +133,24 @@ class Wrapper:
         if _callee(node.value) == ALLOCATE:
             return not _names(node.targets[0]) & fresh
         return _callee(node.value) in ("", _REINTERPRET)
+
+
+def _without_allocating(node: ast.Assign, room: int) -> tuple[list[str], str]:
+    """For a temporary whose size varies, and whose shape nothing looks at.
+
+    It gets `room` bytes once. Returns the lines for that, and the line for each call.
+    """
+    name, call = ast.unparse(node.targets[0]), cast(Any, node.value)
+    if _callee(call) == _REINTERPRET:
+        is_same = isinstance(call.args[0], ast.Name) and ast.unparse(call.args[3]) == "0"
+        return [], f"{name} = {ast.unparse(call.args[0] if is_same else call)}"
+    shape, strides = (map(ast.unparse, x.elts) for x in call.args[:2])
+    steps = [f"({n} - 1) * ({x})" for n, x in zip(shape, strides, strict=True) if n != "1"]
+    dtype = ast.unparse(call.args[2])
+    count = room // getattr(torch, dtype.removeprefix("torch.")).itemsize
+    fits = f"{' + '.join(steps) or 0} < {count}"
+    kept = f"kept_{name} = {ALLOCATE}(({count},), (1,), {dtype})"
+    return [kept], f"{name} = kept_{name} if {fits} else {ast.unparse(call)}"
 
 
 def launch(wrapper: Wrapper, carried: int | None) -> Program:

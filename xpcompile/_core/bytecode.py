@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import NamedTuple
 
-from xpcompile._core.opcodes import instructions
+from xpcompile._core.opcodes import decoded_from, instructions
 
 _CACHED = 4096
 
@@ -182,27 +182,24 @@ def lines_in_loops(code: CodeType) -> frozenset[int | None]:
     )
 
 
-@functools.lru_cache(_CACHED)
-def callees(code: CodeType) -> dict[int, tuple[str, ...]]:
-    """By its offset, each global that is loaded to be called, with the attributes on the way.
+def callee_at(code: CodeType, offset: int) -> tuple[str, ...] | None:
+    """If the global at `offset` is loaded to be called, the attributes on the way.
 
     For ``math.log(x)`` those are ``("log",)``.
     """
-    found, result = instructions(code), {}
-    for i, load in enumerate(found):
-        if load.opname == "LOAD_GLOBAL":
-            end = i + 1
-            while found[end].opname in ("LOAD_ATTR", "LOAD_METHOD"):
-                end += 1
-            last = found[end - 1]
-            # Each version of Python pushes a NULL, or a method's instance, in a way of its own.
-            if (
-                any(x.argrepr != x.argval for x in (load, last))
-                or last.opname == "LOAD_METHOD"
-                or (found[end].opname == "PUSH_NULL" and sys.version_info >= (3, 13))
-            ):
-                result[load.offset] = tuple(x.argval for x in found[i + 1 : end])
-    return result
+    following, attributes = decoded_from(code, offset), list[str]()
+    opname, arg = next(following)
+    # Each version of Python pushes a NULL, or a method's instance, in a way of its own.
+    is_called = opname == "LOAD_GLOBAL" and arg & 1
+    for opname, arg in following:
+        if opname not in ("LOAD_ATTR", "LOAD_METHOD"):
+            break
+        index, is_method = divmod(arg, 2 if sys.version_info >= (3, 12) else 1)
+        attributes.append(code.co_names[index])
+        if is_method or opname == "LOAD_METHOD":
+            return tuple(attributes)
+    is_called = is_called or (opname == "PUSH_NULL" and sys.version_info >= (3, 13))
+    return tuple(attributes) if is_called else None
 
 
 _CONTAINERS = ("BUILD_TUPLE", "BUILD_LIST", "BUILD_MAP", "BUILD_CONST_KEY_MAP")

@@ -60,6 +60,17 @@ def instructions(code: CodeType) -> tuple[dis.Instruction, ...]:
     return found
 
 
+def decoded_from(code: CodeType, offset: int) -> Iterator[tuple[str, int]]:
+    """Names and arguments from `offset` on. For a few, that is far quicker than `instructions`."""
+    raw, arg = code.co_code, 0
+    for i in range(offset, len(raw), 2):
+        opname, arg = dis.opname[raw[i]], arg << 8 | raw[i + 1]
+        if opname != "EXTENDED_ARG":
+            if opname != "CACHE":
+                yield opname, arg
+            arg = 0
+
+
 def _spelled_out(instruction: dis.Instruction) -> Iterator[dis.Instruction]:
     name, value = instruction.opname, instruction.argval
     if name in _SPELLED_OUT:

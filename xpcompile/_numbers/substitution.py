@@ -183,7 +183,7 @@ class _Globals(Overlay):
         if frame.f_globals is not self:
             return super().__getitem__(name)
         value = self.get(name) if name in self else frame.f_builtins[name]
-        attributes = bytecode.callees(frame.f_code).get(frame.f_lasti)
+        attributes = bytecode.callee_at(frame.f_code, frame.f_lasti)
         if attributes is not None:
             return self._substitution.callee(value, attributes)
         if value is type and not is_trusted(self.original):

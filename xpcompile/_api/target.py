@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 from xpcompile._api.libraries import compiler_for
 from xpcompile._core import context, reasons
 from xpcompile._core.aliases import Args, Function, Kwargs
+from xpcompile._core.budget import BUDGET
 from xpcompile._core.job import Compiler, Job
 from xpcompile._core.ledger import LINGERING, Ledger
 from xpcompile._core.options import current_mode
@@ -94,7 +95,9 @@ class Target:
             return self.job.plain_because(reasons.NOT_WORTH_IMPORTING, args, kwargs)
         finally:
             if context.CURRENT.get().xp is None:  # Otherwise the call around this one counts it.
-                Process.numpy_seconds += time.perf_counter() - started
+                seconds = time.perf_counter() - started
+                Process.numpy_seconds += seconds
+                BUDGET.earn(seconds)
 
 
 def _count_throwaways(job: Job) -> int:

@@ -16,6 +16,8 @@ _RESERVE = 0.25
 _REFILL_RATE = 0.04
 #: What each second of plain calls adds, without limit.
 _EARNING_RATE = 0.08
+#: And each second that graphs are thought to have saved.
+_SAVING_RATE = 0.5
 
 
 class Budget:
@@ -33,6 +35,9 @@ class Budget:
 
     def earn(self, plain_seconds: float) -> None:
         self._seconds += _EARNING_RATE * plain_seconds
+
+    def save(self, seconds: float) -> None:
+        self._seconds += _SAVING_RATE * seconds
 
     def spend(self, seconds: float) -> None:
         self._seconds -= seconds

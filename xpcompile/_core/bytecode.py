@@ -124,9 +124,17 @@ def _after(code: CodeType, offset: int) -> int:
     return next((i for i, x in enumerate(found) if x.offset > offset), len(found))
 
 
+def _running(code: CodeType, offset: int) -> str:
+    return next(decoded_from(code, offset))[0]
+
+
+def _next(code: CodeType, offset: int) -> tuple[str, int]:
+    return next(itertools.islice(decoded_from(code, offset), 1, None), ("", 0))
+
+
 def is_returning(code: CodeType, offset: int) -> bool:
     """Whether a frame that ends at `offset` returns, rather than raises."""
-    return instructions(code)[_after(code, offset) - 1].opname.startswith("RETURN")
+    return _running(code, offset).startswith("RETURN")
 
 
 def is_at_operator(code: CodeType, offset: int) -> bool:
@@ -143,13 +151,12 @@ def compares_with_empty_tuple(code: CodeType, offset: int) -> bool:
 
 def adds_to_set(code: CodeType, offset: int) -> bool:
     """Whether the value being computed at `offset` is the next item of a set comprehension."""
-    return any(x.opname == "SET_ADD" for x in instructions(code)[_after(code, offset) :][:1])
+    return _next(code, offset)[0] == "SET_ADD"
 
 
 def is_passed_on(code: CodeType, offset: int) -> bool:
     """Whether the value being computed at `offset` is the one argument of the next call."""
-    following = instructions(code)[_after(code, offset)]
-    return following.opname == "CALL" and following.arg == 1
+    return _next(code, offset) == ("CALL", 1)
 
 
 def unary_callee(code: CodeType, offset: int) -> tuple[str, str] | None:
@@ -235,9 +242,9 @@ class Use(enum.IntEnum):
 @functools.lru_cache(_CACHED)
 def use_of_value(code: CodeType, offset: int) -> Use:
     """What a function does with the value that it is computing at `offset`."""
-    found = instructions(code)
-    if not found[_after(code, offset) - 1].opname.startswith(("CALL", "BINARY_", "LOAD_ATTR")):
+    if not _running(code, offset).startswith(("CALL", "BINARY_", "LOAD_ATTR")):
         return Use.COMPUTED_WITH  # The instruction that asked for it acts on it, as a jump does.
+    found = instructions(code)
     index_of = {instruction.offset: i for i, instruction in reversed(list(enumerate(found)))}
     result = Use.RETURNED
     todo, seen = [(_after(code, offset), 0)], set()  # An instruction, and the value's depth there.

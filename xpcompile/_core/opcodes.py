@@ -61,12 +61,17 @@ def instructions(code: CodeType) -> tuple[dis.Instruction, ...]:
 
 
 def decoded_from(code: CodeType, offset: int) -> Iterator[tuple[str, int]]:
-    """Names and arguments from `offset` on. For a few, that is far quicker than `instructions`."""
+    """The name and argument of what a frame at `offset` is running, and of what follows it.
+
+    For a few instructions, that is far quicker than `instructions`.
+    """
     raw, arg = code.co_code, 0
+    while dis.opname[raw[offset]] == "CACHE":
+        offset -= 2
     for i in range(offset, len(raw), 2):
         opname, arg = dis.opname[raw[i]], arg << 8 | raw[i + 1]
         if opname != "EXTENDED_ARG":
-            if opname != "CACHE":
+            if opname != "CACHE" and opname not in _IGNORED:
                 yield opname, arg
             arg = 0
 

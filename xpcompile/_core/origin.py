@@ -62,7 +62,9 @@ def is_library(scope: Mapping[str, object]) -> bool:
         return True
     if package in ("__main__", "__mp_main__") or not ("__file__" in scope or is_installed(scope)):
         return False
-    return not (_imports_xpcompile(scope) or _package_imports_xpcompile(package, len(sys.modules)))
+    if _package_imports_xpcompile(package, len(sys.modules)):
+        return False
+    return (is_installed(scope) and package in sys.modules) or not _imports_xpcompile(scope)
 
 
 def is_trusted(scope: Mapping[str, object]) -> bool:
@@ -98,10 +100,15 @@ def _imports_xpcompile(scope: Mapping[str, object]) -> bool:
 def _package_imports_xpcompile(package: str, modules_loaded: int) -> bool:
     """`modules_loaded` is there to outdate the answer once something has been imported."""
     return any(
-        _imports_xpcompile(vars(module))
+        _module_imports_xpcompile(module, len(vars(module)))
         for name, module in list(sys.modules.items())
         if name.partition(".")[0] == package and type(module) is ModuleType
     )
+
+
+@functools.lru_cache(2048)
+def _module_imports_xpcompile(module: ModuleType, names: int) -> bool:
+    return _imports_xpcompile(vars(module))
 
 
 class Overlay(dict[str, Any]):

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass, field
+from weakref import WeakValueDictionary
 
 from xpcompile._core import context, reasons
 from xpcompile._core.advice import ForCaller
@@ -85,8 +86,9 @@ class Background(Dispatcher[_Site]):
         super()._served(server, site)
 
     def _credit(self) -> None:
-        self._pace.credit(self._ledger.compiled - self._credited, self._gain)
-        self._credited = self._ledger.compiled
+        calls, self._credited = self._ledger.compiled - self._credited, self._ledger.compiled
+        self._pace.credit(calls, self._gain)
+        BUDGET.save(calls * self._gain)
 
     def _plain(self, call: Call, why: Reason | Obstacle) -> object:
         self._latest = None  # From now on the clock sees what a plan wastes.
@@ -136,7 +138,7 @@ class Background(Dispatcher[_Site]):
             for candidate in site.candidates:
                 if (step := self._advance(candidate, site, call)) is not None:
                     return step
-        if self._recording_cost > (allowance := BUDGET.available()):
+        if self._recording_cost > (allowance := _available()):
             return reasons.OVER_BUDGET
         if objection := self._recording.objection(site.history):
             return objection
@@ -161,7 +163,7 @@ class Background(Dispatcher[_Site]):
             return None
         needs_import = candidate.order.needs_inductor and not compat.has_loaded_inductor()
         is_first_try = verdict is not None and not verdict.attempts
-        if not is_first_try and BUDGET.available() < (_IMPORTING_INDUCTOR if needs_import else 0):
+        if not is_first_try and _available() < (_IMPORTING_INDUCTOR if needs_import else 0):
             return reasons.OVER_BUDGET
         started = time.perf_counter()
         try:
@@ -203,6 +205,7 @@ class Background(Dispatcher[_Site]):
         if not candidate.is_general:
             site.candidates = [other for other in site.candidates if other is not candidate]
         site.history.add(candidate.admit())
+        _SERVING[id(self)] = self
         self._pace.wake()
 
     def _hold(self, trial: Trial, candidate: Candidate, site: _Site, call: Call) -> object:
@@ -284,6 +287,17 @@ class Background(Dispatcher[_Site]):
 
     def finish_waiting(self) -> None:
         self._catalogue.import_what_is_needed()
+
+
+#: Those that have a graph. A warm call has no time to tell the budget what it saves.
+_SERVING: WeakValueDictionary[int, Background] = WeakValueDictionary()
+
+
+def _available() -> float:
+    for reference in _SERVING.valuerefs():
+        if (dispatcher := reference()) is not None:
+            dispatcher._credit()
+    return BUDGET.available()
 
 
 def _stance_asks_to_wait() -> bool:

@@ -101,6 +101,13 @@ def test_scipy(library, fn):
     library.check(fn, lambda k: (library.normal(k), 0.1 + k / 13))
 
 
+@pytest.mark.parametrize("library", ["numpy"], indirect=True)
+@pytest.mark.parametrize("kind", [np.float64, np.float32, np.int64])
+def test_a_numpy_scalar_that_scipy_takes_for_an_array(library, kind):
+    fast = library.check(scipy.stats.ttest_1samp, lambda k: (library.normal(k), kind(k * 1.1)))
+    assert_same(fast(library.normal(0), 0.5), scipy.stats.ttest_1samp(library.normal(0), 0.5))
+
+
 def test_a_likelihood_under_minimize(library):
     fast, x = library.compile(likelihood), library.normal(0, 200)
 

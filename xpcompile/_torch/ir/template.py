@@ -36,4 +36,6 @@ class Template:
         return scope.define([header, f"    return {self.expression.render(scope)}"])
 
     def build(self, tensors: Sequence[object], variables: Mapping[str, object]) -> Any:
+        if not variables:
+            return self._function(tensors)
         return self._function(tensors, *map(variables.__getitem__, self.variables))

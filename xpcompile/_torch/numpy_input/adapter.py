@@ -41,9 +41,9 @@ from xpcompile._torch.ir.primitives import Unmet
 from xpcompile._torch.ir.template import Template, hole
 from xpcompile._torch.numpy_input.conversion import (
     Converted,
+    Extras,
     convert,
     has_arrays,
-    with_lists_as_arrays,
 )
 from xpcompile._torch.numpy_input.semantics import NumpySemantics, UsesList, raises_on_overflow
 from xpcompile._torch.runtime.generators import drawing_devices
@@ -69,8 +69,8 @@ class NumpyCalls(Calls):
         def rehearsal(*args: object, **kwargs: object) -> list[Array]:
             return _numbers_of(on_tensors(*args, **kwargs))[0]
 
-        #: Until the user's code turns out to treat one as a list.
-        self._converts_lists = True
+        #: Lists, until the user's code treats one as a list. Scalars, once a library refuses one.
+        self._extras = Extras()
         self._torch_job = dataclasses.replace(job, xp=torch, fn=rehearsal)
 
     def signature(self, args: Args, kwargs: Kwargs) -> Hashable:
@@ -82,12 +82,11 @@ class NumpyCalls(Calls):
         return *kwargs, *map(signature_of, values)
 
     def values(self, args: Args, kwargs: Kwargs) -> list[object]:
-        values = super().values(args, kwargs)
-        return with_lists_as_arrays(values) if self._converts_lists else values
+        return self._extras.as_arrays(super().values(args, kwargs))
 
     def record(self, args: Args, kwargs: Kwargs, meter: Meter, request: Request) -> Watched:
         try:
-            converted = convert(args, kwargs, self._converts_lists)
+            converted = convert(args, kwargs, self._extras)
         except Obstacle as error:
             obstacle = error.detached()
         else:
@@ -100,7 +99,11 @@ class NumpyCalls(Calls):
                 watched = Passing(watched.cause)
             if isinstance(watched, NeedsFirst):
                 watched = watched.as_final()
-            self._converts_lists &= not isinstance(watched, UsesList)
+            if isinstance(watched, UsesList):
+                self._extras = self._extras._replace(lists=False)
+            elif isinstance(watched, _Refused) and _has_numpy_scalar(converted):
+                self._extras = self._extras._replace(numpy_scalars=True)
+                watched = Passing(watched.cause)
             return Watched(result, watched, converted[:2])
         return Watched(self.job.plain(args, kwargs), obstacle, (args, kwargs))
 
@@ -132,7 +135,8 @@ class NumpyCalls(Calls):
                     raise Obstacle(*_OTHER_BRANCH, [place])
                 _require_same_views(outcome, converted)
                 _require_agreement(expected, _to_numpy(map(unnoted, numbers)), inputs)
-                outcome.adapt = _Result(converted, original[0], template, expected, inputs).around
+                parts = converted, self._extras, original[0], template, expected, inputs
+                outcome.adapt = _Result(*parts).around
             return outcome
         except Obstacle as obstacle:
             return obstacle.detached()
@@ -140,7 +144,15 @@ class NumpyCalls(Calls):
             frames = traceback.extract_tb(error.__traceback__)
             stack = [Location(frame.filename, frame.lineno or 0) for frame in frames]
             cause = f"it does not run on tensors ({summary(error)})"
-            return Obstacle(cause, USE_XP, stack)
+            return (_Refused if isinstance(error, TypeError) else Obstacle)(cause, USE_XP, stack)
+
+
+class _Refused(Obstacle):
+    """A library may take a NumPy scalar for an array, and refuse it beside tensors."""
+
+
+def _has_numpy_scalar(converted: Converted) -> bool:
+    return any(isinstance(x, np.number) for x in (*converted.args, *converted.kwargs.values()))
 
 
 class _Result:
@@ -149,6 +161,7 @@ class _Result:
     def __init__(
         self,
         converted: Converted,
+        extras: Extras,
         args: Args,
         template: Template,
         expected: list[Array],
@@ -156,7 +169,7 @@ class _Result:
     ) -> None:
         self.origins, self.template = converted.origins, template
         self.finishes = [_finish_like(x, expected, inputs) for x in expected]
-        self.converts_lists = bool(converted.lists)
+        self.extras = extras._replace(lists=bool(converted.lists))
         positions = {id(x): i for i, x in enumerate(args) if type(x) is np.ndarray}
         #: For each number that is one of the arguments, the position of that.
         self.arguments = {i: positions[id(x)] for i, x in enumerate(expected) if id(x) in positions}
@@ -166,7 +179,7 @@ class _Result:
 
     def _serve(self, serve: Serve, args: Args, kwargs: Kwargs) -> object:
         try:
-            tensors, keywords, origins, _ = convert(args, kwargs, self.converts_lists)
+            tensors, keywords, origins, _ = convert(args, kwargs, self.extras)
         except Obstacle:
             return MISS
         if origins != self.origins or raises_on_overflow():
@@ -226,9 +239,11 @@ def _numbers_of(result: object, given: Sequence[object] = ()) -> tuple[list[Arra
 
 
 def _all_finite(values: Iterable[Array]) -> bool:
-    return all(
-        cmath.isfinite(x) if getattr(x, "ndim", 0) == 0 else np.isfinite(x).all() for x in values
-    )
+    for x in values:
+        is_array = getattr(x, "ndim", 0)
+        if np.count_nonzero(np.isfinite(x)) < x.size if is_array else not cmath.isfinite(x):
+            return False
+    return True
 
 
 def _to_numpy(numbers: Iterable[Array]) -> list[Array]:

@@ -30,16 +30,32 @@ class Converted(NamedTuple):
     lists: list[Tensor]
 
 
-def convert(args: Args, kwargs: Kwargs, converts_lists: bool) -> Converted:
+class Extras(NamedTuple):
+    """Which other arguments become tensors too."""
+
+    lists: bool = True
+    numpy_scalars: bool = False
+
+    def as_arrays(self, values: list[Any]) -> list[Any]:
+        values = _with_lists_as_arrays(values) if self.lists else values
+        if self.numpy_scalars:
+            return [np.array(x) if isinstance(x, np.number) else x for x in values]
+        return values
+
+
+def convert(args: Args, kwargs: Kwargs, extras: Extras) -> Converted:
     """Raises an `Obstacle` for an array that torch cannot take."""
     origins: list[object] = []
     given = [*args, *kwargs.values()]
-    arrays = with_lists_as_arrays(given) if converts_lists else given
+    arrays = extras.as_arrays(given)
     values = [x if type(x) in ATOMS else _convert(x, origins, 0, 0) for x in arrays]
-    lists = [] if arrays is given else [i for i, x in enumerate(given) if x is not arrays[i]]
-    origins += lists
+    lists: list[Tensor] = []
+    if arrays is not given:
+        others = [i for i, x in enumerate(given) if x is not arrays[i]]
+        origins += ([i, type(given[i])] for i in others)
+        lists = [values[i] for i in others if type(given[i]) is list]
     keywords = dict(zip(kwargs, values[len(args) :], strict=True)) if kwargs else kwargs
-    return Converted(tuple(values[: len(args)]), keywords, origins, [values[i] for i in lists])
+    return Converted(tuple(values[: len(args)]), keywords, origins, lists)
 
 
 def _convert(value: Any, origins: list[object], depth: int, owners: int) -> Any:
@@ -91,7 +107,7 @@ def _to_tensor(array: Array) -> tuple[Tensor, bool]:
     return torch.from_numpy(np.array(array, dtype.newbyteorder("="), order="K")), True
 
 
-def with_lists_as_arrays(values: list[Any]) -> list[Any]:
+def _with_lists_as_arrays(values: list[Any]) -> list[Any]:
     if list not in map(type, values):
         return values
     has_others = has_arrays(values)

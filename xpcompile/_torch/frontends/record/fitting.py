@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 import torch
 
 from xpcompile._numbers.variation import Position
-from xpcompile._torch.frontends.record.general.follower import LARGE, Generality
+from xpcompile._torch.frontends.record.general.feeds import Generality
+from xpcompile._torch.frontends.record.general.follower import LARGE
 from xpcompile._torch.frontends.record.recording import Recording
 from xpcompile._torch.ir import expressions as ex
 from xpcompile._torch.ir.guards import Guard
@@ -91,11 +92,6 @@ class Fitting:
         found = (re.fullmatch(r"(\w+) == \d+", _spelled(x, general)) for x in self.conditions)
         return frozenset().union(*(general.origins.get(x[1], ()) for x in found if x))
 
-    def varies(self, recording: Recording, name: str) -> bool:
-        """Whether a number of the script depends on the call after all."""
-        general = recording.general
-        return general is not None and general.script.program(self._known(general)).varies(name)
-
     def plan(
         self, recording: Recording, program: Program, admits: Callable[[int], bool] | None = None
     ) -> Plan:
@@ -122,16 +118,14 @@ class Fitting:
             bulk = given(f"size_class(max({', '.join([str(_SMALL), '0', *self.bulks])}))")
             guards.append(Guard("the class of sizes", (ex.call(admits, bulk),)))
         conditions = [_spelled(x, general) for x in self.conditions]
-        script = general.script.program(self._known(general), conditions)
+        known = {name: _spelled(text, general) for name, text in self.sizes.items()}
+        script = general.script.program(known, conditions)
         numbers = script.function(texts, _SCOPE)
         if general.is_discrete:
             numbers = functools.lru_cache(_REMEMBERED)(numbers)
         holds = ex.operation("{} is not None", _GIVEN)
         run = Guard("a size or number", (holds,), _GIVEN.form, ex.call(numbers, *general.arguments))
         return Plan(recording.guards, *parts, (run, *guards), "\n".join(script.source(texts)))
-
-    def _known(self, general: Generality) -> dict[str, str]:
-        return {name: _spelled(text, general) for name, text in self.sizes.items()}
 
 
 def _numbers_in(recording: Recording, general: Generality) -> Iterator[str]:

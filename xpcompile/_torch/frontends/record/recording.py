@@ -21,7 +21,8 @@ from xpcompile._numbers.variation import Position
 from xpcompile._torch.executors.session import warning_filter
 from xpcompile._torch.frontends.record.engine import RecordingEngine
 from xpcompile._torch.frontends.record.escapes import Escapes
-from xpcompile._torch.frontends.record.general.follower import Generality, TorchFollower
+from xpcompile._torch.frontends.record.general.feeds import Generality
+from xpcompile._torch.frontends.record.general.follower import TorchFollower
 from xpcompile._torch.frontends.record.general.watchers import GeneralInterceptor, GeneralRecorder
 from xpcompile._torch.frontends.record.interceptor import Interceptor
 from xpcompile._torch.frontends.record.monitor import Monitor
@@ -193,7 +194,7 @@ def _finish(
     follower: TorchFollower | None,
 ) -> Recording:
     notes, tensors, grad = recorder.notes, recorder.state.tensors(), guards.settings.grad
-    tensors |= follower.inputs() if follower else {}
+    tensors |= follower.feeds.finish() if follower else {}
     for tensor in notes.unguarded:
         require_ordinary(tensor)
         if tensor.requires_grad and grad:

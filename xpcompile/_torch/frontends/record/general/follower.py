@@ -2,7 +2,6 @@
 
 import math
 import operator
-from dataclasses import dataclass
 from types import FrameType, SimpleNamespace
 from typing import Any
 
@@ -14,23 +13,22 @@ from xpcompile._core import bytecode, containers
 from xpcompile._core.aliases import Args, Function, Kwargs
 from xpcompile._core.origin import is_trusted
 from xpcompile._numbers.follower import Follower
-from xpcompile._numbers.script import UNKNOWN, Script
+from xpcompile._numbers.script import UNKNOWN
 from xpcompile._numbers.stand_ins import Followed, StandIn, followed, value_of
 from xpcompile._numbers.substitution import Substitution
 from xpcompile._numbers.variation import Position, with_leaves
 from xpcompile._torch.frontends.record.general import steps
+from xpcompile._torch.frontends.record.general.feeds import Feeds, Generality
 from xpcompile._torch.frontends.record.general.prelude import Prelude
 from xpcompile._torch.frontends.record.recorder import Recorder
 from xpcompile._torch.ir import expressions as ex
-from xpcompile._torch.ir.blocks import Spec, Value
-from xpcompile._torch.ir.operators import aten
+from xpcompile._torch.ir.blocks import Value
 
 #: Among the origins of a number, stands for the data.
 DATA: Position = -1, None
 #: Inductor decides from the first size whether to use threads, so small and large stay apart.
 LARGE = 1 << 15
 _CONVERSIONS = (int, np.int64, operator.index, operator.pos, np.int64.item)
-_NUMBERS = "numbers_0"
 
 
 class _Int(StandIn, torch.SymInt):
@@ -46,28 +44,11 @@ class _Float(StandIn, torch.SymFloat):
     pass
 
 
-@dataclass(eq=False)
-class Generality:
-    """What a recording for any size or number has beside its graph."""
-
-    positions: frozenset[Position]
-    script: Script
-    #: What the guards pass for each of the script's parameters.
-    arguments: list[ex.Expression]
-    #: The sizes and strides of each input of the graph, as numbers or as the script's names.
-    extents: list[tuple[tuple[int | str, ...], tuple[int | str, ...]]]
-    #: The text that makes each input that is no argument, by the variable for it.
-    made: dict[str, str]
-    #: What each name among `extents` may depend on.
-    origins: dict[str, frozenset[Position]]
-    #: Whether the script gets only sizes and integers, so that its results are worth keeping.
-    is_discrete: bool
-
-
 class TorchFollower(Follower):
     """Follows what is at `positions` among the arguments. The recorder is attached later."""
 
     recorder: Recorder
+    feeds: Feeds
 
     def __init__(self, positions: frozenset[Position], *, follows_reads: bool) -> None:
         super().__init__()
@@ -80,13 +61,6 @@ class TorchFollower(Follower):
         self._shapes: dict[Value, torch.Size] = {}
         self._sets: dict[FrameType, list[torch.Size]] = {}
         self._counts: dict[Value, object] = {}
-        self._sources: dict[str, ex.Expression] = {}
-        #: The inputs that the script makes: the text for each, and its tensor in this call.
-        self._made: dict[str, str] = {}
-        self.tensors: dict[str, Tensor] = {}
-        self._size_inputs: dict[str, Value] = {}
-        self._numbers: list[str] = []
-        self._numbers_input: Value | None = None
 
     @property
     def active(self) -> bool:
@@ -109,9 +83,8 @@ class TorchFollower(Follower):
     def attach(self, recorder: Recorder) -> None:
         """Start, now that the guards have names for the arguments."""
         self.recorder, self.entry = recorder, recorder.entry
-        for fact in recorder.state.facts:
-            if self.owns(fact.value):
-                self._sources[fact.value._xp.name] = fact.variable
+        given = {x.value._xp.name: x.variable for x in recorder.state.facts if self.owns(x.value)}
+        self.feeds = Feeds(recorder, self.script, given)
         free: dict[int, dict[int, Position]] = {}
         for i, axis in sorted(x for x in self.positions if x[1] is not None):
             assert axis is not None
@@ -120,17 +93,11 @@ class TorchFollower(Follower):
         for key, tensor in {id(x): x for x in self._leaves if id(x) in free}.items():
             self._open_sizes(tensor, free[key])
 
-    def _parameter(self, name: str, source: ex.Expression) -> str:
-        if name not in self._sources:
-            self.script.parameters.append(name)
-            self._sources[name] = source
-        return name
-
     def _open_sizes(self, tensor: Tensor, axes: dict[int, Position]) -> None:
         """Its strides have to be dense in the same order as now, or else the very same."""
         fact = self.recorder.state.fact_of(tensor)
         assert fact is not None
-        shape = self._parameter(f"{fact.name}_shape", ex.attribute(fact.variable, "shape"))
+        shape = self.feeds.parameter(f"{fact.name}_shape", ex.attribute(fact.variable, "shape"))
         sizes: list[Any] = list(tensor.shape)
         for axis, position in axes.items():
             made = steps.length, tensor, axis
@@ -143,7 +110,8 @@ class TorchFollower(Follower):
             if strides[axis] == value_of(dense):
                 strides[axis], dense = dense, dense * sizes[axis]
             if followed(strides[axis]):
-                actual = self._parameter(f"{fact.name}_stride", ex.method(fact.variable, "stride"))
+                source = ex.method(fact.variable, "stride")
+                actual = self.feeds.parameter(f"{fact.name}_stride", source)
                 self.require(f"{actual}[{axis}] == {self.spell(strides[axis])}")
         self._extents[id(tensor)] = sizes, strides
 
@@ -237,21 +205,10 @@ class TorchFollower(Follower):
 
     def _size_input(self, stand_in: Any) -> Value:
         """The length of an empty tensor, which is how Dynamo is told that it is symbolic."""
-        name = self.spell(stand_in)
-        if name not in self._size_inputs:
-            size = self.spell(self.apply(int, stand_in))
-            with self.recorder.pause():
-                tensor = _empty(int(stand_in))
-            text = f"{self.script.spell(_empty)}({size})"
-            self._size_inputs[name] = self._add_input(f"empty_{name}", text, tensor)
-            self._extents[id(tensor)] = [self.apply(int, stand_in), 0], [1, 1]
-        return self.recorder.compute(steps.length, self._size_inputs[name], 0)
-
-    def _add_input(self, variable: str, text: str, tensor: Tensor) -> Value:
-        self._made[variable], self.tensors[variable] = text, tensor
-        self.recorder.notes.inputs.append(ex.Variable(variable))
-        with self.recorder.pause():
-            return self.recorder.add_param(tensor, self.recorder.root)
+        size = self.apply(int, stand_in)
+        empty, value = self.feeds.empty(self.spell(size), value_of(size))
+        self._extents[id(empty)] = [size, 0], [1, 1]
+        return self.recorder.compute(steps.length, value, 0)
 
     def computed_first(self, source: Value, value: int, reduce: Function) -> Any:
         """A stand-in for the integer ``reduce(source)``, or ``None`` if the script cannot get it.
@@ -266,22 +223,11 @@ class TorchFollower(Follower):
             prelude = Prelude.of(recorder.root, source, recorder.notes.host_calls, reduce)
             if prelude is None:
                 return None
-            operands = [*map(self._spell_variable, prelude.variables)]
-            operands += map(self._spell_input, prelude.params)
+            operands = [*map(self.feeds.spell_variable, prelude.variables)]
+            operands += map(self.feeds.spell_input, prelude.params)
             text = f"{self.script.spell(prelude)}({', '.join(operands)})"
             self._counts[source] = self.define(text, value, self.size_origins | {DATA})
         return self._counts[source]
-
-    def _spell_variable(self, name: str) -> str:
-        return name if name in self.script.samples else self._parameter(name, ex.Variable(name))
-
-    def _spell_input(self, param: Value) -> str:
-        source = self.recorder.notes.inputs[self.recorder.root.params.index(param)]
-        if isinstance(source, ex.Constant):
-            return self.script.spell(source.value)
-        if source.form == _NUMBERS:
-            return self._packing()
-        return self._made.get(source.form) or self._parameter(source.form, source)
 
     # Numbers in the graph
 
@@ -290,18 +236,9 @@ class TorchFollower(Follower):
         if number.held is not None:
             held: Value = number.held
             return held
-        if number.name not in self._numbers:
-            self._numbers.append(number.name)
-            if isinstance(number.value, (int, np.integer)):
-                self.require(f"abs({number.name}) < {steps.MAX_INTEGER}")
-        if self._numbers_input is None:
-            with self.recorder.pause():
-                self._numbers_input = self._add_input(_NUMBERS, "", _pack(0))
-        index = self._numbers.index(number.name)
-        return self.recorder.compute(aten.select.int, self._numbers_input, 0, index)
-
-    def _packing(self) -> str:
-        return f"{self.script.spell(_pack)}({', '.join(self._numbers)})"
+        if isinstance(number.value, (int, np.integer)):
+            self.require(f"abs({number.name}) < {steps.MAX_INTEGER}")
+        return self.feeds.number(number.name)
 
     def held(self, value: object, holder: Value) -> Any:
         number = Followed(self, value, "", frozenset([DATA]))
@@ -316,7 +253,7 @@ class TorchFollower(Follower):
         numbers = [x for x in map(followed, operands) if x]
         if all(x.held is None for x in numbers):
             return super().note(fn, operands, result)
-        if not _is_exact_in_graph(fn, list(map(value_of, operands)), result):
+        if not steps.is_exact(fn, list(map(value_of, operands)), result):
             self.pinned(operands)
             return result
         recorder, kind = self.recorder, type(result).__name__
@@ -340,14 +277,6 @@ class TorchFollower(Follower):
 
     # The end
 
-    def inputs(self) -> dict[str, Tensor]:
-        """What the script makes in this call, by the variable for it."""
-        if self._numbers_input is not None:
-            self._made[_NUMBERS] = self._packing()
-            self.tensors[_NUMBERS] = _pack(*(self.script.samples[x] for x in self._numbers))
-            self._numbers_input.spec = Spec.of(self.tensors[_NUMBERS])
-        return self.tensors
-
     def generality(self, fed: list[Tensor]) -> Generality:
         origins: dict[str, frozenset[Position]] = {}
 
@@ -359,33 +288,6 @@ class TorchFollower(Follower):
 
         extents = [self._extents.get(id(x), (x.shape, x.stride())) for x in fed]
         names = [(tuple(map(spelled, a)), tuple(map(spelled, b))) for a, b in extents]
-        arguments = [self._sources[name] for name in self.script.parameters]
+        arguments, made = self.feeds.arguments(), self.feeds.texts
         is_discrete = not self._counts and all(type(x.value) is int for x in self.arguments)
-        return Generality(
-            self.positions, self.script, arguments, names, self._made, origins, is_discrete
-        )
-
-
-def _is_exact_in_graph(fn: Function, operands: list[Any], result: object) -> bool:
-    """Whether `steps.compute_number` gives Python's result, to rounding."""
-    name, kinds = fn.__name__, (bool, int, float, np.bool_, np.int64, np.float64)
-    integers = [x for x in (*operands, result) if isinstance(x, (int, np.integer))]
-    is_builtin = not isinstance(fn, np.ufunc) or getattr(np, name, None) is fn
-    return (
-        is_builtin
-        and name in steps.NUMBER_OPERATIONS
-        and len(operands) <= (1 if name in ("log", "round") else 2)
-        and (name != "hypot" or len(operands) == 2)
-        and not (name.startswith("pow") and isinstance(result, (int, np.integer)))
-        and not (name == "pow" and len(integers) == 2)  # It is a float only for some integers.
-        and all(type(x) in kinds for x in (*operands, result))
-        and all(abs(int(x)) < steps.MAX_INTEGER for x in integers)
-    )
-
-
-def _empty(length: int) -> Tensor:
-    return torch.empty(length, 0, device="cpu")
-
-
-def _pack(*numbers: float) -> Tensor:
-    return torch.from_numpy(np.array(numbers, np.float64))
+        return Generality(self.positions, self.script, arguments, names, made, origins, is_discrete)

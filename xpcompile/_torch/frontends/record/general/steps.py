@@ -5,6 +5,7 @@ import operator
 from collections.abc import Hashable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -151,7 +152,6 @@ _PARTIAL: dict[str, Function] = {
     "divide": torch.div,
     "power": torch.pow,
 }
-NUMBER_OPERATIONS = frozenset({*_TOTAL, *_PARTIAL})
 
 
 def read_number(x: Tensor) -> Tensor:
@@ -163,6 +163,23 @@ def read_number(x: Tensor) -> Tensor:
 
 def same_number(a: Tensor, b: Tensor) -> None:
     expect(a == b)
+
+
+def is_exact(fn: Function, operands: list[Any], result: object) -> bool:
+    """Whether `compute_number` gives Python's result, to rounding."""
+    name, kinds = fn.__name__, (bool, int, float, np.bool_, np.int64, np.float64)
+    integers = [x for x in (*operands, result) if isinstance(x, (int, np.integer))]
+    is_builtin = not isinstance(fn, np.ufunc) or getattr(np, name, None) is fn
+    return (
+        is_builtin
+        and name in (_TOTAL | _PARTIAL)
+        and len(operands) <= (1 if name in ("log", "round") else 2)
+        and (name != "hypot" or len(operands) == 2)
+        and not (name.startswith("pow") and isinstance(result, (int, np.integer)))
+        and not (name == "pow" and len(integers) == 2)  # It is a float only for some integers.
+        and all(type(x) in kinds for x in (*operands, result))
+        and all(abs(int(x)) < MAX_INTEGER for x in integers)
+    )
 
 
 def compute_number(name: str, kind: str, *operands: Tensor | float) -> Tensor:

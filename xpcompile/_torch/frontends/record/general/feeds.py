@@ -1,0 +1,109 @@
+"""What a script gets from the guards, and the inputs that it makes for the graph."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from xpcompile._numbers.script import Script
+from xpcompile._numbers.variation import Position
+from xpcompile._torch.frontends.record.notebook import Notebook
+from xpcompile._torch.ir import expressions as ex
+from xpcompile._torch.ir.blocks import Spec, Value
+from xpcompile._torch.ir.operators import aten
+
+#: The variable for the one input that holds all the numbers.
+_NUMBERS = "numbers_0"
+
+
+@dataclass(eq=False)
+class Generality:
+    """What a recording for any size or number has beside its graph."""
+
+    positions: frozenset[Position]
+    script: Script
+    #: What the guards pass for each of the script's parameters.
+    arguments: list[ex.Expression]
+    #: The sizes and strides of each input of the graph, as numbers or as the script's names.
+    extents: list[tuple[tuple[int | str, ...], tuple[int | str, ...]]]
+    #: The text that makes each input that is no argument, by the variable for it.
+    made: dict[str, str]
+    #: What each name among `extents` may depend on.
+    origins: dict[str, frozenset[Position]]
+    #: Whether the script gets only sizes and integers, so that its results are worth keeping.
+    is_discrete: bool
+
+
+class Feeds:
+    """`sources` has what the guards pass for the parameters that the script has so far."""
+
+    def __init__(self, recorder: Notebook, script: Script, sources: dict[str, ex.Variable]) -> None:
+        self._recorder, self._script = recorder, script
+        self._sources: dict[str, ex.Expression] = dict(sources)
+        #: By its variable, the text that makes each input.
+        self.texts: dict[str, str] = {}
+        self._tensors: dict[str, Tensor] = {}
+        self._values: dict[str, Value] = {}
+        self._numbers: list[str] = []
+
+    # Into the script
+
+    def parameter(self, name: str, source: ex.Expression) -> str:
+        if name not in self._sources:
+            self._script.parameters.append(name)
+            self._sources[name] = source
+        return name
+
+    def spell_variable(self, name: str) -> str:
+        return name if name in self._script.samples else self.parameter(name, ex.Variable(name))
+
+    def spell_input(self, param: Value) -> str:
+        source = self._recorder.notes.inputs[self._recorder.root.params.index(param)]
+        if isinstance(source, ex.Constant):
+            return self._script.spell(source.value)
+        return self.texts.get(source.form) or self.parameter(source.form, source)
+
+    def arguments(self) -> list[ex.Expression]:
+        return [self._sources[name] for name in self._script.parameters]
+
+    # Into the graph
+
+    def number(self, name: str) -> Value:
+        """One of the script's numbers as a 0-d float64 tensor on the CPU."""
+        if name not in self._numbers:
+            self._numbers.append(name)
+        self.texts[_NUMBERS] = f"{self._script.spell(_pack)}({', '.join(self._numbers)})"
+        with self._recorder.pause():
+            packed = self._input(_NUMBERS, _pack(0))
+        return self._recorder.compute(aten.select.int, packed, 0, self._numbers.index(name))
+
+    def empty(self, name: str, length: int) -> tuple[Tensor, Value]:
+        """A tensor without elements, whose length is one of the script's integers."""
+        variable = f"empty_{name}"
+        self.texts[variable] = f"{self._script.spell(_empty)}({name})"
+        with self._recorder.pause():
+            value = self._input(variable, _empty(length))
+        return self._tensors[variable], value
+
+    def _input(self, variable: str, tensor: Tensor) -> Value:
+        if variable not in self._values:
+            self._recorder.notes.inputs.append(ex.Variable(variable))
+            self._tensors[variable] = tensor
+            self._values[variable] = self._recorder.add_param(tensor, self._recorder.root)
+        return self._values[variable]
+
+    def finish(self) -> dict[str, Tensor]:
+        """The inputs that the script makes in the recorded call, by their variables."""
+        if self._numbers:
+            self._tensors[_NUMBERS] = _pack(*(self._script.samples[x] for x in self._numbers))
+            self._values[_NUMBERS].spec = Spec.of(self._tensors[_NUMBERS])
+        return self._tensors
+
+
+def _empty(length: int) -> Tensor:
+    return torch.empty(length, 0, device="cpu")
+
+
+def _pack(*numbers: float) -> Tensor:
+    return torch.from_numpy(np.array(numbers, np.float64))

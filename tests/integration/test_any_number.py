@@ -3,6 +3,7 @@
 import math
 import operator
 
+import jax
 import numpy as np
 import pytest
 import scipy.optimize
@@ -34,6 +35,8 @@ FLOATS = {
     "NumPy's functions": lambda x, s: x * float(np.log(s) + np.sqrt(s)),
     "returned": lambda x, s: (x * s, math.log(s), s),
     "asked for its type": lambda x, s: x * s if type(s) is float and isinstance(s, float) else x,
+    "complex": lambda x, s, *, xp: xp.exp(2j * math.pi * s * x) * (s + 1j).imag * abs(s + 1j),
+    "linspace": lambda x, s, *, xp: x + xp.linspace(-s, 2 * s, 12, dtype=x.dtype),
     "branch": lambda x, s: x * s if s > 0.1 else x / s,
     "while_loop": lambda x, s, *, xp: xp.while_loop(
         lambda v: xp.sum(v * v) > math.exp(-s), lambda v: (v / (1 + s),), (x,)
@@ -71,6 +74,55 @@ def _with_one(x, k):
     y = x * 1
     y[k] = 1.0
     return y
+
+
+@pytest.mark.parametrize("library", ["jax"], indirect=True)
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x, k: x[k + 1] * math.log(k),
+        lambda x, k, *, xp: xp.roll(x, k).at[k].set(1.0),
+        lambda x, k: jax.lax.max(x, 1 / k) + jax.lax.dynamic_slice(x, (k,), (1,)),
+        lambda x, k: x * jax.tree.map(lambda v: v**20 / 10**30, {"k": k})["k"],
+        lambda x, k: jax.vmap(lambda v, n: v * (n**20 / 10**30), (0, None))(x, k),
+    ],
+)
+def test_functions_of_jax(library, fn):
+    library.check(fn, lambda k: (library.normal(k, 50), 3 + k))
+
+
+def _outcome(fn, *args):
+    try:
+        return fn(*args)
+    except (ValueError, OverflowError, RuntimeError) as error:
+        return type(error).__name__
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("library", ["recording", "numpy", "jax"], indirect=True)
+@pytest.mark.parametrize(
+    ("fn", "kind", "edges"),
+    [
+        (lambda x, s, *, xp: x + xp.asarray(s, dtype=xp.int32), float, [math.nan, 3e9]),
+        (lambda x, s, *, xp: xp.clip(x, s, None), float, [1e30]),
+        (lambda x, k, *, xp: xp.clip(xp.astype(x, xp.uint8), 0, k), np.int64, [-1, 300]),
+        (lambda x, k, *, xp: xp.arange(k, k + 3, dtype=xp.int8) + x, int, [200, 126, -130]),
+        (lambda x, s, *, xp: xp.signbit((x - 31.0) % s), float, [15.0, -15.0]),
+    ],
+)
+def test_the_edges_of_a_dtype(library, fn, kind, edges):
+    fast, x = library.compile(fn, strict=False), library.array([1, 5, 100])
+    for number in map(kind, [*range(2, 8), *edges]):
+        assert_same(_outcome(fast, x, number), _outcome(plain, fast, x, number))
+
+
+@pytest.mark.parametrize("library", ["recording", "numpy"], indirect=True)
+def test_a_number_that_an_operator_needs_is_not_compiled_for_again_and_again(library):
+    fast = library.compile(lambda x, k, *, xp: xp.var(x, correction=k))
+    for k in range(2, 22):
+        assert_same(fast(library.normal(k, 50), k), plain(fast, library.normal(k, 50), k))
+    assert xpcompile.stats(fast).compiles == 1
+    assert "pinned" in str(xpcompile.explain(fast, library.normal(0, 50), 2))
 
 
 @on_torch

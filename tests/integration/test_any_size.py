@@ -40,7 +40,8 @@ SIZES = {
     "slices": lambda x: x[: len(x) // 3].sum() + x[1:] - x[:-1],
     "new arrays": lambda x, *, xp: x * xp.arange(len(x), dtype=x.dtype) + xp.ones(x.shape),
     "reshape": lambda x, *, xp: xp.reshape(xp.concat([x, x]), (2, x.shape[0])),
-    "returned": lambda x: (x + 1, len(x), tuple(x.shape), 1 / len(x)),
+    "returned": lambda x: (x + 1, len(x), x.shape, 1 / len(x)),
+    "linspace": lambda x, *, xp: x * xp.linspace(-1, 2.5, len(x), dtype=x.dtype),
     "parity": lambda x: x * 2 if len(x) % 2 else x - 1,
     "threshold": lambda x: x * 2 if len(x) < 50 else x - 1,
     "while_loop": lambda x, *, xp: xp.while_loop(

@@ -7,6 +7,8 @@ far as the function allows, so nothing needs marking as static.
 import threading
 import time
 from collections.abc import Hashable, Sequence
+from contextlib import suppress
+from numbers import Integral
 
 import jax
 
@@ -151,15 +153,35 @@ class JaxCompiler(Compiler):
         exact = Trace(self.job, (), given, watches_path=bool(family.followed(given)))
         while dynamic := family.followed(given):
             try:
-                graph = Trace(self.job, dynamic, given, watches_path=True)
-                graph.require_like(exact, given)
+                graph = self._following(dynamic, given, exact)
             except NeedsValue as obstacle:
-                family.fixed |= obstacle.positions or set(dynamic)
+                integers = {i for i in dynamic if isinstance(given.numbers[i], Integral)}
+                family.fixed |= obstacle.positions or integers or set(dynamic)
                 self.job.ledger.pinned = obstacle.detached()
                 continue
-            if (numbers := graph.numbers_for(given)) is None:  # It catches an error, say.
+            if (computed := graph.numbers_for(given)) is None:  # It catches an error, say.
                 break
             for pin in graph.script.pins[:1]:
                 self.job.ledger.pinned = Obstacle(PINNED, "", pin.stack)
-            return graph, numbers
+            return graph, computed
         return exact, ()
+
+    def _following(self, dynamic: tuple[int, ...], given: Arguments, exact: Trace) -> Trace:
+        """Some of JAX takes only a real array, and some needs a value. Raises `NeedsValue`."""
+
+        def attempt(*, converts_early: bool) -> Trace:
+            graph = Trace(
+                self.job, dynamic, given, watches_path=True, converts_early=converts_early
+            )
+            graph.require_like(exact)
+            return graph
+
+        try:
+            graph = attempt(converts_early=False)
+        except NeedsValue:
+            with suppress(NeedsValue):
+                return attempt(converts_early=True)
+            raise
+        with suppress(NeedsValue):
+            return attempt(converts_early=True) if graph.script.pins else graph
+        return graph

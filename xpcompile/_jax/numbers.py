@@ -1,7 +1,9 @@
 """Follows Python's numbers through a trace. One that meets an array becomes an input."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from types import FrameType
 from typing import Any
 
 import jax
@@ -10,6 +12,7 @@ import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
 from xpcompile._numbers.follower import Follower
+from xpcompile._numbers.integers import has_stand_ins
 from xpcompile._numbers.stand_ins import Followed, StandIn
 from xpcompile._numbers.variation import Position
 
@@ -17,14 +20,25 @@ from xpcompile._numbers.variation import Position
 _MAX_INTEGER = 2**31
 
 
-class _Number(StandIn):
-    """JAX's functions ask for ``__jax_array__``, or else flatten it as a tree."""
+#: The parts of JAX whose functions compute with their arguments, rather than pass them on.
+_COMPUTING = tuple(f"jax._src.{x}" for x in "array core lax nn numpy random scipy".split())
+
+
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def _is_jax(frame: FrameType | None) -> bool:
+    return frame is not None and _module(frame).startswith("jax.")
+
+
+class _Leaf(StandIn):
+    """Most of JAX's functions ask for ``__jax_array__``."""
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """JAX itself would read the value of a ``float``, so it is told the truth."""
-        is_jax = str(sys._getframe(2).f_globals.get("__name__")).startswith("jax.")
-        return _Number if is_jax else type(self._xp.value)
+        return type(self) if _is_jax(sys._getframe(2)) else type(self._xp.value)
 
     def __getattr__(self, name: str) -> object:
         number: Any = self._xp
@@ -35,9 +49,42 @@ class _Number(StandIn):
         raise AttributeError(name)
 
 
-jax.tree_util.register_pytree_node(
-    _Number, lambda number: ([number.__jax_array__()], None), lambda _, leaves: leaves[0]
-)
+class _Number(_Leaf):
+    """The others flatten it as a tree."""
+
+
+def _flatten(number: Any) -> tuple[list[Any], None]:
+    """Under ``jax.tree.map``, and as an argument that ``vmap`` passes on, it stays a number."""
+    frame = first = sys._getframe(1)
+    while frame.f_back and _module(frame).startswith(("jax.tree", "jax._src.tree")):
+        frame = frame.f_back
+    stays = frame is not first and (not _is_jax(frame) or "vmap" in frame.f_code.co_name)
+    return [_Leaf(number._xp) if stays else number.__jax_array__()], None
+
+
+jax.tree_util.register_pytree_node(_Number, _flatten, lambda _, leaves: leaves[0])
+
+
+@contextmanager
+def arrays_at_the_border() -> Iterator[None]:
+    """Hand JAX's functions an array for each stand-in, for those that take nothing else."""
+
+    def as_array(value: Any) -> object:
+        if type(value) is tuple and has_stand_ins(value):
+            return tuple(map(as_array, value))
+        return value.__jax_array__() if issubclass(type(value), _Leaf) else value
+
+    def on_event(frame: FrameType, event: str, arg: object) -> None:
+        if event == "call" and _module(frame).startswith(_COMPUTING) and not _is_jax(frame.f_back):
+            variables = frame.f_locals
+            for name in [name for name, x in variables.items() if has_stand_ins(x)]:
+                variables[name] = as_array(variables[name])
+
+    with ExitStack() as stack:
+        if sys.getprofile() is None:
+            stack.callback(sys.setprofile, None)
+            sys.setprofile(on_event)
+        yield
 
 
 class JaxFollower(Follower):
@@ -67,26 +114,26 @@ class JaxFollower(Follower):
 
 
 def missed_refusals(jaxpr: Jaxpr) -> int:
-    """How many operations would accept a traced integer where JAX may refuse a Python one."""
+    """How many operations would accept a traced number where JAX may refuse a Python one."""
     return sum(
-        _may_refuse_integer(x) + sum(map(missed_refusals, jaxprs_in_params(x.params)))
-        for x in jaxpr.eqns
+        _may_refuse(x) + sum(map(missed_refusals, jaxprs_in_params(x.params))) for x in jaxpr.eqns
     )
 
 
-def _may_refuse_integer(equation: JaxprEqn) -> bool:
-    """JAX raises for a Python integer that is a negative exponent, or does not fit its dtype."""
-    if equation.primitive.name == "shift_right_logical":  # A power of integers, by squaring.
+def _may_refuse(equation: JaxprEqn) -> bool:
+    """JAX raises for a number that is a negative exponent of integers, or does not fit a dtype."""
+    name = equation.primitive.name
+    if name == "shift_right_logical":  # A power of integers, by squaring.
         return True
     last: Any = equation.invars[-1] if equation.invars else None
-    if last is None or isinstance(last, Literal) or not getattr(last.aval, "weak_type", False):
+    if last is None or isinstance(last, Literal) or getattr(last.aval, "shape", None) != ():
         return False
-    if last.aval.shape or last.aval.dtype.kind != "i":
-        return False
-    if equation.primitive.name == "convert_element_type":
-        dtype = np.dtype(equation.params["new_dtype"])
-        return bool(dtype.kind == "u" or (dtype.kind == "i" and dtype.itemsize < 4))
-    return equation.primitive.name == "pow"
+    if name != "convert_element_type":
+        return bool(name == "pow" and last.aval.weak_type and last.aval.dtype.kind == "i")
+    old, new = last.aval.dtype, np.dtype(equation.params["new_dtype"])
+    if old.kind == "i":
+        return bool(new.kind == "u" or (new.kind == "i" and new.itemsize < 4))
+    return old.kind == "f" and new.kind in "biu"
 
 
 def float_dtypes(jaxpr: Jaxpr) -> set[object]:

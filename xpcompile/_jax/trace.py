@@ -19,7 +19,7 @@ from xpcompile._core.origin import Location
 from xpcompile._core.paths import Path
 from xpcompile._jax import barriers, options
 from xpcompile._jax.engine import RUNS, TraceEngine
-from xpcompile._jax.numbers import JaxFollower, float_dtypes, missed_refusals
+from xpcompile._jax.numbers import JaxFollower, arrays_at_the_border, float_dtypes, missed_refusals
 from xpcompile._jax.parts import is_array
 from xpcompile._jax.values import Arguments, Builder, Outline, substitute
 from xpcompile._numbers.script import PINNED, Script
@@ -32,7 +32,7 @@ _serials = itertools.count()
 
 
 class NeedsValue(Obstacle):
-    """Some numbers have to be constants: those at `positions`, or else all."""
+    """Some numbers have to be constants: those at `positions`, if it is known which."""
 
     positions: Set[int] = frozenset()
 
@@ -45,10 +45,17 @@ class Trace:
     flagged = has_callbacks = False
 
     def __init__(
-        self, job: Job, dynamic: tuple[int, ...], given: Arguments, *, watches_path: bool
+        self,
+        job: Job,
+        dynamic: tuple[int, ...],
+        given: Arguments,
+        *,
+        watches_path: bool,
+        converts_early: bool = False,
     ) -> None:
-        """Raises an `Obstacle` if the function cannot be traced."""
+        """Raises an `Obstacle`. `converts_early` is for `arrays_at_the_border`."""
         self.job, self.dynamic = job, dynamic
+        self._border = arrays_at_the_border if converts_early else nullcontext
         # JAX may trace again, for another device or setting.
         self._captured, call = given.captured, (given.args, given.kwargs)
         self._blank = substitute(call, lambda x: _ARRAY if is_array(x) else x, given.captured)
@@ -93,13 +100,12 @@ class Trace:
             stage = self._call.trace(*inputs)
         self.jaxpr = stage.jaxpr.jaxpr
 
-    def require_like(self, exact: "Trace", given: Arguments) -> None:
+    def require_like(self, exact: "Trace") -> None:
         """`exact` is of the same call, with real numbers. JAX may tell those from stand-ins."""
         if (place := exact._path.parting_from(self._path)) is not None:
             raise _needs_value([place], ())
         if missed_refusals(self.jaxpr) > missed_refusals(exact.jaxpr):
-            integers = (i for i in self.dynamic if isinstance(given.numbers[i], (int, np.integer)))
-            raise _needs_value((), integers)
+            raise _needs_value((), ())
         own, theirs = ([x.aval for x in each.jaxpr.outvars] for each in (self, exact))
         if own != theirs or not float_dtypes(self.jaxpr) <= float_dtypes(exact.jaxpr):
             raise _needs_value((), ())
@@ -171,7 +177,7 @@ class Trace:
         before = Arguments(args, kwargs, self._captured)
         twin = Substitution(follower).twin if self.dynamic else None
         engine = TraceEngine(serial, before.objects, twin)
-        with context.changed(engine=engine, xp=self.job.xp):
+        with context.changed(engine=engine, xp=self.job.xp), self._border():
             result = engine.inlined(self.job.fn)(*args, **kwargs)
         if not before.is_same(Arguments(args, kwargs, self._captured)):
             raise Obstacle("it changes one of its arguments", "Return the new values instead.")

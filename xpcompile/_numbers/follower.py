@@ -18,7 +18,7 @@ from xpcompile._numbers.stand_ins import (
     Followed,
     StandIn,
     followed,
-    is_real_number,
+    is_number,
     value_of,
 )
 from xpcompile._numbers.variation import FOLLOWED_TYPES, Position
@@ -88,7 +88,7 @@ class Follower:
         """``fn(*operands)``, for a function that depends on nothing but those."""
         if not self.active or not any(map(self.owns, operands)):
             return fn(*map(value_of, operands))
-        if not all(map(is_real_number, operands)):
+        if not all(map(is_number, operands)):
             return fn(*self.pinned(operands))
         try:
             result = fn(*map(value_of, operands))
@@ -113,7 +113,7 @@ class Follower:
             return result
         if type(result) is tuple and FOLLOWED_TYPES.issuperset(map(type, result)):
             return tuple(self.define(f"{text}[{i}]", x, origins) for i, x in enumerate(result))
-        if type(result) not in FOLLOWED_TYPES:
+        if type(result) not in (*FOLLOWED_TYPES, complex, np.complex128):
             self.pinned(operands)
             return result
         stand_in = self.define(text, result, origins, fn, *operands)
@@ -129,8 +129,9 @@ class Follower:
         """The value of a number, which the graph then holds for alone."""
         if self.active:
             name, value = number.name, number.value
-            if value != value or (isinstance(value, (float, np.floating)) and not value):
-                text = f"repr(float({name})) == '{float(value)}'"
+            is_zero = isinstance(value, (float, np.floating)) and not value
+            if value != value or is_zero or isinstance(value, complex):
+                text = f"repr(complex({name})) == {self.script.spell(repr(complex(value)))}"
             else:
                 text = f"{name} == {self.script.spell(value)}"
             frames = stack_of(sys._getframe(), self.entry)
@@ -170,7 +171,7 @@ class Follower:
     def with_numpy(self, fn: Function, args: Args, kwargs: Kwargs) -> object:
         if fn in _ABOUT_TYPES:
             return fn(*transform(integers.unnoted, args), **kwargs)
-        if isinstance(fn, np.ufunc) and not kwargs and all(map(is_real_number, args)):
+        if isinstance(fn, np.ufunc) and not kwargs and all(map(is_number, args)):
             return self.apply(fn, *args)
         result = integers.compute(self, fn, args, kwargs) if self.active else NotImplemented
         return fn(*self.pinned(args), **self.pinned(kwargs)) if result is NotImplemented else result

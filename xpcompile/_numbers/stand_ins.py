@@ -19,6 +19,7 @@ from xpcompile._numbers.variation import Position
 #: What the type of a NumPy scalar decides alone.
 _OF_TYPE = frozenset("dtype imag itemsize nbytes ndim shape size".split())
 _PURE_METHODS = frozenset("bit_count bit_length conjugate is_integer item".split())
+_PARTS = {name: operator.attrgetter(name) for name in ("real", "imag")}
 _PREDICATES = ("isfinite", "isinf", "isnan")
 _NUMPY_PROTOCOLS = ("__array__", "__array_function__", "__array_ufunc__")
 _OWN = frozenset({"__class__", "_xp", *_NUMPY_PROTOCOLS})
@@ -105,6 +106,8 @@ class StandIn:
             return object.__getattribute__(self, name)
         if name.startswith("__array"):  # NumPy would read the memory of one of its scalars.
             raise AttributeError(name)
+        if name in _PARTS and isinstance(number.value, complex):
+            return number.follower.apply(_PARTS[name], self)
         if name in ("real", "numerator"):
             return self
         if name in _PURE_METHODS:
@@ -145,14 +148,14 @@ def value_of(value: Any) -> Any:
     return value._xp.value if isinstance(value, StandIn) else value
 
 
-def is_real_number(value: object) -> bool:
-    return isinstance(value, (int, float, np.integer, np.floating, np.bool_))
+def is_number(value: object) -> bool:
+    return isinstance(value, (int, float, complex, np.number, np.bool_))
 
 
 def _binary(fn: Function, *, is_reflected: bool) -> Function:
     def method(self: StandIn, other: object) -> object:
         follower, operands = self._xp.follower, (other, self) if is_reflected else (self, other)
-        if isinstance(other, complex) or is_real_number(other):
+        if is_number(other):
             return follower.apply(fn, *operands)
         return follower.with_other(fn, *operands)
 

@@ -22,7 +22,7 @@ from xpcompile._core.aliases import Function
 from xpcompile._core.origin import Overlay, is_installed_module, is_own_file, is_trusted
 from xpcompile._numbers import integers
 from xpcompile._numbers.follower import Follower
-from xpcompile._numbers.stand_ins import StandIn, is_real_number
+from xpcompile._numbers.stand_ins import StandIn, is_number
 
 _OF_SEQUENCES = ("dist", "fsum", "prod", "sumprod")
 _MATH = [x for name, x in vars(math).items() if callable(x) and name not in _OF_SEQUENCES]
@@ -111,7 +111,7 @@ class Substitution:
     def _of_numbers(self, fn: Function, /, *args: object, **kwargs: object) -> object:
         follower = self._follower
         args = tuple(map(follower.read, args))
-        if kwargs or not args or not all(map(is_real_number, args)):
+        if kwargs or not args or not all(map(is_number, args)):
             return fn(*args, **kwargs)
         return follower.apply(fn, *args)
 

@@ -20,7 +20,7 @@ from xpcompile._torch import compat
 from xpcompile._torch.dispatch.calls import Calls, Request
 from xpcompile._torch.dispatch.sites import Site, Sites
 from xpcompile._torch.executors.options import TorchOptions
-from xpcompile._torch.frontends.record.fitting import Fitting
+from xpcompile._torch.frontends.record.fitting import OPERATOR_PINS, Fitting
 from xpcompile._torch.frontends.record.general.follower import DATA
 from xpcompile._torch.frontends.record.monitor import require_no_profiler
 from xpcompile._torch.frontends.record.recording import Recording
@@ -163,8 +163,7 @@ class Dispatcher(Compiler, Generic[S]):
         """For a recording that has just got its graph."""
         self._sites.note_graph(site)
         if positions := fitting.fixed(recording):
-            cause = "one of its operators needs the very value of a size or number that changes"
-            self._pin(site, positions, Obstacle(cause))
+            self._pin(site, positions, Obstacle(OPERATOR_PINS))
 
     def _retreats(self, site: S, recording: Recording, obstacle: Obstacle) -> bool:
         """After a compile has failed: whether there are less general recordings to try."""

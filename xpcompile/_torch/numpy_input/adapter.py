@@ -34,7 +34,7 @@ from xpcompile._torch.frontends.record.obstacles import RANDOM, Passing, Warned
 from xpcompile._torch.frontends.record.recording import Recording, record
 from xpcompile._torch.frontends.record.rehearsal import SILENT, rehearsing
 from xpcompile._torch.ir.blocks import values_in
-from xpcompile._torch.ir.expressions import Expression
+from xpcompile._torch.ir.expressions import Expression, display
 from xpcompile._torch.ir.guards import MISS
 from xpcompile._torch.ir.operators import aten
 from xpcompile._torch.ir.primitives import Unmet
@@ -225,6 +225,8 @@ def _numbers_of(result: object, given: Sequence[object] = ()) -> tuple[list[Arra
     twins: dict[int, int] = {}  # An array may be in a result twice.
 
     def special(item: object) -> Expression | None:
+        if type(item) is torch.Size:  # On NumPy it is a tuple.
+            return display(tuple, map(special, item))
         if not isinstance(item, _NUMBERS):
             if (type(item) in (list, dict) or is_instance(item)) and any(item is x for x in given):
                 raise Obstacle(f"it returns the {type(item).__name__} that it has been given")

@@ -57,7 +57,8 @@ def cast(operand: object, dtype: DType) -> Any:
         return dtype.type(operand).item() if type(operand) is Integers else value
     # Where it becomes a tensor, the graph expects it to fit.
     if dtype.kind in "fc" or (dtype.kind in "iu" and isinstance(operand, (int, np.integer))):
-        return number.follower.apply(float if dtype.kind in "fc" else int, operand)
+        real = float if dtype.kind in "fc" else int
+        return number.follower.apply(complex if isinstance(operand, complex) else real, operand)
     number.follower.pin(number)
     return value
 

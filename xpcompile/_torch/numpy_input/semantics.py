@@ -21,7 +21,7 @@ from xpcompile._core.aliases import Args, Function, Kwargs
 from xpcompile._core.containers import transform, walk
 from xpcompile._core.errors import Obstacle
 from xpcompile._core.origin import is_trusted
-from xpcompile._numbers.stand_ins import value_of
+from xpcompile._numbers.stand_ins import followed, value_of
 from xpcompile._torch.frontends.record.obstacles import Passing
 from xpcompile._torch.frontends.record.unwatched import unwatched
 from xpcompile._torch.ir.blocks import tensors_in
@@ -178,6 +178,8 @@ def _compute(func: Function, name: str, args: Args, kwargs: Kwargs) -> Any:
         takes_numbers = name.startswith(("clamp", "clip", "isin", "searchsorted"))
         operands = [x for x in args if x is not None] if takes_numbers else tensors
         dtype = dtypes.promoted([*operands, *named.values()])
+        if takes_numbers and tensors and not is_inexact(tensors[0].dtype):
+            _pin_unless_python_integers([*operands, *named.values()])
         return func(*dtypes.cast_tensors(args, dtype), **kwargs | dtypes.cast_tensors(named, dtype))
     if name.startswith(_FLOATING):
         if tensors and not has_dtype:
@@ -189,6 +191,13 @@ def _compute(func: Function, name: str, args: Args, kwargs: Kwargs) -> Any:
         kwargs = {**kwargs, "dtype": kwargs.get("dtype") or dtypes.to_torch(fill.dtype)}
     result = _widened(func, name, args, kwargs)
     return result.clone() if name == "flatten" else result
+
+
+def _pin_unless_python_integers(bounds: list[object]) -> None:
+    """NumPy's ``clip`` casts any other bound to the array's integers, which it may not fit."""
+    for number in filter(None, map(followed, bounds)):
+        if type(number.value) is not int:
+            number.follower.pin(number)
 
 
 def _widened(func: Function, name: str, args: Args, kwargs: Kwargs) -> Any:

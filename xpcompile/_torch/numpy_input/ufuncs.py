@@ -31,6 +31,7 @@ _ON_TENSORS: dict[np.ufunc, Function] = {
     np.left_shift: torch.bitwise_left_shift,
     np.right_shift: torch.bitwise_right_shift,
     np.conjugate: lambda x: x.conj_physical().clone(),
+    np.remainder: lambda x, y: (x % y).copysign(y) if x.is_floating_point() else x % y,
     np.positive: torch.clone,
     np.absolute: lambda x: x.clone() if x.dtype == torch.bool else x.abs(),
     np.sign: lambda x: torch.where(x.isnan(), x, x.sgn()) if x.is_floating_point() else x.sgn(),

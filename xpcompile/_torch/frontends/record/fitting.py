@@ -19,11 +19,13 @@ from xpcompile._torch.runtime.plan import Plan
 from xpcompile._torch.runtime.program import Program
 
 REFUSED = "its graph does not accept the sizes that it was compiled for"
+OPERATOR_PINS = "one of its operators needs the very value of a size or number that changes"
 #: What the script's results are kept for, if they depend on sizes and integers alone.
 _REMEMBERED = 4096
 #: Graphs for any size are judged together up to this many elements.
 _SMALL = 4096
 _EXTENT = re.compile(r"L\['a(\d+)'\]\.(size|stride|storage_offset)\(\)(?:\[(\d+)\])?")
+_EQUATION = re.compile(r"(?:torch.sym_float\()?(\w+)\)? == [\d.]+")
 _GIVEN = ex.Variable("given")
 
 
@@ -89,7 +91,7 @@ class Fitting:
         """What was left open, but some operator has needed the value of."""
         if (general := recording.general) is None:
             return frozenset()
-        found = (re.fullmatch(r"(\w+) == \d+", _spelled(x, general)) for x in self.conditions)
+        found = (_EQUATION.fullmatch(_spelled(x, general)) for x in self.conditions)
         return frozenset().union(*(general.origins.get(x[1], ()) for x in found if x))
 
     def plan(

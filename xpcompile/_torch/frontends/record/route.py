@@ -10,7 +10,7 @@ from xpcompile._core.errors import Obstacle
 from xpcompile._core.job import Job
 from xpcompile._core.reasons import Reason
 from xpcompile._numbers.script import Pin
-from xpcompile._torch.frontends.record.fitting import outline
+from xpcompile._torch.frontends.record.fitting import OPERATOR_PINS, outline
 from xpcompile._torch.frontends.record.obstacles import Passing, Unsettled
 from xpcompile._torch.frontends.record.recording import Recording
 from xpcompile._torch.runtime.plan import Serve
@@ -21,6 +21,7 @@ Call = tuple[Args, Kwargs]
 #: Per signature: recordings that wait for a second one, and plans for different paths and states.
 _MAX_DRAFTS = 8
 MAX_PLANS = 8
+_MAX_REFITS = 5
 #: A signature gets this many recordings in a row that come to nothing, and then only a few.
 _PATIENCE = 24
 _RETRY_EVERY = 256
@@ -64,6 +65,8 @@ class History:
     fruitless: int = 0
     #: Recordings that disagreed with another of the same path, or repeated a plan that failed.
     doubts: int = 0
+    #: Graphs that were made because one for the same path did not accept some sizes.
+    refits: int = 0
     #: Whether the last call changed the state of a library.
     was_unsettled: bool = False
     has_served: bool = False
@@ -197,6 +200,10 @@ class RecordingRoute:
         # Otherwise the twin has a graph, but some operator in that has branched on a size.
         if twin in history.drafts:
             history.drafts.remove(twin)
+        elif (refits := history.refits + 1) > _MAX_REFITS:
+            raise Obstacle(OPERATOR_PINS)
+        else:
+            history.refits = refits
         structure = outline(recording)
         if _essence(twin, outline(twin)) != _essence(recording, structure):
             history.doubts += 1

@@ -31,6 +31,10 @@ def as_tensor(follower: TorchFollower, number: object, like: Tensor) -> Tensor:
     options: dict[str, Any] = {"dtype": like.dtype, "device": like.device}
     if known is None or not follower.owns(number):
         return torch.full((), value_of(number), **options)
+    if isinstance(number, complex):
+        wide = torch.empty((), dtype=torch.float64, device=like.device)
+        parts = (as_tensor(follower, x, wide) for x in (number.real, number.imag))
+        return torch.complex(*parts).to(like.dtype)
     with recorder.pause():
         tensor = torch.zeros((), **options).copy_(torch.tensor(known.value, dtype=torch.float64))
     operands: Args = "aten.full.default", (1,), ([], follower.value_in_graph(known)), options
@@ -40,6 +44,8 @@ def as_tensor(follower: TorchFollower, number: object, like: Tensor) -> Tensor:
 
 def fits(number: object, dtype: torch.dtype) -> bool:
     value = value_of(number)
+    if isinstance(value, complex):
+        return dtype.is_complex and fits(value.real, dtype) and fits(value.imag, dtype)
     if isinstance(number, int) and abs(value) >= steps.MAX_INTEGER:
         return False
     if dtype in (torch.float64, torch.complex128, torch.bool):
@@ -56,6 +62,10 @@ def with_tensors(
     stem = name[1:] if name[1:] in _ELEMENTWISE and name[0] in "ri" else name
     given = dict(enumerate(args)) | {k: x for k, x in kwargs.items() if k in ("min", "max")}
     tensors = tensors_in(args)
+    if name == "linspace" and len(args) > 1 and not tensors:
+        wide = torch.empty((), dtype=torch.float64, device="cpu")
+        if any(map(follower.owns, args[:2])) and all(fits(x, wide.dtype) for x in args[:2]):
+            return (*(as_tensor(follower, x, wide) for x in args[:2]), *args[2:]), kwargs
     if not tensors:
         return args, kwargs
     if stem in _ELEMENTWISE:

@@ -78,8 +78,28 @@ def _kron(input: Tensor, other: Tensor) -> Tensor:
     return (left * right).reshape([m * n for m, n in zip(a, b, strict=True)])
 
 
+def _linspace(start: Any, end: Any, steps: int, **options: Any) -> Tensor:
+    dtype = options.get("dtype") or torch.get_default_dtype()
+    has_symbol = isinstance(steps, torch.SymInt) or bool(tensors_in((start, end)))
+    is_real = dtype.is_floating_point and not any(map(_is_complex, (start, end)))
+    if not (has_symbol and is_real and steps > 1) or options.get("out") is not None:
+        return torch.linspace(start, end, steps, **options)
+    i = torch.arange(steps, dtype=torch.float64, device=options.get("device"))
+    left = i.flip(0)
+    step = (end - start) / left[0]
+    return torch.where(i < left, start + step * i, end - step * left).to(dtype)
+
+
+def _is_complex(x: object) -> bool:
+    return x.is_complex() if isinstance(x, Tensor) else isinstance(x, complex)
+
+
 #: In torch 2.11 to 2.16, the C++ of these functions asks for the value of each size.
-_FOR_ANY_SIZE: dict[str, Function] = {"take_along_dim": _take_along_dim, "kron": _kron}
+_FOR_ANY_SIZE: dict[str, Function] = {
+    "take_along_dim": _take_along_dim,
+    "kron": _kron,
+    "linspace": _linspace,
+}
 
 
 def _is_symbolic(item: object) -> bool:

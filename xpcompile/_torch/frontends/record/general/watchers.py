@@ -41,6 +41,7 @@ _SIZES = ("shape", "size", "numel", "nelement", "__len__")
 _LAYOUTS = ("stride", "is_contiguous", "dim_order", "nbytes")
 #: The number of their results depends on a size.
 _SPLITS = ("chunk", "split")
+_NARROW = (torch.uint8, torch.int8, torch.int16, torch.int32)
 _PRINTABLE = (
     *(Value, type(None), bool, int, float, complex, str),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format),
@@ -182,6 +183,10 @@ class GeneralInterceptor(Interceptor):
             return func(*_real(args), **kwargs)
         elif has_numbers and name in (*CONSTRUCTORS, "new_tensor", *scalars.FILLS):
             return self._of_numbers(func, name, args, kwargs)
+        elif has_numbers and name == "arange" and kwargs.get("dtype") in _NARROW:
+            info = torch.iinfo(kwargs["dtype"])  # Beyond it, one raises and another wraps around.
+            if not all(info.min <= x <= info.max for x in args if follower.owns(x)):
+                follower.pinned(args)
         elif name in _LAYOUTS:
             follower.pin_all()
         elif name in ("equal", "is_same_size"):

@@ -1,5 +1,6 @@
 """Under ``numpy="torch"``, NumPy's rules hold for data that the warm-up has not seen."""
 
+import itertools
 import types
 import warnings
 
@@ -8,9 +9,9 @@ import pytest
 import scipy.special
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import Counter, plain
+from support import Counter, assert_same, plain
 
-from xpcompile import FallbackWarning
+from xpcompile import FallbackWarning, callback
 
 DTYPES = "bool uint8 int8 int16 int32 int64 uint16 uint64 float16 float32 float64".split()
 DTYPES += ["complex64", "complex128"]
@@ -145,15 +146,16 @@ def test_an_instance_that_is_returned(counter):
         assert all(fast(V, model)[1] is model for _ in range(4))
 
 
-def test_a_change_to_an_array_that_torch_copies():
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_change_that_leaves_the_first_arrays_as_they_are(step):
     def clip(x):
         x[x < 0] = 0
         return x * 2
 
     fast = Counter().compile(clip, numpy="torch", strict=False)
-    with pytest.warns(FallbackWarning, match="copy"):
+    with pytest.warns(FallbackWarning, match="in place"):
         for x in (np.ones(3), np.ones(3), np.ones(3), -np.ones(3)):
-            fast(x[::-1])
+            fast(x[::step])
     assert x.tolist() == [0, 0, 0]
 
 
@@ -168,6 +170,61 @@ def test_flags_of_results(order, counter):
     got, expected = [fast(x) for _ in range(3)][-1], plain(fast, x)
     assert counter.runs == 1 and got[0] is got[1]
     assert [str(y.flags) for y in got] == [str(y.flags) for y in expected]
+
+
+@pytest.mark.parametrize("n", [3, 20_000])
+def test_results_that_are_apart_in_numpy(n, counter):
+    def fn(x, xp):
+        return xp.asarray(x, copy=True), x * 1, xp.astype(x, x.dtype)
+
+    x, fast = np.ones(n), counter.compile(fn, numpy="torch")
+    *_, before, got = (fast(x) for _ in range(4))
+    assert counter.runs == 2
+    arrays = [x, *before, *got]
+    assert not any(np.shares_memory(a, b) for a, b in itertools.combinations(arrays, 2))
+
+
+@pytest.mark.parametrize("n", [3, 20_000])
+def test_a_result_is_finite_although_its_sum_is_not(n, counter):
+    fast = counter.compile(lambda x: x * 2, numpy="torch")
+    for value in (1.0, 1.0, 8e307):
+        assert_same(fast(np.full(n, value)), np.full(n, 2 * value))
+    assert counter.runs == 1
+    with pytest.warns(RuntimeWarning, match="overflow"):
+        fast(np.full(n, 1e308))
+
+
+@pytest.mark.parametrize("pack", [lambda x: x, lambda x: x.tolist(), lambda x: {"x": x}])
+def test_an_argument_that_is_given_twice(pack):
+    def fn(x, a, b):
+        return x * 2 if a is b else x * 3
+
+    fast = Counter().compile(fn, numpy="torch")
+    a, b = pack(V), pack(V.copy())
+    for other in (a, a, a, b, b, b, a):
+        assert_same(fast(V, a, other), fn(V, a, other))
+
+
+def test_an_instance_that_refers_to_itself(counter):
+    model = types.SimpleNamespace(weights=V + 1)
+    model.part = types.SimpleNamespace(owner=model)
+    fast = counter.compile(lambda x, model: x * model.part.owner.weights, numpy="torch")
+    for _ in range(4):
+        model.weights = model.weights + 1
+        assert_same(fast(V, model), V * model.weights)
+    assert counter.runs == 2
+
+
+def test_a_callback_gets_the_real_arguments(counter):
+    def fn(x, seen):
+        callback(lambda total: seen.append((type(x), total)), x.sum())
+        return x * 2
+
+    fast = counter.compile(fn, numpy="torch")
+    for _ in range(4):
+        fast(V, seen := [V])
+        assert seen[1:] == [(np.ndarray, V.sum())]
+    assert counter.runs == 2
 
 
 UNARY = "abs sqrt exp negative sign floor square logical_not isnan sum prod mean max all".split()

@@ -35,8 +35,6 @@ class Watched(NamedTuple):
 
     result: object
     outcome: Recording | Obstacle
-    #: The arguments that the recording is of.
-    arguments: tuple[Args, Kwargs]
 
 
 @dataclass
@@ -88,7 +86,7 @@ class Calls:
                 return obstacle.detached()
             return recording
 
-        return Watched(result, self._most_general(rehearse, request), (args, kwargs))
+        return Watched(result, self._most_general(rehearse, request))
 
     def _most_general(self, rehearse: Rehearse, request: Request) -> Recording | Obstacle:
         """A recording for the request, else one that follows what is read, else an exact one."""

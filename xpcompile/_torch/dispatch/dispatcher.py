@@ -256,7 +256,8 @@ class Dispatcher(Compiler, Generic[S]):
         outcome = obstacle = None
         request = Request(site.positions, site.history)
         try:
-            result, outcome, arguments = self._calls.record(call.args, call.kwargs, meter, request)
+            arguments = call.args, call.kwargs
+            result, outcome = self._calls.record(*arguments, meter, request)
             if request.refusal is not None:
                 why, positions = request.refusal
                 if positions != site.positions or not site.history.has_served:

@@ -142,7 +142,7 @@ class Foreground(Dispatcher[_Site]):
         recording = confirmed.recording
         graph = self._graphs.find(confirmed, self._recording.why_recorded)
         gain = recording.graph.operations() * SAVING_PER_OPERATION
-        site.history.add(Server(recording.adapt(graph.plan(recording).function()), gain))
+        site.history.add(Server(graph.plan(recording).function(), gain))
         self._check_fit(site, graph.fitting, recording)
 
     def _take_in(

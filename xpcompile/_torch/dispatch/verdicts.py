@@ -69,7 +69,7 @@ class Candidate:
         recording, graph = self.confirmed.recording, self.order.graph()
         self._verdicts = verdicts
         self._plan = graph.fitting.plan(recording, graph.program, self._note_class)
-        self._probe = self._serving(self._plan, _stop) if self.is_general else None
+        self._probe = _serving(self._plan, _stop) if self.is_general else None
         # The inputs alone may be mostly weights, or say nothing of a size that an integer gives.
         block = recording.graph.block
         made = [x for step in block.all_steps() for x in values_in(step.result) if x.base is x]
@@ -91,7 +91,7 @@ class Candidate:
         return False
 
     def trial(self) -> Trial:
-        serving = functools.partial(self._serving, self._plan)
+        serving = functools.partial(_serving, self._plan)
         return Trial(serving, self.order.graph().lowered, self._plan.program)
 
     def admit(self) -> Server:
@@ -104,12 +104,12 @@ class Candidate:
             if self.is_general:
                 plan = graph.fitting.plan(recording, graph.program, self._admitted.__contains__)
             cost = min(timing.graph for timing in verdict.timings)
-            serve = self._serving(plan, plan.program)
-            self._server = Server(serve, verdict.gain, cost, self.order.name)
+            self._server = Server(plan.function(), verdict.gain, cost, self.order.name)
         return self._server
 
-    def _serving(self, plan: Plan, program: Program) -> Serve:
-        return self.confirmed.recording.adapt(replace(plan, program=program).function())
+
+def _serving(plan: Plan, program: Program) -> Serve:
+    return replace(plan, program=program).function()
 
 
 class _Stopped(Exception):

@@ -1,4 +1,8 @@
-"""Puts tensors in the place of a call's NumPy arrays, over the same memory where that can be."""
+"""Puts tensors in the place of a call's NumPy arrays, over the same memory where that can be.
+
+A call that is recorded gets copies of its containers, with tensors in them. A call that is served
+needs none: its guards fetch each array from the real arguments, and then load it.
+"""
 
 import copy
 from typing import Any, NamedTuple
@@ -9,25 +13,16 @@ from torch import Tensor
 
 from xpcompile._core import containers
 from xpcompile._core.advice import ForCaller
-from xpcompile._core.aliases import Args, Array, Kwargs
+from xpcompile._core.aliases import Args, Array, DType, Kwargs
 from xpcompile._core.arguments import ATOMS, MAX_DEPTH, arrays_in, too_deep
 from xpcompile._core.errors import Obstacle
+from xpcompile._torch.ir import expressions as ex
+from xpcompile._torch.ir.guards import Guard
 from xpcompile._torch.numpy_input.dtypes import TORCH_DTYPES
-from xpcompile._torch.state.facts import is_instance
+from xpcompile._torch.state.facts import Fact, is_instance
 
 #: Arrays are looked for inside this many instances, one within the other.
 _MAX_OWNERS = 4
-
-
-class Converted(NamedTuple):
-    """A call's arguments, with tensors for its arrays."""
-
-    args: Args
-    kwargs: Kwargs
-    #: What the tensors do not show of those arrays: their dtypes, and which had to be copied.
-    origins: list[object]
-    #: The tensors that stand for lists of numbers.
-    lists: list[Tensor]
 
 
 class Extras(NamedTuple):
@@ -43,52 +38,90 @@ class Extras(NamedTuple):
         return values
 
 
-def convert(args: Args, kwargs: Kwargs, extras: Extras) -> Converted:
-    """Raises an `Obstacle` for an array that torch cannot take."""
-    origins: list[object] = []
-    given = [*args, *kwargs.values()]
-    arrays = extras.as_arrays(given)
-    values = [x if type(x) in ATOMS else _convert(x, origins, 0, 0) for x in arrays]
-    lists: list[Tensor] = []
-    if arrays is not given:
-        others = [i for i, x in enumerate(given) if x is not arrays[i]]
-        origins += ([i, type(given[i])] for i in others)
-        lists = [values[i] for i in others if type(given[i]) is list]
-    keywords = dict(zip(kwargs, values[len(args) :], strict=True)) if kwargs else kwargs
-    return Converted(tuple(values[: len(args)]), keywords, origins, lists)
+class Origin(NamedTuple):
+    """What a tensor stands for: an array, a list of numbers or a NumPy scalar."""
+
+    kind: type
+    dtype: DType
+    is_copy: bool
+
+    def loading(self, fact: Fact) -> tuple[Guard, Guard]:
+        """Guards that turn the variable of `fact` into a tensor, if it holds such a thing."""
+        given = fact.variable
+        conditions = [ex.same(ex.call(type, given), self.kind)]
+        if self.kind is np.ndarray and not self.is_copy:
+            # Torch raises for strides that it cannot take, and the tensor's dtype is guarded.
+            conditions.append(ex.attribute(given, "flags.behaved"))
+            source = ex.call(torch.from_numpy, given)
+        else:
+            source = ex.call(_load, given, self.dtype, self.is_copy)
+        return Guard(fact.label, tuple(conditions)), Guard(fact.label, (), fact.name, source)
 
 
-def _convert(value: Any, origins: list[object], depth: int, owners: int) -> Any:
-    """`value` itself if it holds no array. `owners` counts the instances around it."""
-    if isinstance(value, np.ndarray):
-        if owners and value.dtype.kind not in "biufc":
-            return value
-        tensor, is_copy = _to_tensor(value)
-        origins.append((value.dtype, is_copy))
-        return tensor
-    if depth > MAX_DEPTH:
-        raise too_deep()
-    kind: Any = type(value)
-    before = len(origins)
-    if (parts := containers.children(value)) is not None:
-        keys, old = parts
-        items = [x if type(x) in ATOMS else _convert(x, origins, depth + 1, owners) for x in old]
-        if len(origins) == before:
-            return value
-        if kind is tuple or kind is list:
-            return kind(items)
-        return containers.unflatten((kind, keys, (None,) * len(items)), items)
-    if owners > _MAX_OWNERS or not is_instance(value):
-        return value
-    attributes = {  # Of a fitted estimator, say.
-        name: x if type(x) in ATOMS else _convert(x, origins, depth + 1, owners + 1)
-        for name, x in vars(value).items()
-    }
-    if len(origins) > before:
+class Converted:
+    """A call's arguments, with tensors for its arrays. Raises an `Obstacle` if there are none."""
+
+    def __init__(self, args: Args, kwargs: Kwargs, extras: Extras) -> None:
+        #: By the id of each tensor.
+        self.origins: dict[int, Origin] = {}
+        #: The tensors that stand for lists of numbers.
+        self.lists: list[Tensor] = []
+        #: By the id of the original, so that what is there twice stays one thing.
+        self._done: dict[int, object] = {}
+        given = [*args, *kwargs.values()]
+        values = [
+            self._convert(x, 0, 0) if x is array else self._tensor(x, array)
+            for x, array in zip(given, extras.as_arrays(given), strict=True)
+        ]
+        self.args = tuple(values[: len(args)])
+        self.kwargs = dict(zip(kwargs, values[len(args) :], strict=True))
+
+    def _tensor(self, value: object, array: Array) -> object:
+        if id(value) not in self._done:
+            tensor, is_copy = _to_tensor(array)
+            self._done[id(value)] = tensor
+            self.origins[id(tensor)] = Origin(type(value), array.dtype, is_copy)
+            self.lists += [tensor] if type(value) is list else []
+        return self._done[id(value)]
+
+    def _convert(self, value: Any, depth: int, owners: int) -> object:
+        """`value` itself if it holds no array. `owners` counts the instances around it."""
+        if type(value) in ATOMS or id(value) in self._done:
+            return self._done.get(id(value), value)
+        if isinstance(value, np.ndarray):
+            is_label = owners and value.dtype.kind not in "biufc"
+            return value if is_label else self._tensor(value, value)
+        if depth > MAX_DEPTH:
+            raise too_deep()
+        if is_instance(value) and not isinstance(value, (tuple, dict)):
+            is_wanted = owners <= _MAX_OWNERS and has_arrays(value, in_objects=True)
+            return self._instance(value, depth, owners) if is_wanted else value
+        keys, old = containers.children(value) or ((), ())
+        items = [self._convert(x, depth + 1, owners) for x in old]
+        if any(x is not y for x, y in zip(items, old, strict=True)):
+            structure = type(value), keys, (None,) * len(items)
+            self._done[id(value)] = containers.unflatten(structure, items)
+        return self._done.get(id(value), value)
+
+    def _instance(self, value: object, depth: int, owners: int) -> object:
+        """A fitted estimator, say."""
+        kind = type(value)
         is_simple = kind.__new__ is object.__new__ and not hasattr(kind, "__slots__")
-        value = object.__new__(kind) if is_simple else copy.copy(value)
-        vars(value).update(attributes)
-    return value
+        twin = self._done[id(value)] = object.__new__(kind) if is_simple else copy.copy(value)
+        owners += not hasattr(kind, "__dataclass_fields__")
+        attributes = {name: self._convert(x, depth + 1, owners) for name, x in vars(value).items()}
+        if twin is not value:
+            vars(twin).clear()
+            vars(twin).update(attributes)
+        return twin
+
+
+def _load(value: object, dtype: DType, is_copy: bool) -> Tensor:
+    """For a guard, which fails if this raises."""
+    array = _list_as_array(value, False) if type(value) is list else np.asarray(value)
+    if array is None or array.dtype != dtype or _needs_copy(array) != is_copy:
+        raise TypeError
+    return torch.from_numpy(_copied(array) if is_copy else array)
 
 
 def _to_tensor(array: Array) -> tuple[Tensor, bool]:
@@ -96,15 +129,21 @@ def _to_tensor(array: Array) -> tuple[Tensor, bool]:
     if type(array) is not np.ndarray:
         cause = f"it gets a {type(array).__name__}, which is a subclass of ndarray"
         raise Obstacle(cause, ForCaller("Pass a plain array."))
-    dtype, flags = array.dtype, array.flags
-    if dtype in TORCH_DTYPES and flags.behaved:
-        is_usual = flags.c_contiguous and array.size and 1 not in array.shape
-        if is_usual or not any(step < 0 or step % array.itemsize for step in array.strides):
-            return torch.from_numpy(array), False
+    dtype = array.dtype
     if dtype.kind not in "biufc" or dtype.newbyteorder("=") not in TORCH_DTYPES:
         cause = f"it gets an array of dtype {dtype}, which torch cannot compute with"
         raise Obstacle(cause, ForCaller("Convert it to float64 or int64 if that is cheap."))
-    return torch.from_numpy(np.array(array, dtype.newbyteorder("="), order="K")), True
+    is_copy = _needs_copy(array)
+    return torch.from_numpy(_copied(array) if is_copy else array), is_copy
+
+
+def _needs_copy(array: Array) -> bool:
+    is_usable = array.flags.behaved and array.dtype.isnative
+    return not is_usable or any(step < 0 or step % array.itemsize for step in array.strides)
+
+
+def _copied(array: Array) -> Array:
+    return np.array(array, array.dtype.newbyteorder("="), order="K")
 
 
 def _with_lists_as_arrays(values: list[Any]) -> list[Any]:

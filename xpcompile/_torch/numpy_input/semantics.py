@@ -5,6 +5,8 @@ of torch has a rule, under which NumPy picks the dtype. One without a rule is re
 library calls it: then that is code which the library has written and tested for torch.
 """
 
+import contextvars
+import functools
 import sys
 from collections.abc import Sequence
 from types import FrameType
@@ -24,7 +26,9 @@ from xpcompile._core.origin import is_trusted
 from xpcompile._numbers.stand_ins import followed, value_of
 from xpcompile._torch.frontends.record.obstacles import Passing
 from xpcompile._torch.frontends.record.unwatched import unwatched
+from xpcompile._torch.ir import expressions as ex
 from xpcompile._torch.ir.blocks import tensors_in
+from xpcompile._torch.ir.guards import Guard
 from xpcompile._torch.ir.operators import CONSTRUCTORS, is_inexact
 from xpcompile._torch.numpy_input import dtypes, indexing
 from xpcompile._torch.numpy_input.ufuncs import Elementwise
@@ -70,8 +74,27 @@ _WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
 _PLUMBING = (__package__, unwatched.__module__.rpartition(".")[0], "torch", "torch.utils")
 
 
-def raises_on_overflow() -> bool:
+def _error_settings() -> "contextvars.ContextVar[object]":
+    """The variable to which NumPy gives a new value for each change of ``errstate``."""
+    empty = contextvars.Context()
+    empty.run(np.seterr, all="ignore")
+    (variable,) = empty
+    return variable
+
+
+@functools.lru_cache(16)
+def _raises_under(present_settings: object) -> bool:
     return not {"ignore", "warn"}.issuperset(np.geterr().values())
+
+
+_settings = _error_settings().get
+LENIENT = Guard(
+    "numpy.errstate", (ex.operation("not {}", ex.call(_raises_under, ex.call(_settings))),)
+)
+
+
+def raises_on_overflow() -> bool:
+    return _raises_under(_settings())
 
 
 class UsesList(Passing):

@@ -28,6 +28,8 @@ class Guards:
     #: The variables that hold tensors.
     tensors: tuple[tuple[str, Layout], ...]
     settings: Settings
+    #: For a NumPy call. These put tensors in the place of the arrays that variables hold.
+    loads: tuple[Guard, ...] = ()
 
     def listed(self, *, in_cpp: bool = False) -> list[Guard]:
         """For `in_cpp`, which is a shortcut, the settings must hold just now."""
@@ -47,9 +49,10 @@ class Guards:
         distinct = [ex.distinct(names)] if len(names) > 1 else []
         return [
             *self.python,
-            Guard("a setting of torch", tuple(settings)),
-            Guard("the type or layout of an array", tuple(layouts)),
             Guard("which arrays are the same", tuple(distinct)),
+            Guard("a setting of torch", tuple(settings)),
+            *self.loads,
+            Guard("the type or layout of an array", tuple(layouts)),
         ]
 
     def first_change(self, args: Args, kwargs: Kwargs) -> str | None:

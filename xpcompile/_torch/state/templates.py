@@ -4,7 +4,7 @@ import enum
 import functools
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import (
     CellType,
@@ -95,6 +95,10 @@ class Speller:
     special: Callable[[object], ex.Expression | None]
     #: Refuse objects that the call has made and that can change, whose copy would not do.
     frozen: bool = False
+    #: The ids of objects to build anew, although the guards have variables for them.
+    rebuilt: Collection[int] = ()
+    #: Starts the name of each object that it builds.
+    prefix: str = "o"
     #: What has been built already, by its id. The object is kept so that no id is used again.
     built: dict[int, tuple[str, object]] = field(default_factory=dict)
     depth: int = 0
@@ -106,7 +110,7 @@ class Speller:
             return ex.Expression(self.built[id(value)][0])
         if is_atom(value) or (isinstance(value, _SHARED) and not issubclass(type(value), PROXY)):
             return ex.Constant(value)
-        if fact := self.state.fact_of(value):
+        if (fact := self.state.fact_of(value)) and id(value) not in self.rebuilt:
             return fact.variable
         if isinstance(value, str):
             return ex.Constant(value)
@@ -117,7 +121,7 @@ class Speller:
         self.depth -= 1
         if isinstance(spelled, ex.Constant):
             return spelled
-        self.built[id(value)] = f"o{len(self.built)}", value
+        self.built[id(value)] = f"{self.prefix}{len(self.built)}", value
         return ex.operation("(" + self.built[id(value)][0] + " := {})", spelled)
 
     def _each(self, items: Iterable[object], kind: type = tuple) -> ex.Expression:

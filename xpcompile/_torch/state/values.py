@@ -22,7 +22,7 @@ import threading
 import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, TypeAlias
@@ -97,8 +97,10 @@ def is_fixed_function(fn: FunctionType) -> bool:
 class Values:
     """A subclass follows functions, classes and modules. `meter` may raise `OutOfTime`."""
 
-    def __init__(self, meter: Meter | None) -> None:
+    def __init__(self, meter: Meter | None, loaded: Collection[int]) -> None:
         self.meter = meter or Meter()
+        #: The ids of the tensors that stand for NumPy arrays. Guards find the arrays there.
+        self.loaded = loaded
         self.facts: list[Fact] = []
         #: The objects of which only the identity is guarded, though they may hold more.
         self.opaque: list[Fact] = []
@@ -211,7 +213,8 @@ class Values:
                     self._attribute(fact, part)
             return (same_type(fact),)
         if isinstance(value, torch.Tensor):  # The rest is checked for all tensors at once.
-            self._attribute(fact, "__dict__", f"{fact.label}.")
+            if id(value) not in self.loaded:
+                self._attribute(fact, "__dict__", f"{fact.label}.")
             return ()
         if kind not in (tuple, MethodType) and not fact.label.endswith("."):
             self._alike[value.__code__ if kind is FunctionType else kind].append(fact)

@@ -9,7 +9,7 @@ import gc
 import re
 import sys
 import types
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -44,8 +44,14 @@ _GETTERS_OF_NAMES = ("attrgetter", "methodcaller")
 class State(Values):
     """`follows_libraries` is for code that will not be seen running."""
 
-    def __init__(self, *, follows_libraries: bool = False, meter: Meter | None = None) -> None:
-        super().__init__(meter)
+    def __init__(
+        self,
+        *,
+        follows_libraries: bool = False,
+        meter: Meter | None = None,
+        loaded: Collection[int] = (),
+    ) -> None:
+        super().__init__(meter, loaded)
         self._follows_libraries = follows_libraries
         #: The globals and enclosing variables that the reachable code assigns.
         self.assigned: set[str] = set()
@@ -128,6 +134,15 @@ class State(Values):
 
     def arrays(self) -> list[Array]:
         return [fact.value for fact in self.facts if isinstance(fact.value, np.ndarray)]
+
+    def around_loaded(self) -> set[int]:
+        """The ids of the `loaded` tensors, and of all that holds one."""
+        found, count = set(self.loaded), 0
+        while count < len(found):
+            count = len(found)
+            holders = {x.name.rpartition("_")[0] for x in self.facts if id(x.value) in found}
+            found.update(id(x.value) for x in self.facts if x.name in holders)
+        return found
 
     def can_change(self, value: object) -> bool:
         constant = tuple, FunctionType, MethodType, types.BuiltinMethodType

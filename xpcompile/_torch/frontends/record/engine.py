@@ -4,6 +4,7 @@ A body or branch is first run speculatively, to record it: callbacks stay silent
 it changes is put back. Then the construct runs for real, as plain Python, with recording paused.
 """
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -135,11 +136,9 @@ class RecordingEngine(EagerEngine):
     def _note_callback(self, fn: Function, args: Args) -> None:
         recorder = self.recorder
         inputs: list[Tensor] = []
-        callee = recorder.spell(fn, inputs, frozen=True)
-        spelled = tuple(
-            recorder.spell(arg, inputs, frozen=not tensors_in(containers.flatten(arg)[0]))
-            for arg in args
-        )
+        spell = functools.partial(recorder.spell, inputs=inputs, for_user=True)
+        callee = spell(fn, frozen=True)
+        spelled = [spell(arg, frozen=not tensors_in(containers.flatten(arg)[0])) for arg in args]
         template = Template(display(tuple, (callee, display(tuple, spelled), display(dict, ()))))
         recorder.add_host_call(HostCall("callback", template, convert=self.deliver), inputs, [])
 

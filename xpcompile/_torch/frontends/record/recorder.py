@@ -153,8 +153,13 @@ class Recorder(Notebook):
 
     # Calls to Python
 
-    def spell(self, value: object, inputs: list[Any], *, frozen: bool = False) -> Expression:
-        """`value` as part of a template, whose tensors are added to `inputs`."""
+    def spell(
+        self, value: object, inputs: list[Any], *, frozen: bool = False, for_user: bool = False
+    ) -> Expression:
+        """`value` as part of a template, whose tensors are added to `inputs`.
+
+        In a NumPy call, what is `for_user` has the real arguments, and the rest has tensors.
+        """
 
         def place(item: object) -> int:
             if all(item is not other for other in inputs):
@@ -164,9 +169,12 @@ class Recorder(Notebook):
         def special(item: object) -> Expression | None:
             if not isinstance(item, Tensor):
                 return self.spell_special(item, place, speller.spell)
-            return None if frozen and self.state.fact_of(item) else hole(place(item))
+            if frozen and (fact := self.state.fact_of(item)):
+                return fact.source if id(item) in self.state.loaded else fact.variable
+            return hole(place(item))
 
-        speller = Speller(self.state, special, frozen)
+        rebuilt = () if for_user else self.state.around_loaded()
+        speller = Speller(self.state, special, frozen, rebuilt)
         return speller.spell(value)
 
     def spell_special(self, item: object, place: Function, spell: Function) -> Expression | None:

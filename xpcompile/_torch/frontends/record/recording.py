@@ -2,9 +2,10 @@
 
 import sys
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -35,12 +36,21 @@ from xpcompile._torch.ir.graph import Graph
 from xpcompile._torch.ir.guards import Guard
 from xpcompile._torch.ir.template import Template, hole
 from xpcompile._torch.passes.memory import tracked_write
-from xpcompile._torch.runtime.plan import Guards, Serve
+from xpcompile._torch.runtime.plan import Guards
 from xpcompile._torch.runtime.surroundings import Layout, Settings, require_ordinary
+from xpcompile._torch.state.facts import Fact
 from xpcompile._torch.state.templates import Speller
 from xpcompile._torch.state.walk import State
 
-_ARGS, _KWARGS = ex.Expression("args"), ex.Expression("kwargs")
+ARGS, KWARGS = ex.Variable("args"), ex.Variable("kwargs")
+
+
+class Adapter(NamedTuple):
+    """Makes a call on tensors stand for one on NumPy arrays."""
+
+    mode: TorchFunctionMode
+    #: By the id of each tensor that stands for an array: the guards that make one of such an array.
+    loads: Mapping[int, Callable[[Fact], Sequence[Guard]]]
 
 
 @dataclass(eq=False)
@@ -58,8 +68,6 @@ class Recording(Notes):
     given: frozenset[str]
     #: What it has if it is for any size or number.
     general: Generality | None
-    #: Makes what serves the user's call of what serves the recorded one.
-    adapt: Callable[[Serve], Serve] = lambda serve: serve
 
     @property
     def positions(self) -> frozenset[Position]:
@@ -71,22 +79,23 @@ def record(
     job: Job,
     args: Args,
     kwargs: Kwargs,
-    adapter: TorchFunctionMode | None = None,
+    adapter: Adapter | None = None,
     original: Recording | None = None,
     meter: Meter | None = None,
     follower: TorchFollower | None = None,
 ) -> tuple[object, Recording | Obstacle]:
     """The result of the call, which runs exactly once, and its recording or what prevented one.
 
-    A rehearsal has the real call as `original`. That of a NumPy call has a function mode as
-    `adapter`, and that for a general recording has a `follower`.
+    A rehearsal has the real call as `original`. That of a NumPy call has an `adapter`, and that
+    for a general recording has a `follower`.
     Once `meter` has run out, the rest of the call runs unwatched.
     """
     meter = meter or Meter()
     if follower is not None:
         args, kwargs = follower.substituted(args, kwargs)
     with meter.calling():
-        state = _reachable_state(job, args, kwargs, meter)
+        blank = State(meter=meter, loaded=adapter.loads if adapter else ())
+        state = _reachable_state(job, args, kwargs, blank)
     if isinstance(state, Obstacle):
         with meter.calling():
             return job.plain(args, kwargs), state
@@ -103,7 +112,7 @@ def record(
             context.changed(engine=engine, xp=job.xp),
             warning_filter(monitor.on_warning),
             recorder.watching(interceptor),
-            adapter or nullcontext(),
+            adapter.mode if adapter else nullcontext(),
             monitor.watching(),
         ):
             result = fn(*args, **kwargs)
@@ -120,7 +129,7 @@ def record(
                 state.forget(fact, volatile[fact.label])
             template = _template(result, interceptor, library_of(job.xp) == "torch")
             monitor.add_settings()
-            guards = _guards(state, args, kwargs, settings, follower)
+            guards = _guards(state, (args, kwargs), settings, follower, adapter)
             return result, _finish(
                 recorder, guards, template, _given(state, args, kwargs), follower
             )
@@ -146,11 +155,10 @@ def _watchers(
     return GeneralInterceptor(general, Escapes(general, job.parameters.fn))
 
 
-def _reachable_state(job: Job, args: Args, kwargs: Kwargs, meter: Meter) -> State | Obstacle:
-    state = State(meter=meter)
+def _reachable_state(job: Job, args: Args, kwargs: Kwargs, state: State) -> State | Obstacle:
     try:
         for i, (label, value) in enumerate(job.parameters.named(args, kwargs)):
-            source = ex.item(_ARGS, i) if i < len(args) else ex.item(_KWARGS, label)
+            source = ex.item(ARGS, i) if i < len(args) else ex.item(KWARGS, label)
             state.add(source, value, label)
         state.add_function(job.parameters.fn)
     except Exception as error:
@@ -172,9 +180,14 @@ def _given(state: State, args: Args, kwargs: Kwargs) -> frozenset[str]:
 
 
 def _guards(
-    state: State, args: Args, kwargs: Kwargs, settings: Settings, follower: TorchFollower | None
+    state: State,
+    call: tuple[Args, Kwargs],
+    settings: Settings,
+    follower: TorchFollower | None,
+    adapter: Adapter | None,
 ) -> Guards:
-    shape = ex.equal(ex.call(len, _ARGS), len(args)), ex.equal(ex.call(list, _KWARGS), list(kwargs))
+    args, kwargs = call
+    shape = ex.equal(ex.call(len, ARGS), len(args)), ex.equal(ex.call(list, KWARGS), list(kwargs))
     python = Guard("the number of arguments", shape), *state.guards()
     # A tensor that has come up before is guarded as being that one.
     firsts = [x for x in state.facts if isinstance(x.value, Tensor) and not x.conditions]
@@ -183,7 +196,9 @@ def _guards(
         if settings.autocast or settings.default_device is not None:
             raise Obstacle("it runs under autocast, or with a default device")
         layouts = {x.name: layouts[x.name].loosened(*follower.open_axes(x.value)) for x in firsts}
-    return Guards(python, tuple(layouts.items()), settings)
+    ways = adapter.loads if adapter else {}
+    loads = (guard for x in firsts if id(x.value) in ways for guard in ways[id(x.value)](x))
+    return Guards(python, tuple(layouts.items()), settings, tuple(loads))
 
 
 def _finish(

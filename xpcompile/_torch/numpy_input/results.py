@@ -1,0 +1,143 @@
+"""Makes the result of a NumPy call from the numbers that its graph returns."""
+
+import cmath
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from xpcompile._core.aliases import Args, Array, DType, Kwargs
+from xpcompile._core.arguments import arrays_in
+from xpcompile._core.errors import Obstacle
+from xpcompile._torch.frontends.record.recording import ARGS, KWARGS
+from xpcompile._torch.frontends.record.rehearsal import SILENT
+from xpcompile._torch.ir import expressions as ex
+from xpcompile._torch.ir.primitives import Unmet
+from xpcompile._torch.ir.template import Template
+from xpcompile._torch.state.facts import is_instance
+from xpcompile._torch.state.templates import Speller
+from xpcompile._torch.state.walk import State
+
+_NUMBERS = (np.ndarray, np.number, np.bool_, Tensor, bool, int, float, complex)
+#: A result with more elements is not copied merely so that it owns its memory.
+_COPIED = 8192
+
+
+def numbers_of(result: object, given: Sequence[object] = ()) -> list[Array]:
+    """The arrays and numbers in a result of any type. It must not hold one of those `given`."""
+    numbers: list[Array] = []
+
+    def collect(number: Array) -> ex.Expression:
+        numbers.append(number)
+        return ex.Constant(None)
+
+    _spelled(result, collect, given)
+    return numbers
+
+
+def to_numpy(numbers: Iterable[Array]) -> list[Array]:
+    return [x.numpy(force=True) if isinstance(x, Tensor) else x for x in numbers]
+
+
+def template_of(
+    result: object, call: tuple[Args, Kwargs], numbers: list[Array], rehearsed: Template
+) -> Template:
+    """For the `result` of a call whose rehearsal has returned `numbers`, as `rehearsed` spells."""
+    expected, values = numbers_of(result), to_numpy(numbers)
+    inputs = list(arrays_in(call, through_objects=True))
+    sources = {id(x): ex.item(ARGS, i) for i, x in enumerate(call[0])}
+    sources |= {id(x): ex.item(KWARGS, name) for name, x in call[1].items()}
+    (listed,) = rehearsed.expression.operands
+    indices = iter(range(len(numbers)))
+
+    def finish(wanted: Array) -> ex.Expression:
+        i = next(indices)
+        number, source = numbers[i], listed.operands[i]
+        if not isinstance(wanted, np.ndarray):
+            source = ex.method(source, "item") if isinstance(number, Tensor) else source
+            return ex.call(_scalar, source, type(wanted), ARGS, KWARGS)
+        if id(wanted) in sources:
+            return sources[id(wanted)]
+        if not isinstance(number, Tensor):
+            source = ex.call(np.array, source)
+        elif number.is_conj() or number.is_neg() or wanted.dtype.kind == "c":
+            source = ex.operation("{}.numpy(force=True)", source)
+        else:
+            source = ex.method(source, "numpy")
+        flags = wanted.flags
+        is_viewed = _shares(wanted, [*inputs, *(x for x in expected if x is not wanted)])
+        if flags.owndata and flags.writeable and not is_viewed:
+            order = "C" if flags.c_contiguous else "F" if flags.f_contiguous else "K"
+            is_shared = _shares(values[i], [*inputs, *values[:i], *values[i + 1 :]])
+            made = ex.call(_array, source, wanted.dtype, order, is_shared, ARGS, KWARGS)
+        else:
+            made = ex.call(_view, source, wanted.dtype, flags.writeable, ARGS, KWARGS)
+        if sum(x is wanted for x in expected) == 1:
+            return made
+        sources[id(wanted)] = ex.Expression(f"a{i}")  # It is in the result twice.
+        return ex.operation(f"(a{i} := {{}})", made)
+
+    return Template(_spelled(result, finish))
+
+
+def _spelled(
+    result: object, number: Callable[[Array], ex.Expression], given: Sequence[object] = ()
+) -> ex.Expression:
+    def special(item: object) -> ex.Expression | None:
+        if type(item) is torch.Size:  # On NumPy it is a tuple.
+            return ex.display(tuple, map(number, item))
+        if isinstance(item, _NUMBERS):
+            return number(item)
+        if (type(item) in (list, dict) or is_instance(item)) and any(item is x for x in given):
+            raise Obstacle(f"it returns the {type(item).__name__} that it has been given")
+        return None
+
+    return Speller(State(), special, prefix="r").spell(result)
+
+
+def _shares(array: Array, others: list[Array]) -> bool:
+    return any(map(functools.partial(np.may_share_memory, array), others))
+
+
+# What templates call
+
+
+def _scalar(number: complex, kind: type, args: Args, kwargs: Kwargs) -> object:
+    if not cmath.isfinite(number):
+        _require_cause(args, kwargs)
+    return kind(number)
+
+
+def _array(
+    array: Array, dtype: DType, order: Any, is_shared: bool, args: Args, kwargs: Kwargs
+) -> Array:
+    if not _is_finite(array):
+        _require_cause(args, kwargs)
+    return np.array(array, dtype, order=order, copy=is_shared or array.size <= _COPIED or None)
+
+
+def _view(array: Array, dtype: DType, is_writeable: bool, args: Args, kwargs: Kwargs) -> Array:
+    if not _is_finite(array):
+        _require_cause(args, kwargs)
+    array = np.asarray(array, dtype)
+    if not is_writeable:
+        array.flags.writeable = False
+    return array
+
+
+def _is_finite(array: Array) -> bool:
+    if array.dtype.kind not in "fc":
+        return True
+    # One quick pass settles it, unless the sum overflows. BLAS would start threads for a long one.
+    is_long = array.size > _COPIED and array.flags.behaved and array.flags.forc
+    total = torch.from_numpy(array).sum().item() if is_long else np.vdot(array, array)
+    return cmath.isfinite(total) or bool(np.isfinite(array).all())
+
+
+def _require_cause(args: Args, kwargs: Kwargs) -> None:
+    """NumPy has a warning to give for a result that is not finite, if all the arguments are."""
+    if all(np.isfinite(x).all() for x in arrays_in((args, kwargs))):
+        raise Unmet(SILENT)

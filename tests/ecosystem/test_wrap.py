@@ -14,6 +14,7 @@ from scipy.interpolate import RBFInterpolator
 from scipy.spatial.transform import Rotation
 from sklearn.decomposition import PCA
 from sklearn.linear_model import Ridge
+from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from support import (
@@ -27,7 +28,7 @@ from support import (
 )
 
 import xpcompile
-from xpcompile import FallbackWarning, wrap
+from xpcompile import CompileError, stats, wrap
 
 
 def test_module(counter):
@@ -93,22 +94,47 @@ def test_instances(counter):
 def test_refitted_estimator(counter):
     original = PCA(2, svd_solver="full")
     pca = counter.wrap(original, strict=False)
-    with pytest.warns(FallbackWarning, match="PCA.fit runs plain"):
-        for _ in range(4):
-            x = rand(9, 4)
-            assert isinstance(pca.fit(x), PCA)
-            assert_same(original.mean_, x.mean(0))
-            warm(pca.transform, x)
-            assert_whole(counter, pca.transform, rand(9, 4))
+    for _ in range(4):
+        x = rand(9, 4)
+        assert isinstance(pca.fit(x), PCA)
+        assert_same(original.mean_, x.mean(0))
+        warm(pca.transform, x)
+        assert_whole(counter, pca.transform, rand(9, 4))
+    assert stats(pca.fit).plain_calls == {"it changes its instance": 4}
     original.fit(rand(9, 4))
     original.whiten = True
     assert_same(pca.transform(x), original.transform(x))
 
 
+@pytest.mark.parametrize("convert", [torch.asarray, np.asarray])
+def test_fitting_again_and_again_is_quiet(convert):
+    scaler = wrap(StandardScaler(), numpy="torch", max_graphs=7)
+    before = stats(scaler.partial_fit).calls
+    for n in range(2, 150):
+        scaler.partial_fit(convert(rand(n, 2)))
+    assert stats(scaler.partial_fit).plain_calls == {"it changes its instance": before + 148}
+
+
+def test_strict_mode_still_refuses_a_fit(counter):
+    with pytest.raises(CompileError, match="cannot be compiled"):
+        warm(counter.wrap(StandardScaler()).fit, rand(5, 2))
+
+
+def test_clones_stay_wrapped_in_a_search(counter):
+    x, y = rand(40, 3).numpy(), rand(40).numpy()
+    ridge = counter.wrap(Ridge(solver="svd"), numpy="torch", strict=False)
+    grid = {"alpha": [0.1, 1.0, 10.0]}
+    search = GridSearchCV(ridge, grid, scoring="neg_mean_squared_error").fit(x, y)
+    expected = GridSearchCV(Ridge(solver="svd"), grid, scoring="neg_mean_squared_error").fit(x, y)
+    assert_same(search.cv_results_["mean_test_score"], expected.cv_results_["mean_test_score"])
+    assert counter.runs > 0 and not hasattr(ridge, "coef_")
+    warm(search.best_estimator_.predict, x)
+    assert_whole(counter, search.best_estimator_.predict, x)
+
+
 def test_constructor_and_pipeline(counter):
     x, y = rand(20, 4), rand(20)
-    with pytest.warns(FallbackWarning):
-        scaler = counter.wrap(StandardScaler, strict=False)().fit(x)
+    scaler = counter.wrap(StandardScaler, strict=False)().fit(x)
     warm(scaler.transform, x)
     assert_whole(counter, scaler.transform, rand(20, 4))
 

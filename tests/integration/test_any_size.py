@@ -88,6 +88,12 @@ def test_a_mask_that_selects_next_to_nothing(library):
         assert_same(fast(x), plain(fast, x), 1e-6)
 
 
+@pytest.mark.parametrize("scalar", [0.5, math.nan, 3])
+def test_beside_an_array_without_axes(route, counter, scalar):
+    fast, s = counter.compile(lambda x, s: x * s), torch.asarray(np.asarray(scalar))
+    assert_serves_new_calls(fast, lambda k: (rand(new_size(k)), s + k), counter)
+
+
 def test_gradients(route, counter):
     fast = counter.compile(lambda x: scipy.stats.zscore(x)[len(x) // 2] * math.log(len(x)))
     for k in range(10):

@@ -215,6 +215,24 @@ def test_an_instance_that_refers_to_itself(counter):
     assert counter.runs == 2
 
 
+def test_a_float_attribute_that_changes(counter):
+    fast = counter.compile(lambda x, model: x * model.weights + model.bias, numpy="torch")
+    for bias in np.linspace(0, 1, 6):
+        model = types.SimpleNamespace(weights=V + bias, bias=bias)
+        assert_same(fast(V, model), V * model.weights + bias)
+    assert (len(counter.graphs), counter.runs) == (1, 3)
+
+
+def test_a_float_attribute_for_which_no_tensor_will_do(counter):
+    def fn(x, model):
+        return x * model.weights if isinstance(model.bias, float) else x
+
+    fast = counter.compile(fn, numpy="torch")
+    for bias in np.asarray([0.0, 1, 1, 1, 1]):
+        assert_same(fast(V, types.SimpleNamespace(weights=V, bias=bias)), V * V)
+    assert counter.runs == 1
+
+
 def test_a_callback_gets_the_real_arguments(counter):
     def fn(x, seen):
         callback(lambda total: seen.append((type(x), total)), x.sum())

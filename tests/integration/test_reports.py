@@ -95,7 +95,6 @@ def test_guards_that_keep_failing_warn_once_and_never_raise(counter, library):
 @pytest.mark.parametrize(
     ("call", "advice"),
     [
-        (lambda c: c.wrap(StandardScaler(), strict=False).fit, "the library's own doing"),
         (lambda c: c.wrap(scipy.spatial.distance.cdist, strict=False), "the library's own doing"),
         (
             lambda c: c.compile(lambda x, y: scipy.spatial.distance.cdist(x, y), strict=False),

@@ -103,6 +103,8 @@ _PROTOCOLS = (
     "__exit__ __float__ __fspath__ __hash__ __index__ __int__ __iter__ __len__ __next__ "
     "__reversed__"
 ).split()
+#: The protocols, other than those of `copy` and `pickle`, by which an object makes one like itself.
+_COPIERS = ("__replace__", "__sklearn_clone__")
 
 
 @functools.lru_cache(256)
@@ -138,6 +140,8 @@ class _Proxy(wrapt.ObjectProxy):  # type: ignore[misc]
             old = member.__wrapped__
             if old is value or (isinstance(value, MethodType) and old == value):
                 return member
+        if name in _COPIERS and not isinstance(target, type):
+            return lambda *args, **kwargs: _proxy(value(*args, **kwargs), self._self_functions)
         if name.startswith("__") or not _is_wrapped_on_access(target, value):
             return value
         member = _proxy(value, self._self_functions)

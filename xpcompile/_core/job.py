@@ -1,15 +1,18 @@
 """One function on one array library, and the interface of what serves its calls."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from xpcompile._core import context
+from xpcompile._core import context, reasons
 from xpcompile._core.aliases import Args, Function, Kwargs, Namespace
 from xpcompile._core.arguments import Parameters, describe
 from xpcompile._core.errors import Obstacle
+from xpcompile._core.instances import Instance
 from xpcompile._core.ledger import Ledger
 from xpcompile._core.options import Options
+from xpcompile._core.origin import is_library_module
 from xpcompile._core.reasons import Reason
 
 
@@ -29,6 +32,16 @@ class Job:
     @functools.cached_property
     def _usual_context(self) -> context.Context:
         return context.Context(xp=self.xp)
+
+    @functools.cached_property
+    def _is_library_method(self) -> bool:
+        fn = self.parameters.fn
+        is_method = inspect.isfunction(fn) and self.parameters.names[:1] == ["self"]
+        return is_method and is_library_module(fn.__module__)
+
+    def instance(self, args: Args) -> Instance | None:
+        """For a call that is about to run plain."""
+        return Instance(args[0]) if self._is_library_method and args else None
 
     def plain(self, args: Args, kwargs: Kwargs, replay: context.Replay | None = None) -> object:
         self.ledger.plain_runs += 1
@@ -54,8 +67,10 @@ class Job:
     ) -> object:
         """The plain call, as one of those that `stats` counts."""
         self.ledger.plain_calls[why.cause] += 1
+        instance = None if why is reasons.SWITCHED_OFF else self.instance(args)
         result = self.plain(args, kwargs, replay)
-        self.ledger.tell(why)  # Last, since a call that raises its own exception is no fallback.
+        # Last, since a call that raises its own exception is no fallback.
+        self.ledger.tell(why, instance)
         return result
 
     def describe(self, args: Args, kwargs: Kwargs) -> dict[str, str]:

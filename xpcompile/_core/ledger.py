@@ -22,6 +22,7 @@ from xpcompile._core.errors import (
     Obstacle,
     Outage,
 )
+from xpcompile._core.instances import Instance
 from xpcompile._core.options import Options, current_mode
 from xpcompile._core.reasons import Reason
 
@@ -180,18 +181,26 @@ class Ledger:
 
     # Plain calls
 
-    def tell(self, why: Reason | Obstacle) -> None:
+    def recount(self, counted_as: Reason | Obstacle, why: Reason | Obstacle) -> None:
+        """A plain call has turned out to have another reason."""
+        self.plain_calls[counted_as.cause] -= 1
+        self.plain_calls[why.cause] += 1
+
+    def tell(self, why: Reason | Obstacle, instance: Instance | None = None) -> None:
         """For a call that has run plain and returned: raise if strict, or warn if that is due."""
+        is_expected = instance is not None and instance.has_changed(why)
+        if is_expected:
+            self.recount(why, reasons.CHANGES_INSTANCE)
         if isinstance(why, Obstacle):
             self.obstacle = why
             if self.options.strict or current_mode() == "strict":
                 raise CompileError(self._message("cannot be compiled", why)) from None
             self.fallbacks += 1
-            if why.cause not in self.warned and why.cause not in Ledger.outages:
+            if not (is_expected or why.cause in self.warned or why.cause in Ledger.outages):
                 if isinstance(why, Outage):
                     Ledger.outages.add(why.cause)
                 self._warn("runs plain", why)
-        elif why.advice and (lingering := self._lingering) is not None:
+        elif why.advice and not is_expected and (lingering := self._lingering) is not None:
             lingering[why] += 1
             if lingering.total() >= max(LINGERING, self.compiled):
                 self.warn_of_lingering(lingering.most_common()[0][0])

@@ -22,6 +22,7 @@ COMPILING = Reason("its graph is being compiled")
 ON_TRIAL = Reason("its graph is being compared with the plain call")
 SLOWER = Reason("its graph is slower than the plain call")
 RAISES = Reason("such calls have been raising")
+CHANGES_INSTANCE = Reason("it changes its instance")
 UNFINISHED = Reason("the call was refused, or has not finished")
 
 RECORDING = Reason(

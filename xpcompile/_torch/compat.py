@@ -223,7 +223,8 @@ def size_conditions(fake_mode: Any) -> tuple[list[str], dict[str, str]]:
     sources = {
         str(symbol): found[0].name for symbol, found in shapes.var_to_sources.items() if found
     }
-    return list(conditions), sources
+    # Torch has a symbol ready for the value of each 0-d float, which no recorded graph reads.
+    return [x for x in conditions if not x.startswith("not math.isnan(")], sources
 
 
 # For the shortcuts

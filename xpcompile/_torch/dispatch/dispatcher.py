@@ -13,6 +13,7 @@ from xpcompile._core.arguments import arrays_in
 from xpcompile._core.budget import Meter
 from xpcompile._core.context import Replay
 from xpcompile._core.errors import NoRoom, Obstacle, Outage, OutOfTime, summary
+from xpcompile._core.instances import Instance
 from xpcompile._core.job import Compiler
 from xpcompile._core.reasons import Reason
 from xpcompile._numbers.variation import Position
@@ -227,12 +228,14 @@ class Dispatcher(Compiler, Generic[S]):
         replay = call.failure.replay if call.failure else None
         return self.job.plain_because(why, call.args, call.kwargs, replay)
 
-    def _give_up(self, site: S, obstacle: Obstacle, counted_as: Reason) -> None:
+    def _give_up(
+        self, site: S, obstacle: Obstacle, counted_as: Reason, instance: Instance | None = None
+    ) -> None:
         """For a call that has just run plain."""
         site.give_up(obstacle)
         self._latest = None
-        self._ledger.plain_calls.update({counted_as.cause: -1, obstacle.cause: 1})
-        self._ledger.tell(obstacle)
+        self._ledger.recount(counted_as, obstacle)
+        self._ledger.tell(obstacle, instance)
 
     def _unfit(self, call: Call) -> Obstacle | None:
         """Why this very call cannot lead to a graph, though another with its signature may."""
@@ -254,7 +257,7 @@ class Dispatcher(Compiler, Generic[S]):
         reason = reasons.GUARDS_FAIL if after_failure else reasons.RECORDING
         self._ledger.plain_calls[reason.cause] += 1
         outcome = obstacle = None
-        request = Request(site.positions, site.history)
+        request, instance = Request(site.positions, site.history), self.job.instance(call.args)
         try:
             arguments = call.args, call.kwargs
             result, outcome = self._calls.record(*arguments, meter, request)
@@ -273,9 +276,9 @@ class Dispatcher(Compiler, Generic[S]):
             self._recorded(site, meter, outcome)
             own.history.has_raised = outcome is None and meter.cost() > _COSTLY
         if obstacle is None:
-            self._ledger.tell(reason)
+            self._ledger.tell(reason, instance)
         else:
-            self._give_up(own, obstacle, counted_as=reason)
+            self._give_up(own, obstacle, counted_as=reason, instance=instance)
         return result
 
     def _take_in(

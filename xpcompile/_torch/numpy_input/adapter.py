@@ -9,6 +9,7 @@ import dataclasses
 import functools
 import traceback
 from collections.abc import Hashable
+from typing import TypeGuard
 
 import numpy as np
 import torch
@@ -60,6 +61,8 @@ class NumpyCalls(Calls):
 
         #: Lists, until the user's code treats one as a list. Scalars, once a library refuses one.
         self._extras = Extras()
+        #: The first value of each attribute that is a float. ``None`` once a tensor would not do.
+        self._floats: dict[str, object] | None = {}
         self._torch_job = dataclasses.replace(job, xp=torch, fn=rehearsal)
 
     def signature(self, args: Args, kwargs: Kwargs) -> Hashable:
@@ -75,7 +78,7 @@ class NumpyCalls(Calls):
 
     def record(self, args: Args, kwargs: Kwargs, meter: Meter, request: Request) -> Watched:
         try:
-            converted = Converted(args, kwargs, self._extras)
+            converted = self._convert(args, kwargs)
         except Obstacle as error:
             obstacle = error.detached()
         else:
@@ -93,8 +96,21 @@ class NumpyCalls(Calls):
             elif isinstance(watched, _Refused) and _has_numpy_scalar(converted):
                 self._extras = self._extras._replace(numpy_scalars=True)
                 watched = Passing(watched.cause)
+            elif self._extras.attributes and _is_final(watched):
+                self._extras, self._floats = self._extras._replace(attributes=frozenset()), None
+                watched = Passing(watched.cause)
             return Watched(result, watched)
         return Watched(self.job.plain(args, kwargs), obstacle)
+
+    def _convert(self, args: Args, kwargs: Kwargs) -> Converted:
+        """A float that differs from one fit to the next is data, and becomes a tensor too."""
+        converted, first = Converted(args, kwargs, self._extras), self._floats
+        floats = converted.floats.items()
+        changed = {k for k, x in floats if first is not None and first.setdefault(k, x) != x}
+        if changed <= self._extras.attributes:
+            return converted
+        self._extras = self._extras._replace(attributes=self._extras.attributes | changed)
+        return Converted(args, kwargs, self._extras)
 
     def _rehearse(
         self,
@@ -147,6 +163,10 @@ class NumpyCalls(Calls):
 
 class _Refused(Obstacle):
     """A library may take a NumPy scalar for an array, and refuse it beside tensors."""
+
+
+def _is_final(outcome: Recording | Obstacle) -> TypeGuard[Obstacle]:
+    return type(outcome) in (Obstacle, _Refused)
 
 
 def _has_numpy_scalar(converted: Converted) -> bool:

@@ -30,6 +30,8 @@ class Extras(NamedTuple):
 
     lists: bool = True
     numpy_scalars: bool = False
+    #: The names of those attributes that become tensors if they are NumPy's floats.
+    attributes: frozenset[str] = frozenset()
 
     def as_arrays(self, values: list[Any]) -> list[Any]:
         values = _with_lists_as_arrays(values) if self.lists else values
@@ -66,6 +68,9 @@ class Converted:
         self.origins: dict[int, Origin] = {}
         #: The tensors that stand for lists of numbers.
         self.lists: list[Tensor] = []
+        #: By their names, the attributes that are NumPy's floats.
+        self.floats: dict[str, object] = {}
+        self._extras = extras
         #: By the id of the original, so that what is there twice stays one thing.
         self._done: dict[int, object] = {}
         given = [*args, *kwargs.values()]
@@ -110,6 +115,10 @@ class Converted:
         twin = self._done[id(value)] = object.__new__(kind) if is_simple else copy.copy(value)
         owners += not hasattr(kind, "__dataclass_fields__")
         attributes = {name: self._convert(x, depth + 1, owners) for name, x in vars(value).items()}
+        floats = {name: x for name, x in attributes.items() if isinstance(x, np.floating)}
+        self.floats |= floats
+        for name in floats.keys() & self._extras.attributes:
+            attributes[name] = self._tensor(floats[name], np.asarray(floats[name]))
         if twin is not value:
             vars(twin).clear()
             vars(twin).update(attributes)

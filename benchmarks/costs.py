@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from race import contestants, take_turns
+from race import contestants
+from timing import take_turns
 
 import xpcompile
 

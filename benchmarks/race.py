@@ -1,12 +1,12 @@
 """Times the contestants on one workload, taking turns, and checks that they agree."""
 
 import functools
-import time
 import warnings
 
 import jax
 import numpy as np
 import torch
+from timing import take_turns
 
 import xpcompile
 
@@ -43,23 +43,6 @@ def contestants(workload, device, names=CONTESTANTS):
         jitted = jax.jit(workload.for_jax or workload.fn)
         calls["jax.jit"] = lambda: jitted(*arrays).block_until_ready()
     return {name: calls[name] for name in names if name in calls}
-
-
-def _per_call(call, count):
-    started = time.perf_counter()
-    for _ in range(count):
-        call()
-    return (time.perf_counter() - started) / count
-
-
-def take_turns(calls, rounds=7, seconds=0.04):
-    """The median seconds per call of each, from rounds in which every one has a turn."""
-    counts = {name: max(1, int(seconds / _per_call(call, 3))) for name, call in calls.items()}
-    times = {name: [] for name in calls}
-    for _ in range(rounds):
-        for name, call in calls.items():
-            times[name].append(_per_call(call, counts[name]))
-    return {name: float(np.median(samples)) for name, samples in times.items()}
 
 
 def race(workload, device="cpu", names=CONTESTANTS):

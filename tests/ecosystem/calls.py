@@ -10,6 +10,7 @@ import torch
 
 LIST = Path(__file__).with_name("calls.txt")
 LONGER_LIST = Path(__file__).with_name("more_calls.txt")
+NAMES = "v", "w", "p", "q", "m", "r3"
 
 
 def expressions(path):
@@ -19,7 +20,7 @@ def expressions(path):
 
 
 def inputs(seed, length=64, rows=8):
-    """The arguments v, w, p, q, m and r3."""
+    """A tensor for each of `NAMES`."""
     rng = np.random.default_rng(seed)
     vectors = *rng.normal(size=(2, length)), *rng.uniform(0.1, 2, (2, length))
     matrices = rng.normal(size=(rows, 16)), rng.normal(size=(rows + 2, 3))
@@ -31,10 +32,10 @@ def inputs_of_new_size(k):
     return inputs(k, 33 + k * 37 % 101, 5 + k * 7 % 41)
 
 
-def as_function(expression):
+def as_function(expression, names=NAMES):
     scope = {"torch": torch}
     for name in re.findall(r"(?:scipy|sklearn|array_api_extra)(?:\.[a-z_]+(?=\.))*", expression):
         importlib.import_module(name)
         package = name.partition(".")[0]
         scope[package] = sys.modules[package]
-    return eval(f"lambda v, w, p, q, m, r3: {expression}", scope)
+    return eval(f"lambda {', '.join(names)}: {expression}", scope)

@@ -13,7 +13,6 @@ import xpcompile
 LISTED = calls.expressions(calls.LIST)
 
 NUMPY_ONLY = "SciPy computes it in NumPy, and returns no tensor"
-PYTHON_FLOAT = "scikit-learn computes in Python with a float that it has read from an array"
 
 #: Why a call is not whole. It must give the right result all the same.
 NOT_WHOLE_WRAPPED = {
@@ -31,8 +30,6 @@ NOT_WHOLE_DECORATED = {
     "scipy.signal.welch(v, nperseg=16)": NUMPY_ONLY,
     "scipy.signal.sawtooth(v)": NUMPY_ONLY,
     "scipy.linalg.toeplitz(v)": NUMPY_ONLY,
-    "sklearn.metrics.zero_one_loss((v > 0).long(), (w > 0).long())": PYTHON_FLOAT,
-    "sklearn.metrics.f1_score((v > 0).long(), (w > 0).long())": PYTHON_FLOAT,
 }
 #: SciPy 1.18 computes these on tensors.
 SINCE_1_18 = ("scipy.integrate.simpson", "scipy.stats.linregress", "scipy.signal.sawtooth")

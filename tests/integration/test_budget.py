@@ -4,6 +4,7 @@ import itertools
 import sys
 import time
 import warnings
+import weakref
 from types import SimpleNamespace
 
 import numpy as np
@@ -31,6 +32,7 @@ def clock(monkeypatch):
 @pytest.fixture
 def own_budget(clock, monkeypatch):
     monkeypatch.setattr(background, "BUDGET", budget.Budget())
+    monkeypatch.setattr(background, "_SERVING", weakref.WeakValueDictionary())  # They would pay in.
     return background.BUDGET
 
 

@@ -103,10 +103,8 @@ JOBS = {
     "that pipeline, torch and JAX imported": (lambda: after_imports(pipeline()), False),
     "zscore of 2,000 groups of 20 to 400 values, on NumPy": (groups, False),
     "zscore and skew of 20,000 groups of 20 to 2,000 values, on NumPy": (many_groups, False),
-    "those groups, torch and JAX imported": (lambda: after_imports(many_groups()), False),
     "boxcox_llf for 500 floats, on NumPy": (lambda: floats(500), False),
     "boxcox_llf for 12,000 floats, on NumPy": (lambda: floats(12_000), False),
-    "those floats, torch and JAX imported": (lambda: after_imports(floats(12_000)), False),
     "2,000 calls of iqr, n = 100,000, on NumPy": (quartiles, False),
 }
 

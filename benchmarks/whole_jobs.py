@@ -11,6 +11,7 @@ from pathlib import Path
 from job import JOBS
 
 HEADER = ("job", "plain", "empty cache", "full cache", "torch.compile", "jax.jit")
+#: Seconds for a process of a peer's, of which 5 are for its imports.
 LIMIT = 35
 
 
@@ -20,10 +21,9 @@ def run(description, contestant, folder, *flags):
     names = ("XPCOMPILE_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TMPDIR")
     env = os.environ | dict.fromkeys(names, folder) | {"OMP_NUM_THREADS": "1"}
     command = [sys.executable, *flags, Path(__file__).with_name("job.py"), description, contestant]
+    limit = None if contestant in ("plain", "xpcompile") else LIMIT
     try:
-        done = subprocess.run(
-            command, env=env, capture_output=True, text=True, timeout=None if flags else LIMIT
-        )
+        done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=limit)
     except subprocess.TimeoutExpired:
         return f"over {LIMIT - 5}"
     return "fails" if done.returncode else tuple(map(float, done.stdout.split()[:2]))

@@ -15,7 +15,7 @@ from support import assert_served, assert_whole, auto, rand, run_python, warm, w
 from xpcompile import FallbackWarning, explain, stats
 from xpcompile._core import budget, reasons
 from xpcompile._core.errors import OutOfTime
-from xpcompile._torch.dispatch import background
+from xpcompile._torch.dispatch import background, pace
 from xpcompile._torch.dispatch.pace import Pace
 
 RECORDING, OVER_BUDGET = reasons.RECORDING.cause, reasons.OVER_BUDGET.cause
@@ -63,6 +63,16 @@ def test_nothing_is_recorded_without_budget(own_budget):
     fn = auto(lambda x: x + 1)
     warm(fn, rand(3))
     assert stats(fn).plain_calls == {OVER_BUDGET: 3}
+
+
+def test_calls_earn_while_a_function_rests(own_budget, monkeypatch):
+    earned = []
+    monkeypatch.setattr(own_budget, "earn", earned.append)
+    monkeypatch.setattr(pace, "_TOLERANCE", 0.0)
+    monkeypatch.setattr(pace, "_REST", 1e9)
+    own_budget.spend(10)
+    warm(auto(lambda x: x + 1), rand(3))
+    assert len(earned) == 3
 
 
 def test_a_warm_up_that_the_budget_drags_out_warns_once(own_budget, untimed, monkeypatch):

@@ -1,7 +1,7 @@
 """How much time ``when="auto"`` may spend on anything but running the user's calls.
 
-A job may take 1.2 times its plain time plus 0.5 s. The rates here use up about half of that, and
-leave the rest for loading xpcompile, looking up each call, and sharing a core with the worker.
+A job may take 1.2 times its plain time plus 0.5 s. The rates here leave a part of that for loading
+xpcompile, looking up each call, and sharing a core with the worker.
 """
 
 import math
@@ -9,13 +9,14 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from xpcompile._core import pending
 from xpcompile._core.errors import OutOfTime
 
 #: Seconds that are there from the start, and that come back while the program does other things.
 _RESERVE = 0.25
 _REFILL_RATE = 0.04
-#: What each second of plain calls adds, without limit.
-_EARNING_RATE = 0.08
+#: What each second of plain calls adds, without limit, and what it adds beside a busy worker.
+_EARNING_RATE, _RATE_BESIDE_WORKER = 0.14, 0.06
 #: And each second that graphs are thought to have saved.
 _SAVING_RATE = 0.5
 
@@ -34,7 +35,9 @@ class Budget:
         return self._seconds
 
     def earn(self, plain_seconds: float) -> None:
-        self._seconds += _EARNING_RATE * plain_seconds
+        self._seconds += (
+            _EARNING_RATE if pending.is_idle() else _RATE_BESIDE_WORKER
+        ) * plain_seconds
 
     def save(self, seconds: float) -> None:
         self._seconds += _SAVING_RATE * seconds

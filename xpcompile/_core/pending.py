@@ -18,6 +18,10 @@ def remove(compile: object) -> None:
         _changed.notify_all()
 
 
+def is_idle() -> bool:
+    return not _compiles
+
+
 def wait(timeout: float | None) -> bool:
     with _changed:
         return _changed.wait_for(lambda: not _compiles, timeout)

@@ -40,6 +40,8 @@ _FIRST_RECORDING = 0.02
 _IMPORTING_INDUCTOR = 3.0
 #: After so many seconds of calls that the budget has held up, a function says so.
 _LONG_WARM_UP = 5.0
+#: After so many calls, a function can wait a few more to see whether its signatures repeat.
+_WELL_USED = 100
 
 
 @dataclass(eq=False)
@@ -56,6 +58,8 @@ class Background(Dispatcher[_Site]):
     _gambles = 4
 
     def __init__(self, calls: Calls, foreground: Callable[[], Compiler] | None) -> None:
+        if calls.job.ledger.dispatched > _WELL_USED:
+            self._gambles = 0
         super().__init__(calls)
         self._foreground = foreground and functools.cache(foreground)
         self._catalogue = Catalogue(self.job, self._options)
@@ -76,8 +80,10 @@ class Background(Dispatcher[_Site]):
             if current_mode() == "strict" or self.job.options.strict or _stance_asks_to_wait():
                 if self._foreground is not None:
                     return self._foreground().run(args, kwargs)
-            elif time.perf_counter() < self._pace.rests_until:
-                return self.job.plain_because(self._pace.why, args, kwargs)
+            elif (now := time.perf_counter()) < self._pace.rests_until:
+                result = self.job.plain_because(self._pace.why, args, kwargs)
+                self._earn(time.perf_counter() - now)
+                return result
         return super()._search(args, kwargs, tried, failure)
 
     def _served(self, server: Server, site: _Site) -> None:

@@ -13,6 +13,7 @@ class Reason(NamedTuple):
 SWITCHED_OFF = Reason("compiling is switched off")
 NO_COMPILER = Reason("its array library has no compiler")
 NO_ARRAYS = Reason("it gets no arrays")
+OTHER_TABLE = Reason("it gets a pandas object that holds more than plain numbers")
 STRICT_ERRORS = Reason("numpy.errstate is set to raise")
 TRANSFORMED = Reason("it is part of a JAX transform")
 NOT_WORTH_COMPILING = Reason("its calls have not yet taken as long as a compile")

@@ -9,7 +9,6 @@ import dataclasses
 import functools
 import traceback
 from collections.abc import Hashable
-from typing import TypeGuard
 
 import numpy as np
 import torch
@@ -20,10 +19,11 @@ from xpcompile._core.aliases import Args, Array, DType, Kwargs
 from xpcompile._core.arguments import arrays_in, signature_of
 from xpcompile._core.budget import Meter
 from xpcompile._core.compare import magnitude
-from xpcompile._core.errors import NeedsFirst, Obstacle, summary
+from xpcompile._core.errors import NeedsFirst, Obstacle, OutOfTime, summary
 from xpcompile._core.job import Job
 from xpcompile._core.origin import Location
 from xpcompile._core.paths import Path
+from xpcompile._core.reasons import Reason
 from xpcompile._numbers.integers import unnoted
 from xpcompile._torch.dispatch.calls import Calls, Request, Watched
 from xpcompile._torch.frontends.record.general import steps
@@ -32,6 +32,7 @@ from xpcompile._torch.frontends.record.obstacles import RANDOM, Passing, Warned
 from xpcompile._torch.frontends.record.recording import Adapter, Recording, record
 from xpcompile._torch.frontends.record.rehearsal import rehearsing
 from xpcompile._torch.ir.blocks import Value, values_in
+from xpcompile._torch.ir.guards import Guard
 from xpcompile._torch.ir.operators import aten
 from xpcompile._torch.numpy_input.conversion import Converted, Extras, has_arrays
 from xpcompile._torch.numpy_input.results import numbers_of, template_of, to_numpy
@@ -41,7 +42,9 @@ from xpcompile._torch.numpy_input.semantics import (
     UsesList,
     raises_on_overflow,
 )
+from xpcompile._torch.numpy_input.tables import PathThroughTables, is_table
 from xpcompile._torch.runtime.generators import drawing_devices
+from xpcompile._torch.state.facts import Fact
 
 _OTHER_BRANCH = (
     "it takes another branch on tensors than on NumPy arrays",
@@ -63,12 +66,18 @@ class NumpyCalls(Calls):
         self._extras = Extras()
         #: The first value of each attribute that is a float. ``None`` once a tensor would not do.
         self._floats: dict[str, object] | None = {}
+        #: Why calls with pandas' tables run plain, once one has had to.
+        self._not_for_tables: Reason | None = None
         self._torch_job = dataclasses.replace(job, xp=torch, fn=rehearsal)
 
     def signature(self, args: Args, kwargs: Kwargs) -> Hashable:
         if raises_on_overflow():
             return reasons.STRICT_ERRORS
+        if self._not_for_tables and any(map(is_table, (*args, *kwargs.values()))):
+            return self._not_for_tables
         values = self.values(args, kwargs)
+        if any(map(is_table, values)):
+            return reasons.OTHER_TABLE
         if not has_arrays(values, in_objects=True):
             return reasons.NO_ARRAYS
         return *kwargs, *map(signature_of, values)
@@ -82,25 +91,37 @@ class NumpyCalls(Calls):
         except Obstacle as error:
             obstacle = error.detached()
         else:
-            with (path := Path(meter)).following():
-                result, watched = record(self.job, args, kwargs, meter=meter)
+            tables = {id(x): x for x in converted.tables.values()}
+            path = PathThroughTables(meter, list(tables.values())) if tables else Path(meter)
+            with path.following():
+                result, watched = record(self.job, args, kwargs, meter=meter, unopened=tables)
+            if isinstance(path, PathThroughTables) and not isinstance(watched, OutOfTime):
+                watched = path.obstacle() or watched
             if isinstance(watched, Recording):
                 call = converted, (args, kwargs), result, watched, path, meter
                 watched = self._most_general(functools.partial(self._rehearse, *call), request)
             elif isinstance(watched, Warned):  # NumPy's warnings depend on the data.
                 watched = Passing(watched.cause)
-            if isinstance(watched, NeedsFirst):
-                watched = watched.as_final()
-            if isinstance(watched, UsesList):
-                self._extras = self._extras._replace(lists=False)
-            elif isinstance(watched, _Refused) and _has_numpy_scalar(converted):
-                self._extras = self._extras._replace(numpy_scalars=True)
-                watched = Passing(watched.cause)
-            elif self._extras.attributes and _is_final(watched):
-                self._extras, self._floats = self._extras._replace(attributes=frozenset()), None
-                watched = Passing(watched.cause)
+            if isinstance(watched, Obstacle):
+                watched = self._adapt_to(watched, converted)
             return Watched(result, watched)
         return Watched(self.job.plain(args, kwargs), obstacle)
+
+    def _adapt_to(self, obstacle: Obstacle, converted: Converted) -> Obstacle:
+        """It is only passing if the next call can be converted in another way."""
+        obstacle = obstacle.as_final() if isinstance(obstacle, NeedsFirst) else obstacle
+        is_final = type(obstacle) in (Obstacle, _Refused)
+        if isinstance(obstacle, UsesList):
+            self._extras = self._extras._replace(lists=False)
+        elif isinstance(obstacle, _Refused) and _has_numpy_scalar(converted):
+            self._extras = self._extras._replace(numpy_scalars=True)
+        elif is_final and self._extras.attributes:
+            self._extras, self._floats = self._extras._replace(attributes=frozenset()), None
+        elif is_final and converted.tables:  # They are no arrays, so strict mode lets them be.
+            self._not_for_tables = Reason(obstacle.cause, obstacle.advice)
+        else:
+            return obstacle
+        return Passing(obstacle.cause, obstacle.advice, obstacle.stack)
 
     def _convert(self, args: Args, kwargs: Kwargs) -> Converted:
         """A float that differs from one fit to the next is data, and becomes a tensor too."""
@@ -126,21 +147,13 @@ class NumpyCalls(Calls):
             if drawing_devices(watched.graph.block):
                 raise Obstacle(*RANDOM)
             expected = numbers_of(result, given=[*original[0], *original[1].values()])
-            loads = {key: origin.loading for key, origin in converted.origins.items()}
-            adapter = Adapter(NumpySemantics(converted.lists), loads)
+            call = self._torch_job, converted.args, converted.kwargs, _adapter(converted, path)
             with rehearsing(meter) as own_path:
-                numbers, outcome = record(
-                    self._torch_job,
-                    converted.args,
-                    converted.kwargs,
-                    adapter,
-                    watched,
-                    meter,
-                    follower,
-                )
+                numbers, outcome = record(*call, watched, meter, follower)
             if isinstance(outcome, Recording):
                 assert isinstance(numbers, list)
                 inputs = list(arrays_in(original, through_objects=True))
+                inputs += map(np.asarray, converted.tables.values())
                 if outcome.hashes_tensors:
                     raise Obstacle("it puts an element in a set, or looks one up in a dict")
                 if (place := path.parting_from(own_path)) is not None:
@@ -165,8 +178,22 @@ class _Refused(Obstacle):
     """A library may take a NumPy scalar for an array, and refuse it beside tensors."""
 
 
-def _is_final(outcome: Recording | Obstacle) -> TypeGuard[Obstacle]:
-    return type(outcome) in (Obstacle, _Refused)
+def _adapter(converted: Converted, path: Path) -> Adapter:
+    """For the rehearsal of a call that has taken `path`."""
+
+    def load(fact: Fact) -> tuple[Guard, ...]:
+        table, guards = (
+            converted.tables.get(id(fact.value)),
+            converted.origins[id(fact.value)].loading(fact),
+        )
+        if table is not None and isinstance(path, PathThroughTables):
+            return guards[0], path.guard(fact, table), guards[1]
+        return guards
+
+    lacks_headings = any(x.ndim == 2 for x in converted.tables.values())
+    return Adapter(
+        NumpySemantics(converted.lists), lacks_headings, dict.fromkeys(converted.origins, load)
+    )
 
 
 def _has_numpy_scalar(converted: Converted) -> bool:

@@ -19,6 +19,7 @@ from xpcompile._core.errors import Obstacle
 from xpcompile._torch.ir import expressions as ex
 from xpcompile._torch.ir.guards import Guard
 from xpcompile._torch.numpy_input.dtypes import TORCH_DTYPES
+from xpcompile._torch.numpy_input.tables import is_table, table_as_array
 from xpcompile._torch.state.facts import Fact, is_instance
 
 #: Arrays are looked for inside this many instances, one within the other.
@@ -26,7 +27,7 @@ _MAX_OWNERS = 4
 
 
 class Extras(NamedTuple):
-    """Which other arguments become tensors too."""
+    """Which other arguments become tensors too, beside pandas' tables."""
 
     lists: bool = True
     numpy_scalars: bool = False
@@ -34,6 +35,7 @@ class Extras(NamedTuple):
     attributes: frozenset[str] = frozenset()
 
     def as_arrays(self, values: list[Any]) -> list[Any]:
+        values = [_table_as_array_or_itself(x) if is_table(x) else x for x in values]
         values = _with_lists_as_arrays(values) if self.lists else values
         if self.numpy_scalars:
             return [np.array(x) if isinstance(x, np.number) else x for x in values]
@@ -41,7 +43,7 @@ class Extras(NamedTuple):
 
 
 class Origin(NamedTuple):
-    """What a tensor stands for: an array, a list of numbers or a NumPy scalar."""
+    """What a tensor stands for: an array, a table, a list of numbers or a NumPy scalar."""
 
     kind: type
     dtype: DType
@@ -68,6 +70,8 @@ class Converted:
         self.origins: dict[int, Origin] = {}
         #: The tensors that stand for lists of numbers.
         self.lists: list[Tensor] = []
+        #: The tables, by the id of their tensors.
+        self.tables: dict[int, Any] = {}
         #: By their names, the attributes that are NumPy's floats.
         self.floats: dict[str, object] = {}
         self._extras = extras
@@ -87,6 +91,7 @@ class Converted:
             self._done[id(value)] = tensor
             self.origins[id(tensor)] = Origin(type(value), array.dtype, is_copy)
             self.lists += [tensor] if type(value) is list else []
+            self.tables |= {id(tensor): value} if is_table(value) else {}
         return self._done[id(value)]
 
     def _convert(self, value: Any, depth: int, owners: int) -> object:
@@ -153,6 +158,11 @@ def _needs_copy(array: Array) -> bool:
 
 def _copied(array: Array) -> Array:
     return np.array(array, array.dtype.newbyteorder("="), order="K")
+
+
+def _table_as_array_or_itself(table: object) -> object:
+    array = table_as_array(table)
+    return table if array is None else array
 
 
 def _with_lists_as_arrays(values: list[Any]) -> list[Any]:

@@ -17,6 +17,7 @@ from xpcompile._torch.frontends.record.rehearsal import SILENT
 from xpcompile._torch.ir import expressions as ex
 from xpcompile._torch.ir.primitives import Unmet
 from xpcompile._torch.ir.template import Template
+from xpcompile._torch.numpy_input.conversion import Extras
 from xpcompile._torch.state.facts import is_instance
 from xpcompile._torch.state.templates import Speller
 from xpcompile._torch.state.walk import State
@@ -139,5 +140,5 @@ def _is_finite(array: Array) -> bool:
 
 def _require_cause(args: Args, kwargs: Kwargs) -> None:
     """NumPy has a warning to give for a result that is not finite, if all the arguments are."""
-    if all(np.isfinite(x).all() for x in arrays_in((args, kwargs))):
+    if all(np.isfinite(x).all() for x in arrays_in(Extras().as_arrays([*args, *kwargs.values()]))):
         raise Unmet(SILENT)

@@ -99,7 +99,8 @@ class Values:
 
     def __init__(self, meter: Meter | None, loaded: Collection[int]) -> None:
         self.meter = meter or Meter()
-        #: The ids of the tensors that stand for NumPy arrays. Guards find the arrays there.
+        #: The ids of the tensors that stand for NumPy arrays, or of what tensors are going to stand
+        #: for. Others see to their guards.
         self.loaded = loaded
         self.facts: list[Fact] = []
         #: The objects of which only the identity is guarded, though they may hold more.
@@ -207,14 +208,15 @@ class Values:
         kind = type(value)
         if kind is not tuple or value:
             self._by_id[id(value)] = fact
+        if id(value) in self.loaded:
+            return ()
         if issubclass(kind, PROXY):
             for part in ("__wrapped__", "_self_wrapper", "_self_instance"):
                 if hasattr(value, part):
                     self._attribute(fact, part)
             return (same_type(fact),)
         if isinstance(value, torch.Tensor):  # The rest is checked for all tensors at once.
-            if id(value) not in self.loaded:
-                self._attribute(fact, "__dict__", f"{fact.label}.")
+            self._attribute(fact, "__dict__", f"{fact.label}.")
             return ()
         if kind not in (tuple, MethodType) and not fact.label.endswith("."):
             self._alike[value.__code__ if kind is FunctionType else kind].append(fact)

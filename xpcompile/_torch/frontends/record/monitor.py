@@ -74,7 +74,7 @@ class Monitor:
         #: switches of installed functions. Each is a getter and its arguments, with a label.
         self._settings: dict[tuple[Any, ...], str] = {}
         self._calls_modules = False
-        self.mentions_random = False
+        self.mentions_random = self.ignores_warnings = False
         #: By the id of the code, which is slow to hash, and of its globals. `_met` keeps them.
         self._kinds: dict[int, Kind] = {}
         self._met: list[object] = []
@@ -113,6 +113,8 @@ class Monitor:
     def on_warning(self, text: str) -> bool:
         """Returns whether to hide the warning."""
         recorder = self.recorder
+        if self.ignores_warnings:
+            return True
         if self._ignored is not None or context.CURRENT.get().engine is None:
             return False  # It comes from an import, or from a callback.
         if sys.getprofile() is None:  # A loop is running for real, and has met special data.
@@ -269,7 +271,7 @@ class Monitor:
             self._ordinary.add(id(code))
 
     def _on_builtin(self, function: Function, caller: Kind, frame: FrameType) -> None:
-        if function is warnings.warn and not _own_filter_swallows():
+        if function is warnings.warn and not (self.ignores_warnings or _own_filter_swallows()):
             raise warned()
         if isinstance(getattr(function, "__self__", None), torch.Generator):
             raise Obstacle(*RANDOM)

@@ -2,7 +2,7 @@
 
 import sys
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -49,6 +49,8 @@ class Adapter(NamedTuple):
     """Makes a call on tensors stand for one on NumPy arrays."""
 
     mode: TorchFunctionMode
+    #: Whether the tensors lack something of the real arguments that a library may warn about.
+    ignores_warnings: bool
     #: By the id of each tensor that stands for an array: the guards that make one of such an array.
     loads: Mapping[int, Callable[[Fact], Sequence[Guard]]]
 
@@ -83,18 +85,20 @@ def record(
     original: Recording | None = None,
     meter: Meter | None = None,
     follower: TorchFollower | None = None,
+    unopened: Collection[int] = (),
 ) -> tuple[object, Recording | Obstacle]:
     """The result of the call, which runs exactly once, and its recording or what prevented one.
 
     A rehearsal has the real call as `original`. That of a NumPy call has an `adapter`, and that
     for a general recording has a `follower`.
-    Once `meter` has run out, the rest of the call runs unwatched.
+    Once `meter` has run out, the rest of the call runs unwatched. The objects whose ids are
+    `unopened` are the caller's to watch.
     """
     meter = meter or Meter()
     if follower is not None:
         args, kwargs = follower.substituted(args, kwargs)
     with meter.calling():
-        blank = State(meter=meter, loaded=adapter.loads if adapter else ())
+        blank = State(meter=meter, loaded=adapter.loads if adapter else unopened)
         state = _reachable_state(job, args, kwargs, blank)
     if isinstance(state, Obstacle):
         with meter.calling():
@@ -104,6 +108,7 @@ def record(
     interceptor = _watchers(job, state, follower, needs_grad=needs_grad)
     recorder, escapes = interceptor.recorder, interceptor.escapes
     monitor, fn = Monitor(escapes), recorder.inlined(job.fn)
+    monitor.ignores_warnings = adapter is not None and adapter.ignores_warnings
     engine = RecordingEngine(monitor, Tensor.numpy if adapter else Tensor.detach)
     job.ledger.plain_runs += original is None
     try:

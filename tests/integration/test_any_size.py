@@ -11,6 +11,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import (
+    IS_OLDEST_TORCH,
     assert_same,
     assert_served,
     assert_serves_new_calls,
@@ -94,6 +95,7 @@ def test_beside_an_array_without_axes(route, counter, scalar):
     assert_serves_new_calls(fast, lambda k: (rand(new_size(k)), s + k), counter)
 
 
+@pytest.mark.xfail(IS_OLDEST_TORCH, reason="SciPy's asarray turns off requires_grad", strict=True)
 def test_gradients(route, counter):
     fast = counter.compile(lambda x: scipy.stats.zscore(x)[len(x) // 2] * math.log(len(x)))
     for k in range(10):

@@ -128,6 +128,49 @@ class TestSpeedups:
         assert names(graph) == ["slice", "slice", "cat", "roll"]
         assert [y.tolist() for y in run(graph, x)] == [[2, 3, 4, 0, 1], x.tolist()]
 
+    def test_roll_along_two_axes(self):
+        x = torch.rand(3, 4)
+        graph = speedups.quicken(trace(lambda _, x: x.roll((1, -3), (0, 1)), x))
+        assert "roll" not in names(graph)
+        assert torch.equal(run(graph, x)[0], x.roll((1, -3), (0, 1)))
+
+    @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.int64])
+    @pytest.mark.parametrize("axis", [0, -1])
+    def test_sort(self, dtype, axis):
+        values = f64(0.0, -0.0, 1, -2, *([math.nan, math.inf] * dtype.is_floating_point))
+        x = values[torch.randint(len(values), (300, 200))].to(dtype)
+        graph = speedups.quicken(trace(lambda _, x: x.sort(dim=axis, stable=True).values, x))
+        assert "sorted_rows" in names(graph)
+        for data in (x, x.abs()):
+            (got,), want = run(graph, data), data.sort(dim=axis, stable=True).values
+            torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True, check_stride=True)
+            assert torch.equal(got.signbit(), want.signbit())
+
+    def test_not_a_sort_whose_indices_are_used(self):
+        assert names(speedups.quicken(trace(lambda _, x: x.sort().indices, X))) == ["sort"]
+
+    @pytest.mark.parametrize(
+        ("index", "value", "is_merged"),
+        [
+            (lambda i: (i, i), lambda x, s, i: s, True),
+            (lambda i: (-1 - i, 2), lambda x, s, i: s.float(), False),
+            (lambda i: (-1 - i, 2), lambda x, s, i: s, True),
+            (lambda i: (i, i * i % 9), lambda x, s, i: s, False),
+            (lambda i: (i, i), lambda x, s, i: x[i - 1, i - 1].float(), False),
+        ],
+    )
+    def test_writes_to_elements(self, index, value, is_merged):
+        def fill(_, x, s):
+            x = x + 1
+            for i in range(9):
+                x[index(i)] = value(x, s, i)
+            return x
+
+        x = torch.rand(9, 9, dtype=torch.float64)
+        graph = speedups.quicken(trace(fill, x, HALF))
+        assert ("index_put_" in names(graph)) is is_merged
+        assert torch.equal(run(graph, x, HALF)[0], fill(None, x, HALF))
+
     def test_computed_column_is_stored(self):
         x = torch.rand(3, 4)
         graph = speedups.quicken(trace(lambda _, x: x / x.sum(1, keepdim=True) - x[:, :1], x))

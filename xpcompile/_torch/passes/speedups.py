@@ -1,6 +1,7 @@
 """Rewrites that change no result, but let Inductor write quicker loops for the CPU."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -9,13 +10,24 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from xpcompile._torch.ir.blocks import Size, Spec, Step, Value, values_in
 from xpcompile._torch.ir.graph import Graph
 from xpcompile._torch.ir.operators import aten, is_operator
+from xpcompile._torch.passes.elements import merge_writes
 from xpcompile._torch.passes.numerics.table import stored
 from xpcompile._torch.passes.tracing import expand, map_steps
+from xpcompile._torch.runtime import sorting
+
+#: With more threads than this, torch sorts many rows sooner than NumPy does with one.
+_THREADS_THAT_NUMPY_BEATS = 8
 
 
 def quicken(graph: Graph) -> Graph:
+    if graph.tracked:
+        return graph
+    graph = replace(graph, block=merge_writes(graph.block))
     blocks = [graph.block, *(block for step in graph.block.all_steps() for block in step.blocks)]
     params = {param for block in blocks for param in block.params}
+
+    used = {x for step in graph.block.all_steps() for x in step.operands()}
+    used.update(result for block in blocks for result in block.results)
 
     def quickened(step: Step) -> list[Step]:
         if not is_operator(step.op) or step.writes:
@@ -24,19 +36,32 @@ def quicken(graph: Graph) -> Graph:
             return [step]
         if step.op is aten.roll.default:
             return expand(step, _roll)
+        if step.op in (aten.sort.default, aten.sort.stable) and step.result[1] not in used:
+            return expand(step, _sorted)
         return _storing_columns(step, params) if torch.Tag.pointwise in step.op.tags else [step]
 
-    return graph if graph.tracked else map_steps(graph, quickened)
+    return map_steps(graph, quickened)
 
 
 def _roll(x: Tensor, shifts: Sequence[Size], dims: Sequence[int] = ()) -> object:
     """As two slices, which are copied in vectors. Inductor's own takes a remainder per element."""
-    if len(shifts) != 1 or not isinstance(shifts[0], int) or (x.ndim != 1 and len(dims) != 1):
+    if not x.ndim or (x.ndim > 1 and not dims):
         return NotImplemented
-    axis, shift = dims[0] if dims else 0, shifts[0]
-    if not shift or not x.ndim or not statically_known_true(abs(shift) < x.shape[axis]):
+    for axis, shift in zip(dims or [0], shifts, strict=True):
+        if not (
+            isinstance(shift, int) and shift and statically_known_true(abs(shift) < x.shape[axis])
+        ):
+            return NotImplemented
+        x = torch.cat([aten.slice(x, axis, -shift), aten.slice(x, axis, 0, -shift)], axis)
+    return x
+
+
+def _sorted(x: Tensor, dim: int = -1, descending: bool = False, stable: object = None) -> object:
+    """The values alone."""
+    is_quicker = x.ndim == 1 or torch.get_num_threads() <= _THREADS_THAT_NUMPY_BEATS
+    if descending or not x.ndim or x.dtype not in sorting.DTYPES or not is_quicker:
         return NotImplemented
-    return torch.cat([aten.slice(x, axis, -shift), aten.slice(x, axis, 0, -shift)], axis)
+    return sorting.sorted_rows(x.movedim(dim, -1)).movedim(-1, dim)
 
 
 def _storing_columns(step: Step, params: set[Value]) -> list[Step]:

@@ -20,7 +20,7 @@ from xpcompile._torch.ir.blocks import Block
 from xpcompile._torch.ir.expressions import Scope
 from xpcompile._torch.ir.operators import is_operator
 from xpcompile._torch.ir.printer import Printer
-from xpcompile._torch.runtime import launcher, shortcuts
+from xpcompile._torch.runtime import launcher, shortcuts, sorting  # noqa: F401  # Modules call it.
 from xpcompile._torch.runtime.program import Program
 
 _ALIGNMENT = 16

@@ -9,7 +9,16 @@ from graphs import halving, names, run, trace
 from xpcompile._core.errors import Obstacle
 from xpcompile._torch.ir import primitives
 from xpcompile._torch.ir.printer import to_function
-from xpcompile._torch.passes import flag, memory, numerics, pipeline, safety, scalars, speedups
+from xpcompile._torch.passes import (
+    flag,
+    masks,
+    memory,
+    numerics,
+    pipeline,
+    safety,
+    scalars,
+    speedups,
+)
 from xpcompile._torch.passes.tracing import expand, map_steps
 from xpcompile._torch.runtime import host
 from xpcompile._torch.runtime.program import assemble
@@ -27,6 +36,8 @@ X, HALF = f64(4, 2), f64(0.5)[0]
 def everything(builder, x, i, c):
     x[0].add_(1)
     y = builder.operate("aten.mul.Tensor", [1], (x.expm1().roll(1), c), {})
+    z = x.repeat(4)
+    primitives.expect(((z > -1) & (z < 99)).all())
     return *halving(builder, y[i]), x[1:]
 
 
@@ -170,6 +181,17 @@ class TestSpeedups:
         graph = speedups.quicken(trace(fill, x, HALF))
         assert ("index_put_" in names(graph)) is is_merged
         assert torch.equal(run(graph, x, HALF)[0], fill(None, x, HALF))
+
+    @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+    def test_logic_on_masks(self, dtype):
+        def fn(_, x):
+            a, b = x > 0, x.abs() < 1
+            return a & b, a | b[:1], a ^ b, a * b, torch.logical_and(a, x), a[0] & b[0]
+
+        x = torch.randn(40, dtype=dtype)
+        graph = masks.widen_logic(trace(fn, x))
+        assert names(graph).count("ne") == (4 if dtype == torch.float64 else 0)
+        torch.testing.assert_close(tuple(run(graph, x)), fn(None, x))
 
     def test_computed_column_is_stored(self):
         x = torch.rand(3, 4)

@@ -1,19 +1,20 @@
 """The passes, in the order in which every graph goes through them."""
 
 from xpcompile._torch.ir.graph import Graph
-from xpcompile._torch.passes import flag, memory, numerics, safety, scalars, speedups
+from xpcompile._torch.passes import flag, masks, memory, numerics, safety, scalars, speedups
 
 PASSES = (
     scalars.compute_floats_as_tensors,
     safety.expect_valid_operands,
     speedups.quicken,
     numerics.repair,
+    masks.widen_logic,
     flag.gather_expectations,
     memory.set_views_aside,
     memory.work_on_copies,
 )
 #: These are left out for a backend that is known not to be Inductor.
-_FOR_INDUCTOR = speedups.quicken, numerics.repair
+_FOR_INDUCTOR = speedups.quicken, numerics.repair, masks.widen_logic
 
 
 def lower(graph: Graph, *, for_inductor: bool) -> Graph:

@@ -1,0 +1,50 @@
+"""Keeps logic on masks in vector registers, where the masks come from float64 or select it.
+
+For ``&``, ``|`` and ``^``, Inductor makes masks of 32-bit integers. Torch's vector library converts
+between those and float64 masks one lane at a time, but has instructions for 64-bit integers.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from xpcompile._torch.ir.blocks import Spec, Step, values_in
+from xpcompile._torch.ir.graph import Graph
+from xpcompile._torch.ir.operators import aten
+from xpcompile._torch.passes.tracing import expand, map_steps
+
+_AND, _OR, _XOR = torch.bitwise_and, torch.bitwise_or, torch.bitwise_xor
+_LOGIC = {
+    **dict.fromkeys((aten.bitwise_and.Tensor, aten.logical_and.default, aten.mul.Tensor), _AND),
+    **dict.fromkeys((aten.bitwise_or.Tensor, aten.logical_or.default), _OR),
+    **dict.fromkeys((aten.bitwise_xor.Tensor, aten.logical_xor.default), _XOR),
+}
+#: Fewer elements than this fill no vector.
+_FEW = 8
+
+
+def widen_logic(graph: Graph) -> Graph:
+    values = (x for step in graph.block.all_steps() for x in step.operands())
+    if not any(_is_vector(x.spec, torch.float64) for x in values):
+        return graph
+
+    def widened(step: Step) -> list[Step]:
+        if step.op not in _LOGIC or not _is_vector(step.result.spec, torch.bool):
+            return [step]
+        if [getattr(x.spec, "dtype", None) for x in values_in(step.args)] != [torch.bool] * 2:
+            return [step]
+
+        def operation(a: Tensor, b: Tensor) -> Tensor:
+            return _LOGIC[step.op](a.long(), b.long()) != 0
+
+        return expand(step, operation)
+
+    return map_steps(graph, widened)
+
+
+def _is_vector(spec: object, dtype: torch.dtype) -> bool:
+    if not isinstance(spec, Spec) or spec.dtype != dtype or spec.device.type != "cpu":
+        return False
+    count = math.prod(spec.shape)
+    return not isinstance(count, int) or count >= _FEW

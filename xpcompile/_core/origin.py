@@ -116,7 +116,7 @@ class Overlay(dict[str, Any]):
 
     def __init__(self, original: dict[str, Any]) -> None:
         super().__init__(original)
-        self.original = original
+        self.original = true_globals(original)
 
 
 def true_globals(scope: dict[str, Any]) -> dict[str, Any]:

@@ -9,14 +9,15 @@ import dataclasses
 import functools
 import traceback
 from collections.abc import Hashable
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from xpcompile._core import reasons
 from xpcompile._core.advice import USE_XP, ForCaller
-from xpcompile._core.aliases import Args, Array, DType, Kwargs
-from xpcompile._core.arguments import arrays_in, signature_of
+from xpcompile._core.aliases import Args, Array, DType, Function, Kwargs
+from xpcompile._core.arguments import Parameters, signature_of
 from xpcompile._core.budget import Meter
 from xpcompile._core.compare import magnitude
 from xpcompile._core.errors import NeedsFirst, Obstacle, OutOfTime, summary
@@ -52,23 +53,28 @@ _OTHER_BRANCH = (
 )
 
 
+class _Real(NamedTuple):
+    """A call that has run on NumPy, under watch."""
+
+    args: Args
+    kwargs: Kwargs
+    result: object
+    recording: Recording
+    path: Path
+    meter: Meter
+
+
 class NumpyCalls(Calls):
     are_readable = False  # Dynamo would compute by torch's rules, and could not be checked.
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        on_tensors = job.parameters.bind(job.extend(torch))
-
-        def rehearsal(*args: object, **kwargs: object) -> list[Array]:
-            return numbers_of(on_tensors(*args, **kwargs))
-
         #: Lists, until the user's code treats one as a list. Scalars, once a library refuses one.
         self._extras = Extras()
         #: The first value of each attribute that is a float. ``None`` once a tensor would not do.
         self._floats: dict[str, object] | None = {}
         #: Why calls with pandas' tables run plain, once one has had to.
         self._not_for_tables: Reason | None = None
-        self._torch_job = dataclasses.replace(job, xp=torch, fn=rehearsal)
 
     def signature(self, args: Args, kwargs: Kwargs) -> Hashable:
         if raises_on_overflow():
@@ -98,14 +104,28 @@ class NumpyCalls(Calls):
             if isinstance(path, PathThroughTables) and not isinstance(watched, OutOfTime):
                 watched = path.obstacle() or watched
             if isinstance(watched, Recording):
-                call = converted, (args, kwargs), result, watched, path, meter
-                watched = self._most_general(functools.partial(self._rehearse, *call), request)
+                real = _Real(args, kwargs, result, watched, path, meter)
+                watched = self._on_tensors(converted, real, request)
             elif isinstance(watched, Warned):  # NumPy's warnings depend on the data.
                 watched = Passing(watched.cause)
             if isinstance(watched, Obstacle):
                 watched = self._adapt_to(watched, converted)
             return Watched(result, watched)
         return Watched(self.job.plain(args, kwargs), obstacle)
+
+    def _on_tensors(
+        self, converted: Converted, real: _Real, request: Request
+    ) -> Recording | Obstacle:
+        outcome = self._most_general(functools.partial(self._rehearse, converted, real), request)
+        if not converted.has_captured or type(outcome) not in (Obstacle, _Refused, NeedsFirst):
+            return outcome
+        # Code that takes them for NumPy's may do with the captured arrays as constants.
+        extras = self._extras._replace(captured=False)
+        converted = Converted(self.job.parameters.fn, real.args, real.kwargs, extras)
+        second = self._most_general(functools.partial(self._rehearse, converted, real), request)
+        if isinstance(second, Recording):
+            self._extras = extras
+        return second if isinstance(second, (Recording, OutOfTime)) else outcome
 
     def _adapt_to(self, obstacle: Obstacle, converted: Converted) -> Obstacle:
         """It is only passing if the next call can be converted in another way."""
@@ -125,43 +145,52 @@ class NumpyCalls(Calls):
 
     def _convert(self, args: Args, kwargs: Kwargs) -> Converted:
         """A float that differs from one fit to the next is data, and becomes a tensor too."""
-        converted, first = Converted(args, kwargs, self._extras), self._floats
+        call, first = (self.job.parameters.fn, args, kwargs), self._floats
+        try:
+            converted = Converted(*call, self._extras)
+        except Obstacle:
+            converted = Converted(*call, self._extras._replace(captured=False))
         floats = converted.floats.items()
         changed = {k for k, x in floats if first is not None and first.setdefault(k, x) != x}
         if changed <= self._extras.attributes:
             return converted
         self._extras = self._extras._replace(attributes=self._extras.attributes | changed)
-        return Converted(args, kwargs, self._extras)
+        return self._convert(args, kwargs)
+
+    def _torch_job(self, fn: Function) -> Job:
+        """The job of a rehearsal, which returns the numbers in the result of `fn`."""
+        parameters = Parameters(fn)
+        on_tensors = parameters.bind(self.job.extend(torch))
+
+        def rehearsal(*args: object, **kwargs: object) -> list[Array]:
+            return numbers_of(on_tensors(*args, **kwargs))
+
+        return dataclasses.replace(self.job, parameters=parameters, xp=torch, fn=rehearsal)
 
     def _rehearse(
-        self,
-        converted: Converted,
-        original: tuple[Args, Kwargs],
-        result: object,
-        watched: Recording,
-        path: Path,
-        meter: Meter,
-        follower: TorchFollower | None,
+        self, converted: Converted, real: _Real, follower: TorchFollower | None
     ) -> Recording | Obstacle:
+        args, kwargs, result, watched, path, meter = real
         try:
             if drawing_devices(watched.graph.block):
                 raise Obstacle(*RANDOM)
-            expected = numbers_of(result, given=[*original[0], *original[1].values()])
-            call = self._torch_job, converted.args, converted.kwargs, _adapter(converted, path)
+            expected = numbers_of(result, given=[*args, *kwargs.values()])
+            adapter = _adapter(self.job.parameters.fn, converted, path)
+            call = self._torch_job(converted.fn), converted.args, converted.kwargs, adapter
             with rehearsing(meter) as own_path:
                 numbers, outcome = record(*call, watched, meter, follower)
             if isinstance(outcome, Recording):
                 assert isinstance(numbers, list)
-                inputs = list(arrays_in(original, through_objects=True))
-                inputs += map(np.asarray, converted.tables.values())
                 if outcome.hashes_tensors:
                     raise Obstacle("it puts an element in a set, or looks one up in a dict")
                 if (place := path.parting_from(own_path)) is not None:
                     raise Obstacle(*_OTHER_BRANCH, [place])
                 _require_same_views(outcome)
                 numbers = list(map(unnoted, numbers))
-                _require_agreement(expected, to_numpy(numbers), inputs)
-                outcome.result = template_of(result, original, numbers, outcome.result)
+                _require_agreement(expected, to_numpy(numbers), converted.arrays)
+                outcome.result = template_of(
+                    result, (args, kwargs), converted.arrays, numbers, outcome.result
+                )
                 python = *outcome.guards.python, LENIENT
                 outcome.guards = dataclasses.replace(outcome.guards, python=python)
             return outcome
@@ -178,7 +207,7 @@ class _Refused(Obstacle):
     """A library may take a NumPy scalar for an array, and refuse it beside tensors."""
 
 
-def _adapter(converted: Converted, path: Path) -> Adapter:
+def _adapter(fn: Function, converted: Converted, path: Path) -> Adapter:
     """For the rehearsal of a call that has taken `path`."""
 
     def load(fact: Fact) -> tuple[Guard, ...]:
@@ -192,7 +221,7 @@ def _adapter(converted: Converted, path: Path) -> Adapter:
 
     lacks_headings = any(x.ndim == 2 for x in converted.tables.values())
     return Adapter(
-        NumpySemantics(converted.lists), lacks_headings, dict.fromkeys(converted.origins, load)
+        NumpySemantics(converted.lists), fn, lacks_headings, dict.fromkeys(converted.origins, load)
     )
 
 

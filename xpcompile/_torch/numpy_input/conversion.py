@@ -5,6 +5,7 @@ needs none: its guards fetch each array from the real arguments, and then load i
 """
 
 import copy
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,11 +14,12 @@ from torch import Tensor
 
 from xpcompile._core import containers
 from xpcompile._core.advice import ForCaller
-from xpcompile._core.aliases import Args, Array, DType, Kwargs
+from xpcompile._core.aliases import Args, Array, DType, Function, Kwargs
 from xpcompile._core.arguments import ATOMS, MAX_DEPTH, arrays_in, too_deep
 from xpcompile._core.errors import Obstacle
 from xpcompile._torch.ir import expressions as ex
 from xpcompile._torch.ir.guards import Guard
+from xpcompile._torch.numpy_input.captures import CALLABLES, reaches_arrays, twin_of
 from xpcompile._torch.numpy_input.dtypes import TORCH_DTYPES
 from xpcompile._torch.numpy_input.tables import is_table, table_as_array
 from xpcompile._torch.state.facts import Fact, is_instance
@@ -31,6 +33,8 @@ class Extras(NamedTuple):
 
     lists: bool = True
     numpy_scalars: bool = False
+    #: The arrays that functions hold. Otherwise those are constants, guarded by their contents.
+    captured: bool = True
     #: The names of those attributes that become tensors if they are NumPy's floats.
     attributes: frozenset[str] = frozenset()
 
@@ -63,13 +67,16 @@ class Origin(NamedTuple):
 
 
 class Converted:
-    """A call's arguments, with tensors for its arrays. Raises an `Obstacle` if there are none."""
+    """A call with tensors for its arrays. Raises an `Obstacle` if torch cannot take one."""
 
-    def __init__(self, args: Args, kwargs: Kwargs, extras: Extras) -> None:
+    def __init__(self, fn: Function, args: Args, kwargs: Kwargs, extras: Extras) -> None:
         #: By the id of each tensor.
         self.origins: dict[int, Origin] = {}
         #: The tensors that stand for lists of numbers.
         self.lists: list[Tensor] = []
+        #: The arrays behind them, and whether a function has held any of those.
+        self.arrays: list[Array] = []
+        self.has_captured = False
         #: The tables, by the id of their tensors.
         self.tables: dict[int, Any] = {}
         #: By their names, the attributes that are NumPy's floats.
@@ -84,18 +91,21 @@ class Converted:
         ]
         self.args = tuple(values[: len(args)])
         self.kwargs = dict(zip(kwargs, values[len(args) :], strict=True))
+        self.fn: Any = self._convert(fn, 0, 1) if extras.captured else fn
+        self.has_captured |= self.fn is not fn
 
     def _tensor(self, value: object, array: Array) -> object:
         if id(value) not in self._done:
             tensor, is_copy = _to_tensor(array)
             self._done[id(value)] = tensor
+            self.arrays.append(array)
             self.origins[id(tensor)] = Origin(type(value), array.dtype, is_copy)
             self.lists += [tensor] if type(value) is list else []
             self.tables |= {id(tensor): value} if is_table(value) else {}
         return self._done[id(value)]
 
     def _convert(self, value: Any, depth: int, owners: int) -> object:
-        """`value` itself if it holds no array. `owners` counts the instances around it."""
+        """`value` itself if it holds no array. `owners` counts the objects around it."""
         if type(value) in ATOMS or id(value) in self._done:
             return self._done.get(id(value), value)
         if isinstance(value, np.ndarray):
@@ -103,6 +113,9 @@ class Converted:
             return value if is_label else self._tensor(value, value)
         if depth > MAX_DEPTH:
             raise too_deep()
+        if type(value) in CALLABLES:
+            is_wanted = self._extras.captured and reaches_arrays(value)
+            return self._function(value, depth) if is_wanted else value
         if is_instance(value) and not isinstance(value, (tuple, dict)):
             is_wanted = owners <= _MAX_OWNERS and has_arrays(value, in_objects=True)
             return self._instance(value, depth, owners) if is_wanted else value
@@ -112,6 +125,13 @@ class Converted:
             structure = type(value), keys, (None,) * len(items)
             self._done[id(value)] = containers.unflatten(structure, items)
         return self._done.get(id(value), value)
+
+    def _function(self, fn: object, depth: int) -> object:
+        self.has_captured = True
+        convert = functools.partial(self._convert, depth=depth + 1, owners=1)
+        keep = functools.partial(self._done.__setitem__, id(fn))
+        keep(twin := twin_of(fn, convert, keep))
+        return twin
 
     def _instance(self, value: object, depth: int, owners: int) -> object:
         """A fitted estimator, say."""

@@ -44,11 +44,14 @@ def to_numpy(numbers: Iterable[Array]) -> list[Array]:
 
 
 def template_of(
-    result: object, call: tuple[Args, Kwargs], numbers: list[Array], rehearsed: Template
+    result: object,
+    call: tuple[Args, Kwargs],
+    inputs: list[Array],
+    numbers: list[Array],
+    rehearsed: Template,
 ) -> Template:
     """For the `result` of a call whose rehearsal has returned `numbers`, as `rehearsed` spells."""
     expected, values = numbers_of(result), to_numpy(numbers)
-    inputs = list(arrays_in(call, through_objects=True))
     sources = {id(x): ex.item(ARGS, i) for i, x in enumerate(call[0])}
     sources |= {id(x): ex.item(KWARGS, name) for name, x in call[1].items()}
     (listed,) = rehearsed.expression.operands

@@ -67,7 +67,7 @@ class State(Values):
         #: Whether any code looks up attributes by a computed name, and whether the user's does.
         self._computes_names = self._user_computes_names = False
         self._namespaces: dict[int, tuple[ModuleType | type, set[str]]] = {}
-        self._globals: set[tuple[int, str]] = set()
+        self._globals: set[tuple[int, str, int]] = set()
 
     def add(self, source: ex.Expression, value: object, label: str) -> None:
         self._visit(Fact(next(self._names), source, label, value))
@@ -201,7 +201,7 @@ class State(Values):
         if is_checkout and not self._follows_libraries:
             self._deferred.add(code)
         else:
-            self._code(code, scope)
+            self._code(code, scope, fn.__globals__)
         return same_code, ex.same(ex.attribute(variable, "__globals__"), scope)
 
     def _function_attributes(self, fact: Fact) -> None:
@@ -213,7 +213,11 @@ class State(Values):
                 slot, source = Slot.item(vars(fn), name), ex.method(attributes, "get", name, ABSENT)
                 self._child(fact, source, slot.get(), f"{fn.__name__}.{name}", slot)
 
-    def _code(self, code: CodeType, scope: dict[str, object]) -> None:
+    def _code(
+        self, code: CodeType, scope: dict[str, object], seen: dict[str, object] | None = None
+    ) -> None:
+        """A twin has `seen` as its globals, where tensors stand for the arrays in `scope`."""
+        seen = seen if seen is not None and self.loaded else scope
         self._codes.update(bytecode.with_nested(code))
         names = bytecode.names(code)
         self._attributes |= names.attributes
@@ -227,7 +231,8 @@ class State(Values):
             self._user_computes_names |= not of_library
         for name in names.globals:
             if name in scope or name in names.assigned:
-                self._global(scope, name, name, Slot.item(scope, name), of_library)
+                home = scope if seen.get(name) is scope.get(name) else seen
+                self._global(scope, name, name, Slot.item(home, name), of_library)
         for module in absence.imported_by(code, scope):
             if sys.modules.get(module) is not None:
                 self._namespace(sys.modules[module])
@@ -237,8 +242,8 @@ class State(Values):
     def _global(
         self, scope: Mapping[str, object], name: str, label: str, slot: Slot, of_library: bool
     ) -> None:
-        if (id(scope), name) not in self._globals:
-            self._globals.add((id(scope), name))
+        if (key := (id(scope), name, id(slot.get()) if self.loaded else 0)) not in self._globals:
+            self._globals.add(key)
             source = ex.method(scope, "get", name, ABSENT)
             self._visit(Fact(next(self._names), source, label, slot.get(), slot, of_library))
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from xpcompile._core import containers, context
-from xpcompile._core.aliases import Args, Kwargs
+from xpcompile._core.aliases import Args, Function, Kwargs
 from xpcompile._core.budget import Meter
 from xpcompile._core.errors import Obstacle
 from xpcompile._core.job import Job
@@ -49,6 +49,8 @@ class Adapter(NamedTuple):
     """Makes a call on tensors stand for one on NumPy arrays."""
 
     mode: TorchFunctionMode
+    #: The function that the guards are to look at. The one that runs may be a twin of it.
+    fn: Function
     #: Whether the tensors lack something of the real arguments that a library may warn about.
     ignores_warnings: bool
     #: By the id of each tensor that stands for an array: the guards that make one of such an array.
@@ -99,7 +101,7 @@ def record(
         args, kwargs = follower.substituted(args, kwargs)
     with meter.calling():
         blank = State(meter=meter, loaded=adapter.loads if adapter else unopened)
-        state = _reachable_state(job, args, kwargs, blank)
+        state = _reachable_state(job, (args, kwargs), blank, adapter)
     if isinstance(state, Obstacle):
         with meter.calling():
             return job.plain(args, kwargs), state
@@ -160,12 +162,15 @@ def _watchers(
     return GeneralInterceptor(general, Escapes(general, job.parameters.fn))
 
 
-def _reachable_state(job: Job, args: Args, kwargs: Kwargs, state: State) -> State | Obstacle:
+def _reachable_state(
+    job: Job, call: tuple[Args, Kwargs], state: State, adapter: Adapter | None
+) -> State | Obstacle:
+    (args, kwargs), fn = call, job.parameters.fn
     try:
         for i, (label, value) in enumerate(job.parameters.named(args, kwargs)):
             source = ex.item(ARGS, i) if i < len(args) else ex.item(KWARGS, label)
             state.add(source, value, label)
-        state.add_function(job.parameters.fn)
+        state.add(ex.Constant(adapter.fn if adapter else fn), fn, "")
     except Exception as error:
         return as_obstacle(error).detached()
     return state

@@ -190,7 +190,7 @@ def lines_in_loops(code: CodeType) -> frozenset[int | None]:
 
 
 def callee_at(code: CodeType, offset: int) -> tuple[str, ...] | None:
-    """If the global at `offset` is loaded to be called, the attributes on the way.
+    """If the variable at `offset` is loaded to be called, the attributes on the way.
 
     For ``math.log(x)`` those are ``("log",)``.
     """
@@ -198,6 +198,8 @@ def callee_at(code: CodeType, offset: int) -> tuple[str, ...] | None:
     opname, arg = next(following)
     # Each version of Python pushes a NULL, or a method's instance, in a way of its own.
     is_called = opname == "LOAD_GLOBAL" and arg & 1
+    if opname == "LOAD_DEREF" and sys.version_info < (3, 13):
+        is_called = dis.opname[code.co_code[offset - 2]] == "PUSH_NULL"
     for opname, arg in following:
         if opname not in ("LOAD_ATTR", "LOAD_METHOD"):
             break
@@ -207,6 +209,17 @@ def callee_at(code: CodeType, offset: int) -> tuple[str, ...] | None:
             return tuple(attributes)
     is_called = is_called or (opname == "PUSH_NULL" and sys.version_info >= (3, 13))
     return tuple(attributes) if is_called else None
+
+
+def callees_through(code: CodeType, name: str) -> set[tuple[str, ...]]:
+    """`callee_at` for each use of an enclosing variable, or nothing if one is not for a call."""
+    found = [
+        callee_at(inner, x.offset) if x.opname == "LOAD_DEREF" else None
+        for inner in with_nested(code)
+        for x in instructions(inner)
+        if x.opname.endswith("DEREF") and x.argval == name
+    ]
+    return set() if None in found else {x for x in found if x is not None}
 
 
 _CONTAINERS = ("BUILD_TUPLE", "BUILD_LIST", "BUILD_MAP", "BUILD_CONST_KEY_MAP")

@@ -73,6 +73,9 @@ class Path:
         if self._is_cut_short or self._meter.is_abandoned:
             sys.settrace(None)
 
+    def is_all_in_libraries(self) -> bool:
+        return bool(self._is_users) and not any(self._is_users.values())
+
     def parting_from(self, other: "Path") -> Location | None:
         """Where it has taken a step that `other` has not. Raises `OutOfTime` if it cannot tell.
 

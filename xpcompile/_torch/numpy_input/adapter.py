@@ -8,7 +8,7 @@ also says what types to give back.
 import dataclasses
 import functools
 import traceback
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 import numpy as np
@@ -35,7 +35,9 @@ from xpcompile._torch.frontends.record.rehearsal import rehearsing
 from xpcompile._torch.ir.blocks import Value, values_in
 from xpcompile._torch.ir.guards import Guard
 from xpcompile._torch.ir.operators import aten
+from xpcompile._torch.ir.primitives import host_call
 from xpcompile._torch.numpy_input.conversion import Converted, Extras, has_arrays
+from xpcompile._torch.numpy_input.detours import Detours
 from xpcompile._torch.numpy_input.results import numbers_of, template_of, to_numpy
 from xpcompile._torch.numpy_input.semantics import (
     LENIENT,
@@ -62,6 +64,8 @@ class _Real(NamedTuple):
     recording: Recording
     path: Path
     meter: Meter
+    #: The library functions that have failed in its latest rehearsal, the innermost first.
+    failures: list[object]
 
 
 class NumpyCalls(Calls):
@@ -73,6 +77,8 @@ class NumpyCalls(Calls):
         self._extras = Extras()
         #: The first value of each attribute that is a float. ``None`` once a tensor would not do.
         self._floats: dict[str, object] | None = {}
+        #: The library functions that get NumPy's arrays. ``None`` while no detours are needed.
+        self._on_numpy: frozenset[object] | None = None
         #: Why calls with pandas' tables run plain, once one has had to.
         self._not_for_tables: Reason | None = None
 
@@ -104,7 +110,7 @@ class NumpyCalls(Calls):
             if isinstance(path, PathThroughTables) and not isinstance(watched, OutOfTime):
                 watched = path.obstacle() or watched
             if isinstance(watched, Recording):
-                real = _Real(args, kwargs, result, watched, path, meter)
+                real = _Real(args, kwargs, result, watched, path, meter, [])
                 watched = self._on_tensors(converted, real, request)
             elif isinstance(watched, Warned):  # NumPy's warnings depend on the data.
                 watched = Passing(watched.cause)
@@ -116,16 +122,45 @@ class NumpyCalls(Calls):
     def _on_tensors(
         self, converted: Converted, real: _Real, request: Request
     ) -> Recording | Obstacle:
-        outcome = self._most_general(functools.partial(self._rehearse, converted, real), request)
-        if not converted.has_captured or type(outcome) not in (Obstacle, _Refused, NeedsFirst):
+        """The call as it is converted, else with constants, else with parts of it on NumPy."""
+
+        def attempt(converted: Converted) -> Recording | Obstacle:
+            return self._most_general(functools.partial(self._rehearse, converted, real), request)
+
+        outcome = attempt(converted)
+        if not _is_final(outcome):
             return outcome
-        # Code that takes them for NumPy's may do with the captured arrays as constants.
-        extras = self._extras._replace(captured=False)
-        converted = Converted(self.job.parameters.fn, real.args, real.kwargs, extras)
-        second = self._most_general(functools.partial(self._rehearse, converted, real), request)
-        if isinstance(second, Recording):
-            self._extras = extras
-        return second if isinstance(second, (Recording, OutOfTime)) else outcome
+        if converted.has_captured:  # Code that takes them for NumPy's may do with constants.
+            extras = self._extras._replace(captured=False)
+            second = attempt(Converted(self.job.parameters.fn, real.args, real.kwargs, extras))
+            self._extras = extras if isinstance(second, Recording) else self._extras
+            if isinstance(second, (Recording, OutOfTime)):
+                return second
+        if real.path.is_all_in_libraries() or self._may_convert_otherwise(outcome, converted):
+            return outcome
+        return self._with_detours(functools.partial(attempt, converted), real) or outcome
+
+    def _with_detours(
+        self, attempt: Callable[[], Recording | Obstacle], real: _Real
+    ) -> Recording | Obstacle | None:
+        """Move one failing function after the other to NumPy. ``None`` if that is of no use."""
+        before = self._on_numpy
+        self._on_numpy = before or frozenset()
+        outcome = attempt()
+        while _is_final(outcome) and (new := [x for x in real.failures if x not in self._on_numpy]):
+            self._on_numpy |= {new[0]}
+            outcome = attempt()
+        if isinstance(outcome, Recording):
+            is_of_use = any(x.op is not host_call for x in outcome.graph.block.all_steps())
+        else:  # An obstacle that lies beyond those functions is the one to tell of.
+            is_of_use = not _is_final(outcome) or (bool(self._on_numpy) and not real.failures)
+        if not is_of_use or _is_final(outcome):
+            self._on_numpy = before
+        return outcome if is_of_use else None
+
+    def _may_convert_otherwise(self, obstacle: object, converted: Converted) -> bool:
+        is_refused = isinstance(obstacle, _Refused) and _has_numpy_scalar(converted)
+        return is_refused or bool(self._extras.attributes)
 
     def _adapt_to(self, obstacle: Obstacle, converted: Converted) -> Obstacle:
         """It is only passing if the next call can be converted in another way."""
@@ -167,15 +202,31 @@ class NumpyCalls(Calls):
 
         return dataclasses.replace(self.job, parameters=parameters, xp=torch, fn=rehearsal)
 
+    def _adapter(self, converted: Converted, real: _Real) -> Adapter:
+        def load(fact: Fact) -> tuple[Guard, ...]:
+            table = converted.tables.get(id(fact.value))
+            guards = converted.origins[id(fact.value)].loading(fact)
+            if table is not None and isinstance(real.path, PathThroughTables):
+                return guards[0], real.path.guard(fact, table), guards[1]
+            return guards
+
+        semantics, detour = NumpySemantics(converted.lists), None
+        real.failures.clear()
+        if self._on_numpy is not None:
+            detour = Detours(self._on_numpy, real.failures, converted, semantics).around
+        lacks_headings = any(x.ndim == 2 for x in converted.tables.values())
+        loads = dict.fromkeys(converted.origins, load)
+        return Adapter(semantics, self.job.parameters.fn, lacks_headings, loads, detour)
+
     def _rehearse(
         self, converted: Converted, real: _Real, follower: TorchFollower | None
     ) -> Recording | Obstacle:
-        args, kwargs, result, watched, path, meter = real
+        args, kwargs, result, watched, path, meter, _ = real
         try:
             if drawing_devices(watched.graph.block):
                 raise Obstacle(*RANDOM)
             expected = numbers_of(result, given=[*args, *kwargs.values()])
-            adapter = _adapter(self.job.parameters.fn, converted, path)
+            adapter = self._adapter(converted, real)
             call = self._torch_job(converted.fn), converted.args, converted.kwargs, adapter
             with rehearsing(meter) as own_path:
                 numbers, outcome = record(*call, watched, meter, follower)
@@ -207,22 +258,8 @@ class _Refused(Obstacle):
     """A library may take a NumPy scalar for an array, and refuse it beside tensors."""
 
 
-def _adapter(fn: Function, converted: Converted, path: Path) -> Adapter:
-    """For the rehearsal of a call that has taken `path`."""
-
-    def load(fact: Fact) -> tuple[Guard, ...]:
-        table, guards = (
-            converted.tables.get(id(fact.value)),
-            converted.origins[id(fact.value)].loading(fact),
-        )
-        if table is not None and isinstance(path, PathThroughTables):
-            return guards[0], path.guard(fact, table), guards[1]
-        return guards
-
-    lacks_headings = any(x.ndim == 2 for x in converted.tables.values())
-    return Adapter(
-        NumpySemantics(converted.lists), fn, lacks_headings, dict.fromkeys(converted.origins, load)
-    )
+def _is_final(outcome: Recording | Obstacle) -> bool:
+    return type(outcome) in (Obstacle, _Refused, NeedsFirst, Warned)
 
 
 def _has_numpy_scalar(converted: Converted) -> bool:

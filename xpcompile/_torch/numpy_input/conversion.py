@@ -79,6 +79,8 @@ class Converted:
         self.has_captured = False
         #: The tables, by the id of their tensors.
         self.tables: dict[int, Any] = {}
+        #: What each instance or function that has been copied was, by the id of the copy.
+        self.originals: dict[int, object] = {}
         #: By their names, the attributes that are NumPy's floats.
         self.floats: dict[str, object] = {}
         self._extras = extras
@@ -131,6 +133,7 @@ class Converted:
         convert = functools.partial(self._convert, depth=depth + 1, owners=1)
         keep = functools.partial(self._done.__setitem__, id(fn))
         keep(twin := twin_of(fn, convert, keep))
+        self.originals[id(twin)] = fn
         return twin
 
     def _instance(self, value: object, depth: int, owners: int) -> object:
@@ -138,6 +141,7 @@ class Converted:
         kind = type(value)
         is_simple = kind.__new__ is object.__new__ and not hasattr(kind, "__slots__")
         twin = self._done[id(value)] = object.__new__(kind) if is_simple else copy.copy(value)
+        self.originals[id(twin)] = value
         owners += not hasattr(kind, "__dataclass_fields__")
         attributes = {name: self._convert(x, depth + 1, owners) for name, x in vars(value).items()}
         floats = {name: x for name, x in attributes.items() if isinstance(x, np.floating)}

@@ -8,7 +8,8 @@ library calls it: then that is code which the library has written and tested for
 import contextvars
 import functools
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
@@ -109,6 +110,15 @@ class NumpySemantics(TorchFunctionMode):
         self._lists = set(map(id, lists))
         #: The 0-d tensors that would be NumPy's scalars, which never change.
         self._scalars: Any = WeakIdKeyDictionary()
+        self._is_suspended = False
+
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        self._is_suspended = True
+        try:
+            yield
+        finally:
+            self._is_suspended = False
 
     @unwatched
     def __torch_function__(
@@ -116,7 +126,7 @@ class NumpySemantics(TorchFunctionMode):
     ) -> object:
         kwargs, full_name = kwargs or {}, getattr(func, "__name__", "")
         name = full_name.strip("_")
-        if name == "get":
+        if name == "get" or self._is_suspended:
             return func(*args, **kwargs)
         if raises_on_overflow():
             raise Obstacle("it sets numpy.errstate to raise, which torch cannot do")
@@ -132,9 +142,9 @@ class NumpySemantics(TorchFunctionMode):
             return None
         if name == "getitem":
             selected, is_element = indexing.select(*args)
-            return self._as_scalar(selected) if is_element else selected
+            return self.as_scalar(selected) if is_element else selected
         if name == "unbind" and args[0].ndim == 1:  # A loop over a vector gets copies too.
-            return tuple(map(self._as_scalar, func(args[0].clone(), *args[1:], **kwargs)))
+            return tuple(map(self.as_scalar, func(args[0].clone(), *args[1:], **kwargs)))
         elementwise = Elementwise.named(full_name)
         if elementwise and elementwise.takes(args) and kwargs.keys() <= {"out"}:
             target = args[0] if elementwise.is_in_place else kwargs.get("out")
@@ -144,9 +154,12 @@ class NumpySemantics(TorchFunctionMode):
             return func(*args, **kwargs)
         result = _compute(func, name, args, kwargs)
         is_reduced = name in _REDUCTIONS and isinstance(result, Tensor)
-        return self._as_scalar(result) if is_reduced else result
+        return self.as_scalar(result) if is_reduced else result
 
-    def _as_scalar(self, x: Tensor) -> Tensor:
+    def stands_for(self, x: Tensor) -> type:
+        return list if id(x) in self._lists else np.generic if x in self._scalars else np.ndarray
+
+    def as_scalar(self, x: Tensor) -> Tensor:
         if x.ndim == 0:
             self._scalars[x] = True
         return x
@@ -156,7 +169,7 @@ class NumpySemantics(TorchFunctionMode):
             frame = _caller()
             if bytecode.is_at_operator(frame.f_code, frame.f_lasti):
                 target = None  # `s += 1` makes a new scalar.
-        return self._as_scalar(result) if target is None else target.copy_(result)
+        return self.as_scalar(result) if target is None else target.copy_(result)
 
     def _construct(self, func: Function, name: str, args: Args, kwargs: Kwargs) -> object:
         data = args[0]

@@ -11,6 +11,7 @@ from xpcompile._core import advice, bytecode
 from xpcompile._core.aliases import Args, Function, Kwargs
 from xpcompile._core.errors import NeedsFirst, Obstacle
 from xpcompile._core.origin import is_library, stack_of
+from xpcompile._core.twins import Twins
 from xpcompile._torch.compat import Operator
 from xpcompile._torch.frontends.record.masks import Finish, Masks
 from xpcompile._torch.frontends.record.notebook import Notebook
@@ -50,6 +51,8 @@ class Recorder(Notebook):
     def __init__(self, state: State, entry: FrameType, *, needs_grad: bool) -> None:
         super().__init__(state, entry, needs_grad=needs_grad)
         self.masks = Masks(self)
+        #: Those of the functions, if the call runs on twins.
+        self.twins: Twins | None = None
         #: What the user's own code has read, by the place of the read.
         self._outcomes: dict[object, object] = {}
 
@@ -178,20 +181,21 @@ class Recorder(Notebook):
         return speller.spell(value)
 
     def spell_special(self, item: object, place: Function, spell: Function) -> Expression | None:
-        """For what only a general recording has. `place` gives the hole for a value."""
-        return None
+        """For what only a rehearsal has. `place` gives the hole for a value."""
+        original = self.twins.original(item) if self.twins else item
+        return None if original is item else spell(original)
 
     def inlined(self, fn: Function) -> Function:
         """What to run for a function whose call is part of the recording."""
-        return fn
+        return self.twins.twin(fn) if self.twins else fn
 
     def note_users_call(self, frame: FrameType) -> None:
         """One of the user's own functions is starting."""
 
-    def host_call(self, name: str, made: Call, result: object) -> None:
+    def host_call(self, name: str, made: Call, result: object, *, for_user: bool = False) -> None:
         """Add a call that has been `made`, and must give results like `result` again."""
         inputs: list[Tensor] = []
-        template = Template(self.spell(made, inputs))
+        template = Template(self.spell(made, inputs, for_user=for_user))
         expected, likes = self.host_outline(inputs, result)
         step = self.add_host_call(HostCall(name, template, expected), inputs, likes)
         self.bind(step, tensors_in(result))

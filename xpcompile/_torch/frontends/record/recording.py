@@ -1,5 +1,6 @@
 """Runs one real call under all the watchers, and keeps what is needed to serve another."""
 
+import functools
 import sys
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -18,6 +19,7 @@ from xpcompile._core.budget import Meter
 from xpcompile._core.errors import Obstacle
 from xpcompile._core.job import Job
 from xpcompile._core.resolver import library_of
+from xpcompile._core.twins import Twins
 from xpcompile._numbers.variation import Position
 from xpcompile._torch.executors.session import warning_filter
 from xpcompile._torch.frontends.record.engine import RecordingEngine
@@ -55,6 +57,8 @@ class Adapter(NamedTuple):
     ignores_warnings: bool
     #: By the id of each tensor that stands for an array: the guards that make one of such an array.
     loads: Mapping[int, Callable[[Fact], Sequence[Guard]]]
+    #: As that of `Twins`, if calls from the user's code have to take detours.
+    detour: Callable[[Recorder, Function, Function], Function] | None
 
 
 @dataclass(eq=False)
@@ -109,6 +113,9 @@ def record(
     needs_grad = settings.grad and any(grad for grad, _ in types.values())
     interceptor = _watchers(job, state, follower, needs_grad=needs_grad)
     recorder, escapes = interceptor.recorder, interceptor.escapes
+    if adapter is not None and adapter.detour is not None:
+        recorder.twins = recorder.twins or Twins()
+        recorder.twins.detour = functools.partial(adapter.detour, recorder)
     monitor, fn = Monitor(escapes), recorder.inlined(job.fn)
     monitor.ignores_warnings = adapter is not None and adapter.ignores_warnings
     engine = RecordingEngine(monitor, Tensor.numpy if adapter else Tensor.detach)

@@ -55,7 +55,7 @@ class GeneralRecorder(Recorder):
         self, state: State, entry: FrameType, follower: TorchFollower, *, needs_grad: bool
     ) -> None:
         super().__init__(state, entry, needs_grad=needs_grad)
-        self.follower = follower
+        self.follower, self.twins = follower, follower.substitution
         #: Whether the interceptor will see to the sizes in the operations that come now.
         self.is_in_call = False
         follower.attach(self)
@@ -85,10 +85,6 @@ class GeneralRecorder(Recorder):
                 return self.follower.size_in_graph(number)
         return super().count(mask, count)
 
-    def inlined(self, fn: Function) -> Function:
-        twin: Function = self.follower.substitution.twin(fn)
-        return twin
-
     def note_users_call(self, frame: FrameType) -> None:
         if not isinstance(frame.f_globals, Overlay) and bytecode.loads(frame.f_code, "type"):
             with self.resumed():
@@ -102,8 +98,8 @@ class GeneralRecorder(Recorder):
         del self.follower.script.pins[mark[-1] :]
 
     def spell_special(self, item: object, place: Function, spell: Function) -> ex.Expression | None:
-        if (original := self.follower.substitution.original(item)) is not item:
-            return spell(original)  # type: ignore[no-any-return]
+        if (spelled := super().spell_special(item, place, spell)) is not None:
+            return spelled
         if type(item) is torch.Size and has_stand_ins(item):
             return ex.call(torch.Size, ex.display(tuple, map(spell, item)))
         if type(item) is Integers:

@@ -10,7 +10,7 @@ import math
 import pytest
 import torch
 import torch._inductor.config
-from support import IS_OLDEST_TORCH, NUMERICS, differences, plain_runs
+from support import IS_OLDEST_TORCH, NUMERICS, differences, plain_runs, run_python
 
 from xpcompile import CompileError, xp_compile
 
@@ -210,6 +210,25 @@ def test_no_graph_without_the_repair(op, monkeypatch):
     monkeypatch.delitem(numerics.REPAIRS, op)
     with pytest.raises(CompileError, match="the backend failed"):
         verdicts([op])
+
+
+@on_pinned_torch
+def test_failure_in_code_generation_leaves_one_warning(tmp_path):
+    program = """
+        import logging, torch, xpcompile
+        from xpcompile._torch.passes.numerics import REPAIRS
+        logging.basicConfig()
+        REPAIRS.clear()
+        mask = lambda fill: torch.full((64,), fill)
+        f = xpcompile.xp_compile(lambda x: x + (mask(True) == mask(False)), when="first")
+        assert [f(torch.ones(64))[0].item() for _ in range(4)] == [1] * 4
+    """
+    (temporary := tmp_path / "tmp").mkdir()
+    done = run_python(program, TMPDIR=str(temporary), TORCHINDUCTOR_CACHE_DIR=str(tmp_path / "own"))
+    assert "the backend failed" in done.stderr
+    assert (done.stderr.count("Warning"), done.stdout) == (1, "")
+    assert len(done.stderr.splitlines()) < 6, done.stderr
+    assert [x.name for x in temporary.glob("tmp*")] == []
 
 
 SETTING_CASES = {

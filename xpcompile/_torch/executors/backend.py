@@ -1,6 +1,7 @@
 """Hands a graph that has been through the passes to the backend that the user has chosen."""
 
 import platform
+import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -98,7 +99,8 @@ def _on_sound_cache(run_inductor: Callable[[], T]) -> T:
     except Exception as error:  # The cache may be damaged, or not writable.
         if isinstance(error, NeedsFirst) or _lacks_compiler(error):
             raise
-    with compat.fresh_cache():
+    # Torch would leave its temporary folder behind after an error.
+    with tempfile.TemporaryDirectory() as folder, compat.fresh_cache(dir=folder):
         return run_inductor()
 
 

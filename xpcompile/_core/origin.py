@@ -83,10 +83,16 @@ def is_library_module(name: str) -> bool:
 
 def library_in(filename: str) -> str | None:
     """The package of the library that a file belongs to, or ``None`` for the user's own."""
-    for name, module in list(sys.modules.items()):
-        if isinstance(module, ModuleType) and vars(module).get("__file__") == filename:
-            return name.partition(".")[0] if is_library(vars(module)) else None
+    if (name := _modules_by_file(len(sys.modules)).get(filename)) is not None:
+        return name.partition(".")[0] if is_library_module(name) else None
     return "builtins" if filename.startswith("<frozen") else None
+
+
+@functools.lru_cache(1)
+def _modules_by_file(modules_loaded: int) -> dict[object, str]:
+    """`modules_loaded` is there to outdate the answer once something has been imported."""
+    modules = reversed(list(sys.modules.items()))
+    return {vars(x).get("__file__"): name for name, x in modules if isinstance(x, ModuleType)}
 
 
 def _imports_xpcompile(scope: Mapping[str, object]) -> bool:
@@ -98,7 +104,6 @@ def _imports_xpcompile(scope: Mapping[str, object]) -> bool:
 
 @functools.lru_cache(64)
 def _package_imports_xpcompile(package: str, modules_loaded: int) -> bool:
-    """`modules_loaded` is there to outdate the answer once something has been imported."""
     return any(
         _module_imports_xpcompile(module, len(vars(module)))
         for name, module in list(sys.modules.items())

@@ -10,12 +10,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from xpcompile._torch.compat import CAST
 from xpcompile._torch.ir.blocks import Block, Step, Value
-from xpcompile._torch.ir.operators import aten, find_operator
+from xpcompile._torch.ir.operators import aten
 from xpcompile._torch.passes.tracing import expand
 
 _MANY = 8
-_CONVERT = find_operator("aten._to_copy.default")
 
 
 class _Write(NamedTuple):
@@ -39,7 +39,7 @@ def merge_writes(block: Block) -> Block:
 
 
 def _is_simple(step: Step) -> bool:
-    return step.op in (aten.select.int, _CONVERT) or _is_element_write(step)
+    return step.op in (aten.select.int, CAST) or _is_element_write(step)
 
 
 def _is_element_write(step: Step) -> bool:
@@ -49,7 +49,7 @@ def _is_element_write(step: Step) -> bool:
 
 def _writes_in(stretch: list[Step]) -> list[_Write]:
     """Its writes, if all put the same thing in one array, which nothing in between reads."""
-    conversions = {x.result: x.args[0] for x in stretch if x.op is _CONVERT}
+    conversions = {x.result: x.args[0] for x in stretch if x.op is CAST}
     writes = []
     for step in filter(_is_element_write, stretch):
         array, source, *_ = step.args

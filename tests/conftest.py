@@ -3,6 +3,7 @@ import os
 os.environ["SCIPY_ARRAY_API"] = "1"  # SciPy reads it when it is imported.
 os.environ.pop("XPCOMPILE_MODE", None)
 
+import gc
 import importlib
 
 import array_api_compat
@@ -23,6 +24,8 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("same every time")
+
+gc.set_threshold(50_000)  # With torch and JAX loaded, collections would take an eighth of the time.
 
 LIBRARIES = {
     "numpy": "array_api_compat.numpy",

@@ -87,6 +87,15 @@ class NotWhole(Exception):
 #: For the fixture `library`, where JAX does not apply.
 on_torch = pytest.mark.parametrize("library", ["dynamo", "recording", "numpy"], indirect=True)
 
+
+def slow(*values):
+    """A case that only ``-m slow`` runs."""
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+#: For the fixture `route`, in a test of many generated programs.
+slow_on_dynamo = pytest.mark.parametrize("route", [slow("dynamo"), "recording"], indirect=True)
+
 IS_OLDEST_TORCH = torch.__version__ < "2.12"
 FIXES_FLOATS = pytest.mark.xfail(
     IS_OLDEST_TORCH, strict=True, reason="Dynamo fixes the float in asarray, so it is recorded"

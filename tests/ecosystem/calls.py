@@ -7,9 +7,13 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from scipy.spatial import transform
+
+import xpcompile
 
 LIST = Path(__file__).with_name("calls.txt")
 LONGER_LIST = Path(__file__).with_name("more_calls.txt")
+MARKED_LIST = Path(__file__).with_name("marked_calls.txt")
 NAMES = "v", "w", "p", "q", "m", "r3"
 
 
@@ -33,7 +37,8 @@ def inputs_of_new_size(k):
 
 
 def as_function(expression, names=NAMES):
-    scope = {"torch": torch}
+    scope = {"torch": torch, "xpcompile": xpcompile}
+    scope |= {name: getattr(transform, name) for name in transform.__all__}
     for name in re.findall(r"(?:scipy|sklearn|array_api_extra)(?:\.[a-z_]+(?=\.))*", expression):
         importlib.import_module(name)
         package = name.partition(".")[0]

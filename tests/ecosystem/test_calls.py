@@ -14,7 +14,7 @@ LISTED = calls.expressions(calls.LIST)
 
 NUMPY_ONLY = "SciPy computes it in NumPy, and returns no tensor"
 
-#: Why a call is not whole. It must give the right result all the same.
+#: By how a call starts, why it is not whole. It must give the right result all the same.
 NOT_WHOLE_WRAPPED = {
     "scipy.signal.detrend(v)": "all of it runs in NumPy, which leaves nothing to compile",
     "scipy.integrate.simpson(m, axis=-1)": NUMPY_ONLY,
@@ -30,19 +30,30 @@ NOT_WHOLE_DECORATED = {
     "scipy.signal.welch(v, nperseg=16)": NUMPY_ONLY,
     "scipy.signal.sawtooth(v)": NUMPY_ONLY,
     "scipy.linalg.toeplitz(v)": NUMPY_ONLY,
+    "scipy.stats.power(": "it hands a tensor to NumPy",
+    "scipy.integrate.qmc_quad(": "it seeds generators from the operating system",
 }
 #: SciPy 1.18 computes these on tensors.
 SINCE_1_18 = ("scipy.integrate.simpson", "scipy.stats.linregress", "scipy.signal.sawtooth")
 ON_TENSORS = () if scipy.__version__.startswith("1.17.") else SINCE_1_18
 
 
-def cases(expressions, known):
-    def marks(line):
-        if line not in known or line.startswith(ON_TENSORS):
-            return ()
-        return pytest.mark.xfail(raises=NotWhole, reason=known[line], strict=True)
+def sampled(expressions, marks, every):
+    """One in `every` of the cases runs by default, and the others with ``-m slow``."""
+    return [
+        pytest.param(line, marks=marks(line) + [pytest.mark.slow] * bool(i % every), id=line)
+        for i, line in enumerate(expressions)
+    ]
 
-    return [pytest.param(line, marks=marks(line), id=line) for line in expressions]
+
+def cases(expressions, known, every=1):
+    def marks(line):
+        reasons = [why for start, why in known.items() if line.startswith(start)]
+        if not reasons or line.startswith(ON_TENSORS):
+            return []
+        return [pytest.mark.xfail(raises=NotWhole, reason=reasons[0], strict=True)]
+
+    return sampled(expressions, marks, every)
 
 
 def callee(expression):
@@ -80,10 +91,10 @@ def test_wrapped(expression):
 
 # For one call of a function, the decorator would compile the same graph as `wrap`.
 DECORATED = [line for line in LISTED if not callee(line) or line in NOT_WHOLE_WRAPPED]
-DECORATED += calls.expressions(calls.LONGER_LIST)
+DECORATED += calls.expressions(calls.LONGER_LIST) + calls.expressions(calls.MARKED_LIST)
 
 
-@pytest.mark.parametrize("expression", cases(DECORATED, NOT_WHOLE_DECORATED))
+@pytest.mark.parametrize("expression", cases(DECORATED, NOT_WHOLE_DECORATED, 6))
 def test_decorated(expression):
     counter = Counter("aot_eager" if expression in LISTED else "eager")
     fn = counter.compile(calls.as_function(expression), strict=False)
@@ -104,4 +115,21 @@ def test_lists_are_complete():
     assert len(LISTED) == 84
     assert [line for line in LISTED if line not in coverage] == []
     assert NOT_WHOLE_WRAPPED.keys() <= set(LISTED)
-    assert NOT_WHOLE_DECORATED.keys() <= set(DECORATED)
+    assert [x for x in NOT_WHOLE_DECORATED if not any(y.startswith(x) for y in DECORATED)] == []
+
+
+@pytest.mark.skipif(bool(ON_TENSORS), reason="the lists are for SciPy 1.17")
+@pytest.mark.parametrize("module", [scipy.fft, scipy.integrate, scipy.special, scipy.stats])
+def test_all_that_scipy_marks_for_torch_are_listed(module):
+    from scipy._lib._array_api import xp_capabilities_table
+
+    def is_marked(name):
+        entry = xp_capabilities_table.get(getattr(module, name))
+        if entry is None or entry["out_of_scope"]:
+            return False
+        is_excluded = "torch" in dict([*entry["skip_backends"], *entry["xfail_backends"]])
+        return not is_excluded and (not entry["np_only"] or "torch" in entry["exceptions"])
+
+    marked = [f"{module.__name__}.{name}(" for name in filter(is_marked, module.__all__)]
+    assert marked
+    assert [x for x in marked if not any(x in line for line in LISTED + DECORATED)] == []

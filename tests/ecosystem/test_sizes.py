@@ -3,7 +3,7 @@
 import calls
 import pytest
 from support import assert_serves_new_calls
-from test_calls import LISTED, NUMPY_ONLY, ON_TENSORS
+from test_calls import LISTED, NUMPY_ONLY, ON_TENSORS, sampled
 
 import xpcompile
 
@@ -17,13 +17,13 @@ NOT_FOR_ANY_SIZE = {
 
 def marks(line):
     if line not in NOT_FOR_ANY_SIZE or line.startswith(ON_TENSORS):
-        return ()
+        return []
     errors = AssertionError, xpcompile.CompileError
-    return pytest.mark.xfail(raises=errors, reason=NOT_FOR_ANY_SIZE[line], strict=True)
+    return [pytest.mark.xfail(raises=errors, reason=NOT_FOR_ANY_SIZE[line], strict=True)]
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
-@pytest.mark.parametrize("expression", [pytest.param(x, marks=marks(x), id=x) for x in LISTED])
+@pytest.mark.parametrize("expression", sampled(LISTED, marks, 3))
 def test_any_size(counter, expression):
     fn = counter.compile(calls.as_function(expression))
     assert_serves_new_calls(fn, calls.inputs_of_new_size, counter)

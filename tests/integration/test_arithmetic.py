@@ -52,6 +52,7 @@ def test_what_a_kernel_refuses(fn, x):
             fast(x)
 
 
+@pytest.mark.slow
 def test_a_slice_of_the_sweep():
     """In a process of its own, since importing torch's list of operators changes its settings."""
     command = [sys.executable, ROOT / "scripts" / "sweep.py", "--pick", "4", "--samples", "1"]

@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from support import ROOT
+from support import ROOT, slow
 
 import xpcompile
 import xpcompile.testing
@@ -56,9 +56,9 @@ def test_docstrings(name):
     ("name", "expected"),
     [
         ("conjugate_gradient", "torch graphs: 1"),
-        ("sinkhorn", "finite differences"),
-        ("wrap_scipy", "ttest_ind compiles whole"),
-        ("dask_workers", "1 graph"),
+        slow("sinkhorn", "finite differences"),
+        slow("wrap_scipy", "ttest_ind compiles whole"),
+        slow("dask_workers", "1 graph"),
     ],
 )
 def test_examples(name, expected):

@@ -87,6 +87,7 @@ def test_deep_and_cyclic_arguments(counter, cyclic):
 
 
 @pytest.mark.filterwarnings("ignore:.* seldom repeat")
+@pytest.mark.slow
 def test_memory_stays_flat(counter, route):
     fn = counter.compile(lambda x, c, how: x * c if how % 2 else x + c, strict=False)
 
@@ -187,6 +188,7 @@ def test_cache_that_cannot_be_written(tmp_path):
     assert "NotADirectoryError" in done.stderr
 
 
+@pytest.mark.slow
 def test_damaged_cache_is_rebuilt(tmp_path):
     program = PROGRAM.replace("3, 3, 3, 4, 4, 4", "3, 3")
     run_python(program, TORCHINDUCTOR_CACHE_DIR=str(tmp_path))

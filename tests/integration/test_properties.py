@@ -5,7 +5,7 @@ import warnings
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import Counter, assert_same, assert_whole, plain, warm
+from support import Counter, assert_same, assert_whole, plain, slow_on_dynamo, warm
 
 from xpcompile import FallbackWarning, cond, fori_loop, scan, while_loop
 
@@ -43,6 +43,7 @@ def evaluate(program, x, c):
     return scan(lambda v, e: (evaluate(a, v, c) * e, None), evaluate(b, x, c), x)[0]
 
 
+@slow_on_dynamo
 @settings(max_examples=20)
 @given(programs, st.integers(0, 100), st.booleans())
 def test_random_programs(route, program, seed, requires_grad):
@@ -102,6 +103,7 @@ def outcome(fn, call, seed):
         return str(error)
 
 
+@slow_on_dynamo
 @settings(max_examples=15)
 @given(st.lists(calls, min_size=3, max_size=6))
 def test_random_sequences_of_calls(route, sequence):

@@ -24,7 +24,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from support import assert_same, plain, rand
+from support import assert_same, plain, rand, slow
 
 import xpcompile
 from xpcompile import FallbackWarning
@@ -614,7 +614,7 @@ def test_unknown_bytecode_runs_plain(route, counter, monkeypatch):
     assert counter.runs == 0
 
 
-@pytest.mark.parametrize("size", [20_000, 100_000])
+@pytest.mark.parametrize("size", [slow(20_000), 100_000])
 def test_a_call_that_raises_is_not_studied_again(size, counter, monkeypatch):
     def fn(x, table):
         raise KeyError("missing")

@@ -7,7 +7,7 @@ import warnings
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import Counter, assert_same
+from support import Counter, assert_same, slow_on_dynamo
 
 from xpcompile import FallbackWarning
 
@@ -59,6 +59,7 @@ def world(reads, effect):
     return scope
 
 
+@slow_on_dynamo
 @settings(max_examples=20)
 @given(st.data(), st.sampled_from(["pass"] * len(CHANGES) * 2 + list(CHANGES)))
 def test_random_programs(route, data, effect):

@@ -198,6 +198,7 @@ def test_right_with_the_repairs():
 
 
 @on_pinned_torch
+@pytest.mark.slow
 def test_wrong_without_the_repairs(monkeypatch):
     remove_repairs(monkeypatch)
     ops = [op for op in CASES if op not in (*DO_NOT_COMPILE, *NOT_ALWAYS_WRONG)]
@@ -206,6 +207,7 @@ def test_wrong_without_the_repairs(monkeypatch):
 
 @on_pinned_torch
 @pytest.mark.parametrize("op", DO_NOT_COMPILE, ids=str)
+@pytest.mark.slow
 def test_no_graph_without_the_repair(op, monkeypatch):
     monkeypatch.delitem(numerics.REPAIRS, op)
     with pytest.raises(CompileError, match="the backend failed"):
@@ -266,6 +268,7 @@ def test_right_with_the_settings():
 
 @on_pinned_torch
 @pytest.mark.parametrize("name", SETTING_CASES)
+@pytest.mark.slow
 def test_wrong_without_the_setting(name, monkeypatch):
     if "contract" in name and torch.backends.cpu.get_cpu_capability() == "DEFAULT":
         pytest.skip("this CPU has no fused multiply-add")

@@ -55,6 +55,8 @@ _PLAINLY_PURE = frozenset(map(id, (callable, getattr, hasattr, isinstance, issub
 _PRICE_OF_EVENT, _BATCH = 4e-6, 256
 _LONG_IMPORT = 100_000
 _CONCURRENT = ("asyncio", "concurrent", "multiprocessing", "queue", "subprocess")
+#: A library asks these before it knows whether it needs a pool.
+_ABOUT_PROCESSES = ("get_context", "get_start_method")
 _THREADING = ("Thread.start", "Condition.wait")
 _LOADERS = ("importlib", "_frozen_importlib", "linecache")
 #: The settings that a package's arithmetic reads without any call, by the function that gets them.
@@ -263,7 +265,7 @@ class Monitor:
             raise Obstacle(*RANDOM)
         elif module == "logging" and code.co_name == "_log":
             raise Obstacle(*_OUTPUT)
-        elif module.partition(".")[0] in _CONCURRENT or code.co_qualname in _THREADING:
+        elif _is_concurrent(module, code):
             raise Obstacle(*_THREADS)
         elif module == "inspect" and code.co_name in _FRAMES and caller == "user":
             raise Obstacle("it looks at the stack")
@@ -302,6 +304,12 @@ def require_no_profiler() -> None:
     ):
         remedy = advice.ForCaller("Warm it up first, or use cProfile.")
         raise Obstacle("a profiler is running, and it has no graph yet", remedy)
+
+
+def _is_concurrent(module: str, code: CodeType) -> bool:
+    if module.partition(".")[0] in _CONCURRENT:
+        return code.co_name not in _ABOUT_PROCESSES
+    return code.co_qualname in _THREADING
 
 
 def _environment() -> tuple[str, ...]:

@@ -139,6 +139,26 @@ class TestSpeedups:
         assert names(graph) == ["slice", "slice", "cat", "roll"]
         assert [y.tolist() for y in run(graph, x)] == [[2, 3, 4, 0, 1], x.tolist()]
 
+    @pytest.mark.parametrize("shifts", [(1, -1), (2, 1, 2), (-3, -1)])
+    def test_rolls_of_one_array_share_a_copy(self, shifts):
+        def fn(_, x):
+            return tuple(x.roll(k, axis) for k in shifts for axis in (0, -1))
+
+        x = torch.rand(4, 5)
+        graph = speedups.quicken(trace(fn, x))
+        assert names(graph).count("cat") == 2
+        torch.testing.assert_close(tuple(run(graph, x)), fn(None, x))
+
+    def test_rolls_around_a_change(self):
+        def fn(_, x):
+            y = x * 2
+            first = y.roll(1)
+            y[0] = 7
+            return first, y.roll(-1), x.roll(1).add_(1), x.roll(2)
+
+        x = torch.rand(5)
+        torch.testing.assert_close(tuple(run(speedups.quicken(trace(fn, x)), x)), fn(None, x))
+
     def test_roll_along_two_axes(self):
         x = torch.rand(3, 4)
         graph = speedups.quicken(trace(lambda _, x: x.roll((1, -3), (0, 1)), x))

@@ -1,8 +1,4 @@
-"""Keeps logic on masks in vector registers, where the masks come from float64 or select it.
-
-For ``&``, ``|`` and ``^``, Inductor makes masks of 32-bit integers. Torch's vector library converts
-between those and float64 masks one lane at a time, but has instructions for 64-bit integers.
-"""
+"""Keeps masks in vector registers, while they are made and combined."""
 
 import math
 
@@ -20,11 +16,28 @@ _LOGIC = {
     **dict.fromkeys((aten.bitwise_or.Tensor, aten.logical_or.default), _OR),
     **dict.fromkeys((aten.bitwise_xor.Tensor, aten.logical_xor.default), _XOR),
 }
+_TESTS = {aten.isnan.default: lambda x: x != x, aten.isinf.default: lambda x: x.abs() == math.inf}
+_FLOATS = torch.float32, torch.float64
 #: Fewer elements than this fill no vector.
 _FEW = 8
 
 
+def compare_in_vectors(graph: Graph) -> Graph:
+    """Inductor would take each lane out of its vector, to ask whether that is NaN or infinite."""
+
+    def compared(step: Step) -> list[Step]:
+        is_slow = step.op in _TESTS and any(_is_vector(step.args[0].spec, x) for x in _FLOATS)
+        return expand(step, _TESTS[step.op]) if is_slow else [step]
+
+    return map_steps(graph, compared)
+
+
 def widen_logic(graph: Graph) -> Graph:
+    """For ``&``, ``|`` and ``^``, Inductor makes masks of 32-bit integers.
+
+    Torch's vector library converts between those and float64 masks one lane at a time, but has
+    instructions for 64-bit integers.
+    """
     values = (x for step in graph.block.all_steps() for x in step.operands())
     if not any(_is_vector(x.spec, torch.float64) for x in values):
         return graph

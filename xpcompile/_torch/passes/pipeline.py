@@ -8,13 +8,14 @@ PASSES = (
     safety.expect_valid_operands,
     speedups.quicken,
     numerics.repair,
+    masks.compare_in_vectors,
     masks.widen_logic,
     flag.gather_expectations,
     memory.set_views_aside,
     memory.work_on_copies,
 )
 #: These are left out for a backend that is known not to be Inductor.
-_FOR_INDUCTOR = speedups.quicken, numerics.repair, masks.widen_logic
+_FOR_INDUCTOR = speedups.quicken, numerics.repair, masks.compare_in_vectors, masks.widen_logic
 
 
 def lower(graph: Graph, *, for_inductor: bool) -> Graph:

@@ -1,17 +1,16 @@
 """Rewrites that change no result, but let Inductor write quicker loops for the CPU."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from xpcompile._torch.ir.blocks import Size, Spec, Step, Value, values_in
 from xpcompile._torch.ir.graph import Graph
 from xpcompile._torch.ir.operators import aten, is_operator
 from xpcompile._torch.passes.elements import merge_writes
 from xpcompile._torch.passes.numerics.table import stored
+from xpcompile._torch.passes.rolls import slice_rolls
 from xpcompile._torch.passes.tracing import expand, map_steps
 from xpcompile._torch.runtime import sorting
 
@@ -22,38 +21,34 @@ _THREADS_THAT_NUMPY_BEATS = 8
 def quicken(graph: Graph) -> Graph:
     if graph.tracked:
         return graph
-    graph = replace(graph, block=merge_writes(graph.block))
+    written = {x.base for step in graph.block.all_steps() for x in step.writes}
+    graph = replace(graph, block=slice_rolls(merge_writes(graph.block), written))
     blocks = [graph.block, *(block for step in graph.block.all_steps() for block in step.blocks)]
     params = {param for block in blocks for param in block.params}
 
     used = {x for step in graph.block.all_steps() for x in step.operands()}
     used.update(result for block in blocks for result in block.results)
 
+    # A mask with a value per row is computed once too.
+    expanded = (x.args[0] for x in graph.block.all_steps() if x.op is aten.expand.default)
+    spread = {
+        x.base for x in expanded if _is_column(x.spec) and not all(map(_is_one, x.spec.shape))
+    }
+
     def quickened(step: Step) -> list[Step]:
         if not is_operator(step.op) or step.writes:
             return [step]
         if any(x.spec.device.type != "cpu" for x in values_in(step.args)):
             return [step]
-        if step.op is aten.roll.default:
-            return expand(step, _roll)
         if step.op in (aten.sort.default, aten.sort.stable) and step.result[1] not in used:
             return expand(step, _sorted)
-        return _storing_columns(step, params) if torch.Tag.pointwise in step.op.tags else [step]
+        if torch.Tag.pointwise not in step.op.tags:
+            return [step]
+        if step.result in spread and step.result.spec.dtype == torch.bool:
+            return expand(step, lambda *args, **kwargs: stored(step.op(*args, **kwargs)) != 0)
+        return _storing_columns(step, params)
 
     return map_steps(graph, quickened)
-
-
-def _roll(x: Tensor, shifts: Sequence[Size], dims: Sequence[int] = ()) -> object:
-    """As two slices, which are copied in vectors. Inductor's own takes a remainder per element."""
-    if not x.ndim or (x.ndim > 1 and not dims):
-        return NotImplemented
-    for axis, shift in zip(dims or [0], shifts, strict=True):
-        if not (
-            isinstance(shift, int) and shift and statically_known_true(abs(shift) < x.shape[axis])
-        ):
-            return NotImplemented
-        x = torch.cat([aten.slice(x, axis, -shift), aten.slice(x, axis, 0, -shift)], axis)
-    return x
 
 
 def _sorted(x: Tensor, dim: int = -1, descending: bool = False, stable: object = None) -> object:

@@ -26,8 +26,8 @@ from xpcompile._torch.dispatch.calls import Calls
 from xpcompile._torch.dispatch.dispatcher import Call, Dispatcher, Failure
 from xpcompile._torch.dispatch.pace import Pace
 from xpcompile._torch.dispatch.sites import Site
-from xpcompile._torch.dispatch.trial import Differs, Trial
-from xpcompile._torch.dispatch.verdicts import Candidate, Verdict
+from xpcompile._torch.dispatch.trial import Differs, Timing, Trial
+from xpcompile._torch.dispatch.verdicts import QUICK, Candidate, Verdict
 from xpcompile._torch.frontends.record.fitting import outline
 from xpcompile._torch.frontends.record.recording import Recording
 from xpcompile._torch.frontends.record.route import MAX_PLANS, Confirmed, Server
@@ -81,6 +81,9 @@ class Background(Dispatcher[_Site]):
                 if self._foreground is not None:
                     return self._foreground().run(args, kwargs)
             elif (now := time.perf_counter()) < self._pace.rests_until:
+                if self._pace.why is reasons.SLOWER:  # Such calls are often tiny.
+                    self._ledger.plain_calls[reasons.SLOWER.cause] += 1
+                    return self.job.plain(args, kwargs)
                 result = self.job.plain_because(self._pace.why, args, kwargs)
                 self._earn(time.perf_counter() - now)
                 return result
@@ -168,8 +171,8 @@ class Background(Dispatcher[_Site]):
         if candidate.confirmed.recording.guards.settings != Settings.now():
             return None
         needs_import = candidate.order.needs_inductor and not compat.has_loaded_inductor()
-        is_first_try = verdict is not None and not verdict.attempts
-        if not is_first_try and _available() < (_IMPORTING_INDUCTOR if needs_import else 0):
+        is_free = verdict is not None and (not verdict.attempts or verdict.is_about_quick_calls)
+        if not is_free and _available() < (_IMPORTING_INDUCTOR if needs_import else 0):
             return reasons.OVER_BUDGET
         started = time.perf_counter()
         try:
@@ -200,6 +203,8 @@ class Background(Dispatcher[_Site]):
         if verdict.gain is not None:
             self._install(candidate, site)
             return lambda: self._search(call.args, call.kwargs, None, call.failure)
+        if verdict.is_about_quick_calls:
+            return functools.partial(self._time_alone, verdict, candidate, site, call)
         trial = candidate.trial()
         if trial.would_disturb():
             return reasons.SHARED_GENERATOR
@@ -235,19 +240,31 @@ class Background(Dispatcher[_Site]):
             if timing is None:
                 self._ledger.tell(reasons.GUARDS_FAIL)
             else:
-                self._earn(timing.plain)
-                verdict.weigh(timing, is_last=BUDGET.available() < seconds)
-                if (
-                    verdict.gain is not None
-                    and verdict is candidate.verdict
-                    and candidate in site.candidates
-                ):
-                    self._install(candidate, site)
+                is_last = BUDGET.available() < seconds and timing.plain >= QUICK
+                self._weigh(timing, verdict, candidate, site, is_last=is_last)
             return result
         self._drop(candidate.order.name, obstacle)
         self._pin(site, site.positions, obstacle)
         self._give_up(site, obstacle, counted_as=reasons.ON_TRIAL)
         return result
+
+    def _time_alone(
+        self, verdict: Verdict, candidate: Candidate, site: _Site, call: Call
+    ) -> object:
+        started = time.perf_counter()
+        result = self.job.plain_because(reasons.ON_TRIAL, call.args, call.kwargs)
+        timing = verdict.timings[-1]._replace(plain=time.perf_counter() - started)
+        self._weigh(timing, verdict, candidate, site, is_last=False)
+        return result
+
+    def _weigh(
+        self, timing: Timing, verdict: Verdict, candidate: Candidate, site: _Site, *, is_last: bool
+    ) -> None:
+        self._earn(timing.plain)
+        verdict.weigh(timing, is_last=is_last)
+        is_current = verdict is candidate.verdict and candidate in site.candidates
+        if verdict.gain is not None and is_current:
+            self._install(candidate, site)
 
     def _drop(self, name: str, obstacle: Obstacle) -> None:
         """Stop using a graph, for the sizes too on which it has passed."""

@@ -25,6 +25,8 @@ from xpcompile._torch.runtime.program import Program, require_apart
 
 #: A quick graph runs again for as long as this, since its first runs are much slower than later.
 _WARM_UP_SECONDS, _MAX_RUNS = 2e-3, 6
+#: The very first may set up a library, such as that for FFTs. Up to this long, it is not counted.
+_SETTING_UP = 0.05
 _DATA_ERRORS = (ArithmeticError, LookupError, RuntimeError, ValueError)
 
 
@@ -86,7 +88,7 @@ class Trial:
             context.changed(replay=context.Replay(rehearsal=True)),
             warning_filter(lambda text: True),
         ):
-            while len(times) < _MAX_RUNS and sum(times) < _WARM_UP_SECONDS:
+            while _needs_another_run(times):
                 self._rewind()
                 started = self._clock()
                 try:
@@ -135,3 +137,8 @@ class Trial:
         for device in {x.device for x in tensors_in(self._real) if not x.is_cpu}:
             torch.accelerator.synchronize(device)
         return time.perf_counter()
+
+
+def _needs_another_run(times: Sequence[float]) -> bool:
+    is_quick = sum(times[:1]) < _SETTING_UP and sum(times[1:]) < _WARM_UP_SECONDS
+    return is_quick and len(times) < _MAX_RUNS

@@ -22,6 +22,11 @@ from xpcompile._torch.worker.order import Order
 _CLEAR_WIN, _MAX_TIMINGS = 0.7, 3
 #: The first plain call after loading a graph can take twice as long as usual, or this much longer.
 _COLD_START = 2e-3
+#: A trial empties the processor's caches, which can cost the plain call in it this much as well.
+#: A call that is shorter still always seems slower than it is, so only a clear win over it counts.
+_COLD_CACHES = 1e-4
+#: A plain call that has taken less than this is timed again with no graph beside it.
+QUICK = 5e-4
 
 
 @dataclass(eq=False)
@@ -35,16 +40,20 @@ class Verdict:
     attempts: int = 0
     timings: list[Timing] = field(default_factory=list)
 
+    @property
+    def is_about_quick_calls(self) -> bool:
+        return any(timing.plain < QUICK for timing in self.timings)
+
     def weigh(self, timing: Timing, *, is_last: bool) -> None:
         self.timings.append(timing)
         plain, graph = map(min, zip(*self.timings, strict=True))
         if len(self.timings) == 1 and not is_last:
-            plain = max(plain / 2, plain - _COLD_START)
+            plain = max(plain / 2, plain - _COLD_START) - _COLD_CACHES
             if graph > _CLEAR_WIN * plain:
                 return
         elif len(self.timings) < _MAX_TIMINGS and not is_last:
             return
-        if graph < plain:
+        if graph < plain * (_CLEAR_WIN if plain < _COLD_CACHES else 1):
             self.gain = plain - graph
         else:
             self.refusal = reasons.SLOWER

@@ -37,7 +37,7 @@ def everything(builder, x, i, c):
     x[0].add_(1)
     y = builder.operate("aten.mul.Tensor", [1], (x.expm1().roll(1), c), {})
     z = x.repeat(4)
-    primitives.expect(((z > -1) & (z < 99)).all())
+    primitives.expect(((z > -1) & ~z.isinf()).all())
     return *halving(builder, y[i]), x[1:]
 
 
@@ -212,6 +212,27 @@ class TestSpeedups:
         graph = masks.widen_logic(trace(fn, x))
         assert names(graph).count("ne") == (4 if dtype == torch.float64 else 0)
         torch.testing.assert_close(tuple(run(graph, x)), fn(None, x))
+
+    @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+    def test_nan_and_infinity_are_found_by_comparing(self, dtype):
+        def fn(_, x):
+            return x.isnan(), x.isinf()
+
+        x = torch.tensor(
+            [0, 1, math.nan, math.inf, -math.inf, torch.finfo(dtype).max] * 2, dtype=dtype
+        )
+        graph = masks.compare_in_vectors(trace(fn, x))
+        assert not {"isnan", "isinf"} & set(names(graph))
+        torch.testing.assert_close(tuple(run(graph, x)), fn(None, x))
+
+    def test_mask_with_a_value_per_row_is_stored(self):
+        def fn(_, x):
+            return torch.where((x[:, :1] > 0.5).expand(x.shape), x, -x)
+
+        x = torch.rand(3, 4)
+        graph = speedups.quicken(trace(fn, x))
+        assert names(graph).count("as_strided") == 1
+        assert torch.equal(run(graph, x)[0], fn(None, x))
 
     def test_computed_column_is_stored(self):
         x = torch.rand(3, 4)

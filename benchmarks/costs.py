@@ -21,6 +21,27 @@ def uncompilable(x):
     return x + len(x.tolist())
 
 
+def total(*arrays):
+    return sum(arrays[1:], arrays[0] * 2)
+
+
+def _on_arrays_and_on_tensors(count):
+    fast = xpcompile.xp_compile(total, numpy="torch", when="first")
+    arrays = [np.ones(256) for _ in range(count)]
+    tensors = [torch.ones(256, dtype=torch.float64) for _ in range(count)]
+    return lambda: fast(*arrays), lambda: fast(*tensors)
+
+
+def numpy_input():
+    """Rows of the microseconds that a warm call takes on tensors, and more on NumPy arrays."""
+    for count in (1, 4):
+        calls = _on_arrays_and_on_tensors(count)
+        for call in calls * 3:
+            call()
+        arrays, tensors = take_turns(dict(enumerate(calls))).values()
+        yield str(count), f"{tensors * 1e6:.1f} µs", f"{(arrays - tensors) * 1e6:.1f} µs"
+
+
 def overheads():
     """Rows of the microseconds that the decorator adds to a call."""
     array, tensor = np.ones(8), torch.ones(8)

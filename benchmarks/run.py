@@ -108,6 +108,7 @@ def main():
         table("A graph for any size", header, size_rows(device))
     if "overhead" in options.only:
         table("Overhead", ("call", "added"), costs.overheads())
+        table("NumPy input", ("arrays", "on tensors", "added on NumPy"), costs.numpy_input())
     if "startup" in options.only:
         header = "work", "xpcompile", "torch.compile", "xpcompile / torch.compile"
         table('The first three calls with when="first"', header, startup.first_calls(device))

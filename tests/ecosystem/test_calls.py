@@ -30,6 +30,7 @@ NOT_WHOLE_DECORATED = {
     "scipy.signal.welch(v, nperseg=16)": NUMPY_ONLY,
     "scipy.signal.sawtooth(v)": NUMPY_ONLY,
     "scipy.linalg.toeplitz(v)": NUMPY_ONLY,
+    "scipy.integrate.tanhsinh(": "which integrals it refines depends on the data",
     "scipy.stats.power(": "it hands a tensor to NumPy",
     "scipy.integrate.qmc_quad(": "it seeds generators from the operating system",
 }

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from xpcompile._torch.runtime import launcher, shortcuts
+from xpcompile._torch.runtime.wrapper import NotStraight, Wrapper
 
 #: ``(x.sum() < 100, 2 * x + 1)``, by way of a temporary.
 SOURCE = """
@@ -46,7 +47,7 @@ def wrapper(allocated):
         is_dynamic = isinstance(n, str)
         source = source.format(inputs=f"{n}, arg1_1" if is_dynamic else "arg1_1", n=n)
         scope = {"torch": torch, "empty_strided_cpu": allocate, "cpp_fused": kernel}
-        return launcher.Wrapper(source, scope, [0] if is_dynamic else [], flagged=True)
+        return Wrapper(source, scope, [0] if is_dynamic else [], flagged=True)
 
     return make
 
@@ -102,8 +103,16 @@ def test_steps_of_a_loop_allocate_nothing(wrapper, allocated):
     assert loop(False, x)[0] is x
 
 
+@pytest.mark.parametrize(("start", "end"), [(100, 201), (50, 203), (25, 207), (12, 207), (6, 223)])
+def test_loop_stops_after_any_number_of_steps(wrapper, start, end):
+    loop, x = launcher.loop(wrapper(1), 1), torch.full((1,), float(start))
+    (result,) = loop(True, x)
+    loop(True, torch.zeros(1))
+    assert (x.item(), result.item()) == (start, end)
+
+
 def test_wrapper_with_control_flow_is_refused(wrapper):
-    with pytest.raises(launcher.NotStraight):
+    with pytest.raises(NotStraight):
         wrapper(2, SOURCE.replace("del buf0", "if buf1: del buf0"))
 
 
@@ -112,7 +121,7 @@ def test_shortcut_that_fails_is_off_for_good(monkeypatch, caplog):
     monkeypatch.delenv("XPCOMPILE_SHORTCUTS", raising=False)
     assert shortcuts.attempt("launcher", lambda: "made") == "made"
     with caplog.at_level(logging.INFO, "xpcompile"):
-        assert shortcuts.attempt("launcher", lambda: launcher.Wrapper("", {}, [], False)) is None
+        assert shortcuts.attempt("launcher", lambda: Wrapper("", {}, [], False)) is None
     assert "launcher shortcut does not fit" in caplog.text
     assert shortcuts.attempt("launcher", lambda: "made") is None
     assert shortcuts.attempt("guards", lambda: "made") == "made"

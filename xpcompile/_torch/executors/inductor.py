@@ -20,6 +20,7 @@ from xpcompile._torch.passes.memory import on_copies
 from xpcompile._torch.runtime import launcher, shortcuts
 from xpcompile._torch.runtime.kernels import join, looping
 from xpcompile._torch.runtime.program import Program
+from xpcompile._torch.runtime.wrapper import NotStraight, Wrapper
 
 
 class Inductor:
@@ -105,8 +106,8 @@ class LocalInductor(Inductor):
         def launched() -> Program | None:
             source, scope = compat.generated_module(compiled)
             try:
-                wrapper = launcher.Wrapper(source, scope, self._size_positions(piece), flagged)
-            except launcher.NotStraight:
+                wrapper = Wrapper(source, scope, self._size_positions(piece), flagged)
+            except NotStraight:
                 return None
             counts = len(wrapper.params), len(wrapper.results)
             fits = counts == (len(piece.params), len(piece.results))

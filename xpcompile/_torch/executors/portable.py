@@ -18,8 +18,9 @@ from xpcompile._torch.executors.fx import Export
 from xpcompile._torch.executors.inductor import Inductor
 from xpcompile._torch.ir.blocks import Block, Step, Value
 from xpcompile._torch.ir.operators import aten, find_operator
-from xpcompile._torch.runtime import autograd, launcher, shortcuts
+from xpcompile._torch.runtime import autograd, shortcuts
 from xpcompile._torch.runtime.kernels import Backward, Module, Piece, load_kernel
+from xpcompile._torch.runtime.wrapper import ALLOCATE, find_call
 
 _FORMATS = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
 
@@ -114,14 +115,14 @@ class _ScopePickler(pickle.Pickler):
 
 def _without_inductor(source: str, scope: dict[str, Any]) -> tuple[str, bytes] | None:
     """`Module.light`. The kernels for an accelerator are Inductor's own objects."""
-    call = launcher.find_call(source)
+    call = find_call(source)
     nodes = list(ast.walk(call))
     if "call" not in scope or [x.arg for x in call.args.args] != ["self", "args"]:
         return None
     if any(isinstance(x, ast.Name) and x.id == "self" for x in nodes):
         return None
     needed = {x.id: scope[x.id] for x in nodes if isinstance(x, ast.Name) and x.id in scope}
-    needed[launcher.ALLOCATE] = scope[launcher.ALLOCATE]
+    needed[ALLOCATE] = scope[ALLOCATE]
     if (externs := needed.get("extern_kernels")) is not None:  # Most are torch's own functions.
         attributes = (x for x in nodes if isinstance(x, ast.Attribute))
         names = {x.attr for x in attributes if ast.unparse(x.value) == "extern_kernels"}

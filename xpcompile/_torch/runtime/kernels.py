@@ -22,6 +22,7 @@ from xpcompile._torch.ir.operators import is_operator
 from xpcompile._torch.ir.printer import Printer
 from xpcompile._torch.runtime import launcher, shortcuts, sorting  # noqa: F401  # Modules call it.
 from xpcompile._torch.runtime.program import Program
+from xpcompile._torch.runtime.wrapper import NotStraight, Wrapper
 
 _ALIGNMENT = 16
 
@@ -94,7 +95,7 @@ class Piece:
     module: Module
     backward: Backward | None
     results: int
-    #: As in `launcher.Wrapper`.
+    #: As in `Wrapper`.
     sizes: Sequence[int]
     flagged: bool
     suits_launcher: bool
@@ -111,8 +112,8 @@ class Piece:
         program, source, scope = self.module.load()
 
         def launched() -> Program | None:
-            with suppress(launcher.NotStraight):
-                wrapper = launcher.Wrapper(source, scope, self.sizes, self.flagged)
+            with suppress(NotStraight):
+                wrapper = Wrapper(source, scope, self.sizes, self.flagged)
                 return launcher.launch(wrapper, self.carried)
             return None
 

@@ -1,0 +1,166 @@
+"""Reads the Python that Inductor writes around its kernels, and rewrites it for the launcher."""
+
+import ast
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple, cast
+
+import torch
+
+from xpcompile._core.aliases import Function
+from xpcompile._torch.ir.expressions import Scope
+
+#: A graph keeps its temporaries between calls only if they take no more bytes than this.
+MAX_SCRATCH = 256 * 1024
+ALLOCATE, _REINTERPRET, _KERNEL = "empty_strided_cpu", "reinterpret_tensor", "cpp_fused"
+
+
+class NotStraight(Exception):
+    """The wrapper has control flow of its own, so it has to stay as it is."""
+
+
+def _names(node: ast.AST) -> set[str]:
+    return {child.id for child in ast.walk(node) if isinstance(child, ast.Name)}
+
+
+def _callee(node: ast.AST) -> str:
+    return ast.unparse(node.func) if isinstance(node, ast.Call) else ""
+
+
+def find_call(source: str) -> ast.FunctionDef:
+    functions = (x for x in ast.walk(ast.parse(source)) if isinstance(x, ast.FunctionDef))
+    (call,) = (function for function in functions if function.name == "call")
+    return call
+
+
+class Lines(NamedTuple):
+    """Python for once and for each call, and an expression for each result."""
+
+    setup: list[str]
+    body: list[str]
+    returned: list[str]
+
+    def lone_kernel(self) -> tuple[str, str] | None:
+        """The name and the operands of a kernel that does all the work, and sets the flag."""
+        work = [line for line in self.body if not line.startswith("del ")]
+        if len(work) != 1 or self.returned[0] != "flag[0]":
+            return None
+        call = re.fullmatch(rf"({_KERNEL}\w*)\(([\w, ]+)\)", work[0])
+        return call and (call[1], call[2])
+
+
+class Wrapper:
+    """The ``call`` function of a module that Inductor has generated.
+
+    `sizes` are the positions of the inputs that are integers. If the graph is `flagged`, its first
+    result comes out as a Python bool.
+    """
+
+    def __init__(self, source: str, scope: dict[str, Any], sizes: Sequence[int], flagged: bool):
+        call = find_call(source)
+        statements: list[Any] = [x for x in call.body if ast.unparse(x) != "args.clear()"]
+        *body, last = statements
+        if not all(isinstance(x, (ast.Assign, ast.Expr, ast.Delete)) for x in body):
+            raise NotStraight
+        has_inputs = body and ast.unparse(body[0]).endswith(" = args")
+        self.params = [name.id for name in body.pop(0).targets[0].elts] if has_inputs else []
+        self.body = [statement for statement in body if not self._checks_input(statement)]
+        self.results: list[ast.expr] = last.value.elts
+        self.sizes, self.flagged, self.scope = list(sizes), flagged, scope
+        self.allocate: Function = scope[ALLOCATE]
+        assigned = (_names(x.targets[0]) for x in body if isinstance(x, ast.Assign))
+        self.locals = {*self.params}.union(*assigned)
+
+    def _checks_input(self, node: ast.stmt) -> bool:
+        checked = re.match(r"assert_size_stride\w*\((\w+),", ast.unparse(node))
+        return checked is not None and checked[1] in self.params
+
+    def behind_results(self) -> set[str]:
+        """The variables that the results, other than the flag, may be views of."""
+        found: set[str] = set().union(*map(_names, self.results[self.flagged :]))
+        for node in reversed(self.body):
+            if isinstance(node, ast.Assign) and _names(node.targets[0]) & found:
+                found |= _names(node.value)
+        return found
+
+    def _blind(self) -> set[str]:
+        """The variables of which nothing is used but the address, as by a generated kernel."""
+        seen: set[str] = set().union(*map(_names, self.results))
+        for node in reversed(self.body):
+            value: Any = getattr(node, "value", node)
+            if _callee(value).startswith(_KERNEL):
+                seen.update(*(_names(x) for x in value.args if not isinstance(x, ast.Name)))
+            elif isinstance(node, ast.Assign) and isinstance(value, ast.Name):
+                seen |= _names(value) if _names(node.targets[0]) & seen else set()
+            elif not isinstance(node, ast.Delete) and _callee(value) != _REINTERPRET:
+                seen |= _names(value)
+        made = (x for x in self.body if isinstance(x, ast.Assign))
+        names = (x.targets[0] for x in made if _callee(x.value) in (ALLOCATE, _REINTERPRET))
+        return set(map(ast.unparse, names)) - seen
+
+    def lines(
+        self, *, keep_temporaries: bool, keep_results: bool = False, sizes: Sequence[str] = ()
+    ) -> Lines:
+        """Sort the statements into those for once, given `sizes`, and those for each call."""
+        fresh = set() if keep_results else self.behind_results()
+        fixed = set(sizes) if keep_temporaries else set()
+        setup, body = [], []
+        blind = self._blind() - fresh if keep_temporaries and not sizes else set()
+        for node in self.body:
+            if isinstance(node, ast.Delete):
+                body += [f"del {name}" for name in _names(node) - fixed]
+            elif keep_temporaries and self._is_fixed(node, fixed, fresh):
+                setup.append(ast.unparse(node))
+                fixed |= _names(node)
+            elif isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) in blind:
+                once, each = _without_allocating(node, MAX_SCRATCH // (2 * len(blind)))
+                setup += once
+                body.append(each)
+            else:
+                body.append(ast.unparse(node))
+        returned = [ast.unparse(result) for result in self.results]
+        if self.flagged and _names(self.results[0]) & self.locals <= fixed:
+            setup.append(f"flag = memoryview({returned[0]}.numpy().reshape(1))")
+            returned[0] = "flag[0]"
+        elif self.flagged:
+            returned[0] += ".item()"
+        return Lines(setup, body, returned)
+
+    def factory(self, lines: Lines, sizes: Sequence[str] = ()) -> Function:
+        """``factory(allocate, *sizes)`` gives a function of the inputs, for those sizes only."""
+        setup, body, returned = lines
+        source = [
+            f"def factory(allocate, {', '.join(sizes)}):",
+            *(f"    {line.replace(ALLOCATE, 'allocate')}" for line in setup),
+            f"    def launch({', '.join(self.params)}):",
+            *(f"        {line}" for line in body),
+            f"        return ({''.join(result + ', ' for result in returned)})",
+            "    return launch",
+        ]
+        return Scope(self.scope).define(source)
+
+    def _is_fixed(self, node: ast.stmt, fixed: set[str], fresh: set[str]) -> bool:
+        """Whether a statement can run once for all the calls with the same sizes."""
+        if not isinstance(node, ast.Assign) or not _names(node.value) & self.locals <= fixed:
+            return False
+        if _callee(node.value) == ALLOCATE:
+            return not _names(node.targets[0]) & fresh
+        return _callee(node.value) in ("", _REINTERPRET)
+
+
+def _without_allocating(node: ast.Assign, room: int) -> tuple[list[str], str]:
+    """For a temporary whose size varies, and whose shape nothing looks at.
+
+    It gets `room` bytes once. Returns the lines for that, and the line for each call.
+    """
+    name, call = ast.unparse(node.targets[0]), cast(Any, node.value)
+    if _callee(call) == _REINTERPRET:
+        is_same = isinstance(call.args[0], ast.Name) and ast.unparse(call.args[3]) == "0"
+        return [], f"{name} = {ast.unparse(call.args[0] if is_same else call)}"
+    shape, strides = (map(ast.unparse, x.elts) for x in call.args[:2])
+    steps = [f"({n} - 1) * ({x})" for n, x in zip(shape, strides, strict=True) if n != "1"]
+    dtype = ast.unparse(call.args[2])
+    count = room // getattr(torch, dtype.removeprefix("torch.")).itemsize
+    fits = f"{' + '.join(steps) or 0} < {count}"
+    kept = f"kept_{name} = {ALLOCATE}(({count},), (1,), {dtype})"
+    return [kept], f"{name} = kept_{name} if {fits} else {ast.unparse(call)}"

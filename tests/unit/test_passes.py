@@ -132,6 +132,71 @@ class TestSafety:
             safety.expect_valid_operands(trace(lambda _, x: x.var(correction=2), X))
 
 
+class TestRepeats:
+    def quickened(self, fn, x=X):
+        graph = speedups.quicken(trace(fn, x))
+        torch.testing.assert_close(run(graph, x), run(trace(fn, x), x), rtol=0, atol=0)
+        return names(graph)
+
+    def test_repeated_chain_is_computed_once(self):
+        found = self.quickened(lambda _, x: (x - x.mean()).exp() / (x - x.mean()).exp().sum())
+        assert (found.count("mean"), found.count("exp")) == (1, 1)
+
+    def test_equal_numbers_that_act_differently(self):
+        assert self.quickened(lambda _, x: 1 / (x * 0.0) - 1 / (x * -0.0)).count("reciprocal") == 2
+
+    def test_results_keep_their_own_memory(self):
+        a, b = run(speedups.quicken(trace(lambda _, x: (x.exp(), x.exp()), X)), X)
+        assert a.data_ptr() != b.data_ptr()
+
+    @pytest.mark.parametrize(
+        "view",
+        [lambda x: x, lambda x: x[1:], lambda x: x.unsafe_split(1)[0], lambda x: x.t().reshape(-1)],
+    )
+    def test_result_that_is_changed_later(self, view):
+        self.quickened(lambda _, x: view(x * 2).add_(1) * view(x * 2), torch.rand(3, 3))
+
+    def test_operand_that_changes_between(self):
+        def fn(_, x):
+            y = x * 2
+            return y.exp() + y.add_(1).exp()
+
+        assert self.quickened(fn).count("exp") == 2
+
+    def test_random_numbers_are_drawn_twice(self):
+        graph = trace(lambda _, x: torch.rand_like(x) - torch.rand_like(x), X)
+        assert names(speedups.quicken(graph)).count("rand_like") == 2
+
+    def test_constants_are_folded(self):
+        found = self.quickened(lambda _, x: x * (torch.full((), 3.0).add_(1).sqrt() - 5).floor())
+        assert found == ["full", "mul"]
+
+    def test_constant_that_the_data_changes(self):
+        assert "sqrt" in self.quickened(lambda _, x: x * torch.ones(()).add_(x[0]).sqrt())
+
+
+class TestUnchosen:
+    def graph(self, fn):
+        return speedups.quicken(trace(fn, torch.ones(2, 3)))
+
+    @pytest.mark.parametrize("signs", [(1, 1), (1, -1), (-1, -1)])
+    def test_side_that_is_seldom_chosen(self, signs):
+        def fn(_, x):
+            mask = x[:, 0] > 0
+            return torch.where(mask, x.cos().sum(1), x.exp().sum(1).log())
+
+        x, graph = (torch.rand(2, 3) + 1) * torch.tensor(signs)[:, None], self.graph(fn)
+        assert {"any", "all"} <= set(names(graph))
+        assert torch.equal(run(graph, x)[0], fn(None, x))
+
+    def test_work_that_is_needed_anyway(self):
+        def fn(_, x):
+            y = x.exp()
+            return torch.where(x[:, 0] > 0, y.sum(1), x[:, 1]), y
+
+        assert "any" not in names(self.graph(fn))
+
+
 class TestSpeedups:
     def test_roll(self):
         x = torch.arange(5.0)

@@ -91,6 +91,14 @@ Operator = Any
 CAST = torch.ops.aten._to_copy.default
 CHECK_LINALG = torch.ops.aten._linalg_check_errors
 ASSERT = torch.ops.aten._assert_async
+#: The operators that return views, although their schemas do not say so.
+SILENT_VIEWS = (
+    torch.ops.aten._unsafe_view.default,
+    torch.ops.aten.unsafe_split.Tensor,
+    torch.ops.aten.unsafe_split_with_sizes.default,
+)
+#: The one operator whose operand Inductor computes only where a mask says so.
+MASKED_READ = torch.ops.aten._unsafe_masked_index.default
 
 
 def schema(op: Operator) -> torch.FunctionSchema:

@@ -5,13 +5,15 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from xpcompile._torch.ir.blocks import Size, Spec, Step, Value, values_in
+from xpcompile._torch.ir.blocks import Size, Spec, Step, Value, pruned, values_in
 from xpcompile._torch.ir.graph import Graph
 from xpcompile._torch.ir.operators import aten, is_operator
 from xpcompile._torch.passes.elements import merge_writes
 from xpcompile._torch.passes.numerics.table import stored
+from xpcompile._torch.passes.repeats import fold_constants, share_repeats, written_in
 from xpcompile._torch.passes.rolls import slice_rolls
 from xpcompile._torch.passes.tracing import expand, map_steps
+from xpcompile._torch.passes.unchosen import skip_unchosen
 from xpcompile._torch.runtime import sorting
 
 #: With more threads than this, torch sorts many rows sooner than NumPy does with one.
@@ -21,8 +23,9 @@ _THREADS_THAT_NUMPY_BEATS = 8
 def quicken(graph: Graph) -> Graph:
     if graph.tracked:
         return graph
-    written = {x.base for step in graph.block.all_steps() for x in step.writes}
-    graph = replace(graph, block=slice_rolls(merge_writes(graph.block), written))
+    written = written_in(graph.block)
+    block = share_repeats(fold_constants(merge_writes(graph.block)), written)
+    graph = replace(graph, block=skip_unchosen(slice_rolls(pruned(block), written), written))
     blocks = [graph.block, *(block for step in graph.block.all_steps() for block in step.blocks)]
     params = {param for block in blocks for param in block.params}
 
@@ -48,7 +51,8 @@ def quicken(graph: Graph) -> Graph:
             return expand(step, lambda *args, **kwargs: stored(step.op(*args, **kwargs)) != 0)
         return _storing_columns(step, params)
 
-    return map_steps(graph, quickened)
+    graph = map_steps(graph, quickened)
+    return replace(graph, block=share_repeats(graph.block, written))
 
 
 def _sorted(x: Tensor, dim: int = -1, descending: bool = False, stable: object = None) -> object:

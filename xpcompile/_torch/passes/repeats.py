@@ -18,8 +18,9 @@ def written_in(block: Block) -> set[Value]:
     steps = list(block.all_steps())
     written = {x.base for step in steps for x in step.writes}
     for step in reversed(steps):
-        may_return_operand = step.op in compat.SILENT_VIEWS or not is_operator(step.op)
-        if may_return_operand and not written.isdisjoint(values_in(step.result)):
+        may_pass_operand_on = step.op in compat.SILENT_VIEWS or not is_operator(step.op)
+        passed_on = values_in((step.result, [inner.params for inner in step.blocks]))
+        if may_pass_operand_on and not written.isdisjoint(passed_on):
             written.update(x.base for x in step.operands())
     return written
 
@@ -38,15 +39,19 @@ def _is_deterministic(step: Step) -> bool:
     return is_aten and gives_tensors and not (step.effect or is_seeded(step.op))
 
 
-def share_repeats(block: Block, written: Collection[Value]) -> Block:
+def share_repeats(block: Block) -> Block:
     """A repeated step becomes a copy of the first one's result, which Inductor leaves out."""
+    return _share(block, written_in(block))
+
+
+def _share(block: Block, written: Collection[Value]) -> Block:
     returned = {x.base for x in block.results}
     firsts: dict[str, Step] = {}
     equals: dict[Value, Value] = {}
 
     def shared(step: Step) -> list[Step]:
         if not is_pure(step, written):
-            return [step.map_blocks(lambda x: share_repeats(x, written)) if step.blocks else step]
+            return [step.map_blocks(lambda x: _share(x, written)) if step.blocks else step]
         arguments = transform(
             lambda x: equals.get(x, x) if isinstance(x, Value) else x, (step.args, step.kwargs)
         )

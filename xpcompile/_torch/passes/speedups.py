@@ -23,9 +23,8 @@ _THREADS_THAT_NUMPY_BEATS = 8
 def quicken(graph: Graph) -> Graph:
     if graph.tracked:
         return graph
-    written = written_in(graph.block)
-    block = share_repeats(fold_constants(merge_writes(graph.block)), written)
-    graph = replace(graph, block=skip_unchosen(slice_rolls(pruned(block), written), written))
+    block = pruned(share_repeats(fold_constants(merge_writes(graph.block))))
+    graph = replace(graph, block=skip_unchosen(slice_rolls(block, written_in(block))))
     blocks = [graph.block, *(block for step in graph.block.all_steps() for block in step.blocks)]
     params = {param for block in blocks for param in block.params}
 
@@ -52,7 +51,7 @@ def quicken(graph: Graph) -> Graph:
         return _storing_columns(step, params)
 
     graph = map_steps(graph, quickened)
-    return replace(graph, block=share_repeats(graph.block, written))
+    return replace(graph, block=share_repeats(graph.block))
 
 
 def _sorted(x: Tensor, dim: int = -1, descending: bool = False, stable: object = None) -> object:

@@ -5,7 +5,7 @@ Code that must not branch on its data computes an answer for rare cases always, 
 """
 
 import collections
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
@@ -14,15 +14,16 @@ from torch import Tensor
 from xpcompile._torch import compat
 from xpcompile._torch.ir.blocks import Block, Step, Value, values_in
 from xpcompile._torch.ir.operators import aten, packet_of, packets
-from xpcompile._torch.passes.repeats import is_pure
+from xpcompile._torch.passes.repeats import is_pure, written_in
 from xpcompile._torch.passes.tracing import expand
 
 _COSTLY = packets("exp expm1 log log1p sin cos tan tanh erf erfc lgamma")
 _REDUCTIONS = packets("sum mean prod amax amin")
 
 
-def skip_unchosen(block: Block, written: Collection[Value]) -> Block:
+def skip_unchosen(block: Block) -> Block:
     """Only work that is reduced is skipped. Next to that, a look at the mask costs nothing."""
+    written = written_in(block)
     uses = collections.Counter(x for step in block.steps for x in step.operands())
     uses.update(block.results)
     makers = {x.result: x for x in block.steps if isinstance(x.result, Value)}

@@ -81,6 +81,10 @@ def measure(expression, size, when):
         args = pick(inputs(seed, size))
         assert_same(fast(*args), fn(*args), expression, magnitude(args))
         xpcompile.wait()
+    for _ in range(3 * (when == "auto")):  # For the trial to come to its verdict.
+        for _ in range(16):
+            fast(*args)
+        xpcompile.wait()
     before = xpcompile.stats(fast)
     fast(*args)
     reasons = [

@@ -33,4 +33,13 @@ def test_tiny_call_that_is_slow_only_in_its_trial():
 
 @pytest.mark.parametrize(("graph", "is_admitted"), [(30, True), (45, False)])
 def test_tiny_call_needs_a_margin(graph, is_admitted):
-    assert (judge(*[(50, graph)] * 3).gain is not None) is is_admitted
+    verdict = judge(*[(50, graph)] * (32 if is_admitted else 3))
+    assert (verdict.gain is not None, verdict.refusal is None) == (is_admitted, is_admitted)
+
+
+def test_quick_call_that_warms_up_late():
+    assert judge(*[(101, 63)] * 12, (20, 63)).refusal is reasons.SLOWER
+
+
+def test_wide_win_over_a_quick_call_needs_few_timings():
+    assert judge(*[(200, 20)] * 3).gain == pytest.approx(180e-6)

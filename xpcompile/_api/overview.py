@@ -15,7 +15,7 @@ _HEADER = ("function", "calls", "compiled", "graphs", "compile time", "time save
 def wait(timeout: float | None = None) -> bool:
     """Block until no compile is pending, or for `timeout` seconds. Returns whether none is.
 
-    A graph serves calls once it has passed its trial, which takes one to three more calls.
+    A graph serves calls once it has passed its trial, which takes a few more calls.
 
     Examples
     --------

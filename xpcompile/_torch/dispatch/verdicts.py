@@ -26,7 +26,10 @@ _COLD_START = 2e-3
 #: A call that is shorter still always seems slower than it is, so only a clear win over it counts.
 _COLD_CACHES = 1e-4
 #: A plain call that has taken less than this is timed again with no graph beside it.
-QUICK = 5e-4
+QUICK = 1e-3
+#: On cold caches such a call takes several times as long, whereas the graph is timed warm. Unless
+#: the graph needs less than this share, the plain call is timed until it has surely warmed up.
+_WIN_OVER_COLD_CALL, _MAX_QUICK_TIMINGS = 0.25, 32
 
 
 @dataclass(eq=False)
@@ -53,10 +56,11 @@ class Verdict:
                 return
         elif len(self.timings) < _MAX_TIMINGS and not is_last:
             return
-        if graph < plain * (_CLEAR_WIN if plain < _COLD_CACHES else 1):
-            self.gain = plain - graph
-        else:
+        may_be_cold = self.is_about_quick_calls and graph > _WIN_OVER_COLD_CALL * plain
+        if graph >= plain * (_CLEAR_WIN if plain < _COLD_CACHES else 1):
             self.refusal = reasons.SLOWER
+        elif is_last or not may_be_cold or len(self.timings) >= _MAX_QUICK_TIMINGS:
+            self.gain = plain - graph
 
 
 class Candidate:

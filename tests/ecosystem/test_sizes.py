@@ -2,6 +2,7 @@
 
 import calls
 import pytest
+import torch
 from support import assert_serves_new_calls
 from test_calls import LISTED, NUMPY_ONLY, ON_TENSORS, sampled
 
@@ -33,3 +34,12 @@ def test_any_size(counter, expression):
 def test_sample_on_inductor(expression):
     fn = xpcompile.xp_compile(calls.as_function(expression), strict=True)
     assert_serves_new_calls(fn, calls.inputs_of_new_size)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_library_that_torch_compile_has_traced(counter):
+    """Dynamo then has left one of xpcompile's modules among the library's globals."""
+    plain = calls.as_function("scipy.special.logsumexp(m, axis=-1)")
+    counter.compile(plain)(*calls.inputs(0))
+    torch.compile(plain, backend="eager")(*calls.inputs(0))
+    assert_serves_new_calls(counter.compile(plain), calls.inputs_of_new_size, counter)

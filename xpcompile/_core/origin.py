@@ -96,7 +96,8 @@ def _modules_by_file(modules_loaded: int) -> dict[object, str]:
 
 
 def _imports_xpcompile(scope: Mapping[str, object]) -> bool:
-    values = list(scope.values())
+    # Dynamo leaves the modules that it has traced, ours too, in the globals of their caller.
+    values = [value for name, value in list(scope.items()) if not str(name).startswith("__")]
     names = [value.__name__ for value in values if type(value) is ModuleType]
     names += [str(value.__module__) for value in values if type(value) in (FunctionType, type)]
     return any(name.partition(".")[0] == "xpcompile" for name in names)

@@ -170,7 +170,7 @@ def test_a_function_rests_once_waste_outweighs_gain():
 
 def test_torch_is_imported_for_numpy_only_once_the_calls_have_paid_for_it():
     run_python("""
-        import sys, types, numpy as np, xpcompile
+        import gc, sys, types, numpy as np, xpcompile
         from xpcompile._api import target
         ticks = iter(range(1000))
         target.time = types.SimpleNamespace(perf_counter=lambda: 0.2 * next(ticks))
@@ -181,4 +181,5 @@ def test_torch_is_imported_for_numpy_only_once_the_calls_have_paid_for_it():
         for _ in range(4):
             fn(np.ones(3))
         assert "torch" in sys.modules and "torch._dynamo" not in sys.modules
+        assert gc.isenabled()
     """)

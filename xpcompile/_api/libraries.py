@@ -1,5 +1,9 @@
 """Loads the support for an array library, once that library has turned up in a call."""
 
+import gc
+import importlib
+import sys
+
 from xpcompile._control.eager import EAGER
 from xpcompile._core.advice import ForCaller
 from xpcompile._core.aliases import Namespace
@@ -25,6 +29,7 @@ def compiler_for(job: Job, *, only_records: bool = False) -> Compiler | None:
 
             return dispatcher_for(job, only_records=only_records)
         if library == "numpy" and job.options.numpy == "torch":
+            _import_torch()
             from xpcompile._torch.dispatch.choice import dispatcher_for
             from xpcompile._torch.numpy_input.adapter import NumpyCalls
 
@@ -37,6 +42,20 @@ def compiler_for(job: Job, *, only_records: bool = False) -> Compiler | None:
         )
         return Unavailable(job, Obstacle(cause, ForCaller(advice)))
     return None
+
+
+def _import_torch() -> None:
+    """With one garbage collection at the end.
+
+    Python would hold several on the way, and charge one more to the first recording.
+    """
+    if "torch" not in sys.modules and gc.isenabled():
+        gc.disable()
+        try:
+            importlib.import_module("torch")
+        finally:
+            gc.enable()
+        gc.collect()
 
 
 def engine_for(xp: Namespace) -> Engine:

@@ -16,7 +16,7 @@ from xpcompile._core.origin import code_of
 from xpcompile._core.resolver import library_of
 
 #: Seconds that an import of torch is taken to cost.
-_IMPORTING_TORCH = 1.5
+_IMPORTING_TORCH = 1.3
 #: Once so many closures or partials in a row have had only a few calls, the next start out plain.
 _MANY_IN_A_ROW, _FEW_CALLS = 32, 8
 #: By its code: the function that was made last, and how many before it have hardly been used.

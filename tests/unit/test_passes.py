@@ -171,6 +171,9 @@ class TestRepeats:
         found = self.quickened(lambda _, x: x * (torch.full((), 3.0).add_(1).sqrt() - 5).floor())
         assert found == ["full", "mul"]
 
+    def test_constant_in_a_list_of_one(self):
+        assert "unbind" in self.quickened(lambda _, x: x * torch.ones(1).unbind()[0].exp())
+
     def test_constant_that_the_data_changes(self):
         assert "sqrt" in self.quickened(lambda _, x: x * torch.ones(()).add_(x[0]).sqrt())
 

@@ -100,7 +100,8 @@ def fold_constants(block: Block) -> Block:
 def _is_on_single_numbers(step: Step) -> bool:
     outputs = [*values_in(step.result), *step.writes]
     has_symbols = any(isinstance(x, torch.SymInt) for x in walk((step.args, step.kwargs)))
-    if not _is_deterministic(step) or has_symbols or len(outputs) != 1:
+    gives_sequence = isinstance(step.result, (list, tuple))
+    if not _is_deterministic(step) or has_symbols or gives_sequence or len(outputs) != 1:
         return False
     spec = outputs[0].spec
     is_single = all(isinstance(size, int) and size == 1 for size in spec.shape)

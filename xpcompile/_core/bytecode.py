@@ -189,6 +189,15 @@ def lines_in_loops(code: CodeType) -> frozenset[int | None]:
     )
 
 
+def has_open_loop(code: CodeType) -> bool:
+    """Whether `code` has a ``while``, or a ``for`` statement that may be over a ``range``."""
+    opnames = [x.opname for x in instructions(code)]
+    is_counted = "FOR_ITER" not in opnames or not {"range", "count"}.isdisjoint(code.co_names)
+    has_while = any("BACKWARD_IF" in name for name in opnames)
+    is_statement = not code.co_name.startswith("<") and bool(lines_in_loops(code))
+    return is_statement and (is_counted or has_while)
+
+
 def callee_at(code: CodeType, offset: int) -> tuple[str, ...] | None:
     """If the variable at `offset` is loaded to be called, the attributes on the way.
 

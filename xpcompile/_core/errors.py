@@ -57,6 +57,10 @@ class NeedsFirst(Obstacle):
     """Only a compile in the calling process, in which Dynamo reads the source, gets past this."""
 
 
+class NeedsRewriting(Obstacle):
+    """Python's own control flow is in the way, which its rewritten form may get past."""
+
+
 class Outage(Obstacle):
     """No function can be compiled just now, so one warning does for all of them."""
 

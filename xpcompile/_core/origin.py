@@ -12,11 +12,14 @@ import os
 import site
 import sys
 import sysconfig
+import traceback
 from collections.abc import Callable, Iterable, Mapping
-from types import CodeType, FrameType, FunctionType, ModuleType
+from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 _OWN = os.path.dirname(os.path.dirname(__file__)) + os.sep
+#: The ``co_qualname`` of the code that has been made of a function to trace its control flow.
+REWRITTEN = "<rewritten>"
 _SITE_PACKAGES = f"{os.sep}site-packages{os.sep}"
 
 
@@ -29,6 +32,10 @@ def _installation_folders() -> tuple[str, ...]:
 
 def is_own_file(filename: str) -> bool:
     return filename.startswith(_OWN)
+
+
+def is_rewritten(code: CodeType) -> bool:
+    return code.co_qualname == REWRITTEN
 
 
 def is_installed_file(filename: str) -> bool:
@@ -154,6 +161,12 @@ def stack_of(frame: FrameType | None, stop: FrameType | None = None) -> list[Loc
     return stack[::-1]
 
 
+def places_in(error: BaseException) -> list[Location]:
+    """Those of its traceback, outermost first."""
+    frames = traceback.walk_tb(error.__traceback__)
+    return [Location(frame.f_code.co_filename, line) for frame, line in frames]
+
+
 def innermost_of_user(stack: Iterable[Location]) -> Location | None:
     """The last of the user's own lines in a stack, preferring one whose source can be shown."""
     theirs = [place for place in stack if not is_installed_file(place.filename)]
@@ -166,6 +179,13 @@ def code_of(fn: Callable[..., object]) -> CodeType | None:
         fn = fn.func
     code = getattr(inspect.unwrap(fn), "__code__", None)
     return code if isinstance(code, CodeType) else None
+
+
+def users_function(fn: object) -> FunctionType | None:
+    """The function that a callable comes down to, unless it is a library's."""
+    while isinstance(fn, (functools.partial, MethodType)):
+        fn = fn.func if isinstance(fn, functools.partial) else fn.__func__
+    return fn if type(fn) is FunctionType and not is_trusted(fn.__globals__) else None
 
 
 def definition_of(fn: Callable[..., object]) -> Location | None:

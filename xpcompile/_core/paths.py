@@ -5,6 +5,8 @@ array does, without any error. The other branch may well agree on the data of th
 The same goes for a stand-in and its number.
 """
 
+import functools
+import math
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,10 +21,17 @@ from xpcompile._core.origin import Location, is_trusted
 _PRICE_OF_EVENT, _BATCH = 1e-6, 256
 
 
+@functools.lru_cache(64)
+def _positions(code: CodeType) -> list[Any]:
+    return list(code.co_positions())
+
+
 class Path:
     """The steps from one instruction to the next that the user's functions have taken."""
 
-    def __init__(self, meter: Meter) -> None:
+    def __init__(self, meter: Meter, limit: float = math.inf) -> None:
+        """It stops following after `limit` events."""
+        self._limit = limit
         self._meter, self._events, self._is_cut_short = meter, 0, False
         self._steps: dict[tuple[CodeType, int, int], Location] = {}
         self._is_users: dict[str, bool] = {}
@@ -70,8 +79,23 @@ class Path:
             self._meter.charge(_BATCH * _PRICE_OF_EVENT)
         except OutOfTime:
             self._is_cut_short = True
-        if self._is_cut_short or self._meter.is_abandoned:
+        if not self.is_whole:
             sys.settrace(None)
+
+    @property
+    def is_whole(self) -> bool:
+        return not (self._is_cut_short or self._meter.is_abandoned or self._events > self._limit)
+
+    def has_been(self, filename: str, span: tuple[tuple[int, int], tuple[int, int]]) -> bool:
+        """Whether it has run anything from one line and column up to another."""
+        for code, offset in {(x[0], x[2]) for x in self._steps if x[0].co_filename == filename}:
+            line, last_line, column, last_column = _positions(code)[offset // 2]
+            if (
+                column is not None
+                and span[0] <= (line, column) <= (last_line, last_column) <= span[1]
+            ):
+                return True
+        return False
 
     def is_all_in_libraries(self) -> bool:
         return bool(self._is_users) and not any(self._is_users.values())

@@ -14,7 +14,7 @@ from typing import Any
 
 from xpcompile._core import bytecode
 from xpcompile._core.aliases import Function
-from xpcompile._core.origin import Overlay, is_own_file, is_trusted
+from xpcompile._core.origin import Overlay, is_own_file, is_rewritten, is_trusted, users_function
 
 #: The attributes that are looked up between a variable and a call: ``("log",)`` in ``math.log(x)``.
 Chain = tuple[str, ...]
@@ -26,6 +26,8 @@ class Twins:
     def __init__(self) -> None:
         #: Given a function that the user's code is about to call, and its twin: what to call.
         self.detour: Callable[[Any, Function], Function] | None = None
+        #: Given one of the user's functions: what to run in its place, or ``None`` for a twin.
+        self.rewrite: Callable[[FunctionType], Function | None] | None = None
         #: By id: what has been met with its twin or substitute, and the other way round.
         self._twins: dict[int, tuple[object, Any]] = {}
         self._originals: dict[int, tuple[object, object]] = {}
@@ -53,7 +55,11 @@ class Twins:
             return self.keep(fn, MethodType(self.twin(fn.__func__), fn.__self__))
         if type(fn) is functools.partial:
             return self.keep(fn, functools.partial(self.twin(fn.func), *fn.args, **fn.keywords))
-        if type(fn) is not FunctionType or type(fn.__globals__) is _Globals:
+        if type(fn) is not FunctionType or is_rewritten(fn.__code__):
+            return fn
+        if self.rewrite and users_function(fn) and (rewritten := self.rewrite(fn)):
+            return self.keep(fn, rewritten)
+        if type(fn.__globals__) is _Globals:
             return fn
         scope, is_own = fn.__globals__, is_own_file(fn.__code__.co_filename)
         if vars(fn) if is_own else not self.wants_twins(scope):

@@ -4,25 +4,29 @@ A number among the arguments is first traced as a constant. Once it changes, it 
 far as the function allows, so nothing needs marking as static.
 """
 
+import functools
 import threading
 import time
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from numbers import Integral
+from types import FunctionType
 
 import jax
 
+from xpcompile._control.rewriting.attempts import MANY_OPERATIONS, may_loop, with_retries
+from xpcompile._control.rewriting.frames import Unrolling
 from xpcompile._core import context, reasons
 from xpcompile._core.aliases import Args, Kwargs
-from xpcompile._core.errors import Obstacle
+from xpcompile._core.errors import NeedsRewriting, Obstacle
 from xpcompile._core.job import Compiler, Job
 from xpcompile._core.ledger import SAVING_PER_OPERATION, Summary
+from xpcompile._core.origin import users_function
 from xpcompile._jax import options
 from xpcompile._jax.engine import InlineEngine, is_staging
 from xpcompile._jax.parts import captured_by
 from xpcompile._jax.trace import NeedsValue, Trace
 from xpcompile._jax.values import Arguments
-from xpcompile._numbers.script import PINNED
 
 _MAX_KEYS = 256
 #: A graph with what its script has computed for a call, or why there is none.
@@ -34,6 +38,11 @@ def _signature(given: Arguments, dynamic: Sequence[int]) -> Hashable:
     types = [(x.shape, x.dtype, getattr(x, "weak_type", False)) for x in given.arrays]
     constants = [repr(x) for i, x in enumerate(given.numbers) if i not in dynamic]
     return *types, jax.dtypes.canonicalize_dtype(float), *constants
+
+
+def _is_unrolled(graph: Trace, fn: FunctionType) -> bool:
+    """Whether a loop may have made a graph large, or tied it to a number that changes."""
+    return (len(graph.jaxpr.eqns) > MANY_OPERATIONS or bool(graph.script.pins)) and may_loop(fn)
 
 
 class _Family:
@@ -67,10 +76,11 @@ class _Family:
             del self._refused[next(iter(self._refused))]
         self._refused[_signature(given, ())] = obstacle
 
-    def followed(self, given: Arguments) -> tuple[int, ...]:
+    def followed(self, given: Arguments, *, every: bool) -> tuple[int, ...]:
         """Take note of a call, and say which of its numbers a graph should leave open."""
         self._changed.update(i for i, x in enumerate(given.numbers) if repr(x) != self._first[i])
-        return tuple(sorted(self._changed - self.fixed))
+        wanted = set(range(len(given.numbers))) if every else self._changed
+        return tuple(sorted(wanted - self.fixed))
 
 
 class JaxCompiler(Compiler):
@@ -133,7 +143,7 @@ class JaxCompiler(Compiler):
         started = time.perf_counter()
         try:
             job.ledger.require_room()
-            graph, numbers = self._most_general(family, given)
+            graph, numbers = self._best(family, given)
             with job.ledger.compiling(job.describe(args, kwargs), "another object was passed"):
                 graph.compile(given, numbers)
         except Obstacle as obstacle:
@@ -148,10 +158,36 @@ class JaxCompiler(Compiler):
         family.keep(given, graph)
         return graph, numbers
 
-    def _most_general(self, family: _Family, given: Arguments) -> tuple[Trace, Args]:
-        """A trace that follows as many as it can of the numbers that have changed."""
-        exact = Trace(self.job, (), given, watches_path=bool(family.followed(given)))
-        while dynamic := family.followed(given):
+    def _best(self, family: _Family, given: Arguments) -> tuple[Trace, Args]:
+        """A trace of the function as it is, or rewritten if its control flow calls for that."""
+        fn, fixed = users_function(self.job.parameters.fn), set(family.fixed)
+        found: _Found
+        try:
+            found = self._most_general(family, given, None)
+        except NeedsRewriting as obstacle:
+            found = obstacle.as_final()
+        if fn is not None and (isinstance(found, Obstacle) or _is_unrolled(found[0], fn)):
+            needed, family.fixed = family.fixed, fixed
+            try:
+                return with_retries(fn, functools.partial(self._most_general, family, given))
+            except Obstacle as obstacle:
+                family.fixed = needed
+                found = obstacle.detached() if isinstance(found, Obstacle) else found
+        if isinstance(found, Obstacle):
+            raise found
+        return found
+
+    def _most_general(
+        self, family: _Family, given: Arguments, unrolling: Unrolling | None
+    ) -> tuple[Trace, Args]:
+        """A trace that follows as many as it can of the numbers that have changed.
+
+        A rewritten one follows the others too, since a tolerance or a limit is likely to.
+        """
+        followed = functools.partial(family.followed, given, every=unrolling is not None)
+        watches_path = bool(followed()) and not unrolling
+        exact = Trace(self.job, (), given, watches_path=watches_path, unrolling=unrolling)
+        while dynamic := followed():
             try:
                 graph = self._following(dynamic, given, exact)
             except NeedsValue as obstacle:
@@ -162,7 +198,7 @@ class JaxCompiler(Compiler):
             if (computed := graph.numbers_for(given)) is None:  # It catches an error, say.
                 break
             for pin in graph.script.pins[:1]:
-                self.job.ledger.pinned = Obstacle(PINNED, "", pin.stack)
+                self.job.ledger.pinned = pin.obstacle()
             return graph, computed
         return exact, ()
 
@@ -171,7 +207,12 @@ class JaxCompiler(Compiler):
 
         def attempt(*, converts_early: bool) -> Trace:
             graph = Trace(
-                self.job, dynamic, given, watches_path=True, converts_early=converts_early
+                self.job,
+                dynamic,
+                given,
+                watches_path=not exact.unrolling,
+                converts_early=converts_early,
+                unrolling=exact.unrolling,
             )
             graph.require_like(exact)
             return graph

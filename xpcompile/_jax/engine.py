@@ -47,15 +47,15 @@ class InlineEngine(EagerEngine):
     def knows(self, value: Array) -> bool:
         return not _is_abstract(value)
 
-    def _under(self, ok: Array, fn: Callable[..., T], *args: object) -> tuple[Array, T]:
+    def under(self, ok: Array, fn: Callable[..., T], *args: object) -> tuple[Array, T]:
         return ok, fn(*args)
 
-    def _resume(self, ok: Array) -> None:
+    def resume(self, ok: Array) -> None:
         pass
 
     def repeat(self, step: Step, go: Array, carry: list[Array]) -> list[Array] | None:
         def body(state: tuple[Array, Array, list[Array]]) -> tuple[Array, Array, list[Array]]:
-            ok, (again, *new) = self._under(state[0], step, *state[2])
+            ok, (again, *new) = self.under(state[0], step, *state[2])
             if not all(map(carries.same_type, carry, new)):
                 raise _Widens
             return ok, again, new
@@ -64,7 +64,7 @@ class InlineEngine(EagerEngine):
             ok, _, result = lax.while_loop(lambda s: s[0] & s[1], body, (self.ok, go, carry))
         except _Widens:
             return None
-        self._resume(ok)
+        self.resume(ok)
         return list(result)
 
     def scan(self, step: Step, carry: list[Array], xs: list[Array]) -> list[Array]:
@@ -72,18 +72,18 @@ class InlineEngine(EagerEngine):
             return super().scan(step, carry, xs)
 
         def body(state: _Scanned, row: list[Array]) -> tuple[_Scanned, list[Array]]:
-            ok, results = self._under(state[0], step, *state[1], *row)
+            ok, results = self.under(state[0], step, *state[1], *row)
             return (ok, results[: len(carry)]), results[len(carry) :]
 
         (ok, last), ys = lax.scan(body, (self.ok, carry), xs)
-        self._resume(ok)
+        self.resume(ok)
         return [*last, *ys]
 
     def choose(self, pred: Array, if_true: Branch, if_false: Branch) -> Any:
         samples: list[object] = []
 
         def sample(branch: Branch) -> None:
-            samples.append(containers.map_leaves(_type_of, self._under(self.ok, branch)[1]))
+            samples.append(containers.map_leaves(_type_of, self.under(self.ok, branch)[1]))
 
         jax.eval_shape(lambda: sample(if_true))
         jax.eval_shape(lambda: sample(if_false))
@@ -91,14 +91,14 @@ class InlineEngine(EagerEngine):
         types = list(map(_join, these, those))
 
         def converted(branch: Branch, ok: Array) -> tuple[Array, list[jax.Array]]:
-            ok, result = self._under(ok, branch)
+            ok, result = self.under(ok, branch)
             leaves = containers.leaves_like(structure, result) or []
             pairs = zip(leaves, types, strict=True)
             return ok, [jnp.broadcast_to(jnp.asarray(x, d), s) for x, (d, s) in pairs]
 
         branches = (functools.partial(converted, branch) for branch in (if_true, if_false))
         ok, leaves = lax.cond(pred, *branches, self.ok)
-        self._resume(ok)
+        self.resume(ok)
         return containers.unflatten(structure, leaves)
 
     def check(self, ok: Array, message: str, error: type[BaseException]) -> None:
@@ -159,7 +159,7 @@ class TraceEngine(InlineEngine):
         #: The containers that callbacks use, by their id.
         self.collectors: dict[int, object] = {}
 
-    def _under(self, ok: Array, fn: Callable[..., T], *args: object) -> tuple[Array, T]:
+    def under(self, ok: Array, fn: Callable[..., T], *args: object) -> tuple[Array, T]:
         outer, self.ok = self.ok, ok
         try:
             result = fn(*args)
@@ -167,7 +167,7 @@ class TraceEngine(InlineEngine):
         finally:
             self.ok = outer
 
-    def _resume(self, ok: Array) -> None:
+    def resume(self, ok: Array) -> None:
         self.ok = ok
 
     def inlined(self, fn: Function) -> Function:

@@ -1,9 +1,10 @@
 """Follows Python's numbers through a trace. One that meets an array becomes an input."""
 
+import struct
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from types import FrameType
+from types import FrameType, SimpleNamespace
 from typing import Any
 
 import jax
@@ -11,13 +12,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
+from xpcompile._core import advice
+from xpcompile._core.aliases import Args
+from xpcompile._core.errors import Obstacle
+from xpcompile._core.origin import stack_of
+from xpcompile._numbers import arithmetic
 from xpcompile._numbers.follower import Follower
 from xpcompile._numbers.integers import has_stand_ins
-from xpcompile._numbers.stand_ins import Followed, StandIn
+from xpcompile._numbers.stand_ins import Followed, StandIn, followed, is_held, is_number
 from xpcompile._numbers.variation import Position
 
 #: Below this, an integer and its negative fit the 32 bits that JAX may give it.
 _MAX_INTEGER = 2**31
+_BITS = 22
+_FUNCTIONS = SimpleNamespace(**vars(jnp), erf=jax.lax.erf, erfc=jax.lax.erfc, lgamma=jax.lax.lgamma)
 
 
 #: The parts of JAX whose functions compute with their arguments, rather than pass them on.
@@ -66,13 +74,14 @@ jax.tree_util.register_pytree_node(_Number, _flatten, lambda _, leaves: leaves[0
 
 
 @contextmanager
-def arrays_at_the_border() -> Iterator[None]:
+def arrays_at_the_border(*, only_held: bool) -> Iterator[None]:
     """Hand JAX's functions an array for each stand-in, for those that take nothing else."""
 
     def as_array(value: Any) -> object:
         if type(value) is tuple and has_stand_ins(value):
             return tuple(map(as_array, value))
-        return value.__jax_array__() if issubclass(type(value), _Leaf) else value
+        is_wanted = issubclass(type(value), _Leaf) and (is_held(value) or not only_held)
+        return value.__jax_array__() if is_wanted else value
 
     def on_event(frame: FrameType, event: str, arg: object) -> None:
         if event == "call" and _module(frame).startswith(_COMPUTING) and not _is_jax(frame.f_back):
@@ -96,12 +105,16 @@ class JaxFollower(Follower):
         #: The numbers that have met an array, and what the latest of them depends on.
         self.wanted: dict[str, Followed] = {}
         self.latest: frozenset[Position] = frozenset()
+        #: Gets what has to be true of held numbers. Only rewritten code has those.
+        self.expect: Callable[[jax.Array], None] | None = None
 
     def stand_in(self, number: Followed) -> Any:
         return _Number(number)
 
     def array_for(self, number: Followed) -> jax.Array:
         """A number that is no input yet is a constant, in a trace that only finds the inputs."""
+        if number.held is not None:
+            return self._weak(number)
         if not self.active:
             return jnp.asarray(number.value)
         is_integer = isinstance(number.value, (int, np.integer))
@@ -111,6 +124,70 @@ class JaxFollower(Follower):
         return (
             self._inputs[number.name] if number.name in self._inputs else jnp.asarray(number.value)
         )
+
+    # Numbers that depend on the data. They are float64 as in Python, whatever JAX's setting is.
+
+    def held(self, value: object, holder: object) -> Any:
+        """A trace has no values, so any one of its type has to do."""
+        return super().held(value.__class__(1), holder)  # type: ignore[call-arg]
+
+    def holder_for(self, value: Any) -> jax.Array:
+        number = followed(value)
+        if number is not None and number.held is not None:
+            holder: jax.Array = number.held
+            return holder
+        if isinstance(value, (bool, np.bool_)):
+            return jnp.asarray(value)
+        if number is not None and isinstance(value, float) and not _has_doubles():
+            parts = [self.array_for(self.apply(_some_bits, value, i)._xp) for i in range(3)]
+            with jax.enable_x64(True):
+                bits = sum(x.astype(jnp.int64) << _BITS * i for i, x in enumerate(parts))
+                return jax.lax.bitcast_convert_type(bits, jnp.float64)
+        if number is not None and isinstance(value, int) and abs(value) >= _MAX_INTEGER:
+            value, number = self.pin(number), None
+        array = value if number is None else self.array_for(number)
+        with jax.enable_x64(True):
+            return jnp.asarray(array, jnp.float64)
+
+    def _weak(self, number: Followed) -> jax.Array:
+        """What JAX would make of the number itself."""
+        like, holder = jnp.asarray(number.value), number.held
+        if like.dtype == jnp.int32 and self.expect is not None and number.least is None:
+            with jax.enable_x64(True):
+                self.expect(abs(holder) < _MAX_INTEGER)
+        return jax.lax.full_like(like, holder)
+
+    def in_graph(self, name: str, kind: str, operands: Args) -> object:
+        assert self.expect is not None
+        holders = list(map(self.holder_for, operands))
+        with jax.enable_x64(True):
+            return arithmetic.compute(_FUNCTIONS, jnp.astype, self.expect, (name, kind), holders)
+
+    def decide(self, number: Followed) -> None:
+        stack = stack_of(sys._getframe())
+        cause = "Python needs the value of a number that depends on the data"
+        self.obstacle = Obstacle(cause, advice.KEEP_ARRAY, stack)
+        raise self.obstacle
+
+    def read(self, value: Any) -> object:
+        is_array = not is_number(value) and isinstance(value, jax.core.Tracer)
+        if self.expect is None or not is_array or value.ndim or jnp.iscomplexobj(value):
+            return value
+        sample = np.ones((), value.dtype).item()
+        with jax.enable_x64(True):
+            holder = value if type(sample) is bool else value.astype(jnp.float64)
+            if type(sample) is int:
+                self.expect(abs(holder) < arithmetic.MAX_INTEGER)
+        return self.held(sample, holder)
+
+
+def _has_doubles() -> bool:
+    return bool(jax.dtypes.canonicalize_dtype(float) == np.float64)
+
+
+def _some_bits(number: float, part: int) -> int:
+    """A float as three integers, since JAX would round it on its way in."""
+    return int.from_bytes(struct.pack(">d", number)) >> _BITS * part & (1 << _BITS) - 1
 
 
 def missed_refusals(jaxpr: Jaxpr) -> int:

@@ -1,7 +1,7 @@
 """Traces one graph with ``jax.jit``."""
 
+import functools
 import itertools
-import traceback
 from collections.abc import Iterable, Sequence, Set
 from contextlib import nullcontext
 from typing import Any
@@ -9,18 +9,22 @@ from typing import Any
 import jax
 import numpy as np
 
+from xpcompile._control.rewriting.frames import Unrolling
+from xpcompile._control.rewriting.operations import Rewriting
+from xpcompile._control.rewriting.stage import Bail, Choice, Refusal
 from xpcompile._core import advice, context
 from xpcompile._core.aliases import Args, Kwargs
 from xpcompile._core.budget import Meter
 from xpcompile._core.engine import local_collector
-from xpcompile._core.errors import BranchMismatchError, Obstacle, summary
+from xpcompile._core.errors import BranchMismatchError, NeedsRewriting, Obstacle, summary
 from xpcompile._core.job import Job
-from xpcompile._core.origin import Location
+from xpcompile._core.origin import Location, places_in
 from xpcompile._core.paths import Path
 from xpcompile._jax import barriers, options
 from xpcompile._jax.engine import RUNS, TraceEngine
 from xpcompile._jax.numbers import JaxFollower, arrays_at_the_border, float_dtypes, missed_refusals
 from xpcompile._jax.parts import is_array
+from xpcompile._jax.stage import JaxStage
 from xpcompile._jax.values import Arguments, Builder, Outline, substitute
 from xpcompile._numbers.script import PINNED, Script
 from xpcompile._numbers.substitution import Substitution
@@ -28,6 +32,7 @@ from xpcompile._numbers.variation import FOLLOWED_TYPES, Position
 
 _NO_RUN = np.int32(0)
 _ARRAY = object()
+_NEEDS_DATA = jax.errors.ConcretizationTypeError, jax.errors.TracerIntegerConversionError
 _serials = itertools.count()
 
 
@@ -52,10 +57,15 @@ class Trace:
         *,
         watches_path: bool,
         converts_early: bool = False,
+        unrolling: Unrolling | None = None,
     ) -> None:
-        """Raises an `Obstacle`. `converts_early` is for `arrays_at_the_border`."""
-        self.job, self.dynamic = job, dynamic
-        self._border = arrays_at_the_border if converts_early else nullcontext
+        """Raises an `Obstacle`. `converts_early` is for `arrays_at_the_border`.
+
+        With `unrolling`, the user's functions are rewritten.
+        """
+        self.job, self.dynamic, self.unrolling = job, dynamic, unrolling
+        border = functools.partial(arrays_at_the_border, only_held=not converts_early)
+        self._border = border if converts_early or unrolling else nullcontext
         # JAX may trace again, for another device or setting.
         self._captured, call = given.captured, (given.args, given.kwargs)
         self._blank = substitute(call, lambda x: _ARRAY if is_array(x) else x, given.captured)
@@ -74,11 +84,15 @@ class Trace:
                 self._stage(given, shardings)
         except BranchMismatchError:
             raise
+        except Refusal as refusal:
+            raise refusal.obstacle from None
+        except Bail:
+            raise Obstacle("it always raises or warns") from None
         except Exception as error:  # If it is the function's own, the plain call raises it again.
             obstacle = _explain(error)
             if dynamic:
                 obstacle = _needs_value(obstacle.stack, (i for i, _ in self._suspects))
-            raise obstacle from None
+            raise obstacle.as_final() if unrolling and not dynamic else obstacle from None
         self._numbers = self.script.program().function([*self._inputs, *self._returned[::-1]])
 
     def _stage(self, given: Arguments, shardings: list[object] | None) -> None:
@@ -107,7 +121,9 @@ class Trace:
         if missed_refusals(self.jaxpr) > missed_refusals(exact.jaxpr):
             raise _needs_value((), ())
         own, theirs = ([x.aval for x in each.jaxpr.outvars] for each in (self, exact))
-        if own != theirs or not float_dtypes(self.jaxpr) <= float_dtypes(exact.jaxpr):
+        if (own != theirs and not self.unrolling) or not float_dtypes(self.jaxpr) <= float_dtypes(
+            exact.jaxpr
+        ):
             raise _needs_value((), ())
 
     def numbers_for(self, given: Arguments) -> Args | None:
@@ -175,8 +191,10 @@ class Trace:
         self, args: Args, kwargs: Kwargs, serial: jax.Array, follower: JaxFollower
     ) -> tuple[jax.Array | None, list[jax.Array]]:
         before = Arguments(args, kwargs, self._captured)
-        twin = Substitution(follower).twin if self.dynamic else None
-        engine = TraceEngine(serial, before.objects, twin)
+        twins = Substitution(follower) if self.dynamic or self.unrolling else None
+        engine = TraceEngine(serial, before.objects, twins.twin if twins else None)
+        if twins and self.unrolling:
+            Rewriting(JaxStage(engine, follower, twins), self.unrolling, Choice)
         with context.changed(engine=engine, xp=self.job.xp), self._border():
             result = engine.inlined(self.job.fn)(*args, **kwargs)
         if not before.is_same(Arguments(args, kwargs, self._captured)):
@@ -199,9 +217,9 @@ def _needs_value(stack: Sequence[Location], positions: Iterable[int]) -> NeedsVa
 
 
 def _explain(error: Exception) -> Obstacle:
-    frames = traceback.extract_tb(error.__traceback__)
-    stack = [Location(frame.filename, frame.lineno or 0) for frame in frames]
+    stack = places_in(error)
     if isinstance(error, Obstacle):
-        return Obstacle(error.cause, error.advice, stack)
+        return Obstacle(error.cause, error.advice, error.stack or stack)
     remedy = advice.for_control_flow(stack) or advice.KEEP_ARRAY
-    return Obstacle(f"JAX cannot trace it ({summary(error)})", remedy, stack)
+    kind = NeedsRewriting if isinstance(error, _NEEDS_DATA) else Obstacle
+    return kind(f"JAX cannot trace it ({summary(error)})", remedy, stack)

@@ -7,13 +7,14 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
+from xpcompile._control.rewriting.stage import Choice
 from xpcompile._core.advice import ForCaller
 from xpcompile._core.aliases import Args, Array, Kwargs
 from xpcompile._core.arguments import ATOMS, MAX_DEPTH, too_deep
 from xpcompile._core.errors import Obstacle
 from xpcompile._jax.parts import Identity, callable_parts, is_array, is_inert, parts_of, settings_of
 from xpcompile._numbers.integers import Integers
-from xpcompile._numbers.stand_ins import StandIn, followed, value_of
+from xpcompile._numbers.stand_ins import StandIn, followed, is_held, value_of
 from xpcompile._numbers.variation import FOLLOWED_TYPES
 
 
@@ -102,13 +103,20 @@ class Outline:
         """A function of arrays and objects. `keep` spares what holds neither from being copied."""
         return self._builder_if_needed(value, keep, depth) or (lambda arrays, objects: value)
 
-    def _builder_if_needed(self, value: object, keep: bool, depth: int) -> Builder | None:
+    def _builder_if_needed(self, value: Any, keep: bool, depth: int) -> Builder | None:
         if is_array(value):
             if keep and not isinstance(value, jax.core.Tracer):
                 return None
             slot = len(self.arrays)
             self.arrays.append(value)
             return lambda arrays, objects: arrays[slot]
+        if type(value) is Choice:
+            tag = self.builder(value.tag)
+            options = {key: self.builder(x, depth=depth + 1) for key, x in value.options.items()}
+            return lambda arrays, objects: options[tag(arrays, objects)](arrays, objects)
+        if is_held(value):
+            kind, holder = value.__class__, self.builder(value._xp.held)
+            return lambda arrays, objects: kind(np.asarray(holder(arrays, objects)))
         if (number := followed(value)) is not None:
             if self._numbers is None or number.follower.has_ended:
                 return lambda arrays, objects: value_of(value)

@@ -11,21 +11,23 @@ from xpcompile._core.aliases import Args, Function, Kwargs
 from xpcompile._core.containers import transform
 from xpcompile._core.errors import Obstacle
 from xpcompile._core.origin import is_own_file, stack_of
-from xpcompile._numbers import integers
+from xpcompile._numbers import arithmetic, integers
 from xpcompile._numbers.script import Pin, Script
 from xpcompile._numbers.stand_ins import (
     BINARY,
     Followed,
     StandIn,
     followed,
+    is_held,
     is_number,
     value_of,
 )
-from xpcompile._numbers.variation import FOLLOWED_TYPES, Position
+from xpcompile._numbers.variation import DATA, FOLLOWED_TYPES, Position
 
 _SIGNS = {getattr(operator, f"__{name}__"): sign for name, sign in BINARY.items()}
 #: The type of their result depends on the values: ``2 ** -1``, ``(-1.0) ** 0.5``, ``max(1, 0.5)``.
 _OF_ANY_TYPE = (operator.pow, pow, max, min)
+_BOOLEANS = (bool, np.bool_)
 #: These ask only for the type of a scalar.
 _ABOUT_TYPES = (np.ndim, np.shape, np.size, np.iscomplexobj, np.isrealobj, np.result_type)
 
@@ -44,6 +46,9 @@ class Follower:
         self.has_ended = False
         #: The numbers that are about to be hashed in a way that tells nothing of their values.
         self.unhashed: list[Followed] = []
+        #: Whether comparing a held number gives a held boolean, for the graph to branch on.
+        #: Otherwise the outcome is guarded.
+        self.defers = False
 
     @property
     def active(self) -> bool:
@@ -74,6 +79,19 @@ class Follower:
             self.obstacle = obstacle
         return self.stand_in(number)
 
+    def held(self, value: object, holder: object) -> Any:
+        """A stand-in for a number that depends on the data, and that the graph has in `holder`."""
+        number = Followed(self, value, "", frozenset([DATA]))
+        number.held = holder
+        return self.stand_in(number)
+
+    def loosened(self, value: Any) -> Any:
+        """A followed integer as a held one, so that comparing it adds no guard."""
+        if not (self.active and self.owns(value) and value.__class__ is int) or is_held(value):
+            return value
+        holder = self.in_graph("pos", arithmetic.COUNT, (value,))
+        return value if holder is None else self.held(value_of(value), holder)
+
     def require(self, text: str) -> None:
         try:
             self.script.add(text)
@@ -92,14 +110,19 @@ class Follower:
             return fn(*self.pinned(operands))
         try:
             result = fn(*map(value_of, operands))
-        except Exception:  # The function may catch it.
-            self.pinned(operands)
-            raise
+        except Exception:
+            if not (self.defers and any(map(is_held, operands))):  # The function may catch it.
+                self.pinned(operands)
+                raise
+            # In a branch that is not taken, a held number may have any value.
+            result = fn(*(x.__class__(1) if is_held(x) else value_of(x) for x in operands))
         same = _unchanged_operand(fn, operands, result)
         return self.note(fn, operands, result) if same is None else same
 
     def note(self, fn: Function, operands: Args, result: Any) -> Any:
         """What the function gets for the `result` of `apply`."""
+        if any(map(is_held, operands)):
+            return self._note_held(fn, operands, result)
         spelled = list(map(self.spell, operands))
         if fn in _SIGNS:
             text = f" {_SIGNS[fn]} ".join(spelled)
@@ -108,7 +131,7 @@ class Follower:
         origins = frozenset().union(*(x.origins for x in map(followed, operands) if x))
         is_conversion = fn is np.int64 or (isinstance(result, np.bool_) and fn in _SIGNS)
         self.script.uses_numpy |= isinstance(result, np.generic) and not is_conversion
-        if type(result) in (bool, np.bool_):
+        if type(result) in _BOOLEANS:
             self.require(text if result else f"not ({text})")
             return result
         if type(result) is tuple and FOLLOWED_TYPES.issuperset(map(type, result)):
@@ -121,13 +144,30 @@ class Follower:
             self.require(f"type({self.spell(stand_in)}) is {self.script.spell(type(result))}")
         return stand_in
 
+    def _note_held(self, fn: Function, operands: Args, result: Any) -> Any:
+        if not arithmetic.is_exact(fn, list(map(value_of, operands)), result):
+            self.pinned(operands)
+            return result
+        if (known := _known_from_bound(fn, operands)) is not None:
+            return known
+        is_step = fn in (operator.add, operator.sub) and type(result) is int
+        is_count = is_step and any(type(x) is int and abs(x) == 1 for x in operands)
+        kind = arithmetic.COUNT if is_count else type(result).__name__
+        if (holder := self.in_graph(fn.__name__, kind, operands)) is None:
+            return result
+        stand_in = self.held(result, holder)
+        is_decided = type(result) in _BOOLEANS and (fn is bool or not self.defers)
+        return self.pin(stand_in._xp) if is_decided else stand_in
+
     def owns(self, value: object) -> bool:
         """A library may have kept a stand-in from an earlier call, which is a constant now."""
         return isinstance(value, StandIn) and value._xp.follower is self
 
     def pin(self, number: Followed) -> Any:
         """The value of a number, which the graph then holds for alone."""
-        if self.active:
+        if self.active and number.held is not None:
+            self.decide(number)
+        elif self.active:
             name, value = number.name, number.value
             is_zero = isinstance(value, (float, np.floating)) and not value
             if value != value or is_zero or isinstance(value, complex):
@@ -164,6 +204,14 @@ class Follower:
 
     # Arrays
 
+    def in_graph(self, name: str, kind: str, operands: Args) -> object:
+        """What holds the result of `arithmetic.compute`, or ``None`` if the graph is given up."""
+        raise NotImplementedError
+
+    def decide(self, number: Followed) -> None:
+        """Python is about to get the value of a held number."""
+        raise NotImplementedError
+
     def with_other(self, fn: Function, a: object, b: object) -> object:
         """An operator between a stand-in and something that is no number."""
         return NotImplemented
@@ -183,6 +231,16 @@ class Follower:
     def read(self, value: object) -> object:
         """A stand-in for the number in `value` if that is a 0-d array, else `value` itself."""
         return value
+
+
+def _known_from_bound(fn: Function, operands: Args) -> bool | None:
+    """The outcome of comparing a counter with a constant, if it is the same at every step."""
+    counter, other = followed(operands[0]), operands[-1]
+    if counter is None or counter.least is None or type(other) is not int:
+        return None
+    is_above = counter.least > other and fn in (operator.eq, operator.ne, operator.gt, operator.le)
+    is_not_below = counter.least >= other and fn in (operator.ge, operator.lt)
+    return bool(fn(counter.least, other)) if is_above or is_not_below else None
 
 
 def _unchanged_operand(fn: Function, operands: Args, result: object) -> object:

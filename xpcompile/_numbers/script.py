@@ -49,6 +49,9 @@ class Pin(NamedTuple):
     origins: frozenset[Position]
     stack: Sequence[Location]
 
+    def obstacle(self) -> Obstacle:
+        return Obstacle(PINNED, "", self.stack)
+
 
 @dataclass(eq=False)
 class Script:

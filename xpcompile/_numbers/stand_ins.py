@@ -85,6 +85,8 @@ class Followed:
         self.made: tuple[Any, ...] = ()
         #: What holds it in the graph, if it depends on the data. Then it has no name.
         self.held: Any = None
+        #: What it is known never to be below, if it is the counter of a loop.
+        self.least: int | None = None
 
 
 class StandIn:
@@ -122,7 +124,7 @@ class StandIn:
         name, attribute = bytecode.unary_callee(frame.f_code, frame.f_lasti) or ("", "")
         if attribute not in _PREDICATES or dict.get(frame.f_globals, name) is not math:
             return float(number.follower.pin(number))
-        number.follower.apply(getattr(math, attribute), self)
+        bool(number.follower.apply(getattr(math, attribute), self))
         return float(number.value)
 
     def __hash__(self) -> int:
@@ -141,6 +143,11 @@ class StandIn:
 
 def followed(value: object) -> Followed | None:
     return value._xp if isinstance(value, StandIn) else None
+
+
+def is_held(value: object) -> bool:
+    """Whether `value` stands for a number that depends on the data."""
+    return isinstance(value, StandIn) and value._xp.held is not None
 
 
 def value_of(value: Any) -> Any:

@@ -10,6 +10,8 @@ from xpcompile._core.arguments import counts_as_array, signature_of
 
 #: The index of a leaf among the arguments, and an axis of it, or ``None`` if it is a number.
 Position: TypeAlias = tuple[int, int | None]
+#: Among the origins of a number, stands for the data.
+DATA: Position = -1, None
 
 FOLLOWED_TYPES = frozenset({int, float, np.int64, np.float64, np.float32})
 #: More numbers than this are data in a list, which stays part of the signature.
@@ -35,14 +37,20 @@ class Variation:
         self._pinned.update(positions)
 
 
+def numbers_among(leaves: Sequence[object]) -> frozenset[Position]:
+    """Those that may be followed."""
+    found = [(i, None) for i, leaf in enumerate(leaves) if type(leaf) in FOLLOWED_TYPES]
+    return frozenset(found if len(found) <= _MAX_NUMBERS else ())
+
+
 def split(arguments: Sequence[object]) -> tuple[Hashable, dict[Position, Hashable]]:
     """The signature of some arguments without their sizes and numbers, and those."""
     leaves, structure = containers.flatten(arguments)
-    are_few = sum(type(leaf) in FOLLOWED_TYPES for leaf in leaves) <= _MAX_NUMBERS
+    numbers = numbers_among(leaves)
     outline: list[Any] = [structure]
     values: dict[Position, Hashable] = {}
     for i, leaf in enumerate(leaves):
-        if type(leaf) in FOLLOWED_TYPES and are_few:
+        if (i, None) in numbers:
             outline.append(type(leaf))
             values[i, None] = signature_of(leaf)
         elif counts_as_array(leaf):

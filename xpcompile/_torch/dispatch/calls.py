@@ -1,19 +1,19 @@
 """What a dispatcher needs to know about the kind of arrays in a call, and how one is recorded."""
 
 import functools
-from collections.abc import Callable, Hashable
-from contextlib import nullcontext
-from dataclasses import dataclass
+from collections.abc import Collection, Hashable
+from contextlib import ExitStack, nullcontext
 from typing import NamedTuple
 
 from xpcompile._core.aliases import Args, Kwargs
 from xpcompile._core.arguments import signature_of
 from xpcompile._core.budget import Meter
-from xpcompile._core.errors import NeedsFirst, Obstacle, OutOfTime
+from xpcompile._core.errors import NeedsFirst, NeedsRewriting, Obstacle, OutOfTime
 from xpcompile._core.job import Job
 from xpcompile._core.paths import Path
 from xpcompile._numbers.script import PINNED
 from xpcompile._numbers.variation import Position
+from xpcompile._torch.dispatch.rewriter import Rehearse, Request, Rewriter
 from xpcompile._torch.frontends.record.general.follower import TorchFollower
 from xpcompile._torch.frontends.record.obstacles import (
     Passing,
@@ -21,13 +21,11 @@ from xpcompile._torch.frontends.record.obstacles import (
     Unprepared,
     UnsettledByUser,
 )
-from xpcompile._torch.frontends.record.recording import Recording, record
+from xpcompile._torch.frontends.record.recording import Recording, noting_changes, record
 from xpcompile._torch.frontends.record.rehearsal import Start
-from xpcompile._torch.frontends.record.route import History
+from xpcompile._torch.frontends.record.rewritten.watchers import RewritingFollower
+from xpcompile._torch.frontends.record.route import Call, History
 from xpcompile._torch.ir.operators import is_operator
-
-#: Records a call once more, for any value of what the follower follows, or else just as it is.
-Rehearse = Callable[[TorchFollower | None], Recording | Obstacle]
 
 
 class Watched(NamedTuple):
@@ -35,17 +33,6 @@ class Watched(NamedTuple):
 
     result: object
     outcome: Recording | Obstacle
-
-
-@dataclass
-class Request:
-    """Asks for a recording that leaves open the sizes and numbers at `positions`."""
-
-    positions: frozenset[Position]
-    #: The earlier recordings of that kind.
-    history: History
-    #: Why some of them cannot be left open after all, and which.
-    refusal: tuple[Obstacle, frozenset[Position]] | None = None
 
 
 class Calls:
@@ -60,6 +47,7 @@ class Calls:
         #: float or has changed, since a graph for the very number is quicker.
         self.follows_reads: bool | None = None
         self._changes_arguments = False
+        self._rewriter = Rewriter(job)
 
     def signature(self, args: Args, kwargs: Kwargs) -> Hashable:
         """A key for the call, or a `Reason` for running it plain."""
@@ -70,23 +58,56 @@ class Calls:
         return [*args, *kwargs.values()]
 
     def record(self, args: Args, kwargs: Kwargs, meter: Meter, request: Request) -> Watched:
+        """Run the call, under watch unless a rehearsal of its rewritten form is to tell all."""
+        is_watched = not self._rewriter.goes_first(request.history, meter)
+        result, outcome = self._run(args, kwargs, meter, request, is_watched=is_watched)
+        return Watched(result, self._rewriter.conclude(outcome, request, was_watched=is_watched))
+
+    def _real_call(
+        self,
+        call: Call,
+        meter: Meter,
+        request: Request,
+        is_watched: bool,
+        unopened: Collection[int] = (),
+    ) -> tuple[object, Recording | Obstacle | None]:
+        with ExitStack() as stack:
+            if self._rewriter.may_call_back:
+                request.volatile = stack.enter_context(noting_changes(self.job, call))
+            if is_watched:
+                return record(self.job, *call, meter=meter, unopened=unopened)
+            with meter.calling():
+                return self.job.plain(*call), None
+
+    def _run(
+        self, args: Args, kwargs: Kwargs, meter: Meter, request: Request, *, is_watched: bool
+    ) -> Watched:
         start, path = Start(args, kwargs, copies=self._changes_arguments), Path(meter)
-        with path.following() if request.positions or self.follows_reads else nullcontext():
-            result, real = record(self.job, args, kwargs, meter=meter)
+        is_followed = is_watched and (request.positions or self.follows_reads)
+        with path.following() if is_followed else nullcontext():
+            result, real = self._real_call((args, kwargs), meter, request, is_watched)
 
         def rehearse(follower: TorchFollower | None) -> Recording | Obstacle:
-            if follower is None or isinstance(real, Obstacle):
-                return real
+            known = None if isinstance(follower, RewritingFollower) else real
+            if follower is None or isinstance(known, Obstacle):
+                assert known is not None
+                return known
             try:
-                recording, own_path = start.rehearse(self.job, follower, real, result, meter)
-                if (place := path.parting_from(own_path)) is not None:
+                recording, own_path = start.rehearse(self.job, follower, known, result, meter)
+                if known and (place := path.parting_from(own_path)) is not None:
                     raise Obstacle(PINNED, "", [place])
             except Obstacle as obstacle:
                 self._changes_arguments |= isinstance(obstacle, Unprepared)
                 return obstacle.detached()
             return recording
 
-        return Watched(result, self._most_general(rehearse, request))
+        return Watched(result, self._best(rehearse, request, is_watched=is_watched))
+
+    def _best(
+        self, rehearse: Rehearse, request: Request, *, is_watched: bool
+    ) -> Recording | Obstacle:
+        as_written = self._most_general(rehearse, request) if is_watched else None
+        return self._rewriter.improve(as_written, rehearse, request)
 
     def _most_general(self, rehearse: Rehearse, request: Request) -> Recording | Obstacle:
         """A recording for the request, else one that follows what is read, else an exact one."""
@@ -108,14 +129,15 @@ class Calls:
             if isinstance(outcome, Recording):
                 if (pin := request.history.conflict(outcome)) is None:
                     return outcome
-                request.refusal = Obstacle(PINNED, "", pin.stack), pin.origins
+                request.refusal = pin.obstacle(), pin.origins
             elif isinstance(_usable(exact()), Recording) and not isinstance(outcome, Passing):
                 request.refusal = outcome, request.positions
         outcome = attempt(frozenset())
         if isinstance(outcome, (Recording, OutOfTime, Unprepared)) or not self.follows_reads:
             return outcome
         self.follows_reads = not isinstance(_usable(exact()), Recording)
-        return _usable(exact())
+        is_hopeful = self.follows_reads and isinstance(outcome, NeedsRewriting)
+        return outcome if is_hopeful else _usable(exact())
 
 
 def _calls_for_following(outcome: Recording | Obstacle, history: History) -> bool:

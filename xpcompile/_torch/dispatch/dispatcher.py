@@ -16,13 +16,13 @@ from xpcompile._core.errors import NoRoom, Obstacle, Outage, OutOfTime, summary
 from xpcompile._core.instances import Instance
 from xpcompile._core.job import Compiler
 from xpcompile._core.reasons import Reason
-from xpcompile._numbers.variation import Position
+from xpcompile._numbers.variation import DATA, Position
 from xpcompile._torch import compat
-from xpcompile._torch.dispatch.calls import Calls, Request
+from xpcompile._torch.dispatch.calls import Calls
+from xpcompile._torch.dispatch.rewriter import Request
 from xpcompile._torch.dispatch.sites import Site, Sites
 from xpcompile._torch.executors.options import TorchOptions
 from xpcompile._torch.frontends.record.fitting import OPERATOR_PINS, Fitting
-from xpcompile._torch.frontends.record.general.follower import DATA
 from xpcompile._torch.frontends.record.monitor import require_no_profiler
 from xpcompile._torch.frontends.record.recording import Recording
 from xpcompile._torch.frontends.record.route import Confirmed, RecordingRoute, Server
@@ -162,7 +162,8 @@ class Dispatcher(Compiler, Generic[S]):
 
     def _check_fit(self, site: S, fitting: Fitting, recording: Recording) -> None:
         """For a recording that has just got its graph."""
-        self._sites.note_graph(site)
+        if site.positions or recording.is_rewritten:  # It may serve other signatures.
+            self._sites.note_graph(site)
         if positions := fitting.fixed(recording):
             self._pin(site, positions, Obstacle(OPERATOR_PINS))
 
@@ -170,7 +171,10 @@ class Dispatcher(Compiler, Generic[S]):
         """After a compile has failed: whether there are less general recordings to try."""
         if recording.general is None or isinstance(obstacle, (Outage, NoRoom)):
             return False
-        self._pin(site, site.positions or frozenset([DATA]), obstacle)
+        if recording.is_rewritten and not site.positions:
+            site.history.not_rewritten = obstacle
+        else:
+            self._pin(site, site.positions or frozenset([DATA]), obstacle)
         site.history.confirmed, site.history.drafts = [], []
         return True
 

@@ -50,7 +50,7 @@ class Sites(Generic[S]):
         self._exact: dict[Hashable, S] = {}
         self._general: dict[Hashable, S] = {}
         self._variations: dict[Hashable, Variation] = {}
-        #: The general sites that have had a graph.
+        #: The sites that have had a graph for any size or number.
         self.serving: list[S] = []
 
     def all(self) -> list[S]:
@@ -84,7 +84,7 @@ class Sites(Generic[S]):
         return site if site.resting < 0 else None
 
     def note_graph(self, site: S) -> None:
-        if site.positions and site not in self.serving:
+        if site not in self.serving:
             self.serving = [site, *self.serving[: _MAX_GENERAL - 1]]
 
     def _add(self, sites: dict[Hashable, S], key: Hashable) -> S:

@@ -138,8 +138,9 @@ def capture(fn: Callable[[], object]) -> tuple[list[Tensor], containers.Structur
         samples = [None if isinstance(x, Tensor) else type(x)(0) for x in leaves]
         outline = structure, samples  # noqa: F841
         comptime(_keep_outline)
+        # Dynamo would take a tensor from outside, once it is returned, for one from inside.
         return [
-            x if isinstance(x, Tensor) else torch.full((), x, dtype=SCALAR_DTYPES[type(x)])
+            x.clone() if isinstance(x, Tensor) else torch.full((), x, dtype=SCALAR_DTYPES[type(x)])
             for x in leaves
         ]
 

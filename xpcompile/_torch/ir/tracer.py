@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from xpcompile._core.aliases import Args, Kwargs
 from xpcompile._core.containers import transform
-from xpcompile._core.errors import Obstacle
+from xpcompile._core.errors import NeedsRewriting, Obstacle
 from xpcompile._torch import compat
 from xpcompile._torch.compat import Operator
 from xpcompile._torch.ir.blocks import Block, Spec, Step, Value, tensors_in, values_in
@@ -34,7 +34,7 @@ _STRIDING = frozenset(packets("as_strided as_strided_copy as_strided_scatter"))
 
 
 def too_large() -> Obstacle:
-    return Obstacle(
+    return NeedsRewriting(
         f"its graph would be too large: the limit is {MAX_OPERATIONS} operations",
         "Python loops are unrolled. Write yours with xpcompile.fori_loop, while_loop or scan, and "
         "call a library's iterative solver outside the compiled function.",

@@ -7,13 +7,14 @@ also says what types to give back.
 
 import dataclasses
 import functools
-import traceback
+import math
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from xpcompile._control.rewriting.attempts import other_branch
 from xpcompile._core import reasons
 from xpcompile._core.advice import USE_XP, ForCaller
 from xpcompile._core.aliases import Args, Array, DType, Function, Kwargs
@@ -22,16 +23,18 @@ from xpcompile._core.budget import Meter
 from xpcompile._core.compare import magnitude
 from xpcompile._core.errors import NeedsFirst, Obstacle, OutOfTime, summary
 from xpcompile._core.job import Job
-from xpcompile._core.origin import Location
+from xpcompile._core.origin import places_in
 from xpcompile._core.paths import Path
 from xpcompile._core.reasons import Reason
 from xpcompile._numbers.integers import unnoted
-from xpcompile._torch.dispatch.calls import Calls, Request, Watched
+from xpcompile._torch.dispatch.calls import Calls, Watched
+from xpcompile._torch.dispatch.rewriter import Request
 from xpcompile._torch.frontends.record.general import steps
 from xpcompile._torch.frontends.record.general.follower import TorchFollower
-from xpcompile._torch.frontends.record.obstacles import RANDOM, Passing, Warned
+from xpcompile._torch.frontends.record.obstacles import RANDOM, Disagrees, Passing, Warned
 from xpcompile._torch.frontends.record.recording import Adapter, Recording, record
 from xpcompile._torch.frontends.record.rehearsal import rehearsing
+from xpcompile._torch.frontends.record.rewritten.watchers import RewritingFollower
 from xpcompile._torch.ir.blocks import Value, values_in
 from xpcompile._torch.ir.guards import Guard
 from xpcompile._torch.ir.operators import aten
@@ -49,6 +52,8 @@ from xpcompile._torch.numpy_input.tables import PathThroughTables, is_table
 from xpcompile._torch.runtime.generators import drawing_devices
 from xpcompile._torch.state.facts import Fact
 
+#: A call that is not watched is followed this far, to see which branches it takes.
+_EVENTS_FOLLOWED = 20_000
 _OTHER_BRANCH = (
     "it takes another branch on tensors than on NumPy arrays",
     "Ask about an array with xp.isdtype, the dtypes of xp, and its shape.",
@@ -56,12 +61,12 @@ _OTHER_BRANCH = (
 
 
 class _Real(NamedTuple):
-    """A call that has run on NumPy, under watch."""
+    """A call that has run on NumPy. It has no `recording` if it was not watched."""
 
     args: Args
     kwargs: Kwargs
     result: object
-    recording: Recording
+    recording: Recording | None
     path: Path
     meter: Meter
     #: The library functions that have failed in its latest rehearsal, the innermost first.
@@ -97,19 +102,24 @@ class NumpyCalls(Calls):
     def values(self, args: Args, kwargs: Kwargs) -> list[object]:
         return self._extras.as_arrays(super().values(args, kwargs))
 
-    def record(self, args: Args, kwargs: Kwargs, meter: Meter, request: Request) -> Watched:
+    def _run(
+        self, args: Args, kwargs: Kwargs, meter: Meter, request: Request, *, is_watched: bool
+    ) -> Watched:
         try:
             converted = self._convert(args, kwargs)
         except Obstacle as error:
             obstacle = error.detached()
         else:
             tables = {id(x): x for x in converted.tables.values()}
-            path = PathThroughTables(meter, list(tables.values())) if tables else Path(meter)
+            limit = math.inf if is_watched else _EVENTS_FOLLOWED
+            path = PathThroughTables(meter, list(tables.values())) if tables else Path(meter, limit)
             with path.following():
-                result, watched = record(self.job, args, kwargs, meter=meter, unopened=tables)
+                result, watched = self._real_call(
+                    (args, kwargs), meter, request, is_watched, tables
+                )
             if isinstance(path, PathThroughTables) and not isinstance(watched, OutOfTime):
                 watched = path.obstacle() or watched
-            if isinstance(watched, Recording):
+            if not isinstance(watched, Obstacle):
                 real = _Real(args, kwargs, result, watched, path, meter, [])
                 watched = self._on_tensors(converted, real, request)
             elif isinstance(watched, Warned):  # NumPy's warnings depend on the data.
@@ -125,7 +135,8 @@ class NumpyCalls(Calls):
         """The call as it is converted, else with constants, else with parts of it on NumPy."""
 
         def attempt(converted: Converted) -> Recording | Obstacle:
-            return self._most_general(functools.partial(self._rehearse, converted, real), request)
+            rehearse = functools.partial(self._rehearse, converted, real)
+            return self._best(rehearse, request, is_watched=real.recording is not None)
 
         outcome = attempt(converted)
         if not _is_final(outcome):
@@ -222,23 +233,28 @@ class NumpyCalls(Calls):
         self, converted: Converted, real: _Real, follower: TorchFollower | None
     ) -> Recording | Obstacle:
         args, kwargs, result, watched, path, meter, _ = real
+        terms = follower.terms if isinstance(follower, RewritingFollower) else None
         try:
-            if drawing_devices(watched.graph.block):
+            if watched and drawing_devices(watched.graph.block):
                 raise Obstacle(*RANDOM)
             expected = numbers_of(result, given=[*args, *kwargs.values()])
             adapter = self._adapter(converted, real)
             call = self._torch_job(converted.fn), converted.args, converted.kwargs, adapter
-            with rehearsing(meter) as own_path:
+            with rehearsing(meter, follower) as own_path:
                 numbers, outcome = record(*call, watched, meter, follower)
             if isinstance(outcome, Recording):
                 assert isinstance(numbers, list)
                 if outcome.hashes_tensors:
                     raise Obstacle("it puts an element in a set, or looks one up in a dict")
-                if (place := path.parting_from(own_path)) is not None:
+                place = other_branch(terms.outcomes, path) if terms else path.parting_from(own_path)
+                if place is not None:
                     raise Obstacle(*_OTHER_BRANCH, [place])
                 _require_same_views(outcome)
                 numbers = list(map(unnoted, numbers))
-                _require_agreement(expected, to_numpy(numbers), converted.arrays)
+                try:
+                    _require_agreement(expected, to_numpy(numbers), converted.arrays)
+                except Obstacle as error:
+                    raise Disagrees(error.cause, error.advice) if terms else error from None
                 outcome.result = template_of(
                     result, (args, kwargs), converted.arrays, numbers, outcome.result
                 )
@@ -248,8 +264,7 @@ class NumpyCalls(Calls):
         except Obstacle as obstacle:
             return obstacle.detached()
         except Exception as error:
-            frames = traceback.extract_tb(error.__traceback__)
-            stack = [Location(frame.filename, frame.lineno or 0) for frame in frames]
+            stack = places_in(error)
             cause = f"it does not run on tensors ({summary(error)})"
             return (_Refused if isinstance(error, TypeError) else Obstacle)(cause, USE_XP, stack)
 

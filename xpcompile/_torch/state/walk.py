@@ -10,7 +10,7 @@ import re
 import sys
 import types
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -76,9 +76,9 @@ class State(Values):
     def add_function(self, fn: object) -> None:
         self.add(ex.Constant(fn), fn, "")
 
-    def enter(self, frame: FrameType) -> None:
+    def enter(self, code: CodeType, seen: dict[str, object]) -> None:
         """Take in a function that is starting to run and is not installed, unless it is known."""
-        code, scope = frame.f_code, origin.true_globals(frame.f_globals)
+        scope = origin.true_globals(seen)
         if code not in self._codes:
             self._attributes.add(code.co_name)
             self._follow_attributes()

@@ -7,10 +7,12 @@ from types import FunctionType
 
 from torch.compiler import is_dynamo_compiling
 
+from xpcompile._control.rewriting.attempts import MANY_OPERATIONS, may_loop
 from xpcompile._core.aliases import Args, Function, Kwargs
 from xpcompile._core.errors import Obstacle
 from xpcompile._core.job import Job
 from xpcompile._core.ledger import Summary
+from xpcompile._core.origin import users_function
 from xpcompile._torch import compat
 from xpcompile._torch.executors.compilation import Compilation, Stopped, Unreadable
 from xpcompile._torch.executors.options import TorchOptions
@@ -76,6 +78,12 @@ class DynamoRoute:
         #: These have to live for as long as their graphs are used.
         self._traces: list[_Trace] = []
 
+    @functools.cached_property
+    def may_loop(self) -> bool:
+        """Whether the recording may make one loop of what Dynamo has to unroll."""
+        fn = users_function(self.job.parameters.fn)
+        return fn is not None and may_loop(fn)
+
     def compile(self, args: Args, kwargs: Kwargs) -> tuple[Serve, object]:
         """What serves calls like this one, and `MISS` or, if it took no graph, the call's result.
 
@@ -128,6 +136,15 @@ class _Trace:
             raise Obstacle("it has both callbacks and other side effects")
         if frame.returns_generator():  # It would be an iterator over what it yields at once.
             raise Obstacle("it returns a generator")
+        route, size = self.route, sum(len(graph.nodes) for graph in frame.graphs())
+        if (
+            size > MANY_OPERATIONS
+            and route.hands_over
+            and not self.has_side_effects
+            and route.may_loop
+        ):
+            route.has_handed_over = True
+            raise Obstacle("Dynamo would unroll a long loop")
         arithmetic.require_exact(frame.graphs(), frame.codes())
         samples = [callback.sample() for callback in callbacks]
         audit = Audit(frame.guarded_values(), frame.codes(), self.job.parameters.names, samples)
@@ -145,7 +162,7 @@ class _Trace:
             raise Obstacle("it needs the value of a size that changes")
         if equations and route.hands_over and not self.has_side_effects:
             route.integers.add(equations)
-            if fixed_float or len(route.integers) > _MAX_INTEGERS:
+            if fixed_float or len(route.integers) > _MAX_INTEGERS or route.may_loop:
                 route.has_handed_over = True
                 raise Obstacle("it needs the value of a number that changes")
         # A list that the function appends to is guarded by its length.

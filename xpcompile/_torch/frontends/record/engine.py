@@ -64,7 +64,7 @@ class RecordingEngine(EagerEngine):
                 again, *state = step(*state)
             return state
 
-        final = results[1:] if self.recorder.speculations else self._for_real(run)
+        final = results[1:] if self.recorder.speculations else self.for_real(run)
         return self._finish(primitives.while_loop, (block, go, carry), final)
 
     def scan(self, step: Step, carry: list[Array], xs: list[Array]) -> list[Array]:
@@ -78,7 +78,7 @@ class RecordingEngine(EagerEngine):
             with recorder.pause():
                 results[count:] = [y.expand(len(xs[0]), *y.shape) for y in results[count:]]
         else:
-            results = self._for_real(lambda: plain(step, carry, xs))
+            results = self.for_real(lambda: plain(step, carry, xs))
         return self._finish(primitives.scan, (block, carry, xs), results)
 
     def choose(self, pred: Array, if_true: Branch, if_false: Branch) -> object:
@@ -95,7 +95,7 @@ class RecordingEngine(EagerEngine):
             likes = recorder.attempt(lambda: [join(a, b, pred.device) for a, b in pairs])
         recorder.attempt(self._end, first, these)
         recorder.attempt(self._end, second, those)
-        result = speculated if recorder.speculations else self._for_real(branch)
+        result = speculated if recorder.speculations else self.for_real(branch)
         real = containers.leaves_like(structure, result)
         if likes is None or real is None or recorder.obstacle is not None:
             return result
@@ -131,7 +131,7 @@ class RecordingEngine(EagerEngine):
             with recorder.pause():
                 recorder.attempt(self._note_callback, fn, args)
         if not recorder.speculations:
-            self._for_real(run)
+            self.for_real(run)
 
     def _note_callback(self, fn: Function, args: Args) -> None:
         recorder = self.recorder
@@ -198,7 +198,7 @@ class RecordingEngine(EagerEngine):
         has_drawn = self.monitor.mentions_random and generator.is_modified()
         return [*state.changes(), generator] if has_drawn else state.changes()
 
-    def _for_real(self, run: Callable[[], T]) -> T:
+    def for_real(self, run: Callable[[], T]) -> T:
         """Run what has been recorded already. What changes in Python now is due to callbacks."""
         recorder = self.recorder
         if recorder.obstacle is not None:
@@ -226,6 +226,13 @@ class RecordingEngine(EagerEngine):
                 results = [x.clone(memory_format=torch.contiguous_format) for x in results]
                 recorder.attempt(lambda: recorder.bind(recorder.append(op, args), results))
         return list(results)
+
+    def undo_changes(self) -> Obstacle | None:
+        """Put back what a rehearsal has changed in Python, and say what that was."""
+        changes = self._changes(self.recorder.state, self._random)
+        for fact in changes:
+            fact.restore()
+        return side_effect(min(changes, key=lambda fact: fact.of_library)) if changes else None
 
     def require_pure(self) -> None:
         """Raise if the function has changed Python's state, or has read what a callback changes."""

@@ -19,7 +19,14 @@ from torch import Tensor
 from xpcompile._core import advice, context
 from xpcompile._core.aliases import Function
 from xpcompile._core.errors import NeedsFirst, Obstacle
-from xpcompile._core.origin import is_installed, is_library, is_own_file, is_trusted, true_globals
+from xpcompile._core.origin import (
+    is_installed,
+    is_library,
+    is_own_file,
+    is_rewritten,
+    is_trusted,
+    true_globals,
+)
 from xpcompile._torch import compat
 from xpcompile._torch.frontends.record.escapes import Escapes
 from xpcompile._torch.frontends.record.obstacles import (
@@ -199,9 +206,9 @@ class Monitor:
         if self.recorder.needs_grad and not torch.is_grad_enabled() and _is_custom_forward(code):
             cause = "it uses a custom torch.autograd.Function"
             raise Obstacle(cause, "Compile the code around it.")
-        if kind in ("user", "library") and self.codes and code in self.codes:
+        if kind in ("user", "library") and code in self.codes and not is_rewritten(code):
             for state in (self.recorder.state, *self.recorder.speculations):
-                state.enter(frame)
+                state.enter(code, frame.f_globals)
             if id(code) in self._untrusted:
                 self.recorder.note_users_call(frame)
         if kind == "library":

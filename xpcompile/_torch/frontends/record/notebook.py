@@ -47,6 +47,9 @@ class Notes:
     torch_warned: bool = False
     #: Whether the user's code has put a tensor in a set, or looked one up in a dict.
     hashes_tensors: bool = False
+    #: Whether the user's code has branched on the data, and whether it was rewritten not to.
+    user_branches: bool = False
+    is_rewritten: bool = False
     #: The user's functions that have run.
     codes: list[CodeType] = field(default_factory=list)
 

@@ -20,6 +20,10 @@ def warned() -> Warned:
     return Warned("it issues a warning", "Issue it with xpcompile.check(ok, message, Warning).")
 
 
+class Disagrees(Obstacle):
+    """A rehearsal has run to its end, and its result is not that of the real call."""
+
+
 class Passing(Obstacle):
     """An obstacle that other data may well avoid."""
 

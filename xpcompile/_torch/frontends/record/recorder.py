@@ -9,7 +9,7 @@ from torch import Tensor
 
 from xpcompile._core import advice, bytecode
 from xpcompile._core.aliases import Args, Function, Kwargs
-from xpcompile._core.errors import NeedsFirst, Obstacle
+from xpcompile._core.errors import NeedsFirst, NeedsRewriting, Obstacle
 from xpcompile._core.origin import is_library, stack_of
 from xpcompile._core.twins import Twins
 from xpcompile._torch.compat import Operator
@@ -251,14 +251,15 @@ class Recorder(Notebook):
     def _judge(self, holder: Value, value: complex, frame: FrameType) -> None:
         """Refuse the reads in the user's code whose guard could hardly ever hold."""
         remedy = advice.for_control_flow(stack_of(frame, self.entry))
+        self.notes.user_branches |= isinstance(value, int)
         if self.looping and self.homes[holder] is not self.root:
             cause = "the body of a loop reads the value of an array in Python"
-            raise Obstacle(cause, remedy or advice.KEEP_ARRAY)
+            raise NeedsRewriting(cause, remedy or advice.KEEP_ARRAY)
         code, line = frame.f_code, frame.f_lineno
         repeats = isinstance(value, bool) and line in bytecode.lines_in_loops(code)
         if repeats and self._outcomes.setdefault((id(frame), code, line), value) != value:
             cause = "a Python loop depends on the values in an array"
-            raise Obstacle(cause, remedy or advice.WHILE)
+            raise NeedsRewriting(cause, remedy or advice.WHILE)
 
     def pin(self, value: Value, outcome: object) -> None:
         self.append(holds, (value, outcome))

@@ -3,15 +3,14 @@
 import functools
 import sys
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from xpcompile._core import containers, context
 from xpcompile._core.aliases import Args, Function, Kwargs
@@ -32,6 +31,12 @@ from xpcompile._torch.frontends.record.monitor import Monitor
 from xpcompile._torch.frontends.record.notebook import Notes
 from xpcompile._torch.frontends.record.obstacles import as_obstacle
 from xpcompile._torch.frontends.record.recorder import Recorder
+from xpcompile._torch.frontends.record.rewritten.stage import TorchStage
+from xpcompile._torch.frontends.record.rewritten.watchers import (
+    RewritingFollower,
+    RewritingInterceptor,
+    RewritingRecorder,
+)
 from xpcompile._torch.ir import expressions as ex
 from xpcompile._torch.ir.blocks import Spec, Value
 from xpcompile._torch.ir.graph import Graph
@@ -50,7 +55,8 @@ ARGS, KWARGS = ex.Variable("args"), ex.Variable("kwargs")
 class Adapter(NamedTuple):
     """Makes a call on tensors stand for one on NumPy arrays."""
 
-    mode: TorchFunctionMode
+    #: A function mode, which is also the `Scalars` of a stage.
+    mode: Any
     #: The function that the guards are to look at. The one that runs may be a twin of it.
     fn: Function
     #: Whether the tensors lack something of the real arguments that a library may warn about.
@@ -116,10 +122,17 @@ def record(
     if adapter is not None and adapter.detour is not None:
         recorder.twins = recorder.twins or Twins()
         recorder.twins.detour = functools.partial(adapter.detour, recorder)
-    monitor, fn = Monitor(escapes), recorder.inlined(job.fn)
+    monitor = Monitor(escapes)
     monitor.ignores_warnings = adapter is not None and adapter.ignores_warnings
     engine = RecordingEngine(monitor, Tensor.numpy if adapter else Tensor.detach)
-    job.ledger.plain_runs += original is None
+    job.ledger.plain_runs += original is None and follower is None
+    volatile, stage = original.volatile if original else [], None
+    if isinstance(follower, RewritingFollower):
+        volatile, stage = (
+            list(follower.terms.volatile),
+            TorchStage(engine, adapter and adapter.mode),
+        )
+    fn = functools.partial(stage.call, job.fn) if stage else recorder.inlined(job.fn)
     try:
         with (
             meter.calling(),
@@ -134,14 +147,17 @@ def record(
             return result, obstacle.detached()
         try:
             state.meter = Meter()  # What remains is little, and the rest is paid for.
+            recorder.notes.volatile += volatile if stage else []
             engine.require_pure()
             retyped = any(types.get(name, now) != now for name, now in _types(state).items())
             if retyped or settings != Settings.now():
                 raise Obstacle("it changes a setting of torch, or the type of an argument")
-            volatile = dict(original.volatile if original else ())
-            for fact in [fact for fact in state.facts if fact.label in volatile]:
-                state.forget(fact, volatile[fact.label])
+            is_rebound = dict(volatile)
+            for fact in [fact for fact in state.facts if fact.label in is_rebound]:
+                state.forget(fact, is_rebound[fact.label])
             template = _template(result, interceptor, library_of(job.xp) == "torch")
+            if stage is not None:
+                stage.require_no_conflict(recorder.root.results)
             monitor.add_settings()
             guards = _guards(state, (args, kwargs), settings, follower, adapter)
             return result, _finish(
@@ -165,8 +181,22 @@ def _watchers(
     if follower is None:
         recorder = Recorder(state, entry, needs_grad=needs_grad)
         return Interceptor(recorder, Escapes(recorder, job.parameters.fn))
-    general = GeneralRecorder(state, entry, follower, needs_grad=needs_grad)
-    return GeneralInterceptor(general, Escapes(general, job.parameters.fn))
+    is_rewritten = isinstance(follower, RewritingFollower)
+    general = (RewritingRecorder if is_rewritten else GeneralRecorder)(
+        state, entry, follower, needs_grad=needs_grad
+    )
+    escapes = Escapes(general, job.parameters.fn)
+    return (RewritingInterceptor if is_rewritten else GeneralInterceptor)(general, escapes)
+
+
+@contextmanager
+def noting_changes(job: Job, call: tuple[Args, Kwargs]) -> Iterator[list[tuple[str, bool]]]:
+    """For a real call that is not watched: what it changes, as in `Notes.volatile`."""
+    changes: list[tuple[str, bool]] = []
+    state = _reachable_state(job, call, State(), None)
+    yield changes
+    if isinstance(state, State):
+        changes += [(fact.label, fact.is_rebound()) for fact in state.changes()]
 
 
 def _reachable_state(

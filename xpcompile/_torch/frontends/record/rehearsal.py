@@ -5,23 +5,26 @@ caller. The rehearsal counts only if it takes the same branches, and gives the s
 """
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 
 import torch
 from torch import Tensor
 
+from xpcompile._control.rewriting.values import chosen
 from xpcompile._core import containers, context
 from xpcompile._core.aliases import Args, Kwargs
 from xpcompile._core.budget import Meter
 from xpcompile._core.compare import assert_same, magnitude
 from xpcompile._core.errors import Obstacle, summary
 from xpcompile._core.job import Job
+from xpcompile._core.origin import places_in
 from xpcompile._core.paths import Path
 from xpcompile._numbers.variation import with_leaves
 from xpcompile._torch.executors.session import warning_filter
 from xpcompile._torch.frontends.record.general.follower import TorchFollower
-from xpcompile._torch.frontends.record.obstacles import RANDOM, Unprepared
+from xpcompile._torch.frontends.record.obstacles import RANDOM, Disagrees, Unprepared
 from xpcompile._torch.frontends.record.recording import Recording, record
+from xpcompile._torch.frontends.record.rewritten.watchers import RewritingFollower
 from xpcompile._torch.ir.blocks import Spec, tensors_in
 from xpcompile._torch.runtime import generators
 
@@ -29,14 +32,15 @@ SILENT = context.Replay(rehearsal=True)
 
 
 @contextmanager
-def rehearsing(meter: Meter) -> Iterator[Path]:
-    """Silence the call inside, and see which branches it takes."""
+def rehearsing(meter: Meter, follower: TorchFollower | None) -> Iterator[Path]:
+    """Silence the call inside, and see which branches it takes, unless it is rewritten."""
     # Once it has started, it runs to its end, and about as long as the real call.
     meter.add(meter.elapsed() - meter.cost())
+    path = Path(meter)
     with (
         context.changed(replay=SILENT),
         warning_filter(lambda text: True),
-        (path := Path(meter)).following(),
+        nullcontext() if isinstance(follower, RewritingFollower) else path.following(),
     ):
         yield path
 
@@ -55,27 +59,39 @@ class Start:
         self._rewind = generators.generator_states(self._devices)
 
     def rehearse(
-        self, job: Job, follower: TorchFollower, real: Recording, result: object, meter: Meter
+        self,
+        job: Job,
+        follower: TorchFollower,
+        real: Recording | None,
+        result: object,
+        meter: Meter,
     ) -> tuple[Recording, Path]:
-        """Raises an `Obstacle`."""
-        self._require_harmless(real)
+        """Rewritten code needs no recording of the `real` call. Raises an `Obstacle`."""
+        if isinstance(follower, RewritingFollower):
+            draws = follower.terms.may_draw = not generators.others_may_draw()
+        else:
+            assert real is not None
+            self._require_harmless(real)
+            draws = bool(generators.drawing_devices(real.graph.block))
         try:
             with ExitStack() as stack:
-                if generators.drawing_devices(real.graph.block):
+                if draws:
                     stack.enter_context(generators.rewinding(self._devices))
                     self._rewind()
-                with rehearsing(meter) as path:
+                with rehearsing(meter, follower) as path:
                     own, outcome = record(job, self.args, self.kwargs, None, real, meter, follower)
             if isinstance(outcome, Obstacle):
                 raise outcome
             scale = magnitude(tensors_in((self.args, self.kwargs)))
-            assert_same(own, result, "the result", scale)
+            assert_same(chosen(own), result, "the result", scale)
             assert_same(list(self._copies.values()), self._real, "an argument", scale)
         except Obstacle:
             raise
         except Exception as error:
-            raise Obstacle(f"it does not run on stand-ins ({summary(error)})") from None
-        outcome.torch_warned = real.torch_warned
+            kind = Disagrees if type(error) is AssertionError else Obstacle
+            cause = f"it does not run on stand-ins ({summary(error)})"
+            raise kind(cause, "", places_in(error)) from None
+        outcome.torch_warned = real is not None and real.torch_warned
         return outcome, path
 
     def _require_harmless(self, real: Recording) -> None:

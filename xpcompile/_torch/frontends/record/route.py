@@ -72,6 +72,9 @@ class History:
     has_served: bool = False
     #: Whether a costly recording has ended in an exception, and no call has returned since.
     has_raised: bool = False
+    #: Why the rewritten function is of no use here, and how often its result has been another.
+    not_rewritten: Obstacle | None = None
+    disagreements: int = 0
 
     def add(self, server: Server) -> None:
         if server not in self.servers:

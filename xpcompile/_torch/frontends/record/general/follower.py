@@ -12,11 +12,12 @@ from torch import Tensor
 from xpcompile._core import bytecode, containers
 from xpcompile._core.aliases import Args, Function, Kwargs
 from xpcompile._core.origin import is_trusted
+from xpcompile._numbers.arithmetic import MAX_INTEGER
 from xpcompile._numbers.follower import Follower
 from xpcompile._numbers.script import UNKNOWN
 from xpcompile._numbers.stand_ins import Followed, StandIn, followed, value_of
 from xpcompile._numbers.substitution import Substitution
-from xpcompile._numbers.variation import Position, with_leaves
+from xpcompile._numbers.variation import DATA, Position, numbers_among, with_leaves
 from xpcompile._torch.frontends.record.general import steps
 from xpcompile._torch.frontends.record.general.feeds import Feeds, Generality
 from xpcompile._torch.frontends.record.general.prelude import Prelude
@@ -24,8 +25,6 @@ from xpcompile._torch.frontends.record.recorder import Recorder
 from xpcompile._torch.ir import expressions as ex
 from xpcompile._torch.ir.blocks import Value
 
-#: Among the origins of a number, stands for the data.
-DATA: Position = -1, None
 #: Inductor decides from the first size whether to use threads, so small and large stay apart.
 LARGE = 1 << 15
 _CONVERSIONS = (int, np.int64, operator.index, operator.pos, np.int64.item)
@@ -45,13 +44,19 @@ class _Float(StandIn, torch.SymFloat):
 
 
 class TorchFollower(Follower):
-    """Follows what is at `positions` among the arguments. The recorder is attached later."""
+    """Follows what is at `positions` among the arguments. The recorder is attached later.
+
+    One that `has_spares` follows the other numbers too, but pins those that become a size.
+    """
 
     recorder: Recorder
     feeds: Feeds
 
-    def __init__(self, positions: frozenset[Position], *, follows_reads: bool) -> None:
+    def __init__(
+        self, positions: frozenset[Position], *, follows_reads: bool, has_spares: bool = False
+    ) -> None:
         super().__init__()
+        self._has_spares, self._spares = has_spares, frozenset[Position]()
         self.positions, self.follows_reads = positions, follows_reads
         self.substitution = Substitution(self)
         #: What the shape of any tensor made from now on may depend on.
@@ -74,7 +79,9 @@ class TorchFollower(Follower):
     def substituted(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
         values = [*args, *kwargs.values()]
         self._leaves = containers.flatten(values)[0]
-        numbers = sorted(i for i, axis in self.positions if axis is None)
+        if self._has_spares:
+            self._spares = numbers_among(self._leaves) - self.positions
+        numbers = sorted(i for i, axis in self.positions | self._spares if axis is None)
         values = with_leaves(
             values, {i: self.argument(self._leaves[i], (i, None)) for i in numbers}
         )
@@ -169,7 +176,7 @@ class TorchFollower(Follower):
     def size_in_graph(self, stand_in: Any) -> Value | int:
         """An integer as an argument of torch's, which Dynamo will see as a symbolic size."""
         number, recorder = followed(stand_in), self.recorder
-        if number is None or number.follower is not self:
+        if number is None or number.follower is not self or number.origins & self._spares:
             return int(stand_in)
         if number.held is not None:
             if (known := self.computed_first(number.held, int(number.value), int)) is None:
@@ -197,7 +204,7 @@ class TorchFollower(Follower):
         if stand_in < -1:
             positive = self.define(f"-{number.name}", -number.value, number.origins)
             return recorder.compute(operator.neg, self._size_input(positive))
-        if stand_in > 1 and stand_in < steps.MAX_INTEGER:
+        if stand_in > 1 and stand_in < MAX_INTEGER:
             return self._size_input(stand_in)
         return int(
             number.value if -1 <= number.value <= 1 and stand_in == number.value else stand_in
@@ -237,43 +244,23 @@ class TorchFollower(Follower):
             held: Value = number.held
             return held
         if isinstance(number.value, (int, np.integer)):
-            self.require(f"abs({number.name}) < {steps.MAX_INTEGER}")
+            self.require(f"abs({number.name}) < {MAX_INTEGER}")
         return self.feeds.number(number.name)
-
-    def held(self, value: object, holder: Value) -> Any:
-        number = Followed(self, value, "", frozenset([DATA]))
-        number.held = holder
-        return self.stand_in(number)
 
     def read(self, value: Any) -> object:
         is_read = self.follows_reads and self.active and isinstance(value, Tensor)
         return value.item() if is_read and not (value.ndim or value.is_complex()) else value
 
-    def note(self, fn: Function, operands: Args, result: Any) -> Any:
-        numbers = [x for x in map(followed, operands) if x]
-        if all(x.held is None for x in numbers):
-            return super().note(fn, operands, result)
-        if not steps.is_exact(fn, list(map(value_of, operands)), result):
-            self.pinned(operands)
-            return result
-        recorder, kind = self.recorder, type(result).__name__
-
+    def in_graph(self, name: str, kind: str, operands: Args) -> Value | None:
         def compute() -> Value:
             values = [self.value_in_graph(x._xp) if self.owns(x) else float(x) for x in operands]
-            return recorder.compute(steps.compute_number, fn.__name__, kind, *values)
+            return self.recorder.compute(steps.compute_number, name, kind, *values)
 
-        holder = recorder.attempt(compute)
-        if holder is not None and isinstance(result, (bool, np.bool_)):
-            recorder.attempt(recorder.decide, holder, bool(result))
-        return result if holder is None or kind == "bool" else self.held(result, holder)
+        return self.recorder.attempt(compute)
 
-    def pin(self, number: Followed) -> Any:
-        if number.held is None:
-            return super().pin(number)
-        if self.active:
-            value = number.value.item() if isinstance(number.value, np.generic) else number.value
-            self.recorder.attempt(self.recorder.decide, number.held, value)
-        return number.value
+    def decide(self, number: Followed) -> None:
+        value = number.value.item() if isinstance(number.value, np.generic) else number.value
+        self.recorder.attempt(self.recorder.decide, number.held, value)
 
     # The end
 

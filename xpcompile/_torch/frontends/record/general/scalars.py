@@ -7,6 +7,7 @@ from torch import Tensor
 
 from xpcompile._core.aliases import Args, Function, Kwargs
 from xpcompile._core.containers import transform
+from xpcompile._numbers.arithmetic import MAX_INTEGER
 from xpcompile._numbers.stand_ins import followed, value_of
 from xpcompile._torch.frontends.record.general import steps
 from xpcompile._torch.frontends.record.general.follower import TorchFollower
@@ -46,7 +47,7 @@ def fits(number: object, dtype: torch.dtype) -> bool:
     value = value_of(number)
     if isinstance(value, complex):
         return dtype.is_complex and fits(value.real, dtype) and fits(value.imag, dtype)
-    if isinstance(number, int) and abs(value) >= steps.MAX_INTEGER:
+    if isinstance(number, int) and abs(value) >= MAX_INTEGER:
         return False
     if dtype in (torch.float64, torch.complex128, torch.bool):
         return True

@@ -5,18 +5,16 @@ import operator
 from collections.abc import Hashable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from xpcompile._core import context
 from xpcompile._core.aliases import Args, Function, Kwargs
+from xpcompile._numbers import arithmetic
 from xpcompile._torch.ir.blocks import tensors_in
 from xpcompile._torch.ir.operators import is_operator, pick_positions
 from xpcompile._torch.ir.primitives import expect
 
-#: Up to here, a float64 holds every integer.
-MAX_INTEGER = 2**53
 _OWNERS = ("Tensor", "", "fft", "linalg", "special", "nn.functional")
 
 # Calls of torch's Python API
@@ -145,61 +143,20 @@ ON_SIZES = (operator.add, operator.sub, operator.mul, operator.neg, operator.flo
 
 # Numbers that Python has read from the data. Each is a float64 tensor on the CPU, integers too.
 
-#: These never raise for Python's floats.
-_TOTAL: dict[str, Function] = {
-    **{name: getattr(operator, name) for name in "add sub mul neg abs eq ne lt le gt ge".split()},
-    **{name: getattr(torch, name) for name in ("isnan", "isinf", "isfinite", "copysign")},
-    **dict.fromkeys(("pos", "float", "float64", "item", "conjugate"), torch.clone),
-    "fabs": torch.abs,
-    "bool": lambda x: x != 0,
-    "is_integer": lambda x: x.isfinite() & (x == x.trunc()),
-    "max": lambda a, b: torch.where(b > a, b, a),  # Python's, NaN and all.
-    "min": lambda a, b: torch.where(b < a, b, a),
-}
-_NAMESAKES = (
-    "acos acosh asin asinh atan atan2 atanh ceil cos cosh erf erfc exp exp2 expm1 floor hypot "
-    "lgamma log log10 log1p log2 pow round sin sinh sqrt square tan tanh trunc"
-)
-#: Where Python raises, these give an infinity or NaN.
-_PARTIAL: dict[str, Function] = {
-    **{name: getattr(torch, name) for name in _NAMESAKES.split()},
-    **dict.fromkeys(("int", "int64", "index"), torch.trunc),
-    "truediv": torch.div,
-    "floordiv": torch.floor_divide,
-    "mod": torch.remainder,
-    "subtract": torch.sub,
-    "multiply": torch.mul,
-    "divide": torch.div,
-    "power": torch.pow,
-}
-
 
 def read_number(x: Tensor) -> Tensor:
     number = x.detach().reshape(()).to("cpu", torch.float64, copy=True)
     if not x.is_floating_point():
-        expect(number.abs() < MAX_INTEGER)
+        expect(number.abs() < arithmetic.MAX_INTEGER)
     return number
+
+
+def read_truth(x: Tensor) -> Tensor:
+    return x.detach().reshape(()).to("cpu", torch.bool, copy=True)
 
 
 def same_number(a: Tensor, b: Tensor) -> None:
     expect(a == b)
-
-
-def is_exact(fn: Function, operands: list[Any], result: object) -> bool:
-    """Whether `compute_number` gives Python's result, to rounding."""
-    name, kinds = fn.__name__, (bool, int, float, np.bool_, np.int64, np.float64)
-    integers = [x for x in (*operands, result) if isinstance(x, (int, np.integer))]
-    is_builtin = not isinstance(fn, np.ufunc) or getattr(np, name, None) is fn
-    return (
-        is_builtin
-        and name in (_TOTAL | _PARTIAL)
-        and len(operands) <= (1 if name in ("log", "round") else 2)
-        and (name != "hypot" or len(operands) == 2)
-        and not (name.startswith("pow") and isinstance(result, (int, np.integer)))
-        and not (name == "pow" and len(integers) == 2)  # It is a float only for some integers.
-        and all(type(x) in kinds for x in (*operands, result))
-        and all(abs(int(x)) < MAX_INTEGER for x in integers)
-    )
 
 
 def compute_number(name: str, kind: str, *operands: Tensor | float) -> Tensor:
@@ -208,13 +165,12 @@ def compute_number(name: str, kind: str, *operands: Tensor | float) -> Tensor:
         x if isinstance(x, Tensor) else torch.full((), x, dtype=torch.float64, device="cpu")
         for x in operands
     ]
-    result: Tensor = (_TOTAL.get(name) or _PARTIAL[name])(*tensors)
-    if kind.startswith("int"):
-        expect(result.abs() < MAX_INTEGER)
-        return result.where(result != 0, 0.0)  # An integer has no negative zero.
-    if name in _PARTIAL or kind == "float64":  # NumPy's scalars warn of any overflow.
-        expect(result.isfinite())
+    result: Tensor = arithmetic.compute(torch, _convert, expect, (name, kind), tensors)
     return result
+
+
+def _convert(x: Tensor, dtype: str) -> Tensor:
+    return x.to(getattr(torch, dtype))
 
 
 def expect_as_for_scalar(base: Tensor, exponent: Tensor) -> None:

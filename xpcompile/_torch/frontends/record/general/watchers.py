@@ -12,6 +12,7 @@ from xpcompile._core import bytecode
 from xpcompile._core.aliases import Args, Function, Kwargs
 from xpcompile._core.containers import transform, walk
 from xpcompile._core.origin import Overlay
+from xpcompile._numbers.arithmetic import MAX_INTEGER
 from xpcompile._numbers.integers import Integers, has_stand_ins, unnoted
 from xpcompile._numbers.stand_ins import StandIn, followed
 from xpcompile._torch import compat
@@ -172,7 +173,7 @@ class GeneralInterceptor(Interceptor):
         if name == "item" and follower.follows_reads and not recorder.is_constant(args[0]):
             with recorder.pause():
                 number = func(*args)
-            if type(number) is float or (type(number) is int and abs(number) < steps.MAX_INTEGER):
+            if type(number) is float or (type(number) is int and abs(number) < MAX_INTEGER):
                 holder = recorder.attempt(recorder.compute, steps.read_number, args[0])
                 return number if holder is None else follower.held(number, holder)
         elif name == "result_type":

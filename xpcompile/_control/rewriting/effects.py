@@ -1,0 +1,147 @@
+"""Notices changes to Python's objects. A traced step runs once, however often the real one does."""
+
+import operator
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from xpcompile._control.rewriting.values import UNSET, Either, options_of
+from xpcompile._core import bytecode
+from xpcompile._core.arguments import ATOMS, MAX_OBJECTS, too_many
+from xpcompile._core.origin import is_installed_module, is_own_file, is_trusted
+from xpcompile._numbers.stand_ins import StandIn
+
+_SEQUENCES = (list, deque)
+
+
+class Snapshot:
+    """The contents of all that some variables lead to, other than through the cells in `own`."""
+
+    def __init__(self, variables: Mapping[str, object], own: Iterable[CellType] = ()) -> None:
+        #: By their ids: what can be reached, and the name through which it first was.
+        self.reached: dict[int, tuple[object, str]] = {id(x): (x, "") for x in own}
+        self._saved: list[tuple[Any, list[object]]] = []
+        todo = deque(variables.items())
+        while todo:
+            name, value = todo.popleft()
+            if type(value) in ATOMS or id(value) in self.reached:
+                continue
+            if len(self.reached) > MAX_OBJECTS:
+                raise too_many()
+            self.reached[id(value)] = value, name
+            if (contents := _contents(value)) is not None:
+                self._saved.append((value, contents))
+                todo += ((name, item) for item in contents)
+            todo += _beyond(name, value)
+
+    def changed(self) -> tuple[str, object] | None:
+        """The name through which a changed object is reached, and that object."""
+        for value, before in self._saved:
+            if not _is_unchanged(value, before):
+                return self.reached[id(value)][1], value
+        return None
+
+    def restore(self) -> None:
+        for value, before in self._saved:
+            if not _is_unchanged(value, before):
+                _put_back(value, before)
+
+
+class _Global:
+    """One variable of a module."""
+
+    def __init__(self, scope: dict[str, object], name: str) -> None:
+        self.scope, self.name = scope, name
+
+
+def read_cell(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return UNSET
+
+
+def write_cell(cell: CellType, value: object) -> None:
+    if value is UNSET:
+        del cell.cell_contents
+    else:
+        cell.cell_contents = value
+
+
+def _contents(value: Any) -> list[Any] | None:
+    kind = type(value)
+    if issubclass(kind, (*_SEQUENCES, set)):
+        return list(value)
+    if issubclass(kind, dict):
+        return [*dict.keys(value), *dict.values(value)]
+    if kind is np.ndarray and value.flags.writeable and not value.dtype.hasobject:
+        return [value.tobytes()]
+    if kind is _Global:
+        return [value.scope.get(value.name, UNSET)]
+    return [read_cell(value)] if kind is CellType else None
+
+
+def _is_unchanged(value: object, before: list[object]) -> bool:
+    now = _contents(value) or []
+    if type(value) is np.ndarray:
+        return now == before
+    return len(now) == len(before) and all(map(operator.is_, now, before))
+
+
+def _put_back(value: Any, before: list[Any]) -> None:
+    if type(value) is CellType:
+        write_cell(value, *before)
+    elif type(value) is np.ndarray:
+        value[...] = np.frombuffer(before[0], value.dtype).reshape(value.shape)
+    elif type(value) is _Global:
+        value.scope.pop(value.name, None)
+        value.scope.update({} if before[0] is UNSET else {value.name: before[0]})
+    elif isinstance(value, dict):
+        value.clear()
+        for key, item in zip(before, before[len(before) // 2 :], strict=False):
+            value[key] = item
+    else:
+        value.clear()
+        (value.extend if isinstance(value, _SEQUENCES) else value.update)(before)
+
+
+def _beyond(name: str, value: Any) -> Iterator[tuple[str, object]]:
+    """What else a value leads to."""
+    kind = type(value)
+    if issubclass(kind, StandIn):
+        return
+    if kind is Either or issubclass(kind, tuple):
+        yield from ((name, item) for item in (options_of(value) if kind is Either else value))
+    elif kind is MethodType:
+        yield from ((name, value.__self__), (name, value.__func__))
+    elif kind is FunctionType:
+        yield from _held_by(value)
+    elif kind is type(len) and not isinstance(value.__self__, ModuleType):
+        yield name, value.__self__
+    elif kind is ModuleType:
+        yield name, None if is_trusted(vars(value)) else _public(vars(value))
+    elif issubclass(kind, type):
+        yield name, None if is_installed_module(value.__module__) else _public(vars(value))
+    elif kind is SimpleNamespace or not is_installed_module(kind.__module__):
+        yield from ((name, getattr(value, "__dict__", None)), (name, kind))
+    elif hasattr(kind, "keywords"):  # A partial.
+        yield name, (value.func, value.args, value.keywords)
+
+
+def _public(scope: Mapping[str, object]) -> tuple[object, ...]:
+    return tuple(x for name, x in scope.items() if not name.startswith("__"))
+
+
+def _held_by(fn: FunctionType) -> Iterator[tuple[str, object]]:
+    code, scope = fn.__code__, fn.__globals__
+    if is_own_file(code.co_filename) or is_trusted(scope):
+        yield fn.__name__, vars(fn).get("__wrapped__")
+        return
+    yield from zip(code.co_freevars, fn.__closure__ or (), strict=True)
+    yield fn.__name__, (fn.__defaults__, fn.__kwdefaults__, vars(fn))
+    names = bytecode.names(code)
+    for name in names.globals:
+        yield name, _Global(scope, name) if name in names.assigned else scope.get(name)

@@ -1,0 +1,137 @@
+"""Runs the statements of a rewritten function."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from xpcompile._control.rewriting import branches, nodes
+from xpcompile._control.rewriting.branches import fork, on_jump
+from xpcompile._control.rewriting.frames import Tracing
+from xpcompile._control.rewriting.loops import Looping
+from xpcompile._control.rewriting.nodes import JUMP, RESULT, RETURNED, Block, Names, Node, Piece
+from xpcompile._control.rewriting.stage import Bail
+from xpcompile._control.rewriting.values import UNSET, Either, narrowed, options_of
+
+
+class Interpreter:
+    """For the innermost call."""
+
+    def __init__(self, tracing: Tracing) -> None:
+        self._tracing, self._frame = tracing, tracing.frame
+
+    def call(self) -> object:
+        self._block(self._frame.program.body)
+        return self._frame[RESULT]
+
+    def _block(self, block: Block) -> None:
+        for i, node in enumerate(block):
+            if self._frame[JUMP] is not None:
+                rest = functools.partial(self._block, block[i:])
+                return on_jump(self._tracing, None, rest, block[-1].after)
+            if isinstance(node, nodes.If):
+                if self._if(node, block[i + 1 :]):
+                    return
+            else:
+                self._statement(node)
+
+    def _statement(self, node: Node) -> None:
+        frame = self._frame
+        match node:
+            case nodes.Simple(piece=piece, item=item):
+                self._evaluate(piece, node.after, item and frame[item])
+            case nodes.Goto():
+                frame[JUMP] = node.jump
+            case nodes.Return():
+                frame[RESULT] = self._evaluate(node.value, nodes.NOTHING)
+                frame[JUMP] = RETURNED
+            case nodes.Raise(statement=statement):
+                # Only an exception that the data has no say in may be caught.
+                if statement is None or self._tracing.is_speculative:
+                    raise Bail
+                self._evaluate(statement, None)
+            case nodes.Loop():
+                self._loop(node)
+            case nodes.Compound():
+                self._evaluate(node.statement, None, functools.partial(self._inner, node))
+
+    def _if(self, node: nodes.If, following: Block) -> bool:
+        """Returns whether it has run what is `following` too, as part of one of its branches."""
+        test, ways = self._evaluate(node.test, None), [node.body, node.orelse]
+        self._tracing.note_outcome(node.site, test)
+        jumps = list(map(nodes.always_jumps, ways))
+        takes_rest = bool(following) and any(jumps) and not self._tracing.knows(test)
+        if takes_rest:
+            ways = [x if ends else [*x, *following] for x, ends in zip(ways, jumps, strict=True)]
+        if_true, if_false = (functools.partial(self._block, way) for way in ways)
+        live = following[-1].after if takes_rest else node.after
+        fork(self._tracing, test, if_true, if_false, live, is_users=True)
+        return takes_rest
+
+    def _loop(self, loop: nodes.Loop) -> None:
+        tracing = self._tracing
+        header = functools.partial(self._evaluate, loop.header, None)
+        Looping(tracing, loop, header, self._block).execute()
+        if loop.orelse:
+            on_jump(tracing, loop.exhausted, lambda: self._block(loop.orelse), loop.after)
+        on_jump(tracing, loop.broken, lambda: None, loop.after)
+        for jump, node in loop.returns:
+            on_jump(tracing, jump, functools.partial(self._statement, node), loop.after)
+
+    def _inner(self, node: nodes.Compound, index: int) -> None:
+        """A bare ``except`` must not catch what ends a trace."""
+        if (error := sys.exception()) is not None and not isinstance(error, Exception):
+            raise error
+        self._block(node.blocks[index])
+
+    # Pieces
+
+    def _evaluate(self, piece: Piece, live: Names | None, argument: object = None) -> Any:
+        """Run a piece, once for each kind of value that its variables may have."""
+        tracing, frame = self._tracing, self._frame
+        frame.piece = piece
+        tracing.stage.note_statement()
+        for name in sorted(piece.needs) if tracing.has_merged else ():
+            if type(frame[name]) is Either:
+                self._require_value(name)
+            if type(frame[name]) is Either and name in piece.uses:
+                again = functools.partial(self._evaluate, piece, live, argument)
+                return self._for_each_option(name, again, live)
+        if tracing.stage.is_for_real:
+            return frame.pieces[piece.index](argument)
+        originals = self._borrow(piece)
+        value = frame.pieces[piece.index](argument)
+        for name, (original, copy) in originals.items():
+            if frame[name] is copy and not tracing.stage.has_changed(copy):
+                frame[name] = original
+        frame.piece = piece
+        frame.assigned_on |= dict.fromkeys(piece.assigns, piece.line)
+        tracing.require_no_effect()
+        return value
+
+    def _require_value(self, name: str) -> None:
+        """Python would raise for a variable that has none."""
+        either = self._frame[name]
+        if any(x is UNSET for x in options_of(either)):
+            is_set = branches.negate(branches.is_option(either, UNSET))
+            if not self._tracing.knows(is_set):
+                self._tracing.stage.expect(is_set)
+            elif not is_set:
+                raise Bail
+            self._frame[name] = narrowed(either, lambda x: x is not UNSET)
+
+    def _for_each_option(self, name: str, action: Callable[[], object], live: Names | None) -> Any:
+        def narrowing(option: object) -> object:
+            self._frame[name] = option
+            return action()
+
+        return branches.split(self._tracing, self._frame[name], narrowing, live)
+
+    def _borrow(self, piece: Piece) -> dict[str, tuple[object, object]]:
+        """A block may not change an array from outside it, so the variable gets a copy."""
+        stage, frame, found = self._tracing.stage, self._frame, {}
+        for name in sorted(piece.mutates):
+            if stage.type_of(array := frame[name]) and (copy := stage.borrow(array)) is not array:
+                frame[name], found[name] = copy, (array, copy)
+                stage.name(copy, name)
+        return found

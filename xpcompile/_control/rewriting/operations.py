@@ -1,0 +1,203 @@
+"""What the expressions of rewritten code call, and the trace that they are part of."""
+
+import functools
+import itertools
+import operator
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from types import CellType, FunctionType, MethodType
+from typing import Any
+
+import numpy as np
+
+from xpcompile._control.rewriting import branches
+from xpcompile._control.rewriting.branches import fork
+from xpcompile._control.rewriting.expressions import FLOW
+from xpcompile._control.rewriting.frames import Frame, Tracing, Unrolling
+from xpcompile._control.rewriting.interpreter import Interpreter
+from xpcompile._control.rewriting.loops import Counting, Unshared
+from xpcompile._control.rewriting.stage import Bail, Refusal, Stage, Truth
+from xpcompile._control.rewriting.translation import Program, program_of
+from xpcompile._control.rewriting.values import UNSET, Either, first_either, replaced
+from xpcompile._core import advice
+from xpcompile._core.aliases import Args, Function, Kwargs
+from xpcompile._core.errors import Obstacle
+from xpcompile._core.origin import is_rewritten
+from xpcompile._numbers.stand_ins import StandIn, is_held, value_of
+
+#: Makes a call from the user's own line.
+Invoke = Callable[[Function, Args, Kwargs], Any]
+
+
+class Rewriting:
+    """One trace, in which the twins of the user's functions are their rewritten forms.
+
+    `finish` gets each `Either` in the result of the outermost call, and gives what is returned.
+    """
+
+    def __init__(self, stage: Stage, unrolling: Unrolling, finish: Function) -> None:
+        self.tracing = Tracing(stage, unrolling, self._split)
+        self._finish = finish
+        stage.twins.rewrite = self._rewritten
+
+    def _split(self, either: Either, fn: Function) -> object:
+        return branches.split(self.tracing, either, fn, None)
+
+    def _rewritten(self, fn: FunctionType) -> Function | None:
+        """``None`` for a helper that has to run as it is."""
+        try:
+            program = program_of(fn)
+        except Obstacle:
+            return None
+        cells = dict(zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True))
+        cells[FLOW] = CellType(Operations(self, fn, program))
+        closure = tuple(cells[name] for name in program.code.co_freevars)
+        made = FunctionType(program.code, fn.__globals__, fn.__name__, fn.__defaults__, closure)
+        made.__kwdefaults__ = fn.__kwdefaults__
+        return made
+
+    def run(self, frame: Frame) -> object:
+        tracing = self.tracing
+        tracing.frames.append(frame)
+        try:
+            if len(tracing.frames) > 1:
+                return Interpreter(tracing).call()
+            with tracing.without_effects(tracing.snapshot()):
+                return self._finished(Interpreter(tracing).call())
+        except Refusal as refusal:
+            refusal.obstacle.stack = refusal.obstacle.stack or tuple(tracing.stack())
+            raise
+        finally:
+            tracing.frames.pop()
+
+    def _finished(self, result: object) -> object:
+        def finish(either: Either) -> object:
+            tag, by_key, _ = either._xp
+            options = {key: self._finished(x) for key, x in by_key.items() if x is not UNSET}
+            if len(options) < len(by_key):
+                self.tracing.stage.expect(branches.negate(branches.is_option(either, UNSET)))
+            return self._finish(tag, options)
+
+        return replaced(result, lambda x: type(x) is Either, finish)
+
+
+class Operations:
+    """For the code of one function."""
+
+    def __init__(self, rewriting: Rewriting, fn: FunctionType, program: Program) -> None:
+        self._rewriting, self._fn, self._program = rewriting, fn, program
+        self._tracing, self._stage = rewriting.tracing, rewriting.tracing.stage
+
+    def run(self, collector: Function, pieces: Sequence[Function]) -> object:
+        self._stage.note_start(self._fn)
+        return self._rewriting.run(Frame(self._fn, self._program, collector, pieces))
+
+    # Tests
+
+    def truth(self, value: Any) -> Truth:
+        if type(value) is Either:
+            return value._xp.split(value, self.truth)
+        if self._stage.is_for_real:
+            return bool(value)
+        if is_held(value) and value.__class__ not in (bool, np.bool_):
+            value = value != 0
+        if is_held(value):
+            return self._stage.follower.held(bool(value_of(value)), value._xp.held)
+        array = self._stage.type_of(value)
+        is_single = array is not None and all(size == 1 for size in array.shape)
+        return self._stage.truth(value) if is_single else bool(value)
+
+    negate = staticmethod(branches.negate)
+
+    def choose(self, site: int, test: Truth, if_true: Function, if_false: Function) -> object:
+        self._note(site, test)
+        return fork(self._tracing, test, if_true, if_false, is_users=True)
+
+    def short_circuit(
+        self, site: int | None, is_and: bool, first: object, rest: Function
+    ) -> object:
+        test = self.truth(first)
+        self._note(site, test)
+        # Where a boolean is the result, it is known which.
+        same = (not is_and) if is_held(first) and first.__class__ is bool else first
+        ways = (rest, lambda: same) if is_and else (lambda: same, rest)
+        return fork(self._tracing, test, *ways, is_lopsided=self._tracing.is_retesting)
+
+    def _note(self, site: int | None, test: Truth) -> None:
+        self._tracing.note_outcome(None if site is None else self._program.sites[site], test)
+
+    def same(self, a: Any, b: Any) -> Truth:
+        if type(a) is Either:
+            return a._xp.split(a, lambda x: self.same(x, b))
+        if type(b) is Either:
+            return self.same(b, a)
+        if a.__class__ is b.__class__ is bool:
+            return a == b
+        are_arrays = self._stage.type_of(a) and self._stage.type_of(b)
+        are_numbers = any(isinstance(x, StandIn) for x in (a, b)) and a.__class__ is b.__class__
+        if a is not b and (are_numbers or (are_arrays and self._tracing.has_merged)):
+            self._tracing.refuse("it asks whether two values are the same object")
+        return a is b
+
+    def differ(self, a: object, b: object) -> Truth:
+        return branches.negate(self.same(a, b))
+
+    def bound(self, value: object) -> object:
+        """For an operand of a comparison in the test of a ``while``."""
+        return self._stage.follower.loosened(value) if self._tracing.is_retesting else value
+
+    # Calls
+
+    def call(self, invoke: Invoke, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+        tracing, stage = self._tracing, self._stage
+        if type(method := vars(type(fn)).get("__call__")) is FunctionType:
+            fn = MethodType(method, fn) if _is_rewritten(stage.twins.twin(method)) else fn
+        callee: Any = stage.twins.callee(fn, [()], may_detour=True)
+        if _is_rewritten(callee):
+            return invoke(callee, args, kwargs)
+        if tracing.has_merged and (either := first_either((fn, args, kwargs))) is not None:
+
+            def with_option(option: object) -> object:
+                call = replaced((fn, args, kwargs), lambda x: x is either, lambda _: option)
+                return self.call(invoke, call[0], *call[1], **call[2])
+
+            return either._xp.split(either, with_option)
+        if fn is bool and len(args) == 1:
+            return self.truth(*args)
+        if (fn is max or fn is min) and len(args) > 1 and not kwargs and self._has_data(args):
+            return functools.reduce(functools.partial(self._extreme, fn is max), args)
+        if fn is warnings.warn:
+            raise Bail
+        if fn is print or (fn is next and tracing.is_speculative):
+            tracing.refuse(f"it calls {fn.__name__}, a side effect", advice.CALLBACK)
+        stage.note_call(fn)
+        return invoke(callee, args, kwargs)
+
+    def _has_data(self, values: Args) -> bool:
+        return any(is_held(x) or self._stage.type_of(x) for x in values)
+
+    def _extreme(self, is_max: bool, old: Any, new: Any) -> object:
+        test = self.truth(new > old if is_max else new < old)
+        return fork(self._tracing, test, lambda: new, lambda: old)
+
+    def iterate(self, invoke: Invoke, fn: Any, /, *args: Any, **kwargs: Any) -> object:
+        """`call`, for the iterable of a ``for``."""
+        follower = self._stage.follower
+        if (fn is range and 0 < len(args) <= 3) or (fn is itertools.count and len(args) <= 2):
+            numbers: list[Any] = list(map(follower.read, args))
+            if not kwargs and all(isinstance(x, (int, np.integer)) for x in numbers):
+                numbers = [follower.apply(int, x) for x in numbers]
+                if fn is itertools.count:
+                    numbers[1:1] = [None] if numbers else [0, None]
+                start, stop, step = (0, *numbers, 1) if len(numbers) == 1 else (*numbers, 1)[:3]
+                if step := operator.index(step):
+                    return Counting(start, stop, step)
+        items = self.call(invoke, fn, *args, **kwargs)
+        is_wrapper = fn is enumerate or fn is zip or fn is reversed
+        is_unshared = is_wrapper and not any(isinstance(x, Iterator) for x in args)
+        return Unshared(items) if is_unshared else items
+
+
+def _is_rewritten(fn: object) -> bool:
+    fn = fn.__func__ if type(fn) is MethodType else fn
+    return type(fn) is FunctionType and is_rewritten(fn.__code__)

@@ -1,0 +1,277 @@
+"""Takes variables apart into arrays and numbers, so that those of two paths can be merged.
+
+Where the paths leave different kinds of value, such as ``None`` and an array, the merged variable
+is an `Either`: all of them, and a held number that says which one counts.
+"""
+
+import dataclasses
+import operator
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from xpcompile._control.rewriting.nodes import Jump
+from xpcompile._control.rewriting.stage import ArrayType, Choice, Leaf, Refusal, Stage
+from xpcompile._core import containers
+from xpcompile._core.aliases import Function
+from xpcompile._core.arguments import ATOMS, MAX_DEPTH
+from xpcompile._core.errors import Obstacle
+from xpcompile._core.layouts import bases_in_c, slots_of
+from xpcompile._core.origin import is_installed_module
+from xpcompile._numbers.arithmetic import MAX_INTEGER
+from xpcompile._numbers.stand_ins import BINARY, StandIn, value_of
+
+#: The value of a variable that has none.
+UNSET: Any = type("Unset", (), {})()
+#: A variable's name, and then a kind and an index for each step into a container.
+Place: TypeAlias = tuple[Any, ...]
+
+_NUMBERS = (bool, int, float, np.bool_, np.int64, np.float64)
+_TAG = "tag"
+
+
+class Either:
+    """The option whose key is `tag`. `split` calls a function on each, and merges the results."""
+
+    def __init__(self, tag: Leaf, options: dict[int, Any], split: Function) -> None:
+        self._xp = Options(tag, options, split)
+
+    def __getattr__(self, name: str) -> object:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self._xp.split(self, operator.attrgetter(name))
+
+
+class Options(NamedTuple):
+    tag: Leaf
+    by_key: dict[int, Any]
+    split: Function
+
+
+def options_of(value: object) -> list[Any]:
+    return list(value._xp.by_key.values()) if type(value) is Either else [value]
+
+
+def narrowed(either: Either, keep: Callable[[object], bool]) -> Any:
+    """For a path on which only some of the options are possible."""
+    tag, by_key, split = either._xp
+    kept = {key: x for key, x in by_key.items() if keep(x)}
+    return Either(tag, kept, split) if len(kept) > 1 else next(iter(kept.values()))
+
+
+def _add_methods() -> None:
+    def forwarding(fn: Function) -> Function:
+        return lambda self, *rest: self._xp.split(self, lambda x: fn(x, *rest))
+
+    def refusing(self: Either, *rest: object) -> None:
+        kinds = " and ".join(sorted({x.__class__.__name__ for x in options_of(self)}))
+        raise Refusal(Obstacle(f"the data decides between {kinds}, where Python needs one"))
+
+    for name in BINARY:
+        fn = getattr(operator, f"__{name}__")
+        setattr(Either, f"__{name}__", forwarding(fn))
+        if hasattr(int, f"__r{name}__"):
+            setattr(Either, f"__r{name}__", forwarding(lambda x, y, fn=fn: fn(y, x)))
+    for name in ("neg", "pos", "abs", "invert", "getitem", "matmul"):
+        setattr(Either, f"__{name}__", forwarding(getattr(operator, f"__{name}__")))
+    for name in "bool contains float format hash index iter len repr setitem str".split():
+        setattr(Either, f"__{name}__", refusing)
+
+
+_add_methods()
+
+
+class Kind(NamedTuple):
+    """What has to be the same for two values to take the same place in a graph."""
+
+    #: ``"array"``, ``"number"``, ``"container"`` or ``"constant"``.
+    sort: str
+    details: Hashable
+
+
+@dataclass
+class Picture:
+    """Some variables. A place has one or more kinds, each of which is known by a small integer."""
+
+    kinds: dict[Place, set[int]] = field(default_factory=dict)
+    #: By a place and a kind. The tag of each place is a leaf too.
+    leaves: dict[Place, Leaf] = field(default_factory=dict)
+
+    def of(self, names: Container[str]) -> dict[Place, set[int]]:
+        return {place: kinds for place, kinds in self.kinds.items() if place[0] in names}
+
+
+def merged(pictures: Iterable[Picture]) -> Picture:
+    """All of their kinds, with one of their leaves for each."""
+    whole = Picture()
+    for picture in pictures:
+        whole.leaves = whole.leaves | picture.leaves
+        for place, kinds in picture.kinds.items():
+            whole.kinds[place] = whole.kinds.get(place, set()) | kinds
+    return whole
+
+
+def is_same(a: Leaf, b: Leaf) -> bool:
+    return a is b or (is_literal(a) and type(a) is type(b) and repr(a) == repr(b))
+
+
+def is_literal(leaf: Leaf) -> bool:
+    return type(leaf) in _NUMBERS
+
+
+def is_tag(place: Place) -> bool:
+    return place[-1] is _TAG
+
+
+class Catalogue:
+    """The kinds that have come up in one trace."""
+
+    def __init__(self, stage: Stage, split: Function) -> None:
+        self._stage, self._split = stage, split
+        self._keys: dict[Kind, int] = {}
+        #: For each kind, itself and a value of it, unless it is that of a leaf.
+        self._samples: list[tuple[Kind, Any]] = []
+
+    def picture(self, variables: Mapping[str, object], older: Container[int]) -> Picture:
+        """The mutable objects whose ids are `older` may have other names, so they stay whole."""
+        picture, seen = Picture(), set[int]()
+
+        def add(place: Place, value: Any) -> None:
+            keys = picture.kinds[place] = set()
+            for option in options_of(value):
+                key, items = self._look_up(option, older if len(place) < MAX_DEPTH else None)
+                keys.add(key)
+                if self._samples[key][0].sort in ("array", "number"):
+                    picture.leaves[*place, key] = option
+                elif items and not _is_frozen(option) and id(option) in seen:
+                    raise Refusal(Obstacle(f"{place[0]} shares a container with another variable"))
+                seen.add(id(option))
+                for i, item in enumerate(items):
+                    add((*place, key, i), item)
+            picture.leaves[*place, _TAG] = value._xp.tag if type(value) is Either else key
+
+        for name, value in variables.items():
+            add((name,), value)
+        return picture
+
+    def key_of(self, constant: object) -> int:
+        return self._look_up(constant, None)[0]
+
+    def _look_up(self, value: Any, older: Container[int] | None) -> tuple[int, list[object]]:
+        kind, items, sample = value.__class__, [], value
+        if (array := self._stage.type_of(value)) is not None:
+            found, sample = Kind("array", array), None
+        elif kind in _NUMBERS and not (kind in (int, np.int64) and _is_huge(value)):
+            found, sample = Kind("number", kind), None
+        elif kind in ATOMS or isinstance(value, (np.generic, np.dtype, range)):
+            value = sample = self._stage.follower.pinned(value)
+            found = Kind("constant", (kind, repr(value)))
+        elif (
+            older is None
+            or (id(value) in older and not _is_frozen(value))
+            or (parts := _parts(value)) is None
+        ):
+            found = Kind("constant", id(value))
+        else:
+            found, items = Kind("container", (kind, parts[0])), parts[1]
+        if found not in self._keys:
+            self._keys[found] = len(self._samples)
+            self._samples.append((found, sample))
+        return self._keys[found], items
+
+    def build(self, picture: Picture) -> dict[str, Any]:
+        def value_at(place: Place) -> object:
+            options = {key: option((*place, key)) for key in sorted(picture.kinds[place])}
+            if len(options) == 1:
+                return options.popitem()[1]
+            return Either(picture.leaves[*place, _TAG], options, self._split)
+
+        def option(place: Place) -> object:
+            kind, sample = self._samples[place[-1]]
+            if kind.sort != "container":
+                return sample if kind.sort == "constant" else picture.leaves[place]
+            count = len(_parts(sample)[1])  # type: ignore[index]
+            return _rebuilt(sample, [value_at((*place, i)) for i in range(count)])
+
+        return {place[0]: value_at(place) for place in picture.kinds if len(place) == 1}
+
+    def clash(self, first: Picture, second: Picture) -> tuple[str, str] | None:
+        """A variable whose array has another dtype or shape in each, and how they differ."""
+        for place in first.kinds.keys() & second.kinds.keys():
+            a, b = (set(self._array_types(x.kinds[place])) for x in (first, second))
+            for quality in ("shape", "dtype") if a and b else ():
+                ours, theirs = ({getattr(x, quality) for x in types} for types in (a, b))
+                if not (ours <= theirs or theirs <= ours):
+                    return place[0], f"{quality}: {min(ours - theirs)} and {min(theirs - ours)}"
+        return None
+
+    def _array_types(self, keys: set[int]) -> Iterator[ArrayType]:
+        details = (self._samples[key][0].details for key in keys)
+        return (x for x in details if isinstance(x, ArrayType))
+
+
+def _is_huge(number: object) -> bool:
+    return not isinstance(number, StandIn) and abs(int(value_of(number))) >= MAX_INTEGER
+
+
+def _is_frozen(value: object) -> bool:
+    parameters = getattr(type(value), "__dataclass_params__", None)
+    return isinstance(value, tuple) or bool(parameters and parameters.frozen)
+
+
+def _parts(value: Any) -> tuple[Hashable, list[Any]] | None:
+    """The keys and the items of a container, or of an instance that is only a record."""
+    kind = type(value)
+    if not hasattr(value, "__dict__"):
+        parts = containers.children(value)
+        return parts and (tuple(parts[0]), list(parts[1]))
+    if kind is not SimpleNamespace and (callable(value) or not _is_record(kind)):
+        return None
+    items = dict(value) if isinstance(value, dict) else {}
+    attributes = {} if vars(value) is value else vars(value)
+    return (tuple(items), tuple(attributes)), [*items.values(), *attributes.values()]
+
+
+def _is_record(kind: type) -> bool:
+    is_simple = bases_in_c(kind) <= {dict} and not slots_of(kind) and type(kind) is type
+    is_result = issubclass(kind, dict) or dataclasses.is_dataclass(kind)
+    is_users = not is_installed_module(kind.__module__)
+    return is_simple and (is_users or (is_result and kind is not Jump))
+
+
+def _rebuilt(sample: Any, items: list[object]) -> object:
+    kind, keys = type(sample), _parts(sample)[0]  # type: ignore[index]
+    assert isinstance(keys, tuple)
+    if not hasattr(sample, "__dict__"):
+        return containers.unflatten((kind, keys, (None,) * len(items)), items)
+    made = (dict if issubclass(kind, dict) else kind).__new__(kind)  # type: ignore[call-overload]
+    if vars(sample) is sample:
+        object.__setattr__(made, "__dict__", made)
+    if isinstance(made, dict):
+        dict.update(made, zip(keys[0], items, strict=False))
+    vars(made).update(zip(keys[1], items[len(keys[0]) :], strict=True))
+    return made
+
+
+def replaced(value: Any, is_wanted: Callable[[object], bool], new: Function, depth: int = 0) -> Any:
+    """`value` with ``new(x)`` for each `x` in it that `is_wanted`. All else stays itself."""
+    if is_wanted(value):
+        return new(value)
+    is_leaf = type(value) in ATOMS or isinstance(value, StandIn) or hasattr(type(value), "shape")
+    parts = None if is_leaf or depth > 3 else _parts(value)
+    items = [replaced(x, is_wanted, new, depth + 1) for x in parts[1]] if parts else []
+    return _rebuilt(value, items) if parts and any(map(operator.is_not, items, parts[1])) else value
+
+
+def chosen(result: object) -> object:
+    """The result of a rehearsal, with the option that counts for each `Choice`."""
+    return replaced(result, lambda x: type(x) is Choice, lambda x: chosen(x.options[int(x.tag)]))
+
+
+def first_either(value: object) -> Either | None:
+    found: list[Either] = []
+    replaced(value, lambda x: type(x) is Either and bool(found.append(x)), id)  # type: ignore[func-returns-value]
+    return found[0] if found else None

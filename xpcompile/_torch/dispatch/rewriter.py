@@ -1,0 +1,138 @@
+"""Decides when a call is recorded from its rewritten form, in which Python's loops are loops."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from xpcompile._control.rewriting.attempts import (
+    MANY_OPERATIONS,
+    may_call_back,
+    may_loop,
+    with_retries,
+)
+from xpcompile._control.rewriting.frames import Unrolling
+from xpcompile._core.budget import Meter
+from xpcompile._core.errors import NeedsRewriting, Obstacle, OutOfTime
+from xpcompile._core.job import Job
+from xpcompile._core.origin import users_function
+from xpcompile._numbers.variation import Position
+from xpcompile._torch.frontends.record.general.follower import TorchFollower
+from xpcompile._torch.frontends.record.obstacles import Disagrees, Passing
+from xpcompile._torch.frontends.record.recording import Recording
+from xpcompile._torch.frontends.record.rewritten.watchers import RewritingFollower, Terms
+from xpcompile._torch.frontends.record.route import History
+
+#: Records a call once more, for any value of what the follower follows, or else just as it is.
+Rehearse = Callable[[TorchFollower | None], Recording | Obstacle]
+#: Rounding can give a rehearsal one step more than the real call, so it may differ this often.
+_MAX_DISAGREEMENTS = 2
+
+
+@dataclass
+class Request:
+    """Asks for a recording that leaves open the sizes and numbers at `positions`."""
+
+    positions: frozenset[Position]
+    #: The earlier recordings of that kind.
+    history: History
+    #: Why some of them cannot be left open after all, and which.
+    refusal: tuple[Obstacle, frozenset[Position]] | None = None
+    #: What the real call has changed, as for `Terms`.
+    volatile: Sequence[tuple[str, bool]] = ()
+    #: Why the rewritten form has failed for this call.
+    failure: Obstacle | None = None
+
+
+class Rewriter:
+    def __init__(self, job: Job) -> None:
+        self._fn = users_function(job.parameters.fn)
+        self._has_spares = job.options.torch.get("dynamic") is not False
+        self._has_worked = False
+
+    @functools.cached_property
+    def _may_loop(self) -> bool:
+        return self._fn is not None and may_loop(self._fn)
+
+    @functools.cached_property
+    def may_call_back(self) -> bool:
+        return self._fn is not None and may_call_back(self._fn)
+
+    def goes_first(self, history: History, meter: Meter) -> bool:
+        """Whether to leave the real call unwatched. Watching a loop could use up a budget."""
+        is_likely = self._has_worked or (math.isfinite(meter.allowance) and self._may_loop)
+        return is_likely and history.not_rewritten is None
+
+    def improve(
+        self, as_written: Recording | Obstacle | None, rehearse: Rehearse, request: Request
+    ) -> Recording | Obstacle:
+        """`as_written`, which is ``None`` if the real call was not watched, or something better."""
+        if as_written is not None and not self._is_called_for(as_written, request):
+            return as_written.as_final() if type(as_written) is NeedsRewriting else as_written
+        outcome = request.history.not_rewritten or self._most_general(rehearse, request)
+        if isinstance(outcome, Recording):
+            self._has_worked = True
+            return outcome
+        request.failure = outcome
+        return as_written if isinstance(as_written, Recording) else outcome
+
+    def conclude(
+        self, outcome: Recording | Obstacle, request: Request, *, was_watched: bool
+    ) -> Recording | Obstacle:
+        """For the last outcome of a call."""
+        failure, passing = request.failure, (Passing, OutOfTime)
+        is_rewritten = isinstance(outcome, Recording) and outcome.is_rewritten
+        if (
+            failure is None
+            or is_rewritten
+            or any(isinstance(x, passing) for x in (failure, outcome))
+        ):
+            return outcome
+        request.history.not_rewritten = failure
+        if was_watched or isinstance(outcome, Recording):
+            return outcome
+        return Passing(outcome.cause, outcome.advice, outcome.stack)  # It may do as it is written.
+
+    def _is_called_for(self, outcome: Recording | Obstacle, request: Request) -> bool:
+        if self._fn is None or isinstance(outcome, Obstacle):
+            return self._fn is not None and isinstance(outcome, NeedsRewriting)
+        is_pinned = request.refusal or (outcome.general and outcome.general.script.pins)
+        is_large = outcome.graph.operations() > MANY_OPERATIONS
+        return outcome.user_branches or (bool(is_pinned or is_large) and self._may_loop)
+
+    def _most_general(self, rehearse: Rehearse, request: Request) -> Recording | Obstacle:
+        """For the request and all other numbers, else for this call alone."""
+        positions, history = request.positions, request.history
+        outcome = self._attempt(rehearse, request, positions, has_spares=self._has_spares)
+        if isinstance(outcome, Recording):
+            pin = history.conflict(outcome) if positions else None
+            request.refusal = pin and (pin.obstacle(), pin.origins)
+            if pin is None:
+                return outcome
+        elif type(outcome) is not Obstacle or not (positions or self._has_spares):
+            return outcome
+        exact = self._attempt(rehearse, request, frozenset(), has_spares=False)
+        if positions and isinstance(outcome, Obstacle) and isinstance(exact, Recording):
+            request.refusal = outcome, positions
+        return exact
+
+    def _attempt(
+        self, rehearse: Rehearse, request: Request, positions: frozenset[Position], has_spares: bool
+    ) -> Recording | Obstacle:
+        def once(unrolling: Unrolling) -> Recording:
+            terms, history = Terms(unrolling, request.volatile), request.history
+            outcome = rehearse(RewritingFollower(positions, terms, has_spares=has_spares))
+            if isinstance(outcome, Recording):
+                if outcome.float_read is None:
+                    return outcome
+                outcome = outcome.float_read
+            if isinstance(outcome, Disagrees) and history.disagreements < _MAX_DISAGREEMENTS:
+                history.disagreements += 1
+                raise Passing(outcome.cause, outcome.advice, outcome.stack)
+            raise outcome if isinstance(outcome, (Passing, OutOfTime)) else outcome.as_final()
+
+        assert self._fn is not None
+        try:
+            return with_retries(self._fn, once)
+        except Obstacle as obstacle:
+            return obstacle.detached()

@@ -1,0 +1,288 @@
+"""Adds the loops and branches of rewritten code to a recording.
+
+As for `RecordingEngine`, a block is recorded by a speculative run, and the outermost construct then
+runs for real, so that the rehearsal ends with a result to compare.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from types import FunctionType
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from xpcompile._control.rewriting.operations import Rewriting
+from xpcompile._control.rewriting.stage import (
+    ArrayType,
+    Bail,
+    Choice,
+    ForReal,
+    Leaf,
+    Refusal,
+    Stage,
+    Traced,
+    Truth,
+)
+from xpcompile._core.aliases import Args, Function
+from xpcompile._core.errors import Obstacle
+from xpcompile._numbers.stand_ins import followed, is_number, value_of
+from xpcompile._torch.frontends.record.engine import RecordingEngine
+from xpcompile._torch.frontends.record.general import steps
+from xpcompile._torch.frontends.record.obstacles import Abort, Passing, warned
+from xpcompile._torch.frontends.record.rewritten import aliases
+from xpcompile._torch.frontends.record.rewritten.watchers import (
+    RewritingFollower,
+    RewritingRecorder,
+    may_always_run,
+    select,
+)
+from xpcompile._torch.ir import primitives
+from xpcompile._torch.ir.blocks import FLAG, Block, Spec, Step, Value
+from xpcompile._torch.ir.operators import aten, is_inexact
+
+T = TypeVar("T")
+#: For the `Meter`.
+_PRICE_OF_STATEMENT = 5e-5
+
+
+class Scalars(Protocol):
+    """Knows which tensors stand for NumPy's scalars."""
+
+    def stands_for(self, x: Tensor) -> type: ...
+    def as_scalar(self, x: Tensor) -> Tensor: ...
+
+
+class TorchStage(Stage):
+    """`scalars` is for a NumPy call."""
+
+    follower: RewritingFollower
+
+    def __init__(self, engine: RecordingEngine, scalars: Scalars | None) -> None:
+        assert isinstance(engine.recorder, RewritingRecorder) and engine.recorder.twins
+        super().__init__(engine.recorder.follower, engine.recorder.twins)
+        self._engine, self._recorder, self._scalars = engine, engine.recorder, scalars
+        self._merges: set[Step] = set()
+        self._names: dict[Value, str] = {}
+
+    def call(self, fn: Function, /, *args: object, **kwargs: object) -> object:
+        """Rehearse the call. It has no result if the recorder has met an obstacle."""
+        recorder, terms = self._recorder, self.follower.terms
+        # The types of a NumPy call's result are those that the real call has returned.
+        finish = (lambda tag, options: options[int(tag)]) if self._scalars else Choice
+        terms.outcomes = Rewriting(self, terms.unrolling, finish).tracing.outcomes
+        obstacle: Obstacle | None = None
+        result, recorder.is_running = None, True
+        try:
+            result = recorder.inlined(fn)(*args, **kwargs)
+        except Abort:
+            pass
+        except Bail:
+            obstacle = Passing(warned().cause, warned().advice)
+        except Refusal as refusal:
+            obstacle = refusal.obstacle
+        finally:
+            recorder.is_running = False
+            with recorder.pause():
+                effect = self._engine.undo_changes()
+        if obstacle := obstacle or effect:
+            recorder.stop(obstacle)
+        return result
+
+    def note_start(self, fn: FunctionType) -> None:
+        if not self.is_for_real:
+            with self._recorder.pause():
+                self._recorder.attempt(self._recorder.state.enter, fn.__code__, fn.__globals__)
+
+    def note_statement(self) -> None:
+        if self.is_for_real:
+            self._recorder.attempt(self._recorder.state.meter.charge, _PRICE_OF_STATEMENT)
+
+    # Arrays and numbers
+
+    def type_of(self, value: object) -> ArrayType | None:
+        if not isinstance(value, Tensor):
+            return None
+        with self._recorder.pause():
+            details: Any = value.device, self._scalars and self._scalars.stands_for(value)
+            return ArrayType(str(value.dtype).removeprefix("torch."), tuple(value.shape), details)
+
+    def truth(self, array: Tensor) -> Truth:
+        recorder = self._recorder
+        with recorder.pause():
+            value = bool(array)
+            if recorder.is_constant(array):
+                return value
+            holder = recorder.attempt(recorder.compute, steps.read_truth, array)
+        return self.follower.held(value, holder)
+
+    def expect(self, ok: Truth) -> None:
+        if not (self._recorder.speculations or value_of(ok)):
+            raise Bail
+        self._engine.expect(self._value(ok))
+
+    def blank(self, like: Tensor, neighbours: Sequence[object]) -> Tensor:
+        """A neighbour of the same type has its sizes, if those are left open."""
+        recorder, kind = self._recorder, self.type_of(like)
+        model = next((x for x in neighbours if self.type_of(x) == kind), None)
+        with recorder.pause():
+            options = {"dtype": like.dtype, "device": like.device}
+            if model is not None and like.ndim:
+                value = recorder.compute(aten.zeros_like.default, model)
+            else:
+                value = recorder.compute(aten.full.default, list(like.shape), 0, **options)
+            return self._tensor(torch.zeros_like(like), like, value)
+
+    def borrow(self, array: Tensor) -> Tensor:
+        recorder = self._recorder
+        is_scalar = self._scalars and self._scalars.stands_for(array) is np.generic
+        if is_scalar or len(recorder.open) == 1 or array in recorder.masks.selections:
+            return array
+        with recorder.pause():
+            if recorder.homes[self._value(array).base] is recorder.open[-1]:
+                return array
+            value = recorder.compute(aten.clone.default, array)
+            self._merges.add(recorder.open[-1].steps[-1])
+            return self._tensor(array.clone(), array, value)
+
+    def has_changed(self, array: Tensor) -> bool:
+        return self._value(array).base in self._recorder.written
+
+    def name(self, array: Tensor, name: str) -> None:
+        if (value := self._recorder.values.get(array)) is not None:
+            self._names.setdefault(value.base, name)
+
+    def _tensor(self, tensor: Tensor, like: Tensor, value: Value) -> Tensor:
+        self._recorder.values[tensor], value.spec = value, Spec.of(tensor)
+        if self._scalars and self._scalars.stands_for(like) is np.generic:
+            self._scalars.as_scalar(tensor)
+        return tensor
+
+    def _value(self, leaf: Leaf) -> Any:
+        recorder, number = self._recorder, followed(leaf)
+        if not is_number(leaf):
+            with recorder.pause():
+                return recorder.attempt(recorder.value_of, leaf)
+        if number is not None and number.follower is self.follower:
+            return self.follower.value_in_graph(number)
+        options = {"dtype": _spec_of(leaf).dtype, "device": FLAG.device}
+        return recorder.compute(aten.full.default, [], float(value_of(leaf)), **options)
+
+    def _leaf(self, sample: Leaf, value: Value) -> Leaf:
+        """A new leaf for `value`, with the data of `sample`."""
+        if is_number(sample):
+            value.spec = _spec_of(sample)
+            return self.follower.held(value_of(sample), value)
+        with self._recorder.pause():
+            return self._tensor(sample.clone(memory_format=torch.contiguous_format), sample, value)
+
+    # Blocks
+
+    def trace(
+        self, fn: Callable[[list[Leaf]], tuple[T, list[Leaf]]], params: Sequence[Leaf]
+    ) -> tuple[Block, T]:
+        recorder, block, size = self._recorder, Block(), self._recorder.size
+        recorder.speculations.append(recorder.state)
+        recorder.looping += 1
+        try:
+            with recorder.inside(block):
+                block.params = [recorder.new_value(None) for _ in params]
+                result, _ = fn(list(map(self._leaf, params, block.params)))
+        finally:
+            recorder.speculations.pop()
+            recorder.looping -= 1
+        recorder.size = size  # It counts once it is used.
+        return block, result
+
+    def _closed(self, traced: Traced) -> Block:
+        block: Block = traced.block
+        with self._recorder.inside(block):
+            block.results = list(map(self._value, traced.results))
+        self._recorder.size += sum(1 for _ in block.all_steps())
+        return block
+
+    def choose(
+        self, test: Truth, sides: tuple[Traced, Traced], for_real: ForReal, *, is_lopsided: bool
+    ) -> list[Leaf]:
+        recorder, pred = self._recorder, self._value(test)
+        samples = list(sides[not value_of(test)].results)
+        if all(self._may_always_run(side, is_lopsided) for side in sides):
+            these, those = (self._spliced(self._closed(side)) for side in sides)
+            made = [
+                recorder.append(select, (pred, *pair)) for pair in zip(these, those, strict=True)
+            ]
+            self._merges.update(made)
+            for step in made:
+                step.result = recorder.new_value(None)
+            return [self._leaf(x, step.result) for x, step in zip(samples, made, strict=True)]
+        # A branch with nothing but a check in it has to return something.
+        blocks = [self._closed(x._replace(results=x.results or [False])) for x in sides]
+        return self._add(primitives.cond, (pred, *blocks), samples or [False], for_real)[
+            : len(samples)
+        ]
+
+    def _may_always_run(self, side: Traced, may_be_large: bool) -> bool:
+        """Whether running a block where it is not needed is harmless, and cheaper than a test."""
+        recorder, block = self._recorder, side.block
+        if block in recorder.delicate or (block in recorder.large and not may_be_large):
+            return False
+        # What is computed in vain may be NaN, which would get into the gradients.
+        tensors = [x for x in side.results if isinstance(x, Tensor)] if recorder.needs_grad else []
+        with recorder.pause():
+            if any(is_inexact(x.dtype) and recorder.homes[self._value(x)] is block for x in tensors):
+                return False
+        return all(map(may_always_run, block.steps))
+
+    def _spliced(self, block: Block) -> list[Value]:
+        recorder, outer = self._recorder, self._recorder.open[-1]
+        outer.steps += block.steps
+        recorder.homes |= {x: outer for x, home in recorder.homes.items() if home is block}
+        if block in recorder.large:
+            recorder.large.add(outer)
+        return block.results
+
+    def repeat(self, step: Traced, carry: Sequence[Leaf], for_real: ForReal) -> list[Leaf]:
+        recorder, body = self._recorder, self._closed(step)
+        body.params += [recorder.new_value(None, body) for _ in carry[len(body.params) + 1 :]]
+        go, *first = map(self._value, carry)
+        samples = step.results[1:]
+        results = self._add(
+            primitives.while_loop, (body, go, first), samples, lambda: for_real()[1:]
+        )
+        return [False, *results]
+
+    def _add(
+        self, op: Function, args: Args, samples: Sequence[Leaf], for_real: ForReal
+    ) -> list[Leaf]:
+        recorder = self._recorder
+        step = recorder.append(op, args)
+        step.result = [recorder.new_value(None) for _ in samples]
+        self._merges.add(step)
+        if not recorder.speculations:
+            self.require_no_conflict(())  # Before the construct can change an argument for real.
+            real = self._engine.for_real(for_real)
+            samples = [
+                x if y is None else y for x, y in zip(samples, real, strict=False)
+            ] or samples
+        return list(map(self._leaf, samples, step.result))
+
+    def require_no_conflict(self, results: Iterable[Value]) -> None:
+        recorder = self._recorder
+        try:
+            if recorder.written:
+                aliases.require_no_conflict(recorder.root, self._merges, results)
+        except aliases.Conflict as conflict:
+            name, other = (self._names.get(x) for x in (conflict.changed, conflict.other))
+            if conflict.other in recorder.root.params:
+                cause = f"it changes {name or 'an array'} in place, and that may be an argument"
+            else:
+                also = other if other and other != name else "another name"
+                cause = (
+                    f"it changes {name or 'an array'} in place, and {also} may be the same array"
+                )
+            remedy = "Start from a copy, or write `x = x + y` for `x += y`."
+            raise Obstacle(cause, remedy, recorder.written.get(conflict.changed, ())) from None
+
+
+def _spec_of(number: Leaf) -> Spec:
+    return FLAG if isinstance(number, (bool, np.bool_)) else FLAG._replace(dtype=torch.float64)

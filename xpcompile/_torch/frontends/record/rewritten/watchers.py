@@ -1,0 +1,150 @@
+"""The follower, the recorder and the interceptor of a rehearsal of rewritten code."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from xpcompile._control.rewriting.frames import Outcomes, Unrolling
+from xpcompile._control.rewriting.stage import Choice
+from xpcompile._core.aliases import Args, Function, Kwargs
+from xpcompile._core.bytecode import Use
+from xpcompile._core.errors import Obstacle
+from xpcompile._core.origin import Location, stack_of
+from xpcompile._numbers import arithmetic
+from xpcompile._numbers.stand_ins import is_held
+from xpcompile._numbers.variation import Position
+from xpcompile._torch.compat import Operator
+from xpcompile._torch.frontends.record import masks
+from xpcompile._torch.frontends.record.general import scalars, steps
+from xpcompile._torch.frontends.record.general.follower import TorchFollower
+from xpcompile._torch.frontends.record.general.watchers import GeneralInterceptor, GeneralRecorder
+from xpcompile._torch.frontends.record.obstacles import RANDOM, Abort
+from xpcompile._torch.ir import expressions as ex
+from xpcompile._torch.ir import primitives
+from xpcompile._torch.ir.blocks import Block, Step, Value, tensors_in
+from xpcompile._torch.ir.operators import draws, is_view, packet_of, packets
+from xpcompile._torch.passes import safety
+
+#: Beside the elementwise ones and views: operators that accept any data, and are quick.
+_TOTAL = frozenset(
+    packets(
+        "_to_copy addmm addmv all amax amin any argmax argmin bmm cat clone dot full full_like "
+        "linalg_vector_norm logsumexp max mean min mm mv ones ones_like roll scalar_tensor stack "
+        "sum vdot zeros zeros_like"
+    )
+)
+
+
+@dataclass
+class Terms:
+    """What a rehearsal is told, and what it reports."""
+
+    unrolling: Unrolling
+    #: What the real call has changed, which only its callbacks may have: as in `Notes`.
+    volatile: Sequence[tuple[str, bool]] = ()
+    #: Whether torch's generators are going to be rewound.
+    may_draw: bool = False
+    outcomes: Outcomes = field(default_factory=dict)
+
+
+class RewritingFollower(TorchFollower):
+    def __init__(self, positions: frozenset[Position], terms: Terms, *, has_spares: bool) -> None:
+        super().__init__(positions, follows_reads=True, has_spares=has_spares)
+        self.terms = terms
+
+
+class RewritingRecorder(GeneralRecorder):
+    follower: RewritingFollower
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.notes.is_rewritten = True
+        #: Whether an obstacle has to end the call at once.
+        self.is_running = False
+        #: By the value that owns the memory: where it was last changed in place.
+        self.written: dict[Value, list[Location]] = {}
+        #: The blocks that may not run unless they are chosen, and those with more than scalars.
+        self.delicate: set[Block] = set()
+        self.large: set[Block] = set()
+
+    def stop(self, obstacle: Obstacle, frame: FrameType | None = None) -> None:
+        super().stop(obstacle, frame)
+        if self.is_running:
+            raise Abort
+
+    def writable(self, tensor: Tensor) -> Value:
+        if self.value_of(tensor).base in self.root.params:
+            fact = self.state.fact_of(tensor)
+            name = fact.label if fact else "an array from outside it"
+            raise Obstacle(f"it changes {name} in place", "Change a copy instead.")
+        value = super().writable(tensor)
+        self.written[value.base] = stack_of(sys._getframe(), self.entry)
+        self.delicate.add(self.open[-1])
+        return value
+
+    def _begin(self, op: Operator, args: Args, kwargs: Kwargs) -> masks.Finish:
+        if draws(op, args, kwargs) and not self.follower.terms.may_draw:
+            raise Obstacle(*RANDOM)
+        packet, tensors = packet_of(op), tensors_in((args, kwargs))
+        is_total = packet in _TOTAL or is_view(op) or masks.is_elementwise(op)
+        is_guarded = packet in safety.RULES and not all(x.is_floating_point() for x in tensors)
+        if is_guarded or not is_total:
+            self.delicate.add(self.open[-1])
+        if any(x.ndim for x in tensors):
+            self.large.add(self.open[-1])
+        return super()._begin(op, args, kwargs)
+
+    def spell_special(self, item: object, place: Function, spell: Function) -> ex.Expression | None:
+        if type(item) is not Choice:
+            return super().spell_special(item, place, spell)
+        options = [part for key, x in item.options.items() for part in (key, spell(x))]
+        return ex.item(ex.display(dict, options), spell(item.tag))
+
+
+def may_always_run(step: Step) -> bool:
+    """For a step in a block that is not `delicate`."""
+    if step.op is steps.compute_number:
+        return not arithmetic.expects(*step.args[:2])
+    return step.op in _HARMLESS or getattr(step.op, "namespace", "") == "aten"
+
+
+def select(test: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """A step: a ``cond`` whose branches have both been computed."""
+    return torch.where(test, a, b).contiguous()
+
+
+_HARMLESS = (
+    *(select, steps.call, steps.read_truth, steps.same_shape, steps.note_size, steps.length),
+    *(*steps.ON_SIZES, primitives.operate),
+)
+
+
+class RewritingInterceptor(GeneralInterceptor):
+    def _use(self, frame: FrameType | None) -> Use:
+        """What a piece returns goes to the interpreter, which may do anything with it."""
+        return Use.COMPUTED_WITH
+
+    def _special(
+        self, func: Function, name: str, args: Args, kwargs: Kwargs, has_numbers: bool
+    ) -> object:
+        if name in ("__getitem__", "__setitem__") and has_numbers:
+            items = args[1] if type(args[1]) is tuple else (args[1],)
+            if any(map(_is_held_position, items)):
+                with self.recorder.pause():
+                    like = torch.empty((), dtype=torch.int64, device="cpu")
+                index = tuple(
+                    scalars.as_tensor(self.follower, x, like) if _is_held_position(x) else x
+                    for x in items
+                )
+                return self.__torch_function__(func, (), (args[0], index, *args[2:]), kwargs)
+        return super()._special(func, name, args, kwargs, has_numbers)
+
+
+def _is_held_position(item: object) -> bool:
+    return is_held(item) and item.__class__ in (int, np.int64)

@@ -79,6 +79,45 @@ def make_cg(loop):
     return cg
 
 
+def stencil(p, xp):
+    return 2.001 * p - xp.roll(p, 1) - xp.roll(p, -1)
+
+
+def python_cg(b, tol=0.0, maxiter=200):
+    """Conjugate gradients as SciPy writes them, with a test for convergence at each step."""
+    xp = array_namespace(b)
+    x, r, p, previous = xp.zeros_like(b), b * 1, None, None
+    for k in range(maxiter):
+        if xp.linalg.vector_norm(r) < tol:
+            return x, 0
+        rho = r @ r
+        p = r + rho / previous * p if k > 0 else r * 1
+        q = stencil(p, xp)
+        alpha = rho / (p @ q)
+        x += alpha * p
+        r -= alpha * q
+        previous = rho
+    return x, maxiter
+
+
+def explicit_cg(b, tol=0.0, maxiter=200):
+    """`python_cg` with `while_loop`."""
+    xp = array_namespace(b)
+
+    def goes_on(k, x, r, p, previous):
+        return (k < maxiter) & ~(xp.linalg.vector_norm(r) < tol)
+
+    def step(k, x, r, p, previous):
+        rho = r @ r
+        p = r + rho / previous * p
+        q = stencil(p, xp)
+        alpha = rho / (p @ q)
+        return k + 1, x + alpha * p, r - alpha * q, p, rho
+
+    k, x, *_ = while_loop(goes_on, step, (0, xp.zeros_like(b), b, xp.zeros_like(b), 1.0))
+    return x, xp.where(k < maxiter, 0, k)
+
+
 def torch_loop(cond_fn, body_fn, init):
     import torch
 

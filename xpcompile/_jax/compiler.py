@@ -42,7 +42,8 @@ def _signature(given: Arguments, dynamic: Sequence[int]) -> Hashable:
 
 def _is_unrolled(graph: Trace, fn: FunctionType) -> bool:
     """Whether a loop may have made a graph large, or tied it to a number that changes."""
-    return (len(graph.jaxpr.eqns) > MANY_OPERATIONS or bool(graph.script.pins)) and may_loop(fn)
+    is_tied = bool(graph.script.pins) or any(not line.name for line in graph.script.lines)
+    return (is_tied or len(graph.jaxpr.eqns) > MANY_OPERATIONS) and may_loop(fn)
 
 
 class _Family:

@@ -190,14 +190,14 @@ def _some_bits(number: float, part: int) -> int:
     return int.from_bytes(struct.pack(">d", number)) >> _BITS * part & (1 << _BITS) - 1
 
 
-def missed_refusals(jaxpr: Jaxpr) -> int:
+def missed_refusals(jaxpr: Jaxpr, *, has_held: bool) -> int:
     """How many operations would accept a traced number where JAX may refuse a Python one."""
-    return sum(
-        _may_refuse(x) + sum(map(missed_refusals, jaxprs_in_params(x.params))) for x in jaxpr.eqns
-    )
+    inner = (x for equation in jaxpr.eqns for x in jaxprs_in_params(equation.params))
+    own = sum(_may_refuse(equation, has_held) for equation in jaxpr.eqns)
+    return own + sum(missed_refusals(x, has_held=has_held) for x in inner)
 
 
-def _may_refuse(equation: JaxprEqn) -> bool:
+def _may_refuse(equation: JaxprEqn, has_held: bool) -> bool:
     """JAX raises for a number that is a negative exponent of integers, or does not fit a dtype."""
     name = equation.primitive.name
     if name == "shift_right_logical":  # A power of integers, by squaring.
@@ -210,7 +210,8 @@ def _may_refuse(equation: JaxprEqn) -> bool:
     old, new = last.aval.dtype, np.dtype(equation.params["new_dtype"])
     if old.kind == "i":
         return bool(new.kind == "u" or (new.kind == "i" and new.itemsize < 4))
-    return old.kind == "f" and new.kind in "biu"
+    is_holder = has_held and old == np.float64 and not last.aval.weak_type
+    return not is_holder and old.kind == "f" and new.kind in "biu"
 
 
 def float_dtypes(jaxpr: Jaxpr) -> set[object]:

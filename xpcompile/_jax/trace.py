@@ -118,7 +118,8 @@ class Trace:
         """`exact` is of the same call, with real numbers. JAX may tell those from stand-ins."""
         if (place := exact._path.parting_from(self._path)) is not None:
             raise _needs_value([place], ())
-        if missed_refusals(self.jaxpr) > missed_refusals(exact.jaxpr):
+        missed = [missed_refusals(x.jaxpr, has_held=bool(self.unrolling)) for x in (self, exact)]
+        if missed[0] > missed[1]:
             raise _needs_value((), ())
         own, theirs = ([x.aval for x in each.jaxpr.outvars] for each in (self, exact))
         if (own != theirs and not self.unrolling) or not float_dtypes(self.jaxpr) <= float_dtypes(

@@ -64,7 +64,7 @@ class Expressions(ast.NodeTransformer):
         return self._hoist(node) if assigns else _call("lambda: _0", node, node)
 
     def _site(self, test: ast.expr, if_true: list[ast.expr], if_false: list[ast.expr]) -> int:
-        self.sites.append(Site(*map(syntax.span, ([test], if_true, if_false))))  # type: ignore[arg-type]
+        self.sites.append(syntax.site(test, if_true, if_false))
         return len(self.sites) - 1
 
     def _short_circuit(self, node: ast.BoolOp, visit: Callable[[ast.expr], Any]) -> Any:

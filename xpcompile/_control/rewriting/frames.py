@@ -99,8 +99,10 @@ class Tracing:
         #: One for the whole call, and one for each open block.
         self.snapshots: list[Snapshot] = []
         self.outcomes: Outcomes = {}
-        #: Whether any variables have been merged, and whether the test of a loop is being redone.
-        self.has_merged = self.is_retesting = False
+        #: Whether any variables have been merged.
+        self.has_merged = False
+        #: Whether a loop is under way, whose number of steps no guard should depend on.
+        self.loosens = False
 
     @property
     def frame(self) -> Frame:

@@ -22,7 +22,26 @@ class Interpreter:
 
     def call(self) -> object:
         self._block(self._frame.program.body)
+        self._return()
         return self._frame[RESULT]
+
+    def _return(self) -> None:
+        tracing, frame = self._tracing, self._frame
+        current = frame[JUMP]
+        for jump, node in frame.program.returns:
+            if jump is current:
+                return self._statement(node)
+            if any(x is jump for x in options_of(current)):
+                break
+        else:
+            return
+
+        def others() -> None:
+            frame[JUMP] = narrowed(current, lambda x: x is not jump)
+            self._return()
+
+        this = functools.partial(self._statement, node)
+        fork(tracing, branches.is_option(current, jump), this, others, nodes.NOTHING, is_users=True)
 
     def _block(self, block: Block) -> None:
         for i, node in enumerate(block):
@@ -44,7 +63,7 @@ class Interpreter:
                 frame[JUMP] = node.jump
             case nodes.Return():
                 frame[RESULT] = self._evaluate(node.value, nodes.NOTHING)
-                frame[JUMP] = RETURNED
+                frame[JUMP], frame.assigned_on[RESULT] = RETURNED, node.line
             case nodes.Raise(statement=statement):
                 # Only an exception that the data has no say in may be caught.
                 if statement is None or self._tracing.is_speculative:
@@ -75,8 +94,6 @@ class Interpreter:
         if loop.orelse:
             on_jump(tracing, loop.exhausted, lambda: self._block(loop.orelse), loop.after)
         on_jump(tracing, loop.broken, lambda: None, loop.after)
-        for jump, node in loop.returns:
-            on_jump(tracing, jump, functools.partial(self._statement, node), loop.after)
 
     def _inner(self, node: nodes.Compound, index: int) -> None:
         """A bare ``except`` must not catch what ends a trace."""

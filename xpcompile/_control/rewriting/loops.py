@@ -100,26 +100,20 @@ class Looping:
 
         fork(self._tracing, goes_on, head, end, loop.live_in_tail, is_lopsided=True)
 
-    def _tail(self) -> None:
-        self._run(self._loop.tail)
-        on_jump(self._tracing, self._loop.continued, lambda: None, self._loop.continued.live)
-
     def _step(self) -> None:
-        self._tail()
-        on_jump(self._tracing, None, self._again, self._loop.live_in_tail, is_lopsided=True)
+        tracing = self._tracing
+        before, tracing.loosens = tracing.loosens, not self._is_unrolled
+        try:
+            self._run(self._loop.tail)
+            on_jump(tracing, self._loop.continued, lambda: None, self._loop.continued.live)
+            on_jump(tracing, None, self._again, self._loop.live_in_tail, is_lopsided=True)
+        finally:
+            tracing.loosens = before
 
     def _again(self) -> None:
-        tracing = self._tracing
-        if self._counting is not None:
-            return self._enter(
-                self._count(self._frame[self._loop.item or ""] + self._counting.step)
-            )
-        before, tracing.is_retesting = tracing.is_retesting, not self._is_unrolled
-        try:
-            goes_on = self._header()
-        finally:
-            tracing.is_retesting = before
-        self._enter(goes_on)
+        if self._counting is None:
+            return self._enter(self._header())
+        self._enter(self._count(self._frame[self._loop.item or ""] + self._counting.step))
 
     # In Python
 
@@ -127,10 +121,13 @@ class Looping:
         """A loop that has only counted so far may be computing a size, which Python needs."""
         frame, stage = self._frame, self._tracing.stage
         self._enter(self._header())
-        has_arrays = False
-        while frame[JUMP] is None and (self._is_unrolled or not has_arrays):
+        for steps in itertools.count(1):
+            if frame[JUMP] is not None:
+                break
             self._step()
             has_arrays = any(stage.type_of(frame[name]) for name in self._loop.assigns)
+            if (has_arrays or steps > _SHORT) and not self._is_unrolled:
+                break
         self._rest(peeled=0)
 
     def _unrolled(self, items: Any) -> None:

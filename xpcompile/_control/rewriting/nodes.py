@@ -37,6 +37,7 @@ class Piece:
     #: Those that it assigns, and those whose arrays it may change in place.
     assigns: Names = NOTHING
     mutates: Names = NOTHING
+    is_while_test: bool = False
 
     def live_before(self, after: Names) -> Names:
         return after - self.assigns | self.reads
@@ -88,7 +89,7 @@ class Simple(Node):
 
 @dataclass(eq=False)
 class Goto(Node):
-    """``break``, ``continue``, or a ``return`` whose value is computed after the loops."""
+    """``break``, ``continue``, or a ``return`` whose value is computed at the end."""
 
     jump: Jump
 
@@ -161,8 +162,6 @@ class Loop(Node):
     continued: Jump = field(default_factory=Jump)
     #: The header has ended the loop. Without an ``else``, that is `broken`.
     exhausted: Jump = field(default_factory=Jump)
-    #: For the outermost loop: each ``return`` inside it.
-    returns: list[tuple[Jump, Return]] = field(default_factory=list)
     #: The variables that the body assigns, and whether it may end the loop.
     assigns: Names = NOTHING
     has_exit: bool = False
@@ -172,8 +171,6 @@ class Loop(Node):
         return self.tail[0].before
 
     def analyse(self) -> Names:
-        for jump, node in self.returns:
-            jump.live = analyse([node], NOTHING)
         self.broken.live = self.after
         self.exhausted.live = analyse(self.orelse, self.after)
         top = self.exhausted.live | ({self.item} if self.item else NOTHING)

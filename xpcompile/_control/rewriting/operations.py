@@ -121,7 +121,8 @@ class Operations:
         # Where a boolean is the result, it is known which.
         same = (not is_and) if is_held(first) and first.__class__ is bool else first
         ways = (rest, lambda: same) if is_and else (lambda: same, rest)
-        return fork(self._tracing, test, *ways, is_lopsided=self._tracing.is_retesting)
+        is_lopsided = is_and and self._tracing.frame.piece.is_while_test
+        return fork(self._tracing, test, *ways, is_lopsided=is_lopsided)
 
     def _note(self, site: int | None, test: Truth) -> None:
         self._tracing.note_outcome(None if site is None else self._program.sites[site], test)
@@ -143,8 +144,8 @@ class Operations:
         return branches.negate(self.same(a, b))
 
     def bound(self, value: object) -> object:
-        """For an operand of a comparison in the test of a ``while``."""
-        return self._stage.follower.loosened(value) if self._tracing.is_retesting else value
+        """For an operand of a comparison in a test that may end a loop."""
+        return self._stage.follower.loosened(value) if self._tracing.loosens else value
 
     # Calls
 

@@ -83,14 +83,11 @@ def _is_at(node: Definition, code: CodeType) -> bool:
         return (node.name, first) == (code.co_name, code.co_firstlineno)
     if ("<lambda>", node.lineno) != (code.co_name, code.co_firstlineno):
         return False
-    start, end = syntax.span([node.body]) or ((0, 0), (0, 0))  # Several may share a line.
+    start, end = syntax.span(node.body, node.body)  # Several may share a line.
     places = [
         x.positions for x in instructions(code) if x.opname.startswith("LOAD") and x.positions
     ]
-    return all(
-        x.col_offset is not None and start <= (x.lineno, x.col_offset) < end
-        for x in places
-    )
+    return all(x.col_offset is not None and start <= (x.lineno, x.col_offset) < end for x in places)
 
 
 def _lines_of_assert(node: ast.AST) -> range:

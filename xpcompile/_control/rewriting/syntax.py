@@ -3,7 +3,7 @@
 import ast
 from collections.abc import Iterator, Sequence
 
-from xpcompile._control.rewriting.nodes import Names, Span
+from xpcompile._control.rewriting.nodes import Names, Site, Span
 
 #: These run later, or in a way that is not followed, so they are left as they are.
 SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
@@ -117,8 +117,9 @@ def weight(roots: Sequence[ast.AST]) -> int:
     return sum(isinstance(x, (ast.Call, ast.BinOp, ast.AugAssign)) for x in walk(roots))
 
 
-def span(nodes: Sequence[ast.stmt | ast.expr]) -> Span | None:
-    if not nodes:
-        return None
-    first, last = nodes[0], nodes[-1]
+def span(first: ast.stmt | ast.expr, last: ast.stmt | ast.expr) -> Span:
     return (first.lineno, first.col_offset), (last.end_lineno or 0, last.end_col_offset or 0)
+
+
+def site(test: ast.expr, *ways: Sequence[ast.stmt | ast.expr]) -> Site:
+    return Site(span(test, test), *(span(way[0], way[-1]) if way else None for way in ways))

@@ -14,7 +14,7 @@ import copy
 import functools
 import inspect
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -35,6 +35,8 @@ _PARAMETER = "__argument__"
 class Program:
     code: CodeType
     body: Block
+    #: Each ``return`` whose value is computed after the body, with the jump to it.
+    returns: Sequence[tuple[nodes.Jump, nodes.Return]]
     #: The tests inside expressions.
     sites: Sequence[Site]
     #: The variables that inner functions and ``try`` statements read, at any time.
@@ -73,9 +75,10 @@ class _Translator:
         self._functions: list[ast.stmt] = []
         first = code.co_varnames[0] if code.co_argcount else None
         self._expressions = Expressions(first, self._hoist)
-        #: The loops around the statement at hand, and the one after which a ``return`` lands.
+        #: What is around the statement at hand.
         self._loops: list[nodes.Loop] = []
-        self._outermost: nodes.Loop | None = None
+        self._in_compound = False
+        self._returns: list[tuple[nodes.Jump, nodes.Return]] = []
 
     def program(self) -> Program:
         everything = list(syntax.walk(self._body))
@@ -86,7 +89,7 @@ class _Translator:
         body = self._block([*self._body, end])
         nodes.analyse(body, nodes.NOTHING)
         live = always_live & self._variables | set(self._code.co_freevars)
-        return Program(self._compiled(), body, self._expressions.sites, live)
+        return Program(self._compiled(), body, self._returns, self._expressions.sites, live)
 
     def _require_understood(self, everything: list[ast.AST]) -> None:
         calls = {x.func: x for x in everything if isinstance(x, ast.Call)}
@@ -110,12 +113,11 @@ class _Translator:
             case ast.AnnAssign(target, _, value):
                 plain = value and ast.copy_location(ast.Assign([target], value), statement)
                 return self._statement(plain) if plain else []
-            case ast.If(test, body, orelse):
-                site = Site(syntax.span([test]), syntax.span(body), syntax.span(orelse))  # type: ignore[arg-type]
-                return [nodes.If(line, self._test(test), *map(self._block, (body, orelse)), site)]  # type: ignore[call-arg,arg-type]
+            case ast.If():
+                return [self._if(statement)]
             case ast.Assert(test):
-                failure = nodes.Raise(line, None)
-                return [nodes.If(line, self._test(test), [], [failure], None)] if __debug__ else []
+                piece, failure = self._piece(test, self._expressions.truth), nodes.Raise(line, None)
+                return [nodes.If(line, piece, [], [failure], None)] if __debug__ else []
             case ast.Raise():
                 return [nodes.Raise(line, self._piece(statement))]
             case ast.Break():
@@ -130,20 +132,28 @@ class _Translator:
                 return [self._compound(statement)]
         return [nodes.Simple(line, self._piece(statement))]
 
+    def _if(self, statement: ast.If) -> nodes.If:
+        test, body, orelse = statement.test, statement.body, statement.orelse
+        site, visit = syntax.site(test, body, orelse), self._expressions
+        is_exit = self._loops and syntax.has_jump([statement], ast.Break, ast.Return)
+        piece = self._piece(test, visit.loop_test if is_exit else visit.truth)
+        return nodes.If(statement.lineno, piece, self._block(body), self._block(orelse), site)
+
     def _return(self, line: int, value: ast.expr) -> nodes.Node:
-        """Computed after the loops, a result need not be carried beside the variables in it."""
+        """Computed at the end, a result need not be carried beside the variables that are in it."""
+        is_put_off = not self._in_compound and (self._loops or not syntax.weight([value]))
         node = nodes.Return(line, self._piece(value))
-        if self._outermost is None:
+        if not is_put_off:
             return node
-        self._outermost.returns.append((nodes.Jump(), node))
-        return nodes.Goto(line, self._outermost.returns[-1][0])
+        self._returns.append((nodes.Jump(nodes.analyse([node], nodes.NOTHING)), node))
+        return nodes.Goto(line, self._returns[-1][0])
 
     def _loop(self, statement: ast.While | ast.For) -> nodes.Loop:
-        line, body, outermost = statement.lineno, statement.body, self._outermost
+        line, body = statement.lineno, statement.body
         if isinstance(statement, ast.While):
             assigns = syntax.assigned([statement.test, *body])
             header = self._piece(statement.test, self._expressions.loop_test)
-            loop = nodes.Loop(line, header, None, assigns=assigns)
+            loop = nodes.Loop(line, replace(header, is_while_test=True), None, assigns=assigns)
         else:
             item = f"the counter of the loop on line {line}"
             loop = nodes.Loop(line, self._piece(statement.iter, self._expressions.iterable), item)
@@ -152,9 +162,7 @@ class _Translator:
         loop.exhausted = loop.exhausted if statement.orelse else loop.broken
         cut = _where_to_cut(statement)
         self._loops.append(loop)
-        self._outermost = outermost or loop
         head, tail = self._block(body[:cut]), self._block(body[cut:])
-        self._outermost = outermost
         self._loops.pop()
         if isinstance(statement, ast.For):
             binding = self._piece(fill(f"_0 = {_PARAMETER}", statement.target, statement.target))
@@ -177,18 +185,15 @@ class _Translator:
                 raise Obstacle("it jumps out of a finally clause", "", [place])
             holders = [(x, "body") for x in (statement, *statement.handlers)]
             holders += [(statement, "orelse")] if statement.orelse else []
-        outermost, self._outermost = self._outermost, None
+        before, self._in_compound = self._in_compound, True
         blocks: list[Block] = [self._block(getattr(*holder)) for holder in holders]
-        self._outermost = outermost
+        self._in_compound = before
         for i, (holder, name) in enumerate(holders):
             setattr(holder, name, [fill(f"{_PARAMETER}({i})", statement)])
         piece = Piece(self._function(statement), statement.lineno, self._known(statement))
         return nodes.Compound(piece.line, piece, blocks, isinstance(statement, ast.With))
 
     # Pieces
-
-    def _test(self, test: ast.expr) -> Piece:
-        return self._piece(test, self._expressions.truth)
 
     def _known(self, root: ast.AST) -> Names:
         return syntax.read(root) & self._variables

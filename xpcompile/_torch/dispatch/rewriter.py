@@ -22,6 +22,7 @@ from xpcompile._torch.frontends.record.obstacles import Disagrees, Passing
 from xpcompile._torch.frontends.record.recording import Recording
 from xpcompile._torch.frontends.record.rewritten.watchers import RewritingFollower, Terms
 from xpcompile._torch.frontends.record.route import History
+from xpcompile._torch.ir.primitives import while_loop
 
 #: Records a call once more, for any value of what the follower follows, or else just as it is.
 Rehearse = Callable[[TorchFollower | None], Recording | Obstacle]
@@ -70,6 +71,8 @@ class Rewriter:
         if as_written is not None and not self._is_called_for(as_written, request):
             return as_written.as_final() if type(as_written) is NeedsRewriting else as_written
         outcome = request.history.not_rewritten or self._most_general(rehearse, request)
+        if isinstance(as_written, Recording) and _loses_identity(outcome):
+            outcome = Obstacle("it may return one of its arguments")
         if isinstance(outcome, Recording):
             self._has_worked = True
             return outcome
@@ -96,7 +99,10 @@ class Rewriter:
     def _is_called_for(self, outcome: Recording | Obstacle, request: Request) -> bool:
         if self._fn is None or isinstance(outcome, Obstacle):
             return self._fn is not None and isinstance(outcome, NeedsRewriting)
-        is_pinned = request.refusal or (outcome.general and outcome.general.script.pins)
+        has_numbers = any(axis is None for _, axis in request.positions)
+        is_pinned = (
+            has_numbers or request.refusal or (outcome.general and outcome.general.script.pins)
+        )
         is_large = outcome.graph.operations() > MANY_OPERATIONS
         return outcome.user_branches or (bool(is_pinned or is_large) and self._may_loop)
 
@@ -136,3 +142,10 @@ class Rewriter:
             return with_retries(self._fn, once)
         except Obstacle as obstacle:
             return obstacle.detached()
+
+
+def _loses_identity(outcome: Recording | Obstacle) -> bool:
+    """Whether it copies an argument that a graph for each path could return as it is."""
+    if isinstance(outcome, Obstacle) or not outcome.may_return_input:
+        return False
+    return all(step.op is not while_loop for step in outcome.graph.block.all_steps())

@@ -256,7 +256,12 @@ class NumpyCalls(Calls):
                 except Obstacle as error:
                     raise Disagrees(error.cause, error.advice) if terms else error from None
                 outcome.result = template_of(
-                    result, (args, kwargs), converted.arrays, numbers, outcome.result
+                    result,
+                    (args, kwargs),
+                    converted.arrays,
+                    numbers,
+                    outcome.result,
+                    has_many_paths=outcome.is_rewritten,
                 )
                 python = *outcome.guards.python, LENIENT
                 outcome.guards = dataclasses.replace(outcome.guards, python=python)

@@ -49,13 +49,18 @@ def template_of(
     inputs: list[Array],
     numbers: list[Array],
     rehearsed: Template,
+    *,
+    has_many_paths: bool,
 ) -> Template:
-    """For the `result` of a call whose rehearsal has returned `numbers`, as `rehearsed` spells."""
+    """For the `result` of a call whose rehearsal has returned `numbers`, as `rehearsed` spells.
+
+    If its graph `has_many_paths`, only some of them may end in a view of a temporary array.
+    """
     expected, values = numbers_of(result), to_numpy(numbers)
     sources = {id(x): ex.item(ARGS, i) for i, x in enumerate(call[0])}
     sources |= {id(x): ex.item(KWARGS, name) for name, x in call[1].items()}
     (listed,) = rehearsed.expression.operands
-    indices = iter(range(len(numbers)))
+    indices, other = iter(range(len(numbers))), "C" if has_many_paths else "K"
 
     def finish(wanted: Array) -> ex.Expression:
         i = next(indices)
@@ -73,8 +78,8 @@ def template_of(
             source = ex.method(source, "numpy")
         flags = wanted.flags
         is_viewed = _shares(wanted, [*inputs, *(x for x in expected if x is not wanted)])
-        if flags.owndata and flags.writeable and not is_viewed:
-            order = "C" if flags.c_contiguous else "F" if flags.f_contiguous else "K"
+        if (flags.owndata or has_many_paths) and flags.writeable and not is_viewed:
+            order = "C" if flags.c_contiguous else "F" if flags.f_contiguous else other
             is_shared = _shares(values[i], [*inputs, *values[:i], *values[i + 1 :]])
             made = ex.call(_array, source, wanted.dtype, order, is_shared, ARGS, KWARGS)
         else:

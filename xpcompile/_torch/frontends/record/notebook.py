@@ -50,6 +50,8 @@ class Notes:
     #: Whether the user's code has branched on the data, and whether it was rewritten not to.
     user_branches: bool = False
     is_rewritten: bool = False
+    #: Whether a result is a copy of what on some path is an input, or a view of one.
+    may_return_input: bool = False
     #: The user's functions that have run.
     codes: list[CodeType] = field(default_factory=list)
 

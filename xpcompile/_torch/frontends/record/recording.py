@@ -157,7 +157,7 @@ def record(
                 state.forget(fact, is_rebound[fact.label])
             template = _template(result, interceptor, library_of(job.xp) == "torch")
             if stage is not None:
-                stage.require_no_conflict(recorder.root.results)
+                stage.finish()
             monitor.add_settings()
             guards = _guards(state, (args, kwargs), settings, follower, adapter)
             return result, _finish(

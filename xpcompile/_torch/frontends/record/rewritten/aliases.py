@@ -5,7 +5,8 @@ Python each is the very array that it has come from. That makes no difference un
 arrays is changed, and the other is read afterwards.
 """
 
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, field
 
 from xpcompile._torch.frontends.record.general import steps
@@ -27,38 +28,73 @@ class Conflict(Exception):
 class _Memory:
     """What may be so at some step. All values here own their memory."""
 
-    #: The pairs that are one array in Python, in both orders.
-    same: set[tuple[Value, Value]] = field(default_factory=set)
+    #: For each value, the others that are the same array in Python.
+    same: dict[Value, frozenset[Value]] = field(default_factory=dict)
     #: The values that have missed a change, each with the one that has had it.
     stale: dict[Value, Value] = field(default_factory=dict)
 
     def __or__(self, other: "_Memory") -> "_Memory":
-        return _Memory(self.same | other.same, other.stale | self.stale)
+        same = self.same | {a: self.same.get(a, xs) | xs for a, xs in other.same.items()}
+        return _Memory(same, other.stale | self.stale)
 
-    def assigned(self, targets: Sequence[Value], sources: Iterable[Value]) -> "_Memory":
-        """After all `targets` have become their `sources` at once. Any others are new arrays."""
-        origin = dict(zip(targets, (x.base for x in sources), strict=False))
-        heirs: dict[Value, list[Value]] = {}
-        for target, source in origin.items():
-            heirs.setdefault(source, []).append(target)
+    def assigned(self, origins: Mapping[Value, Value], ended: Set[Value]) -> "_Memory":
+        """After each key has become its origin, all at once, and the values in `ended` are gone."""
+        gone, heirs = ended | origins.keys(), defaultdict(set)
+        for target, source in origins.items():
+            heirs[source].add(target)
 
-        def now(old: Value) -> list[Value]:
-            return [*heirs.get(old, ()), *([] if old in targets else [old])]
+        def now(olds: Set[Value]) -> Set[Value]:
+            return set(olds - gone).union(*(heirs[x] for x in olds & heirs.keys()))
 
-        pairs = self.same | {(x, x) for x in heirs}
-        same = {(c, d) for a, b in pairs for c in now(a) for d in now(b) if c is not d}
-        return _Memory(same, {new: x for old, x in self.stale.items() for new in now(old)})
+        same: dict[Value, frozenset[Value]] = {}
+        for old in self.same.keys() | heirs.keys():
+            group = frozenset(now(self.same.get(old, frozenset()) | {old}))
+            same |= {new: group - {new} for new in now({old}) if len(group) > 1}
+        return _Memory(same, {new: x for old, x in self.stale.items() for new in now({old})})
 
 
-def require_no_conflict(root: Block, merges: Container[Step], results: Iterable[Value]) -> None:
+def require_no_conflict(root: Block, merges: Set[Step], results: Iterable[Value]) -> None:
     """`merges` are the steps whose results are their operands in Python. Raises a `Conflict`."""
-    analysis = _Analysis(set(root.params), merges)
+    analysis = _Analysis(root, merges)
     analysis.read(analysis.block(root, _Memory()), results)
 
 
+def may_copy_input(root: Block, merges: Set[Step], numbers: Set[Value]) -> bool:
+    origins = defaultdict(list)
+    for target, source in (pair for step in merges for way in _ways(step) for pair in way):
+        origins[target].append(source.base)
+    todo = [x for result in set(root.results) - numbers for x in origins.get(result.base, ())]
+    for value in todo:
+        todo += origins.pop(value, ())
+    return any(x in root.params for x in todo)
+
+
+def _ways(step: Step) -> list[Iterable[tuple[Value, Value]]]:
+    """Each set of values that a merge assigns at once, with where they come from."""
+    results = list(values_in(step.result))
+    if step.op is primitives.cond:
+        return [zip(results, block.results, strict=True) for block in step.blocks]
+    if step.op is not primitives.while_loop:
+        return [[(results[0], x)] for x in values_in(step.args[-2:])]
+    body, _, carry = step.args
+    pairs = (body.params, carry), (body.params, body.results[1:]), (results, body.params)
+    return [zip(*pair, strict=True) for pair in pairs]
+
+
 class _Analysis:
-    def __init__(self, inputs: set[Value], merges: Container[Step]) -> None:
-        self._inputs, self._merges = inputs, merges
+    def __init__(self, root: Block, merges: Set[Step]) -> None:
+        self._inputs = set(root.params)
+        self._ways = {x: [{a: b.base for a, b in way} for way in _ways(x)] for x in merges}
+        # Most values have no link to any that is changed, and following them would take long.
+        links = defaultdict(list)
+        for a, b in (pair for ways in self._ways.values() for x in ways for pair in x.items()):
+            links[a].append(b)
+            links[b].append(a)
+        todo = [x.base for step in root.all_steps() for x in step.writes]
+        self._linked: set[Value] = set()
+        for value in todo:
+            todo += links.pop(value, ())
+            self._linked.add(value)
 
     def read(self, memory: _Memory, values: Iterable[Value]) -> None:
         for value in values:
@@ -67,7 +103,7 @@ class _Analysis:
 
     def block(self, block: Block, memory: _Memory) -> _Memory:
         for step in block.steps:
-            memory = self._merge(step, memory) if step in self._merges else self._step(step, memory)
+            memory = self._merge(step, memory) if step in self._ways else self._step(step, memory)
         return memory
 
     def _step(self, step: Step, memory: _Memory) -> _Memory:
@@ -76,26 +112,24 @@ class _Analysis:
         for block in step.blocks:  # Those of `while_loop` and its like get copies in Python too.
             memory |= self.block(block, memory)
             self.read(memory, block.results)
-        missed: Mapping[Value, Value] = {
-            b: a for a, b in memory.same if any(a is x.base for x in step.writes)
-        }
+        missed = {other: x.base for x in step.writes for other in memory.same.get(x.base, ())}
         for other in self._inputs.intersection(missed):
             raise Conflict(missed[other], other)
-        made = [x for x in values_in(step.result) if x.base is x]
-        return _Memory(memory.same, memory.stale | dict(missed)).assigned(made, ())
+        return _Memory(memory.same, memory.stale | missed) if missed else memory
+
+    def _assign(self, memory: _Memory, way: Mapping[Value, Value], *ended: Block) -> _Memory:
+        origins = {a: b for a, b in way.items() if a in self._linked}
+        inner = {x for block in ended for step in block.steps for x in values_in(step.result)}
+        return memory.assigned(origins, inner) if origins or inner & self._linked else memory
 
     def _merge(self, step: Step, memory: _Memory) -> _Memory:
-        results = list(values_in(step.result))
-        if step.op is primitives.cond:
-            a, b = (self.block(x, memory).assigned(results, x.results) for x in step.blocks)
-            return a | b
+        ways = self._ways[step]
         if step.op is not primitives.while_loop:
-            ways = [memory.assigned(results, [x]) for x in values_in(step.args[-2:])]
-            return ways[0] | ways[-1]
-        body, _, carry = step.args
-        memory = memory.assigned(body.params, carry)
-        while True:
-            later = memory | self.block(body, memory).assigned(body.params, body.results[1:])
-            if later == memory:
-                return memory.assigned(results, body.params)
+            blocks = step.blocks or [Block()] * len(ways)
+            pairs = zip(ways, blocks, strict=True)
+            ends = [self._assign(self.block(block, memory), way, block) for way, block in pairs]
+            return ends[0] | ends[-1]
+        (body,), memory = step.blocks, self._assign(memory, ways[0])
+        while (later := memory | self._assign(self.block(body, memory), ways[1], body)) != memory:
             memory = later
+        return self._assign(memory, ways[2]).assigned({}, set(body.params))

@@ -63,6 +63,8 @@ class TorchStage(Stage):
         super().__init__(engine.recorder.follower, engine.recorder.twins)
         self._engine, self._recorder, self._scalars = engine, engine.recorder, scalars
         self._merges: set[Step] = set()
+        #: The values that hold numbers.
+        self._numbers: set[Value] = set()
         self._names: dict[Value, str] = {}
 
     def call(self, fn: Function, /, *args: object, **kwargs: object) -> object:
@@ -172,6 +174,7 @@ class TorchStage(Stage):
         """A new leaf for `value`, with the data of `sample`."""
         if is_number(sample):
             value.spec = _spec_of(sample)
+            self._numbers.add(value)
             return self.follower.held(value_of(sample), value)
         with self._recorder.pause():
             return self._tensor(sample.clone(memory_format=torch.contiguous_format), sample, value)
@@ -229,7 +232,9 @@ class TorchStage(Stage):
         # What is computed in vain may be NaN, which would get into the gradients.
         tensors = [x for x in side.results if isinstance(x, Tensor)] if recorder.needs_grad else []
         with recorder.pause():
-            if any(is_inexact(x.dtype) and recorder.homes[self._value(x)] is block for x in tensors):
+            if any(
+                is_inexact(x.dtype) and recorder.homes[self._value(x)] is block for x in tensors
+            ):
                 return False
         return all(map(may_always_run, block.steps))
 
@@ -259,14 +264,22 @@ class TorchStage(Stage):
         step.result = [recorder.new_value(None) for _ in samples]
         self._merges.add(step)
         if not recorder.speculations:
-            self.require_no_conflict(())  # Before the construct can change an argument for real.
+            self._require_no_conflict(())  # Before the construct can change an argument for real.
             real = self._engine.for_real(for_real)
             samples = [
                 x if y is None else y for x, y in zip(samples, real, strict=False)
             ] or samples
         return list(map(self._leaf, samples, step.result))
 
-    def require_no_conflict(self, results: Iterable[Value]) -> None:
+    def finish(self) -> None:
+        """For a graph that has its results. Raises an `Obstacle`."""
+        recorder = self._recorder
+        self._require_no_conflict(recorder.root.results)
+        recorder.notes.may_return_input = aliases.may_copy_input(
+            recorder.root, self._merges, self._numbers
+        )
+
+    def _require_no_conflict(self, results: Iterable[Value]) -> None:
         recorder = self._recorder
         try:
             if recorder.written:

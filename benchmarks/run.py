@@ -6,7 +6,7 @@ import statistics
 import subprocess
 import sys
 
-PARTS = ("jobs", "race", "sizes", "overhead", "startup", "hot", "scale", "threads")
+PARTS = ("jobs", "race", "loops", "sizes", "overhead", "startup", "hot", "scale", "threads")
 
 
 def parse_arguments():
@@ -86,6 +86,7 @@ def main():
     import chart
     import costs
     import jax
+    import loops
     import startup
     import torch
     from race import CONTESTANTS
@@ -103,6 +104,12 @@ def main():
         table(title, ("work", *CONTESTANTS), race_rows(chosen, device, results))
         if options.chart:
             chart.draw(results, options.chart)
+    if "loops" in options.only:
+        rows = (
+            (name, duration(ours), duration(explicit), f"{ours / explicit:.2f}", duration(plain))
+            for name, ours, explicit, plain in loops.race(device)
+        )
+        table("A plain Python loop", loops.HEADER, rows)
     if "sizes" in options.only:
         header = "work", "fixed size", "any size", "any / fixed"
         table("A graph for any size", header, size_rows(device))

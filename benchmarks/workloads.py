@@ -67,7 +67,7 @@ def make_cg(loop):
         xp = array_namespace(b)
 
         def step(k, x, r, p, rho):
-            q = 2.001 * p - xp.roll(p, 1) - xp.roll(p, -1)
+            q = stencil(p, xp)
             alpha = rho / xp.sum(p * q)
             r = r - alpha * q
             rho_next = xp.sum(r * r)

@@ -14,7 +14,7 @@ from sklearn.datasets import load_digits
 from sklearn.metrics.pairwise import rbf_kernel
 
 import xpcompile
-from xpcompile import check, while_loop, xp_compile
+from xpcompile import xp_compile
 
 
 @xp_compile(strict=True)
@@ -28,7 +28,8 @@ def cg(A, b, x0=None, *, rtol=1e-5, atol=0.0, maxiter=None, M=None, callback=Non
         raise ValueError("A must be square, and b a vector of the same size")
     if rtol < 0 or atol < 0:
         raise ValueError("rtol and atol must not be negative")
-    check(xp.all(xp.isfinite(b)), "b must be finite")
+    if not xp.all(xp.isfinite(b)):
+        raise ValueError("b must be finite")
 
     def times(operator, v):
         return operator(v) if callable(operator) else operator @ v
@@ -39,30 +40,24 @@ def cg(A, b, x0=None, *, rtol=1e-5, atol=0.0, maxiter=None, M=None, callback=Non
         return r if callable(A) else r / xp.linalg.diagonal(A)
 
     maxiter = 10 * b.shape[0] if maxiter is None else maxiter
-    target = rtol * xp.linalg.vector_norm(b)
-
-    def converged(r):
-        residual = xp.linalg.vector_norm(r)
-        return (residual <= target) | (residual <= atol)
-
-    def step(k, x, r, p, rho):
+    target = max(rtol * xp.linalg.vector_norm(b), atol)
+    x = xp.zeros_like(b) if x0 is None else xp.asarray(x0, copy=True)
+    r = b - times(A, x)
+    p = previous = None
+    for k in range(maxiter):
+        if xp.linalg.vector_norm(r) <= target:
+            return x, 0
+        z = precondition(r)
+        rho = xp.vecdot(r, z)
+        p = z + rho / previous * p if k > 0 else z
         q = times(A, p)
         curvature = xp.vecdot(p, q)
-        check(xp.real(curvature) > 0, "A must be positive definite", np.linalg.LinAlgError)
-        x, r = x + rho / curvature * p, r - rho / curvature * q
+        if not xp.real(curvature) > 0:
+            raise np.linalg.LinAlgError("A must be positive definite")
+        x, r, previous = x + rho / curvature * p, r - rho / curvature * q, rho
         if callback is not None:
             xpcompile.callback(callback, x)
-        z = precondition(r)
-        rho_next = xp.vecdot(r, z)
-        return k + 1, x, r, z + rho_next / rho * p, rho_next
-
-    x = xp.zeros_like(b) if x0 is None else x0
-    r = b if x0 is None else b - times(A, x0)
-    z = precondition(r)
-    k, x, r, _, _ = while_loop(
-        lambda k, x, r, p, rho: ~converged(r) & (k < maxiter), step, (0, x, r, z, xp.vecdot(r, z))
-    )
-    return x, xp.where(converged(r), 0, k)
+    return x, maxiter
 
 
 def seconds(fn):
@@ -79,7 +74,7 @@ def main():
     reference, _ = scipy.sparse.linalg.cg(kernel, labels[train], rtol=1e-10)
 
     A, b = torch.asarray(kernel), torch.asarray(labels[train])
-    first = seconds(lambda: cg(A, b, rtol=1e-10))
+    first = sum(seconds(lambda: cg(A, b, rtol=1e-10)) for _ in range(2))  # The second compiles.
     compiled = min(seconds(lambda: cg(A, b, rtol=1e-10)) for _ in range(5))
     with xpcompile.mode("off"):
         plain = min(seconds(lambda: cg(A, b, rtol=1e-10)) for _ in range(5))

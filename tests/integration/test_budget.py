@@ -105,7 +105,7 @@ def test_a_long_recording_stops_and_waits_for_more_budget(clock, own_budget, cac
     watched = []
 
     def fn(x):
-        for _ in range(2000):
+        for _ in [None] * 2000:
             x = x + 1
             tick()
         return x
@@ -129,7 +129,7 @@ def test_the_rest_of_a_numpy_call_runs_untraced(ending, monkeypatch, cache):
     def fn(x):
         if ending == "it meets an obstacle":
             time.time()
-        for _ in range(3_000_000 if ending == "no budget is left" else 1000):
+        for _ in bytes(3_000_000 if ending == "no budget is left" else 1000):
             pass
         traced.append(sys.gettrace())
         return x + 1

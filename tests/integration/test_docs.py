@@ -57,6 +57,7 @@ def test_docstrings(name):
     [
         ("conjugate_gradient", "torch graphs: 1"),
         slow("sinkhorn", "finite differences"),
+        slow("k_means", "torch graphs: 1"),
         slow("wrap_scipy", "ttest_ind compiles whole"),
         slow("dask_workers", "1 graph"),
     ],

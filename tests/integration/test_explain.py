@@ -25,7 +25,7 @@ def shifted(x, scale):
 
 def halving(x):
     while x.sum() < 10 and x.sum() > 1:
-        x = x / 2
+        x = x[x.ndim < 2 :]
     return x
 
 
@@ -63,12 +63,10 @@ def test_plain_call_has_no_graph():
 
 
 def test_python_while():
-    report = explain(halving, torch.ones(3))
+    report = explain(halving, torch.ones(9))
     assert not report.whole
-    assert all(
-        part in str(report) for part in (line_of(halving, 1), "while x.sum() <", "while_loop")
-    )
-    assert "while x.sum() &lt; 10" in report._repr_html_()
+    assert all(part in str(report) for part in (line_of(halving, 2), "x changes", "shape"))
+    assert "x.ndim &lt; 2" in report._repr_html_()
 
 
 def test_if_raise_is_recorded_and_points_to_check():
@@ -150,8 +148,8 @@ def test_log_from_the_environment(setting):
 def test_assert_compiles(counter):
     assert_compiles(counter.compile(shifted), rand(3), scale=2.0)
     assert_compiles(counter.wrap(scipy.stats).describe, rand(9))
-    with pytest.raises(AssertionError, match="while_loop"):
-        assert_compiles(halving, torch.ones(3))
+    with pytest.raises(AssertionError, match="x changes"):
+        assert_compiles(halving, torch.ones(9))
     with pytest.raises(AssertionError, match="has no compiler"):
         assert_compiles(shifted, np.ones(3), 2.0)
 

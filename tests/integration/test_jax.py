@@ -118,11 +118,9 @@ def test_wrapped_scipy():
 
 def test_untraceable_code():
     def fn(x):
-        while x.sum() > 1:
-            x = x / 2
-        return x
+        return x[: int(x.sum())] / 2
 
-    with pytest.warns(FallbackWarning, match=r"(?s)test_jax.py:\d+.*while_loop"):
+    with pytest.warns(FallbackWarning, match=r"(?s)test_jax.py:\d+.*Keep the value as an array"):
         assert xp_compile(fn)(jnp.ones(2)).tolist() == [0.5, 0.5]
     with pytest.raises(CompileError):
         xp_compile(fn, strict=True)(jnp.ones(2))

@@ -39,12 +39,12 @@ def test_max_graphs(counter, route):
 
 def test_long_python_loop(counter):
     def fn(x):
-        for _ in range(100_000):
-            x = x + 1
+        for step in [1] * 4000:
+            x = x + step
         return x
 
-    with pytest.warns(FallbackWarning, match=r"(?s)too large.*fori_loop"):
-        assert counter.compile(fn, strict=False)(torch.zeros(())) == 100_000
+    with pytest.warns(FallbackWarning, match=r"(?s)too large.*Count with range"):
+        assert counter.compile(fn, strict=False)(torch.zeros(())) == 4000
     assert not counter.graphs
 
 

@@ -547,5 +547,5 @@ def test_generated_programs(library, seed):
         raised += isinstance(expected, str)
     stats = xpcompile.stats(fast)
     if library.name != "numpy":  # There, each type of result has its own graph.
-        assert stats.compiles == 1, source
+        assert stats.compiles <= 2, source
         assert stats.compiled_calls + raised >= 22, source

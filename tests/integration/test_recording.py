@@ -35,10 +35,10 @@ def _recording(route):
 
 @pytest.mark.main_path
 def test_other_branch_earns_its_own_graph(counter):
-    fn = counter.compile(lambda x: x + 1 if x.sum() > 0 else x - 1)
+    fn = counter.compile(lambda x: x + 1 if x.sum() > 0 else x[:1] - 1)
     x = torch.ones(2)
     warm(fn, x)
-    assert_same(fn(-x), -x - 1)
+    assert_same(fn(-x), -x[:1] - 1)
     assert len(counter.graphs) == 1
     warm(fn, -x)
     assert_whole(counter, fn, -2 * x)
@@ -350,11 +350,13 @@ def test_same_array_twice_is_another_case(counter):
         assert_same(fn(*arguments), plain(fn, *arguments))
 
 
-def test_python_while_is_refused(counter):
-    def fn(x):
+def test_python_while_in_a_generator_is_refused(counter):
+    def halves(x):
         while x.sum() > 1:
-            x = x / 2
-        return x
+            yield (x := x / 2)
+
+    def fn(x):
+        return sum(halves(x))
 
     with pytest.raises(CompileError, match=r"(?s)while x.sum\(\) > 1.*while_loop"):
         counter.compile(fn)(torch.ones(3))

@@ -54,8 +54,8 @@ def fitted(remedy: str, stack: Sequence[Location]) -> str:
 
 
 def _for_whoever_can_follow(remedy: str, packages: Sequence[str | None]) -> str:
-    # What happens inside Python, NumPy or torch is the doing of whoever has called them.
-    packages = [x for x in packages if x not in ("numpy", "torch", *sys.stdlib_module_names)]
+    # What happens inside Python or an array library is the doing of whoever has called them.
+    packages = [x for x in packages if x not in ("jax", "numpy", "torch", *sys.stdlib_module_names)]
     if None not in packages:
         return "That is the library's own doing. Call it without wrap to avoid this warning."
     if packages[-1] is not None:

@@ -108,7 +108,7 @@ class JaxCompiler(Compiler):
             return self._inline(args, kwargs)
         family = self._families.get(given.key)
         found = family.find(given) if family else None
-        if (not isinstance(found, tuple) or found[0].flagged) and is_staging():
+        if (not isinstance(found, tuple) or found[0].has_callbacks) and is_staging():
             return self._inline(args, kwargs)
         if found is None:
             with self._lock:
@@ -118,6 +118,8 @@ class JaxCompiler(Compiler):
             return self.job.plain_because(found, args, kwargs)
         graph, numbers = found
         holds, result = graph.run(given, numbers)
+        if holds is None:
+            return self._inline(args, kwargs)
         if not holds:
             return self.job.plain_because(reasons.GUARDS_FAIL, args, kwargs, result)
         ledger = self.job.ledger

@@ -44,6 +44,8 @@ class _Block(NamedTuple):
     jaxpr: ClosedJaxpr
     #: By its id: each of those leaves, and its place among the results.
     leaves: dict[int, tuple[Leaf, int]]
+    #: Whether it may clear the flag. Many a block that is traced is never used.
+    is_flagged: bool
 
 
 class JaxStage(Stage):
@@ -101,8 +103,16 @@ class JaxStage(Stage):
             return [ok, *map(self._array, leaves)]
 
         samples = [self._array(x.__class__(0)) if is_number(x) else x for x in params]
+        engine = self._engine
+        was_flagged, engine.flagged = engine.flagged, False
         jaxpr = jax.make_jaxpr(traced)(np.True_, *samples)
-        return _Block(jaxpr, found[1]), found[0]
+        is_flagged, engine.flagged = engine.flagged, was_flagged
+        return _Block(jaxpr, found[1], is_flagged), found[0]
+
+    def _resume(self, ok: Array, *used: Traced) -> None:
+        if any(traced.block.is_flagged for traced in used):
+            self._engine.flagged = True
+            self._engine.resume(ok)
 
     def _run(self, traced: Traced, ok: Array, *params: Array) -> list[Array]:
         block: _Block = traced.block
@@ -124,7 +134,7 @@ class JaxStage(Stage):
                 ok, *results = (lax.select(pred, *pair) for pair in zip(these, those, strict=True))
         else:
             ok, *results = lax.cond(pred, *(lambda x=x: self._run(x, flag) for x in sides))
-        self._engine.resume(ok)
+        self._resume(ok, *sides)
         return self._leaves(results, sides[0].results)
 
     def repeat(self, step: Traced, carry: Sequence[Leaf], for_real: ForReal) -> list[Leaf]:
@@ -134,7 +144,7 @@ class JaxStage(Stage):
             lambda state: self._run(step, state[0], *state[2:]),
             start,
         )
-        self._engine.resume(ok)
+        self._resume(ok, step)
         return self._leaves(results, carry)
 
 

@@ -141,8 +141,11 @@ class Trace:
         except Exception as error:
             raise Obstacle(f"XLA failed ({summary(error)})") from None
 
-    def run(self, given: Arguments, numbers: Args) -> tuple[bool, Any]:
-        """True and the result, or False and what the plain call that takes over must skip."""
+    def run(self, given: Arguments, numbers: Args) -> tuple[bool | None, Any]:
+        """True and the result, or False and what the plain call that takes over must skip.
+
+        Under a trace of the user's, which cannot say whether the graph holds, it is ``None``.
+        """
         serial, replay, objects = _NO_RUN, None, [*given.objects, *numbers]
         if self.has_callbacks:
             serial = np.int32(next(_serials) % 2**31)
@@ -150,6 +153,8 @@ class Trace:
             RUNS[int(serial)] = objects, replay
         try:
             ok, arrays = self._call(*given.arrays, *numbers[: len(self._inputs)], serial)
+            if isinstance(ok, jax.core.Tracer):
+                return None, None
             if not self.flagged or ok:
                 return True, self.build(arrays, objects)
         finally:

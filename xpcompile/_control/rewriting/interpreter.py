@@ -12,6 +12,7 @@ from xpcompile._control.rewriting.loops import Looping
 from xpcompile._control.rewriting.nodes import JUMP, RESULT, RETURNED, Block, Names, Node, Piece
 from xpcompile._control.rewriting.stage import Bail
 from xpcompile._control.rewriting.values import UNSET, Either, narrowed, options_of
+from xpcompile._numbers.stand_ins import is_number
 
 
 class Interpreter:
@@ -111,7 +112,11 @@ class Interpreter:
         for name in sorted(piece.needs) if tracing.has_merged else ():
             if type(frame[name]) is Either:
                 self._require_value(name)
-            if type(frame[name]) is Either and name in piece.uses:
+            if (
+                type(frame[name]) is Either
+                and name in piece.uses
+                and not self._is_operand(name, piece)
+            ):
                 again = functools.partial(self._evaluate, piece, live, argument)
                 return self._for_each_option(name, again, live)
         if tracing.stage.is_for_real:
@@ -125,6 +130,11 @@ class Interpreter:
         frame.assigned_on |= dict.fromkeys(piece.assigns, piece.line)
         tracing.require_no_effect()
         return value
+
+    def _is_operand(self, name: str, piece: Piece) -> bool:
+        """Whether it is enough that the operators of an `Either` run once for each option."""
+        stage, options = self._tracing.stage, options_of(self._frame[name])
+        return name in piece.operands and all(is_number(x) or stage.type_of(x) for x in options)
 
     def _require_value(self, name: str) -> None:
         """Python would raise for a variable that has none."""

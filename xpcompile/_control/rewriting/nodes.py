@@ -34,6 +34,8 @@ class Piece:
     reads: Names = NOTHING
     needs: Names = NOTHING
     uses: Names = NOTHING
+    #: Those that it has only as operands, as in ``x + 1`` and ``x < y``.
+    operands: Names = NOTHING
     #: Those that it assigns, and those whose arrays it may change in place.
     assigns: Names = NOTHING
     mutates: Names = NOTHING

@@ -58,6 +58,14 @@ def moved(root: ast.AST) -> Names:
     return frozenset([root.id] if isinstance(root, ast.Name) else ())
 
 
+def only_operands(root: ast.AST) -> Names:
+    nodes = list(walk([root], ()))
+    operators = (x for x in nodes if isinstance(x, (ast.BinOp, ast.Compare)))
+    operands = {child for x in operators for child in ast.iter_child_nodes(x)}
+    names = [x for x in nodes if isinstance(x, ast.Name)]
+    return read(root) - {x.id for x in names if x not in operands}
+
+
 def _bound_by(nodes: Iterator[ast.AST]) -> Names:
     found = set()
     for node in nodes:

@@ -21,8 +21,10 @@ from typing import Any
 from xpcompile._control.rewriting import nodes, source, syntax
 from xpcompile._control.rewriting.expressions import FLOW, Expressions, fill
 from xpcompile._control.rewriting.nodes import Block, Names, Piece, Site
+from xpcompile._core import advice
 from xpcompile._core.aliases import Function
-from xpcompile._core.errors import Obstacle
+from xpcompile._core.bytecode import with_nested
+from xpcompile._core.errors import Obstacle, summary
 from xpcompile._core.origin import REWRITTEN, Location
 
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -43,23 +45,36 @@ class Program:
     always_live: Names
 
 
-_PROGRAMS: dict[tuple[str, CodeType], Program | None] = {}
+_PROGRAMS: dict[tuple[str, CodeType], Program | Obstacle] = {}
 _REMEMBERED = 512
 
 
 def program_of(fn: FunctionType) -> Program:
     """Raises an `Obstacle`."""
-    code = fn.__code__
-    if (key := (code.co_filename, code)) not in _PROGRAMS:
-        if len(_PROGRAMS) >= _REMEMBERED:
-            _PROGRAMS.clear()
-        definition = None if code.co_flags & _SUSPENDS else source.definition_of(fn)
-        _PROGRAMS[key] = _Translator(code, definition).program() if definition else None
-    if (program := _PROGRAMS.get(key)) is None:
-        place = Location(code.co_filename, code.co_firstlineno)
-        why = "is a generator" if code.co_flags & _SUSPENDS else "has no source to read"
-        raise Obstacle(f"{code.co_name} {why}, or not the one that it was loaded from", "", [place])
+    key = fn.__code__.co_filename, fn.__code__
+    if len(_PROGRAMS) >= _REMEMBERED and key not in _PROGRAMS:
+        _PROGRAMS.clear()
+    program = _PROGRAMS.get(key) or _PROGRAMS.setdefault(key, _translated(fn))
+    if isinstance(program, Obstacle):
+        raise program.detached()
     return program
+
+
+def _translated(fn: FunctionType) -> Program | Obstacle:
+    code = fn.__code__
+    try:
+        if code.co_flags & _SUSPENDS:
+            why = "is a generator"
+        elif (definition := source.definition_of(fn)) is None:
+            why = "has no source to read, or not the one that it was loaded from"
+        else:
+            return _Translator(code, definition).program()
+    except Obstacle as obstacle:
+        return obstacle.detached()
+    except Exception as error:  # Syntax that is newer than this module, say.
+        why = f"cannot be rewritten ({summary(error)})"
+    place = Location(code.co_filename, code.co_firstlineno)
+    return Obstacle(f"{code.co_name} {why}", advice.WHILE, [place])
 
 
 class _Translator:
@@ -202,9 +217,9 @@ class _Translator:
         needs = syntax.surely_read(root) & self._variables
         uses = needs if rewrite else needs - syntax.moved(root)
         changes = syntax.surely_assigned(root), syntax.mutated(root) & self._variables
-        reads = self._known(root)
+        reads, operands = self._known(root), syntax.only_operands(root)
         rewritten = (rewrite or self._expressions.visit)(root)
-        return Piece(self._function(rewritten), root.lineno, reads, needs, uses, *changes)
+        return Piece(self._function(rewritten), root.lineno, reads, needs, uses, operands, *changes)
 
     def _function(self, root: ast.stmt | ast.expr) -> int:
         shared = ", ".join(sorted(self._variables - {"__class__"}))
@@ -244,8 +259,7 @@ class _Translator:
             outer, inner = fill(f"class {owner}: pass", definition), outer
             outer.body = [inner]
         module = source.compile_quietly(ast.Module([outer], []), code.co_filename)
-        found = source.namesakes(code.replace(co_name="__rewritten__"), module)
-        return self._named(next(found))
+        return self._named(next(x for x in with_nested(module) if x.co_name == function.name))
 
     def _named(self, code: CodeType) -> CodeType:
         """Marks the new code, and puts the original of each inner function back."""

@@ -70,12 +70,12 @@ def _add_methods() -> None:
         kinds = " and ".join(sorted({x.__class__.__name__ for x in options_of(self)}))
         raise Refusal(Obstacle(f"the data decides between {kinds}, where Python needs one"))
 
-    for name in BINARY:
+    for name in (*BINARY, "matmul"):
         fn = getattr(operator, f"__{name}__")
         setattr(Either, f"__{name}__", forwarding(fn))
-        if hasattr(int, f"__r{name}__"):
+        if hasattr(np.ndarray, f"__r{name}__"):
             setattr(Either, f"__r{name}__", forwarding(lambda x, y, fn=fn: fn(y, x)))
-    for name in ("neg", "pos", "abs", "invert", "getitem", "matmul"):
+    for name in ("neg", "pos", "abs", "invert", "getitem"):
         setattr(Either, f"__{name}__", forwarding(getattr(operator, f"__{name}__")))
     for name in "bool contains float format hash index iter len repr setitem str".split():
         setattr(Either, f"__{name}__", refusing)

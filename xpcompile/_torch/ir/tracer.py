@@ -36,7 +36,7 @@ _STRIDING = frozenset(packets("as_strided as_strided_copy as_strided_scatter"))
 def too_large() -> Obstacle:
     return NeedsRewriting(
         f"its graph would be too large: the limit is {MAX_OPERATIONS} operations",
-        "Python loops are unrolled. Write yours with xpcompile.fori_loop, while_loop or scan, and "
+        "A loop over Python's objects is unrolled. Count with range or use xpcompile.scan, and "
         "call a library's iterative solver outside the compiled function.",
     )
 

@@ -232,10 +232,9 @@ class TorchStage(Stage):
         # What is computed in vain may be NaN, which would get into the gradients.
         tensors = [x for x in side.results if isinstance(x, Tensor)] if recorder.needs_grad else []
         with recorder.pause():
-            if any(
-                is_inexact(x.dtype) and recorder.homes[self._value(x)] is block for x in tensors
-            ):
-                return False
+            values = [recorder.values.get(x) for x in tensors if is_inexact(x.dtype)]
+        if any(recorder.homes.get(value) is block for value in values):
+            return False
         return all(map(may_always_run, block.steps))
 
     def _spliced(self, block: Block) -> list[Value]:

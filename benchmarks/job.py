@@ -46,6 +46,17 @@ def solver():
     yield newton_sqrt, [(RNG.uniform(1, 1e6, 256),) for _ in range(5000)]
 
 
+def python_sqrt(a):
+    x = a
+    while (abs(x * x - a) / a).max() > 1e-12:
+        x = (x + a / x) / 2
+    return x
+
+
+def python_solver():
+    yield python_sqrt, [(RNG.uniform(1, 1e6, 256),) for _ in range(5000)]
+
+
 def bootstrap(count):
     sample = RNG.normal(size=500)
     yield scipy.stats.skew, [(RNG.choice(sample, 500),) for _ in range(count)]
@@ -94,6 +105,7 @@ def after_imports(job):
 JOBS = {
     "3,000 calls each of zscore, skew and logsumexp, 8 by 16": (three_functions, True),
     "5,000 solves with while_loop, n = 256": (solver, True),
+    "those solves as a plain Python loop": (python_solver, True),
     "8,000 resamples of skew, n = 500": (lambda: bootstrap(8000), True),
     "8 calls of find_root": (roots, True),
     "20,000 resamples of skew, on NumPy": (lambda: bootstrap(20_000), False),

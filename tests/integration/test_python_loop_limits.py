@@ -112,6 +112,8 @@ def test_without_a_loop_such_branches_get_a_graph_each(library):
     for sign in (1.0, -1.0):
         warm(fast, library.array([sign, 2.0]))
         assert_served(fast, library.array([3 * sign, 4.0]))
+    report = str(xpcompile.explain(fast, library.array([1.0, 2.0])))
+    assert "Each needs a graph: two branches give its value a different shape" in report
 
 
 @with_mutable_arrays

@@ -172,6 +172,9 @@ class Trial:
                 why = graph.why_recorded
                 lines = ledger.details(why)[: None if why.advice else -1]
                 rows.append(("note", "\n".join([f"It is recorded because {why.cause}", *lines])))
+            if (why_not := ledger.not_rewritten) is not None:
+                lines = ledger.details(why_not)[: None if why_not.advice else -1]
+                rows.append(("paths", "\n".join([f"Each needs a graph: {why_not.cause}", *lines])))
             rows += self._history()
             rows.append(("graph", f"{graph.operations} operations\n{_excerpt(graph.text)}"))
             headline = f"{ledger.name} compiles whole."

@@ -111,6 +111,8 @@ class Ledger:
         self.obstacle: Obstacle | None = None
         #: Why there is no graph for any value of a size or number that has changed.
         self.pinned: Obstacle | None = None
+        #: And why none for all the paths through the user's loops and branches.
+        self.not_rewritten: Obstacle | None = None
         #: The causes that the user has been warned of.
         self.warned: list[str] = []
         self._lingering: Counter[Reason] | None = Counter()

@@ -2,7 +2,7 @@
 
 `source` finds a function's syntax tree, and `translation` cuts it into `nodes` for its control
 flow and small functions for all else. A `Rewriting` runs those. Where a test depends on the data,
-`branches` and `loops` trace each way on a `Stage`, and `values` merges the variables.
+`branches` and `settling` trace each way on a `Stage`, and `values` merges the variables.
 
 Nothing of this ever runs a call that a user has made. It is only traced or rehearsed.
 """

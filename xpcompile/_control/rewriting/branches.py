@@ -1,7 +1,7 @@
 """Traces both ways out of a test that depends on the data, and merges what they leave."""
 
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from xpcompile._control.rewriting.effects import Snapshot
 from xpcompile._control.rewriting.frames import Tracing
@@ -113,7 +113,7 @@ class Merger:
         real = self.picture(tracing.frame.live_variables(live) | {_VALUE: value})
         for place, kinds in real.kinds.items():
             if not kinds <= whole.kinds.get(place, kinds):
-                tracing.refuse(new_object(place[0]), variable=place[0])
+                refuse_new_object(tracing, place[0])
         return [value_of(real.leaves.get(place)) for place in places]
 
     def finish(
@@ -130,8 +130,9 @@ class Merger:
         return value
 
 
-def new_object(name: str) -> str:
-    return f"{name} gets a new object in a loop or branch that depends on the data"
+def refuse_new_object(tracing: Tracing, name: str) -> NoReturn:
+    cause = f"{name} gets a new object in a loop or branch that depends on the data"
+    tracing.refuse(cause, "Keep arrays and numbers in it, in containers of a fixed size.", name)
 
 
 def name_arrays(tracing: Tracing, variables: Mapping[str, object]) -> None:

@@ -49,7 +49,7 @@ class Rewriter:
     def __init__(self, job: Job) -> None:
         self._fn = users_function(job.parameters.fn)
         self._has_spares = job.options.torch.get("dynamic") is not False
-        self._has_worked = False
+        self._ledger, self._has_worked = job.ledger, False
 
     @functools.cached_property
     def _may_loop(self) -> bool:
@@ -91,7 +91,7 @@ class Rewriter:
             or any(isinstance(x, passing) for x in (failure, outcome))
         ):
             return outcome
-        request.history.not_rewritten = failure
+        request.history.not_rewritten = self._ledger.not_rewritten = failure
         if was_watched or isinstance(outcome, Recording):
             return outcome
         return Passing(outcome.cause, outcome.advice, outcome.stack)  # It may do as it is written.

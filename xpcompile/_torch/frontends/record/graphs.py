@@ -127,6 +127,12 @@ class Graphs:
         guarded, operations = list(recording.labels), graph.compilation.operations
         if reads := len(recording.path):
             guarded.append(f"{reads} {'value' if reads == 1 else 'values'} read from the data")
+        if (
+            why_recorded
+            and recording.is_rewritten
+            and any(x.blocks for x in recording.graph.block.steps)
+        ):
+            why_recorded = Obstacle(why_recorded.cause, "", why_recorded.stack)  # It can stay so.
         ledger.graph = Summary("recording", operations, guarded, names, text, why_recorded)
         return graph
 

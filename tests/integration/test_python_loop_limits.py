@@ -2,6 +2,8 @@
 
 import linecache
 import logging
+import operator
+import os
 import random
 import warnings
 
@@ -81,7 +83,7 @@ def new_function(x):
         (growing_list, "the list in history", "history.append(x)"),
         (growing_shape, "x changes from step to step in shape", "x[:1]])"),
         (slice_by_counter, "value", "total = total + x[:k].sum()"),
-        (shared_iterator, "it calls next", "x = x / next(factors)"),
+        (shared_iterator, "the iterator factors", "x = x / next(factors)"),
         (new_function, "scale gets a new object", "# noqa: E731"),
     ],
 )
@@ -242,6 +244,30 @@ def test_draws_before_a_loop_are_the_plain_calls(library):
         return [f(library.array([9.0, 1.0])) for _ in range(5)]
 
     assert_same(series(library.compile(fn, strict=False)), series(fn))
+
+
+@everywhere
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda: torch.set_grad_enabled(False),
+        lambda: np.set_printoptions(precision=3),
+        lambda: operator.setitem(os.environ, "XPCOMPILE_TEST", "1"),
+    ],
+    ids=["grad mode", "print options", "environment"],
+)
+def test_a_branch_that_is_not_taken_changes_no_setting(library, change):
+    def fn(x):
+        while x[0] > 1:
+            x = x / 2
+            if x[1] < 0:
+                change()
+        return x * 1
+
+    with torch.enable_grad(), np.printoptions(precision=8):
+        assert len(messages(library, fn)) == 1
+        assert (torch.is_grad_enabled(), np.get_printoptions()["precision"]) == (True, 8)
+    assert os.environ.pop("XPCOMPILE_TEST", None) is None
 
 
 HALVING = "def fn(x):\n    while x[0] > 1:\n        x = x / 2\n    return x * 1\n"

@@ -1,6 +1,8 @@
 """Python's own loops and branches on arrays compile whole."""
 
 import dataclasses
+import importlib.util
+import inspect
 import itertools
 import math
 import traceback
@@ -56,14 +58,15 @@ def system(seed, n=12):
 def check_solver(fast, array):
     warm(fast, *map(array, system(0)))
     limits = [{}, {"tol": 1e-3}, {"maxiter": 1}, {"maxiter": 3, "tol": 0.0}, {"tol": 1e3}]
+    limits.append({"maxiter": 0})
     infos = [assert_served(fast, *map(array, system(i)), **x)[1] for i, x in enumerate(limits)]
-    assert infos == [0, 0, 1, 3, 0]
+    assert infos == [0, 0, 1, 3, 0, 0]
     assert xpcompile.stats(fast).compiles == 1
 
 
 def test_one_graph_serves_every_limit_and_tolerance(library):
     check_solver(library.compile(cg), library.array)
-    assert library.counter is None or (len(library.counter.graphs), library.counter.runs) == (1, 6)
+    assert library.counter is None or (len(library.counter.graphs), library.counter.runs) == (1, 7)
 
 
 @pytest.mark.main_path
@@ -277,7 +280,58 @@ def beside_while_loop(x, *, xp):
     return x * 1
 
 
+def builtins_on_arrays(x, *, xp):
+    steps = 0
+    while not all(abs(x) < 0.5) and any(v > -99 for v in (x[0], x[1])):
+        x, steps = x / (2 + max(abs(x)) / 100), steps + 1
+    return x * xp.finfo(x.dtype).eps ** 0, steps
+
+
+def until_close(x, *, xp):
+    old = 0.0
+    for k in range(200):
+        new = xp.max(xp.abs(x)).item()
+        if math.isclose(new, old, rel_tol=1e-3) or xp.allclose(x, x * 0 + 1, atol=1e-2):
+            break
+        if math.isnan(new):
+            warnings.warn(f"NaN at step {k}", stacklevel=1)
+        x, old = (x + 1) / 2, new
+    return k
+
+
+def adaptive_steps(x, *, xp):
+    x, t, h = xp.tanh(x) ** 2 + 1, 0.0, 0.1
+    while t < 1.0:
+        first, second = -x * x, -((x - h * x * x) ** 2)
+        error = float(xp.max(xp.abs(h * (second - first) / 2)))
+        if error <= 1e-2:
+            t, x = t + h, x + h * (first + second) / 2
+        h *= 0.9 * (1e-2 / error) ** 0.5
+    return x
+
+
+def backtrack(loss, x, slope, xp):
+    step = 1.0
+    while loss(x - step * slope) > loss(x) - 0.5 * step * xp.sum(slope * slope):
+        step /= 2
+    return step
+
+
+def descent(x, *, xp):
+    centre = xp.sin(x)
+    for _ in range(100):
+        slope = 3 * (x - centre)
+        if xp.linalg.vector_norm(slope) < 1e-3:
+            break
+        x = x - backtrack(lambda v: 1.5 * xp.sum((v - centre) ** 2), x, slope, xp) * slope
+    return x * 1
+
+
 FUNCTIONS = [
+    builtins_on_arrays,
+    until_close,
+    adaptive_steps,
+    descent,
     halve,
     until_break,
     unset_until_the_first_step,
@@ -373,6 +427,14 @@ KINDS = {
 @pytest.mark.parametrize("kind", KINDS)
 def test_kinds_of_function(library, kind):
     check_all_paths(library, library.compile(KINDS[kind]()))
+
+
+@everywhere
+def test_a_module_that_does_not_import_xpcompile(library, tmp_path):
+    (tmp_path / "solvers.py").write_text(inspect.getsource(halve))
+    spec = importlib.util.spec_from_file_location("solvers", tmp_path / "solvers.py")
+    spec.loader.exec_module(solvers := importlib.util.module_from_spec(spec))
+    check_all_paths(library, library.compile(solvers.halve))
 
 
 def smooth(x, steps, *, xp):

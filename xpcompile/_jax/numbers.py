@@ -25,6 +25,7 @@ from xpcompile._numbers.variation import Position
 #: Below this, an integer and its negative fit the 32 bits that JAX may give it.
 _MAX_INTEGER = 2**31
 _BITS = 22
+_SCALING = ("divide", "mul", "multiply", "truediv")
 _FUNCTIONS = SimpleNamespace(**vars(jnp), erf=jax.lax.erf, erfc=jax.lax.erfc, lgamma=jax.lax.lgamma)
 
 
@@ -160,8 +161,14 @@ class JaxFollower(Follower):
     def in_graph(self, name: str, kind: str, operands: Args) -> object:
         assert self.expect is not None
         holders = list(map(self.holder_for, operands))
+        # XLA would divide through a reciprocal, fuse a product with a sum, and flush to zero.
+        is_scaling = name in _SCALING and kind.startswith("float")
         with jax.enable_x64(True):
-            return arithmetic.compute(_FUNCTIONS, jnp.astype, self.expect, (name, kind), holders)
+            holders = jax.lax.optimization_barrier(holders) if is_scaling else holders
+            result = arithmetic.compute(_FUNCTIONS, jnp.astype, self.expect, (name, kind), holders)
+            if is_scaling:
+                self.expect((result != 0) | (holders[0] == 0) | (holders[-1] == 0))
+            return jax.lax.optimization_barrier(result) if is_scaling else result
 
     def decide(self, number: Followed) -> None:
         stack = stack_of(sys._getframe())

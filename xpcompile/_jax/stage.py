@@ -1,5 +1,6 @@
 """Traces the loops and branches of rewritten code with ``lax.while_loop`` and ``lax.cond``."""
 
+import logging
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple, TypeVar
@@ -32,10 +33,11 @@ T = TypeVar("T")
 #: The packages whose functions may be traced once in the place of many calls, or of none.
 _PURE = frozenset(
     "array_api_compat array_api_extra builtins chex cmath collections copy dataclasses equinox "
-    "flax functools itertools jax jaxlib math numpy operator optax scipy sklearn types typing "
-    "xpcompile".split()
+    "flax functools itertools jax jaxlib math ml_dtypes numpy operator optax scipy sklearn types "
+    "typing xpcompile".split()
 )
-_IMPURE = ("numpy.random", "builtins.input", "builtins.open", "builtins.setattr", "numpy.save")
+_LEVELS = {"debug": logging.DEBUG, "info": logging.INFO}
+_IMPURE = ("numpy.random", "builtins.input", "builtins.open", "numpy.save")
 
 
 class _Block(NamedTuple):
@@ -72,15 +74,20 @@ class JaxStage(Stage):
         zero = np.zeros((), like.dtype).item() if is_weak else jnp.zeros((), like.dtype)
         return jnp.full(like.shape, zero)
 
-    def note_call(self, fn: Function) -> None:
+    def vetted(self, fn: Function, twin: Function) -> Function:
         """Nothing watches what a call does here, so only what is known to be pure may be called."""
-        owner = getattr(fn, "__self__", None)
+        owner, name = getattr(fn, "__self__", None), getattr(fn, "__name__", "")
+        if isinstance(owner, jax.core.Tracer) and fn == owner.item and owner.size == 1:
+            return lambda: self.follower.read(owner.reshape(()))
+        if isinstance(owner, logging.Logger) and not owner.isEnabledFor(_LEVELS.get(name, 100)):
+            return twin
         is_method = owner is not None and not isinstance(owner, ModuleType)
         module = str(type(owner).__module__ if is_method else getattr(fn, "__module__", None))
         module = type(fn).__module__ if module == "None" else module
         is_known = module.lstrip("_").partition(".")[0] in _PURE or not is_installed_module(module)
         if not is_known or f"{module}.{name_of(fn)}".startswith(_IMPURE):
             raise Refusal(Obstacle(f"it calls {name_of(fn)}, maybe a side effect", advice.CALLBACK))
+        return twin
 
     # Blocks
 

@@ -3,10 +3,12 @@
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
+import numpy as np
+
 from xpcompile._control.rewriting.effects import Snapshot
 from xpcompile._control.rewriting.frames import Tracing
 from xpcompile._control.rewriting.nodes import JUMP, Names
-from xpcompile._control.rewriting.stage import Bail, Leaf, Traced, Truth
+from xpcompile._control.rewriting.stage import Bail, Escape, Leaf, Traced, Truth
 from xpcompile._control.rewriting.values import (
     UNSET,
     Either,
@@ -54,10 +56,10 @@ def attempt(
             return variables, list(leaves.values())
         except Bail:
             return {}, []
-        except (AttributeError, NameError, TypeError, ZeroDivisionError) as error:
+        except Exception as error:
             if _is_pythons_own(error):
                 return {}, []
-            raise
+            raise Escape(error) from None
         finally:
             frame.become(entry)
 
@@ -68,7 +70,8 @@ def attempt(
 
 def _is_pythons_own(error: Exception) -> bool:
     """Whether the plain call would raise it too, as for a variable that has no value yet."""
-    return isinstance(error, (NameError, ZeroDivisionError)) or "NoneType" in str(error)
+    is_about_none = isinstance(error, (AttributeError, TypeError)) and "NoneType" in str(error)
+    return is_about_none or isinstance(error, (NameError, ZeroDivisionError))
 
 
 def changed_names(entry: Mapping[str, object], ends: Iterable[Mapping[str, object]]) -> list[str]:
@@ -194,6 +197,21 @@ def fork(
     results = stage.choose(test, (these, those), for_real, is_lopsided=is_lopsided)
     frame.piece = piece
     return merger.finish(whole, dict(zip(places, results, strict=True)), ends[0] | ends[1])
+
+
+def truth(tracing: Tracing, value: Any) -> Truth:
+    stage = tracing.stage
+    if type(value) is Either:
+        return split(tracing, value, lambda option: truth(tracing, option), None)
+    if stage.is_for_real:
+        return bool(value)
+    if is_held(value) and value.__class__ not in (bool, np.bool_):
+        value = value != 0
+    if is_held(value):
+        return stage.follower.held(bool(value_of(value)), value._xp.held)
+    array = stage.type_of(value)
+    is_single = array is not None and all(size == 1 for size in array.shape)
+    return stage.truth(value) if is_single else bool(value)
 
 
 def negate(test: Truth) -> Truth:

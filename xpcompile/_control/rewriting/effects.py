@@ -11,10 +11,13 @@ import numpy as np
 from xpcompile._control.rewriting.values import UNSET, Either, options_of
 from xpcompile._core import bytecode
 from xpcompile._core.arguments import ATOMS, MAX_OBJECTS, too_many
-from xpcompile._core.origin import is_installed_module, is_own_file, is_trusted
+from xpcompile._core.layouts import slots_of
+from xpcompile._core.origin import is_installed_module, is_own_file, is_trusted, name_of
 from xpcompile._numbers.stand_ins import StandIn
 
-_SEQUENCES = (list, deque)
+_SEQUENCES = (list, deque, bytearray)
+#: How the names of the functions start by which libraries change their settings.
+_SETTERS = ("set_", "seterr", "setswitch", "seed", "manual_seed", "use_")
 
 
 class Snapshot:
@@ -57,6 +60,28 @@ class _Global:
         self.scope, self.name = scope, name
 
 
+def is_watched(value: object) -> bool:
+    """Whether a `Snapshot` sees an assignment to an item or attribute of `value`."""
+    kind = type(value)
+    is_users = not (is_installed_module(kind.__module__) or isinstance(value, type))
+    return is_users or issubclass(kind, (*_SEQUENCES, dict, SimpleNamespace, np.ndarray))
+
+
+def is_setter(fn: object) -> bool:
+    is_method = not isinstance(getattr(fn, "__self__", None), ModuleType | None)
+    if any(fn is x for x in (operator.setitem, operator.delitem, setattr, delattr)):
+        return True
+    return name_of(fn).startswith("Config.update" if is_method else _SETTERS)  # That is JAX's.
+
+
+def _users_slots(kind: type) -> list[str]:
+    return (
+        slots_of(kind)
+        if hasattr(kind, "__slots__") and not is_installed_module(kind.__module__)
+        else []
+    )
+
+
 def read_cell(cell: CellType) -> Any:
     try:
         return cell.cell_contents
@@ -77,6 +102,8 @@ def _contents(value: Any) -> list[Any] | None:
         return list(value)
     if issubclass(kind, dict):
         return [*dict.keys(value), *dict.values(value)]
+    if slots := _users_slots(kind):
+        return [getattr(value, name, UNSET) for name in slots]
     if kind is np.ndarray and value.flags.writeable and not value.dtype.hasobject:
         return [value.tobytes()]
     if kind is _Global:
@@ -99,6 +126,11 @@ def _put_back(value: Any, before: list[Any]) -> None:
     elif type(value) is _Global:
         value.scope.pop(value.name, None)
         value.scope.update({} if before[0] is UNSET else {value.name: before[0]})
+    elif slots := _users_slots(type(value)):
+        for name, item in zip(slots, before, strict=True):
+            object.__setattr__(value, name, item)
+            if item is UNSET:
+                object.__delattr__(value, name)
     elif isinstance(value, dict):
         value.clear()
         for key, item in zip(before, before[len(before) // 2 :], strict=False):

@@ -9,6 +9,8 @@ from xpcompile._control.rewriting.nodes import Site
 
 #: The variable through which rewritten code reaches its `Operations`.
 FLOW = "__flow__"
+#: The watchers go by the frame that makes a call, so the user's line has to make it.
+_INVOKE = "lambda f, a, k: f(*a, **k)"
 
 
 def fill(template: str, place: ast.AST, *parts: ast.AST) -> Any:
@@ -88,6 +90,25 @@ class Expressions(ast.NodeTransformer):
             return _call("flow.negate(_0)", node, self.truth(node.operand))
         return self.generic_visit(node)
 
+    def visit_BinOp(self, node: ast.BinOp) -> Any:
+        self.generic_visit(node)
+        if isinstance(node.op, ast.Pow) and not isinstance(node.right, ast.Constant):
+            return _call(f"flow.power({_INVOKE}, _0, _1)", node, node.left, node.right)
+        return node
+
+    def visit_Attribute(self, node: ast.Attribute | ast.Subscript) -> Any:
+        self.generic_visit(node)
+        if not isinstance(node.ctx, ast.Load):
+            node.value = _call("flow.owner(_0)", node, node.value)
+        return node
+
+    visit_Subscript = visit_Attribute
+
+    def visit_Match(self, node: ast.Match) -> Any:
+        self.generic_visit(node)
+        node.subject = _call("flow.subject(_0)", node, node.subject)
+        return node
+
     def visit_Compare(self, node: ast.Compare) -> Any:
         self.generic_visit(node)
         return self._chain(node, node.left, node.ops, node.comparators)
@@ -114,8 +135,7 @@ class Expressions(ast.NodeTransformer):
         if isinstance(node.func, ast.Name) and node.func.id == "super" and not node.args:
             return _call(f"super(__class__, {self._first})", node)
         self.generic_visit(node)
-        # The watchers go by the frame that makes a call, so the user's line has to make it.
-        call = _call(f"flow.{operation}(lambda f, a, k: f(*a, **k), _0)", node, node.func)
+        call = _call(f"flow.{operation}({_INVOKE}, flow.callee(_0))", node, node.func)
         call.args += node.args
         call.keywords = node.keywords
         return call

@@ -152,11 +152,20 @@ class Tracing:
         if not self.is_speculative:
             self.refuse(f"it changes {name}, a side effect", advice.CALLBACK)
         kind = type(changed).__name__
-        subject = f"the {kind} in {name}" if kind in ("list", "dict", "set", "deque") else name
+        subject = f"the {kind} in {name}" if kind in ("list", "set", "deque") else name
+        instead = "Write into an array of the full size" if kind == "list" else "Use variables"
         self.refuse(
             f"it changes {subject} in a loop or branch that depends on the data",
-            "Write into an array of the full size, or hand the values to xpcompile.callback.",
+            f"{instead}, or hand the values to xpcompile.callback.",
         )
+
+    @contextmanager
+    def loosening(self, loosens: bool) -> Iterator[None]:
+        before, self.loosens = self.loosens, loosens
+        try:
+            yield
+        finally:
+            self.loosens = before
 
     def for_real(self, run: Callable[[], object]) -> object:
         self.stage.is_for_real = True

@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from xpcompile._control.rewriting import branches, nodes
@@ -69,6 +69,8 @@ class Interpreter:
                 # Only an exception that the data has no say in may be caught.
                 if statement is None or self._tracing.is_speculative:
                     raise Bail
+                if any(frame[name] is UNSET for name in statement.needs):
+                    raise Bail
                 self._evaluate(statement, None)
             case nodes.Loop():
                 self._loop(node)
@@ -121,6 +123,12 @@ class Interpreter:
                 return self._for_each_option(name, again, live)
         if tracing.stage.is_for_real:
             return frame.pieces[piece.index](argument)
+        for name in piece.reads if tracing.is_speculative else ():
+            if (
+                isinstance(frame[name], Iterator)
+                and id(frame[name]) in tracing.snapshots[-1].reached
+            ):
+                tracing.refuse(f"the data decides how far the iterator {name} is advanced")
         originals = self._borrow(piece)
         value = frame.pieces[piece.index](argument)
         for name, (original, copy) in originals.items():

@@ -67,10 +67,11 @@ class Looping:
         is_short = type(items) is Counting and items.is_short() and not self._loop.has_exit
         if type(items) is not Counting or is_short or self._is_unrolled:
             return self._unrolled(items)
-        self._counting = items
+        # Where it is a limit, the graph serves for 0 too. Elsewhere, knowing of one step is better.
+        loose = replace(items, stop=self._tracing.stage.follower.loosened(items.stop))
+        self._counting = loose if self._loop.has_exit else items
         self._enter(self._count(items.start))
-        if items.stop is not None:
-            self._counting = replace(items, stop=self._tracing.stage.follower.loosened(items.stop))
+        self._counting = loose
         self.rest(peeled=0)
 
     # One step
@@ -96,13 +97,10 @@ class Looping:
     def step(self) -> None:
         """From the start of the tail to the end of the next head."""
         tracing = self._tracing
-        before, tracing.loosens = tracing.loosens, not self._is_unrolled
-        try:
+        with tracing.loosening(not self._is_unrolled):
             self._run(self._loop.tail)
             on_jump(tracing, self._loop.continued, lambda: None, self._loop.continued.live)
             on_jump(tracing, None, self._again, self._loop.live_in_tail, is_lopsided=True)
-        finally:
-            tracing.loosens = before
 
     def _again(self) -> None:
         if self._counting is None:
@@ -114,7 +112,8 @@ class Looping:
     def _while(self) -> None:
         """A loop that has only counted so far may be computing a size, which Python needs."""
         frame, stage = self._frame, self._tracing.stage
-        self._enter(self._header())
+        with self._tracing.loosening(self._loop.has_exit and not self._is_unrolled):
+            self._enter(self._header())
         for steps in itertools.count(1):
             if frame[JUMP] is not None:
                 break

@@ -164,7 +164,7 @@ class Loop(Node):
     continued: Jump = field(default_factory=Jump)
     #: The header has ended the loop. Without an ``else``, that is `broken`.
     exhausted: Jump = field(default_factory=Jump)
-    #: The variables that the body assigns, and whether it may end the loop.
+    #: The variables that the body assigns, and whether more than one test may end the loop.
     assigns: Names = NOTHING
     has_exit: bool = False
 

@@ -1,6 +1,5 @@
 """What the expressions of rewritten code call, and the trace that they are part of."""
 
-import functools
 import itertools
 import operator
 import warnings
@@ -12,18 +11,27 @@ import numpy as np
 
 from xpcompile._control.rewriting import branches
 from xpcompile._control.rewriting.branches import fork
+from xpcompile._control.rewriting.effects import Snapshot, is_setter, is_watched, read_cell
 from xpcompile._control.rewriting.expressions import FLOW
 from xpcompile._control.rewriting.frames import Frame, Tracing, Unrolling
 from xpcompile._control.rewriting.interpreter import Interpreter
 from xpcompile._control.rewriting.loops import Counting, Unshared
-from xpcompile._control.rewriting.stage import Bail, Refusal, Stage, Truth
+from xpcompile._control.rewriting.stage import Bail, Escape, Refusal, Stage, Truth
+from xpcompile._control.rewriting.substitutes import substitute
 from xpcompile._control.rewriting.translation import Program, program_of
-from xpcompile._control.rewriting.values import UNSET, Either, first_either, replaced
+from xpcompile._control.rewriting.values import (
+    UNSET,
+    Either,
+    first_either,
+    found_in,
+    options_of,
+    replaced,
+)
 from xpcompile._core import advice
 from xpcompile._core.aliases import Args, Function, Kwargs
 from xpcompile._core.errors import Obstacle
-from xpcompile._core.origin import is_rewritten
-from xpcompile._numbers.stand_ins import StandIn, is_held, value_of
+from xpcompile._core.origin import is_rewritten, name_of, users_function
+from xpcompile._numbers.stand_ins import StandIn, is_held
 
 #: Makes a call from the user's own line.
 Invoke = Callable[[Function, Args, Kwargs], Any]
@@ -64,6 +72,8 @@ class Rewriting:
                 return Interpreter(tracing).call()
             with tracing.without_effects(tracing.snapshot()):
                 return self._finished(Interpreter(tracing).call())
+        except Escape as escape:
+            raise escape if len(tracing.frames) > 1 else escape.error from None
         except Refusal as refusal:
             refusal.obstacle.stack = refusal.obstacle.stack or tuple(tracing.stack())
             raise
@@ -94,18 +104,8 @@ class Operations:
 
     # Tests
 
-    def truth(self, value: Any) -> Truth:
-        if type(value) is Either:
-            return value._xp.split(value, self.truth)
-        if self._stage.is_for_real:
-            return bool(value)
-        if is_held(value) and value.__class__ not in (bool, np.bool_):
-            value = value != 0
-        if is_held(value):
-            return self._stage.follower.held(bool(value_of(value)), value._xp.held)
-        array = self._stage.type_of(value)
-        is_single = array is not None and all(size == 1 for size in array.shape)
-        return self._stage.truth(value) if is_single else bool(value)
+    def truth(self, value: object) -> Truth:
+        return branches.truth(self._tracing, value)
 
     negate = staticmethod(branches.negate)
 
@@ -147,7 +147,38 @@ class Operations:
         """For an operand of a comparison in a test that may end a loop."""
         return self._stage.follower.loosened(value) if self._tracing.loosens else value
 
+    def subject(self, value: object) -> object:
+        """For that of a ``match``, which compares by identity and by type."""
+        if found_in(value, lambda x: type(x) is Either or (is_held(x) and x.__class__ is bool)):
+            self._tracing.refuse("it matches a value whose kind the data decides", "Use if.")
+        return value
+
+    def owner(self, value: Any) -> object:
+        """For an object whose item or attribute is about to be assigned."""
+        if not (self._stage.type_of(value) or is_watched(value)):
+            cause = f"it changes a {value.__class__.__name__}, maybe a side effect"
+            self._tracing.refuse(cause, advice.CALLBACK)
+        return value
+
+    def power(self, invoke: Invoke, base: object, exponent: Any) -> object:
+        """Integer arrays refuse a negative exponent."""
+        is_counter = is_held(exponent) and exponent.__class__ is int
+        array = self._stage.type_of(base) if is_counter else None
+        if array and "int" in array.dtype and is_held(is_allowed := exponent >= 0):
+            self._stage.expect(is_allowed)
+        return invoke(operator.pow, (base, exponent), {})
+
     # Calls
+
+    def callee(self, fn: object) -> object:
+        """Comes before the arguments, which may be text that is made of what is not known."""
+        tracing = self._tracing
+        if fn is warnings.warn:
+            raise Bail
+        is_effect = fn is print or (fn is next and tracing.is_speculative)
+        if is_effect or (type(fn) is not Either and not users_function(fn) and is_setter(fn)):
+            tracing.refuse(f"it calls {name_of(fn)}, a side effect", advice.CALLBACK)
+        return fn
 
     def call(self, invoke: Invoke, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
         tracing, stage = self._tracing, self._stage
@@ -160,26 +191,20 @@ class Operations:
 
             def with_option(option: object) -> object:
                 call = replaced((fn, args, kwargs), lambda x: x is either, lambda _: option)
-                return self.call(invoke, call[0], *call[1], **call[2])
+                before = Snapshot({"": call})
+                result = self.call(invoke, self.callee(call[0]), *call[1], **call[2])
+                if before.changed():  # It may be a copy.
+                    tracing.refuse(
+                        f"{name_of(fn)} changes a container whose items the data decides"
+                    )
+                return result
 
             return either._xp.split(either, with_option)
-        if fn is bool and len(args) == 1:
-            return self.truth(*args)
-        if (fn is max or fn is min) and len(args) > 1 and not kwargs and self._has_data(args):
-            return functools.reduce(functools.partial(self._extreme, fn is max), args)
-        if fn is warnings.warn:
-            raise Bail
-        if fn is print or (fn is next and tracing.is_speculative):
-            tracing.refuse(f"it calls {fn.__name__}, a side effect", advice.CALLBACK)
-        stage.note_call(fn)
-        return invoke(callee, args, kwargs)
-
-    def _has_data(self, values: Args) -> bool:
-        return any(is_held(x) or self._stage.type_of(x) for x in values)
-
-    def _extreme(self, is_max: bool, old: Any, new: Any) -> object:
-        test = self.truth(new > old if is_max else new < old)
-        return fork(self._tracing, test, lambda: new, lambda: old)
+        if (result := substitute(tracing, fn, *args, **kwargs)) is not NotImplemented:
+            return result
+        if tracing.has_merged and any(map(_closes_over_either, (fn, *args, *kwargs.values()))):
+            tracing.refuse(f"{name_of(fn)} may see a variable whose kind the data decides")
+        return invoke(stage.vetted(fn, callee), args, kwargs)
 
     def iterate(self, invoke: Invoke, fn: Any, /, *args: Any, **kwargs: Any) -> object:
         """`call`, for the iterable of a ``for``."""
@@ -202,3 +227,9 @@ class Operations:
 def _is_rewritten(fn: object) -> bool:
     fn = fn.__func__ if type(fn) is MethodType else fn
     return type(fn) is FunctionType and is_rewritten(fn.__code__)
+
+
+def _closes_over_either(fn: object) -> bool:
+    """One that only may have no value does no harm: any use of that fails."""
+    cells = fn.__closure__ or () if type(fn) is FunctionType else ()
+    return any(sum(x is not UNSET for x in options_of(read_cell(cell))) > 1 for cell in cells)

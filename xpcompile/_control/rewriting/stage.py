@@ -26,6 +26,13 @@ class Refusal(BaseException):
         self.obstacle = obstacle
 
 
+class Escape(BaseException):
+    """Takes an exception from a traced block past the user's handlers. Only some calls raise it."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
 class Bail(BaseException):
     """This way leads to a ``raise`` or a warning. A call that takes it is left to plain Python."""
 
@@ -109,8 +116,9 @@ class Stage:
     def note_start(self, fn: FunctionType) -> None:
         """The rewritten form of `fn` is starting."""
 
-    def note_call(self, fn: Function) -> None:
-        """Rewritten code is about to call `fn`, or what stands for it. Raises an `Obstacle`."""
+    def vetted(self, fn: Function, twin: Function) -> Function:
+        """What rewritten code is to call for `fn`, which is not rewritten. Raises a `Refusal`."""
+        return twin
 
     def note_statement(self) -> None:
         """Raises an `Obstacle` if time is up."""

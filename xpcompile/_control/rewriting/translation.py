@@ -109,6 +109,12 @@ class _Translator:
     def _require_understood(self, everything: list[ast.AST]) -> None:
         calls = {x.func: x for x in everything if isinstance(x, ast.Call)}
         for node in everything:
+            is_chain = isinstance(node, ast.Compare) and len(node.ops) > 1
+            has_scope = is_chain or isinstance(node, syntax.COMPREHENSIONS)
+            for inner in ast.walk(node) if has_scope else ():
+                if isinstance(inner, ast.NamedExpr):
+                    place = Location(self._code.co_filename, inner.lineno)
+                    raise Obstacle("it has := in a comprehension or a chain", "", [place])
             if isinstance(node, ast.Name) and node.id not in self._variables:
                 is_reflecting = node.id in _REFLECTING and node in calls
                 if is_reflecting or (node.id == "type" and node not in calls):
@@ -173,7 +179,8 @@ class _Translator:
             item = f"the counter of the loop on line {line}"
             loop = nodes.Loop(line, self._piece(statement.iter, self._expressions.iterable), item)
             loop.assigns = syntax.assigned([statement.target, *body]) | {item}
-        loop.has_exit = syntax.has_jump(body, ast.Break, ast.Return)
+        has_two_tests = isinstance(getattr(statement, "test", None), ast.BoolOp)
+        loop.has_exit = has_two_tests or syntax.has_jump(body, ast.Break, ast.Return)
         loop.exhausted = loop.exhausted if statement.orelse else loop.broken
         cut = _where_to_cut(statement)
         self._loops.append(loop)
@@ -203,9 +210,13 @@ class _Translator:
         before, self._in_compound = self._in_compound, True
         blocks: list[Block] = [self._block(getattr(*holder)) for holder in holders]
         self._in_compound = before
+        for holder, name in holders:
+            setattr(holder, name, [])
+        reads = self._known(statement)
+        self._expressions.visit(statement)
         for i, (holder, name) in enumerate(holders):
             setattr(holder, name, [fill(f"{_PARAMETER}({i})", statement)])
-        piece = Piece(self._function(statement), statement.lineno, self._known(statement))
+        piece = Piece(self._function(statement), statement.lineno, reads)
         return nodes.Compound(piece.line, piece, blocks, isinstance(statement, ast.With))
 
     # Pieces

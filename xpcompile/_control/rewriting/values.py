@@ -28,9 +28,14 @@ from xpcompile._numbers.stand_ins import BINARY, StandIn, value_of
 UNSET: Any = type("Unset", (), {})()
 #: A variable's name, and then a kind and an index for each step into a container.
 Place: TypeAlias = tuple[Any, ...]
+Test: TypeAlias = Callable[[object], bool]
 
 _NUMBERS = (bool, int, float, np.bool_, np.int64, np.float64)
 _TAG = "tag"
+#: The special methods that only make an instance, or that a dataclass or named tuple gets.
+_GENERATED = (
+    "delattr eq getnewargs getstate hash init new post_init replace repr setattr setstate".split()
+)
 
 
 class Either:
@@ -77,7 +82,8 @@ def _add_methods() -> None:
             setattr(Either, f"__r{name}__", forwarding(lambda x, y, fn=fn: fn(y, x)))
     for name in ("neg", "pos", "abs", "invert", "getitem"):
         setattr(Either, f"__{name}__", forwarding(getattr(operator, f"__{name}__")))
-    for name in "bool contains float format hash index iter len repr setitem str".split():
+    in_place = [f"i{name}" for name in BINARY if hasattr(np.ndarray, f"__i{name}__")]
+    for name in (*"bool contains float format hash index iter len repr str".split(), *in_place):
         setattr(Either, f"__{name}__", refusing)
 
 
@@ -144,9 +150,9 @@ class Catalogue:
             for option in options_of(value):
                 key, items = self._look_up(option, older if len(place) < MAX_DEPTH else None)
                 keys.add(key)
-                if self._samples[key][0].sort in ("array", "number"):
+                if (sort := self._samples[key][0].sort) in ("array", "number"):
                     picture.leaves[*place, key] = option
-                elif items and not _is_frozen(option) and id(option) in seen:
+                elif sort == "container" and not _is_frozen(option) and id(option) in seen:
                     raise Refusal(Obstacle(f"{place[0]} shares a container with another variable"))
                 seen.add(id(option))
                 for i, item in enumerate(items):
@@ -194,7 +200,10 @@ class Catalogue:
             if kind.sort != "container":
                 return sample if kind.sort == "constant" else picture.leaves[place]
             count = len(_parts(sample)[1])  # type: ignore[index]
-            return _rebuilt(sample, [value_at((*place, i)) for i in range(count)])
+            items = [value_at((*place, i)) for i in range(count)]
+            if _has_hidden_calls(type(sample)) and first_either(items) is not None:
+                raise Refusal(Obstacle(f"the data decides the kind of a field of {place[0]}"))
+            return _rebuilt(sample, items)
 
         return {place[0]: value_at(place) for place in picture.kinds if len(place) == 1}
 
@@ -235,6 +244,21 @@ def _parts(value: Any) -> tuple[Hashable, list[Any]] | None:
     return (tuple(items), tuple(attributes)), [*items.values(), *attributes.values()]
 
 
+def _has_hidden_calls(kind: type) -> bool:
+    """Whether code of the user's may run on an instance without a call that is rewritten."""
+    members = (
+        x
+        for base in kind.__mro__
+        if not is_installed_module(base.__module__)
+        for x in vars(base).items()
+    )
+    return any(
+        isinstance(x, property)
+        or (name.startswith("__") and name.strip("_") not in _GENERATED and callable(x))
+        for name, x in members
+    )
+
+
 def _is_record(kind: type) -> bool:
     is_simple = bases_in_c(kind) <= {dict} and not slots_of(kind) and type(kind) is type
     is_result = issubclass(kind, dict) or dataclasses.is_dataclass(kind)
@@ -256,13 +280,13 @@ def _rebuilt(sample: Any, items: list[object]) -> object:
     return made
 
 
-def replaced(value: Any, is_wanted: Callable[[object], bool], new: Function, depth: int = 0) -> Any:
+def replaced(value: Any, is_wanted: Test, new: Function, around: tuple[int, ...] = ()) -> Any:
     """`value` with ``new(x)`` for each `x` in it that `is_wanted`. All else stays itself."""
     if is_wanted(value):
         return new(value)
     is_leaf = type(value) in ATOMS or isinstance(value, StandIn) or hasattr(type(value), "shape")
-    parts = None if is_leaf or depth > 3 else _parts(value)
-    items = [replaced(x, is_wanted, new, depth + 1) for x in parts[1]] if parts else []
+    parts = None if is_leaf or id(value) in around or len(around) > MAX_DEPTH else _parts(value)
+    items = [replaced(x, is_wanted, new, (*around, id(value))) for x in parts[1]] if parts else []
     return _rebuilt(value, items) if parts and any(map(operator.is_not, items, parts[1])) else value
 
 
@@ -271,7 +295,16 @@ def chosen(result: object) -> object:
     return replaced(result, lambda x: type(x) is Choice, lambda x: chosen(x.options[int(x.tag)]))
 
 
+def found_in(value: object, is_wanted: Test) -> list[Any]:
+    found: list[object] = []
+
+    def note(item: object) -> object:
+        found.append(item)
+        return item
+
+    replaced(value, is_wanted, note)
+    return found
+
+
 def first_either(value: object) -> Either | None:
-    found: list[Either] = []
-    replaced(value, lambda x: type(x) is Either and bool(found.append(x)), id)  # type: ignore[func-returns-value]
-    return found[0] if found else None
+    return next(iter(found_in(value, lambda x: type(x) is Either)), None)

@@ -13,7 +13,7 @@ from xpcompile._control.rewriting.attempts import (
 )
 from xpcompile._control.rewriting.frames import Unrolling
 from xpcompile._core.budget import Meter
-from xpcompile._core.errors import NeedsRewriting, Obstacle, OutOfTime
+from xpcompile._core.errors import NeedsFirst, NeedsRewriting, Obstacle, OutOfTime
 from xpcompile._core.job import Job
 from xpcompile._core.origin import users_function
 from xpcompile._numbers.variation import Position
@@ -77,7 +77,7 @@ class Rewriter:
             self._has_worked = True
             return outcome
         request.failure = outcome
-        return as_written if isinstance(as_written, Recording) else outcome
+        return as_written if isinstance(as_written, (Recording, NeedsFirst)) else outcome
 
     def conclude(
         self, outcome: Recording | Obstacle, request: Request, *, was_watched: bool
@@ -98,7 +98,8 @@ class Rewriter:
 
     def _is_called_for(self, outcome: Recording | Obstacle, request: Request) -> bool:
         if self._fn is None or isinstance(outcome, Obstacle):
-            return self._fn is not None and isinstance(outcome, NeedsRewriting)
+            is_read = type(outcome) is NeedsFirst and self._may_loop  # Of a float, say.
+            return self._fn is not None and (is_read or isinstance(outcome, NeedsRewriting))
         has_numbers = any(axis is None for _, axis in request.positions)
         is_pinned = (
             has_numbers or request.refusal or (outcome.general and outcome.general.script.pins)

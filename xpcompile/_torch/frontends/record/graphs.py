@@ -157,8 +157,11 @@ def _entry(graph: Graph) -> FunctionType:
         if not (is_operator(step.op) or step.blocks or step.op in (steps.length, *steps.ON_SIZES)):
             torch.compiler.allow_in_graph(step.op)
     preamble = ["if not torch.compiler.is_dynamo_compiling(): return None"]
+    # Dynamo can give two of the values that a nested `torch.while_loop` captures the same name.
+    inner = (x for step in block.steps for each in step.blocks for x in each.all_steps())
+    is_simple = not (graph.tracked or any(x.op is primitives.while_loop for x in inner))
     traceable: dict[Function, Function] = {
-        primitives.while_loop: control.repeat if graph.tracked else control.while_loop,
+        primitives.while_loop: control.while_loop if is_simple else control.repeat,
         primitives.scan: control.scan,
         primitives.cond: control.cond,
     }

@@ -10,7 +10,7 @@ from torch import Tensor
 from xpcompile._core import advice, bytecode
 from xpcompile._core.aliases import Args, Function, Kwargs
 from xpcompile._core.errors import NeedsFirst, NeedsRewriting, Obstacle
-from xpcompile._core.origin import is_library, stack_of
+from xpcompile._core.origin import is_library, is_trusted, stack_of
 from xpcompile._core.twins import Twins
 from xpcompile._torch.compat import Operator
 from xpcompile._torch.frontends.record.masks import Finish, Masks
@@ -146,6 +146,7 @@ class Recorder(Notebook):
             same = self.compute(aten.eq.Tensor, *args)
         else:
             return
+        self._note_branch(self.caller(), outcome)
         self.pin(self.compute(aten.all.default, same), outcome)
 
     def _on_host(self, op: Operator, args: Args, kwargs: Kwargs, result: object) -> None:
@@ -231,7 +232,8 @@ class Recorder(Notebook):
         """The graph is to hold only while `holder` has this value."""
         frame, notes = self.caller(), self.notes
         is_users = not is_library(frame.f_globals)
-        if is_users:
+        self._note_branch(frame, value)
+        if is_users or (notes.is_rewritten and not is_trusted(frame.f_globals)):
             self._judge(holder, value, frame)
         # Another call would hardly have the same float, unless it is a count or a setting.
         is_count = not is_users and isinstance(value, float) and value.is_integer()
@@ -248,10 +250,12 @@ class Recorder(Notebook):
         else:
             self.pin(holder, value)
 
+    def _note_branch(self, frame: FrameType, outcome: complex) -> None:
+        self.notes.user_branches |= isinstance(outcome, int) and not is_trusted(frame.f_globals)
+
     def _judge(self, holder: Value, value: complex, frame: FrameType) -> None:
         """Refuse the reads in the user's code whose guard could hardly ever hold."""
         remedy = advice.for_control_flow(stack_of(frame, self.entry))
-        self.notes.user_branches |= isinstance(value, int)
         if self.looping and self.homes[holder] is not self.root:
             cause = "the body of a loop reads the value of an array in Python"
             raise NeedsRewriting(cause, remedy or advice.KEEP_ARRAY)

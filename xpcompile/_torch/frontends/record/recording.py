@@ -133,6 +133,7 @@ def record(
             TorchStage(engine, adapter and adapter.mode),
         )
     fn = functools.partial(stage.call, job.fn) if stage else recorder.inlined(job.fn)
+    result = None  # A rehearsal that meets an obstacle may have none.
     try:
         with (
             meter.calling(),

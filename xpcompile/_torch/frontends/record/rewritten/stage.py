@@ -28,8 +28,7 @@ from xpcompile._core.aliases import Args, Function
 from xpcompile._core.errors import Obstacle
 from xpcompile._numbers.stand_ins import followed, is_number, value_of
 from xpcompile._torch.frontends.record.engine import RecordingEngine
-from xpcompile._torch.frontends.record.general import steps
-from xpcompile._torch.frontends.record.obstacles import Abort, Passing, warned
+from xpcompile._torch.frontends.record.obstacles import Passing, warned
 from xpcompile._torch.frontends.record.rewritten import aliases
 from xpcompile._torch.frontends.record.rewritten.watchers import (
     RewritingFollower,
@@ -68,23 +67,20 @@ class TorchStage(Stage):
         self._names: dict[Value, str] = {}
 
     def call(self, fn: Function, /, *args: object, **kwargs: object) -> object:
-        """Rehearse the call. It has no result if the recorder has met an obstacle."""
+        """Rehearse the call. An obstacle ends it in an `Abort`."""
         recorder, terms = self._recorder, self.follower.terms
         # The types of a NumPy call's result are those that the real call has returned.
         finish = (lambda tag, options: options[int(tag)]) if self._scalars else Choice
         terms.outcomes = Rewriting(self, terms.unrolling, finish).tracing.outcomes
         obstacle: Obstacle | None = None
-        result, recorder.is_running = None, True
+        result = None
         try:
             result = recorder.inlined(fn)(*args, **kwargs)
-        except Abort:
-            pass
         except Bail:
             obstacle = Passing(warned().cause, warned().advice)
         except Refusal as refusal:
             obstacle = refusal.obstacle
         finally:
-            recorder.is_running = False
             with recorder.pause():
                 effect = self._engine.undo_changes()
         if obstacle := obstacle or effect:
@@ -110,13 +106,7 @@ class TorchStage(Stage):
             return ArrayType(str(value.dtype).removeprefix("torch."), tuple(value.shape), details)
 
     def truth(self, array: Tensor) -> Truth:
-        recorder = self._recorder
-        with recorder.pause():
-            value = bool(array)
-            if recorder.is_constant(array):
-                return value
-            holder = recorder.attempt(recorder.compute, steps.read_truth, array)
-        return self.follower.held(value, holder)
+        return self._recorder.truth(array)
 
     def expect(self, ok: Truth) -> None:
         if not (self._recorder.speculations or value_of(ok)):

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from xpcompile._control.rewriting.frames import Outcomes, Unrolling
-from xpcompile._control.rewriting.stage import Choice
+from xpcompile._control.rewriting.stage import Choice, Truth
 from xpcompile._core.aliases import Args, Function, Kwargs
 from xpcompile._core.bytecode import Use
 from xpcompile._core.errors import Obstacle
-from xpcompile._core.origin import Location, stack_of
+from xpcompile._core.origin import Location, is_rewritten, stack_of
 from xpcompile._numbers import arithmetic
 from xpcompile._numbers.stand_ins import is_held
 from xpcompile._numbers.variation import Position
@@ -24,7 +24,7 @@ from xpcompile._torch.frontends.record import masks
 from xpcompile._torch.frontends.record.general import scalars, steps
 from xpcompile._torch.frontends.record.general.follower import TorchFollower
 from xpcompile._torch.frontends.record.general.watchers import GeneralInterceptor, GeneralRecorder
-from xpcompile._torch.frontends.record.obstacles import RANDOM, Abort
+from xpcompile._torch.frontends.record.obstacles import RANDOM
 from xpcompile._torch.ir import expressions as ex
 from xpcompile._torch.ir import primitives
 from xpcompile._torch.ir.blocks import Block, Step, Value, tensors_in
@@ -65,18 +65,11 @@ class RewritingRecorder(GeneralRecorder):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.notes.is_rewritten = True
-        #: Whether an obstacle has to end the call at once.
-        self.is_running = False
         #: By the value that owns the memory: where it was last changed in place.
         self.written: dict[Value, list[Location]] = {}
         #: The blocks that may not run unless they are chosen, and those with more than scalars.
         self.delicate: set[Block] = set()
         self.large: set[Block] = set()
-
-    def stop(self, obstacle: Obstacle, frame: FrameType | None = None) -> None:
-        super().stop(obstacle, frame)
-        if self.is_running:
-            raise Abort
 
     def writable(self, tensor: Tensor) -> Value:
         if self.value_of(tensor).base in self.root.params:
@@ -99,6 +92,14 @@ class RewritingRecorder(GeneralRecorder):
         if any(x.ndim for x in tensors):
             self.large.add(self.open[-1])
         return super()._begin(op, args, kwargs)
+
+    def truth(self, tensor: Tensor) -> Truth:
+        with self.pause():
+            value = bool(tensor)
+            if self.is_constant(tensor):
+                return value
+            holder = self.attempt(self.compute, steps.read_truth, tensor)
+        return self.follower.held(value, holder)
 
     def spell_special(self, item: object, place: Function, spell: Function) -> ex.Expression | None:
         if type(item) is not Choice:
@@ -126,6 +127,8 @@ _HARMLESS = (
 
 
 class RewritingInterceptor(GeneralInterceptor):
+    recorder: RewritingRecorder
+
     def _use(self, frame: FrameType | None) -> Use:
         """What a piece returns goes to the interpreter, which may do anything with it."""
         return Use.COMPUTED_WITH
@@ -143,7 +146,26 @@ class RewritingInterceptor(GeneralInterceptor):
                     for x in items
                 )
                 return self.__torch_function__(func, (), (args[0], index, *args[2:]), kwargs)
+        if name in ("allclose", "equal") and is_rewritten(self.recorder.caller().f_code):
+            with self:
+                same = _all_alike(name, *args, **kwargs)
+            if same is not None:
+                return self.recorder.truth(same)
         return super()._special(func, name, args, kwargs, has_numbers)
+
+
+def _all_alike(
+    name: str, a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False
+) -> Tensor | None:
+    """``allclose`` or ``equal`` as a tensor, for tolerances that may be stand-ins."""
+    if not (isinstance(a, Tensor) and isinstance(b, Tensor) and a.dtype == b.dtype):
+        return None
+    if name == "equal":
+        return (a == b).all() if a.shape == b.shape else None
+    if equal_nan or not (a.is_floating_point() and rtol >= 0 and atol >= 0):
+        return None
+    distance, limit = (a - b).abs(), (b * rtol).abs() + atol
+    return torch.all((a == b) | distance.isfinite() & (distance <= limit))
 
 
 def _is_held_position(item: object) -> bool:

@@ -1,0 +1,102 @@
+"""Those of Python's own functions that test their arguments, for arguments that the data decides.
+
+Each returns ``NotImplemented`` to leave a call to the real one.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from types import GeneratorType
+from typing import Any
+
+from xpcompile._control.rewriting.branches import fork, negate, truth
+from xpcompile._control.rewriting.frames import Tracing
+from xpcompile._control.rewriting.stage import Truth
+from xpcompile._core.aliases import Function
+from xpcompile._numbers.stand_ins import is_held, is_number
+
+
+def _has_data(tracing: Tracing, values: Sequence[object]) -> bool:
+    return any(is_held(x) or tracing.stage.type_of(x) for x in values)
+
+
+def _is_vector(tracing: Tracing, value: object) -> bool:
+    array = tracing.stage.type_of(value)
+    return array is not None and len(array.shape) == 1 and array.shape[0] > 0
+
+
+def _bool(tracing: Tracing, *args: object) -> object:
+    return truth(tracing, *args) if len(args) == 1 else NotImplemented
+
+
+def _extreme(beats: Function, method: str, tracing: Tracing, *args: Any) -> object:
+    if len(args) == 1 and _is_vector(tracing, args[0]):
+        # With a NaN, Python's result depends on the order.
+        if is_held(has_no_nan := truth(tracing, (args[0] == args[0]).all())):
+            tracing.stage.expect(has_no_nan)
+        return getattr(args[0], method)() if is_held(has_no_nan) or has_no_nan else NotImplemented
+    items = args[0] if len(args) == 1 else args
+    if type(items) not in (tuple, list) or not _has_data(tracing, items):
+        return NotImplemented
+
+    def better(old: object, new: object) -> object:
+        return fork(tracing, truth(tracing, beats(new, old)), lambda: new, lambda: old)
+
+    return functools.reduce(better, items)
+
+
+def _quantified(is_all: bool, tracing: Tracing, *args: Any) -> Truth:
+    """``all`` or ``any``."""
+    items: Any = args[0] if len(args) == 1 else None
+    if _is_vector(tracing, items):
+        return truth(tracing, items.all() if is_all else items.any())
+    if type(items) not in (tuple, list, GeneratorType):
+        return NotImplemented
+    iterator = iter(items)
+    for item in iterator:
+        if is_held(test := truth(tracing, item)):
+            # Python might stop here, so the other items must come without any effect.
+            before, snapshot = tracing.frame.variables(), tracing.snapshot()
+            with tracing.without_effects(snapshot):
+                rest = [truth(tracing, x) for x in iterator]
+            is_same = all(x is tracing.frame[name] for name, x in before.items())
+            if not is_same or (iterator is items and id(items) in snapshot.reached):
+                tracing.refuse("the data decides how far a generator is advanced")
+            return functools.reduce(operator.and_ if is_all else operator.or_, rest, test)
+        if test is not is_all:
+            return test
+    return is_all
+
+
+def _isclose(tracing: Tracing, *args: Any, rel_tol: Any = 1e-9, abs_tol: Any = 0.0) -> Truth:
+    follower = tracing.stage.follower
+    numbers = list(map(follower.read, args))
+    is_understood = len(args) == 2 and all(map(is_number, (*numbers, rel_tol, abs_tol)))
+    if not (is_understood and any(map(is_held, numbers)) and rel_tol >= 0 and abs_tol >= 0):
+        return NotImplemented
+    a, b = (follower.apply(float, x) for x in numbers)
+    distance = abs(a - b)
+    is_near = (distance <= abs(rel_tol * a)) | (distance <= abs(rel_tol * b))
+    is_infinite = follower.apply(math.isinf, a) | follower.apply(math.isinf, b)
+    return (a == b) | negate(is_infinite) & (is_near | (distance <= abs_tol))
+
+
+_SUBSTITUTES: dict[int, Function] = {
+    id(bool): _bool,
+    id(max): functools.partial(_extreme, operator.gt, "max"),
+    id(min): functools.partial(_extreme, operator.lt, "min"),
+    id(all): functools.partial(_quantified, True),
+    id(any): functools.partial(_quantified, False),
+    id(math.isclose): _isclose,
+}
+
+
+def substitute(tracing: Tracing, fn: object, /, *args: object, **kwargs: object) -> object:
+    if (
+        id(fn) not in _SUBSTITUTES
+        or tracing.stage.is_for_real
+        or (kwargs and fn is not math.isclose)
+    ):
+        return NotImplemented
+    return _SUBSTITUTES[id(fn)](tracing, *args, **kwargs)

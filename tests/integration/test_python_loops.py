@@ -82,6 +82,28 @@ def test_in_the_background(array, untimed, cache):
     check_solver(fast, array)
 
 
+def relax(x, *, xp):
+    steps = 0
+    while xp.max(xp.abs(x)) > 1e-3:
+        x, steps = x * 0.99, steps + 1
+    if steps > 10_000:
+        raise RuntimeError("too slow")
+    return x * 1, steps
+
+
+def relax_and_slice(x, *, xp):
+    x, steps = relax(x, xp=xp)
+    return x[: steps // 500] * 1
+
+
+@pytest.mark.parametrize("array", [torch.tensor, np.asarray])
+@pytest.mark.parametrize("fn", [relax, relax_and_slice])
+def test_a_long_loop_in_the_background(fn, array, untimed, cache):
+    fast = auto(fn, numpy="torch")
+    warm_in_background(fast, array([1.0, 2.0, 3.0]))
+    assert_served(fast, array([1.0, 2.0, 4.0]))
+
+
 # Each of these gets a vector of six, at scales that lead to all its paths.
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import operator
 from collections.abc import Iterable, Sequence, Set
 from contextlib import nullcontext
 from typing import Any
@@ -48,6 +49,7 @@ class Trace:
     build: Builder
     script: Script
     flagged = has_callbacks = False
+    _last_inputs: tuple[Args, Args | None] = ((object(),), None)
 
     def __init__(
         self,
@@ -152,7 +154,7 @@ class Trace:
             replay = context.Replay(rehearsal=context.rehearsing())
             RUNS[int(serial)] = objects, replay
         try:
-            ok, arrays = self._call(*given.arrays, *numbers[: len(self._inputs)], serial)
+            ok, arrays = self._call(*given.arrays, *self._as_inputs(numbers), serial)
             if isinstance(ok, jax.core.Tracer):
                 return None, None
             if not self.flagged or ok:
@@ -161,6 +163,17 @@ class Trace:
             if self.has_callbacks:
                 del RUNS[int(serial)]
         return False, replay
+
+    def _as_inputs(self, numbers: Args) -> Args:
+        """Moving a number to the device is slow, so those that come again and again stay there."""
+        inputs, (last, moved) = numbers[: len(self._inputs)], self._last_inputs
+        if not self.unrolling or not all(map(operator.is_, inputs, last)):
+            self._last_inputs = inputs, None
+            return inputs
+        if moved is None:
+            with jax.ensure_compile_time_eval():
+                self._last_inputs = inputs, (moved := tuple(map(jax.device_put, inputs)))
+        return moved
 
     def _traced(self, *inputs: jax.Array) -> object:
         outputs = barriers.as_written(self._evaluate, *inputs)

@@ -56,6 +56,7 @@ class Background(Dispatcher[_Site]):
 
     _new_site = _Site
     _gambles = 4
+    _holds_trials = True
 
     def __init__(self, calls: Calls, foreground: Callable[[], Compiler] | None) -> None:
         if calls.job.ledger.dispatched > _WELL_USED:

@@ -59,7 +59,7 @@ class Calls:
 
     def record(self, args: Args, kwargs: Kwargs, meter: Meter, request: Request) -> Watched:
         """Run the call, under watch unless a rehearsal of its rewritten form is to tell all."""
-        is_watched = not self._rewriter.goes_first(request.history, meter)
+        is_watched = not self._rewriter.goes_first(request)
         result, outcome = self._run(args, kwargs, meter, request, is_watched=is_watched)
         return Watched(result, self._rewriter.conclude(outcome, request, was_watched=is_watched))
 

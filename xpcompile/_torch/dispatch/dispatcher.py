@@ -71,6 +71,7 @@ class Dispatcher(Compiler, Generic[S]):
     _new_site: type[S]
     #: For `RecordingRoute`.
     _gambles: int
+    _holds_trials = False
 
     def __init__(self, calls: Calls) -> None:
         super().__init__(calls.job)
@@ -261,7 +262,8 @@ class Dispatcher(Compiler, Generic[S]):
         reason = reasons.GUARDS_FAIL if after_failure else reasons.RECORDING
         self._ledger.plain_calls[reason.cause] += 1
         outcome = obstacle = None
-        request, instance = Request(site.positions, site.history), self.job.instance(call.args)
+        request = Request(site.positions, site.history, has_trial=self._holds_trials)
+        instance = self.job.instance(call.args)
         try:
             arguments = call.args, call.kwargs
             result, outcome = self._calls.record(*arguments, meter, request)

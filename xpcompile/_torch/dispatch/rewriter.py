@@ -1,7 +1,6 @@
 """Decides when a call is recorded from its rewritten form, in which Python's loops are loops."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -12,7 +11,6 @@ from xpcompile._control.rewriting.attempts import (
     with_retries,
 )
 from xpcompile._control.rewriting.frames import Unrolling
-from xpcompile._core.budget import Meter
 from xpcompile._core.errors import NeedsFirst, NeedsRewriting, Obstacle, OutOfTime
 from xpcompile._core.job import Job
 from xpcompile._core.origin import users_function
@@ -41,6 +39,8 @@ class Request:
     refusal: tuple[Obstacle, frozenset[Position]] | None = None
     #: What the real call has changed, as for `Terms`.
     volatile: Sequence[tuple[str, bool]] = ()
+    #: Whether a graph has to pass a trial before it serves, and recording has a budget.
+    has_trial: bool = False
     #: Why the rewritten form has failed for this call.
     failure: Obstacle | None = None
 
@@ -50,6 +50,8 @@ class Rewriter:
         self._fn = users_function(job.parameters.fn)
         self._has_spares = job.options.torch.get("dynamic") is not False
         self._ledger, self._has_worked = job.ledger, False
+        #: Whether a rehearsal has failed that had cut a long loop short.
+        self._needs_result = False
 
     @functools.cached_property
     def _may_loop(self) -> bool:
@@ -59,10 +61,10 @@ class Rewriter:
     def may_call_back(self) -> bool:
         return self._fn is not None and may_call_back(self._fn)
 
-    def goes_first(self, history: History, meter: Meter) -> bool:
+    def goes_first(self, request: Request) -> bool:
         """Whether to leave the real call unwatched. Watching a loop could use up a budget."""
-        is_likely = self._has_worked or (math.isfinite(meter.allowance) and self._may_loop)
-        return is_likely and history.not_rewritten is None
+        is_likely = self._has_worked or (request.has_trial and self._may_loop)
+        return is_likely and request.history.not_rewritten is None
 
     def improve(
         self, as_written: Recording | Obstacle | None, rehearse: Rehearse, request: Request
@@ -127,8 +129,12 @@ class Rewriter:
         self, rehearse: Rehearse, request: Request, positions: frozenset[Position], has_spares: bool
     ) -> Recording | Obstacle:
         def once(unrolling: Unrolling) -> Recording:
-            terms, history = Terms(unrolling, request.volatile), request.history
+            has_trial, history = request.has_trial and not self._needs_result, request.history
+            terms = Terms(unrolling, request.volatile, has_trial=has_trial)
             outcome = rehearse(RewritingFollower(positions, terms, has_spares=has_spares))
+            if not terms.has_result and not isinstance(outcome, (Recording, OutOfTime)):
+                self._needs_result = True
+                return once(unrolling)
             if isinstance(outcome, Recording):
                 if outcome.float_read is None:
                     return outcome

@@ -16,11 +16,14 @@ from xpcompile._torch.ir import primitives
 from xpcompile._torch.ir.blocks import Block, Spec, Step, captures, values_in
 from xpcompile._torch.ir.gradients import gradient_sources
 from xpcompile._torch.ir.graph import Graph
+from xpcompile._torch.ir.operators import aten
 from xpcompile._torch.passes.memory import on_copies
 from xpcompile._torch.runtime import launcher, shortcuts
 from xpcompile._torch.runtime.kernels import join, looping
 from xpcompile._torch.runtime.program import Program
 from xpcompile._torch.runtime.wrapper import NotStraight, Wrapper
+
+_COPIES = aten.clone.default, aten.expand.default
 
 
 class Inductor:
@@ -41,6 +44,7 @@ class Inductor:
 
     def _split(self, block: Block) -> Block:
         """The block with each straight stretch replaced by a call of its compiled code."""
+        block = _without_last_copies(block)
         stretches = [list(steps) for _, steps in itertools.groupby(block.steps, runs_in_python)]
         steps: list[Step] = []
         for i, stretch in enumerate(stretches):
@@ -86,6 +90,23 @@ class Inductor:
             and self.tracked.isdisjoint(piece.params)
             and not compat.inductor_config.cpp_wrapper
         )
+
+
+def _without_last_copies(block: Block) -> Block:
+    """What a loop or branch returns is new already. Copying it would take a piece of its own."""
+    tail = list(itertools.takewhile(lambda step: not runs_in_python(step), reversed(block.steps)))
+    steps = block.steps[: len(block.steps) - len(tail)]
+    if not steps or not steps[-1].blocks or any(step.op not in _COPIES for step in tail):
+        return block
+    origins = {x: x for x in values_in(steps[-1].result)}
+    for step in reversed(tail):
+        if step.args[0] in origins and str(tuple(step.args[0].spec)) == str(
+            tuple(step.result.spec)
+        ):
+            origins[step.result] = origins[step.args[0]]
+    results = [origins[x] for x in block.results if x in origins]
+    is_same = len(set(results)) == len(block.results)
+    return replace(block, steps=steps, results=results) if is_same else block
 
 
 class LocalInductor(Inductor):

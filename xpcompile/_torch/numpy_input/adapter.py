@@ -252,7 +252,8 @@ class NumpyCalls(Calls):
                 _require_same_views(outcome)
                 numbers = list(map(unnoted, numbers))
                 try:
-                    _require_agreement(expected, to_numpy(numbers), converted.arrays)
+                    has_values = terms is None or terms.has_result
+                    _require_agreement(expected, to_numpy(numbers), converted.arrays, has_values)
                 except Obstacle as error:
                     raise Disagrees(error.cause, error.advice) if terms else error from None
                 outcome.result = template_of(
@@ -300,10 +301,13 @@ def _require_same_views(recording: Recording) -> None:
             copies |= {x.base for x in values_in((step.args, step.result))}
 
 
-def _require_agreement(expected: list[Array], values: list[Array], inputs: list[Array]) -> None:
+def _require_agreement(
+    expected: list[Array], values: list[Array], inputs: list[Array], has_values: bool
+) -> None:
     scale = magnitude(inputs)
     pairs = list(zip(expected, values, strict=False))
-    if len(expected) != len(values) or not all(_close(a, b, scale) for a, b in pairs):
+    agree = (_close(a, b, scale) if has_values else np.shape(a) == np.shape(b) for a, b in pairs)
+    if len(expected) != len(values) or not all(agree):
         raise Obstacle(
             "it gives another result on tensors than on NumPy arrays",
             ForCaller("Call it on tensors to see how. Passing floats for integers may help."),

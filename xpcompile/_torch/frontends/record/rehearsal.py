@@ -67,8 +67,9 @@ class Start:
         meter: Meter,
     ) -> tuple[Recording, Path]:
         """Rewritten code needs no recording of the `real` call. Raises an `Obstacle`."""
-        if isinstance(follower, RewritingFollower):
-            draws = follower.terms.may_draw = not generators.others_may_draw()
+        terms = follower.terms if isinstance(follower, RewritingFollower) else None
+        if terms is not None:
+            draws = terms.may_draw = not generators.others_may_draw()
         else:
             assert real is not None
             self._require_harmless(real)
@@ -83,7 +84,8 @@ class Start:
             if isinstance(outcome, Obstacle):
                 raise outcome
             scale = magnitude(tensors_in((self.args, self.kwargs)))
-            assert_same(chosen(own), result, "the result", scale)
+            if terms is None or terms.has_result:
+                assert_same(chosen(own), result, "the result", scale)
             assert_same(list(self._copies.values()), self._real, "an argument", scale)
         except Obstacle:
             raise

@@ -42,7 +42,13 @@ from xpcompile._torch.ir.operators import aten, is_inexact
 
 T = TypeVar("T")
 #: For the `Meter`.
-_PRICE_OF_STATEMENT = 5e-5
+_PRICE_OF_STATEMENT = 2e-4
+#: Where a trial is going to compare the graph with a plain call, no more than these run for real.
+_MAX_STATEMENTS = 1000
+
+
+class _TooLong(BaseException):
+    pass
 
 
 class Scalars(Protocol):
@@ -61,6 +67,9 @@ class TorchStage(Stage):
         assert isinstance(engine.recorder, RewritingRecorder) and engine.recorder.twins
         super().__init__(engine.recorder.follower, engine.recorder.twins)
         self._engine, self._recorder, self._scalars = engine, engine.recorder, scalars
+        self._terms, self._statements = self.follower.terms, 0
+        #: How many values Python had read from the data when that was last real.
+        self._reads = 0
         self._merges: set[Step] = set()
         #: The values that hold numbers.
         self._numbers: set[Value] = set()
@@ -68,9 +77,8 @@ class TorchStage(Stage):
 
     def call(self, fn: Function, /, *args: object, **kwargs: object) -> object:
         """Rehearse the call. An obstacle ends it in an `Abort`."""
-        recorder, terms = self._recorder, self.follower.terms
-        # The types of a NumPy call's result are those that the real call has returned.
-        finish = (lambda tag, options: options[int(tag)]) if self._scalars else Choice
+        recorder, terms = self._recorder, self._terms
+        finish = self._pinned if self._scalars else Choice
         terms.outcomes = Rewriting(self, terms.unrolling, finish).tracing.outcomes
         obstacle: Obstacle | None = None
         result = None
@@ -87,6 +95,12 @@ class TorchStage(Stage):
             recorder.stop(obstacle)
         return result
 
+    def _pinned(self, tag: Leaf, options: dict[int, object]) -> object:
+        """The types in a NumPy call's result are those that the real call has returned."""
+        if not self._terms.has_result:
+            raise Refusal(Obstacle("the type of its result depends on a long loop"))
+        return options[int(tag)]
+
     def note_start(self, fn: FunctionType) -> None:
         if not self.is_for_real:
             with self._recorder.pause():
@@ -95,6 +109,9 @@ class TorchStage(Stage):
     def note_statement(self) -> None:
         if self.is_for_real:
             self._recorder.attempt(self._recorder.state.meter.charge, _PRICE_OF_STATEMENT)
+            self._statements += 1
+            if self._statements > _MAX_STATEMENTS and self._terms.has_trial:
+                raise _TooLong
 
     # Arrays and numbers
 
@@ -109,7 +126,7 @@ class TorchStage(Stage):
         return self._recorder.truth(array)
 
     def expect(self, ok: Truth) -> None:
-        if not (self._recorder.speculations or value_of(ok)):
+        if self._terms.has_result and not (self._recorder.speculations or value_of(ok)):
             raise Bail
         self._engine.expect(self._value(ok))
 
@@ -252,18 +269,21 @@ class TorchStage(Stage):
         step = recorder.append(op, args)
         step.result = [recorder.new_value(None) for _ in samples]
         self._merges.add(step)
-        if not recorder.speculations:
+        if not recorder.speculations and self._terms.has_result:
             self._require_no_conflict(())  # Before the construct can change an argument for real.
-            real = self._engine.for_real(for_real)
-            samples = [
-                x if y is None else y for x, y in zip(samples, real, strict=False)
-            ] or samples
+            try:
+                real = dict(enumerate(self._engine.for_real(for_real)))
+            except _TooLong:
+                real, self._terms.has_result, self._reads = {}, False, len(recorder.notes.path)
+            samples = [x if real.get(i) is None else real[i] for i, x in enumerate(samples)]
         return list(map(self._leaf, samples, step.result))
 
     def finish(self) -> None:
         """For a graph that has its results. Raises an `Obstacle`."""
         recorder = self._recorder
         self._require_no_conflict(recorder.root.results)
+        if not self._terms.has_result and len(recorder.notes.path) > self._reads:
+            raise Obstacle("Python reads from the data after a long loop")
         recorder.notes.may_return_input = aliases.may_copy_input(
             recorder.root, self._merges, self._numbers
         )

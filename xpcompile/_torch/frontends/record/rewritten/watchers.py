@@ -50,6 +50,10 @@ class Terms:
     volatile: Sequence[tuple[str, bool]] = ()
     #: Whether torch's generators are going to be rewound.
     may_draw: bool = False
+    #: Whether the graph is going to have a trial, so that a long loop need not run to its end.
+    has_trial: bool = False
+    #: False once one has been cut short. The result then has the right types, and no more.
+    has_result: bool = True
     outcomes: Outcomes = field(default_factory=dict)
 
 

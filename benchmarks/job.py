@@ -105,7 +105,7 @@ def after_imports(job):
 JOBS = {
     "3,000 calls each of zscore, skew and logsumexp, 8 by 16": (three_functions, True),
     "5,000 solves with while_loop, n = 256": (solver, True),
-    "those solves as a plain Python loop": (python_solver, True),
+    "5,000 solves with a plain Python loop, n = 256": (python_solver, True),
     "8,000 resamples of skew, n = 500": (lambda: bootstrap(8000), True),
     "8 calls of find_root": (roots, True),
     "20,000 resamples of skew, on NumPy": (lambda: bootstrap(20_000), False),

@@ -106,8 +106,8 @@ def main():
             chart.draw(results, options.chart)
     if "loops" in options.only:
         rows = (
-            (name, duration(ours), duration(explicit), f"{ours / explicit:.2f}", duration(plain))
-            for name, ours, explicit, plain in loops.race(device)
+            (name, duration(ours), *(f"{ours / x:.2f}" for x in explicit), duration(plain))
+            for name, ours, *explicit, plain in loops.race(device)
         )
         table("A plain Python loop", loops.HEADER, rows)
     if "sizes" in options.only:

@@ -191,11 +191,13 @@ def lines_in_loops(code: CodeType) -> frozenset[int | None]:
 
 def has_open_loop(code: CodeType) -> bool:
     """Whether `code` has a ``while``, or a ``for`` statement that may be over a ``range``."""
-    opnames = [x.opname for x in instructions(code)]
-    is_counted = "FOR_ITER" not in opnames or not {"range", "count"}.isdisjoint(code.co_names)
-    has_while = any("BACKWARD_IF" in name for name in opnames)
-    is_statement = not code.co_name.startswith("<") and bool(lines_in_loops(code))
-    return is_statement and (is_counted or has_while)
+    found = instructions(code)
+    targets = (x.argval for x in found if "BACKWARD" in x.opname and "INTERRUPT" not in x.opname)
+    starts = {next(x.opname for x in found if x.offset >= target) for target in targets}
+    is_counted = not {"range", "count"}.isdisjoint(code.co_names)
+    return not code.co_name.startswith("<") and bool(
+        starts if is_counted else starts - {"FOR_ITER"}
+    )
 
 
 def callee_at(code: CodeType, offset: int) -> tuple[str, ...] | None:

@@ -1,5 +1,6 @@
 """Where a loop or branch cannot keep Python's meaning, the call stays right and says why."""
 
+import itertools
 import linecache
 import logging
 import operator
@@ -268,6 +269,22 @@ def test_a_branch_that_is_not_taken_changes_no_setting(library, change):
         assert len(messages(library, fn)) == 1
         assert (torch.is_grad_enabled(), np.get_printoptions()["precision"]) == (True, 8)
     assert os.environ.pop("XPCOMPILE_TEST", None) is None
+
+
+@with_mutable_arrays
+@pytest.mark.parametrize("make", [itertools.count, lambda: (k for k in range(99))])
+def test_a_rehearsal_advances_no_iterator_of_the_callers(library, make):
+    numbers = make()
+
+    def fn(x):
+        k = next(numbers)
+        while x[0] > 1:
+            x = x / 2
+        return x * k
+
+    fast = library.compile(fn, strict=False)
+    with pytest.warns(FallbackWarning):
+        assert [float(fast(library.array([4.0]))[0]) for _ in range(4)] == [0, 1, 2, 3]
 
 
 HALVING = "def fn(x):\n    while x[0] > 1:\n        x = x / 2\n    return x * 1\n"

@@ -502,7 +502,7 @@ def test_python_floats_keep_their_precision_in_32_bit_jax():
         fast = xp_compile(integrate, strict=True)
         results = [assert_served(fast, jax.numpy.ones(2), dt) for dt in (0.1, 0.25, 0.3)]
     assert [steps for _, _, steps in results] == [11, 4, 4]
-    assert (results[0][1], xpcompile.stats(fast).compiles) == (sum([0.1] * 11), 1)
+    assert (results[0][1], xpcompile.stats(fast).compiles) == (1.0999999999999999, 1)
 
 
 # Exceptions, warnings and callbacks

@@ -11,8 +11,8 @@ import jax
 import numpy as np
 
 from xpcompile._control.rewriting.frames import Unrolling
-from xpcompile._control.rewriting.operations import Rewriting
 from xpcompile._control.rewriting.stage import Bail, Choice, Refusal
+from xpcompile._control.rewriting.twins import Rewriting
 from xpcompile._core import advice, context
 from xpcompile._core.aliases import Args, Kwargs
 from xpcompile._core.budget import Meter

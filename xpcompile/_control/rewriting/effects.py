@@ -15,6 +15,8 @@ from xpcompile._core.layouts import slots_of
 from xpcompile._core.origin import is_installed_module, is_own_file, is_trusted, name_of
 from xpcompile._numbers.stand_ins import StandIn
 
+#: A quick look for changes passes over arrays with more elements.
+_LARGE = 4096
 _SEQUENCES = (list, deque, bytearray)
 #: How the names of the functions start by which libraries change their settings.
 _SETTERS = ("set_", "seterr", "setswitch", "seed", "manual_seed", "use_")
@@ -40,10 +42,11 @@ class Snapshot:
                 todo += ((name, item) for item in contents)
             todo += _beyond(name, value)
 
-    def changed(self) -> tuple[str, object] | None:
+    def changed(self, *, is_quick: bool = False) -> tuple[str, object] | None:
         """The name through which a changed object is reached, and that object."""
         for value, before in self._saved:
-            if not _is_unchanged(value, before):
+            is_skipped = is_quick and type(value) is np.ndarray and value.size > _LARGE
+            if not (is_skipped or _is_unchanged(value, before)):
                 return self.reached[id(value)][1], value
         return None
 

@@ -145,8 +145,11 @@ class Tracing:
         finally:
             self.snapshots.pop().restore()
 
-    def require_no_effect(self) -> None:
-        if self.stage.is_for_real or (found := self.snapshots[-1].changed()) is None:
+    def require_no_effect(self, *, is_quick: bool = False) -> None:
+        if (
+            self.stage.is_for_real
+            or (found := self.snapshots[-1].changed(is_quick=is_quick)) is None
+        ):
             return
         name, changed = found
         if not self.is_speculative:

@@ -100,7 +100,9 @@ class Interpreter:
 
     def _inner(self, node: nodes.Compound, index: int) -> None:
         """A bare ``except`` must not catch what ends a trace."""
-        if (error := sys.exception()) is not None and not isinstance(error, Exception):
+        error = sys.exception()
+        is_own = type(error).__module__.startswith("xpcompile.")
+        if error is not None and is_own and not isinstance(error, Exception):
             raise error
         self._block(node.blocks[index])
 
@@ -136,7 +138,7 @@ class Interpreter:
                 frame[name] = original
         frame.piece = piece
         frame.assigned_on |= dict.fromkeys(piece.assigns, piece.line)
-        tracing.require_no_effect()
+        tracing.require_no_effect(is_quick=True)  # Here the line is known.
         return value
 
     def _is_operand(self, name: str, piece: Piece) -> bool:

@@ -1,10 +1,10 @@
-"""What the expressions of rewritten code call, and the trace that they are part of."""
+"""What the expressions of rewritten code call."""
 
 import itertools
 import operator
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from types import CellType, FunctionType, MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -12,13 +12,11 @@ import numpy as np
 from xpcompile._control.rewriting import branches
 from xpcompile._control.rewriting.branches import fork
 from xpcompile._control.rewriting.effects import Snapshot, is_setter, is_watched, read_cell
-from xpcompile._control.rewriting.expressions import FLOW
-from xpcompile._control.rewriting.frames import Frame, Tracing, Unrolling
-from xpcompile._control.rewriting.interpreter import Interpreter
+from xpcompile._control.rewriting.frames import Frame, Tracing
 from xpcompile._control.rewriting.loops import Counting, Unshared
-from xpcompile._control.rewriting.stage import Bail, Escape, Refusal, Stage, Truth
+from xpcompile._control.rewriting.stage import Bail, Truth
 from xpcompile._control.rewriting.substitutes import substitute
-from xpcompile._control.rewriting.translation import Program, program_of
+from xpcompile._control.rewriting.translation import Program
 from xpcompile._control.rewriting.values import (
     UNSET,
     Either,
@@ -29,7 +27,6 @@ from xpcompile._control.rewriting.values import (
 )
 from xpcompile._core import advice
 from xpcompile._core.aliases import Args, Function, Kwargs
-from xpcompile._core.errors import Obstacle
 from xpcompile._core.origin import is_rewritten, name_of, users_function
 from xpcompile._numbers.stand_ins import StandIn, is_held
 
@@ -37,70 +34,16 @@ from xpcompile._numbers.stand_ins import StandIn, is_held
 Invoke = Callable[[Function, Args, Kwargs], Any]
 
 
-class Rewriting:
-    """One trace, in which the twins of the user's functions are their rewritten forms.
-
-    `finish` gets each `Either` in the result of the outermost call, and gives what is returned.
-    """
-
-    def __init__(self, stage: Stage, unrolling: Unrolling, finish: Function) -> None:
-        self.tracing = Tracing(stage, unrolling, self._split)
-        self._finish = finish
-        stage.twins.rewrite = self._rewritten
-
-    def _split(self, either: Either, fn: Function) -> object:
-        return branches.split(self.tracing, either, fn, None)
-
-    def _rewritten(self, fn: FunctionType) -> Function | None:
-        """``None`` for a helper that has to run as it is."""
-        try:
-            program = program_of(fn)
-        except Obstacle:
-            return None
-        cells = dict(zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True))
-        cells[FLOW] = CellType(Operations(self, fn, program))
-        closure = tuple(cells[name] for name in program.code.co_freevars)
-        made = FunctionType(program.code, fn.__globals__, fn.__name__, fn.__defaults__, closure)
-        made.__kwdefaults__ = fn.__kwdefaults__
-        return made
-
-    def run(self, frame: Frame) -> object:
-        tracing = self.tracing
-        tracing.frames.append(frame)
-        try:
-            if len(tracing.frames) > 1:
-                return Interpreter(tracing).call()
-            with tracing.without_effects(tracing.snapshot()):
-                return self._finished(Interpreter(tracing).call())
-        except Escape as escape:
-            raise escape if len(tracing.frames) > 1 else escape.error from None
-        except Refusal as refusal:
-            refusal.obstacle.stack = refusal.obstacle.stack or tuple(tracing.stack())
-            raise
-        finally:
-            tracing.frames.pop()
-
-    def _finished(self, result: object) -> object:
-        def finish(either: Either) -> object:
-            tag, by_key, _ = either._xp
-            options = {key: self._finished(x) for key, x in by_key.items() if x is not UNSET}
-            if len(options) < len(by_key):
-                self.tracing.stage.expect(branches.negate(branches.is_option(either, UNSET)))
-            return self._finish(tag, options)
-
-        return replaced(result, lambda x: type(x) is Either, finish)
-
-
 class Operations:
-    """For the code of one function."""
+    """For the code of one function. `run` takes the `Frame` of a call, and gives its result."""
 
-    def __init__(self, rewriting: Rewriting, fn: FunctionType, program: Program) -> None:
-        self._rewriting, self._fn, self._program = rewriting, fn, program
-        self._tracing, self._stage = rewriting.tracing, rewriting.tracing.stage
+    def __init__(self, tracing: Tracing, run: Function, fn: FunctionType, program: Program) -> None:
+        self._run, self._fn, self._program = run, fn, program
+        self._tracing, self._stage = tracing, tracing.stage
 
     def run(self, collector: Function, pieces: Sequence[Function]) -> object:
         self._stage.note_start(self._fn)
-        return self._rewriting.run(Frame(self._fn, self._program, collector, pieces))
+        return self._run(Frame(self._fn, self._program, collector, pieces))
 
     # Tests
 

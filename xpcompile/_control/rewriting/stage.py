@@ -113,6 +113,10 @@ class Stage:
 
     # Calls
 
+    def aside(self, work: Callable[[], T]) -> T:
+        """Do what is no part of the call, and takes long under watch."""
+        return work()
+
     def note_start(self, fn: FunctionType) -> None:
         """The rewritten form of `fn` is starting."""
 

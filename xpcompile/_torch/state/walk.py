@@ -30,7 +30,7 @@ from xpcompile._core.origin import (
 from xpcompile._torch.ir import expressions as ex
 from xpcompile._torch.ir.guards import Guard
 from xpcompile._torch.state import absence, kinds
-from xpcompile._torch.state.facts import ABSENT, Fact, Slot, contents
+from xpcompile._torch.state.facts import ABSENT, Fact, Pickled, Slot, contents
 from xpcompile._torch.state.values import Conditions, Values, same_type
 
 _DATA = (*ATOMS, tuple, list, dict, set, np.ndarray, torch.Tensor)
@@ -110,8 +110,19 @@ class State(Values):
 
     def require_understood(self, codes: Iterable[CodeType]) -> None:
         """Raise if one of these functions names an opaque object."""
+        self._require_unnamed(self.opaque, codes)
+
+    def require_restorable(self) -> None:
+        """Raise if the user's code names an object in which a change could not be undone."""
+        pickled = [x for x in self.facts if isinstance(x.contents, Pickled)]
+        of_mutables: tuple[object, ...] = None, object.__hash__
+        mutable = [x for x in pickled if type(x.value).__hash__ in of_mutables]
+        codes = (inner for code in self._users for inner in bytecode.with_nested(code))
+        self._require_unnamed([*self.opaque, *mutable], codes)
+
+    def _require_unnamed(self, facts: Iterable[Fact], codes: Iterable[CodeType]) -> None:
         named = {x for c in codes for x in (*c.co_names, *c.co_freevars, *c.co_varnames)}
-        for fact in self.opaque:
+        for fact in facts:
             if re.sub(r".*\.", "", fact.label.partition("[")[0]) in named:
                 raise kinds.not_understood(fact.label, fact.value)
 

@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from xpcompile._control.rewriting.operations import Rewriting
 from xpcompile._control.rewriting.stage import (
     ArrayType,
     Bail,
@@ -24,6 +23,7 @@ from xpcompile._control.rewriting.stage import (
     Traced,
     Truth,
 )
+from xpcompile._control.rewriting.twins import Rewriting
 from xpcompile._core.aliases import Args, Function
 from xpcompile._core.errors import Obstacle
 from xpcompile._numbers.stand_ins import followed, is_number, value_of
@@ -36,6 +36,7 @@ from xpcompile._torch.frontends.record.rewritten.watchers import (
     may_always_run,
     select,
 )
+from xpcompile._torch.frontends.record.unwatched import unwatched
 from xpcompile._torch.ir import primitives
 from xpcompile._torch.ir.blocks import FLAG, Block, Spec, Step, Value
 from xpcompile._torch.ir.operators import aten, is_inexact
@@ -83,6 +84,7 @@ class TorchStage(Stage):
         obstacle: Obstacle | None = None
         result = None
         try:
+            recorder.attempt(recorder.state.require_restorable)
             result = recorder.inlined(fn)(*args, **kwargs)
         except Bail:
             obstacle = Passing(warned().cause, warned().advice)
@@ -100,6 +102,9 @@ class TorchStage(Stage):
         if not self._terms.has_result:
             raise Refusal(Obstacle("the type of its result depends on a long loop"))
         return options[int(tag)]
+
+    def aside(self, work: Callable[[], T]) -> T:
+        return unwatched(work)()
 
     def note_start(self, fn: FunctionType) -> None:
         if not self.is_for_real:

@@ -599,6 +599,26 @@ def test_gradients(backend):
     assert (xpcompile.stats(fast).compiles, xpcompile.stats(fast).compiled_calls) == (1, 3)
 
 
+@pytest.mark.parametrize("library", ["jax"], indirect=True)
+def test_inside_the_users_own_jax_transforms(library):
+    jax = pytest.importorskip("jax")
+    fast, (a, b) = xp_compile(cg), map(library.array, system(0))
+    expected = plain(fast, a, b)[0]
+    x, info = jax.jit(fast)(a, b)
+    assert_same(x, expected)
+    assert info == 0
+    assert_same(jax.vmap(lambda v: fast(a, v)[0])(jax.numpy.stack([b, b * 0]))[0], expected)
+    for jacobian in (
+        jax.jit(jax.jacfwd(lambda v: fast(a, v)[0])),
+        jax.jacrev(lambda v: fast(a, v)[0]),
+    ):
+        np.testing.assert_allclose(jacobian(b), np.linalg.inv(a), atol=1e-3)
+    with pytest.raises(Exception, match="cg has to run as plain Python"):
+        jax.block_until_ready(jax.jit(fast)(a, b / 0))
+    root = xp_compile(lambda v: v**0.5 if v > 0 else -v)
+    assert jax.jit(jax.grad(root))(-4.0) == -1
+
+
 def test_other_calls_run_the_function_itself():
     def where(x):
         while x[0] > 1:

@@ -25,11 +25,8 @@ def with_defaults(job: Job, run: Function) -> Function:
     }
     if not numbers or not may_loop(fn):
         return run
-    defaults, keywords, names = (
-        fn.__defaults__,
-        list((fn.__kwdefaults__ or {}).values()),
-        parameters.names,
-    )
+    defaults, keywords = fn.__defaults__, list((fn.__kwdefaults__ or {}).values())
+    names = parameters.names
     by_count = [
         {name: x for name, x in numbers.items() if name not in names[:count]}
         for count in range(len(names) + 1)
@@ -37,9 +34,8 @@ def with_defaults(job: Job, run: Function) -> Function:
 
     def run_with_defaults(args: Args, kwargs: Kwargs) -> object:
         now = fn.__kwdefaults__
-        if fn.__defaults__ is defaults and (
-            not now or all(map(operator.is_, now.values(), keywords))
-        ):
+        are_current = not now or all(map(operator.is_, now.values(), keywords))
+        if are_current and fn.__defaults__ is defaults:
             kwargs = by_count[min(len(args), len(names))] | kwargs
         return run(args, kwargs)
 

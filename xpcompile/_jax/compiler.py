@@ -24,8 +24,9 @@ from xpcompile._core.ledger import SAVING_PER_OPERATION, Summary
 from xpcompile._core.origin import users_function
 from xpcompile._jax import options
 from xpcompile._jax.engine import InlineEngine, is_staging
+from xpcompile._jax.inlined import inline_rewritten
 from xpcompile._jax.parts import captured_by
-from xpcompile._jax.trace import NeedsValue, Trace
+from xpcompile._jax.trace import NEEDS_DATA, NeedsValue, Trace
 from xpcompile._jax.values import Arguments
 
 _MAX_KEYS = 256
@@ -128,8 +129,17 @@ class JaxCompiler(Compiler):
         return result
 
     def _inline(self, args: Args, kwargs: Kwargs) -> object:
-        with context.changed(engine=InlineEngine() if is_staging() else None):
-            return self.job.plain_because(reasons.TRANSFORMED, args, kwargs)
+        try:
+            with context.changed(engine=InlineEngine() if is_staging() else None):
+                return self.job.plain_because(reasons.TRANSFORMED, args, kwargs)
+        except NEEDS_DATA as error:
+            if (fn := users_function(self.job.parameters.fn)) is None:
+                raise
+            try:
+                return inline_rewritten(self.job, fn, args, kwargs)
+            except Obstacle as obstacle:
+                error.add_note(f"xpcompile cannot trace it either, because {obstacle.cause}.")
+            raise
 
     def _family(self, given: Arguments) -> _Family:
         for key, family in list(self._families.items()):

@@ -53,9 +53,18 @@ class _Block(NamedTuple):
 class JaxStage(Stage):
     follower: JaxFollower
 
-    def __init__(self, engine: TraceEngine, follower: JaxFollower, twins: Twins) -> None:
+    def __init__(
+        self,
+        engine: TraceEngine,
+        follower: JaxFollower,
+        twins: Twins,
+        *,
+        has_gradients: bool = False,
+    ) -> None:
         super().__init__(follower, twins)
         self._engine = engine
+        #: What is computed in vain may be NaN, which would get into the gradients.
+        self._may_speculate = not has_gradients
         follower.expect = engine.expect
 
     def type_of(self, value: object) -> ArrayType | None:
@@ -135,7 +144,9 @@ class JaxStage(Stage):
         self, test: Truth, sides: tuple[Traced, Traced], for_real: ForReal, *, is_lopsided: bool
     ) -> list[Leaf]:
         pred, flag = self._array(test), jnp.asarray(self._engine.ok, bool)
-        if all(_may_always_run(side.block.jaxpr.jaxpr, is_lopsided) for side in sides):
+        if self._may_speculate and all(
+            _may_always_run(side.block.jaxpr.jaxpr, is_lopsided) for side in sides
+        ):
             these, those = (self._run(side, flag) for side in sides)
             with jax.enable_x64(True):
                 ok, *results = (lax.select(pred, *pair) for pair in zip(these, those, strict=True))

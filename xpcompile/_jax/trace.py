@@ -33,7 +33,7 @@ from xpcompile._numbers.variation import FOLLOWED_TYPES, Position
 
 _NO_RUN = np.int32(0)
 _ARRAY = object()
-_NEEDS_DATA = jax.errors.ConcretizationTypeError, jax.errors.TracerIntegerConversionError
+NEEDS_DATA = jax.errors.ConcretizationTypeError, jax.errors.TracerIntegerConversionError
 _serials = itertools.count()
 
 
@@ -124,9 +124,8 @@ class Trace:
         if missed[0] > missed[1]:
             raise _needs_value((), ())
         own, theirs = ([x.aval for x in each.jaxpr.outvars] for each in (self, exact))
-        if (own != theirs and not self.unrolling) or not float_dtypes(self.jaxpr) <= float_dtypes(
-            exact.jaxpr
-        ):
+        has_other_types = own != theirs and not self.unrolling
+        if has_other_types or not float_dtypes(self.jaxpr) <= float_dtypes(exact.jaxpr):
             raise _needs_value((), ())
 
     def numbers_for(self, given: Arguments) -> Args | None:
@@ -240,5 +239,5 @@ def _explain(error: Exception) -> Obstacle:
     if isinstance(error, Obstacle):
         return Obstacle(error.cause, error.advice, error.stack or stack)
     remedy = advice.for_control_flow(stack) or advice.KEEP_ARRAY
-    kind = NeedsRewriting if isinstance(error, _NEEDS_DATA) else Obstacle
+    kind = NeedsRewriting if isinstance(error, NEEDS_DATA) else Obstacle
     return kind(f"JAX cannot trace it ({summary(error)})", remedy, stack)

@@ -100,10 +100,9 @@ def _without_last_copies(block: Block) -> Block:
         return block
     origins = {x: x for x in values_in(steps[-1].result)}
     for step in reversed(tail):
-        if step.args[0] in origins and str(tuple(step.args[0].spec)) == str(
-            tuple(step.result.spec)
-        ):
-            origins[step.result] = origins[step.args[0]]
+        source = step.args[0]  # Comparing symbolic sizes themselves would add guards.
+        if source in origins and repr(source.spec) == repr(step.result.spec):
+            origins[step.result] = origins[source]
     results = [origins[x] for x in block.results if x in origins]
     is_same = len(set(results)) == len(block.results)
     return replace(block, steps=steps, results=results) if is_same else block

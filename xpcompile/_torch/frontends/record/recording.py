@@ -128,10 +128,8 @@ def record(
     job.ledger.plain_runs += original is None and follower is None
     volatile, stage = original.volatile if original else [], None
     if isinstance(follower, RewritingFollower):
-        volatile, stage = (
-            list(follower.terms.volatile),
-            TorchStage(engine, adapter and adapter.mode),
-        )
+        volatile = list(follower.terms.volatile)
+        stage = TorchStage(engine, adapter and adapter.mode)
     fn = functools.partial(stage.call, job.fn) if stage else recorder.inlined(job.fn)
     result = None  # A rehearsal that meets an obstacle may have none.
     try:
@@ -182,12 +180,11 @@ def _watchers(
     if follower is None:
         recorder = Recorder(state, entry, needs_grad=needs_grad)
         return Interceptor(recorder, Escapes(recorder, job.parameters.fn))
-    is_rewritten = isinstance(follower, RewritingFollower)
-    general = (RewritingRecorder if is_rewritten else GeneralRecorder)(
-        state, entry, follower, needs_grad=needs_grad
-    )
-    escapes = Escapes(general, job.parameters.fn)
-    return (RewritingInterceptor if is_rewritten else GeneralInterceptor)(general, escapes)
+    if isinstance(follower, RewritingFollower):
+        rewriting = RewritingRecorder(state, entry, follower, needs_grad=needs_grad)
+        return RewritingInterceptor(rewriting, Escapes(rewriting, job.parameters.fn))
+    general = GeneralRecorder(state, entry, follower, needs_grad=needs_grad)
+    return GeneralInterceptor(general, Escapes(general, job.parameters.fn))
 
 
 @contextmanager

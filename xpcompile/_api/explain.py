@@ -168,13 +168,14 @@ class Trial:
             rows = [("route", graph.route), ("guards", _listed(graph.guards))]
             if graph.host_calls:
                 rows.append(("host calls", _listed(graph.host_calls)))
-            if graph.why_recorded is not None:
-                why = graph.why_recorded
-                lines = ledger.details(why)[: None if why.advice else -1]
-                rows.append(("note", "\n".join([f"It is recorded because {why.cause}", *lines])))
-            if (why_not := ledger.not_rewritten) is not None:
-                lines = ledger.details(why_not)[: None if why_not.advice else -1]
-                rows.append(("paths", "\n".join([f"Each needs a graph: {why_not.cause}", *lines])))
+            remarks = (
+                ("note", "It is recorded because", graph.why_recorded),
+                ("paths", "Each needs a graph:", ledger.not_rewritten),
+            )
+            for label, lead, why in remarks:
+                if why is not None:
+                    lines = ledger.details(why)[: None if why.advice else -1]
+                    rows.append((label, "\n".join([f"{lead} {why.cause}", *lines])))
             rows += self._history()
             rows.append(("graph", f"{graph.operations} operations\n{_excerpt(graph.text)}"))
             headline = f"{ledger.name} compiles whole."

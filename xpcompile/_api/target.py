@@ -5,7 +5,6 @@ import sys
 import time
 from weakref import WeakKeyDictionary
 
-from xpcompile._api.defaults import with_defaults
 from xpcompile._api.libraries import compiler_for
 from xpcompile._core import context, reasons
 from xpcompile._core.aliases import Args, Function, Kwargs
@@ -61,8 +60,12 @@ class Target:
     def _start(self, args: Args, kwargs: Kwargs) -> object:
         # Threads that race here must all end up with the same compiler.
         compiler = vars(self).setdefault("compiler", compiler_for(self.job))
-        plain = functools.partial(self.job.plain_because, reasons.NO_COMPILER)
-        self.run = with_defaults(self.job, compiler.run) if compiler else plain
+        if compiler is None:
+            self.run = functools.partial(self.job.plain_because, reasons.NO_COMPILER)
+        else:
+            from xpcompile._api.defaults import with_defaults  # It loads the whole rewriter.
+
+            self.run = with_defaults(self.job, compiler.run)
         return self.run(args, kwargs)
 
     def _until_reused(self, args: Args, kwargs: Kwargs) -> object:

@@ -155,9 +155,11 @@ class JaxStage(Stage):
         self._resume(ok, *sides)
         return self._leaves(results, sides[0].results)
 
-    def repeat(self, step: Traced, carry: Sequence[Leaf], for_real: ForReal) -> list[Leaf]:
-        start = [jnp.asarray(self._engine.ok, bool), *map(self._array, carry)]
-        ok, *results = lax.while_loop(
+    def repeat(
+        self, step: Traced, go: Truth, carry: Sequence[Leaf], for_real: ForReal
+    ) -> list[Leaf]:
+        start = [jnp.asarray(self._engine.ok, bool), *map(self._array, (go, *carry))]
+        ok, _, *results = lax.while_loop(
             lambda state: state[0] & state[1],
             lambda state: self._run(step, state[0], *state[2:]),
             start,

@@ -166,7 +166,9 @@ class Trace:
     def _as_inputs(self, numbers: Args) -> Args:
         """Moving a number to the device is slow, so those that come again and again stay there."""
         inputs, (last, moved) = numbers[: len(self._inputs)], self._last_inputs
-        if not self.unrolling or not all(map(operator.is_, inputs, last)):
+        if not self.unrolling:
+            return inputs
+        if not all(map(operator.is_, inputs, last)):
             self._last_inputs = inputs, None
             return inputs
         if moved is None:

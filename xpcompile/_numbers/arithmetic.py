@@ -43,7 +43,8 @@ _PARTIAL = {
     "power": "pow",
 }
 _BITWISE = ("and_", "or_", "xor")
-_KINDS = (bool, int, float, np.bool_, np.int64, np.float64)
+#: The types of the numbers that can be held so.
+HELD_TYPES = (bool, int, float, np.bool_, np.int64, np.float64)
 
 
 def is_exact(fn: Function, operands: Sequence[Any], result: object) -> bool:
@@ -58,7 +59,7 @@ def is_exact(fn: Function, operands: Sequence[Any], result: object) -> bool:
         and (name != "hypot" or len(operands) == 2)
         and not (name.startswith("pow") and isinstance(result, np.integer))
         and not (name == "pow" and len(integers) == 2)  # It is a float only for some integers.
-        and all(type(x) in _KINDS for x in (*operands, result))
+        and all(type(x) in HELD_TYPES for x in (*operands, result))
         and not (type(result) is np.bool_ and name in ("add", "mul"))
         and all(abs(int(x)) < MAX_INTEGER for x in integers)
     )

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from types import CodeType, FunctionType
 from typing import TypeVar
 
-from xpcompile._control.rewriting.effects import Snapshot
+from xpcompile._control.rewriting.effects import reachable
 from xpcompile._control.rewriting.frames import Outcomes, Unrolling
 from xpcompile._control.rewriting.translation import program_of
 from xpcompile._core import bytecode
@@ -35,12 +35,12 @@ def with_retries(fn: FunctionType, attempt: Callable[[Unrolling], T]) -> T:
             raise obstacles[0]
 
 
-def may_loop(fn: FunctionType) -> bool:
-    """Whether it, or another of the user's within its reach, has a loop that counts or tests."""
+def may_loop(fn: object) -> bool:
+    """Whether it is the user's, and it or another of theirs has a loop that counts or tests."""
     return _any_within_reach(fn, bytecode.has_open_loop)
 
 
-def may_call_back(fn: FunctionType) -> bool:
+def may_call_back(fn: object) -> bool:
     return _any_within_reach(fn, lambda code: bytecode.loads(code, "callback"))
 
 
@@ -56,9 +56,9 @@ def other_branch(outcomes: Outcomes, path: Path) -> Location | None:
     return None
 
 
-def _any_within_reach(fn: FunctionType, test: Callable[[CodeType], bool]) -> bool:
+def _any_within_reach(fn: object, test: Callable[[CodeType], bool]) -> bool:
     try:
-        reached = [users_function(x) for x, _ in Snapshot({"": fn}).reached.values()]
+        reached = [users_function(x) for x, _ in reachable({"": users_function(fn)}).values()]
         return any(test(code) for x in reached if x for code in bytecode.with_nested(x.__code__))
     except Obstacle:
         return False

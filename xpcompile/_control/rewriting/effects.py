@@ -1,10 +1,11 @@
 """Notices changes to Python's objects. A traced step runs once, however often the real one does."""
 
+import functools
 import operator
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -15,6 +16,9 @@ from xpcompile._core.layouts import slots_of
 from xpcompile._core.origin import is_installed_module, is_own_file, is_trusted, name_of
 from xpcompile._numbers.stand_ins import StandIn
 
+#: By their ids: some objects, each with the name through which it was first reached.
+Reached: TypeAlias = dict[int, tuple[object, str]]
+
 #: A quick look for changes passes over arrays with more elements.
 _LARGE = 4096
 _SEQUENCES = (list, deque, bytearray)
@@ -22,25 +26,32 @@ _SEQUENCES = (list, deque, bytearray)
 _SETTERS = ("set_", "seterr", "setswitch", "seed", "manual_seed", "use_")
 
 
-class Snapshot:
-    """The contents of all that some variables lead to, other than through the cells in `own`."""
-
-    def __init__(self, variables: Mapping[str, object], own: Iterable[CellType] = ()) -> None:
-        #: By their ids: what can be reached, and the name through which it first was.
-        self.reached: dict[int, tuple[object, str]] = {id(x): (x, "") for x in own}
-        self._saved: list[tuple[Any, list[object]]] = []
-        todo = deque(variables.items())
-        while todo:
-            name, value = todo.popleft()
-            if type(value) in ATOMS or id(value) in self.reached:
-                continue
-            if len(self.reached) > MAX_OBJECTS:
-                raise too_many()
-            self.reached[id(value)] = value, name
-            if (contents := _contents(value)) is not None:
-                self._saved.append((value, contents))
-                todo += ((name, item) for item in contents)
+def reachable(variables: Mapping[str, object], own: Iterable[CellType] = ()) -> Reached:
+    """All that some variables lead to. The cells in `own` are there too, but are not followed."""
+    reached: Reached = {id(x): (x, "") for x in own}
+    todo = deque(variables.items())
+    while todo:
+        name, value = todo.popleft()
+        if type(value) in ATOMS or id(value) in reached:
+            continue
+        if len(reached) > MAX_OBJECTS:
+            raise too_many()
+        reached[id(value)] = value, name
+        if type(value) is not np.ndarray:  # Its contents are a copy of its bytes.
+            todo += ((name, item) for item in _contents(value) or ())
             todo += _beyond(name, value)
+    return reached
+
+
+class Snapshot:
+    """The contents of what is `reachable`."""
+
+    def __init__(self, variables: Mapping[str, object], own: Collection[CellType] = ()) -> None:
+        self.reached, skipped = reachable(variables, own), set(map(id, own))
+        objects = (x for key, (x, _) in self.reached.items() if key not in skipped)
+        self._saved: list[tuple[Any, list[object]]] = [
+            (x, contents) for x in objects if (contents := _contents(x)) is not None
+        ]
 
     def changed(self, *, is_quick: bool = False) -> tuple[str, object] | None:
         """The name through which a changed object is reached, and that object."""
@@ -162,7 +173,7 @@ def _beyond(name: str, value: Any) -> Iterator[tuple[str, object]]:
         yield name, None if is_installed_module(value.__module__) else _public(vars(value))
     elif kind is SimpleNamespace or not is_installed_module(kind.__module__):
         yield from ((name, getattr(value, "__dict__", None)), (name, kind))
-    elif hasattr(kind, "keywords"):  # A partial.
+    elif issubclass(kind, functools.partial):
         yield name, (value.func, value.args, value.keywords)
 
 

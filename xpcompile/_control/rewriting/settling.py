@@ -117,12 +117,11 @@ class Settling:
         places = [*params, *(x for x in others if not is_constant(x))]
 
         def for_real() -> list[Leaf | None]:
-            live = self._loop.live_in_tail
-            return [False, *merger.for_real(self._looping.to_the_end, live, whole, places)]
+            return merger.for_real(self._looping.to_the_end, self._loop.live_in_tail, whole, places)
 
         go = branches.is_running(self._entry[JUMP])
-        carry = [go, *merger.filled(first, whole, places)]
+        carry = merger.filled(first, whole, places)
         branches.name_arrays(self._tracing, self._entry)
         step = Traced(outcome.block, [outcome.value, *merger.filled(last, whole, places)])
-        results = stage.repeat(step, carry, for_real)
-        merger.finish(whole, dict(zip(places, results[1:], strict=True)), self._entry)
+        results = stage.repeat(step, go, carry, for_real)
+        merger.finish(whole, dict(zip(places, results, strict=True)), self._entry)

@@ -95,8 +95,10 @@ class Stage:
         """The results of one of two blocks. If `is_lopsided`, the longer one nearly always runs."""
         raise NotImplementedError
 
-    def repeat(self, step: Traced, carry: Sequence[Leaf], for_real: ForReal) -> list[Leaf]:
-        """``while carry[0]: carry = step(*carry[1:])``. The step has no use for the last few."""
+    def repeat(
+        self, step: Traced, go: Truth, carry: Sequence[Leaf], for_real: ForReal
+    ) -> list[Leaf]:
+        """``while go: go, *carry = step(*carry)``. The step has no use for the last few."""
         raise NotImplementedError
 
     # For libraries whose arrays can change

@@ -21,8 +21,8 @@ from xpcompile._core.arguments import ATOMS, MAX_DEPTH
 from xpcompile._core.errors import Obstacle
 from xpcompile._core.layouts import bases_in_c, slots_of
 from xpcompile._core.origin import is_installed_module
-from xpcompile._numbers.arithmetic import MAX_INTEGER
-from xpcompile._numbers.stand_ins import BINARY, StandIn, value_of
+from xpcompile._numbers.arithmetic import HELD_TYPES, MAX_INTEGER
+from xpcompile._numbers.stand_ins import BINARY, StandIn
 
 #: The value of a variable that has none.
 UNSET: Any = type("Unset", (), {})()
@@ -30,7 +30,6 @@ UNSET: Any = type("Unset", (), {})()
 Place: TypeAlias = tuple[Any, ...]
 Test: TypeAlias = Callable[[object], bool]
 
-_NUMBERS = (bool, int, float, np.bool_, np.int64, np.float64)
 _TAG = "tag"
 #: The special methods that only make an instance, or that a dataclass or named tuple gets.
 _GENERATED = (
@@ -121,11 +120,7 @@ def merged(pictures: Iterable[Picture]) -> Picture:
 
 
 def is_same(a: Leaf, b: Leaf) -> bool:
-    return a is b or (is_literal(a) and type(a) is type(b) and repr(a) == repr(b))
-
-
-def is_literal(leaf: Leaf) -> bool:
-    return type(leaf) in _NUMBERS
+    return a is b or (type(a) in HELD_TYPES and type(a) is type(b) and repr(a) == repr(b))
 
 
 def is_tag(place: Place) -> bool:
@@ -170,7 +165,7 @@ class Catalogue:
         kind, items, sample = value.__class__, [], value
         if (array := self._stage.type_of(value)) is not None:
             found, sample = Kind("array", array), None
-        elif kind in _NUMBERS and not (kind in (int, np.int64) and _is_huge(value)):
+        elif kind in HELD_TYPES and not (kind in (int, np.int64) and _is_huge(value)):
             found, sample = Kind("number", kind), None
         elif kind in ATOMS or isinstance(value, (np.generic, np.dtype, range)):
             value = sample = self._stage.follower.pinned(value)
@@ -222,8 +217,8 @@ class Catalogue:
         return (x for x in details if isinstance(x, ArrayType))
 
 
-def _is_huge(number: object) -> bool:
-    return not isinstance(number, StandIn) and abs(int(value_of(number))) >= MAX_INTEGER
+def _is_huge(number: Any) -> bool:
+    return not isinstance(number, StandIn) and abs(int(number)) >= MAX_INTEGER
 
 
 def _is_frozen(value: object) -> bool:

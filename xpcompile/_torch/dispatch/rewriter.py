@@ -55,11 +55,11 @@ class Rewriter:
 
     @functools.cached_property
     def _may_loop(self) -> bool:
-        return self._fn is not None and may_loop(self._fn)
+        return may_loop(self._fn)
 
     @functools.cached_property
     def may_call_back(self) -> bool:
-        return self._fn is not None and may_call_back(self._fn)
+        return may_call_back(self._fn)
 
     def goes_first(self, request: Request) -> bool:
         """Whether to leave the real call unwatched. Watching a loop could use up a budget."""
@@ -99,9 +99,11 @@ class Rewriter:
         return Passing(outcome.cause, outcome.advice, outcome.stack)  # It may do as it is written.
 
     def _is_called_for(self, outcome: Recording | Obstacle, request: Request) -> bool:
-        if self._fn is None or isinstance(outcome, Obstacle):
+        if self._fn is None:
+            return False
+        if isinstance(outcome, Obstacle):
             is_read = type(outcome) is NeedsFirst and self._may_loop  # Of a float, say.
-            return self._fn is not None and (is_read or isinstance(outcome, NeedsRewriting))
+            return is_read or isinstance(outcome, NeedsRewriting)
         has_numbers = any(axis is None for _, axis in request.positions)
         is_pinned = (
             has_numbers or request.refusal or (outcome.general and outcome.general.script.pins)

@@ -12,7 +12,6 @@ from xpcompile._core.aliases import Args, Function, Kwargs
 from xpcompile._core.errors import Obstacle
 from xpcompile._core.job import Job
 from xpcompile._core.ledger import Summary
-from xpcompile._core.origin import users_function
 from xpcompile._torch import compat
 from xpcompile._torch.executors.compilation import Compilation, Stopped, Unreadable
 from xpcompile._torch.executors.options import TorchOptions
@@ -81,8 +80,7 @@ class DynamoRoute:
     @functools.cached_property
     def may_loop(self) -> bool:
         """Whether the recording may make one loop of what Dynamo has to unroll."""
-        fn = users_function(self.job.parameters.fn)
-        return fn is not None and may_loop(fn)
+        return may_loop(self.job.parameters.fn)
 
     def compile(self, args: Args, kwargs: Kwargs) -> tuple[Serve, object]:
         """What serves calls like this one, and `MISS` or, if it took no graph, the call's result.

@@ -232,12 +232,12 @@ class RecordingEngine(EagerEngine):
         changes = self._changes(self.recorder.state, self._random)
         for fact in changes:
             fact.restore()
-        return side_effect(min(changes, key=lambda fact: fact.of_library)) if changes else None
+        return _chief_effect(changes) if changes else None
 
     def require_pure(self) -> None:
         """Raise if the function has changed Python's state, or has read what a callback changes."""
         if changes := self._changes(self.recorder.state, self._random):
-            raise side_effect(min(changes, key=lambda fact: fact.of_library))
+            raise _chief_effect(changes)
         for label, is_rebound in self.recorder.notes.volatile:
             name = label.partition("[")[0].rstrip(".").rpartition(".")[2]
             reads = bytecode.loads if is_rebound and "[" not in label else bytecode.looks_into
@@ -246,6 +246,11 @@ class RecordingEngine(EagerEngine):
                     f"it reads {label}, which a callback changes",
                     "Keep that value in the carry, or end the loop by raising from the callback.",
                 )
+
+
+def _chief_effect(changes: Sequence[Fact]) -> Obstacle:
+    """One of the user's goes before one of a library's, which may be for once."""
+    return side_effect(min(changes, key=lambda fact: fact.of_library))
 
 
 def _numpy_generator() -> Fact:

@@ -208,7 +208,8 @@ class Monitor:
         if self.recorder.needs_grad and not torch.is_grad_enabled() and _is_custom_forward(code):
             cause = "it uses a custom torch.autograd.Function"
             raise Obstacle(cause, "Compile the code around it.")
-        if kind in ("user", "library") and code in self.codes and not is_rewritten(code):
+        is_guarded = kind in ("user", "library") and self.codes and code in self.codes
+        if is_guarded and not is_rewritten(code):
             for state in (self.recorder.state, *self.recorder.speculations):
                 state.enter(code, frame.f_globals)
             if id(code) in self._untrusted:

@@ -232,9 +232,8 @@ class TorchStage(Stage):
             return [self._leaf(x, step.result) for x, step in zip(samples, made, strict=True)]
         # A branch with nothing but a check in it has to return something.
         blocks = [self._closed(x._replace(results=x.results or [False])) for x in sides]
-        return self._add(primitives.cond, (pred, *blocks), samples or [False], for_real)[
-            : len(samples)
-        ]
+        results = self._add(primitives.cond, (pred, *blocks), samples or [False], for_real)
+        return results[: len(samples)]
 
     def _may_always_run(self, side: Traced, may_be_large: bool) -> bool:
         """Whether running a block where it is not needed is harmless, and cheaper than a test."""
@@ -257,15 +256,13 @@ class TorchStage(Stage):
             recorder.large.add(outer)
         return block.results
 
-    def repeat(self, step: Traced, carry: Sequence[Leaf], for_real: ForReal) -> list[Leaf]:
+    def repeat(
+        self, step: Traced, go: Truth, carry: Sequence[Leaf], for_real: ForReal
+    ) -> list[Leaf]:
         recorder, body = self._recorder, self._closed(step)
-        body.params += [recorder.new_value(None, body) for _ in carry[len(body.params) + 1 :]]
-        go, *first = map(self._value, carry)
-        samples = step.results[1:]
-        results = self._add(
-            primitives.while_loop, (body, go, first), samples, lambda: for_real()[1:]
-        )
-        return [False, *results]
+        body.params += [recorder.new_value(None, body) for _ in carry[len(body.params) :]]
+        args = body, self._value(go), list(map(self._value, carry))
+        return self._add(primitives.while_loop, args, step.results[1:], for_real)
 
     def _add(
         self, op: Function, args: Args, samples: Sequence[Leaf], for_real: ForReal

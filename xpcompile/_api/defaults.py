@@ -6,7 +6,7 @@ A limit or a tolerance is then an input of the first graph, and giving one compi
 import inspect
 import operator
 
-from xpcompile._control.rewriting.attempts import may_loop
+from xpcompile._control.rewriting.prospects import may_loop
 from xpcompile._core.aliases import Args, Function, Kwargs
 from xpcompile._core.job import Job
 from xpcompile._core.origin import users_function

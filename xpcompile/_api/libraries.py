@@ -45,17 +45,18 @@ def compiler_for(job: Job, *, only_records: bool = False) -> Compiler | None:
 
 
 def _import_torch() -> None:
-    """With one garbage collection at the end.
-
-    Python would hold several on the way, and charge one more to the first recording.
-    """
+    """Without the garbage collections that Python would hold on the way."""
     if "torch" not in sys.modules and gc.isenabled():
         gc.disable()
         try:
             importlib.import_module("torch")
         finally:
             gc.enable()
-        gc.collect()
+        if gc.get_freeze_count():  # The program's own, which has to stay.
+            gc.collect()
+        else:  # This makes all the new objects old ones, or the first recording would pay for that.
+            gc.freeze()
+            gc.unfreeze()
 
 
 def engine_for(xp: Namespace) -> Engine:

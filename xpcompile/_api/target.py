@@ -63,7 +63,7 @@ class Target:
         if compiler is None:
             self.run = functools.partial(self.job.plain_because, reasons.NO_COMPILER)
         else:
-            from xpcompile._api.defaults import with_defaults  # It loads the whole rewriter.
+            from xpcompile._api.defaults import with_defaults  # A plain job loads less.
 
             self.run = with_defaults(self.job, compiler.run)
         return self.run(args, kwargs)

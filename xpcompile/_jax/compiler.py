@@ -14,8 +14,9 @@ from types import FunctionType
 
 import jax
 
-from xpcompile._control.rewriting.attempts import MANY_OPERATIONS, may_loop, with_retries
+from xpcompile._control.rewriting.attempts import with_retries
 from xpcompile._control.rewriting.frames import Unrolling
+from xpcompile._control.rewriting.prospects import MANY_OPERATIONS, may_loop
 from xpcompile._core import context, reasons
 from xpcompile._core.aliases import Args, Kwargs
 from xpcompile._core.errors import NeedsRewriting, Obstacle

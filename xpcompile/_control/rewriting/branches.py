@@ -6,20 +6,11 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from xpcompile._control.rewriting.effects import Snapshot
+from xpcompile._control.rewriting.either import UNSET, Either, narrowed, options_of
 from xpcompile._control.rewriting.frames import Tracing
 from xpcompile._control.rewriting.nodes import JUMP, Names
 from xpcompile._control.rewriting.stage import Bail, Escape, Leaf, Traced, Truth
-from xpcompile._control.rewriting.values import (
-    UNSET,
-    Either,
-    Picture,
-    Place,
-    is_same,
-    is_tag,
-    merged,
-    narrowed,
-    options_of,
-)
+from xpcompile._control.rewriting.values import Picture, Place, is_same, is_tag, merged
 from xpcompile._numbers.stand_ins import is_held, is_number, value_of
 
 #: The hidden variable for what a branch of an expression gives.

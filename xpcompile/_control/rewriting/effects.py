@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from xpcompile._control.rewriting.values import UNSET, Either, options_of
+from xpcompile._control.rewriting.either import UNSET, Either, options_of
 from xpcompile._core import bytecode
 from xpcompile._core.arguments import ATOMS, MAX_OBJECTS, too_many
 from xpcompile._core.layouts import slots_of

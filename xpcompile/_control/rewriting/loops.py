@@ -7,14 +7,11 @@ from typing import Any, NamedTuple
 
 from xpcompile._control.rewriting.branches import fork, on_jump
 from xpcompile._control.rewriting.effects import Snapshot
+from xpcompile._control.rewriting.either import Either, options_of
 from xpcompile._control.rewriting.frames import Tracing
 from xpcompile._control.rewriting.nodes import JUMP, Block, Loop
 from xpcompile._control.rewriting.settling import Settling
 from xpcompile._control.rewriting.stage import Bail, Leaf, Truth
-from xpcompile._control.rewriting.values import (
-    Either,
-    options_of,
-)
 from xpcompile._numbers.stand_ins import value_of
 
 #: A loop of up to this many steps is unrolled, if it has a fixed count and no other way out.

@@ -12,19 +12,13 @@ import numpy as np
 from xpcompile._control.rewriting import branches
 from xpcompile._control.rewriting.branches import fork
 from xpcompile._control.rewriting.effects import Snapshot, is_setter, is_watched, read_cell
+from xpcompile._control.rewriting.either import UNSET, Either, options_of
 from xpcompile._control.rewriting.frames import Frame, Tracing
 from xpcompile._control.rewriting.loops import Counting, Unshared
 from xpcompile._control.rewriting.stage import Bail, Truth
 from xpcompile._control.rewriting.substitutes import substitute
 from xpcompile._control.rewriting.translation import Program
-from xpcompile._control.rewriting.values import (
-    UNSET,
-    Either,
-    first_either,
-    found_in,
-    options_of,
-    replaced,
-)
+from xpcompile._control.rewriting.values import first_either, found_in, replaced
 from xpcompile._core import advice
 from xpcompile._core.aliases import Args, Function, Kwargs
 from xpcompile._core.origin import is_rewritten, name_of, users_function

@@ -6,10 +6,11 @@ from typing import Protocol
 from xpcompile._control.rewriting import branches
 from xpcompile._control.rewriting.branches import Merger, Outcome, on_jump
 from xpcompile._control.rewriting.effects import Snapshot
+from xpcompile._control.rewriting.either import narrowed
 from xpcompile._control.rewriting.frames import Tracing
 from xpcompile._control.rewriting.nodes import JUMP, Loop, Names
 from xpcompile._control.rewriting.stage import Bail, Leaf, Traced, Truth
-from xpcompile._control.rewriting.values import Picture, Place, is_same, merged, narrowed
+from xpcompile._control.rewriting.values import Picture, Place, is_same, merged
 from xpcompile._numbers.stand_ins import followed
 
 #: How often a step is run before the loop, and how often it is traced, for the types to settle.

@@ -5,17 +5,14 @@ from collections.abc import Iterator
 from types import CellType, FunctionType
 
 from xpcompile._control.rewriting import branches
+from xpcompile._control.rewriting.either import UNSET, Either
 from xpcompile._control.rewriting.expressions import FLOW
 from xpcompile._control.rewriting.frames import Frame, Tracing, Unrolling
 from xpcompile._control.rewriting.interpreter import Interpreter
 from xpcompile._control.rewriting.operations import Operations
 from xpcompile._control.rewriting.stage import Escape, Refusal, Stage
 from xpcompile._control.rewriting.translation import program_of
-from xpcompile._control.rewriting.values import (
-    UNSET,
-    Either,
-    replaced,
-)
+from xpcompile._control.rewriting.values import replaced
 from xpcompile._core import advice
 from xpcompile._core.aliases import Function
 from xpcompile._core.errors import Obstacle

@@ -1,8 +1,4 @@
-"""Takes variables apart into arrays and numbers, so that those of two paths can be merged.
-
-Where the paths leave different kinds of value, such as ``None`` and an array, the merged variable
-is an `Either`: all of them, and a held number that says which one counts.
-"""
+"""Takes variables apart into arrays and numbers, so that those of two paths can be merged."""
 
 import dataclasses
 import operator
@@ -13,6 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from xpcompile._control.rewriting.either import Either, options_of
 from xpcompile._control.rewriting.nodes import Jump
 from xpcompile._control.rewriting.stage import ArrayType, Choice, Leaf, Refusal, Stage
 from xpcompile._core import containers
@@ -22,10 +19,8 @@ from xpcompile._core.errors import Obstacle
 from xpcompile._core.layouts import bases_in_c, slots_of
 from xpcompile._core.origin import is_installed_module
 from xpcompile._numbers.arithmetic import HELD_TYPES, MAX_INTEGER
-from xpcompile._numbers.stand_ins import BINARY, StandIn
+from xpcompile._numbers.stand_ins import StandIn
 
-#: The value of a variable that has none.
-UNSET: Any = type("Unset", (), {})()
 #: A variable's name, and then a kind and an index for each step into a container.
 Place: TypeAlias = tuple[Any, ...]
 Test: TypeAlias = Callable[[object], bool]
@@ -35,58 +30,6 @@ _TAG = "tag"
 _GENERATED = (
     "delattr eq getnewargs getstate hash init new post_init replace repr setattr setstate".split()
 )
-
-
-class Either:
-    """The option whose key is `tag`. `split` calls a function on each, and merges the results."""
-
-    def __init__(self, tag: Leaf, options: dict[int, Any], split: Function) -> None:
-        self._xp = Options(tag, options, split)
-
-    def __getattr__(self, name: str) -> object:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return self._xp.split(self, operator.attrgetter(name))
-
-
-class Options(NamedTuple):
-    tag: Leaf
-    by_key: dict[int, Any]
-    split: Function
-
-
-def options_of(value: object) -> list[Any]:
-    return list(value._xp.by_key.values()) if type(value) is Either else [value]
-
-
-def narrowed(either: Either, keep: Callable[[object], bool]) -> Any:
-    """For a path on which only some of the options are possible."""
-    tag, by_key, split = either._xp
-    kept = {key: x for key, x in by_key.items() if keep(x)}
-    return Either(tag, kept, split) if len(kept) > 1 else next(iter(kept.values()))
-
-
-def _add_methods() -> None:
-    def forwarding(fn: Function) -> Function:
-        return lambda self, *rest: self._xp.split(self, lambda x: fn(x, *rest))
-
-    def refusing(self: Either, *rest: object) -> None:
-        kinds = " and ".join(sorted({x.__class__.__name__ for x in options_of(self)}))
-        raise Refusal(Obstacle(f"the data decides between {kinds}, where Python needs one"))
-
-    for name in (*BINARY, "matmul"):
-        fn = getattr(operator, f"__{name}__")
-        setattr(Either, f"__{name}__", forwarding(fn))
-        if hasattr(np.ndarray, f"__r{name}__"):
-            setattr(Either, f"__r{name}__", forwarding(lambda x, y, fn=fn: fn(y, x)))
-    for name in ("neg", "pos", "abs", "invert", "getitem"):
-        setattr(Either, f"__{name}__", forwarding(getattr(operator, f"__{name}__")))
-    in_place = [f"i{name}" for name in BINARY if hasattr(np.ndarray, f"__i{name}__")]
-    for name in (*"bool contains float format hash index iter len repr str".split(), *in_place):
-        setattr(Either, f"__{name}__", refusing)
-
-
-_add_methods()
 
 
 class Kind(NamedTuple):

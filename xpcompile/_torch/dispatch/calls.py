@@ -23,7 +23,6 @@ from xpcompile._torch.frontends.record.obstacles import (
 )
 from xpcompile._torch.frontends.record.recording import Recording, noting_changes, record
 from xpcompile._torch.frontends.record.rehearsal import Start
-from xpcompile._torch.frontends.record.rewritten.watchers import RewritingFollower
 from xpcompile._torch.frontends.record.route import Call, History
 from xpcompile._torch.ir.operators import is_operator
 
@@ -88,7 +87,7 @@ class Calls:
             result, real = self._real_call((args, kwargs), meter, request, is_watched)
 
         def rehearse(follower: TorchFollower | None) -> Recording | Obstacle:
-            known = None if isinstance(follower, RewritingFollower) else real
+            known = None if follower and follower.terms else real
             if follower is None or isinstance(known, Obstacle):
                 assert known is not None
                 return known

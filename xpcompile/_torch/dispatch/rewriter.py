@@ -4,13 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from xpcompile._control.rewriting.attempts import (
-    MANY_OPERATIONS,
-    may_call_back,
-    may_loop,
-    with_retries,
-)
-from xpcompile._control.rewriting.frames import Unrolling
+from xpcompile._control.rewriting.prospects import MANY_OPERATIONS, may_call_back, may_loop
 from xpcompile._core.errors import NeedsFirst, NeedsRewriting, Obstacle, OutOfTime
 from xpcompile._core.job import Job
 from xpcompile._core.origin import users_function
@@ -18,8 +12,8 @@ from xpcompile._numbers.variation import Position
 from xpcompile._torch.frontends.record.general.follower import TorchFollower
 from xpcompile._torch.frontends.record.obstacles import Disagrees, Passing
 from xpcompile._torch.frontends.record.recording import Recording
-from xpcompile._torch.frontends.record.rewritten.watchers import RewritingFollower, Terms
 from xpcompile._torch.frontends.record.route import History
+from xpcompile._torch.frontends.record.terms import Terms
 from xpcompile._torch.ir.primitives import while_loop
 
 #: Records a call once more, for any value of what the follower follows, or else just as it is.
@@ -130,10 +124,16 @@ class Rewriter:
     def _attempt(
         self, rehearse: Rehearse, request: Request, positions: frozenset[Position], has_spares: bool
     ) -> Recording | Obstacle:
+        # The rewriter takes as long to import as a recording does, and most functions need none.
+        from xpcompile._control.rewriting.attempts import with_retries
+        from xpcompile._control.rewriting.frames import Unrolling
+
         def once(unrolling: Unrolling) -> Recording:
             has_trial, history = request.has_trial and not self._needs_result, request.history
             terms = Terms(unrolling, request.volatile, has_trial=has_trial)
-            outcome = rehearse(RewritingFollower(positions, terms, has_spares=has_spares))
+            outcome = rehearse(
+                TorchFollower(positions, follows_reads=True, has_spares=has_spares, terms=terms)
+            )
             if not terms.has_result and not isinstance(outcome, (Recording, OutOfTime)):
                 self._needs_result = True
                 return once(unrolling)

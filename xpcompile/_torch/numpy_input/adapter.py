@@ -14,7 +14,6 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from xpcompile._control.rewriting.attempts import other_branch
 from xpcompile._core import reasons
 from xpcompile._core.advice import USE_XP, ForCaller
 from xpcompile._core.aliases import Args, Array, DType, Function, Kwargs
@@ -34,7 +33,6 @@ from xpcompile._torch.frontends.record.general.follower import TorchFollower
 from xpcompile._torch.frontends.record.obstacles import RANDOM, Disagrees, Passing, Warned
 from xpcompile._torch.frontends.record.recording import Adapter, Recording, record
 from xpcompile._torch.frontends.record.rehearsal import rehearsing
-from xpcompile._torch.frontends.record.rewritten.watchers import RewritingFollower
 from xpcompile._torch.ir.blocks import Value, values_in
 from xpcompile._torch.ir.guards import Guard
 from xpcompile._torch.ir.operators import aten
@@ -233,7 +231,7 @@ class NumpyCalls(Calls):
         self, converted: Converted, real: _Real, follower: TorchFollower | None
     ) -> Recording | Obstacle:
         args, kwargs, result, watched, path, meter, _ = real
-        terms = follower.terms if isinstance(follower, RewritingFollower) else None
+        terms = follower.terms if follower else None
         try:
             if watched and drawing_devices(watched.graph.block):
                 raise Obstacle(*RANDOM)
@@ -246,7 +244,7 @@ class NumpyCalls(Calls):
                 assert isinstance(numbers, list)
                 if outcome.hashes_tensors:
                     raise Obstacle("it puts an element in a set, or looks one up in a dict")
-                place = other_branch(terms.outcomes, path) if terms else path.parting_from(own_path)
+                place = terms.other_branch(path) if terms else path.parting_from(own_path)
                 if place is not None:
                     raise Obstacle(*_OTHER_BRANCH, [place])
                 _require_same_views(outcome)

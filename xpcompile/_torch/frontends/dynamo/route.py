@@ -7,7 +7,7 @@ from types import FunctionType
 
 from torch.compiler import is_dynamo_compiling
 
-from xpcompile._control.rewriting.attempts import MANY_OPERATIONS, may_loop
+from xpcompile._control.rewriting.prospects import MANY_OPERATIONS, may_loop
 from xpcompile._core.aliases import Args, Function, Kwargs
 from xpcompile._core.errors import Obstacle
 from xpcompile._core.job import Job

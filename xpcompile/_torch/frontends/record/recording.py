@@ -31,12 +31,6 @@ from xpcompile._torch.frontends.record.monitor import Monitor
 from xpcompile._torch.frontends.record.notebook import Notes
 from xpcompile._torch.frontends.record.obstacles import as_obstacle
 from xpcompile._torch.frontends.record.recorder import Recorder
-from xpcompile._torch.frontends.record.rewritten.stage import TorchStage
-from xpcompile._torch.frontends.record.rewritten.watchers import (
-    RewritingFollower,
-    RewritingInterceptor,
-    RewritingRecorder,
-)
 from xpcompile._torch.ir import expressions as ex
 from xpcompile._torch.ir.blocks import Spec, Value
 from xpcompile._torch.ir.graph import Graph
@@ -127,7 +121,9 @@ def record(
     engine = RecordingEngine(monitor, Tensor.numpy if adapter else Tensor.detach)
     job.ledger.plain_runs += original is None and follower is None
     volatile, stage = original.volatile if original else [], None
-    if isinstance(follower, RewritingFollower):
+    if follower and follower.terms:
+        from xpcompile._torch.frontends.record.rewritten.stage import TorchStage
+
         volatile = list(follower.terms.volatile)
         stage = TorchStage(engine, adapter and adapter.mode)
     fn = functools.partial(stage.call, job.fn) if stage else recorder.inlined(job.fn)
@@ -180,9 +176,11 @@ def _watchers(
     if follower is None:
         recorder = Recorder(state, entry, needs_grad=needs_grad)
         return Interceptor(recorder, Escapes(recorder, job.parameters.fn))
-    if isinstance(follower, RewritingFollower):
-        rewriting = RewritingRecorder(state, entry, follower, needs_grad=needs_grad)
-        return RewritingInterceptor(rewriting, Escapes(rewriting, job.parameters.fn))
+    if follower.terms:
+        from xpcompile._torch.frontends.record.rewritten import watchers
+
+        rewriting = watchers.RewritingRecorder(state, entry, follower, needs_grad=needs_grad)
+        return watchers.RewritingInterceptor(rewriting, Escapes(rewriting, job.parameters.fn))
     general = GeneralRecorder(state, entry, follower, needs_grad=needs_grad)
     return GeneralInterceptor(general, Escapes(general, job.parameters.fn))
 

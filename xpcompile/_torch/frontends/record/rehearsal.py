@@ -10,7 +10,6 @@ from contextlib import ExitStack, contextmanager, nullcontext
 import torch
 from torch import Tensor
 
-from xpcompile._control.rewriting.values import chosen
 from xpcompile._core import containers, context
 from xpcompile._core.aliases import Args, Kwargs
 from xpcompile._core.budget import Meter
@@ -24,7 +23,6 @@ from xpcompile._torch.executors.session import warning_filter
 from xpcompile._torch.frontends.record.general.follower import TorchFollower
 from xpcompile._torch.frontends.record.obstacles import RANDOM, Disagrees, Unprepared
 from xpcompile._torch.frontends.record.recording import Recording, record
-from xpcompile._torch.frontends.record.rewritten.watchers import RewritingFollower
 from xpcompile._torch.ir.blocks import Spec, tensors_in
 from xpcompile._torch.runtime import generators
 
@@ -40,7 +38,7 @@ def rehearsing(meter: Meter, follower: TorchFollower | None) -> Iterator[Path]:
     with (
         context.changed(replay=SILENT),
         warning_filter(lambda text: True),
-        nullcontext() if isinstance(follower, RewritingFollower) else path.following(),
+        nullcontext() if follower and follower.terms else path.following(),
     ):
         yield path
 
@@ -67,8 +65,7 @@ class Start:
         meter: Meter,
     ) -> tuple[Recording, Path]:
         """Rewritten code needs no recording of the `real` call. Raises an `Obstacle`."""
-        terms = follower.terms if isinstance(follower, RewritingFollower) else None
-        if terms is not None:
+        if (terms := follower.terms) is not None:
             draws = terms.may_draw = not generators.others_may_draw()
         else:
             assert real is not None
@@ -84,7 +81,11 @@ class Start:
             if isinstance(outcome, Obstacle):
                 raise outcome
             scale = magnitude(tensors_in((self.args, self.kwargs)))
-            if terms is None or terms.has_result:
+            if terms is None:
+                assert_same(own, result, "the result", scale)
+            elif terms.has_result:
+                from xpcompile._control.rewriting.values import chosen
+
                 assert_same(chosen(own), result, "the result", scale)
             assert_same(list(self._copies.values()), self._real, "an argument", scale)
         except Obstacle:

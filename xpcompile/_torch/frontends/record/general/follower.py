@@ -22,6 +22,7 @@ from xpcompile._torch.frontends.record.general import steps
 from xpcompile._torch.frontends.record.general.feeds import Feeds, Generality
 from xpcompile._torch.frontends.record.general.prelude import Prelude
 from xpcompile._torch.frontends.record.recorder import Recorder
+from xpcompile._torch.frontends.record.terms import Terms
 from xpcompile._torch.ir import expressions as ex
 from xpcompile._torch.ir.blocks import Value
 
@@ -47,17 +48,23 @@ class TorchFollower(Follower):
     """Follows what is at `positions` among the arguments. The recorder is attached later.
 
     One that `has_spares` follows the other numbers too, but pins those that become a size.
+    With `terms`, the function runs in its rewritten form.
     """
 
     recorder: Recorder
     feeds: Feeds
 
     def __init__(
-        self, positions: frozenset[Position], *, follows_reads: bool, has_spares: bool = False
+        self,
+        positions: frozenset[Position],
+        *,
+        follows_reads: bool,
+        has_spares: bool = False,
+        terms: Terms | None = None,
     ) -> None:
         super().__init__()
         self._has_spares, self._spares = has_spares, frozenset[Position]()
-        self.positions, self.follows_reads = positions, follows_reads
+        self.positions, self.follows_reads, self.terms = positions, follows_reads, terms
         self.substitution = Substitution(self)
         #: What the shape of any tensor made from now on may depend on.
         self.size_origins: frozenset[Position] = frozenset()

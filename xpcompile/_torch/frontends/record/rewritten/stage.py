@@ -28,10 +28,10 @@ from xpcompile._core.aliases import Args, Function
 from xpcompile._core.errors import Obstacle
 from xpcompile._numbers.stand_ins import followed, is_number, value_of
 from xpcompile._torch.frontends.record.engine import RecordingEngine
+from xpcompile._torch.frontends.record.general.follower import TorchFollower
 from xpcompile._torch.frontends.record.obstacles import Passing, warned
 from xpcompile._torch.frontends.record.rewritten import aliases
 from xpcompile._torch.frontends.record.rewritten.watchers import (
-    RewritingFollower,
     RewritingRecorder,
     may_always_run,
     select,
@@ -62,13 +62,13 @@ class Scalars(Protocol):
 class TorchStage(Stage):
     """`scalars` is for a NumPy call."""
 
-    follower: RewritingFollower
+    follower: TorchFollower
 
     def __init__(self, engine: RecordingEngine, scalars: Scalars | None) -> None:
         assert isinstance(engine.recorder, RewritingRecorder) and engine.recorder.twins
         super().__init__(engine.recorder.follower, engine.recorder.twins)
         self._engine, self._recorder, self._scalars = engine, engine.recorder, scalars
-        self._terms, self._statements = self.follower.terms, 0
+        self._terms, self._statements = engine.recorder.terms, 0
         #: How many values Python had read from the data when that was last real.
         self._reads = 0
         self._merges: set[Step] = set()

@@ -1,8 +1,6 @@
-"""The follower, the recorder and the interceptor of a rehearsal of rewritten code."""
+"""The recorder and the interceptor of a rehearsal of rewritten code."""
 
 import sys
-from collections.abc import Sequence
-from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
@@ -10,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from xpcompile._control.rewriting.frames import Outcomes, Unrolling
 from xpcompile._control.rewriting.stage import Choice, Truth
 from xpcompile._core.aliases import Args, Function, Kwargs
 from xpcompile._core.bytecode import Use
@@ -18,11 +15,9 @@ from xpcompile._core.errors import Obstacle
 from xpcompile._core.origin import Location, is_rewritten, stack_of
 from xpcompile._numbers import arithmetic
 from xpcompile._numbers.stand_ins import is_held
-from xpcompile._numbers.variation import Position
 from xpcompile._torch.compat import Operator
 from xpcompile._torch.frontends.record import masks
 from xpcompile._torch.frontends.record.general import scalars, steps
-from xpcompile._torch.frontends.record.general.follower import TorchFollower
 from xpcompile._torch.frontends.record.general.watchers import GeneralInterceptor, GeneralRecorder
 from xpcompile._torch.frontends.record.obstacles import RANDOM
 from xpcompile._torch.ir import expressions as ex
@@ -41,34 +36,11 @@ _TOTAL = frozenset(
 )
 
 
-@dataclass
-class Terms:
-    """What a rehearsal is told, and what it reports."""
-
-    unrolling: Unrolling
-    #: What the real call has changed, which only its callbacks may have: as in `Notes`.
-    volatile: Sequence[tuple[str, bool]] = ()
-    #: Whether torch's generators are going to be rewound.
-    may_draw: bool = False
-    #: Whether the graph is going to have a trial, so that a long loop need not run to its end.
-    has_trial: bool = False
-    #: False once one has been cut short. The result then has the right types, and no more.
-    has_result: bool = True
-    outcomes: Outcomes = field(default_factory=dict)
-
-
-class RewritingFollower(TorchFollower):
-    def __init__(self, positions: frozenset[Position], terms: Terms, *, has_spares: bool) -> None:
-        super().__init__(positions, follows_reads=True, has_spares=has_spares)
-        self.terms = terms
-
-
 class RewritingRecorder(GeneralRecorder):
-    follower: RewritingFollower
-
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.notes.is_rewritten = True
+        assert self.follower.terms is not None
+        self.terms, self.notes.is_rewritten = self.follower.terms, True
         #: By the value that owns the memory: where it was last changed in place.
         self.written: dict[Value, list[Location]] = {}
         #: The blocks that may not run unless they are chosen, and those with more than scalars.
@@ -86,7 +58,7 @@ class RewritingRecorder(GeneralRecorder):
         return value
 
     def _begin(self, op: Operator, args: Args, kwargs: Kwargs) -> masks.Finish:
-        if draws(op, args, kwargs) and not self.follower.terms.may_draw:
+        if draws(op, args, kwargs) and not self.terms.may_draw:
             raise Obstacle(*RANDOM)
         packet, tensors = packet_of(op), tensors_in((args, kwargs))
         is_total = packet in _TOTAL or is_view(op) or masks.is_elementwise(op)

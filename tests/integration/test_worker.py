@@ -61,6 +61,24 @@ def slow_compiler(folder):
     return {"CXX": str(script)}
 
 
+def test_gets_a_graph_from_a_script_that_imported_multiprocessing_first():
+    """That makes the script the first module in which pickle finds ``torch.contiguous_format``."""
+    run_python(
+        """
+        import multiprocessing
+        import torch, xpcompile
+
+        fn = xpcompile.xp_compile(
+            lambda x: x.T.contiguous(), when="auto", torch={"backend": "eager"}
+        )
+        for _ in range(4):
+            fn(torch.ones(2, 3))
+            xpcompile.wait()
+        assert xpcompile.stats(fn)[1:3] == (1, 0), xpcompile.stats(fn)
+        """
+    )
+
+
 def test_runs_at_low_priority_and_ends_when_idle(own_worker):
     fn = auto(torch.sin)
     warm(fn, rand(3))

@@ -1,7 +1,6 @@
 """The graphs of one function under ``when="auto"``: loaded, on disk, or on order."""
 
 import functools
-import pickle
 
 from xpcompile._core.errors import NeedsFirst, Obstacle, summary
 from xpcompile._core.job import Job
@@ -76,7 +75,7 @@ class Catalogue:
         return None
 
     def _place(self, order: Order, confirmed: Confirmed) -> None:
-        from xpcompile._torch.worker import courier  # A full cache needs none of its imports.
+        from xpcompile._torch.worker import courier, pickling  # A full cache needs neither.
 
         recording, backend = confirmed.recording, self._options.backend
         if not isinstance(backend, str) or backend not in STORABLE_BACKENDS:
@@ -86,7 +85,7 @@ class Catalogue:
             *parts, backend, self._options.keywords, blueprint.environment()
         )
         try:
-            data = pickle.dumps(wanted)
+            data = pickling.dumps(wanted)
         except Exception as error:  # An option's own pickling hooks may raise anything.
             raise NeedsFirst(f"it cannot be sent to the worker ({summary(error)})") from None
         try:

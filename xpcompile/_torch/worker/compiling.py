@@ -18,6 +18,7 @@ from xpcompile._torch.ir.blocks import Block
 from xpcompile._torch.ir.graph import Graph
 from xpcompile._torch.runtime.program import Program
 from xpcompile._torch.worker.blueprint import Blueprint, environment
+from xpcompile._torch.worker.pickling import dumps
 from xpcompile._torch.worker.stored import StoredGraph
 
 
@@ -39,7 +40,7 @@ def compile_blueprint(data: bytes) -> bytes:
             torch.set_grad_enabled(settings.grad),
             session(),
         ):
-            return _Keeper().compile(blueprint).dumps()
+            return dumps(_Keeper().compile(blueprint))
     finally:
         torch.compiler.reset()
 

@@ -1,26 +1,15 @@
 """A compiled graph as data: what the worker sends back, and the disk cache holds."""
 
 import functools
-import io
-import pickle
 from dataclasses import dataclass
-from typing import Any
-
-import torch
 
 from xpcompile._core.errors import NeedsFirst, summary
 from xpcompile._torch.executors.session import expect_kernels
 from xpcompile._torch.frontends.record.fitting import Fitting
 from xpcompile._torch.ir.blocks import Block
 from xpcompile._torch.ir.graph import Graph
-from xpcompile._torch.ir.printer import Symbol
 from xpcompile._torch.runtime import kernels
 from xpcompile._torch.runtime.program import Program, assemble
-
-
-class _Pickler(pickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        return (Symbol, (str(value),)) if isinstance(value, torch.SymInt) else NotImplemented
 
 
 @dataclass(eq=False)
@@ -29,11 +18,6 @@ class StoredGraph:
     lowered: Graph
     pieces: Block
     fitting: Fitting
-
-    def dumps(self) -> bytes:
-        data = io.BytesIO()
-        _Pickler(data).dump(self)
-        return data.getvalue()
 
     @property
     def needs_inductor(self) -> bool:

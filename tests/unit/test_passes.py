@@ -217,6 +217,16 @@ class TestSpeedups:
         assert names(graph).count("cat") == 2
         torch.testing.assert_close(tuple(run(graph, x)), fn(None, x))
 
+    def test_a_stencil_reads_only_the_copy(self):
+        def stencil(_, x):
+            return (2 * x - x.roll(1) - x.roll(-1)) * x
+
+        x = torch.arange(5.0) ** 2
+        graph = speedups.quicken(trace(stencil, x))
+        readers = [step for step in graph.block.steps if graph.block.params[0] in step.operands()]
+        assert {step.op.overloadpacket.__name__ for step in readers} == {"slice", "cat"}
+        assert torch.equal(run(graph, x)[0], stencil(None, x))
+
     def test_rolls_around_a_change(self):
         def fn(_, x):
             y = x * 2

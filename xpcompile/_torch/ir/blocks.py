@@ -25,6 +25,11 @@ def like(x: "torch.Tensor | Spec") -> Like:
     return list(x.shape), x.dtype, x.device
 
 
+def is_one(size: Size) -> bool:
+    """Unlike ``==``, this adds no guard on a symbolic size."""
+    return isinstance(size, int) and size == 1
+
+
 class Spec(NamedTuple):
     """A tensor without its data."""
 

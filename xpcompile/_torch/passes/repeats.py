@@ -9,7 +9,7 @@ from torch import Tensor
 
 from xpcompile._core.containers import transform, walk
 from xpcompile._torch import compat
-from xpcompile._torch.ir.blocks import Block, Spec, Step, Value, values_in
+from xpcompile._torch.ir.blocks import Block, Spec, Step, Value, is_one, values_in
 from xpcompile._torch.ir.operators import aten, is_operator, is_seeded
 
 
@@ -104,5 +104,5 @@ def _is_on_single_numbers(step: Step) -> bool:
     if not _is_deterministic(step) or has_symbols or gives_sequence or len(outputs) != 1:
         return False
     spec = outputs[0].spec
-    is_single = all(isinstance(size, int) and size == 1 for size in spec.shape)
+    is_single = all(map(is_one, spec.shape))
     return is_single and spec.device.type == "cpu" and not spec.dtype.is_complex

@@ -12,25 +12,55 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from xpcompile._torch.ir.blocks import Block, Step, Value
-from xpcompile._torch.ir.operators import aten
+from xpcompile._torch.ir.blocks import Block, Step, Value, values_in
+from xpcompile._torch.ir.operators import aten, is_operator
+from xpcompile._torch.passes.repeats import written_in
 from xpcompile._torch.passes.tracing import expand
 
 
-def slice_rolls(block: Block, written: Collection[Value]) -> Block:
-    """`written` are the values that the graph changes in place."""
-    inner = functools.partial(slice_rolls, written=written)
+def slice_rolls(block: Block) -> Block:
+    return _slice(block, written_in(block))
+
+
+def _slice(block: Block, written: Collection[Value]) -> Block:
+    inner = functools.partial(_slice, written=written)
     steps = [step.map_blocks(inner) if step.blocks else step for step in block.steps]
     groups: dict[object, list[Step]] = {}
     for step in filter(_moves, steps):
         (axis, _), *others = _moves(step)
         is_alone = others or step.args[0].base in written
         groups.setdefault(step if is_alone else (step.args[0], axis), []).append(step)
-    new: dict[Step, list[Step]] = {}
     for group in groups.values():
-        new |= {step: [] for step in group}
-        new[group[0]] = _as_slices(group)
-    return replace(block, steps=[x for step in steps for x in new.get(step, [step])])
+        steps = _replacing(steps, group)
+    return replace(block, steps=steps)
+
+
+def _replacing(steps: list[Step], group: list[Step]) -> list[Step]:
+    """The steps with slices in place of a group of rolls."""
+    x, moves = group[0].args[0], [move for step in group for move in _moves(step)]
+    results, readers = [step.result for step in group], []
+    if len(group) > 1 and repr(x.spec) == repr(results[0].spec):
+        readers = [step for step in steps if _reads_elements(step, x)]
+    if readers:  # With the middle of the copy, their loops go through one array less.
+        moves.append((moves[0][0], 0))
+        results.append(Value(x.spec))
+    rolled = _one_after_the_other if len(group) == 1 else _side_by_side
+    slices = expand(replace(group[0], result=results), lambda x, *_, **__: rolled(x, moves))
+    new: list[Step] = []
+    for step in steps:
+        if step in group or step in readers:
+            new, slices = [*new, *slices], []
+        if step in readers:
+            new.append(replace(step, args=tuple(results[-1] if y is x else y for y in step.args)))
+        elif step not in group:
+            new.append(step)
+    return new
+
+
+def _reads_elements(step: Step, x: Value) -> bool:
+    is_pointwise = is_operator(step.op) and torch.Tag.pointwise in step.op.tags
+    is_new = not step.writes and all(y.base is y for y in values_in(step.result))
+    return is_pointwise and is_new and any(y is x for y in step.args)
 
 
 def _moves(step: Step) -> list[tuple[int, int]]:
@@ -46,13 +76,6 @@ def _moves(step: Step) -> list[tuple[int, int]]:
         isinstance(k, int) and k and statically_known_true(abs(k) < spec.shape[x]) for x, k in moves
     )
     return moves if all(fits) else []
-
-
-def _as_slices(group: list[Step]) -> list[Step]:
-    moves = [move for step in group for move in _moves(step)]
-    whole = replace(group[0], result=[step.result for step in group])
-    rolled = _one_after_the_other if len(group) == 1 else _side_by_side
-    return expand(whole, lambda x, *args, **kwargs: rolled(x, moves))
 
 
 def _one_after_the_other(x: Tensor, moves: Sequence[tuple[int, int]]) -> list[Tensor]:

@@ -5,12 +5,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from xpcompile._torch.ir.blocks import Size, Spec, Step, Value, pruned, values_in
+from xpcompile._torch.ir.blocks import Spec, Step, Value, is_one, pruned, values_in
 from xpcompile._torch.ir.graph import Graph
 from xpcompile._torch.ir.operators import aten, is_operator
 from xpcompile._torch.passes.elements import merge_writes
 from xpcompile._torch.passes.numerics.table import stored
-from xpcompile._torch.passes.repeats import fold_constants, share_repeats, written_in
+from xpcompile._torch.passes.repeats import fold_constants, share_repeats
 from xpcompile._torch.passes.rolls import slice_rolls
 from xpcompile._torch.passes.tracing import expand, map_steps
 from xpcompile._torch.passes.unchosen import skip_unchosen
@@ -24,7 +24,7 @@ def quicken(graph: Graph) -> Graph:
     if graph.tracked:
         return graph
     block = pruned(share_repeats(fold_constants(merge_writes(graph.block))))
-    graph = replace(graph, block=skip_unchosen(slice_rolls(block, written_in(block))))
+    graph = replace(graph, block=skip_unchosen(slice_rolls(block)))
     blocks = [graph.block, *(block for step in graph.block.all_steps() for block in step.blocks)]
     params = {param for block in blocks for param in block.params}
 
@@ -33,9 +33,7 @@ def quicken(graph: Graph) -> Graph:
 
     # A mask with a value per row is computed once too.
     expanded = (x.args[0] for x in graph.block.all_steps() if x.op is aten.expand.default)
-    spread = {
-        x.base for x in expanded if _is_column(x.spec) and not all(map(_is_one, x.spec.shape))
-    }
+    spread = {x.base for x in expanded if _is_column(x.spec) and not all(map(is_one, x.spec.shape))}
 
     def quickened(step: Step) -> list[Step]:
         if not is_operator(step.op) or step.writes:
@@ -71,7 +69,7 @@ def _storing_columns(step: Step, params: set[Value]) -> list[Step]:
         i
         for i, x in enumerate(step.args)
         if isinstance(x, Value) and x.base not in params and x.spec.dtype.is_floating_point
-        if _is_column(x.spec) and not all(map(_is_one, x.spec.shape))
+        if _is_column(x.spec) and not all(map(is_one, x.spec.shape))
     ]
     if not columns or all(_is_column(x.spec) for x in values_in(step.args)):
         return [step]
@@ -83,8 +81,4 @@ def _storing_columns(step: Step, params: set[Value]) -> list[Step]:
 
 
 def _is_column(spec: Spec) -> bool:
-    return all(map(_is_one, spec.shape[-1:]))
-
-
-def _is_one(size: Size) -> bool:
-    return isinstance(size, int) and size == 1
+    return all(map(is_one, spec.shape[-1:]))

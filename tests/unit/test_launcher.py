@@ -95,17 +95,41 @@ def test_call_in_the_midst_of_another_gets_other_buffers(wrapper):
 
 
 def test_steps_of_a_loop_allocate_nothing(wrapper, allocated):
-    loop, x = launcher.loop(wrapper(1), 1), torch.zeros(1)
+    loop, x = launcher.loop(wrapper(1), [True]), torch.zeros(1)
     (first,) = loop(True, x)
-    assert len(allocated) == 2 * 3
     (second,) = loop(True, torch.full((1,), 200.0))
+    assert len(allocated) == 2 * 3
     assert (x.item(), first.item(), second.item()) == (0, 255, 401)
     assert loop(False, x)[0] is x
 
 
+def test_loop_keeps_only_small_buffers_for_the_latest_sizes(wrapper, allocated):
+    source = SOURCE.replace("{inputs}", "arg1_1, s0")
+    rewritten = wrapper("s0", source)
+    rewritten.sizes = [1]
+    loop, sizes = launcher.loop(rewritten, [True]), (2, 2, 3, 10**6, 10**6, 3, 2)
+    results = [loop(True, torch.full((n,), 100.0 + i), n)[0] for i, n in enumerate(sizes)]
+    assert [(len(y), y[-1].item()) for y in results] == [
+        (n, 201 + 2 * i) for i, n in enumerate(sizes)
+    ]
+    assert [shape[0] for shape in allocated[::6]] == [2, 3, 10**6, 10**6, 2]
+
+
+def test_loop_in_the_midst_of_another_gets_other_buffers(wrapper):
+    def interrupted(x, doubled, flag, result):
+        kernel(x, doubled, flag, result)
+        if x[0] == 127:
+            assert loop(True, torch.full((1,), 60.0))[0] == 243
+
+    rewritten = wrapper(1)
+    rewritten.scope["cpp_fused"] = interrupted
+    loop = launcher.loop(rewritten, [True])
+    assert [loop(True, torch.zeros(1))[0].item() for _ in range(2)] == [255, 255]
+
+
 @pytest.mark.parametrize(("start", "end"), [(100, 201), (50, 203), (25, 207), (12, 207), (6, 223)])
 def test_loop_stops_after_any_number_of_steps(wrapper, start, end):
-    loop, x = launcher.loop(wrapper(1), 1), torch.full((1,), float(start))
+    loop, x = launcher.loop(wrapper(1), [True]), torch.full((1,), float(start))
     (result,) = loop(True, x)
     loop(True, torch.zeros(1))
     assert (x.item(), result.item()) == (start, end)

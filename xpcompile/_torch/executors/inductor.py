@@ -13,7 +13,7 @@ from xpcompile._torch import compat
 from xpcompile._torch.compat import Operator
 from xpcompile._torch.executors.fx import Export, runs_in_python
 from xpcompile._torch.ir import primitives
-from xpcompile._torch.ir.blocks import Block, Spec, Step, captures, values_in
+from xpcompile._torch.ir.blocks import Block, Spec, Step, Value, captures, values_in
 from xpcompile._torch.ir.gradients import gradient_sources
 from xpcompile._torch.ir.graph import Graph
 from xpcompile._torch.ir.operators import aten
@@ -46,10 +46,12 @@ class Inductor:
         """The block with each straight stretch replaced by a call of its compiled code."""
         block = _without_last_copies(block)
         stretches = [list(steps) for _, steps in itertools.groupby(block.steps, runs_in_python)]
+        operands = (x for step in block.steps for x in step.operands())
+        used = {x.base for x in (*operands, *block.results)}
         steps: list[Step] = []
         for i, stretch in enumerate(stretches):
             if runs_in_python(stretch[0]):
-                steps += map(self._control, stretch)
+                steps += (self._control(step, used) for step in stretch)
                 continue
             later = Block([], [*itertools.chain(*stretches[i + 1 :])], block.results)
             # A value that the stretch changes in place comes out anew, under its old name.
@@ -64,16 +66,18 @@ class Inductor:
                 steps.append(Step(program, tuple(inputs), {}, piece.results))
         return replace(block, steps=steps)
 
-    def _control(self, step: Step) -> Step:
+    def _control(self, step: Step, used: set[Value]) -> Step:
         if step.op is not primitives.while_loop or any(map(runs_in_python, step.args[0].steps)):
             return step.map_blocks(self._split)
         body, go, carry = step.args
         captured = captures([body], self.sizes)
         piece = replace(body, params=[*body.params, *captured])
-        loop = self._compile(piece, len(carry), flagged=True)
+        loop = self._compile(piece, [x in used for x in step.result], flagged=True)
         return Step(loop, (go, *carry, *captured), {}, step.result)
 
-    def _compile(self, piece: Block, carried: int | None, *, flagged: bool) -> Operator:
+    def _compile(
+        self, piece: Block, carried: launcher.Carried | None, *, flagged: bool
+    ) -> Operator:
         """What runs a piece, or a loop around it. The arguments are as in `kernels.Piece`."""
         raise NotImplementedError
 
@@ -120,7 +124,9 @@ class LocalInductor(Inductor):
             return join(self.pieces())
         return self.compile_export(Export(self.graph.block, self.tracked))
 
-    def _compile(self, piece: Block, carried: int | None, *, flagged: bool) -> Operator:
+    def _compile(
+        self, piece: Block, carried: launcher.Carried | None, *, flagged: bool
+    ) -> Operator:
         compiled = self.compile_export(Export(piece, self.tracked))
 
         def launched() -> Program | None:
@@ -134,4 +140,4 @@ class LocalInductor(Inductor):
             return launcher.launch(wrapper, carried) if fits else None
 
         program = shortcuts.attempt("launcher", launched) if self._suits_launcher(piece) else None
-        return program or (compiled if carried is None else looping(compiled, carried))
+        return program or (compiled if carried is None else looping(compiled, len(carried)))

@@ -20,6 +20,7 @@ from xpcompile._torch.ir.blocks import Block, Step, Value
 from xpcompile._torch.ir.operators import aten, find_operator
 from xpcompile._torch.runtime import autograd, shortcuts
 from xpcompile._torch.runtime.kernels import Backward, Module, Piece, load_kernel
+from xpcompile._torch.runtime.launcher import Carried
 from xpcompile._torch.runtime.wrapper import ALLOCATE, find_call
 
 _FORMATS = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
@@ -28,7 +29,7 @@ _FORMATS = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d
 class PortableInductor(Inductor):
     """Its `pieces` are `Piece`s."""
 
-    def _compile(self, piece: Block, carried: int | None, *, flagged: bool) -> Piece:
+    def _compile(self, piece: Block, carried: Carried | None, *, flagged: bool) -> Piece:
         if compat.inductor_config.triton.cudagraphs and not self._is_on_cpu(piece):
             raise NeedsFirst("its options ask for CUDA graphs")
         export = Export(self._owning_results(piece), self.tracked)

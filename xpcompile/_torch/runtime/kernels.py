@@ -99,8 +99,8 @@ class Piece:
     sizes: Sequence[int]
     flagged: bool
     suits_launcher: bool
-    #: For a loop, how many of the inputs are the carry. It takes the first condition before them.
-    carried: int | None
+    #: For a loop, which takes the first condition before the inputs of its body.
+    carried: launcher.Carried | None
 
     @property
     def needs_inductor(self) -> bool:
@@ -121,7 +121,7 @@ class Piece:
             return quicker
         if self.backward is not None:
             program = _differentiable(program, self.backward, self.results)
-        return program if self.carried is None else looping(program, self.carried)
+        return program if self.carried is None else looping(program, len(self.carried))
 
 
 def join(block: Block) -> Program:

@@ -8,7 +8,7 @@ returns a function with little left in it but kernel calls.
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
@@ -16,10 +16,27 @@ from xpcompile._torch.ir.expressions import Scope
 from xpcompile._torch.runtime.program import Program
 from xpcompile._torch.runtime.wrapper import MAX_SCRATCH, Wrapper
 
+#: The first inputs of a loop's body are its carry. For each: whether its last value is used.
+Carried: TypeAlias = Sequence[bool]
 
-def launch(wrapper: Wrapper, carried: int | None) -> Program:
-    """The wrapper's graph, or a loop that has it as its body and carries so many of its inputs."""
+
+def launch(wrapper: Wrapper, carried: Carried | None) -> Program:
+    """The wrapper's graph, or a loop that has it as its body."""
     return launcher(wrapper) if carried is None else loop(wrapper, carried)
+
+
+class _Scratch:
+    """Allocates buffers, and says whether they are small enough to keep between calls."""
+
+    def __init__(self, wrapper: Wrapper) -> None:
+        self._allocate, self._bytes = wrapper.allocate, 0
+
+    def __call__(self, shape: list[int], strides: list[int], dtype: torch.dtype) -> object:
+        self._bytes += math.prod(shape) * dtype.itemsize
+        return self._allocate(shape, strides, dtype)
+
+    def is_small(self) -> bool:
+        return self._bytes <= MAX_SCRATCH
 
 
 def launcher(wrapper: Wrapper) -> Program:
@@ -27,19 +44,10 @@ def launcher(wrapper: Wrapper) -> Program:
     factory = wrapper.factory(wrapper.lines(keep_temporaries=True))
 
     def make() -> Any:
-        used = []
-
-        def allocate(shape: list[int], strides: list[int], dtype: torch.dtype) -> object:
-            used.append(math.prod(shape) * dtype.itemsize)
-            if sum(used) > MAX_SCRATCH:
-                raise MemoryError
-            with torch.inference_mode(False):
-                return wrapper.allocate(shape, strides, dtype)
-
-        try:
-            return factory(allocate)
-        except MemoryError:
-            return without_scratch
+        scratch = _Scratch(wrapper)
+        with torch.inference_mode(False):
+            run = factory(scratch)
+        return run if scratch.is_small() else without_scratch
 
     without_scratch = wrapper.factory(wrapper.lines(keep_temporaries=False))(None)
     idle: list[Program] = [make()]
@@ -58,19 +66,25 @@ def launcher(wrapper: Wrapper) -> Program:
 
 _LOOP = """
 def while_loop(go, {inputs}):
-    if go:
-        this, other = {buffers}, {buffers}
-        while go:
-            go, {carry} = this({inputs})
-            this, other = other, this
-    return [{carry}]
-"""
-#: Here `this` and `other` only gather the operands, which takes as long as a short step.
-_LOOP_OF_ONE_KERNEL = """
-def while_loop(go, {inputs}):
     if not go:
         return [{carry}]
-    this, other = {buffers}, {buffers}
+    key = is_inference(), {sizes}
+    this, other, is_kept = buffers = idle.pop(key, None) or make({sizes})
+    {steps}
+    if not is_kept:
+        return [{carry}]
+    results = [{copies}]
+    idle.clear()
+    idle[key] = buffers
+    return results
+"""
+_STEPS = """
+    while go:
+        go, {carry} = this({inputs})
+        this, other = other, this
+"""
+#: Here `this` and `other` only gather the operands, which takes as long as a short step.
+_STEPS_OF_ONE_KERNEL = """
     first, odd_flag, odd = this({inputs})
     [{carry}] = odd
     there, even_flag, even = other({inputs})
@@ -80,29 +94,41 @@ def while_loop(go, {inputs}):
     while odd_flag[0]:
         kernel(*there)
         if not even_flag[0]:
-            return even
+            break
         kernel(*back)
-    return odd
+    else:
+        [{carry}] = odd
 """
 
 
-def loop(wrapper: Wrapper, count: int) -> Program:
-    """A loop over a body whose first `count` inputs are the carry.
+def loop(wrapper: Wrapper, carried: Carried) -> Program:
+    """A loop over the wrapper's graph.
 
-    Two sets of buffers take turns, so that a step allocates nothing.
+    Two sets of buffers take turns, so that a step allocates nothing. If they are small, they stay
+    for the next call with the same sizes, and the results are copies.
     """
-    sizes = [wrapper.params[i] for i in wrapper.sizes]
+    sizes, carry = [wrapper.params[i] for i in wrapper.sizes], wrapper.params[: len(carried)]
     returns_input = wrapper.behind_results() & (set(wrapper.params) - set(sizes))
     lines = wrapper.lines(keep_temporaries=True, keep_results=not returns_input, sizes=sizes)
-    template, scope = _LOOP, {"allocate": wrapper.allocate}
+    steps, kernel = _STEPS, None
     if not returns_input and (call := lines.lone_kernel()):
         name, operands = call
-        template, scope["kernel"] = _LOOP_OF_ONE_KERNEL, wrapper.scope[name]
+        steps, kernel = _STEPS_OF_ONE_KERNEL, wrapper.scope[name]
         gathered = [f"({operands},)", "flag", f"[{', '.join(lines.returned[1:])}]"]
         lines = lines._replace(body=[], returned=gathered)
-    source = template.format(
-        inputs=", ".join(wrapper.params),
-        carry="".join(f"{name}, " for name in wrapper.params[:count]),
-        buffers=f"factory(allocate, {', '.join(sizes)})",
+    factory = wrapper.factory(lines, sizes)
+
+    def make(*sizes: int) -> tuple[Program, Program, bool]:
+        scratch = _Scratch(wrapper)
+        return factory(scratch, *sizes), factory(scratch, *sizes), scratch.is_small()
+
+    copy = "{}" if returns_input else "{}.clone()"
+    copies = (
+        copy.format(x) if is_used else "None" for x, is_used in zip(carry, carried, strict=True)
     )
-    return Scope(scope | {"factory": wrapper.factory(lines, sizes)}).define([source])
+    parts = {"inputs": wrapper.params, "carry": carry, "sizes": sizes, "copies": copies}
+    source = _LOOP.replace("{steps}", steps.strip()).format(
+        **{name: "".join(f"{x}, " for x in part) for name, part in parts.items()}
+    )
+    scope = {"make": make, "kernel": kernel, "is_inference": torch.is_inference_mode_enabled}
+    return Scope({**scope, "idle": {}}).define([source])

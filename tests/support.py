@@ -42,8 +42,8 @@ def set_clock(monkeypatch, clock):
 
 def remove_timing(assign=setattr):
     """Lift the budget and the rests of ``when="auto"``, and make up the times of its trials."""
-    from xpcompile._core import budget
-    from xpcompile._torch.dispatch import pace, trial
+    from xpcompile._core import budget, pace
+    from xpcompile._torch.dispatch import trial
 
     knobs, timing = SimpleNamespace(graph_time=0.1), trial.Timing
     assign(budget.BUDGET, "available", lambda: 1e9)

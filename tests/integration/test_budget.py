@@ -12,11 +12,12 @@ import pytest
 import torch
 from support import assert_served, assert_whole, auto, rand, run_python, warm, warm_in_background
 
+import xpcompile
 from xpcompile import FallbackWarning, explain, stats
-from xpcompile._core import budget, reasons
+from xpcompile._core import budget, pace, reasons
 from xpcompile._core.errors import OutOfTime
-from xpcompile._torch.dispatch import background, pace
-from xpcompile._torch.dispatch.pace import Pace
+from xpcompile._core.pace import Pace
+from xpcompile._torch.dispatch import background
 
 RECORDING, OVER_BUDGET = reasons.RECORDING.cause, reasons.OVER_BUDGET.cause
 
@@ -73,6 +74,36 @@ def test_calls_earn_while_a_function_rests(own_budget, monkeypatch):
     own_budget.spend(10)
     warm(auto(lambda x: x + 1), rand(3))
     assert len(earned) == 3
+
+
+@pytest.mark.parametrize("make", [torch.ones, np.ones])
+@pytest.mark.parametrize("is_slower", [False, True])
+def test_a_quiet_rest_keeps_the_counts_and_the_modes(make, is_slower, untimed, cache, monkeypatch):
+    def fn(x):
+        return x + (1 if is_slower else len(repr(x)) * 0 + 1)
+
+    untimed.graph_time = 2.0
+    compiled, x = auto(fn, numpy="torch"), make(3)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FallbackWarning)
+        warm_in_background(compiled, x)
+        for _ in range(50):
+            compiled(x)
+    monkeypatch.setattr(pace, "_REST", 1e9)
+    monkeypatch.setattr(background, "QUICK", 1e9)
+    for _ in range(1000):
+        compiled(x)
+    before = stats(compiled)
+    with monkeypatch.context() as patch:
+        patch.setattr(background.Background, "_search", None)
+        assert all(compiled(x).sum() == 6 for _ in range(10))
+    after, why = stats(compiled), next(iter(before.plain_calls))
+    assert (why == reasons.SLOWER.cause) == is_slower
+    assert after.plain_calls == before.plain_calls | {why: before.plain_calls[why] + 10}
+    assert after.fallbacks - before.fallbacks == (0 if is_slower else 10)
+    if not is_slower:
+        with xpcompile.mode("strict"), pytest.raises(xpcompile.CompileError):
+            compiled(x)
 
 
 def test_a_warm_up_that_the_budget_drags_out_warns_once(own_budget, untimed, monkeypatch):

@@ -1,5 +1,6 @@
 """What stands behind a decorated function: it sends each call to its library's compiler."""
 
+import time
 import uuid
 import weakref
 from collections import deque
@@ -22,7 +23,7 @@ RUNTIMES: "weakref.WeakSet[Runtime]" = weakref.WeakSet()
 #: The ledgers of the last functions that have been called and are gone, for `report`.
 RETIRED: deque[Ledger] = deque(maxlen=256)
 _MAX_SHORTCUTS = 64
-_current = context.CURRENT.get
+_current, _now = context.CURRENT.get, time.perf_counter
 
 
 class Runtime:
@@ -70,6 +71,8 @@ class Runtime:
             self.ledger.direct += 1
             return target.fn(*args, **kwargs)
         self.ledger.dispatched += 1
+        if (until := target.pace.quiet_until) and _now() < until:
+            return target.rest(args, kwargs)
         return target.run(args, kwargs)
 
     def _call_in_context(self, target: Target, args: Args, kwargs: Kwargs) -> object:

@@ -42,9 +42,9 @@ class Target:
     compiler: Compiler | None = None
 
     def __init__(self, job: Job) -> None:
-        self.job, self.fn = job, job.fn
+        self.job, self.fn, self.pace = job, job.fn, job.pace
         library = library_of(job.xp)
-        is_numpy = library == "numpy"
+        self._is_numpy = is_numpy = library == "numpy"
         #: Plain NumPy needs no context: it is what control flow assumes anyway.
         self.direct = is_numpy and job.options.numpy == "plain"
         self.run: Function = self._start
@@ -56,6 +56,19 @@ class Target:
             self._throwaways = _count_throwaways(job)
             if self._throwaways >= _MANY_IN_A_ROW:
                 self._after_reuse, self.run = self.run, self._until_reused
+
+    def rest(self, args: Args, kwargs: Kwargs) -> object:
+        """The plain call, while the pace is quiet. It may be tiny, so this does the least."""
+        ledger, why = self.job.ledger, self.pace.why
+        ledger.plain_calls[why.cause] += 1
+        if self._is_numpy:
+            ledger.plain_runs += 1
+            result = self.fn(*args, **kwargs)
+        else:
+            result = self.job.plain(args, kwargs)
+        if why is not reasons.SLOWER:
+            ledger.fallbacks += 1
+        return result
 
     def _start(self, args: Args, kwargs: Kwargs) -> object:
         # Threads that race here must all end up with the same compiler.

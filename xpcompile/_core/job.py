@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from xpcompile._core import context, reasons
 from xpcompile._core.aliases import Args, Function, Kwargs, Namespace
@@ -13,6 +13,7 @@ from xpcompile._core.instances import Instance
 from xpcompile._core.ledger import Ledger
 from xpcompile._core.options import Options
 from xpcompile._core.origin import is_library_module
+from xpcompile._core.pace import Pace
 from xpcompile._core.reasons import Reason
 
 
@@ -28,20 +29,21 @@ class Job:
     ledger: Ledger
     #: Makes the ``xp`` of another library.
     extend: Callable[[Namespace], Namespace]
+    pace: Pace = field(default_factory=Pace)
 
     @functools.cached_property
     def _usual_context(self) -> context.Context:
         return context.Context(xp=self.xp)
 
     @functools.cached_property
-    def _is_library_method(self) -> bool:
+    def is_library_method(self) -> bool:
         fn = self.parameters.fn
         is_method = inspect.isfunction(fn) and self.parameters.names[:1] == ["self"]
         return is_method and is_library_module(fn.__module__)
 
     def instance(self, args: Args) -> Instance | None:
         """For a call that is about to run plain."""
-        return Instance(args[0]) if self._is_library_method and args else None
+        return Instance(args[0]) if self.is_library_method and args else None
 
     def plain(self, args: Args, kwargs: Kwargs, replay: context.Replay | None = None) -> object:
         self.ledger.plain_runs += 1

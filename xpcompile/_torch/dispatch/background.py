@@ -24,7 +24,6 @@ from xpcompile._core.reasons import Reason
 from xpcompile._torch import compat
 from xpcompile._torch.dispatch.calls import Calls
 from xpcompile._torch.dispatch.dispatcher import Call, Dispatcher, Failure
-from xpcompile._torch.dispatch.pace import Pace
 from xpcompile._torch.dispatch.sites import Site
 from xpcompile._torch.dispatch.trial import Differs, Timing, Trial
 from xpcompile._torch.dispatch.verdicts import QUICK, Candidate, Verdict
@@ -65,7 +64,7 @@ class Background(Dispatcher[_Site]):
         self._foreground = foreground and functools.cache(foreground)
         self._catalogue = Catalogue(self.job, self._options)
         self._verdicts: dict[Hashable, Verdict] = {}
-        self._pace = Pace()
+        self._pace = self.job.pace
         #: The calls served, when the pace was last told, and what the latest of them has saved.
         self._credited, self._gain = 0, 0.0
         self._recording_cost = _FIRST_RECORDING
@@ -82,9 +81,6 @@ class Background(Dispatcher[_Site]):
                 if self._foreground is not None:
                     return self._foreground().run(args, kwargs)
             elif (now := time.perf_counter()) < self._pace.rests_until:
-                if self._pace.why is reasons.SLOWER:  # Such calls are often tiny.
-                    self._ledger.plain_calls[reasons.SLOWER.cause] += 1
-                    return self.job.plain(args, kwargs)
                 result = self.job.plain_because(self._pace.why, args, kwargs)
                 self._earn(time.perf_counter() - now)
                 return result
@@ -113,8 +109,16 @@ class Background(Dispatcher[_Site]):
                 self._seconds_over_budget += ended - started
             self._ledger.saved -= waste
             self._credit()
-            self._pace.debit(waste, why, ended)
+            self._pace.debit(waste, why, ended, self._is_settled(why, ended - started))
             self._earn(ended - started)
+
+    def _is_settled(self, why: Reason | Obstacle, seconds: float) -> bool:
+        """Whether more calls like this one have nothing to tell the user, or the budget."""
+        if self.job.is_library_method:  # Its reason depends on what it does to its instance.
+            return why is reasons.SLOWER
+        return why is reasons.SLOWER or (
+            seconds < QUICK and why.cause in self._ledger.warned and isinstance(why, Obstacle)
+        )
 
     def _earn(self, seconds: float) -> None:
         if context.CURRENT.get().xp is None:  # Otherwise the call around this one counts it.

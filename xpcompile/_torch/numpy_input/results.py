@@ -123,9 +123,11 @@ def _scalar(number: complex, kind: type, args: Args, kwargs: Kwargs) -> object:
 def _array(
     array: Array, dtype: DType, order: Any, is_shared: bool, args: Args, kwargs: Kwargs
 ) -> Array:
+    if array.size <= _COPIED and cmath.isfinite(np.vdot(array, array)):
+        return array.astype(dtype, order)
     if not _is_finite(array):
         _require_cause(args, kwargs)
-    return np.array(array, dtype, order=order, copy=is_shared or array.size <= _COPIED or None)
+    return array.astype(dtype, order, copy=is_shared or array.size <= _COPIED)
 
 
 def _view(array: Array, dtype: DType, is_writeable: bool, args: Args, kwargs: Kwargs) -> Array:

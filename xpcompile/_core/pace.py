@@ -19,6 +19,8 @@ class Pace:
         #: The ``time.perf_counter()`` at which the rest ends, and why the last call ran plain.
         self.rests_until = 0.0
         self.why: Reason | Obstacle = UNFINISHED
+        #: The same, if all that a call needs meanwhile is to be counted. Otherwise zero.
+        self.quiet_until = 0.0
         self._balance = _TOLERANCE
 
     def credit(self, calls: int, gain: float) -> None:
@@ -26,11 +28,14 @@ class Pace:
         ceiling = _TOLERANCE + 4 * gain
         self._balance = max(self._balance, min(self._balance + calls * gain, ceiling))
 
-    def debit(self, waste: float, why: Reason | Obstacle, now: float) -> None:
+    def debit(
+        self, waste: float, why: Reason | Obstacle, now: float, is_quiet: bool = False
+    ) -> None:
         """A call has run plain after `waste` seconds, and has just ended."""
         self._balance -= waste
         if self._balance < 0:
             self.rests_until, self.why, self._balance = now + _REST * waste, why, 0.0
+            self.quiet_until = self.rests_until if is_quiet else 0.0
 
     def wake(self) -> None:
-        self.rests_until, self._balance = 0.0, _TOLERANCE
+        self.rests_until, self.quiet_until, self._balance = 0.0, 0.0, _TOLERANCE

@@ -1,5 +1,7 @@
 """A Series or DataFrame compiles where it is only converted, and otherwise keeps pandas' rules."""
 
+import types
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -32,6 +34,7 @@ def column(rows=9, name="a"):
         (scipy.stats.skew, lambda: [frame()]),
         (scipy.stats.skew, lambda: [frame().assign(b=RNG.integers(9, size=9))]),
         (scipy.stats.ttest_ind, lambda: [column(), RNG.normal(size=7)]),
+        (scipy.stats.pearsonr, lambda: [column(), column()]),
         (sklearn.metrics.r2_score, lambda: [column(), column()]),
         (lambda x, *, xp: xp.sum(xp.asarray(x) ** 2), lambda: [column()]),
     ],
@@ -86,6 +89,66 @@ def test_the_rules_of_pandas_hold(counter, fn):
         y = x.rename(None) if k < 5 else column(name="b").where(np.arange(9) != 3)
         got, expected = fast(x, y), fn(x, y)
         assert type(got) is type(expected) and repr(got) == repr(expected)
+
+
+@pytest.mark.parametrize("read", [lambda x: x.index, lambda x: getattr(x, "index", None)])
+def test_the_kind_of_index(counter, read):
+    def fn(x):
+        return scipy.stats.sem(x) * (16 if isinstance(read(x), pd.DatetimeIndex) else 1)
+
+    fast, x = counter.compile(fn, numpy="torch"), column()
+    warm(fast, x)
+    x.index = pd.date_range("2020", periods=len(x))
+    assert_same(fast(x), fn(x))
+
+
+def test_a_view_of_a_column_is_one(counter):
+    fast = counter.compile(lambda x, *, xp: (xp.asarray(x)[2::2], xp.asarray(x) * 2), numpy="torch")
+    warm(fast, column())
+    runs, x = counter.runs, column()
+    view, _ = fast(x)
+    assert counter.runs == runs + 1
+    assert view.__array_interface__ == np.asarray(x)[2::2].__array_interface__
+    strided = pd.Series(RNG.normal(size=18)[::2], copy=False)
+    assert fast(strided)[0].__array_interface__ == np.asarray(strided)[2::2].__array_interface__
+
+
+def test_a_column_that_the_function_holds(counter):
+    def fn(x):
+        return scipy.stats.ttest_ind(x, reference).statistic
+
+    fast, reference = counter.compile(fn, numpy="torch"), column()
+    warm(fast, RNG.normal(size=7))
+    reference = column()
+    assert_whole(counter, fast, RNG.normal(size=7))
+
+
+def test_a_table_that_an_instance_holds_for_no_use(counter):
+    model = types.SimpleNamespace(weights=np.arange(3.0), table=frame())
+    fast = counter.compile(lambda x, m: x * m.weights, numpy="torch")
+    for _ in range(5):
+        fast(np.ones(3), model)
+    assert_whole(counter, fast, RNG.normal(size=3), model)
+
+
+def test_one_estimator_does_not_cost_another_its_graph(counter):
+    scalers = [StandardScaler().set_output(transform=x).fit(frame()) for x in ("default", "pandas")]
+    first, second = (counter.wrap(x, numpy="torch").transform for x in scalers)
+    warm(first, frame())
+    warm(second, frame())
+    assert_whole(counter, first, frame())
+
+
+def test_the_warning_names_a_switch_that_is_off(counter):
+    fast = counter.wrap(StandardScaler().fit(frame()), numpy="torch").transform
+    with (
+        sklearn.config_context(array_api_dispatch=False),
+        pytest.warns(xpcompile.FallbackWarning, match="array_api_dispatch=True"),
+    ):
+        for _ in range(110):
+            fast(frame())
+    warm(fast, frame())
+    assert_whole(counter, fast, frame())
 
 
 def test_a_table_as_the_result(counter):

@@ -132,6 +132,15 @@ def test_clones_stay_wrapped_in_a_search(counter):
     assert_whole(counter, search.best_estimator_.predict, x)
 
 
+def test_a_wrapped_search_predicts(counter):
+    """Its results hold masked arrays, which the call does not use."""
+    x, y = rand(40, 3).numpy(), rand(40).numpy()
+    search = GridSearchCV(Ridge(solver="svd"), {"alpha": [0.1, 1.0]}).fit(x, y)
+    predict = counter.wrap(search, numpy="torch").predict
+    warm(predict, x)
+    assert_whole(counter, predict, x * 2)
+
+
 def test_constructor_and_pipeline(counter):
     x, y = rand(20, 4), rand(20)
     scaler = counter.wrap(StandardScaler, strict=False)().fit(x)

@@ -21,6 +21,7 @@ from xpcompile import FallbackWarning, explain, while_loop
 RNG = np.random.default_rng(0)
 GAMMA = scipy.stats.gamma(2.0)
 SPLINE = scipy.interpolate.CubicSpline(np.linspace(-9, 9, 12), RNG.normal(size=12))
+SECTIONS = scipy.signal.butter(2, 0.2, output="sos")
 SHORT_WELCH = functools.partial(welch, nperseg=8)
 
 
@@ -69,6 +70,7 @@ MODEL = Model()
         lambda x: scipy.special.logsumexp(welch(zscore(x), nperseg=8)[1]),
         lambda x: norm.logpdf(zscore(x), loc=0.1, scale=2.0).sum(),
         lambda x: scipy.stats.norm.logpdf(x, loc=x.mean()).sum() + norm.cdf(x[0]),
+        lambda x: skew(scipy.signal.sosfiltfilt(SECTIONS, x)),  # It takes no read-only array.
         lambda x: GAMMA.logpdf(x * x).sum(),
         lambda x: skew(SPLINE(x / 2)),
         lambda x: SHORT_WELCH(x + 1)[1],

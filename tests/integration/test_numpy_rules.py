@@ -1,17 +1,22 @@
 """Under ``numpy="torch"``, NumPy's rules hold for data that the warm-up has not seen."""
 
 import itertools
+import subprocess
+import sys
 import types
 import warnings
 
 import numpy as np
 import pytest
 import scipy.special
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from hypothesis.extra.numpy import basic_indices
 from support import Counter, assert_same, plain
 
 from xpcompile import FallbackWarning, callback
+from xpcompile._torch.numpy_input import indexing
 
 DTYPES = "bool uint8 int8 int16 int32 int64 uint16 uint64 float16 float32 float64".split()
 DTYPES += ["complex64", "complex128"]
@@ -104,6 +109,8 @@ COMPILED = {
     "integer and list apart": (lambda x: x[0, :, [0, 1]], CUBE),
     "nested list": (lambda x: x[[[0, 1], [1, 0]]], CUBE),
     "views of a new array": (lambda x, xp: (xp.roll(x, 1) * x)[1:], V),
+    "backwards": (lambda x: x[::-1] * x[-1:-9:-1] + x[2:0:-2], V),
+    "backwards among others": (lambda x: x[None, ::-1, ..., 5:0:-1] * x[1, [0], ::-2].sum(), CUBE),
     "a view of the argument": (lambda x: x[1:], V),
     "extremes along an axis": (lambda x: x.max(axis=0), CUBE),
     "lower tail": (scipy.special.ndtr, np.array([-7.0, -9.0])),
@@ -116,6 +123,7 @@ PLAIN = {
     "class of a scalar": (lambda x: x * abs(v) if isinstance(v := x[0], float) else x * v, -V),
     "elements in a set": (lambda x: x.sum() * (x.argmax() in {1, 2}), V),
     "eigenvectors": (lambda x, xp: xp.linalg.eigh(x)[1], CUBE),
+    "a negative step is a view": (lambda x: (y := x * 1, z := y[::-1], y.__imul__(x), z * 1)[3], V),
     "flip is a view": (through_flip, V),
     "class of an array": (lambda x: x * x if isinstance(x, np.ndarray) else x, V),
     "dtype of an array": (lambda x: x * x if x.dtype == np.float64 else x, V),
@@ -131,6 +139,25 @@ def test_compiled(name):
 @pytest.mark.parametrize("name", PLAIN)
 def test_plain(name):
     assert not served_after_ones(*PLAIN[name])
+
+
+@settings(max_examples=200, deadline=None)
+@given(basic_indices((3, 4, 2), allow_newaxis=True))
+def test_basic_indices(index):
+    x = np.arange(24).reshape(3, 4, 2)
+    np.testing.assert_array_equal(indexing.select(torch.tensor(x), index)[0], x[index], strict=True)
+
+
+def test_code_from_a_string_is_the_users():
+    source = """
+import numpy as np, xpcompile
+def fn(x):
+    return x * x if isinstance(x, np.ndarray) else x
+fast = xpcompile.xp_compile(fn, numpy="torch", torch={"backend": "eager"})
+print([fast(np.full(1, x)).item() for x in (1.0, 1.0, 1.0, 1.0, 3.0)])
+"""
+    printed = subprocess.check_output([sys.executable, "-Wignore", "-c", source], text=True)
+    assert printed.strip() == "[1.0, 1.0, 1.0, 1.0, 9.0]"
 
 
 def test_nan_in_a_search():

@@ -232,10 +232,15 @@ class Ledger:
         foreign = [frame for frame in obstacle.stack if not origin.is_own_file(frame.filename)]
         if foreign and foreign[-1] != place:
             lines.append(f"inside {foreign[-1].quoted}")
-        remedy = advice.fitted(obstacle.advice, [*definition, *foreign])
+        return [*lines, self.remedy(obstacle)]
+
+    def remedy(self, obstacle: Obstacle) -> str:
+        """The obstacle's advice, as the user can follow it."""
+        foreign = [frame for frame in obstacle.stack if not origin.is_own_file(frame.filename)]
+        remedy = advice.fitted(obstacle.advice, [*filter(None, [self.definition]), *foreign])
         if isinstance(obstacle, NeedsFirst):
             remedy = f"{advice.FIRST} {remedy}".strip()
-        return [*lines, remedy or "xpcompile.explain(fn, *args) tells more."]
+        return remedy or "xpcompile.explain(fn, *args) tells more."
 
     def _message(self, verdict: str, obstacle: Obstacle) -> str:
         head = f"{self.name} {verdict} because {obstacle.cause}."

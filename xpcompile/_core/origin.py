@@ -112,11 +112,10 @@ def _imports_xpcompile(scope: Mapping[str, object]) -> bool:
 
 @functools.lru_cache(64)
 def _package_imports_xpcompile(package: str, modules_loaded: int) -> bool:
-    return any(
-        _module_imports_xpcompile(module, len(vars(module)))
-        for name, module in list(sys.modules.items())
-        if name.partition(".")[0] == package and type(module) is ModuleType
-    )
+    prefix = f"{package}."
+    names = [package, *(name for name in list(sys.modules) if name.startswith(prefix))]
+    modules = (x for x in map(sys.modules.get, names) if type(x) is ModuleType)
+    return any(_module_imports_xpcompile(module, len(vars(module))) for module in modules)
 
 
 @functools.lru_cache(2048)

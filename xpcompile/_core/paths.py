@@ -34,7 +34,8 @@ class Path:
         self._limit = limit
         self._meter, self._events, self._is_cut_short = meter, 0, False
         self._steps: dict[tuple[CodeType, int, int], Location] = {}
-        self._is_users: dict[str, bool] = {}
+        #: By file and module. All code that has been made from a string has the same file.
+        self._is_users: dict[tuple[str, object], bool] = {}
 
     @contextmanager
     def following(self) -> Iterator[None]:
@@ -50,10 +51,11 @@ class Path:
                 sys.settrace(None)
 
     def _on_call(self, frame: FrameType, event: str, arg: object) -> Any:
-        code = frame.f_code
+        code, scope = frame.f_code, frame.f_globals
         self._count()
-        if (is_users := self._is_users.get(code.co_filename)) is None:
-            is_users = self._is_users[code.co_filename] = not is_trusted(frame.f_globals)
+        key = code.co_filename, scope.get("__name__")
+        if (is_users := self._is_users.get(key)) is None:
+            is_users = self._is_users[key] = not is_trusted(scope)
         if not is_users:
             return None
         last, steps = -1, self._steps

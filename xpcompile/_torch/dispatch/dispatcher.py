@@ -150,7 +150,8 @@ class Dispatcher(Compiler, Generic[S]):
         """The site that a recording of the call would be for: its own, or a general one."""
         if site.history.confirmed:
             return site
-        rest = *call.kwargs, torch.is_grad_enabled()
+        kinds = map(type, (*call.args, *call.kwargs.values()))
+        rest = *call.kwargs, *kinds, torch.is_grad_enabled()
         return self._sites.general(self._calls.values(call.args, call.kwargs), rest) or site
 
     def _pin(self, site: S, positions: frozenset[Position], why: Obstacle) -> None:

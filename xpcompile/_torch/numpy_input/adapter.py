@@ -39,7 +39,7 @@ from xpcompile._torch.ir.operators import aten
 from xpcompile._torch.ir.primitives import host_call
 from xpcompile._torch.numpy_input.conversion import Converted, Extras, has_arrays
 from xpcompile._torch.numpy_input.detours import Detours
-from xpcompile._torch.numpy_input.results import numbers_of, template_of, to_numpy
+from xpcompile._torch.numpy_input.results import numbers_of, template_of, to_numpy, views_of_copies
 from xpcompile._torch.numpy_input.semantics import (
     LENIENT,
     NumpySemantics,
@@ -82,20 +82,16 @@ class NumpyCalls(Calls):
         self._floats: dict[str, object] | None = {}
         #: The library functions that get NumPy's arrays. ``None`` while no detours are needed.
         self._on_numpy: frozenset[object] | None = None
-        #: Why calls with pandas' tables run plain, once one has had to.
-        self._not_for_tables: Reason | None = None
 
     def signature(self, args: Args, kwargs: Kwargs) -> Hashable:
         if raises_on_overflow():
             return reasons.STRICT_ERRORS
-        if self._not_for_tables and any(map(is_table, (*args, *kwargs.values()))):
-            return self._not_for_tables
         values = self.values(args, kwargs)
         if any(map(is_table, values)):
             return reasons.OTHER_TABLE
         if not has_arrays(values, in_objects=True):
             return reasons.NO_ARRAYS
-        return *kwargs, *map(signature_of, values)
+        return *kwargs, *map(signature_of, values), *map(type, (*args, *kwargs.values()))
 
     def values(self, args: Args, kwargs: Kwargs) -> list[object]:
         return self._extras.as_arrays(super().values(args, kwargs))
@@ -123,7 +119,7 @@ class NumpyCalls(Calls):
             elif isinstance(watched, Warned):  # NumPy's warnings depend on the data.
                 watched = Passing(watched.cause)
             if isinstance(watched, Obstacle):
-                watched = self._adapt_to(watched, converted)
+                watched = self._adapt_to(watched, converted, request)
             return Watched(result, watched)
         return Watched(self.job.plain(args, kwargs), obstacle)
 
@@ -171,7 +167,7 @@ class NumpyCalls(Calls):
         is_refused = isinstance(obstacle, _Refused) and _has_numpy_scalar(converted)
         return is_refused or bool(self._extras.attributes)
 
-    def _adapt_to(self, obstacle: Obstacle, converted: Converted) -> Obstacle:
+    def _adapt_to(self, obstacle: Obstacle, converted: Converted, request: Request) -> Obstacle:
         """It is only passing if the next call can be converted in another way."""
         obstacle = obstacle.as_final() if isinstance(obstacle, NeedsFirst) else obstacle
         is_final = type(obstacle) in (Obstacle, _Refused)
@@ -181,8 +177,10 @@ class NumpyCalls(Calls):
             self._extras = self._extras._replace(numpy_scalars=True)
         elif is_final and self._extras.attributes:
             self._extras, self._floats = self._extras._replace(attributes=frozenset()), None
+        elif is_final and converted.has_held_tables:
+            self._extras = self._extras._replace(held_tables=False)
         elif is_final and converted.tables:  # They are no arrays, so strict mode lets them be.
-            self._not_for_tables = Reason(obstacle.cause, obstacle.advice)
+            request.history.excuse(Reason(obstacle.cause, self.job.ledger.remedy(obstacle)))
         else:
             return obstacle
         return Passing(obstacle.cause, obstacle.advice, obstacle.stack)
@@ -249,9 +247,13 @@ class NumpyCalls(Calls):
                     raise Obstacle(*_OTHER_BRANCH, [place])
                 _require_same_views(outcome)
                 numbers = list(map(unnoted, numbers))
+                views = views_of_copies(expected, numbers, (args, kwargs), converted)
+                values = [
+                    views[i].array if i in views else x for i, x in enumerate(to_numpy(numbers))
+                ]
                 try:
                     has_values = terms is None or terms.has_result
-                    _require_agreement(expected, to_numpy(numbers), converted.arrays, has_values)
+                    _require_agreement(expected, values, converted.arrays, has_values)
                 except Obstacle as error:
                     raise Disagrees(error.cause, error.advice) if terms else error from None
                 outcome.result = template_of(
@@ -260,6 +262,7 @@ class NumpyCalls(Calls):
                     converted.arrays,
                     numbers,
                     outcome.result,
+                    views,
                     has_many_paths=outcome.is_rewritten,
                 )
                 python = *outcome.guards.python, LENIENT

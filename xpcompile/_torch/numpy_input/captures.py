@@ -12,6 +12,7 @@ from typing import Any
 from xpcompile._core import bytecode
 from xpcompile._core.arguments import ATOMS, counts_as_array, items_of
 from xpcompile._core.origin import Overlay, is_own_file, is_trusted
+from xpcompile._torch.numpy_input.tables import is_table
 from xpcompile._torch.state.facts import is_instance
 
 CALLABLES = FunctionType, MethodType, functools.partial
@@ -23,7 +24,7 @@ def reaches_arrays(root: object) -> bool:
         value = todo.pop()
         if type(value) in ATOMS or id(value) in seen:
             continue
-        if counts_as_array(value):
+        if counts_as_array(value) or is_table(value):
             return True
         seen[id(value)] = value
         todo += _held_by(value)

@@ -35,6 +35,8 @@ class Extras(NamedTuple):
     numpy_scalars: bool = False
     #: The arrays that functions hold. Otherwise those are constants, guarded by their contents.
     captured: bool = True
+    #: The tables that functions and instances hold, until that has been of no use.
+    held_tables: bool = True
     #: The names of those attributes that become tensors if they are NumPy's floats.
     attributes: frozenset[str] = frozenset()
 
@@ -79,6 +81,7 @@ class Converted:
         self.has_captured = False
         #: The tables, by the id of their tensors.
         self.tables: dict[int, Any] = {}
+        self.has_held_tables = False
         #: What each instance or function that has been copied was, by the id of the copy.
         self.originals: dict[int, object] = {}
         #: By their names, the attributes that are NumPy's floats.
@@ -111,10 +114,14 @@ class Converted:
         if type(value) in ATOMS or id(value) in self._done:
             return self._done.get(id(value), value)
         if isinstance(value, np.ndarray):
-            is_label = owners and value.dtype.kind not in "biufc"
+            is_label = owners and (value.dtype.kind not in "biufc" or type(value) is not np.ndarray)
             return value if is_label else self._tensor(value, value)
         if depth > MAX_DEPTH:
             raise too_deep()
+        may_be_table = owners and self._extras.held_tables and is_table(value)
+        if may_be_table and (array := table_as_array(value)) is not None:
+            self.has_held_tables = True
+            return self._tensor(value, array)
         if type(value) in CALLABLES:
             is_wanted = self._extras.captured and reaches_arrays(value)
             return self._function(value, depth) if is_wanted else value

@@ -158,7 +158,10 @@ def _call_on_numpy(
     structure: containers.Structure, forms: Sequence[type], errors: Kwargs, leaves: list[object]
 ) -> tuple[object, list[object]]:
     """The result with tensors in it, and its parts. If this raises, the plain call takes over."""
-    fn, args, kwargs = containers.unflatten(structure, list(map(_for_numpy, leaves, forms)))
+    leaves = list(map(_for_numpy, leaves, forms))
+    fn, args, kwargs = containers.unflatten(structure, leaves)
+    arrays = [x for x in leaves if type(x) is np.ndarray]
+    before = list(map(np.ndarray.tobytes, arrays))
     warnings: list[str] = []
 
     def hide(text: str) -> bool:
@@ -169,21 +172,22 @@ def _call_on_numpy(
         result = fn(*args, **kwargs)
     if warnings:
         raise Obstacle("it issues a warning")
+    if list(map(np.ndarray.tobytes, arrays)) != before:  # That would not reach the graph.
+        raise Obstacle("it has NumPy change an array in place")
     parts: list[object] = []
-    return _for_torch(result, parts, []), parts
+    return _for_torch(result, parts, arrays), parts
 
 
 def _for_numpy(leaf: Any, form: type) -> object:
-    """An array is read-only, since a change to it would not reach the graph."""
+    """An array is a copy. So are the tensors already."""
+    if type(leaf) is np.ndarray:
+        return leaf.copy("K")
     if isinstance(leaf, Tensor):
         leaf = leaf.numpy(force=True)
     elif type(leaf) is torch.Size or type(leaf) is torch.dtype:
         return tuple(leaf) if isinstance(leaf, tuple) else dtypes.of(leaf)
     if form is list or form is np.generic:
         return leaf.tolist() if form is list else leaf[()]
-    if type(leaf) is np.ndarray:
-        leaf = leaf.view()
-        leaf.flags.writeable = False
     return leaf
 
 

@@ -12,7 +12,7 @@ from xpcompile._torch.numpy_input import dtypes
 
 def select(x: Tensor, index: object) -> tuple[Tensor, bool]:
     """``x[index]``, and whether NumPy gives a scalar for that. A scalar is a copy."""
-    items = _translated(index)
+    x, items = _forwards(x, _translated(index))
     result = x[items]
     is_element = result.ndim == 0 and not any(item is Ellipsis for item in items)
     is_copy = is_element or any(isinstance(item, Tensor) and not item.ndim for item in items)
@@ -28,6 +28,24 @@ def assign(x: Tensor, index: object, value: Any) -> None:
     else:
         value = dtypes.cast(value, dtypes.of(x))
     x[_translated(index)] = value
+
+
+def _forwards(x: Tensor, items: tuple[Any, ...]) -> tuple[Tensor, tuple[Any, ...]]:
+    """The same selection with no negative step, which torch does not take, from a flipped copy."""
+    widths, forwards = list(map(_axes_taken, items)), list(items)
+    for i, item in enumerate(items):
+        if type(item) is slice and item.step is not None and item.step < 0:
+            is_from_end = any(before is Ellipsis for before in items[:i])
+            x = x.flip(-sum(widths[i:]) if is_from_end else sum(widths[:i]))
+            start, stop = (None if end is None else -1 - end for end in (item.start, item.stop))
+            forwards[i] = slice(start, stop, -item.step)
+    return x, tuple(forwards)
+
+
+def _axes_taken(item: object) -> int:
+    if isinstance(item, Tensor):
+        return item.ndim if item.dtype == torch.bool else 1
+    return int(item is not None and item is not Ellipsis and type(item) is not bool)
 
 
 def _translated(index: object) -> tuple[Any, ...]:

@@ -2,8 +2,8 @@
 
 import cmath
 import functools
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from xpcompile._torch.frontends.record.rehearsal import SILENT
 from xpcompile._torch.ir import expressions as ex
 from xpcompile._torch.ir.primitives import Unmet
 from xpcompile._torch.ir.template import Template
-from xpcompile._torch.numpy_input.conversion import Extras
+from xpcompile._torch.numpy_input.conversion import Converted, Extras
 from xpcompile._torch.state.facts import is_instance
 from xpcompile._torch.state.templates import Speller
 from xpcompile._torch.state.walk import State
@@ -43,12 +43,43 @@ def to_numpy(numbers: Iterable[Array]) -> list[Array]:
     return [x.numpy(force=True) if isinstance(x, Tensor) else x for x in numbers]
 
 
+class View(NamedTuple):
+    """A result that lies in an argument of which torch has a copy, and the source of that."""
+
+    array: Array
+    argument: ex.Expression
+
+
+def views_of_copies(
+    expected: list[Array], numbers: list[Array], call: tuple[Args, Kwargs], converted: Converted
+) -> dict[int, View]:
+    """By position, the results that are read-only views, as of a pandas column."""
+    views = {}
+    tensors: list[Any] = [*converted.args, *converted.kwargs.values()]
+    for (source, given), tensor in zip(_arguments(call), tensors, strict=True):
+        origin = converted.origins.get(id(tensor))
+        if origin is None or not origin.is_copy or not _is_laid_out_as_copy(np.asarray(given)):
+            continue
+        for i, (wanted, number) in enumerate(zip(expected, numbers, strict=False)):
+            is_view = type(wanted) is np.ndarray and np.may_share_memory(wanted, np.asarray(given))
+            is_alike = isinstance(number, Tensor) and number.dtype == tensor.dtype
+            if is_view and is_alike and _shares(number.numpy(force=True), [tensor.numpy()]):
+                views[i] = View(_view_in(given, number), source)
+    return views
+
+
+def _arguments(call: tuple[Args, Kwargs]) -> list[tuple[ex.Expression, object]]:
+    positional = [(ex.item(ARGS, i), x) for i, x in enumerate(call[0])]
+    return [*positional, *((ex.item(KWARGS, name), x) for name, x in call[1].items())]
+
+
 def template_of(
     result: object,
     call: tuple[Args, Kwargs],
     inputs: list[Array],
     numbers: list[Array],
     rehearsed: Template,
+    views: Mapping[int, View],
     *,
     has_many_paths: bool,
 ) -> Template:
@@ -57,8 +88,7 @@ def template_of(
     If its graph `has_many_paths`, only some of them may end in a view of a temporary array.
     """
     expected, values = numbers_of(result), to_numpy(numbers)
-    sources = {id(x): ex.item(ARGS, i) for i, x in enumerate(call[0])}
-    sources |= {id(x): ex.item(KWARGS, name) for name, x in call[1].items()}
+    sources = {id(x): source for source, x in _arguments(call)}
     (listed,) = rehearsed.expression.operands
     indices, other = iter(range(len(numbers))), "C" if has_many_paths else "K"
 
@@ -70,7 +100,9 @@ def template_of(
             return ex.call(_scalar, source, type(wanted), ARGS, KWARGS)
         if id(wanted) in sources:
             return sources[id(wanted)]
-        if not isinstance(number, Tensor):
+        if i in views:
+            source = ex.call(_view_in, views[i].argument, source)
+        elif not isinstance(number, Tensor):
             source = ex.call(np.array, source)
         elif number.is_conj() or number.is_neg() or wanted.dtype.kind == "c":
             source = ex.operation("{}.numpy(force=True)", source)
@@ -137,6 +169,20 @@ def _view(array: Array, dtype: DType, is_writeable: bool, args: Args, kwargs: Kw
     if not is_writeable:
         array.flags.writeable = False
     return array
+
+
+def _view_in(argument: object, view: Tensor) -> Array:
+    """What `view` is in the copy of an argument, that is in the argument itself."""
+    array = np.asarray(argument)
+    if not _is_laid_out_as_copy(array):
+        raise Unmet(SILENT)
+    strides = [step * array.itemsize for step in view.stride()]
+    offset = view.storage_offset() * array.itemsize
+    return np.ndarray(view.shape, array.dtype, array.ravel("K"), offset, strides)
+
+
+def _is_laid_out_as_copy(array: Array) -> bool:
+    return bool(array.flags.forc and array.dtype.isnative and not array.flags.writeable)
 
 
 def _is_finite(array: Array) -> bool:

@@ -5,7 +5,7 @@ Pandas is never imported here: a program that has a table has done that.
 """
 
 import sys
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import numpy as np
@@ -64,7 +64,11 @@ class PathThroughTables(Path):
     def _on_call(self, frame: FrameType, event: str, arg: object) -> Any:
         if _package(frame) == "pandas" and _package(frame.f_back) != "pandas":
             self._on_entering_pandas(frame)
-        return super()._on_call(frame, event, arg)
+        tracer = super()._on_call(frame, event, arg)
+        # To read `index` runs no Python, and a tensor has a method of that name.
+        if tracer and "index" in _words_in(frame.f_code) and self._use is None:
+            self._use = Obstacle("it may look at pandas' labels", _REMEDY, stack_of(frame))
+        return tracer
 
     def _on_entering_pandas(self, frame: FrameType) -> None:
         name, variables = frame.f_code.co_name, frame.f_locals
@@ -93,6 +97,10 @@ class PathThroughTables(Path):
         aspects = [_dtypes, *([_headings] if table.ndim == 2 or self._has_read_name else [])]
         conditions = (ex.equal(ex.call(x, fact.variable), x(table)) for x in aspects)
         return Guard(fact.label, tuple(conditions))
+
+
+def _words_in(code: CodeType) -> tuple[object, ...]:
+    return *code.co_names, *(x for x in code.co_consts if type(x) is str)
 
 
 def _package(frame: FrameType | None) -> str:

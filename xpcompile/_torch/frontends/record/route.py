@@ -75,6 +75,11 @@ class History:
     #: Why the rewritten function is of no use here, and how often its result has been another.
     not_rewritten: Obstacle | None = None
     disagreements: int = 0
+    #: Why recording is of no use although that is no obstacle, by the switches that were off then.
+    excuses: dict[str, Reason] = field(default_factory=dict)
+
+    def excuse(self, why: Reason) -> None:
+        self.excuses[advice.switches_to_set()] = why
 
     def add(self, server: Server) -> None:
         if server not in self.servers:
@@ -140,6 +145,8 @@ class RecordingRoute:
 
     def objection(self, history: History) -> Reason | None:
         """Count a call that has found no graph, and say why it is not worth recording, if so."""
+        if history.excuses and (excuse := history.excuses.get(advice.switches_to_set())):
+            return excuse
         if not history.fruitless and not history.confirmed:
             history.skipped += 1
             count = self._streak[1] + 1 if self._streak[0] is history else 1

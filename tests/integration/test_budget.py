@@ -14,10 +14,13 @@ from support import assert_served, assert_whole, auto, rand, run_python, warm, w
 
 import xpcompile
 from xpcompile import FallbackWarning, explain, stats
+from xpcompile._api.target import Process
 from xpcompile._core import budget, pace, reasons
 from xpcompile._core.errors import OutOfTime
 from xpcompile._core.pace import Pace
+from xpcompile._torch import compat
 from xpcompile._torch.dispatch import background
+from xpcompile._torch.frontends.record import monitor
 
 RECORDING, OVER_BUDGET = reasons.RECORDING.cause, reasons.OVER_BUDGET.cause
 
@@ -150,6 +153,54 @@ def test_a_long_recording_stops_and_waits_for_more_budget(clock, own_budget, cac
     assert warm(compiled, torch.zeros(())) == 2000
     assert stats(compiled).plain_calls == {RECORDING: 1, OVER_BUDGET: 2}
     assert 100 < len(watched) < 600
+
+
+def test_a_wait_pays_for_a_recording_that_takes_long(clock, own_budget, untimed, cache):
+    def fn(x):
+        for _ in [None] * 40:
+            x = x + 1
+        return x
+
+    def slowly(meter, seconds):
+        clock.now += 20 * seconds
+        charge(meter, 20 * seconds)
+
+    charge, compiled = budget.Meter.charge, auto(fn)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(budget.Meter, "charge", slowly)
+        for _ in range(12):
+            compiled(torch.zeros(()))
+            xpcompile.wait()
+    assert stats(compiled).plain_calls[RECORDING] > 2 and stats(compiled).compiled_calls
+
+
+@pytest.mark.parametrize("is_rehearsed", [False, True])
+def test_the_budget_may_run_out_at_any_event(is_rehearsed, own_budget, cache, monkeypatch):
+    """Torch's own Python takes modes off their stack, and puts them back."""
+
+    def charge(self, frame):
+        nonlocal left
+        left -= self.recorder.aborts == is_rehearsed
+        if left == 0:
+            self.recorder.state.meter.allowance = -1.0
+        return real_charge(self, frame)
+
+    real_charge = monitor.Monitor._charge
+    monkeypatch.setattr(monitor.Monitor, "_charge", charge)
+    monkeypatch.setattr(monitor, "_BATCH", 1)
+    monkeypatch.setattr(monitor, "_PRICE_OF_EVENT", 0.0)
+    options = {"backend": "eager", "dynamic": is_rehearsed}
+    for count in itertools.count(1):
+        left = count
+        compiled = xpcompile.xp_compile(
+            lambda x: torch.atleast_1d(1 - x), when="auto", torch=options
+        )
+        Process.stop_putting_off()
+        assert compiled(torch.zeros(3)).tolist() == [1, 1, 1]
+        assert not compat.function_modes() and compat.dispatch_mode() is None
+        if left > 0:
+            break
+    assert count > 50
 
 
 @pytest.mark.parametrize("ending", ["no budget is left", "it meets an obstacle"])

@@ -45,9 +45,9 @@ class Budget:
     def spend(self, seconds: float) -> None:
         self._seconds -= seconds
 
-    def refill(self) -> None:
+    def refill(self, seconds: float = _RESERVE) -> None:
         """For a program that has chosen to wait, and so starts a new job after that."""
-        self._seconds = max(self._seconds, _RESERVE)
+        self._seconds = max(self._seconds, seconds)
 
 
 BUDGET = Budget()

@@ -315,6 +315,8 @@ class Background(Dispatcher[_Site]):
 
     def finish_waiting(self) -> None:
         self._catalogue.import_what_is_needed()
+        if not all(site.history.servers or site.obstacle for site in self._sites.all()):
+            BUDGET.refill(2 * self._recording_cost)  # It may take more than there usually is.
 
 
 #: Those that have a graph. A warm call has no time to tell the budget what it saves.

@@ -62,6 +62,8 @@ class Interceptor(TorchFunctionMode):
 
     def intercept(self, func: Any, args: Args, kwargs: Kwargs) -> object:
         recorder = self.recorder
+        if recorder.overdue is not None and recorder.active:
+            recorder.stop(recorder.overdue)
         name = getattr(func, "__name__", "")
         if is_attribute := name == "__get__":
             name = getattr(func.__self__, "__name__", "")

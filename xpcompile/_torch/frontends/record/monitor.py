@@ -145,8 +145,13 @@ class Monitor:
                 recorder.paused -= 1
             return
         if recorder.obstacle is not None:
-            # A mode cannot be left from inside itself, nor at all from under another.
-            if recorder.leave() or self._events % _BATCH == 0:
+            # A mode cannot be left from inside itself, nor at all from under another, nor while
+            # torch's own Python is about to hand it a call.
+            is_safe = (self._kinds.get(id(frame.f_code)) or self._meet(frame)) in (
+                "user",
+                "library",
+            )
+            if (is_safe and recorder.leave()) or self._events % _BATCH == 0:
                 sys.setprofile(None)
             return
         if recorder.paused > (self.escapes.open is not None):
@@ -177,8 +182,11 @@ class Monitor:
             if self._import_events > _LONG_IMPORT and math.isfinite(meter.allowance):
                 raise Passing("it imports much, which is quicker unwatched and happens only once")
         except Obstacle as obstacle:
-            self._ignored = None
-            self.recorder.stop(obstacle, frame)
+            if self.recorder.aborts:  # Not from here, which may be the midst of some clean-up.
+                self.recorder.overdue = obstacle.detached()
+            else:
+                self._ignored = None
+                self.recorder.stop(obstacle, frame)
 
     def _meet(self, frame: FrameType) -> Kind:
         """Say whose a function is, the first time that it runs."""

@@ -77,6 +77,8 @@ class Notebook(Tracer):
         self.entry = entry
         self.notes, self.loans = Notes(), Loans()
         self.obstacle: Obstacle | None = None
+        #: One that is going to end the call at its next use of torch.
+        self.overdue: Obstacle | None = None
         #: How many reasons there are not to record just now.
         self.paused = 0
         #: The state that each open speculative run can reach, to be put back after it.
@@ -91,6 +93,11 @@ class Notebook(Tracer):
     @property
     def active(self) -> bool:
         return not self.paused and self.obstacle is None
+
+    @property
+    def aborts(self) -> bool:
+        """Whether `stop` ends what is running."""
+        return bool(self.speculations)
 
     def pause(self) -> "_Pause":
         return _Pause(self)
@@ -126,13 +133,13 @@ class Notebook(Tracer):
         return not self._modes
 
     def stop(self, obstacle: Obstacle, frame: FrameType | None = None) -> None:
-        """Give up recording. The call goes on as a plain one."""
+        """Give up recording. The call goes on as a plain one, unless this `aborts`."""
         if self.obstacle is None:
             stack = obstacle.stack or stack_of(frame or sys._getframe(), self.entry)
             kind = Passing if isinstance(obstacle, Warned) and self.notes.path else type(obstacle)
             self.obstacle = kind(obstacle.cause, obstacle.advice, stack)
             self.state.meter.is_abandoned = True
-        if self.speculations:
+        if self.aborts:
             raise Abort
 
     def attempt(self, note: Callable[..., T], *args: object) -> T | None:

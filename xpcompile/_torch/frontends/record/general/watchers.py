@@ -14,7 +14,6 @@ from torch.overrides import TorchFunctionMode
 from xpcompile._core import bytecode
 from xpcompile._core.aliases import Args, Function, Kwargs
 from xpcompile._core.containers import transform, walk
-from xpcompile._core.errors import Obstacle
 from xpcompile._core.origin import Overlay
 from xpcompile._numbers.arithmetic import MAX_INTEGER
 from xpcompile._numbers.integers import Integers, has_stand_ins, unnoted
@@ -77,10 +76,9 @@ class GeneralRecorder(Recorder):
             finally:
                 self.is_running = False
 
-    def stop(self, obstacle: Obstacle, frame: FrameType | None = None) -> None:
-        super().stop(obstacle, frame)
-        if self.is_running:
-            raise Abort
+    @property
+    def aborts(self) -> bool:
+        return self.is_running or super().aborts
 
     def value_of(self, leaf: object) -> Any:
         return self.pinned(leaf) if isinstance(leaf, StandIn) else super().value_of(leaf)

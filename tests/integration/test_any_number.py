@@ -160,11 +160,47 @@ def test_a_numpy_scalar_that_scipy_takes_for_an_array(library, kind):
     assert_same(fast(library.normal(0), 0.5), scipy.stats.ttest_1samp(library.normal(0), 0.5))
 
 
-def test_a_likelihood_under_minimize(library):
-    fast, x = library.compile(likelihood), library.normal(0, 200)
+def of_a_vector(p, x):
+    mu, s = p
+    return len(x) * math.log(p[-1]) + ((x - mu) ** 2).sum() / (2 * s * s)
+
+
+def changes_its_vector(p, x):
+    p[0] += 1
+    return x * p[0]
+
+
+@pytest.mark.parametrize("library", ["torch", "jax"], indirect=True)
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda p, x: x * p[:2][1] if p[0] > 0.4 else x + sum(p[1:]),
+        lambda p, x: x * float(np.exp(p).sum()),
+        lambda p, x: x * float(p @ p) * (type(p) is np.ndarray),
+        lambda p, x: x * float((p * 2)[0]) if (p > 0.3).all() else x,
+        lambda p, x: x[:3] * xpcompile.array_namespace(x).asarray(p),
+        lambda p, x: (x * p[0], p, p[1], p.tolist()),
+        lambda p, x: x * len(str(p)),
+        changes_its_vector,
+    ],
+)
+@pytest.mark.filterwarnings("ignore::xpcompile.FallbackWarning")
+def test_any_use_of_a_vector_of_parameters(library, fn):
+    fast, x = library.compile(fn, strict=False), library.normal(0)
+    for k in (*range(12), 3, 3, 3, 3):
+        own, theirs = (np.array([k / 9, 1.5, 2 - k / 7]) for _ in range(2))
+        assert_same((fast(own, x), own), (fn(theirs, x), theirs))
+
+
+@pytest.mark.parametrize("takes_vector", [False, True])
+def test_a_likelihood_under_minimize(library, takes_vector):
+    fast, x = library.compile(of_a_vector if takes_vector else likelihood), library.normal(0, 200)
 
     def fit(fn):
-        return scipy.optimize.minimize(lambda p: float(fn(x, *p)), [1, 2], method="Nelder-Mead")
+        def cost(p):
+            return float(fn(p, x) if takes_vector else fn(x, *p))
+
+        return scipy.optimize.minimize(cost, [1, 2], method="Nelder-Mead")
 
     found = fit(fast)
     np.testing.assert_allclose(found.x, plain(fit, fast).x, rtol=1e-6)

@@ -30,6 +30,7 @@ from xpcompile._jax.values import Arguments, Builder, Outline, substitute
 from xpcompile._numbers.script import PINNED, Script
 from xpcompile._numbers.substitution import Substitution
 from xpcompile._numbers.variation import FOLLOWED_TYPES, Position
+from xpcompile._numbers.vectors import is_vector, packed
 
 _NO_RUN = np.int32(0)
 _ARRAY = object()
@@ -193,6 +194,8 @@ class Trace:
                 return (
                     follower.argument(x, (i, None)) if (i := next(position)) in self.dynamic else x
                 )
+            if is_vector(x):
+                return packed(x, list(map(fill, x)))
             return next(arrays) if x is _ARRAY else x
 
         try:

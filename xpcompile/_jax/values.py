@@ -13,9 +13,10 @@ from xpcompile._core.aliases import Args, Array, Kwargs
 from xpcompile._core.arguments import ATOMS, MAX_DEPTH, too_deep
 from xpcompile._core.errors import Obstacle
 from xpcompile._jax.parts import Identity, callable_parts, is_array, is_inert, parts_of, settings_of
-from xpcompile._numbers.integers import Integers
+from xpcompile._numbers.integers import Items
 from xpcompile._numbers.stand_ins import StandIn, followed, is_held, value_of
 from xpcompile._numbers.variation import FOLLOWED_TYPES
+from xpcompile._numbers.vectors import Floats, is_vector
 
 
 class Arguments:
@@ -47,6 +48,9 @@ class Arguments:
             return (kind,)
         if kind in ATOMS or isinstance(value, (np.generic, np.dtype, range, slice)):
             return kind, repr(value)
+        if kind is Floats or is_vector(value):
+            self.numbers.extend(value)
+            return np.ndarray, len(value)
         if isinstance(value, np.ndarray):
             return kind, value.dtype, value.shape, value.tobytes()
         if depth > MAX_DEPTH:
@@ -123,7 +127,7 @@ class Outline:
             self._numbers.append(number.name)
             from_end = len(self._numbers)
             return lambda arrays, objects: objects[-from_end]
-        if type(value) is Integers:
+        if isinstance(value, Items):
             array = np.array(value)
             return lambda arrays, objects: array.copy()
         if type(value) is slice and any(map(followed, (value.start, value.stop, value.step))):

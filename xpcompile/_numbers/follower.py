@@ -193,7 +193,7 @@ class Follower:
                 return leaf._xp.follower.pin(leaf._xp)
             if type(leaf) is slice:
                 return slice(real(leaf.start), real(leaf.stop), real(leaf.step))
-            return np.asarray(leaf) if type(leaf) is integers.Integers else leaf
+            return np.asarray(leaf) if isinstance(leaf, integers.Items) else leaf
 
         return transform(real, value) if integers.has_stand_ins(value) else value
 

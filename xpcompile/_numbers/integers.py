@@ -4,7 +4,6 @@ Each is an array of objects underneath. NumPy's loops for objects use Python's o
 stand-ins in it note their own arithmetic and comparisons.
 """
 
-import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,7 +11,7 @@ import numpy as np
 
 from xpcompile._core.aliases import Args, Array, Function, Kwargs
 from xpcompile._core.containers import transform, walk
-from xpcompile._numbers.stand_ins import Listener, StandIn, value_of
+from xpcompile._numbers.stand_ins import Listener, StandIn, followed, value_of
 
 #: Larger arrays do not hold shapes.
 _MAX_ITEMS = 64
@@ -46,9 +45,10 @@ CONSTRUCTORS = (np.empty, np.full, np.ones, np.zeros)
 TAKE_SEQUENCES = tuple(_ON_OBJECTS)
 
 
-class Integers:
-    """Stands in for an array of int64."""
+class Items:
+    """Stands in for a small array. What a subclass does not follow pins all the items."""
 
+    _dtype: type
     __class__ = np.ndarray  # type: ignore[assignment]
     __hash__ = None  # type: ignore[assignment]
 
@@ -57,13 +57,13 @@ class Integers:
 
     def _values(self) -> Array:
         items = self._items
-        return np.array([value_of(x) for x in items.flat], np.int64).reshape(items.shape)
+        return np.array([value_of(x) for x in items.flat], self._dtype).reshape(items.shape)
 
     def __array__(self, dtype: Any = None, copy: object = None) -> Array:
         """It cannot be a view, so from now on neither of the two may change."""
         values = self._values()
-        for item in self._items.flat:
-            operator.index(item)
+        for number in filter(None, map(followed, self._items.flat)):
+            number.follower.pin(number)
         if copy or (dtype is not None and dtype != values.dtype):
             return values.astype(dtype or values.dtype)
         for array in (values, self._items, self._items.base):
@@ -101,6 +101,13 @@ class Integers:
         return str(np.asarray(self))
 
     def __getitem__(self, index: Any) -> object:
+        raise NotImplementedError
+
+
+class Integers(Items):
+    _dtype = np.int64
+
+    def __getitem__(self, index: Any) -> object:
         return _wrapped(self._follower, self._items[index])
 
     def __setitem__(self, index: Any, value: object) -> None:
@@ -120,7 +127,7 @@ def _add_operators() -> None:
     for name, ufunc in _OPERATORS.items():
         for prefix, method in methods(ufunc).items():
             if hasattr(np.ndarray, f"__{prefix}{name}__"):
-                setattr(Integers, f"__{prefix}{name}__", method)
+                setattr(Items, f"__{prefix}{name}__", method)
 
 
 _add_operators()
@@ -130,14 +137,14 @@ def has_stand_ins(value: object) -> bool:
     return any(
         has_stand_ins((x.start, x.stop, x.step))
         if type(x) is slice
-        else isinstance(x, (StandIn, Integers))
+        else isinstance(x, (StandIn, Items))
         for x in walk(value)
     )
 
 
 def unnoted(leaf: object) -> object:
     """The real thing for a stand-in of either kind. Nothing is noted."""
-    return leaf._values() if type(leaf) is Integers else value_of(leaf)
+    return leaf._values() if isinstance(leaf, Items) else value_of(leaf)
 
 
 def made(follower: Listener, array: Array) -> object:

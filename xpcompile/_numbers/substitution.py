@@ -97,7 +97,7 @@ class Substitution(Twins):
 
 
 def _type(*args: Any, **kwargs: Any) -> Any:
-    is_stand_in = len(args) == 1 and isinstance(args[0], (StandIn, integers.Integers))
+    is_stand_in = len(args) == 1 and isinstance(args[0], (StandIn, integers.Items))
     return args[0].__class__ if is_stand_in else type(*args, **kwargs)
 
 

@@ -13,6 +13,7 @@ from xpcompile._core.job import Job
 from xpcompile._core.paths import Path
 from xpcompile._numbers.script import PINNED
 from xpcompile._numbers.variation import Position
+from xpcompile._numbers.vectors import unpacked
 from xpcompile._torch.dispatch.rewriter import Rehearse, Request, Rewriter
 from xpcompile._torch.frontends.record.general.follower import TorchFollower
 from xpcompile._torch.frontends.record.obstacles import (
@@ -50,11 +51,11 @@ class Calls:
 
     def signature(self, args: Args, kwargs: Kwargs) -> Hashable:
         """A key for the call, or a `Reason` for running it plain."""
-        return *map(signature_of, args), *kwargs, *map(signature_of, kwargs.values())
+        return *kwargs, *map(signature_of, self.values(args, kwargs))
 
     def values(self, args: Args, kwargs: Kwargs) -> list[object]:
         """The arguments, with the leaves that a recording would see."""
-        return [*args, *kwargs.values()]
+        return unpacked([*args, *kwargs.values()])
 
     def record(self, args: Args, kwargs: Kwargs, meter: Meter, request: Request) -> Watched:
         """Run the call, under watch unless a rehearsal of its rewritten form is to tell all."""

@@ -94,7 +94,7 @@ class NumpyCalls(Calls):
         return *kwargs, *map(signature_of, values), *map(type, (*args, *kwargs.values()))
 
     def values(self, args: Args, kwargs: Kwargs) -> list[object]:
-        return self._extras.as_arrays(super().values(args, kwargs))
+        return self._extras.as_arrays([*args, *kwargs.values()])
 
     def _run(
         self, args: Args, kwargs: Kwargs, meter: Meter, request: Request, *, is_watched: bool

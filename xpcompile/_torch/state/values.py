@@ -38,6 +38,7 @@ from xpcompile._core.job import Shared
 from xpcompile._core.layouts import bases_in_c, slots_of
 from xpcompile._core.origin import is_installed, is_installed_module, is_trusted
 from xpcompile._numbers.stand_ins import StandIn
+from xpcompile._numbers.vectors import Floats
 from xpcompile._torch.ir import expressions as ex
 from xpcompile._torch.ir.guards import Guard
 from xpcompile._torch.state import kinds
@@ -210,6 +211,13 @@ class Values:
             self._by_id[id(value)] = fact
         if id(value) in self.loaded:
             return ()
+        if kind is Floats:
+            self._alike[np.ndarray].append(fact)
+            for i, item in enumerate(value):
+                self._child(fact, ex.item(fact.variable, i), item, f"{fact.label}[{i}]")
+            same_shape = ex.equal(ex.attribute(fact.variable, "shape"), value.shape)
+            same_dtype = ex.equal(ex.attribute(fact.variable, "dtype"), value.dtype)
+            return ex.same(ex.call(type, fact.variable), np.ndarray), same_shape, same_dtype
         if issubclass(kind, PROXY):
             for part in ("__wrapped__", "_self_wrapper", "_self_instance"):
                 if hasattr(value, part):

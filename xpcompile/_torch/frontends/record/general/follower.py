@@ -18,6 +18,7 @@ from xpcompile._numbers.script import UNKNOWN
 from xpcompile._numbers.stand_ins import Followed, StandIn, followed, value_of
 from xpcompile._numbers.substitution import Substitution
 from xpcompile._numbers.variation import DATA, Position, numbers_among, with_leaves
+from xpcompile._numbers.vectors import is_vector, packed, unpacked
 from xpcompile._torch.frontends.record.general import steps
 from xpcompile._torch.frontends.record.general.feeds import Feeds, Generality
 from xpcompile._torch.frontends.record.general.prelude import Prelude
@@ -84,7 +85,8 @@ class TorchFollower(Follower):
     # The arguments
 
     def substituted(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
-        values = [*args, *kwargs.values()]
+        given = [*args, *kwargs.values()]
+        values = unpacked(given)
         self._leaves = containers.flatten(values)[0]
         if self._has_spares:
             self._spares = numbers_among(self._leaves) - self.positions
@@ -92,6 +94,10 @@ class TorchFollower(Follower):
         values = with_leaves(
             values, {i: self.argument(self._leaves[i], (i, None)) for i in numbers}
         )
+        values = [
+            packed(x, y) if is_vector(x) and x is not y else y
+            for x, y in zip(given, values, strict=True)
+        ]
         return tuple(values[: len(args)]), dict(zip(kwargs, values[len(args) :], strict=True))
 
     def attach(self, recorder: Recorder) -> None:

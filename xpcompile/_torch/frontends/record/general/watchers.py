@@ -16,7 +16,7 @@ from xpcompile._core.aliases import Args, Function, Kwargs
 from xpcompile._core.containers import transform, walk
 from xpcompile._core.origin import Overlay
 from xpcompile._numbers.arithmetic import MAX_INTEGER
-from xpcompile._numbers.integers import Integers, has_stand_ins, unnoted
+from xpcompile._numbers.integers import Items, has_stand_ins, unnoted
 from xpcompile._numbers.stand_ins import StandIn, followed
 from xpcompile._torch import compat
 from xpcompile._torch.compat import Operator
@@ -122,7 +122,7 @@ class GeneralRecorder(Recorder):
             return spelled
         if type(item) is torch.Size and has_stand_ins(item):
             return ex.call(torch.Size, ex.display(tuple, map(spell, item)))
-        if type(item) is Integers:
+        if isinstance(item, Items) and self.state.fact_of(item) is None:
             with self.resumed():
                 return ex.method(np.array(item), "copy")
         number = followed(item)

@@ -72,6 +72,27 @@ def test_on_inductor_with_a_loop_and_a_callback():
     assert xpcompile.stats(compiled).compiles == 1
 
 
+@pytest.mark.parametrize("when", ["auto", "first"])
+def test_results_from_inductor_stay_as_they_are(when, untimed, cache, rng):
+    """Small ones come out of buffers that the next call uses again."""
+
+    def fn(x, *, xp):
+        return x * 2, xp.sum(x), (x[1:] - x[:-1]).T, xp.argmax(x, axis=1), xp.asarray(xp.max(x) > 2)
+
+    fast = xpcompile.xp_compile(fn, numpy="torch", when=when)
+    for sizes in ([5] * 4, [6, 7, 8, 9, 9000, 9001, 9002]):
+        for n in sizes:
+            fast(rng.normal(size=(n, 3)))
+            assert xpcompile.wait(300)
+    served = xpcompile.stats(fast).compiled_calls
+    inputs = [rng.normal(size=(n, 3)) for n in (5, 5, 30, 11, 9010, 9003)]
+    results = list(map(fast, inputs))
+    assert xpcompile.stats(fast).compiled_calls == served + len(inputs)
+    for x, result in zip(inputs, results, strict=True):
+        assert_same(result, fn(x, xp=np))
+    assert [y.flags.owndata for y in results[0]] == [y.flags.owndata for y in fn(inputs[0], xp=np)]
+
+
 @pytest.mark.main_path
 def test_mixed_dtypes_and_captured_arrays(counter):
     weights = np.arange(3.0)

@@ -21,7 +21,7 @@ from xpcompile._torch.ir.operators import aten, find_operator
 from xpcompile._torch.runtime import autograd, shortcuts
 from xpcompile._torch.runtime.kernels import Backward, Module, Piece, load_kernel
 from xpcompile._torch.runtime.launcher import Carried
-from xpcompile._torch.runtime.wrapper import ALLOCATE, find_call
+from xpcompile._torch.runtime.wrapper import ALLOCATE, REINTERPRET, find_call
 
 _FORMATS = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
 
@@ -123,7 +123,7 @@ def _without_inductor(source: str, scope: dict[str, Any]) -> tuple[str, bytes] |
     if any(isinstance(x, ast.Name) and x.id == "self" for x in nodes):
         return None
     needed = {x.id: scope[x.id] for x in nodes if isinstance(x, ast.Name) and x.id in scope}
-    needed[ALLOCATE] = scope[ALLOCATE]
+    needed |= {name: scope[name] for name in (ALLOCATE, REINTERPRET)}  # For the launcher.
     if (externs := needed.get("extern_kernels")) is not None:  # Most are torch's own functions.
         attributes = (x for x in nodes if isinstance(x, ast.Attribute))
         names = {x.attr for x in attributes if ast.unparse(x.value) == "extern_kernels"}

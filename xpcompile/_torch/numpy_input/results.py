@@ -3,7 +3,7 @@
 import cmath
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -18,13 +18,14 @@ from xpcompile._torch.ir import expressions as ex
 from xpcompile._torch.ir.primitives import Unmet
 from xpcompile._torch.ir.template import Template
 from xpcompile._torch.numpy_input.conversion import Converted, Extras
+from xpcompile._torch.runtime.array_results import MAX_COPIED
 from xpcompile._torch.state.facts import is_instance
 from xpcompile._torch.state.templates import Speller
 from xpcompile._torch.state.walk import State
 
 _NUMBERS = (np.ndarray, np.number, np.bool_, Tensor, bool, int, float, complex)
-#: A result with more elements is not copied merely so that it owns its memory.
-_COPIED = 8192
+#: A graph gives tensors, or arrays with memory of their own.
+_Number: TypeAlias = Any
 
 
 def numbers_of(result: object, given: Sequence[object] = ()) -> list[Array]:
@@ -104,10 +105,6 @@ def template_of(
             source = ex.call(_view_in, views[i].argument, source)
         elif not isinstance(number, Tensor):
             source = ex.call(np.array, source)
-        elif number.is_conj() or number.is_neg() or wanted.dtype.kind == "c":
-            source = ex.operation("{}.numpy(force=True)", source)
-        else:
-            source = ex.method(source, "numpy")
         flags = wanted.flags
         is_viewed = _shares(wanted, [*inputs, *(x for x in expected if x is not wanted)])
         if (flags.owndata or has_many_paths) and flags.writeable and not is_viewed:
@@ -153,21 +150,29 @@ def _scalar(number: complex, kind: type, args: Args, kwargs: Kwargs) -> object:
 
 
 def _array(
-    array: Array, dtype: DType, order: Any, is_shared: bool, args: Args, kwargs: Kwargs
+    number: _Number, dtype: DType, order: Any, is_shared: bool, args: Args, kwargs: Kwargs
 ) -> Array:
-    if array.size <= _COPIED and cmath.isfinite(np.vdot(array, array)):
-        return array.astype(dtype, order)
-    if not _is_finite(array):
-        _require_cause(args, kwargs)
-    return array.astype(dtype, order, copy=is_shared or array.size <= _COPIED)
+    """A small one is copied merely so that it owns its memory."""
+    array = _checked(number, args, kwargs)
+    is_own = array.base is None and array is number
+    return array.astype(dtype, order, copy=is_shared or not (is_own or array.size > MAX_COPIED))
 
 
-def _view(array: Array, dtype: DType, is_writeable: bool, args: Args, kwargs: Kwargs) -> Array:
-    if not _is_finite(array):
-        _require_cause(args, kwargs)
-    array = np.asarray(array, dtype)
+def _view(number: _Number, dtype: DType, is_writeable: bool, args: Args, kwargs: Kwargs) -> Array:
+    array = np.asarray(_checked(number, args, kwargs), dtype).view()
     if not is_writeable:
         array.flags.writeable = False
+    return array
+
+
+def _checked(number: _Number, args: Args, kwargs: Kwargs) -> Array:
+    try:
+        array = number if type(number) is np.ndarray else number.numpy()
+    except RuntimeError:  # It is lazily conjugated or negated. To ask first would take longer.
+        array = number.numpy(force=True)
+    is_quickly_finite = array.size <= MAX_COPIED and cmath.isfinite(np.vdot(array, array))
+    if not (is_quickly_finite or _is_finite(array)):
+        _require_cause(args, kwargs)
     return array
 
 
@@ -189,7 +194,7 @@ def _is_finite(array: Array) -> bool:
     if array.dtype.kind not in "fc":
         return True
     # One quick pass settles it, unless the sum overflows. BLAS would start threads for a long one.
-    is_long = array.size > _COPIED and array.flags.behaved and array.flags.forc
+    is_long = array.size > MAX_COPIED and array.flags.behaved and array.flags.forc
     total = torch.from_numpy(array).sum().item() if is_long else np.vdot(array, array)
     return cmath.isfinite(total) or bool(np.isfinite(array).all())
 

@@ -13,8 +13,9 @@ from typing import Any, TypeAlias
 import torch
 
 from xpcompile._torch.ir.expressions import Scope
-from xpcompile._torch.runtime.program import Program
-from xpcompile._torch.runtime.wrapper import MAX_SCRATCH, Wrapper
+from xpcompile._torch.runtime.array_results import copying_results
+from xpcompile._torch.runtime.program import Program, offering_arrays
+from xpcompile._torch.runtime.wrapper import MAX_SCRATCH, Lines, Wrapper
 
 #: The first inputs of a loop's body are its carry. For each: whether its last value is used.
 Carried: TypeAlias = Sequence[bool]
@@ -41,7 +42,18 @@ class _Scratch:
 
 def launcher(wrapper: Wrapper) -> Program:
     """The graph as a function of its inputs. Threads that call it at once get separate buffers."""
-    factory = wrapper.factory(wrapper.lines(keep_temporaries=True))
+    without_scratch = wrapper.factory(wrapper.lines(keep_temporaries=False))(None)
+    program = _pooled(wrapper, wrapper.lines(keep_temporaries=True), without_scratch)
+
+    def with_arrays() -> Program:
+        lines = copying_results(wrapper)
+        return program if lines is None else _pooled(wrapper, lines, without_scratch)
+
+    return offering_arrays(program, with_arrays)
+
+
+def _pooled(wrapper: Wrapper, lines: Lines, without_scratch: Program) -> Program:
+    factory = wrapper.factory(lines)
 
     def make() -> Any:
         scratch = _Scratch(wrapper)
@@ -49,7 +61,6 @@ def launcher(wrapper: Wrapper) -> Program:
             run = factory(scratch)
         return run if scratch.is_small() else without_scratch
 
-    without_scratch = wrapper.factory(wrapper.lines(keep_temporaries=False))(None)
     idle: list[Program] = [make()]
 
     def launch(*inputs: object) -> Sequence[torch.Tensor]:

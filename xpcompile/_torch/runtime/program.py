@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeAlias
 
 import torch
@@ -14,6 +14,7 @@ from xpcompile._torch.ir.gradients import gradient_sources
 from xpcompile._torch.ir.graph import Graph
 from xpcompile._torch.ir.primitives import Unmet
 from xpcompile._torch.ir.printer import to_function
+from xpcompile._torch.runtime import shortcuts
 from xpcompile._torch.runtime.autograd import Differentiable
 from xpcompile._torch.runtime.generators import drawing_devices, generator_states
 from xpcompile._torch.runtime.surroundings import Settings, autocast_off
@@ -22,8 +23,27 @@ from xpcompile._torch.runtime.surroundings import Settings, autocast_off
 Program: TypeAlias = Callable[..., Sequence[Tensor]]
 
 
+def offering_arrays(program: Program, make: Callable[[], Program]) -> Program:
+    """`program`, with a way to `make` the form of it that `for_numpy` gives."""
+    vars(program)["for_numpy"] = cache(make)
+    return program
+
+
+def for_numpy(program: Program) -> Program:
+    """A form of it that may return NumPy's arrays for tensors, if that is quicker."""
+    make = getattr(program, "for_numpy", None)
+    return (make and shortcuts.attempt("launcher", make)) or program
+
+
 def assemble(graph: Graph, kernel: Program) -> Program:
     """The program for a graph that has been through the passes, and compiled into `kernel`."""
+    program = _surround(graph, kernel)
+    if program is kernel or graph.views or graph.mutated or graph.tracked:
+        return program
+    return offering_arrays(program, lambda: _surround(graph, for_numpy(kernel)))
+
+
+def _surround(graph: Graph, kernel: Program) -> Program:
     block, sources = graph.block, gradient_sources(graph)
     random = drawing_devices(block)
 

@@ -12,18 +12,18 @@ from xpcompile._torch.ir.expressions import Scope
 
 #: A graph keeps its temporaries between calls only if they take no more bytes than this.
 MAX_SCRATCH = 256 * 1024
-ALLOCATE, _REINTERPRET, _KERNEL = "empty_strided_cpu", "reinterpret_tensor", "cpp_fused"
+ALLOCATE, REINTERPRET, _KERNEL = "empty_strided_cpu", "reinterpret_tensor", "cpp_fused"
 
 
 class NotStraight(Exception):
     """The wrapper has control flow of its own, so it has to stay as it is."""
 
 
-def _names(node: ast.AST) -> set[str]:
+def names_in(node: ast.AST) -> set[str]:
     return {child.id for child in ast.walk(node) if isinstance(child, ast.Name)}
 
 
-def _callee(node: ast.AST) -> str:
+def callee_of(node: ast.AST) -> str:
     return ast.unparse(node.func) if isinstance(node, ast.Call) else ""
 
 
@@ -39,6 +39,10 @@ class Lines(NamedTuple):
     setup: list[str]
     body: list[str]
     returned: list[str]
+    #: The variables that stay the same from call to call.
+    fixed: set[str]
+    #: For each ``x`` that is ``kept_x`` whenever it fits, the condition for that.
+    rooms: dict[str, str]
 
     def lone_kernel(self) -> tuple[str, str] | None:
         """The name and the operands of a kernel that does all the work, and sets the flag."""
@@ -68,7 +72,7 @@ class Wrapper:
         self.results: list[ast.expr] = last.value.elts
         self.sizes, self.flagged, self.scope = list(sizes), flagged, scope
         self.allocate: Function = scope[ALLOCATE]
-        assigned = (_names(x.targets[0]) for x in body if isinstance(x, ast.Assign))
+        assigned = (names_in(x.targets[0]) for x in body if isinstance(x, ast.Assign))
         self.locals = {*self.params}.union(*assigned)
 
     def _checks_input(self, node: ast.stmt) -> bool:
@@ -77,58 +81,68 @@ class Wrapper:
 
     def behind_results(self) -> set[str]:
         """The variables that the results, other than the flag, may be views of."""
-        found: set[str] = set().union(*map(_names, self.results[self.flagged :]))
+        found: set[str] = set().union(*map(names_in, self.results[self.flagged :]))
         for node in reversed(self.body):
-            if isinstance(node, ast.Assign) and _names(node.targets[0]) & found:
-                found |= _names(node.value)
+            if isinstance(node, ast.Assign) and names_in(node.targets[0]) & found:
+                found |= names_in(node.value)
         return found
 
-    def _blind(self) -> set[str]:
+    def _blind(self, shown: list[ast.expr]) -> set[str]:
         """The variables of which nothing is used but the address, as by a generated kernel."""
-        seen: set[str] = set().union(*map(_names, self.results))
+        seen: set[str] = set().union(*map(names_in, shown))
         for node in reversed(self.body):
             value: Any = getattr(node, "value", node)
-            if _callee(value).startswith(_KERNEL):
-                seen.update(*(_names(x) for x in value.args if not isinstance(x, ast.Name)))
+            if callee_of(value).startswith(_KERNEL):
+                seen.update(*(names_in(x) for x in value.args if not isinstance(x, ast.Name)))
             elif isinstance(node, ast.Assign) and isinstance(value, ast.Name):
-                seen |= _names(value) if _names(node.targets[0]) & seen else set()
-            elif not isinstance(node, ast.Delete) and _callee(value) != _REINTERPRET:
-                seen |= _names(value)
+                seen |= names_in(value) if names_in(node.targets[0]) & seen else set()
+            elif not isinstance(node, ast.Delete) and callee_of(value) != REINTERPRET:
+                seen |= names_in(value)
         made = (x for x in self.body if isinstance(x, ast.Assign))
-        names = (x.targets[0] for x in made if _callee(x.value) in (ALLOCATE, _REINTERPRET))
+        names = (x.targets[0] for x in made if callee_of(x.value) in (ALLOCATE, REINTERPRET))
         return set(map(ast.unparse, names)) - seen
 
     def lines(
-        self, *, keep_temporaries: bool, keep_results: bool = False, sizes: Sequence[str] = ()
+        self,
+        *,
+        keep_temporaries: bool,
+        keep_results: bool = False,
+        sizes: Sequence[str] = (),
+        any_shape: bool = False,
     ) -> Lines:
-        """Sort the statements into those for once, given `sizes`, and those for each call."""
+        """Sort the statements into those for once, given `sizes`, and those for each call.
+
+        With `any_shape`, a result that is kept need only start at the right address.
+        """
         fresh = set() if keep_results else self.behind_results()
         fixed = set(sizes) if keep_temporaries else set()
-        setup, body = [], []
-        blind = self._blind() - fresh if keep_temporaries and not sizes else set()
+        setup, body, rooms = [], [], dict[str, str]()
+        shown = self.results[: self.flagged] if any_shape else self.results
+        blind = self._blind(shown) - fresh if keep_temporaries and not sizes else set()
         for node in self.body:
             if isinstance(node, ast.Delete):
-                body += [f"del {name}" for name in _names(node) - fixed]
+                body += [f"del {name}" for name in names_in(node) - fixed]
             elif keep_temporaries and self._is_fixed(node, fixed, fresh):
                 setup.append(ast.unparse(node))
-                fixed |= _names(node)
+                fixed |= names_in(node)
             elif isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) in blind:
-                once, each = _without_allocating(node, MAX_SCRATCH // (2 * len(blind)))
+                once, each, fits = _without_allocating(node, MAX_SCRATCH // (2 * len(blind)))
+                rooms |= {ast.unparse(node.targets[0]): fits} if fits else {}
                 setup += once
                 body.append(each)
             else:
                 body.append(ast.unparse(node))
         returned = [ast.unparse(result) for result in self.results]
-        if self.flagged and _names(self.results[0]) & self.locals <= fixed:
+        if self.flagged and names_in(self.results[0]) & self.locals <= fixed:
             setup.append(f"flag = memoryview({returned[0]}.numpy().reshape(1))")
             returned[0] = "flag[0]"
         elif self.flagged:
             returned[0] += ".item()"
-        return Lines(setup, body, returned)
+        return Lines(setup, body, returned, fixed, rooms)
 
     def factory(self, lines: Lines, sizes: Sequence[str] = ()) -> Function:
         """``factory(allocate, *sizes)`` gives a function of the inputs, for those sizes only."""
-        setup, body, returned = lines
+        setup, body, returned, *_ = lines
         source = [
             f"def factory(allocate, {', '.join(sizes)}):",
             *(f"    {line.replace(ALLOCATE, 'allocate')}" for line in setup),
@@ -141,26 +155,27 @@ class Wrapper:
 
     def _is_fixed(self, node: ast.stmt, fixed: set[str], fresh: set[str]) -> bool:
         """Whether a statement can run once for all the calls with the same sizes."""
-        if not isinstance(node, ast.Assign) or not _names(node.value) & self.locals <= fixed:
+        if not isinstance(node, ast.Assign) or not names_in(node.value) & self.locals <= fixed:
             return False
-        if _callee(node.value) == ALLOCATE:
-            return not _names(node.targets[0]) & fresh
-        return _callee(node.value) in ("", _REINTERPRET)
+        if callee_of(node.value) == ALLOCATE:
+            return not names_in(node.targets[0]) & fresh
+        return callee_of(node.value) in ("", REINTERPRET)
 
 
-def _without_allocating(node: ast.Assign, room: int) -> tuple[list[str], str]:
+def _without_allocating(node: ast.Assign, room: int) -> tuple[list[str], str, str]:
     """For a temporary whose size varies, and whose shape nothing looks at.
 
-    It gets `room` bytes once. Returns the lines for that, and the line for each call.
+    It gets `room` bytes once. Returns the lines for that, the line for each call, and
+    the condition under which it fits.
     """
     name, call = ast.unparse(node.targets[0]), cast(Any, node.value)
-    if _callee(call) == _REINTERPRET:
+    if callee_of(call) == REINTERPRET:
         is_same = isinstance(call.args[0], ast.Name) and ast.unparse(call.args[3]) == "0"
-        return [], f"{name} = {ast.unparse(call.args[0] if is_same else call)}"
+        return [], f"{name} = {ast.unparse(call.args[0] if is_same else call)}", ""
     shape, strides = (map(ast.unparse, x.elts) for x in call.args[:2])
     steps = [f"({n} - 1) * ({x})" for n, x in zip(shape, strides, strict=True) if n != "1"]
     dtype = ast.unparse(call.args[2])
     count = room // getattr(torch, dtype.removeprefix("torch.")).itemsize
     fits = f"{' + '.join(steps) or 0} < {count}"
     kept = f"kept_{name} = {ALLOCATE}(({count},), (1,), {dtype})"
-    return [kept], f"{name} = kept_{name} if {fits} else {ast.unparse(call)}"
+    return [kept], f"{name} = kept_{name} if {fits} else {ast.unparse(call)}", fits

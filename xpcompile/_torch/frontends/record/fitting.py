@@ -16,7 +16,7 @@ from xpcompile._torch.ir import expressions as ex
 from xpcompile._torch.ir.guards import Guard
 from xpcompile._torch.ir.printer import SIZE_FUNCTIONS, Printer
 from xpcompile._torch.runtime.plan import Plan
-from xpcompile._torch.runtime.program import Program
+from xpcompile._torch.runtime.program import Program, for_numpy
 
 REFUSED = "its graph does not accept the sizes that it was compiled for"
 OPERATOR_PINS = "one of its operators needs the very value of a size or number that changes"
@@ -112,6 +112,7 @@ class Fitting:
         fed = tuple(given(x) if isinstance(x, str) else source(x) for x in self.fed)
         outputs = tuple(y if isinstance(y, int) else source(y[0]) for y in self.results)
         order = None if outputs == tuple(range(len(outputs))) else outputs
+        program = for_numpy(program) if recording.guards.loads else program
         parts = program, fed, order, recording.result, recording.host_calls
         if general is None:
             return Plan(recording.guards, *parts)

@@ -53,6 +53,8 @@ def launcher(wrapper: Wrapper) -> Program:
 
 
 def _pooled(wrapper: Wrapper, lines: Lines, without_scratch: Program) -> Program:
+    if not lines.setup:
+        return without_scratch
     factory = wrapper.factory(lines)
 
     def make() -> Any:
@@ -61,20 +63,21 @@ def _pooled(wrapper: Wrapper, lines: Lines, without_scratch: Program) -> Program
             run = factory(scratch)
         return run if scratch.is_small() else without_scratch
 
-    idle: list[Program] = [make()]
-
-    def launch(*inputs: object) -> Sequence[torch.Tensor]:
-        try:
-            run = idle.pop()
-        except IndexError:
-            run = make()
-        results = run(*inputs)
-        idle.append(run)
-        return results
-
-    return launch
+    source = _POOLED.format(inputs=", ".join(wrapper.params))
+    return Scope({"idle": [make()], "make": make}).define([source])
 
 
+#: It names its inputs, since to pass on ``*inputs`` takes three times as long.
+_POOLED = """
+def launch({inputs}):
+    try:
+        run = idle.pop()
+    except IndexError:
+        run = make()
+    results = run({inputs})
+    idle.append(run)
+    return results
+"""
 _LOOP = """
 def while_loop(go, {inputs}):
     if not go:

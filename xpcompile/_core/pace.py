@@ -19,7 +19,7 @@ class Pace:
         #: The ``time.perf_counter()`` at which the rest ends, and why the last call ran plain.
         self.rests_until = 0.0
         self.why: Reason | Obstacle = UNFINISHED
-        #: The same, if all that a call needs meanwhile is to be counted. Otherwise zero.
+        #: `rests_until` again, if a call needs nothing meanwhile but to be counted. Otherwise zero.
         self.quiet_until = 0.0
         self._balance = _TOLERANCE
 

@@ -62,15 +62,20 @@ def race(workload, device="cpu", names=CONTESTANTS):
         return take_turns(calls)
 
 
-def race_sizes(workload, device="cpu"):
+def race_sizes(workload, device="cpu", *, on_numpy=False):
     """The seconds of a graph for the workload's size, and of one that was made on other sizes."""
-    first, *others = (torch.asarray(x, device=device) for x in workload.arguments)
-    fixed, general = (xpcompile.xp_compile(workload.fn, strict=True) for _ in range(2))
+    first, *others = (
+        x if on_numpy else torch.asarray(x, device=device) for x in workload.arguments
+    )
+    fixed, general = (
+        xpcompile.xp_compile(workload.fn, strict=True, numpy="torch") for _ in range(2)
+    )
     for cut in range(5, 0, -1):
         fixed(first, *others)
         general(first[:-cut], *others)
     compiles = xpcompile.stats(general).compiles
     torch.testing.assert_close(general(first, *others), fixed(first, *others))
-    times = take_turns({fn: _waiting(fn, [first, *others]) for fn in (fixed, general)}, rounds=15)
+    bind = (lambda fn, arrays: lambda: fn(*arrays)) if on_numpy else _waiting
+    times = take_turns({fn: bind(fn, [first, *others]) for fn in (fixed, general)}, rounds=15)
     assert xpcompile.stats(general).compiles == compiles, "The size has got a graph of its own."
     return tuple(times.values())

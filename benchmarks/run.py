@@ -53,7 +53,9 @@ def size_rows(device):
     for workload in (x for x in workloads() if x.group in ("small", "large")):
         fixed, general = race_sizes(workload, device)
         name = f"{workload.group}: {workload.name}"
-        yield name, duration(fixed), duration(general), f"{general / fixed:.2f}"
+        on_numpy = race_sizes(workload, on_numpy=True)
+        ratios = general / fixed, on_numpy[1] / on_numpy[0]
+        yield name, duration(fixed), duration(general), *(f"{x:.2f}" for x in ratios)
 
 
 def scale_rows(device):
@@ -111,7 +113,7 @@ def main():
         )
         table("A plain Python loop", loops.HEADER, rows)
     if "sizes" in options.only:
-        header = "work", "fixed size", "any size", "any / fixed"
+        header = "work", "fixed size", "any size", "any / fixed", "on NumPy input"
         table("A graph for any size", header, size_rows(device))
     if "overhead" in options.only:
         table("Overhead", ("call", "added"), costs.overheads())

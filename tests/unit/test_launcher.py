@@ -105,6 +105,28 @@ def test_results_of_any_size_for_numpy(wrapper):
         np.testing.assert_array_equal(result, (2 * np.arange(2, n) + 1).reshape(-1, 2).T)
 
 
+def test_a_part_of_a_kept_temporary_is_kept_too(wrapper):
+    def counting(*args):
+        views.append(args[1])
+        return reinterpret(*args)
+
+    def from_the_third(x, part, flag, result):
+        kernel(x, part.as_strided((len(x),), (1,)), flag, result)
+
+    source = SOURCE.replace(
+        "buf0 = empty_strided_cpu(({n}, )", "buf4 = empty_strided_cpu(({n} + 2, )"
+    )
+    source = source.replace(
+        "buf1 = ", "buf0 = reinterpret_tensor(buf4, ({n}, ), (1, ), 2); buf1 = "
+    )
+    rewritten, views = wrapper("s0", source), []
+    rewritten.scope |= {"cpp_fused": from_the_third, "reinterpret_tensor": counting}
+    launch = launcher.launcher(rewritten)
+    for n in (2, 3, 10**6):
+        assert torch.equal(launch(n, torch.ones(n))[1], torch.full((n,), 3.0))
+    assert views == [(1,), (10**6,)]
+
+
 def test_a_temporary_whose_shape_matters_is_made_for_each_call(wrapper, allocated):
     source = SOURCE.replace("del buf0", "buf3 = buf0; torch.add(buf3, 2, out=buf2)")
     launch = launcher.launcher(wrapper("s0", source))

@@ -2,8 +2,8 @@
 
 import ast
 import re
-from collections.abc import Sequence
-from typing import Any, NamedTuple, cast
+from collections.abc import Container, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -125,9 +125,12 @@ class Wrapper:
             elif keep_temporaries and self._is_fixed(node, fixed, fresh):
                 setup.append(ast.unparse(node))
                 fixed |= names_in(node)
-            elif isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) in blind:
-                once, each, fits = _without_allocating(node, MAX_SCRATCH // (2 * len(blind)))
-                rooms |= {ast.unparse(node.targets[0]): fits} if fits else {}
+            elif isinstance(node, ast.Assign) and (name := ast.unparse(node.targets[0])) in blind:
+                if callee_of(node.value) == REINTERPRET:
+                    once, each = _without_viewing(name, node.value, rooms)
+                else:
+                    room = MAX_SCRATCH // (2 * len(blind))
+                    once, each, rooms[name] = _without_allocating(name, node.value, room)
                 setup += once
                 body.append(each)
             else:
@@ -162,16 +165,23 @@ class Wrapper:
         return callee_of(node.value) in ("", REINTERPRET)
 
 
-def _without_allocating(node: ast.Assign, room: int) -> tuple[list[str], str, str]:
+def _without_viewing(name: str, call: Any, kept: Container[str]) -> tuple[list[str], str]:
+    """For a view of which only the address is used: the lines for once, and that for each call."""
+    base, offset = ast.unparse(call.args[0]), ast.unparse(call.args[3])
+    if base.isidentifier() and offset == "0":
+        return [], f"{name} = {base}"
+    if base not in kept or not offset.isdigit():
+        return [], f"{name} = {ast.unparse(call)}"
+    once = f"kept_{name} = {REINTERPRET}(kept_{base}, (1,), (1,), {offset})"
+    return [once], f"{name} = kept_{name} if {base} is kept_{base} else {ast.unparse(call)}"
+
+
+def _without_allocating(name: str, call: Any, room: int) -> tuple[list[str], str, str]:
     """For a temporary whose size varies, and whose shape nothing looks at.
 
-    It gets `room` bytes once. Returns the lines for that, the line for each call, and
-    the condition under which it fits.
+    It gets `room` bytes once. Returns the lines for that, the line for each call, and the
+    condition under which it fits.
     """
-    name, call = ast.unparse(node.targets[0]), cast(Any, node.value)
-    if callee_of(call) == REINTERPRET:
-        is_same = isinstance(call.args[0], ast.Name) and ast.unparse(call.args[3]) == "0"
-        return [], f"{name} = {ast.unparse(call.args[0] if is_same else call)}", ""
     shape, strides = (map(ast.unparse, x.elts) for x in call.args[:2])
     steps = [f"({n} - 1) * ({x})" for n, x in zip(shape, strides, strict=True) if n != "1"]
     dtype = ast.unparse(call.args[2])

@@ -177,7 +177,10 @@ def _floor_divide(
     """torch 2.11 to 2.16 floor the rounded quotient, so that `2.0 // 0.2` is 10."""
     if rounding_mode != "floor" or not _result_type(a, b).is_floating_point:
         return NotImplemented
-    return run_eagerly(aten.floor_divide.default, *_promoted(a, b))
+    x, y = _promoted(a, b)
+    if type(b) in (int, float) and b == 1:  # The way to split off a whole part, as for a quantile.
+        return torch.where(x.isinf(), math.nan, x.floor())
+    return run_eagerly(aten.floor_divide.default, x, y)
 
 
 @repairs(aten.pow.Tensor_Scalar)

@@ -229,15 +229,16 @@ class Ledger:
             or self.definition
         )
         lines = [f"at {place.quoted}"] if place else []
-        foreign = [frame for frame in obstacle.stack if not origin.is_own_file(frame.filename)]
+        foreign = _foreign(obstacle)
         if foreign and foreign[-1] != place:
             lines.append(f"inside {foreign[-1].quoted}")
         return [*lines, self.remedy(obstacle)]
 
     def remedy(self, obstacle: Obstacle) -> str:
         """The obstacle's advice, as the user can follow it."""
-        foreign = [frame for frame in obstacle.stack if not origin.is_own_file(frame.filename)]
-        remedy = advice.fitted(obstacle.advice, [*filter(None, [self.definition]), *foreign])
+        remedy = advice.fitted(
+            obstacle.advice, [*filter(None, [self.definition]), *_foreign(obstacle)]
+        )
         if isinstance(obstacle, NeedsFirst):
             remedy = f"{advice.FIRST} {remedy}".strip()
         return remedy or "xpcompile.explain(fn, *args) tells more."
@@ -245,3 +246,8 @@ class Ledger:
     def _message(self, verdict: str, obstacle: Obstacle) -> str:
         head = f"{self.name} {verdict} because {obstacle.cause}."
         return "\n  ".join([head, *self.details(obstacle)])
+
+
+def _foreign(obstacle: Obstacle) -> list[origin.Location]:
+    """Where it was met, without xpcompile's own frames."""
+    return [frame for frame in obstacle.stack if not origin.is_own_file(frame.filename)]

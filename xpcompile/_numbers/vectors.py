@@ -33,11 +33,11 @@ def is_vector(value: object) -> TypeGuard[Array]:
 
 def unpacked(arguments: list[Any]) -> list[Any]:
     """With a tuple for each vector, unless that makes too many numbers to follow."""
-    if not any(map(is_vector, arguments)):
+    ids = [id(x) for x in arguments if is_vector(x)]
+    if not ids or len(set(ids)) < len(ids):  # One that is given twice has to stay one object.
         return arguments
-    tuples = [tuple(x) if is_vector(x) else x for x in arguments]
-    is_repeated = len({id(x) for x in arguments if is_vector(x)}) < sum(map(is_vector, arguments))
-    return tuples if numbers_among(containers.flatten(tuples)[0]) and not is_repeated else arguments
+    tuples = [tuple(x) if id(x) in ids else x for x in arguments]
+    return tuples if numbers_among(containers.flatten(tuples)[0]) else arguments
 
 
 def packed(vector: Array, items: Sequence[object]) -> object:

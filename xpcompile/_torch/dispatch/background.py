@@ -114,11 +114,10 @@ class Background(Dispatcher[_Site]):
 
     def _is_settled(self, why: Reason | Obstacle, seconds: float) -> bool:
         """Whether more calls like this one have nothing to tell the user, or the budget."""
-        if self.job.is_library_method:  # Its reason depends on what it does to its instance.
+        # The reason for a library's method depends on what the call does to its instance.
+        if not isinstance(why, Obstacle) or self.job.is_library_method:
             return why is reasons.SLOWER
-        return why is reasons.SLOWER or (
-            seconds < QUICK and why.cause in self._ledger.warned and isinstance(why, Obstacle)
-        )
+        return seconds < QUICK and why.cause in self._ledger.warned
 
     def _earn(self, seconds: float) -> None:
         if context.CURRENT.get().xp is None:  # Otherwise the call around this one counts it.

@@ -59,13 +59,15 @@ def views_of_copies(
     tensors: list[Any] = [*converted.args, *converted.kwargs.values()]
     for (source, given), tensor in zip(_arguments(call), tensors, strict=True):
         origin = converted.origins.get(id(tensor))
-        if origin is None or not origin.is_copy or not _is_laid_out_as_copy(np.asarray(given)):
+        if origin is None or not origin.is_copy:
+            continue
+        if not _is_laid_out_as_copy(array := np.asarray(given)):
             continue
         for i, (wanted, number) in enumerate(zip(expected, numbers, strict=False)):
-            is_view = type(wanted) is np.ndarray and np.may_share_memory(wanted, np.asarray(given))
+            is_view = type(wanted) is np.ndarray and np.may_share_memory(wanted, array)
             is_alike = isinstance(number, Tensor) and number.dtype == tensor.dtype
             if is_view and is_alike and _shares(number.numpy(force=True), [tensor.numpy()]):
-                views[i] = View(_view_in(given, number), source)
+                views[i] = View(_view_in(array, number), source)
     return views
 
 
@@ -154,8 +156,8 @@ def _array(
 ) -> Array:
     """A small one is copied merely so that it owns its memory."""
     array = _checked(number, args, kwargs)
-    is_own = array.base is None and array is number
-    return array.astype(dtype, order, copy=is_shared or not (is_own or array.size > MAX_COPIED))
+    is_borrowed = array.base is not None and array.size <= MAX_COPIED
+    return array.astype(dtype, order, copy=is_shared or is_borrowed)
 
 
 def _view(number: _Number, dtype: DType, is_writeable: bool, args: Args, kwargs: Kwargs) -> Array:
@@ -170,8 +172,12 @@ def _checked(number: _Number, args: Args, kwargs: Kwargs) -> Array:
         array = number if type(number) is np.ndarray else number.numpy()
     except RuntimeError:  # It is lazily conjugated or negated. To ask first would take longer.
         array = number.numpy(force=True)
-    is_quickly_finite = array.size <= MAX_COPIED and cmath.isfinite(np.vdot(array, array))
-    if not (is_quickly_finite or _is_finite(array)):
+    if array.dtype.kind not in "fc":
+        return array
+    # One quick pass settles it, unless the sum overflows. BLAS would start threads for a long one.
+    is_long = array.size > MAX_COPIED and array.flags.behaved and array.flags.forc
+    total = torch.from_numpy(array).sum().item() if is_long else np.vdot(array, array)
+    if not (cmath.isfinite(total) or np.isfinite(array).all()):
         _require_cause(args, kwargs)
     return array
 
@@ -188,15 +194,6 @@ def _view_in(argument: object, view: Tensor) -> Array:
 
 def _is_laid_out_as_copy(array: Array) -> bool:
     return bool(array.flags.forc and array.dtype.isnative and not array.flags.writeable)
-
-
-def _is_finite(array: Array) -> bool:
-    if array.dtype.kind not in "fc":
-        return True
-    # One quick pass settles it, unless the sum overflows. BLAS would start threads for a long one.
-    is_long = array.size > MAX_COPIED and array.flags.behaved and array.flags.forc
-    total = torch.from_numpy(array).sum().item() if is_long else np.vdot(array, array)
-    return cmath.isfinite(total) or bool(np.isfinite(array).all())
 
 
 def _require_cause(args: Args, kwargs: Kwargs) -> None:

@@ -67,7 +67,7 @@ def _pooled(wrapper: Wrapper, lines: Lines, without_scratch: Program) -> Program
     return Scope({"idle": [make()], "make": make}).define([source])
 
 
-#: It names its inputs, since to pass on ``*inputs`` takes three times as long.
+#: It names its inputs, since to pass on ``*inputs`` takes longer.
 _POOLED = """
 def launch({inputs}):
     try:

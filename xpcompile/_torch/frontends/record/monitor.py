@@ -147,11 +147,8 @@ class Monitor:
         if recorder.obstacle is not None:
             # A mode cannot be left from inside itself, nor at all from under another, nor while
             # torch's own Python is about to hand it a call.
-            is_safe = (self._kinds.get(id(frame.f_code)) or self._meet(frame)) in (
-                "user",
-                "library",
-            )
-            if (is_safe and recorder.leave()) or self._events % _BATCH == 0:
+            kind = self._kinds.get(id(frame.f_code)) or self._meet(frame)
+            if (kind in ("user", "library") and recorder.leave()) or self._events % _BATCH == 0:
                 sys.setprofile(None)
             return
         if recorder.paused > (self.escapes.open is not None):

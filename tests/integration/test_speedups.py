@@ -6,7 +6,7 @@ import pytest
 import torch
 from support import assert_served, rand, warm
 
-from xpcompile import xp_compile
+from xpcompile import while_loop, xp_compile
 
 
 def changes_one_of_two_copies(x):
@@ -25,6 +25,24 @@ def test_copy_that_is_changed_is_not_shared():
     fn = xp_compile(changes_one_of_two_copies, strict=True)
     warm(fn, rand(9, 9))
     assert_served(fn, rand(9, 9))
+
+
+def two_copies(x):
+    y = x + 1
+    return y.clone(), y.clone().t()
+
+
+def two_equal_carries(x):
+    return while_loop(lambda a, b: a.sum() < 100, lambda a, b: (a + b + 1,) * 2, (x, x))
+
+
+@pytest.mark.parametrize("function", [two_copies, two_equal_carries])
+def test_equal_results_have_memory_of_their_own(function):
+    fn = xp_compile(function, strict=True)
+    warm(fn, rand(3, 5))
+    assert_served(fn, rand(3, 5))
+    results = [*fn(rand(3, 5)), *fn(rand(3, 5)), *fn(rand(3, 5) + 100)]
+    assert len({y.data_ptr() for y in results}) == len(results)
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

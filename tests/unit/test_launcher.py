@@ -149,7 +149,7 @@ def test_steps_of_a_loop_allocate_nothing(wrapper, allocated):
     loop, x = launcher.loop(wrapper(1), [True]), torch.zeros(1)
     (first,) = loop(True, x)
     (second,) = loop(True, torch.full((1,), 200.0))
-    assert len(allocated) == 2 * 3
+    assert len(allocated) == 2 * 3 + 2  # Two sets of buffers, and one for each that was returned.
     assert (x.item(), first.item(), second.item()) == (0, 255, 401)
     assert loop(False, x)[0] is x
 
@@ -163,7 +163,17 @@ def test_loop_keeps_only_small_buffers_for_the_latest_sizes(wrapper, allocated):
     assert [(len(y), y[-1].item()) for y in results] == [
         (n, 201 + 2 * i) for i, n in enumerate(sizes)
     ]
-    assert [shape[0] for shape in allocated[::6]] == [2, 3, 10**6, 10**6, 2]
+    flags = [i for i, shape in enumerate(allocated) if shape == ()]
+    assert [allocated[i - 1][0] for i in flags[::2]] == [2, 3, 10**6, 10**6, 2]
+
+
+def test_loop_gives_away_a_buffer_with_all_its_views(wrapper):
+    views = "buf3 = reinterpret_tensor(buf2, (1, ), (1, ), 0); cpp_fused(arg1_1, buf0, buf1, buf3)"
+    rewritten = wrapper(1, SOURCE.replace("cpp_fused(arg1_1, buf0, buf1, buf2)", views))
+    rewritten.scope["reinterpret_tensor"] = reinterpret
+    loop = launcher.loop(rewritten, [True])
+    results = [loop(True, torch.full((1,), x))[0] for x in (100.0, 50.0, 101.0, 51.0)]
+    assert [y.item() for y in results] == [201, 203, 203, 207]
 
 
 def test_loop_in_the_midst_of_another_gets_other_buffers(wrapper):

@@ -421,3 +421,16 @@ class TestMemory:
         graph = trace(lambda _, x, y: y.mul_(x), X.clone().requires_grad_(), X)
         with pytest.raises(Obstacle, match="in place"):
             memory.work_on_copies(graph)
+
+
+def test_loop_drops_a_carry_that_nothing_reads():
+    def with_idle_carry(builder, x):
+        go, first = x.sum() > 1, x + 1
+        v, _ = builder.open_block([x, first])
+        v = v / 2
+        return builder.close_while_loop(go, [x, first], v.sum() > 1, [v, v.exp()])[0]
+
+    graph = trace(with_idle_carry, X)
+    quicker = speedups.quicken(graph)
+    assert "exp" in names(graph) and "exp" not in names(quicker)
+    assert torch.equal(*run(quicker, X), *run(graph, X))

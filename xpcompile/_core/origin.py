@@ -69,6 +69,8 @@ def is_library(scope: Mapping[str, object]) -> bool:
         return True
     if package in ("__main__", "__mp_main__") or not ("__file__" in scope or is_installed(scope)):
         return False
+    if package in sys.stdlib_module_names and is_installed(scope):
+        return True
     if _package_imports_xpcompile(package, len(sys.modules)):
         return False
     return (is_installed(scope) and package in sys.modules) or not _imports_xpcompile(scope)

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 from xpcompile._control.rewriting.attempts import with_retries
 from xpcompile._control.rewriting.frames import Unrolling
-from xpcompile._control.rewriting.stage import Bail, Refusal
+from xpcompile._control.rewriting.signals import Bail, Refusal
 from xpcompile._control.rewriting.twins import Rewriting
 from xpcompile._control.rewriting.values import replaced
 from xpcompile._core import context

@@ -11,15 +11,8 @@ import numpy as np
 from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, jaxpr_as_fun, jaxprs_in_params
 
-from xpcompile._control.rewriting.stage import (
-    ArrayType,
-    ForReal,
-    Leaf,
-    Refusal,
-    Stage,
-    Traced,
-    Truth,
-)
+from xpcompile._control.rewriting.signals import Refusal
+from xpcompile._control.rewriting.stage import ArrayType, ForReal, Leaf, Stage, Traced, Truth
 from xpcompile._core import advice
 from xpcompile._core.aliases import Array, Function
 from xpcompile._core.errors import Obstacle

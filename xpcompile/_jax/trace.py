@@ -11,7 +11,8 @@ import jax
 import numpy as np
 
 from xpcompile._control.rewriting.frames import Unrolling
-from xpcompile._control.rewriting.stage import Bail, Choice, Refusal
+from xpcompile._control.rewriting.signals import Bail, Refusal
+from xpcompile._control.rewriting.stage import Choice
 from xpcompile._control.rewriting.twins import Rewriting
 from xpcompile._core import advice, context
 from xpcompile._core.aliases import Args, Kwargs
@@ -27,9 +28,9 @@ from xpcompile._jax.numbers import JaxFollower, arrays_at_the_border, float_dtyp
 from xpcompile._jax.parts import is_array
 from xpcompile._jax.stage import JaxStage
 from xpcompile._jax.values import Arguments, Builder, Outline, substitute
-from xpcompile._numbers.script import PINNED, Script
+from xpcompile._numbers.script import Script
 from xpcompile._numbers.substitution import Substitution
-from xpcompile._numbers.variation import FOLLOWED_TYPES, Position
+from xpcompile._numbers.variation import FOLLOWED_TYPES, PINNED, Position
 from xpcompile._numbers.vectors import is_vector, packed
 
 _NO_RUN = np.int32(0)

@@ -23,14 +23,12 @@ import numpy as np
 from xpcompile._core.aliases import Function
 from xpcompile._core.errors import Obstacle
 from xpcompile._core.origin import Location
-from xpcompile._numbers.variation import Position
+from xpcompile._numbers.variation import PINNED, Position
 
 _MAX_LINES = 4000
 _NAME = re.compile(r"(?<![\w.])[a-z_]\w*", re.IGNORECASE)
 #: The text of a definition that is only known once the graph has been compiled.
 UNKNOWN = "..."
-
-PINNED = "it needs the very value of a size or number that changes"
 
 
 class Line(NamedTuple):

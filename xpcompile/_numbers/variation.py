@@ -12,6 +12,9 @@ from xpcompile._core.arguments import counts_as_array, signature_of
 Position: TypeAlias = tuple[int, int | None]
 #: Among the origins of a number, stands for the data.
 DATA: Position = -1, None
+PINNED = "it needs the very value of a size or number that changes"
+#: Inductor decides from the first size whether to use threads, so small and large stay apart.
+LARGE = 1 << 15
 
 FOLLOWED_TYPES = frozenset({int, float, np.int64, np.float64, np.float32})
 #: More numbers than this are data in a list, which stays part of the signature.

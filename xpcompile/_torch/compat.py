@@ -43,6 +43,8 @@ IMPORTS = {
     "dynamo_config": "torch._dynamo:config",
     "functorch_config": "torch._functorch.config",
     "inductor_config": "torch._inductor:config",
+    # Inductor caches a graph only if the passes that were added to it are of this class.
+    "InductorPass": "torch._inductor.custom_graph_pass:CustomGraphPass",
     # The worker needs the modules that Inductor writes, of the backward pass too.
     "compile_fx": "torch._inductor.compile_fx:compile_fx",
     "compile_fx_inner": "torch._inductor.compile_fx:compile_fx_inner",

@@ -9,7 +9,8 @@ from xpcompile._control.rewriting.effects import Snapshot
 from xpcompile._control.rewriting.either import UNSET, Either, narrowed, options_of
 from xpcompile._control.rewriting.frames import Tracing
 from xpcompile._control.rewriting.nodes import JUMP, Names
-from xpcompile._control.rewriting.stage import Bail, Escape, Leaf, Traced, Truth
+from xpcompile._control.rewriting.signals import Bail, Escape
+from xpcompile._control.rewriting.stage import Leaf, Traced, Truth
 from xpcompile._control.rewriting.values import Picture, Place, is_same, is_tag, merged
 from xpcompile._numbers.stand_ins import is_held, is_number, value_of
 

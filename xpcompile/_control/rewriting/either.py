@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from xpcompile._control.rewriting.stage import Leaf, Refusal
+from xpcompile._control.rewriting.signals import Refusal
 from xpcompile._core.aliases import Function
 from xpcompile._core.errors import Obstacle
 from xpcompile._numbers.stand_ins import BINARY
@@ -22,7 +22,7 @@ UNSET: Any = type("Unset", (), {})()
 class Either:
     """The option whose key is `tag`. `split` calls a function on each, and merges the results."""
 
-    def __init__(self, tag: Leaf, options: dict[int, Any], split: Function) -> None:
+    def __init__(self, tag: Any, options: dict[int, Any], split: Function) -> None:
         self._xp = Options(tag, options, split)
 
     def __getattr__(self, name: str) -> object:
@@ -32,7 +32,7 @@ class Either:
 
 
 class Options(NamedTuple):
-    tag: Leaf
+    tag: Any
     by_key: dict[int, Any]
     split: Function
 

@@ -8,7 +8,8 @@ from typing import Any, NoReturn, TypeAlias
 from xpcompile._control.rewriting.effects import Snapshot, read_cell, write_cell
 from xpcompile._control.rewriting.either import UNSET, options_of
 from xpcompile._control.rewriting.nodes import JUMP, RESULT, Jump, Loop, Names, Piece, Site
-from xpcompile._control.rewriting.stage import Refusal, Stage, Truth
+from xpcompile._control.rewriting.signals import Refusal
+from xpcompile._control.rewriting.stage import Stage, Truth
 from xpcompile._control.rewriting.translation import Program
 from xpcompile._control.rewriting.values import Catalogue
 from xpcompile._core import advice

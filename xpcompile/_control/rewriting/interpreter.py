@@ -11,7 +11,7 @@ from xpcompile._control.rewriting.either import UNSET, Either, narrowed, options
 from xpcompile._control.rewriting.frames import Tracing
 from xpcompile._control.rewriting.loops import Looping
 from xpcompile._control.rewriting.nodes import JUMP, RESULT, RETURNED, Block, Names, Node, Piece
-from xpcompile._control.rewriting.stage import Bail
+from xpcompile._control.rewriting.signals import Bail
 from xpcompile._numbers.stand_ins import is_number
 
 

@@ -11,7 +11,8 @@ from xpcompile._control.rewriting.either import Either, options_of
 from xpcompile._control.rewriting.frames import Tracing
 from xpcompile._control.rewriting.nodes import JUMP, Block, Loop
 from xpcompile._control.rewriting.settling import Settling
-from xpcompile._control.rewriting.stage import Bail, Leaf, Truth
+from xpcompile._control.rewriting.signals import Bail
+from xpcompile._control.rewriting.stage import Leaf, Truth
 from xpcompile._numbers.stand_ins import value_of
 
 #: A loop of up to this many steps is unrolled, if it has a fixed count and no other way out.

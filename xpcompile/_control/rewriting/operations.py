@@ -15,7 +15,8 @@ from xpcompile._control.rewriting.effects import Snapshot, is_setter, is_watched
 from xpcompile._control.rewriting.either import UNSET, Either, options_of
 from xpcompile._control.rewriting.frames import Frame, Tracing
 from xpcompile._control.rewriting.loops import Counting, Unshared
-from xpcompile._control.rewriting.stage import Bail, Truth
+from xpcompile._control.rewriting.signals import Bail
+from xpcompile._control.rewriting.stage import Truth
 from xpcompile._control.rewriting.substitutes import substitute
 from xpcompile._control.rewriting.translation import Program
 from xpcompile._control.rewriting.values import first_either, found_in, replaced

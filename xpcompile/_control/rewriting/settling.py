@@ -9,7 +9,8 @@ from xpcompile._control.rewriting.effects import Snapshot
 from xpcompile._control.rewriting.either import narrowed
 from xpcompile._control.rewriting.frames import Tracing
 from xpcompile._control.rewriting.nodes import JUMP, Loop, Names
-from xpcompile._control.rewriting.stage import Bail, Leaf, Traced, Truth
+from xpcompile._control.rewriting.signals import Bail
+from xpcompile._control.rewriting.stage import Leaf, Traced, Truth
 from xpcompile._control.rewriting.values import Picture, Place, is_same, merged
 from xpcompile._numbers.stand_ins import followed
 

@@ -6,7 +6,6 @@ from types import FunctionType
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from xpcompile._core.aliases import Array, Function
-from xpcompile._core.errors import Obstacle
 from xpcompile._core.twins import Twins
 from xpcompile._numbers.follower import Follower
 
@@ -17,24 +16,6 @@ Leaf: TypeAlias = Any
 Truth: TypeAlias = Any
 #: Runs a construct as Python would, and gives its results, with ``None`` for those never needed.
 ForReal: TypeAlias = Callable[[], list[Leaf | None]]
-
-
-class Refusal(BaseException):
-    """Python's meaning cannot be kept. No ``except Exception`` of the user's may catch this."""
-
-    def __init__(self, obstacle: Obstacle) -> None:
-        self.obstacle = obstacle
-
-
-class Escape(BaseException):
-    """Takes an exception from a traced block past the user's handlers. Only some calls raise it."""
-
-    def __init__(self, error: Exception) -> None:
-        self.error = error
-
-
-class Bail(BaseException):
-    """This way leads to a ``raise`` or a warning. A call that takes it is left to plain Python."""
 
 
 class ArrayType(NamedTuple):

@@ -10,7 +10,8 @@ from xpcompile._control.rewriting.expressions import FLOW
 from xpcompile._control.rewriting.frames import Frame, Tracing, Unrolling
 from xpcompile._control.rewriting.interpreter import Interpreter
 from xpcompile._control.rewriting.operations import Operations
-from xpcompile._control.rewriting.stage import Escape, Refusal, Stage
+from xpcompile._control.rewriting.signals import Escape, Refusal
+from xpcompile._control.rewriting.stage import Stage
 from xpcompile._control.rewriting.translation import program_of
 from xpcompile._control.rewriting.values import replaced
 from xpcompile._core import advice

@@ -11,7 +11,8 @@ import numpy as np
 
 from xpcompile._control.rewriting.either import Either, options_of
 from xpcompile._control.rewriting.nodes import Jump
-from xpcompile._control.rewriting.stage import ArrayType, Choice, Leaf, Refusal, Stage
+from xpcompile._control.rewriting.signals import Refusal
+from xpcompile._control.rewriting.stage import ArrayType, Choice, Leaf, Stage
 from xpcompile._core import containers
 from xpcompile._core.aliases import Function
 from xpcompile._core.arguments import ATOMS, MAX_DEPTH

@@ -1,9 +1,11 @@
 """What a dispatcher needs to know about the kind of arrays in a call, and how one is recorded."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Collection, Hashable
 from contextlib import ExitStack, nullcontext
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from xpcompile._core.aliases import Args, Kwargs
 from xpcompile._core.arguments import signature_of
@@ -11,11 +13,9 @@ from xpcompile._core.budget import Meter
 from xpcompile._core.errors import NeedsFirst, NeedsRewriting, Obstacle, OutOfTime
 from xpcompile._core.job import Job
 from xpcompile._core.paths import Path
-from xpcompile._numbers.script import PINNED
-from xpcompile._numbers.variation import Position
+from xpcompile._numbers.variation import PINNED, Position
 from xpcompile._numbers.vectors import unpacked
 from xpcompile._torch.dispatch.rewriter import Rehearse, Request, Rewriter
-from xpcompile._torch.frontends.record.general.follower import TorchFollower
 from xpcompile._torch.frontends.record.obstacles import (
     Passing,
     SideEffect,
@@ -26,6 +26,9 @@ from xpcompile._torch.frontends.record.recording import Recording, noting_change
 from xpcompile._torch.frontends.record.rehearsal import Start
 from xpcompile._torch.frontends.record.route import Call, History
 from xpcompile._torch.ir.operators import is_operator
+
+if TYPE_CHECKING:
+    from xpcompile._torch.frontends.record.general.follower import TorchFollower
 
 
 class Watched(NamedTuple):
@@ -115,8 +118,7 @@ class Calls:
 
         def attempt(positions: frozenset[Position]) -> Recording | Obstacle:
             follows = bool(self.follows_reads)
-            follower = TorchFollower(positions, follows_reads=follows)
-            outcome = rehearse(follower) if positions or follows else exact()
+            outcome = rehearse(_follower(positions, follows)) if positions or follows else exact()
             if self.follows_reads is None and _calls_for_following(outcome, request.history):
                 self.follows_reads = True
                 return attempt(positions)
@@ -138,6 +140,12 @@ class Calls:
         self.follows_reads = not isinstance(_usable(exact()), Recording)
         is_hopeful = self.follows_reads and isinstance(outcome, NeedsRewriting)
         return outcome if is_hopeful else _usable(exact())
+
+
+def _follower(positions: frozenset[Position], follows_reads: bool) -> TorchFollower:
+    # A job whose sizes and numbers never change does not load it.
+
+    return TorchFollower(positions, follows_reads=follows_reads)
 
 
 def _calls_for_following(outcome: Recording | Obstacle, history: History) -> bool:

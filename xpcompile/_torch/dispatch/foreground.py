@@ -5,7 +5,7 @@ import functools
 import time
 import weakref
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from xpcompile._core.aliases import Args, Function, Kwargs
 from xpcompile._core.budget import Meter
@@ -52,9 +52,9 @@ class Foreground(Dispatcher[_Site]):
 
     def _begin(self) -> None:
         super()._begin()
-        options = replace(self._options, on_reset=functools.partial(_start_over, weakref.ref(self)))
+        options = self._options._replace(on_reset=functools.partial(_start_over, weakref.ref(self)))
         if self._forced is not None:
-            options = replace(options, backend=self._forced)
+            options = options._replace(backend=self._forced)
         self._dynamo = DynamoRoute(self.job, options)
         self._graphs = Graphs(self.job, options)
         self._unreadable = 0

@@ -3,21 +3,23 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from xpcompile._control.rewriting.prospects import MANY_OPERATIONS, may_call_back, may_loop
 from xpcompile._core.errors import NeedsFirst, NeedsRewriting, Obstacle, OutOfTime
 from xpcompile._core.job import Job
 from xpcompile._core.origin import users_function
 from xpcompile._numbers.variation import Position
-from xpcompile._torch.frontends.record.general.follower import TorchFollower
 from xpcompile._torch.frontends.record.obstacles import Disagrees, Passing
 from xpcompile._torch.frontends.record.recording import Recording
 from xpcompile._torch.frontends.record.route import History
-from xpcompile._torch.frontends.record.terms import Terms
 from xpcompile._torch.ir.primitives import while_loop
 
+if TYPE_CHECKING:
+    from xpcompile._torch.frontends.record.general.follower import TorchFollower
+
 #: Records a call once more, for any value of what the follower follows, or else just as it is.
-Rehearse = Callable[[TorchFollower | None], Recording | Obstacle]
+Rehearse = Callable[["TorchFollower | None"], Recording | Obstacle]
 #: Rounding can give a rehearsal one step more than the real call, so it may differ this often.
 _MAX_DISAGREEMENTS = 2
 
@@ -127,6 +129,8 @@ class Rewriter:
         # The rewriter takes as long to import as a recording does, and most functions need none.
         from xpcompile._control.rewriting.attempts import with_retries
         from xpcompile._control.rewriting.frames import Unrolling
+        from xpcompile._torch.frontends.record.general.follower import TorchFollower
+        from xpcompile._torch.frontends.record.terms import Terms
 
         def once(unrolling: Unrolling) -> Recording:
             has_trial, history = request.has_trial and not self._needs_result, request.history

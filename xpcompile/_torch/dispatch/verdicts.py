@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NoReturn
 
 from xpcompile._core import reasons
@@ -122,7 +122,7 @@ class Candidate:
 
 
 def _serving(plan: Plan, program: Program) -> Serve:
-    return replace(plan, program=program).function()
+    return plan._replace(program=program).function()
 
 
 class _Stopped(Exception):

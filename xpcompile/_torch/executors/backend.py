@@ -16,6 +16,7 @@ from xpcompile._torch.executors import session
 from xpcompile._torch.executors.fx import Export
 from xpcompile._torch.executors.inductor import LocalInductor
 from xpcompile._torch.executors.portable import PortableInductor
+from xpcompile._torch.executors.separation import SeparateResults
 from xpcompile._torch.ir.blocks import Block
 from xpcompile._torch.ir.gradients import gradient_sources
 from xpcompile._torch.ir.graph import Graph
@@ -76,6 +77,7 @@ def _failing_as_obstacle() -> Iterator[None]:
 def _settings(keywords: Mapping[str, Any]) -> Iterator[None]:
     # Kernels are built for a number of threads, which torch 2.11 leaves out of its cache keys.
     settings = INDUCTOR_SETTINGS | {"cpp.threads": torch.get_num_threads()}
+    settings["post_grad_custom_post_pass"] = SeparateResults()
     # Inductor would build a test program for each kind of vector, which is 40% of a first compile.
     # Any compiler that can read torch's headers knows AVX2 and AVX-512.
     if platform.machine() == "x86_64" and compat.inductor_config.cpp.vec_isa_ok is None:

@@ -6,6 +6,7 @@ Joined in Python, a loop reuses its buffers, and autograd sees exactly the steps
 """
 
 import itertools
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -13,7 +14,7 @@ from xpcompile._torch import compat
 from xpcompile._torch.compat import Operator
 from xpcompile._torch.executors.fx import Export, runs_in_python
 from xpcompile._torch.ir import primitives
-from xpcompile._torch.ir.blocks import Block, Spec, Step, Value, captures, values_in
+from xpcompile._torch.ir.blocks import FLAG, Block, Spec, Step, Value, captures, values_in
 from xpcompile._torch.ir.gradients import gradient_sources
 from xpcompile._torch.ir.graph import Graph
 from xpcompile._torch.ir.operators import aten
@@ -38,13 +39,17 @@ class Inductor:
         """The graph's block, in which only control flow, host calls and compiled code are left."""
         block = self.graph.block
         if any(map(runs_in_python, block.steps)):
-            return self._split(block)
+            return self._split(block, flagged=self.graph.flagged)
         whole = self._compile(block, None, flagged=self.graph.flagged)
         return replace(block, steps=[Step(whole, tuple(block.params), {}, block.results)])
 
-    def _split(self, block: Block) -> Block:
-        """The block with each straight stretch replaced by a call of its compiled code."""
+    def _split(self, block: Block, *, flagged: bool = False) -> Block:
+        """The block with each straight stretch replaced by a call of its compiled code.
+
+        If it is `flagged`, nothing is needed of its first result but whether that is true.
+        """
         block = _without_last_copies(block)
+        tests = _only_tested(block, flagged=flagged)
         stretches = [list(steps) for _, steps in itertools.groupby(block.steps, runs_in_python)]
         operands = (x for step in block.steps for x in step.operands())
         used = {x.base for x in (*operands, *block.results)}
@@ -60,15 +65,18 @@ class Inductor:
             piece = Block([], stretch, [x for x in captures([later], ()) if x in made])
             if piece.results or any(step.effect for step in stretch):
                 inputs = piece.params = captures([piece], self.sizes)
+                test = next((x for x in piece.results if x in tests), None)
+                piece.results.sort(key=lambda x: x is not test)
                 piece, copies = on_copies(piece)
                 self.tracked |= {piece.params[i] for i, x in copies.items() if x in self.tracked}
-                program = self._compile(piece, None, flagged=False)
+                program = self._compile(piece, None, flagged=test is not None)
                 steps.append(Step(program, tuple(inputs), {}, piece.results))
         return replace(block, steps=steps)
 
     def _control(self, step: Step, used: set[Value]) -> Step:
-        if step.op is not primitives.while_loop or any(map(runs_in_python, step.args[0].steps)):
-            return step.map_blocks(self._split)
+        is_loop = step.op is primitives.while_loop
+        if not is_loop or any(map(runs_in_python, step.args[0].steps)):
+            return step.map_blocks(lambda block: self._split(block, flagged=is_loop))
         body, go, carry = step.args
         captured = captures([body], self.sizes)
         piece = replace(body, params=[*body.params, *captured])
@@ -94,6 +102,16 @@ class Inductor:
             and self.tracked.isdisjoint(piece.params)
             and not compat.inductor_config.cpp_wrapper
         )
+
+
+def _only_tested(block: Block, *, flagged: bool) -> set[Value]:
+    """The conditions that nothing else uses. The launcher need not allocate a tensor for one."""
+    uses = Counter(x.base for step in block.steps for x in step.operands())
+    uses.update(x.base for x in block.results)
+    tests = block.results[:flagged]
+    tests += (step.args[1] for step in block.steps if step.op is primitives.while_loop)
+    tests += (step.args[0] for step in block.steps if step.op is primitives.cond)
+    return {x for x in tests if uses[x] == 1 and x.spec == FLAG}
 
 
 def _without_last_copies(block: Block) -> Block:

@@ -2,8 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,8 +14,7 @@ from xpcompile._torch.executors.session import session
 STORABLE_BACKENDS = ("inductor", "eager")
 
 
-@dataclass(frozen=True)
-class TorchOptions:
+class TorchOptions(NamedTuple):
     backend: str | Function
     dynamic: bool | None
     #: ``mode`` or ``options``, if given.

@@ -8,7 +8,7 @@
 """
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from xpcompile._torch.ir.expressions import Expression, Scope
 
@@ -16,8 +16,7 @@ from xpcompile._torch.ir.expressions import Expression, Scope
 MISS = object()
 
 
-@dataclass(frozen=True)
-class Guard:
+class Guard(NamedTuple):
     """Conditions, after an optional ``variable = source`` that they and later guards can use."""
 
     #: What the user calls the thing that is guarded.

@@ -266,7 +266,7 @@ class NumpyCalls(Calls):
                     has_many_paths=outcome.is_rewritten,
                 )
                 python = *outcome.guards.python, LENIENT
-                outcome.guards = dataclasses.replace(outcome.guards, python=python)
+                outcome.guards = outcome.guards._replace(python=python)
             return outcome
         except Obstacle as obstacle:
             return obstacle.detached()

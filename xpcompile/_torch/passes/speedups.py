@@ -1,11 +1,22 @@
 """Rewrites that change no result, but let Inductor write quicker loops for the CPU."""
 
+import itertools
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from xpcompile._torch.ir.blocks import Spec, Step, Value, is_one, pruned, values_in
+from xpcompile._torch.ir import primitives
+from xpcompile._torch.ir.blocks import (
+    Block,
+    Spec,
+    Step,
+    Value,
+    free_values,
+    is_one,
+    pruned,
+    values_in,
+)
 from xpcompile._torch.ir.graph import Graph
 from xpcompile._torch.ir.operators import aten, is_operator
 from xpcompile._torch.passes.elements import merge_writes
@@ -23,7 +34,8 @@ _THREADS_THAT_NUMPY_BEATS = 8
 def quicken(graph: Graph) -> Graph:
     if graph.tracked:
         return graph
-    block = pruned(share_repeats(fold_constants(merge_writes(graph.block))))
+    block = merge_writes(_without_idle_carries(pruned(graph.block)))
+    block = pruned(share_repeats(fold_constants(block)))
     graph = replace(graph, block=skip_unchosen(slice_rolls(block)))
     blocks = [graph.block, *(block for step in graph.block.all_steps() for block in step.blocks)]
     params = {param for block in blocks for param in block.params}
@@ -50,6 +62,30 @@ def quicken(graph: Graph) -> Graph:
 
     graph = map_steps(graph, quickened)
     return replace(graph, block=share_repeats(graph.block))
+
+
+def _without_idle_carries(block: Block) -> Block:
+    """Loops without what neither a step nor anything after them reads, such as their condition."""
+    used = {x.base for step in block.steps for x in step.operands()}
+    used.update(x.base for x in block.results)
+
+    def trimmed(step: Step) -> Step:
+        step = step.map_blocks(_without_idle_carries) if step.blocks else step
+        if step.op is not primitives.while_loop:
+            return step
+        body, go, carry = step.args
+        read = set(free_values(replace(body, params=[])))
+        is_live = [x in read or y in used for x, y in zip(body.params, step.result, strict=True)]
+        if not any(is_live):
+            return step
+        params, new, carry, results = (
+            list(itertools.compress(x, is_live))
+            for x in (body.params, body.results[1:], carry, step.result)
+        )
+        body = Block(params, body.steps, [body.results[0], *new])
+        return replace(step, args=(body, go, carry), result=results)
+
+    return replace(block, steps=list(map(trimmed, block.steps)))
 
 
 def _sorted(x: Tensor, dim: int = -1, descending: bool = False, stable: object = None) -> object:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -43,8 +43,7 @@ def load_kernel(library: bytes) -> Function:
     return kernel
 
 
-@dataclass(frozen=True, eq=False)
-class Module:
+class Module(NamedTuple):
     """A Python module of Inductor's, whose ``call`` takes a list of inputs."""
 
     source: str
@@ -79,8 +78,7 @@ def _aligned(x: object) -> object:
     return x.as_strided((span,), (1,)).clone().as_strided(x.shape, x.stride())
 
 
-@dataclass(frozen=True, eq=False)
-class Backward:
+class Backward(NamedTuple):
     """A backward pass. The forward module returns what this needs after its own results."""
 
     module: Module

@@ -6,6 +6,7 @@ and temporaries can be used again. So the wrapper is rewritten as a factory: it 
 returns a function with little left in it but kernel calls.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -78,6 +79,7 @@ def launch({inputs}):
     idle.append(run)
     return results
 """
+#: After the steps, `other` is the one that has run last.
 _LOOP = """
 def while_loop(go, {inputs}):
     if not go:
@@ -85,12 +87,11 @@ def while_loop(go, {inputs}):
     key = is_inference(), {sizes}
     this, other, is_kept = buffers = idle.pop(key, None) or make({sizes})
     {steps}
-    if not is_kept:
-        return [{carry}]
-    results = [{copies}]
-    idle.clear()
-    idle[key] = buffers
-    return results
+    if is_kept:
+        other.renew()
+        idle.clear()
+        idle[key] = buffers
+    return [{results}]
 """
 _STEPS = """
     while go:
@@ -112,6 +113,7 @@ _STEPS_OF_ONE_KERNEL = """
         kernel(*back)
     else:
         [{carry}] = odd
+        other = this
 """
 
 
@@ -119,10 +121,10 @@ def loop(wrapper: Wrapper, carried: Carried) -> Program:
     """A loop over the wrapper's graph.
 
     Two sets of buffers take turns, so that a step allocates nothing. If they are small, they stay
-    for the next call with the same sizes, and the results are copies.
+    for the next call with the same sizes, except for those that the caller gets.
     """
     sizes, carry = [wrapper.params[i] for i in wrapper.sizes], wrapper.params[: len(carried)]
-    returns_input = wrapper.behind_results() & (set(wrapper.params) - set(sizes))
+    returns_input = wrapper.behind(wrapper.results[1:]) & (set(wrapper.params) - set(sizes))
     lines = wrapper.lines(keep_temporaries=True, keep_results=not returns_input, sizes=sizes)
     steps, kernel = _STEPS, None
     if not returns_input and (call := lines.lone_kernel()):
@@ -130,17 +132,15 @@ def loop(wrapper: Wrapper, carried: Carried) -> Program:
         steps, kernel = _STEPS_OF_ONE_KERNEL, wrapper.scope[name]
         gathered = [f"({operands},)", "flag", f"[{', '.join(lines.returned[1:])}]"]
         lines = lines._replace(body=[], returned=gathered)
-    factory = wrapper.factory(lines, sizes)
+    given_away = wrapper.behind(itertools.compress(wrapper.results[1:], carried)) - set(sizes)
+    factory = wrapper.factory(lines, given_away)
 
     def make(*sizes: int) -> tuple[Program, Program, bool]:
         scratch = _Scratch(wrapper)
         return factory(scratch, *sizes), factory(scratch, *sizes), scratch.is_small()
 
-    copy = "{}" if returns_input else "{}.clone()"
-    copies = (
-        copy.format(x) if is_used else "None" for x, is_used in zip(carry, carried, strict=True)
-    )
-    parts = {"inputs": wrapper.params, "carry": carry, "sizes": sizes, "copies": copies}
+    results = (x if is_used else "None" for x, is_used in zip(carry, carried, strict=True))
+    parts = {"inputs": wrapper.params, "carry": carry, "sizes": sizes, "results": results}
     source = _LOOP.replace("{steps}", steps.strip()).format(
         **{name: "".join(f"{x}, " for x in part) for name, part in parts.items()}
     )

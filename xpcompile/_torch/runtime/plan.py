@@ -1,8 +1,7 @@
 """A recorded call as guards, a graph's inputs and a result template, and the code to serve it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
@@ -19,8 +18,7 @@ from xpcompile._torch.runtime.surroundings import Layout, Settings
 Serve: TypeAlias = Callable[[Args, Kwargs], Any]
 
 
-@dataclass(frozen=True)
-class Guards:
+class Guards(NamedTuple):
     """All that a recording depends on, other than the data in its tensors."""
 
     #: For Python's state. They also fetch the variables that the rest of a plan uses.
@@ -61,8 +59,7 @@ class Guards:
         return None if failed is None else failed.label
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(NamedTuple):
     guards: Guards
     program: Program
     inputs: tuple[ex.Expression, ...]

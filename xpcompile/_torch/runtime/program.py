@@ -15,7 +15,6 @@ from xpcompile._torch.ir.graph import Graph
 from xpcompile._torch.ir.primitives import Unmet
 from xpcompile._torch.ir.printer import to_function
 from xpcompile._torch.runtime import shortcuts
-from xpcompile._torch.runtime.autograd import Differentiable
 from xpcompile._torch.runtime.generators import drawing_devices, generator_states
 from xpcompile._torch.runtime.surroundings import Settings, autocast_off
 
@@ -56,6 +55,8 @@ def _surround(graph: Graph, kernel: Program) -> Program:
     program = without_autocast(checking_flag if graph.flagged else kernel)
     results = block.results[graph.flagged :]
     if any(result in sources for result in results):
+        from xpcompile._torch.runtime.autograd import Differentiable  # Few jobs need it.
+
         reach = [{block.params.index(x) for x in sources.get(y, ())} for y in results]
         uncompiled = to_function(Block(block.params, block.steps, results))
         program = Differentiable(program, uncompiled, reach, graph.mutated, random)

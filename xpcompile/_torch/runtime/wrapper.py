@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence, Set
 from typing import Any, NamedTuple
 
 import torch
@@ -24,7 +24,8 @@ def names_in(node: ast.AST) -> set[str]:
 
 
 def callee_of(node: ast.AST) -> str:
-    return ast.unparse(node.func) if isinstance(node, ast.Call) else ""
+    """The name that a call is made through, or a dot for anything longer."""
+    return getattr(node.func, "id", ".") if isinstance(node, ast.Call) else ""
 
 
 def find_call(source: str) -> ast.FunctionDef:
@@ -43,6 +44,8 @@ class Lines(NamedTuple):
     fixed: set[str]
     #: For each ``x`` that is ``kept_x`` whenever it fits, the condition for that.
     rooms: dict[str, str]
+    #: The sizes that `setup` is for.
+    sizes: Sequence[str]
 
     def lone_kernel(self) -> tuple[str, str] | None:
         """The name and the operands of a kernel that does all the work, and sets the flag."""
@@ -62,26 +65,27 @@ class Wrapper:
 
     def __init__(self, source: str, scope: dict[str, Any], sizes: Sequence[int], flagged: bool):
         call = find_call(source)
-        statements: list[Any] = [x for x in call.body if ast.unparse(x) != "args.clear()"]
+        statements: list[Any] = call.body
         *body, last = statements
         if not all(isinstance(x, (ast.Assign, ast.Expr, ast.Delete)) for x in body):
             raise NotStraight
-        has_inputs = body and ast.unparse(body[0]).endswith(" = args")
+        self._texts = {x: ast.unparse(x) for x in body}
+        has_inputs = body and self._texts[body[0]].endswith(" = args")
         self.params = [name.id for name in body.pop(0).targets[0].elts] if has_inputs else []
-        self.body = [statement for statement in body if not self._checks_input(statement)]
+        self.body = [statement for statement in body if not self._is_about_inputs(statement)]
         self.results: list[ast.expr] = last.value.elts
         self.sizes, self.flagged, self.scope = list(sizes), flagged, scope
         self.allocate: Function = scope[ALLOCATE]
         assigned = (names_in(x.targets[0]) for x in body if isinstance(x, ast.Assign))
         self.locals = {*self.params}.union(*assigned)
 
-    def _checks_input(self, node: ast.stmt) -> bool:
-        checked = re.match(r"assert_size_stride\w*\((\w+),", ast.unparse(node))
-        return checked is not None and checked[1] in self.params
+    def _is_about_inputs(self, node: ast.stmt) -> bool:
+        checked = re.match(r"assert_size_stride\w*\((\w+),", self._texts[node])
+        return checked[1] in self.params if checked else self._texts[node] == "args.clear()"
 
-    def behind_results(self) -> set[str]:
-        """The variables that the results, other than the flag, may be views of."""
-        found: set[str] = set().union(*map(names_in, self.results[self.flagged :]))
+    def behind(self, results: Iterable[ast.expr]) -> set[str]:
+        """The variables that some results may be views of."""
+        found: set[str] = set().union(*map(names_in, results))
         for node in reversed(self.body):
             if isinstance(node, ast.Assign) and names_in(node.targets[0]) & found:
                 found |= names_in(node.value)
@@ -114,7 +118,7 @@ class Wrapper:
 
         With `any_shape`, a result that is kept need only start at the right address.
         """
-        fresh = set() if keep_results else self.behind_results()
+        fresh = set() if keep_results else self.behind(self.results[self.flagged :])
         fixed = set(sizes) if keep_temporaries else set()
         setup, body, rooms = [], [], dict[str, str]()
         shown = self.results[: self.flagged] if any_shape else self.results
@@ -123,7 +127,7 @@ class Wrapper:
             if isinstance(node, ast.Delete):
                 body += [f"del {name}" for name in names_in(node) - fixed]
             elif keep_temporaries and self._is_fixed(node, fixed, fresh):
-                setup.append(ast.unparse(node))
+                setup.append(self._texts[node])
                 fixed |= names_in(node)
             elif isinstance(node, ast.Assign) and (name := ast.unparse(node.targets[0])) in blind:
                 if callee_of(node.value) == REINTERPRET:
@@ -134,24 +138,32 @@ class Wrapper:
                 setup += once
                 body.append(each)
             else:
-                body.append(ast.unparse(node))
+                body.append(self._texts[node])
         returned = [ast.unparse(result) for result in self.results]
         if self.flagged and names_in(self.results[0]) & self.locals <= fixed:
             setup.append(f"flag = memoryview({returned[0]}.numpy().reshape(1))")
             returned[0] = "flag[0]"
         elif self.flagged:
             returned[0] += ".item()"
-        return Lines(setup, body, returned, fixed, rooms)
+        return Lines(setup, body, returned, fixed, rooms, sizes)
 
-    def factory(self, lines: Lines, sizes: Sequence[str] = ()) -> Function:
-        """``factory(allocate, *sizes)`` gives a function of the inputs, for those sizes only."""
+    def factory(self, lines: Lines, given_away: Set[str] = frozenset()) -> Function:
+        """``factory(allocate, *lines.sizes)`` gives a function of the inputs, for those sizes only.
+
+        Its ``renew()`` replaces the buffers that are `given_away`, and the views of them.
+        """
         setup, body, returned, *_ = lines
+        renewed = _depending_on(given_away, setup)
         source = [
-            f"def factory(allocate, {', '.join(sizes)}):",
+            f"def factory(allocate, {', '.join(lines.sizes)}):",
             *(f"    {line.replace(ALLOCATE, 'allocate')}" for line in setup),
             f"    def launch({', '.join(self.params)}):",
             *(f"        {line}" for line in body),
             f"        return ({''.join(result + ', ' for result in returned)})",
+            "    def renew():",
+            *(f"        nonlocal {name}; {line}" for name, line in renewed.items()),
+            "        return",
+            "    launch.renew = renew",
             "    return launch",
         ]
         return Scope(self.scope).define(source)
@@ -163,6 +175,16 @@ class Wrapper:
         if callee_of(node.value) == ALLOCATE:
             return not names_in(node.targets[0]) & fresh
         return callee_of(node.value) in ("", REINTERPRET)
+
+
+def _depending_on(names: Set[str], assignments: Sequence[str]) -> dict[str, str]:
+    """By their targets, the lines that allocate some buffers, and those that use them."""
+    found: dict[str, str] = {}
+    for line in assignments:
+        target, *used = re.findall(r"\w+", line)
+        if (target in names and ALLOCATE in used) or not found.keys().isdisjoint(used):
+            found[target] = line
+    return found
 
 
 def _without_viewing(name: str, call: Any, kept: Container[str]) -> tuple[list[str], str]:

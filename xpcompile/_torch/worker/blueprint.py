@@ -53,10 +53,12 @@ def graph_name(family: str, layouts: Sequence[Layout]) -> str:
 @functools.cache
 def environment() -> str:
     """A hash of the versions and the processor. xpcompile's version is its very source."""
-    package = Path(__file__).parents[2]
     source = hashlib.sha256()
-    for path in sorted(package.rglob("*.py")):
-        source.update(path.read_bytes())
+    for folder, folders, names in os.walk(Path(__file__).parents[2]):  # `rglob` takes 3 ms more.
+        folders[:] = sorted({*folders} - {"__pycache__"})
+        for name in sorted(x for x in names if x.endswith(".py")):
+            with open(os.path.join(folder, name), "rb", buffering=0) as file:
+                source.update(file.read())
     versions = sys.version, torch.__version__, torch.version.git_version, platform.libc_ver()
     return _digest(source.digest(), versions, _processor())
 

@@ -1,22 +1,25 @@
 """Connects a compiled graph to the recordings that it serves."""
 
+from __future__ import annotations
+
 import functools
 import math
 import re
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
-from xpcompile._numbers.variation import Position
-from xpcompile._torch.frontends.record.general.feeds import Generality
-from xpcompile._torch.frontends.record.general.follower import LARGE
+from xpcompile._numbers.variation import LARGE, Position
 from xpcompile._torch.frontends.record.recording import Recording
 from xpcompile._torch.ir import expressions as ex
 from xpcompile._torch.ir.guards import Guard
 from xpcompile._torch.ir.printer import SIZE_FUNCTIONS, Printer
 from xpcompile._torch.runtime.plan import Plan
 from xpcompile._torch.runtime.program import Program, for_numpy
+
+if TYPE_CHECKING:
+    from xpcompile._torch.frontends.record.general.feeds import Generality
 
 REFUSED = "its graph does not accept the sizes that it was compiled for"
 OPERATOR_PINS = "one of its operators needs the very value of a size or number that changes"
@@ -61,8 +64,7 @@ def open_axes(recording: Recording) -> tuple[tuple[int, int], ...]:
     )
 
 
-@dataclass(frozen=True)
-class Fitting:
+class Fitting(NamedTuple):
     """What a compile has found out. Its texts are over the inputs: ``L['a0'].size()[1] - 1``."""
 
     #: For each input of the program, its position among the recording's, or the text of a size.
@@ -72,7 +74,7 @@ class Fitting:
     #: What Dynamo's guards ask of the sizes.
     conditions: Sequence[str] = ()
     #: By its name in the script, each size that Python has asked for.
-    sizes: Mapping[str, str] = field(default_factory=dict)
+    sizes: Mapping[str, str] = {}
     #: The numbers of elements of the graph's tensors.
     bulks: Sequence[str] = ()
 

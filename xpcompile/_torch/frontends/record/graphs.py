@@ -67,7 +67,7 @@ class RecordedGraph:
         def spelled(size: object) -> str:
             return re.sub(r"\w+", lambda found: sources.get(found[0], found[0]), str(size))
 
-        options = replace(options, dynamic=False)  # `axes` say what is symbolic.
+        options = options._replace(dynamic=False)  # `axes` say what is symbolic.
         self.compilation = Compilation(_entry(graph), options, account, build=build_and_note)
         examples, dry_run = [layout.example() for layout in layouts], DryRun(stops=False)
         for i, axis in axes:
@@ -91,7 +91,7 @@ class RecordedGraph:
         if shortcuts.is_on("frames"):  # The recording's guards imply Dynamo's.
             return self.fitting.plan(recording, without_autocast(self.compilation.program))
         fed, results = range(len(recording.inputs)), range(len(recording.graph.block.results))
-        fitting = replace(self.fitting, fed=fed, results=results)
+        fitting = self.fitting._replace(fed=fed, results=results)
         return fitting.plan(recording, without_autocast(self._through_torch))
 
     def _through_torch(self, *inputs: object) -> Sequence[torch.Tensor]:

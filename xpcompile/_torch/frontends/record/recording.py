@@ -1,12 +1,14 @@
 """Runs one real call under all the watchers, and keeps what is needed to serve another."""
 
+from __future__ import annotations
+
 import functools
 import sys
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,9 +25,6 @@ from xpcompile._numbers.variation import Position
 from xpcompile._torch.executors.session import warning_filter
 from xpcompile._torch.frontends.record.engine import RecordingEngine
 from xpcompile._torch.frontends.record.escapes import Escapes
-from xpcompile._torch.frontends.record.general.feeds import Generality
-from xpcompile._torch.frontends.record.general.follower import TorchFollower
-from xpcompile._torch.frontends.record.general.watchers import GeneralInterceptor, GeneralRecorder
 from xpcompile._torch.frontends.record.interceptor import Interceptor
 from xpcompile._torch.frontends.record.monitor import Monitor
 from xpcompile._torch.frontends.record.notebook import Notes
@@ -42,6 +41,10 @@ from xpcompile._torch.runtime.surroundings import Layout, Settings, require_ordi
 from xpcompile._torch.state.facts import Fact
 from xpcompile._torch.state.templates import Speller
 from xpcompile._torch.state.walk import State
+
+if TYPE_CHECKING:
+    from xpcompile._torch.frontends.record.general.feeds import Generality
+    from xpcompile._torch.frontends.record.general.follower import TorchFollower
 
 ARGS, KWARGS = ex.Variable("args"), ex.Variable("kwargs")
 
@@ -172,6 +175,7 @@ def record(
 def _watchers(
     job: Job, state: State, follower: TorchFollower | None, *, needs_grad: bool
 ) -> Interceptor:
+    """Those that follow numbers take as long to import as a recording does, so they wait."""
     entry = sys._getframe(1)
     if follower is None:
         recorder = Recorder(state, entry, needs_grad=needs_grad)
@@ -181,8 +185,10 @@ def _watchers(
 
         rewriting = watchers.RewritingRecorder(state, entry, follower, needs_grad=needs_grad)
         return watchers.RewritingInterceptor(rewriting, Escapes(rewriting, job.parameters.fn))
-    general = GeneralRecorder(state, entry, follower, needs_grad=needs_grad)
-    return GeneralInterceptor(general, Escapes(general, job.parameters.fn))
+    from xpcompile._torch.frontends.record.general import watchers as following
+
+    general = following.GeneralRecorder(state, entry, follower, needs_grad=needs_grad)
+    return following.GeneralInterceptor(general, Escapes(general, job.parameters.fn))
 
 
 @contextmanager

@@ -4,8 +4,11 @@ The real call has run already, and has shown that it has no effects. So no stand
 caller. The rehearsal counts only if it takes the same branches, and gives the same result.
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -20,11 +23,13 @@ from xpcompile._core.origin import places_in
 from xpcompile._core.paths import Path
 from xpcompile._numbers.variation import with_leaves
 from xpcompile._torch.executors.session import warning_filter
-from xpcompile._torch.frontends.record.general.follower import TorchFollower
 from xpcompile._torch.frontends.record.obstacles import RANDOM, Disagrees, Unprepared
 from xpcompile._torch.frontends.record.recording import Recording, record
 from xpcompile._torch.ir.blocks import Spec, tensors_in
 from xpcompile._torch.runtime import generators
+
+if TYPE_CHECKING:
+    from xpcompile._torch.frontends.record.general.follower import TorchFollower
 
 SILENT = context.Replay(rehearsal=True)
 

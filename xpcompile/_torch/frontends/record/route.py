@@ -1,19 +1,23 @@
 """Decides when to record a call, and finds two recordings that agree."""
 
+from __future__ import annotations
+
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from xpcompile._core import advice, reasons
 from xpcompile._core.aliases import Args, Kwargs
 from xpcompile._core.errors import Obstacle
 from xpcompile._core.job import Job
 from xpcompile._core.reasons import Reason
-from xpcompile._numbers.script import Pin
 from xpcompile._torch.frontends.record.fitting import OPERATOR_PINS, outline
 from xpcompile._torch.frontends.record.obstacles import Passing, Unsettled
 from xpcompile._torch.frontends.record.recording import Recording
 from xpcompile._torch.runtime.plan import Serve
+
+if TYPE_CHECKING:
+    from xpcompile._numbers.script import Pin
 
 #: The arguments that a recording has seen, on which its guards can be tried.
 Call = tuple[Args, Kwargs]

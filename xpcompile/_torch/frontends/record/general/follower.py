@@ -17,7 +17,7 @@ from xpcompile._numbers.follower import Follower
 from xpcompile._numbers.script import UNKNOWN
 from xpcompile._numbers.stand_ins import Followed, StandIn, followed, value_of
 from xpcompile._numbers.substitution import Substitution
-from xpcompile._numbers.variation import DATA, Position, numbers_among, with_leaves
+from xpcompile._numbers.variation import DATA, LARGE, Position, numbers_among, with_leaves
 from xpcompile._numbers.vectors import is_vector, packed, unpacked
 from xpcompile._torch.frontends.record.general import steps
 from xpcompile._torch.frontends.record.general.feeds import Feeds, Generality
@@ -27,8 +27,6 @@ from xpcompile._torch.frontends.record.terms import Terms
 from xpcompile._torch.ir import expressions as ex
 from xpcompile._torch.ir.blocks import Value
 
-#: Inductor decides from the first size whether to use threads, so small and large stay apart.
-LARGE = 1 << 15
 _CONVERSIONS = (int, np.int64, operator.index, operator.pos, np.int64.item)
 
 

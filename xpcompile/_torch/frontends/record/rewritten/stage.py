@@ -12,13 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from xpcompile._control.rewriting.signals import Bail, Refusal
 from xpcompile._control.rewriting.stage import (
     ArrayType,
-    Bail,
     Choice,
     ForReal,
     Leaf,
-    Refusal,
     Stage,
     Traced,
     Truth,

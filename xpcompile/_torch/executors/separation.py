@@ -1,0 +1,52 @@
+"""Keeps the results of a graph in memory of their own.
+
+Inductor in torch 2.11 to 2.16 drops a copy unless its source is an input or a result. So
+``return y.clone(), y.clone()`` gives one tensor twice, and a change to either shows in the other.
+"""
+
+import operator
+from typing import Any
+
+from torch import fx
+
+from xpcompile._torch import compat
+from xpcompile._torch.ir.operators import aten, is_view
+
+
+class SeparateResults(compat.InductorPass):  # type: ignore[misc]
+    """Runs after Inductor's own passes, and puts back the copies that were needed."""
+
+    def uuid(self) -> str:
+        return f"{__name__} 1"  # It is part of the keys of Inductor's cache.
+
+    def __call__(self, graph: fx.Graph) -> None:
+        output = graph.output_node()
+        if not isinstance(output.args[0], (tuple, list)):
+            return
+        results: list[Any] = list(output.args[0])
+        owners: set[fx.Node] = set()
+        # The others are saved for the backward pass, which only reads them.
+        for i in output.meta.get("user_visible_output_idxs", range(len(results))):
+            if isinstance(results[i], fx.Node) and hasattr(results[i].meta.get("val"), "stride"):
+                *views, owner = _lineage(results[i])
+                if owner in owners and owner.op != "placeholder":
+                    with graph.inserting_before(output):
+                        results[i] = _on_copy(graph, owner, views)
+                owners.add(owner)
+        output.args = (tuple(results),)
+
+
+def _lineage(node: Any) -> list[fx.Node]:
+    """A node, what it is a view of, and so on to the one that owns the memory."""
+    maker = node.args[0] if node.target is operator.getitem else node
+    shares = is_view(maker.target) or maker.target in compat.SILENT_VIEWS
+    return [node, *(_lineage(node.args[0]) if shares else ())]
+
+
+def _on_copy(graph: fx.Graph, owner: fx.Node, views: list[fx.Node]) -> fx.Node:
+    node = graph.call_function(aten.clone.default, (owner,))
+    for view in reversed(views):
+        copied = graph.node_copy(view)
+        copied.replace_input_with(view.all_input_nodes[0], node)
+        node = copied
+    return node

@@ -9,6 +9,7 @@ import os
 os.environ["SCIPY_ARRAY_API"] = "1"
 
 import functools
+import gc
 import importlib
 import sys
 import time
@@ -184,6 +185,7 @@ def main(description, contestant):
     if is_on_tensors:
         convert = converter(contestant)
         work = [(fn, [tuple(map(convert, args)) for args in calls]) for fn, calls in work]
+    gc.collect()  # Otherwise chance decides who pays for collecting what the imports have made.
     started, results = time.perf_counter(), []
     for fn, calls in work:
         fn = CONTESTANTS[contestant](fn)

@@ -144,6 +144,7 @@ class Calls:
 
 def _follower(positions: frozenset[Position], follows_reads: bool) -> TorchFollower:
     # A job whose sizes and numbers never change does not load it.
+    from xpcompile._torch.frontends.record.general.follower import TorchFollower
 
     return TorchFollower(positions, follows_reads=follows_reads)
 

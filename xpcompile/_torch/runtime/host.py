@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -14,8 +15,7 @@ from xpcompile._torch.ir.primitives import Unmet
 from xpcompile._torch.ir.template import Template
 
 
-@dataclass(frozen=True)
-class HostCall:
+class HostCall(NamedTuple):
     name: str
     #: Builds ``(function, args, kwargs)`` around the tensors from the graph.
     template: Template
@@ -56,7 +56,7 @@ def outline(result: object, sizes: Mapping[object, SizeOf] = {}) -> tuple[object
     return (transform(described, result),)
 
 
-@dataclass
+@dataclass(eq=False)
 class Link:
     """One call's way back to Python. The graph names a host call by its index here."""
 

@@ -6,7 +6,7 @@ it changes is put back. Then the construct runs for real, as plain Python, with 
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import numpy as np
@@ -207,7 +207,9 @@ class RecordingEngine(EagerEngine):
             if self._has_callbacks:
                 recorder.attempt(self.require_pure)
             try:
-                with compat.without_modes():
+                # Twins may come with stand-ins, which cannot do without the interceptor.
+                aside = nullcontext() if recorder.twins else recorder.without_interceptor()
+                with compat.without_modes(), aside:
                     result = run()
             except Exception:
                 recorder.stop(Obstacle("it catches an exception from a loop, branch or callback"))

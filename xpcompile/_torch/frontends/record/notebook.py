@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any, TypeVar
@@ -123,6 +123,16 @@ class Notebook(Tracer):
             for mode in reversed(self._modes):
                 mode.__exit__(None, None, None)
             torch.set_autocast_cache_enabled(had_cache)
+
+    @contextmanager
+    def without_interceptor(self) -> Iterator[None]:
+        """For a long stretch of a pause. Under it, a small operation takes thrice as long."""
+        with ExitStack() as stack:
+            for top in compat.function_modes()[-1:]:
+                if any(top is mode for mode in self._modes):
+                    top.__exit__(None, None, None)
+                    stack.callback(top.__enter__)
+            yield
 
     def leave(self) -> bool:
         """Get out of the way of a call that is no longer recorded. False if that has to wait."""

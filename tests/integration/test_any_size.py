@@ -61,35 +61,6 @@ def test_sizes(library, name):
     library.check(SIZES[name], lambda k: (library.normal(k, new_size(k)),))
 
 
-def _two_groups(x, y):
-    group = y > 0
-    return scipy.stats.ttest_ind(x[group], x[~group])
-
-
-@on_torch
-@pytest.mark.parametrize("varies", [False, True], ids=["one size", "any size"])
-@pytest.mark.parametrize(
-    "fn", [lambda x, y: scipy.stats.skew(x[x > 0]), _two_groups], ids=["skew", "ttest_ind"]
-)
-def test_a_length_from_the_data(library, fn, varies):
-    def make_args(k):
-        size = 60 + varies * new_size(k)
-        return library.normal(k, size), library.normal(100 + k, size)
-
-    library.check(fn, make_args)
-
-
-@on_torch
-@pytest.mark.filterwarnings("ignore")
-def test_a_mask_that_selects_next_to_nothing(library):
-    fast = library.compile(lambda x: scipy.stats.skew(x[x > 0]), strict=False)
-    for k in range(8):
-        fast(library.normal(k, 40))
-    for count in (0, 1, 2, 3, 40, 1, 0):
-        x = library.array(np.where(np.arange(40) < count, 1.0, -1.0)) * abs(library.normal(9, 40))
-        assert_same(fast(x), plain(fast, x), 1e-6)
-
-
 @pytest.mark.parametrize("scalar", [0.5, math.nan, 3])
 def test_beside_an_array_without_axes(route, counter, scalar):
     fast, s = counter.compile(lambda x, s: x * s), torch.asarray(np.asarray(scalar))

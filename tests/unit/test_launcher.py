@@ -53,6 +53,7 @@ def wrapper(allocated):
         is_dynamic = isinstance(n, str)
         source = source.format(inputs=f"{n}, arg1_1" if is_dynamic else "arg1_1", n=n)
         scope = {"torch": torch, "empty_strided_cpu": allocate, "cpp_fused": kernel}
+        scope["reinterpret_tensor"] = reinterpret
         return Wrapper(source, scope, [0] if is_dynamic else [], flagged=True)
 
     return make
@@ -97,7 +98,7 @@ def test_results_of_any_size_for_numpy(wrapper):
 
     view = "buf3 = reinterpret_tensor(buf2, (2, {n} // 2 - 1), (1, 2), 2); del buf2"
     rewritten = wrapper("s0", SOURCE.replace("del buf0", view).replace("buf2, )", "buf3, )"))
-    rewritten.scope |= {"cpp_fused": flat, "reinterpret_tensor": reinterpret}
+    rewritten.scope["cpp_fused"] = flat
     launch, sizes = for_numpy(launcher.launcher(rewritten)), (4, 8, 10**6)
     results = [launch(n, torch.arange(float(n)))[1] for n in sizes]
     assert list(map(type, results)) == [np.ndarray, np.ndarray, torch.Tensor]
@@ -127,10 +128,13 @@ def test_a_part_of_a_kept_temporary_is_kept_too(wrapper):
     assert views == [(1,), (10**6,)]
 
 
-def test_a_temporary_whose_shape_matters_is_made_for_each_call(wrapper, allocated):
+def test_a_temporary_whose_shape_matters_is_a_view_of_a_kept_one(wrapper, allocated):
     source = SOURCE.replace("del buf0", "buf3 = buf0; torch.add(buf3, 2, out=buf2)")
-    launch = launcher.launcher(wrapper("s0", source))
-    assert [launch(n, torch.ones(n))[1].tolist() for n in (2, 3)] == [[4] * 2, [4] * 3]
+    launch, sizes = launcher.launcher(wrapper("s0", source)), (2, 3, 2, 10**6)
+    allocated.clear()
+    for n in sizes:
+        assert torch.equal(launch(n, torch.ones(n))[1], torch.full((n,), 4.0))
+    assert allocated == [(n,) for n in (*sizes, 10**6)]
 
 
 def test_call_in_the_midst_of_another_gets_other_buffers(wrapper):
@@ -170,7 +174,6 @@ def test_loop_keeps_only_small_buffers_for_the_latest_sizes(wrapper, allocated):
 def test_loop_gives_away_a_buffer_with_all_its_views(wrapper):
     views = "buf3 = reinterpret_tensor(buf2, (1, ), (1, ), 0); cpp_fused(arg1_1, buf0, buf1, buf3)"
     rewritten = wrapper(1, SOURCE.replace("cpp_fused(arg1_1, buf0, buf1, buf2)", views))
-    rewritten.scope["reinterpret_tensor"] = reinterpret
     loop = launcher.loop(rewritten, [True])
     results = [loop(True, torch.full((1,), x))[0] for x in (100.0, 50.0, 101.0, 51.0)]
     assert [y.item() for y in results] == [201, 203, 203, 207]

@@ -85,6 +85,10 @@ class Script:
             name += "_"
         return name
 
+    def varies(self, text: str) -> bool:
+        """Whether a text uses any of the parameters, or of what has been defined."""
+        return any(x in self.samples or x in self.parameters for x in _NAME.findall(text))
+
     def key(self) -> object:
         """Equal for two calls that have done the same, whatever their numbers were."""
         return self.lines, [pin.text for pin in self.pins]
@@ -130,9 +134,7 @@ class Program:
         return _NAME.sub(lambda found: self._replaced.get(found[0], found[0]), text)
 
     def varies(self, text: str) -> bool:
-        script = self._script
-        names = _NAME.findall(self.simplified(text))
-        return any(name in script.samples or name in script.parameters for name in names)
+        return self._script.varies(self.simplified(text))
 
     def source(self, results: Sequence[str]) -> Iterator[str]:
         yield f"def numbers({', '.join(self._script.parameters)}):"

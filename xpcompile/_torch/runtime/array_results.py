@@ -5,10 +5,12 @@ buffers that are kept, like temporaries, and NumPy copies them from there.
 """
 
 import ast
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from xpcompile._core.aliases import Array
 from xpcompile._torch.runtime.wrapper import (
     ALLOCATE,
     REINTERPRET,
@@ -33,6 +35,7 @@ class _Place(NamedTuple):
 
 def copying_results(wrapper: Wrapper) -> Lines | None:
     """``None`` unless all the results can be kept."""
+    wrapper.scope = {**wrapper.scope, "view_in": _view_in}
     lines = wrapper.lines(keep_temporaries=True, keep_results=True, any_shape=True)
     setup, returned = list(lines.setup), lines.returned[: wrapper.flagged]
     for i, result in enumerate(wrapper.results[wrapper.flagged :]):
@@ -45,17 +48,19 @@ def copying_results(wrapper: Wrapper) -> Lines | None:
             setup.append(f"result{i} = {text}.numpy()")
             returned.append(f"result{i}.copy('K')")
         elif place.buffer in lines.rooms:
-            setup.append(f"result{i} = kept_{place.buffer}.numpy()")
-            setup.append(f"ndarray, width{i} = type(result{i}), result{i}.itemsize")
-            shape = ", ".join([*place.shape, ""])
-            strides = "".join(f"({x}) * width{i}, " for x in place.strides)
-            where = f"result{i}, ({place.offset}) * width{i}, ({strides})"
-            small = f"ndarray(({shape}), result{i}.dtype, {where}).copy('K')"
-            large = f"{REINTERPRET}({text}, ({shape}), ({', '.join([*place.strides, ''])}), 0)"
+            setup.append(f"result{i} = remembering(view_in, kept_{place.buffer}.numpy())")
+            shape, strides = ", ".join([*place.shape, ""]), ", ".join([*place.strides, ""])
+            small = f"result{i}(({shape}), ({strides}), {place.offset}).copy('K')"
+            large = f"{REINTERPRET}({text}, ({shape}), ({strides}), 0)"
             returned.append(f"{small} if {lines.rooms[place.buffer]} else {large}")
         else:
             return None
     return lines._replace(setup=setup, returned=returned)
+
+
+def _view_in(buffer: Array, shape: Sequence[int], strides: Sequence[int], offset: int) -> Array:
+    width = buffer.itemsize
+    return np.ndarray(shape, buffer.dtype, buffer, offset * width, [x * width for x in strides])
 
 
 def _place_of(node: Any, wrapper: Wrapper) -> _Place | None:

@@ -1,6 +1,7 @@
 """Reads the Python that Inductor writes around its kernels, and rewrites it for the launcher."""
 
 import ast
+import functools
 import re
 from collections.abc import Container, Iterable, Sequence, Set
 from typing import Any, NamedTuple
@@ -12,6 +13,8 @@ from xpcompile._torch.ir.expressions import Scope
 
 #: A graph keeps its temporaries between calls only if they take no more bytes than this.
 MAX_SCRATCH = 256 * 1024
+#: For how many sizes the views of a kept buffer are kept too.
+_REMEMBERED = 1024
 ALLOCATE, REINTERPRET, _KERNEL = "empty_strided_cpu", "reinterpret_tensor", "cpp_fused"
 
 
@@ -42,7 +45,7 @@ class Lines(NamedTuple):
     returned: list[str]
     #: The variables that stay the same from call to call.
     fixed: set[str]
-    #: For each ``x`` that is ``kept_x`` whenever it fits, the condition for that.
+    #: For each ``x`` that lies in ``kept_x`` whenever it fits, the condition for that.
     rooms: dict[str, str]
     #: The sizes that `setup` is for.
     sizes: Sequence[str]
@@ -102,9 +105,11 @@ class Wrapper:
                 seen |= names_in(value) if names_in(node.targets[0]) & seen else set()
             elif not isinstance(node, ast.Delete) and callee_of(value) != REINTERPRET:
                 seen |= names_in(value)
+        return self._made_by(ALLOCATE, REINTERPRET) - seen
+
+    def _made_by(self, *callees: str) -> set[str]:
         made = (x for x in self.body if isinstance(x, ast.Assign))
-        names = (x.targets[0] for x in made if callee_of(x.value) in (ALLOCATE, REINTERPRET))
-        return set(map(ast.unparse, names)) - seen
+        return {ast.unparse(x.targets[0]) for x in made if callee_of(x.value) in callees}
 
     def lines(
         self,
@@ -122,19 +127,20 @@ class Wrapper:
         fixed = set(sizes) if keep_temporaries else set()
         setup, body, rooms = [], [], dict[str, str]()
         shown = self.results[: self.flagged] if any_shape else self.results
-        blind = self._blind(shown) - fresh if keep_temporaries and not sizes else set()
+        blind = self._blind(shown)
+        kept = (blind | self._made_by(ALLOCATE)) - fresh if keep_temporaries and not sizes else ()
         for node in self.body:
             if isinstance(node, ast.Delete):
                 body += [f"del {name}" for name in names_in(node) - fixed]
             elif keep_temporaries and self._is_fixed(node, fixed, fresh):
                 setup.append(self._texts[node])
                 fixed |= names_in(node)
-            elif isinstance(node, ast.Assign) and (name := ast.unparse(node.targets[0])) in blind:
+            elif isinstance(node, ast.Assign) and (name := ast.unparse(node.targets[0])) in kept:
                 if callee_of(node.value) == REINTERPRET:
                     once, each = _without_viewing(name, node.value, rooms)
                 else:
-                    room = MAX_SCRATCH // (2 * len(blind))
-                    once, each, rooms[name] = _without_allocating(name, node.value, room)
+                    room = MAX_SCRATCH // (2 * len(kept))
+                    once, each, rooms[name] = _in_room(name, node.value, room, name in blind)
                 setup += once
                 body.append(each)
             else:
@@ -166,7 +172,7 @@ class Wrapper:
             "    launch.renew = renew",
             "    return launch",
         ]
-        return Scope(self.scope).define(source)
+        return Scope({**self.scope, "remembering": _remembering}).define(source)
 
     def _is_fixed(self, node: ast.stmt, fixed: set[str], fresh: set[str]) -> bool:
         """Whether a statement can run once for all the calls with the same sizes."""
@@ -198,8 +204,13 @@ def _without_viewing(name: str, call: Any, kept: Container[str]) -> tuple[list[s
     return [once], f"{name} = kept_{name} if {base} is kept_{base} else {ast.unparse(call)}"
 
 
-def _without_allocating(name: str, call: Any, room: int) -> tuple[list[str], str, str]:
-    """For a temporary whose size varies, and whose shape nothing looks at.
+def _remembering(view: Function, *given: object) -> Function:
+    """``partial(view, *given)``, for views of a kept buffer. To look one up is much quicker."""
+    return functools.lru_cache(_REMEMBERED)(functools.partial(view, *given))
+
+
+def _in_room(name: str, call: Any, room: int, is_blind: bool) -> tuple[list[str], str, str]:
+    """For a temporary whose size varies. If it `is_blind`, nothing looks at its shape.
 
     It gets `room` bytes once. Returns the lines for that, the line for each call, and the
     condition under which it fits.
@@ -209,5 +220,8 @@ def _without_allocating(name: str, call: Any, room: int) -> tuple[list[str], str
     dtype = ast.unparse(call.args[2])
     count = room // getattr(torch, dtype.removeprefix("torch.")).itemsize
     fits = f"{' + '.join(steps) or 0} < {count}"
-    kept = f"kept_{name} = {ALLOCATE}(({count},), (1,), {dtype})"
-    return [kept], f"{name} = kept_{name} if {fits} else {ast.unparse(call)}", fits
+    once, small = [f"kept_{name} = {ALLOCATE}(({count},), (1,), {dtype})"], f"kept_{name}"
+    if not is_blind:
+        once.append(f"view_{name} = remembering({REINTERPRET}, kept_{name})")
+        small = f"view_{name}({', '.join(map(ast.unparse, call.args[:2]))}, 0)"
+    return once, f"{name} = {small} if {fits} else {ast.unparse(call)}", fits

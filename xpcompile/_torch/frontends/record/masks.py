@@ -19,11 +19,13 @@ from xpcompile._core.containers import transform
 from xpcompile._torch import compat
 from xpcompile._torch.compat import Operator
 from xpcompile._torch.frontends.record.notebook import Notebook
-from xpcompile._torch.ir.blocks import Block, Value, tensors_in
+from xpcompile._torch.ir.blocks import Block, Like, Value, tensors_in
 from xpcompile._torch.ir.operators import aten, is_inexact, is_mask, written_by
 from xpcompile._torch.ir.primitives import expect
 
 Finish = Callable[[Any], None]
+#: In the path of a recording, in place of a count: the graph is for masks that are all true.
+ALL = "all"
 
 # Steps of a recording. An axis is counted from the end, so that broadcasting leaves it alone.
 
@@ -47,8 +49,22 @@ def positions(mask: Tensor, count: int) -> Tensor:
     return torch.nonzero_static(mask, size=count, fill_value=0)
 
 
-def select(full: Tensor, mask: Tensor, axis: int, count: int) -> Tensor:
-    return full.index_select(axis, positions(mask.reshape(-1), count)[:, 0])
+def all_positions(mask: Tensor) -> Tensor:
+    expect(mask.all())
+    return torch.arange(mask.shape[0], device=mask.device)[:, None]
+
+
+def own_copy(found: Tensor) -> Tensor:
+    """For positions that the function may change. They are laid out as ``nonzero`` has them."""
+    return found.mT.clone(memory_format=torch.contiguous_format).mT
+
+
+def flat_copy(mask: Tensor) -> Tensor:
+    return mask.flatten().clone()
+
+
+def select(full: Tensor, found: Tensor, axis: int) -> Tensor:
+    return full.index_select(axis, found[:, 0])
 
 
 def put(x: Tensor, mask: Tensor, axis: int, values: Tensor) -> None:
@@ -61,7 +77,6 @@ def same_masks(a: Tensor, b: Tensor) -> None:
 
 
 def reduce(name: str, full: Tensor, mask: Tensor) -> object:
-    mask = mask.reshape(-1)
     if name.endswith(("max", "min")):
         expect(mask.any())
         kept = torch.where(mask, full, full[mask.int().argmax().reshape(1)])
@@ -83,8 +98,8 @@ def is_elementwise(op: Operator) -> bool:
 @dataclass
 class Selection:
     full: Value
+    #: It is flat, and `data` is a copy of the real one.
     mask: Value
-    #: A copy of the real mask.
     data: Tensor
     axis: int
     block: Block
@@ -102,8 +117,8 @@ class Masks:
             return None
         recorder, axis = self.recorder, selection.axis
         with recorder.inside(selection.block), recorder.pause():
-            count = recorder.count(selection.mask, tensor.shape[axis])
-            value = recorder.compute(select, selection.full, selection.mask, axis, count)
+            found = self._find(selection.mask, selection.data, tensor.shape[axis])
+            value = recorder.compute(select, selection.full, found, axis)
         recorder.values[tensor] = value
         return value
 
@@ -137,13 +152,24 @@ class Masks:
         recorder, count = self.recorder, int(mask.count_nonzero())
         if recorder.is_constant(mask):
             return recorder.compute(positions, mask, count)
-        return recorder.compute(positions, mask, recorder.count(recorder.value_of(mask), count))
+        return recorder.compute(own_copy, self._find(recorder.value_of(mask), mask, count))
+
+    def _find(self, mask: Value, real: Tensor, count: int) -> Value:
+        recorder = self.recorder
+        like: Like = [count, real.ndim], torch.int64, real.device
+        if found := recorder.before_graph((Tensor.nonzero, (mask,), {}), [like]):
+            return found[0]
+        if count and count == real.numel() and real.ndim == 1:  # As when no value is missing.
+            recorder.note_path(ALL)
+            return recorder.compute(all_positions, mask)
+        recorder.note_path(count)
+        return recorder.compute(positions, mask, count)
 
     def _select(self, x: Tensor, mask: Tensor, axis: int, result: Tensor) -> None:
         recorder = self.recorder
         full = recorder.compute(flatten, recorder.detached(x), mask, axis)
-        copy = recorder.compute(aten.clone.default, mask)
-        self.selections[result] = Selection(full, copy, mask.clone(), axis, recorder.open[-1])
+        copy = recorder.compute(flat_copy, mask)
+        self.selections[result] = Selection(full, copy, flat_copy(mask), axis, recorder.open[-1])
 
     def _index(self, op: Operator, args: Args, kwargs: Kwargs) -> Finish:
         recorder = self.recorder
@@ -177,7 +203,7 @@ class Masks:
         selection: Selection | None = self.selections.get(x)
         if selection is None:
             return x if x.ndim < -axis or x.shape[axis] == 1 else None
-        if selection.axis != axis or not torch.equal(selection.data.flatten(), data.flatten()):
+        if selection.axis != axis or not torch.equal(selection.data, data.flatten()):
             return None
         if selection.mask is not mask:
             self.recorder.append(same_masks, (selection.mask, mask))

@@ -17,11 +17,12 @@ from xpcompile._core.origin import Location, is_own_file, is_trusted, stack_of
 from xpcompile._torch import compat
 from xpcompile._torch.frontends.record.loans import Loans
 from xpcompile._torch.frontends.record.obstacles import Abort, Passing, Warned, as_obstacle
-from xpcompile._torch.ir.blocks import Spec, Step, Value, values_in
+from xpcompile._torch.ir.blocks import Like, Spec, Step, Value, values_in
 from xpcompile._torch.ir.expressions import Constant, Variable
 from xpcompile._torch.ir.operators import aten
 from xpcompile._torch.ir.tracer import Tracer
 from xpcompile._torch.runtime.host import HostCall
+from xpcompile._torch.state.templates import Call
 from xpcompile._torch.state.walk import State
 
 T = TypeVar("T")
@@ -225,10 +226,12 @@ class Notebook(Tracer):
         self.notes.path.append(repr(outcome))
         self.notes.reads.append(stack_of(self.caller(), self.entry))
 
-    def count(self, mask: Value, count: int) -> Value | int:
-        """The number of true entries in a mask, as an operand. The graph holds for no other."""
-        self.note_path(count)
-        return count
+    def before_graph(self, call: Call, likes: list[Like]) -> list[Value] | None:
+        """Inputs for the results of a call, with any sizes, if it can be made before the graph.
+
+        Those sizes depend on the data, and are `likes` just now. The inputs must not be changed.
+        """
+        return None
 
     def mark(self) -> tuple[int, ...]:
         """For `forget_reads`."""

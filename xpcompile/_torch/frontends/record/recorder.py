@@ -41,6 +41,11 @@ def holds(x: Tensor, value: complex) -> None:
         primitives.expect((x.trunc() if x.is_floating_point() else x) == value)
 
 
+def copies(*inputs: Tensor) -> list[Tensor]:
+    """A step, for inputs that the function takes for tensors of its own."""
+    return [x.clone() for x in inputs]
+
+
 #: For the `Meter`.
 _PRICE_OF_OPERATION = 4e-4
 #: The operators that have turned out not to be defined by others.
@@ -153,7 +158,11 @@ class Recorder(Notebook):
         """An operator whose result's shape depends on the data runs outside the kernels."""
         if self.needs_grad and any(x.requires_grad for x in tensors_in((args, kwargs))):
             raise Obstacle(f"it needs gradients through {op}, whose shape depends on the data")
-        self.host_call(str(op), (op, args, kwargs), result)
+        results = tensors_in(result)
+        inputs = self.before_graph((op, args, kwargs), list(map(like, results)))
+        if inputs is None:
+            return self.host_call(str(op), (op, args, kwargs), result)
+        self.bind(self.append(copies, inputs), results)
 
     # Calls to Python
 

@@ -258,7 +258,7 @@ def _finish(
     follower: TorchFollower | None,
 ) -> Recording:
     notes, tensors, grad = recorder.notes, recorder.state.tensors(), guards.settings.grad
-    tensors |= follower.feeds.finish() if follower else {}
+    tensors |= follower.finish() if follower else {}
     for tensor in notes.unguarded:
         require_ordinary(tensor)
         if tensor.requires_grad and grad:

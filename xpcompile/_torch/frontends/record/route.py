@@ -95,10 +95,10 @@ class History:
         return next((x for x in alike if x.guards.first_change(*call) is None), None)
 
     def has_read_other_numbers(self, recording: Recording) -> bool:
-        """Whether it parts from an earlier recording at a number in the data, not at a branch."""
+        """Whether it parts from an earlier recording at a number or size, not at a branch."""
         for other in (*self.confirmed, *self.drafts):
             pairs = zip(recording.path, other.path, strict=False)
-            if next((a for a, b in pairs if a != b), "").lstrip("-")[:1].isdigit():
+            if next((a for a, b in pairs if a != b), "True") not in ("True", "False"):
                 return True
         return False
 

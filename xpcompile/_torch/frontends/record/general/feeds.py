@@ -1,12 +1,15 @@
 """What a script gets from the guards, and the inputs that it makes for the graph."""
 
+import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from xpcompile._numbers.script import Script
+from xpcompile._numbers.stand_ins import followed
 from xpcompile._numbers.variation import Position
 from xpcompile._torch.frontends.record.notebook import Notebook
 from xpcompile._torch.ir import expressions as ex
@@ -46,6 +49,8 @@ class Feeds:
         self._tensors: dict[str, Tensor] = {}
         self._values: dict[str, Value] = {}
         self._numbers: list[str] = []
+        #: By the id of an input that the script computes: its sizes and strides, as texts.
+        self.extents: dict[int, tuple[list[Any], list[int | str]]] = {}
 
     # Into the script
 
@@ -86,6 +91,14 @@ class Feeds:
             value = self._input(variable, _empty(length))
         return self._tensors[variable], value
 
+    def computed(self, text: str, sample: Tensor, sizes: list[Any]) -> Value:
+        """What the script has as a contiguous tensor like `sample`."""
+        variable = f"computed_{len(self.extents)}"
+        self.texts[variable] = text
+        self.extents[id(sample)] = sizes, [_product(sizes[i + 1 :]) for i in range(len(sizes))]
+        with self._recorder.pause():
+            return self._input(variable, sample)
+
     def _input(self, variable: str, tensor: Tensor) -> Value:
         if variable not in self._values:
             self._recorder.notes.inputs.append(ex.Variable(variable))
@@ -99,6 +112,14 @@ class Feeds:
             self._tensors[_NUMBERS] = _pack(*(self._script.samples[x] for x in self._numbers))
             self._values[_NUMBERS].spec = Spec.of(self._tensors[_NUMBERS])
         return self._tensors
+
+
+def _product(sizes: list[Any]) -> int | str:
+    """Of numbers, stand-ins and texts. As in a stride, a size of 0 counts as 1."""
+    factors = [x._xp.name if followed(x) else x for x in sizes]
+    fixed = math.prod(max(x, 1) for x in factors if not isinstance(x, str))
+    names = [x for x in factors if isinstance(x, str)]
+    return f"({fixed} * {' * '.join(names)})" if names else fixed
 
 
 def _empty(length: int) -> Tensor:

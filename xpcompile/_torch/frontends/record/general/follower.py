@@ -21,11 +21,14 @@ from xpcompile._numbers.variation import DATA, LARGE, Position, numbers_among, w
 from xpcompile._numbers.vectors import is_vector, packed, unpacked
 from xpcompile._torch.frontends.record.general import steps
 from xpcompile._torch.frontends.record.general.feeds import Feeds, Generality
-from xpcompile._torch.frontends.record.general.prelude import Prelude
+from xpcompile._torch.frontends.record.general.integers import IntegerTensors
+from xpcompile._torch.frontends.record.general.prelude import Preludes
 from xpcompile._torch.frontends.record.recorder import Recorder
 from xpcompile._torch.frontends.record.terms import Terms
 from xpcompile._torch.ir import expressions as ex
-from xpcompile._torch.ir.blocks import Value
+from xpcompile._torch.ir import primitives
+from xpcompile._torch.ir.blocks import Like, Spec, Step, Value
+from xpcompile._torch.state.templates import Call
 
 _CONVERSIONS = (int, np.int64, operator.index, operator.pos, np.int64.item)
 
@@ -52,6 +55,8 @@ class TorchFollower(Follower):
 
     recorder: Recorder
     feeds: Feeds
+    preludes: Preludes
+    integers: IntegerTensors
 
     def __init__(
         self,
@@ -71,7 +76,7 @@ class TorchFollower(Follower):
         self._extents: dict[int, tuple[list[Any], list[Any]]] = {}
         self._shapes: dict[Value, torch.Size] = {}
         self._sets: dict[FrameType, list[torch.Size]] = {}
-        self._counts: dict[Value, object] = {}
+        self._sizes_from_data: dict[Value, object] = {}
 
     @property
     def active(self) -> bool:
@@ -103,6 +108,8 @@ class TorchFollower(Follower):
         self.recorder, self.entry = recorder, recorder.entry
         given = {x.value._xp.name: x.variable for x in recorder.state.facts if self.owns(x.value)}
         self.feeds = Feeds(recorder, self.script, given)
+        self.preludes = Preludes(recorder, self.script, self.feeds)
+        self.integers = IntegerTensors(recorder)
         free: dict[int, dict[int, Position]] = {}
         for i, axis in sorted(x for x in self.positions if x[1] is not None):
             assert axis is not None
@@ -190,9 +197,8 @@ class TorchFollower(Follower):
         if number is None or number.follower is not self or number.origins & self._spares:
             return int(stand_in)
         if number.held is not None:
-            if (known := self.computed_first(number.held, int(number.value), int)) is None:
+            if (known := self._size_from_data(number.held, int(number.value))) is None:
                 return int(stand_in)
-            recorder.append(steps.same_number, (number.held, self.value_in_graph(known._xp)))
             return self.size_in_graph(known)
         self.size_origins |= number.origins
         fn, *operands = number.made or (None,)
@@ -228,24 +234,43 @@ class TorchFollower(Follower):
         self._extents[id(empty)] = [size, 0], [1, 1]
         return self.recorder.compute(steps.length, value, 0)
 
-    def computed_first(self, source: Value, value: int, reduce: Function) -> Any:
-        """A stand-in for the integer ``reduce(source)``, or ``None`` if the script cannot get it.
+    # Sizes from the data. One has to be known before the graph starts, so the script computes it.
 
-        A size has to be known before the graph starts. So the script runs the steps that lead to
-        `source` one by one, and the graph, which has them too, expects to find the same.
-        """
+    def _run_first(self, op: Function, args: Args, result: object) -> list[str] | None:
         recorder = self.recorder
         if not self.follows_reads or recorder.open[-1] is not recorder.root:
             return None
-        if source not in self._counts:
-            prelude = Prelude.of(recorder.root, source, recorder.notes.host_calls, reduce)
-            if prelude is None:
+        with recorder.pause():
+            step = Step(op, containers.transform(recorder.value_of, args), {}, result)
+        return self.preludes.run(step)
+
+    def _size_from_data(self, holder: Value, value: int) -> Any:
+        """A stand-in that the script has, or ``None``. The graph expects to find the same."""
+        if holder not in self._sizes_from_data:
+            if (texts := self._run_first(int, (holder,), Value())) is None:
                 return None
-            operands = [*map(self.feeds.spell_variable, prelude.variables)]
-            operands += map(self.feeds.spell_input, prelude.params)
-            text = f"{self.script.spell(prelude)}({', '.join(operands)})"
-            self._counts[source] = self.define(text, value, self.size_origins | {DATA})
-        return self._counts[source]
+            known = self.define(texts[0], value, self.size_origins | {DATA})
+            self.recorder.append(steps.same_number, (holder, self.value_in_graph(known._xp)))
+            self._sizes_from_data[holder] = known
+        return self._sizes_from_data[holder]
+
+    def before_graph(self, call: Call, likes: list[Like]) -> list[Value] | None:
+        """As `Notebook.before_graph`."""
+        with self.recorder.pause():
+            samples = primitives.host_call(0, [], likes)
+            results = [Value(Spec.of(x)) for x in samples]
+        if (texts := self._run_first(steps.contiguous_results, call, results)) is None:
+            return None
+        self.size_origins |= {DATA}
+        inputs = []
+        for text, sample, (shape, _, _) in zip(texts, samples, likes, strict=True):
+            lengths = (
+                self.define(f"{text}.shape[{axis}]", size, self.size_origins)
+                for axis, size in enumerate(shape)
+            )
+            sizes = [n if n > 1 else int(n == 1) for n in lengths]
+            inputs.append(self.feeds.computed(text, sample, sizes))
+        return inputs
 
     # Numbers in the graph
 
@@ -259,7 +284,8 @@ class TorchFollower(Follower):
         return self.feeds.number(number.name)
 
     def read(self, value: Any) -> object:
-        is_read = self.follows_reads and self.active and isinstance(value, Tensor)
+        is_read = self.active and isinstance(value, Tensor)
+        is_read = is_read and (self.follows_reads or self.integers.covers([value]))
         return value.item() if is_read and not (value.ndim or value.is_complex()) else value
 
     def in_graph(self, name: str, kind: str, operands: Args) -> Value | None:
@@ -275,17 +301,25 @@ class TorchFollower(Follower):
 
     # The end
 
+    def finish(self) -> dict[str, Tensor]:
+        """As `Feeds.finish`."""
+        self.preludes.hand_over()
+        return self.feeds.finish()
+
     def generality(self, fed: list[Tensor]) -> Generality:
         origins: dict[str, frozenset[Position]] = {}
 
         def spelled(size: Any) -> int | str:
             if (number := followed(size)) is None:
-                return int(size)
+                return size if isinstance(size, str) else int(size)
             origins[number.name] = number.origins
             return number.name
 
-        extents = [self._extents.get(id(x), (x.shape, x.stride())) for x in fed]
+        known = self._extents | self.feeds.extents
+        extents = [known.get(id(x), (x.shape, x.stride())) for x in fed]
         names = [(tuple(map(spelled, a)), tuple(map(spelled, b))) for a, b in extents]
         arguments, made = self.feeds.arguments(), self.feeds.texts
-        is_discrete = not self._counts and all(type(x.value) is int for x in self.arguments)
+        is_discrete = not self.preludes.are_used and all(
+            type(x.value) is int for x in self.arguments
+        )
         return Generality(self.positions, self.script, arguments, names, made, origins, is_discrete)

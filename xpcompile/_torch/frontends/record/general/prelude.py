@@ -1,48 +1,125 @@
-"""Computes, before a graph starts, a size that depends on the data."""
+"""The steps that the script runs before a graph starts, since a size depends on their data.
 
-from collections.abc import Sequence
+For ``f(x[x > 0])`` the script compares and finds the true positions, and the graph gets those::
+
+    n2 = prelude(x)
+    n3 = n2[2].shape[0]
+
+What the script has computed anyway is an input of the graph too, so that no step runs twice.
+"""
+
+from collections import defaultdict
+from collections.abc import Container, Iterator
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from xpcompile._core.aliases import Function
+from xpcompile._core.containers import transform
+from xpcompile._numbers.script import Script
+from xpcompile._torch.frontends.record.general import steps
+from xpcompile._torch.frontends.record.general.feeds import Feeds
+from xpcompile._torch.frontends.record.notebook import Notebook
 from xpcompile._torch.ir import primitives
-from xpcompile._torch.ir.blocks import Block, Step, Value, free_values, pruned
+from xpcompile._torch.ir.blocks import Block, Spec, Step, Value, free_values, pruned, values_in
+from xpcompile._torch.ir.operators import is_inexact
 from xpcompile._torch.ir.printer import to_function
-from xpcompile._torch.runtime.host import HostCall
+from xpcompile._torch.passes.repeats import written_in
 
 
-class Prelude:
-    """Runs some steps one by one. It takes the values of `variables`, and then of `params`."""
+class Preludes:
+    def __init__(self, recorder: Notebook, script: Script, feeds: Feeds) -> None:
+        self._recorder, self._script, self._feeds = recorder, script, feeds
+        #: How the script spells each value that it has computed.
+        self._texts: dict[Value, str] = {}
 
-    def __init__(self, block: Block, calls: Sequence[HostCall], reduce: Function) -> None:
-        self.params, self._reduce, named = free_values(block), reduce, Value(None)
-        #: What the host calls among the steps need of the guards and the script.
-        self.variables: list[str] = []
+    @property
+    def are_used(self) -> bool:
+        return bool(self._texts)
 
-        def runnable(step: Step) -> Step:
-            if step.op is not primitives.host_call:
-                return step
-            call, inputs = calls[step.args[0]], step.args[1]
-            self.variables += (x for x in call.template.variables if x not in self.variables)
-            return replace(step, op=call.perform, args=(inputs, named))
+    def run(self, last: Step) -> list[str] | None:
+        """Have the script run a step that the graph does not have, and all that leads to it.
 
-        steps = list(map(runnable, block.steps))
-        self._run = to_function(Block([named, *self.params], steps, block.results))
-
-    @classmethod
-    def of(
-        cls, root: Block, source: Value, calls: Sequence[HostCall], reduce: Function
-    ) -> "Prelude | None":
-        """For ``reduce(source)``, unless a step that leads to it must not run twice."""
-        block = pruned(Block([], root.steps, [source]))
+        Returns the texts of its results, or ``None`` if that cannot be done.
+        """
+        root, feeds = self._recorder.root, self._feeds
+        written = written_in(root)
+        known = {x: text for x, text in self._texts.items() if x not in written and not x.view}
+        todo = [x for x in root.steps if not _gives_only(x, known)]
+        block = pruned(Block([], [*todo, last], list(values_in(last.result))))
         inputs = free_values(block)
         for step in block.steps:
             if step.blocks or step.effect or any(x.base in inputs for x in step.writes):
                 return None
-        return cls(block, calls, reduce)
+        operands = [known.get(x) or feeds.spell_input(x) for x in inputs]
+        if not any(map(self._script.varies, operands)):
+            return None
+        results = list(dict.fromkeys(values_in([x.result for x in block.steps])))
+        run, variables = self._function(Block(inputs, block.steps, results))
+        operands[:0] = map(feeds.spell_variable, variables)
+        text = f"{self._script.spell(run)}({', '.join(operands)})"
+        name = self._script.define(text, [x.spec for x in results])
+        self._texts |= {x: f"{name}[{i}]" for i, x in enumerate(results)}
+        return [self._texts[x] for x in block.results]
 
-    def __call__(self, *values: object) -> int:
-        named = dict(zip(self.variables, values, strict=False))
-        results: Sequence[Tensor] = self._run(named, *values[len(named) :])
-        return int(self._reduce(*results))
+    def _function(self, block: Block) -> tuple[Function, list[str]]:
+        """It takes some variables that its host calls need, and then the block's parameters."""
+        calls, steps_to_run = self._recorder.notes.host_calls, []
+        variables: dict[str, Value] = defaultdict(Value)
+        for step in block.steps:
+            if step.op is primitives.host_call:
+                call, inputs = calls[step.args[0]], step.args[1]
+                named = {name: variables[name] for name in call.template.variables}
+                steps_to_run.append(replace(step, op=call.perform, args=(inputs, named)))
+            else:
+                steps_to_run.append(steps.direct(step))
+        run = to_function(Block([*variables.values(), *block.params], steps_to_run, block.results))
+        run.__name__ = "prelude"
+        return run, list(variables)
+
+    def hand_over(self) -> None:
+        """Have the graph take what the script has computed.
+
+        The steps for that stay, since they say how its sizes follow from others. Nothing reads the
+        data of their results, so they are pruned after the trace.
+        """
+        root = self._recorder.root
+        written = written_in(root) if self._texts else ()
+        fit = {x for x in self._texts if x not in written and self._may_be_input(x)}
+        root.steps = [
+            new
+            for step in root.steps
+            for new in (self._taking_inputs(step) if _gives_only(step, fit) else [step])
+        ]
+
+    def _taking_inputs(self, step: Step) -> Iterator[Step]:
+        unread = {x: Value(x.spec) for x in values_in(step.result)}
+        if step.op is primitives.host_call:
+            step = replace(step, op=steps.blanks, args=step.args[2:])
+        yield replace(step, result=transform(unread.get, step.result))
+        for value, like in unread.items():
+            yield Step(steps.shaped_like, (self._input(value), like), {}, value)
+
+    def _may_be_input(self, value: Value) -> bool:
+        spec = value.spec
+        if not isinstance(spec, Spec) or value.base is not value or spec.conjugated:
+            return False
+        is_differentiable = self._recorder.needs_grad and is_inexact(spec.dtype)
+        return not is_differentiable and _sample(spec).stride() == spec.strides
+
+    def _input(self, value: Value) -> Value:
+        text, shape = self._texts[value], value.spec.shape
+        sizes = [f"{text}.shape[{axis}]" if size > 1 else size for axis, size in enumerate(shape)]
+        tests = [f"{text}.shape[{axis}] == {size}" for axis, size in enumerate(shape) if size < 2]
+        self._script.add(" and ".join([f"{text}.is_contiguous()", *tests]))
+        return self._feeds.computed(text, _sample(value.spec), sizes)
+
+
+def _gives_only(step: Step, values: Container[Value]) -> bool:
+    results = list(values_in(step.result))
+    return bool(results) and not step.writes and all(x in values for x in results)
+
+
+def _sample(spec: Spec) -> Tensor:
+    return torch.empty(spec.shape, dtype=spec.dtype, device=spec.device)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -40,6 +41,8 @@ def as_tensor(follower: TorchFollower, number: object, like: Tensor) -> Tensor:
         tensor = torch.zeros((), **options).copy_(torch.tensor(known.value, dtype=torch.float64))
     operands: Args = "aten.full.default", (1,), ([], follower.value_in_graph(known)), options
     recorder.bind(recorder.append(primitives.operate, operands), tensor)
+    if options["dtype"] == torch.int64 and isinstance(number, (int, np.int64)):
+        follower.integers.add(tensor, follower.apply(int, number))
     return tensor
 
 

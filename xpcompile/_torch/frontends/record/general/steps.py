@@ -1,8 +1,9 @@
 """The steps that only a general recording has. Each is defined by what it does to real tensors."""
 
 import functools
+import math
 import operator
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 from xpcompile._core import context
 from xpcompile._core.aliases import Args, Function, Kwargs
 from xpcompile._numbers import arithmetic
-from xpcompile._torch.ir.blocks import tensors_in
+from xpcompile._torch.ir.blocks import Like, Step, tensors_in
 from xpcompile._torch.ir.operators import is_operator, pick_positions
 from xpcompile._torch.ir.primitives import expect
 
@@ -55,6 +56,21 @@ def call(name: str, args: Args, kwargs: Kwargs) -> tuple[Tensor, ...] | None:
         args = *pick_positions(args[0], index, _narrow, _is_symbolic), *args[2:]
     result = (_FOR_ANY_SIZE.get(name.removeprefix("Tensor.")) or find(name))(*args, **kwargs)
     return (result,) if isinstance(result, Tensor) else tuple(tensors_in(result)) or None
+
+
+def direct(step: Step) -> Step:
+    """A step for real tensors, without the look-ups of `call` where those are not needed."""
+    if step.op is not call or step.writes or len(step.result or ()) != 1:
+        return step
+    name, args, kwargs = step.args
+    if name.endswith("etitem__"):
+        return step
+    return Step(_single, (find(name), *args), kwargs, step.result[0])
+
+
+def _single(fn: Function, /, *args: object, **kwargs: object) -> Tensor:
+    result = fn(*args, **kwargs)
+    return result if type(result) is Tensor else tensors_in(result)[0]
 
 
 def _take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
@@ -136,6 +152,22 @@ def note_size(name: str, x: Tensor, axis: int) -> None:
 
 def length(x: Tensor, axis: int) -> int:
     return x.shape[axis]
+
+
+def contiguous_results(fn: Function, args: Args, kwargs: Kwargs) -> list[Tensor]:
+    result = fn(*args, **kwargs)
+    return [x.contiguous() for x in (result if isinstance(result, tuple) else (result,))]
+
+
+def blanks(likes: Sequence[Like]) -> list[Tensor]:
+    """Tensors of which only the sizes are used."""
+    return [torch.empty(shape, dtype=dtype, device=device) for shape, dtype, device in likes]
+
+
+def shaped_like(x: Tensor, like: Tensor) -> Tensor:
+    """A contiguous `x` has the same sizes, but under other names. This adds no guard on those."""
+    strides = [math.prod(like.shape[axis + 1 :]) for axis in range(like.ndim)]
+    return x.as_strided(like.shape, strides)
 
 
 #: Dynamo traces these on symbolic sizes, and so knows how one size relates to another.

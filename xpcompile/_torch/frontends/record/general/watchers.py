@@ -1,6 +1,7 @@
 """The recorder and the interceptor of a general recording."""
 
 import math
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
@@ -33,12 +34,16 @@ from xpcompile._torch.ir.blocks import Like, Step, Value, like, tensors_in, valu
 from xpcompile._torch.ir.operators import (
     CONSTRUCTORS,
     aten,
+    by_name,
+    is_inexact,
     is_operator,
     is_position,
     pick_positions,
+    written_by,
 )
 from xpcompile._torch.ir.template import hole
 from xpcompile._torch.runtime.host import SizeOf, outline
+from xpcompile._torch.state.templates import Call
 from xpcompile._torch.state.walk import State
 
 _SIZES = ("shape", "size", "numel", "nelement", "__len__")
@@ -52,7 +57,7 @@ _PRINTABLE = (
     *(torch.dtype, torch.device, torch.layout, torch.memory_format),
 )
 #: The steps that bring a size or a selection into the graph, in the middle of some call.
-_PLUMBING = (steps.note_size, steps.length, *steps.ON_SIZES, masks.select)
+_PLUMBING = (steps.note_size, steps.length, *steps.ON_SIZES, masks.select, masks.all_positions)
 
 
 class GeneralRecorder(Recorder):
@@ -95,15 +100,19 @@ class GeneralRecorder(Recorder):
     def _begin(self, op: Operator, args: Args, kwargs: Kwargs) -> masks.Finish:
         if not self.is_in_call:
             self.pin_shapes((args, kwargs))
-        return super()._begin(op, args, kwargs)
+        integers, finish = self.follower.integers, super()._begin(op, args, kwargs)
+        if any(not is_inexact(x.dtype) for x in written_by(op, args, kwargs)):
+            integers.forget()
 
-    def count(self, mask: Value, count: int) -> Value | int:
+        def finish_both(result: object) -> None:
+            finish(result)
+            integers.note(op, args, kwargs, result)
+
+        return finish_both if integers.are_enough else finish
+
+    def before_graph(self, call: Call, likes: list[Like]) -> list[Value] | None:
         with self.resumed():
-            if (
-                number := self.follower.computed_first(mask, count, Tensor.count_nonzero)
-            ) is not None:
-                return self.follower.size_in_graph(number)
-        return super().count(mask, count)
+            return self.follower.before_graph(call, likes)
 
     def note_users_call(self, frame: FrameType) -> None:
         if not isinstance(frame.f_globals, Overlay) and bytecode.loads(frame.f_code, "type"):
@@ -178,7 +187,8 @@ class GeneralInterceptor(Interceptor):
                 args, kwargs = changed or (args, kwargs)
             if name in ("__getitem__", "__setitem__") and any(map(is_position, walk(args[1]))):
                 args = *pick_positions(args[0], args[1], self._pick), *args[2:]
-            return self._call(func, name, args, kwargs)
+            with self.follower.integers.following((args, kwargs)):
+                return self._call(func, name, args, kwargs)
         finally:
             recorder.is_in_call = was_in_call
 
@@ -189,6 +199,9 @@ class GeneralInterceptor(Interceptor):
         recorder, follower = self.recorder, self.follower
         if name in _SIZES:
             return self._size(name, *args, **kwargs)
+        known = follower.integers.number_in(args[0]) if name == "item" else None
+        if known is not None and abs(known) < MAX_INTEGER:
+            return known
         if name == "item" and follower.follows_reads and not recorder.is_constant(args[0]):
             with recorder.pause():
                 number = func(*args)
@@ -250,7 +263,8 @@ class GeneralInterceptor(Interceptor):
             for x in leaves
         ]
         if name not in scalars.FILLS:
-            return torch.stack(items).reshape(real.shape) if real.ndim else items[0]
+            with self.follower.integers.following(items):
+                return torch.stack(items).reshape(real.shape) if real.ndim else items[0]
         if not real.ndim:
             return items[0]
         zeros = (*args[:position], 0, *args[position + 1 :]) if position < len(args) else args
@@ -291,7 +305,7 @@ class GeneralInterceptor(Interceptor):
             a not in (None, recorder.values.get(x)) for a, x in zip(before, operands, strict=True)
         )
         is_ordinary = (
-            len(recorder.notes.path) == reads
+            set(recorder.notes.path[reads:]) <= {repr(masks.ALL)}
             and not is_rebound
             and not any(x in recorder.masks.selections for x in (*operands, *tensors_in(result)))
             and all(is_operator(step.op) or step.op in _PLUMBING for step in inner)
@@ -380,8 +394,10 @@ def _are_for_any_size(inner: list[Step], args: Args) -> bool:
         return False
     for step in inner:
         if is_operator(step.op) and step.op is not aten.select.int:
-            pairs = zip(compat.schema(step.op).arguments, step.args, strict=False)
-            if any("SymInt" in str(kind.real_type) and x not in ([], None) for kind, x in pairs):
+            given = by_name(step.op, step.args, step.kwargs)
+            # The types of a schema's arguments print as `int` either way.
+            sizes = re.findall(r"SymInt\S* (\w+)", str(compat.schema(step.op)))
+            if any(given.get(name) not in ([], None) for name in sizes):
                 return False
     return any(not is_operator(step.op) for step in inner) or all(map(_is_elementwise, inner))
 

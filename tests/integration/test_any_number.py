@@ -9,6 +9,7 @@ import pytest
 import scipy.optimize
 import scipy.stats
 import sklearn.metrics
+import torch
 from support import assert_same, on_torch, plain
 
 import xpcompile
@@ -309,3 +310,25 @@ def test_division_by_a_number_that_is_read(library, divide):
     fast = library.check(lambda x: x * divide(2.0, float(x[0])), lambda k: (library.normal(k),))
     with pytest.raises(ZeroDivisionError):
         fast(library.normal(0) * 0)
+
+
+@pytest.mark.parametrize("library", ["jax"], indirect=True)
+def test_an_integer_that_jax_would_cut_to_32_bits(library):
+    fast, x = library.compile(lambda x, k, s, *, xp: s * xp.roll(x, k)), library.normal(0, 7)
+    for i, k in enumerate((1, 2, 3, 2**31 + 3, 2**40, 2**40, 2**40, 5, 6)):
+        assert_same(fast(x, k, i / 2), plain(fast, x, k, i / 2))
+    assert xpcompile.stats(fast).compiles == 4
+
+
+def test_a_power_of_a_size_that_a_kernel_would_wrap_around():
+    fast = xp_compile(lambda x: x * (len(x) ** 9 % 1000), when="first")
+    for n in (6, 7, 8, 1001, 9):
+        assert_same(fast(torch.ones(n)), plain(fast, torch.ones(n)))
+    assert xpcompile.stats(fast).compiled_calls >= 4
+
+
+def test_an_integer_whose_square_a_kernel_would_wrap_around():
+    fast, x = xp_compile(lambda x, k: x * (k * k % 1000), when="first"), torch.arange(3)
+    for k in (6, 7, 8, 2**40 + 1, -(2**40), 9):
+        assert_same(fast(x, k), plain(fast, x, k))
+    assert xpcompile.stats(fast).compiled_calls >= 4

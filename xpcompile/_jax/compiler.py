@@ -201,13 +201,17 @@ class JaxCompiler(Compiler):
         followed = functools.partial(family.followed, given, every=unrolling is not None)
         watches_path = bool(followed()) and not unrolling
         exact = Trace(self.job, (), given, watches_path=watches_path, unrolling=unrolling)
-        while dynamic := followed():
+        too_large: set[int] = set()
+        while dynamic := tuple(i for i in followed() if i not in too_large):
             try:
                 graph = self._following(dynamic, given, exact)
             except NeedsValue as obstacle:
                 integers = {i for i in dynamic if isinstance(given.numbers[i], Integral)}
                 family.fixed |= obstacle.positions or integers or set(dynamic)
                 self.job.ledger.pinned = obstacle.detached()
+                continue
+            if graph.too_large:
+                too_large |= graph.too_large
                 continue
             if (computed := graph.numbers_for(given)) is None:  # It catches an error, say.
                 break

@@ -106,6 +106,8 @@ class JaxFollower(Follower):
         #: The numbers that have met an array, and what the latest of them depends on.
         self.wanted: dict[str, Followed] = {}
         self.latest: frozenset[Position] = frozenset()
+        #: What the integers depend on that JAX may cut to 32 bits, as arrays but not as numbers.
+        self.too_large: frozenset[Position] = frozenset()
         #: Gets what has to be true of held numbers. Only rewritten code has those.
         self.expect: Callable[[jax.Array], None] | None = None
 
@@ -120,6 +122,7 @@ class JaxFollower(Follower):
             return jnp.asarray(number.value)
         is_integer = isinstance(number.value, (int, np.integer))
         if is_integer and not abs(self.stand_in(number)) < _MAX_INTEGER:
+            self.too_large |= number.origins
             return jnp.asarray(self.pin(number))
         self.wanted[number.name], self.latest = number, number.origins
         return (

@@ -50,6 +50,8 @@ class Trace:
 
     build: Builder
     script: Script
+    #: Those of the followed numbers that this call needs as constants. See `JaxFollower`.
+    too_large: set[int]
     flagged = has_callbacks = False
     _last_inputs: tuple[Args, Args | None] = ((object(),), None)
 
@@ -204,7 +206,7 @@ class Trace:
             outputs = self._outputs(args, kwargs, serial, follower)
             if follower.obstacle is not None:
                 raise follower.obstacle
-            self.script = follower.script
+            self.script, self.too_large = follower.script, {i for i, _ in follower.too_large}
             self._wanted = {name: number.value for name, number in follower.wanted.items()}
             return outputs
         finally:

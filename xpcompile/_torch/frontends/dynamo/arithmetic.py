@@ -9,10 +9,12 @@ from types import CodeType
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import free_symbols, has_free_unbacked_symbols
 
 from xpcompile._core import bytecode
 from xpcompile._core.errors import Obstacle
 from xpcompile._core.origin import is_installed_file
+from xpcompile._numbers.arithmetic import MAX_INTEGER
 from xpcompile._torch.executors.reader import FLOAT_OPERATIONS, name_of
 
 _SYMBOLIC = (torch.SymFloat, torch.SymInt, torch.SymBool)
@@ -22,7 +24,9 @@ _EXACT = ("eq", "ne", "lt", "le", "gt", "ge", "int", "trunc", "floor", "ceil")
 
 def require_exact(graphs: Iterable[fx.Graph], codes: Iterable[CodeType]) -> None:
     has_symbols = False
-    for node in (node for graph in graphs for node in graph.nodes):
+    nodes = [node for graph in graphs for node in graph.nodes]
+    _require_small_integers(nodes)
+    for node in nodes:
         result = node.meta.get("example_value")
         has_symbols |= isinstance(result, _SYMBOLIC)
         if node.op not in ("call_function", "call_method") or not isinstance(result, _SYMBOLIC):
@@ -45,6 +49,17 @@ def require_exact(graphs: Iterable[fx.Graph], codes: Iterable[CodeType]) -> None
         bytecode.formats(x) for x in codes if not is_installed_file(x.co_filename)
     ):
         raise Obstacle("it may turn a number that changes into text")  # It stays a number.
+
+
+def _require_small_integers(nodes: list[fx.Node]) -> None:
+    """A kernel's integers wrap around, and Python's do not. Comparing them adds a guard."""
+    values = {node: node.meta.get("example_value") for node in nodes}
+    sizes = free_symbols([x for x in values.values() if isinstance(x, torch.Tensor)])
+    for node, x in values.items():
+        if isinstance(x, torch.SymInt) and not has_free_unbacked_symbols(x):
+            may_be_large = name_of(node) in ("mul", "pow", "lshift") or free_symbols(x) - sizes
+            if may_be_large and not -MAX_INTEGER < x < MAX_INTEGER:
+                raise Obstacle("it computes with a very large integer that changes")
 
 
 def _may_raise(name: str, node: fx.Node) -> bool:

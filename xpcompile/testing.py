@@ -2,7 +2,7 @@
 
 import sys
 
-from xpcompile._api.explain import Trial
+from xpcompile._api.explain import SideCall
 from xpcompile._core import context
 from xpcompile._core.aliases import Function
 from xpcompile._core.compare import assert_same
@@ -23,7 +23,7 @@ def assert_compiles(fn: Function, /, *args: object, **kwargs: object) -> None:
     >>> xpcompile.testing.assert_compiles(double, torch.ones(3))
     """
     __tracebackhide__ = True
-    trial = Trial(fn, args, kwargs)
+    trial = SideCall(fn, args, kwargs)
     trial.warm_up()
     if not trial.whole:
         raise AssertionError(str(trial.report()))

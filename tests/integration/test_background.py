@@ -354,6 +354,7 @@ own_operator.register_fake(torch.empty_like)
     [
         changes_state,
         lambda x: torch.func.vmap(torch.sin)(x),
+        lambda x: torch.func.jacrev(torch.sin)(x),
         lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)),
         lambda x: own_operator(x),
     ],

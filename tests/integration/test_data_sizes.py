@@ -67,7 +67,23 @@ def _mask_of_a_selection(x):
     return y[y > y.mean()].flip(0)
 
 
+def _changes_a_selection_first(x):
+    y = x * 1
+    y[y < 0] *= -1
+    z = y[y > 1]
+    z += 1
+    return z.round().unique()
+
+
+def _changes_a_selection_by_another_name(x):
+    y = x[x > 0]
+    y.detach()[0] = 7
+    return y
+
+
 FROM_DATA = {
+    "changes a selection first": _changes_a_selection_first,
+    "changes a selection by another name": _changes_a_selection_by_another_name,
     "changes what it has masked": _changes_what_it_has_masked,
     "changes its positions": _changes_its_positions,
     "returns its mask": _returns_its_mask,

@@ -19,6 +19,8 @@ from support import assert_served, auto, rand, run_python, warm, warm_in_backgro
 
 import xpcompile
 from xpcompile import FallbackWarning, check, stats, wrap
+from xpcompile._core import pace, reasons
+from xpcompile._core.pace import Pace
 
 
 def test_every_call_is_compiled_or_has_a_reason(counter, route):
@@ -199,3 +201,43 @@ def test_sharing_does_not_follow_copied_attributes_or_pickles():
         2,
         1,
     ]
+
+
+def test_explain_names_what_only_a_series_of_calls_brings_out(untimed, cache):
+    class Run:
+        def __init__(self, i):
+            self.name, self.scale = f"run {i}", 2.0
+
+    fn = auto(lambda x, run: x * run.scale)
+    with pytest.warns(FallbackWarning, match='(?s)run.name is different.*when="first"'):
+        for i in range(12):
+            fn(rand(3), Run(i))
+    report = xpcompile.explain(fn, rand(3), Run(0))
+    assert not report.whole
+    assert "run.name is different" in str(report) and 'when="first"' in str(report)
+    assert xpcompile.explain(fn, rand(3, 3), Run(0)).whole
+
+
+def test_calls_that_are_not_looked_at_get_no_other_calls_reason(untimed, cache, monkeypatch):
+    fn = auto(lambda x, is_loud: x + len(repr(x)) if is_loud else x + 1)
+    warm_in_background(fn, rand(3), False)
+    assert_served(fn, rand(3), False)
+    monkeypatch.setattr(Pace, "credit", lambda *args: None)
+    monkeypatch.setattr(pace, "_REST", 1e9)
+    with pytest.warns(FallbackWarning):
+        while reasons.RESTING.cause not in stats(fn).plain_calls:
+            assert stats(fn).calls < 100_000
+            fn(rand(3), True)
+    before = stats(fn)
+    fn(rand(3), False)
+    assert stats(fn).fallbacks == before.fallbacks
+    assert stats(fn).plain_calls[reasons.RESTING.cause] == 2
+
+
+def test_each_class_of_module_has_its_own_counts():
+    relu, tanh = (wrap(x, torch={"backend": "eager"}) for x in (torch.nn.ReLU(), torch.nn.Tanh()))
+    before = stats(tanh).calls
+    warm(relu, rand(3))
+    assert_served(relu, rand(3))
+    assert stats(tanh).calls == before
+    assert "ReLU.__call__" in str(xpcompile.report())

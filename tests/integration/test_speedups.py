@@ -6,7 +6,7 @@ import pytest
 import torch
 from support import assert_served, rand, warm
 
-from xpcompile import while_loop, xp_compile
+from xpcompile import cond, while_loop, xp_compile
 
 
 def changes_one_of_two_copies(x):
@@ -43,6 +43,13 @@ def test_equal_results_have_memory_of_their_own(function):
     assert_served(fn, rand(3, 5))
     results = [*fn(rand(3, 5)), *fn(rand(3, 5)), *fn(rand(3, 5) + 100)]
     assert len({y.data_ptr() for y in results}) == len(results)
+
+
+def test_copy_from_a_branch_is_not_the_argument():
+    fn = xp_compile(lambda x: cond(x[0] > 1, lambda: x + 1, x.clone), strict=True)
+    x = rand(3)
+    warm(fn, x)
+    assert assert_served(fn, x).data_ptr() != x.data_ptr()
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

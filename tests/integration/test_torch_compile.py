@@ -1,9 +1,20 @@
 """Every graph goes through ``torch.compile``, whose switches mean what torch documents."""
 
+import warnings
+
 import numpy as np
 import pytest
 import torch
-from support import Counter, assert_same, assert_whole, force_recording, plain, run_python, warm
+from support import (
+    Counter,
+    assert_same,
+    assert_whole,
+    force_recording,
+    plain,
+    rand,
+    run_python,
+    warm,
+)
 
 import xpcompile
 from xpcompile import xp_compile
@@ -314,3 +325,23 @@ def test_torch_is_left_alone():
         assert not replaced(before), replaced(before)
         assert is_validated()
     """)
+
+
+def loss(v, w):
+    return (v.sin() * w).sum() ** 2
+
+
+@pytest.mark.main_path
+@pytest.mark.parametrize("transform", [torch.func.grad, torch.func.jacrev, torch.func.hessian])
+def test_a_derivative_by_torch_func(transform):
+    fn = xp_compile(lambda v, w: transform(loss)(v, w), when="first")
+    for _ in range(3):
+        v, w = rand(4), rand(4)
+        assert_same(fn(v, w), transform(loss)(v, w))
+    assert xpcompile.stats(fn).compiled_calls == 3
+    w.requires_grad_()
+    with warnings.catch_warnings(action="ignore", category=xpcompile.FallbackWarning):
+        outcomes = fn(v, w), transform(loss)(v, w)
+    assert_same(*(torch.autograd.grad(y.sum(), w) for y in outcomes))
+    with torch.autograd.graph.save_on_cpu():  # The trace that failed has left nothing switched.
+        assert w.sin().requires_grad

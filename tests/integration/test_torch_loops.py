@@ -303,3 +303,27 @@ def test_callback_into_a_local_list(counter):
 
     with pytest.warns(FallbackWarning, match="itself creates"):
         assert_same(warm(counter.compile(fn, strict=False), torch.zeros(1)), fn(torch.zeros(1)))
+
+
+def _counted(x):
+    return xpcompile.while_loop(
+        lambda n, y: y.sum() > 1, lambda n, y: (n + 1, y / 2), (torch.tensor(0), x)
+    )[0]
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: int(_counted(x)),
+        lambda x: float(xpcompile.scan(lambda n, v: (n + 1, v), torch.tensor(0.0), x)[0]),
+        lambda x: xpcompile.fori_loop(
+            0, 3, lambda i, n, y: (n + 1, y + n.item()), (torch.tensor(0.0), x)
+        ),
+    ],
+    ids=["while_loop", "scan", "in the body"],
+)
+@pytest.mark.filterwarnings("ignore::xpcompile.FallbackWarning")
+def test_a_carry_that_starts_as_a_literal_is_no_constant(counter, fn):
+    compiled = counter.compile(fn, strict=False)
+    for scale in (1, 2, 50, 3):
+        assert_same(compiled(torch.ones(100) * scale), fn(torch.ones(100) * scale))

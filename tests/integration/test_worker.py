@@ -120,6 +120,19 @@ def test_no_cpp_compiler(own_worker, monkeypatch, tmp_path, capfd):
             warm_in_background(fn, rand(n))
         warm_in_background(xpcompile.xp_compile(lambda x: x.cos() + 1), rand(3))
     assert (len(seen), stats(fn).compiled_calls, capfd.readouterr()) == (1, 0, ("", ""))
+    report = xpcompile.explain(fn, rand(3))
+    assert not report.whole and "Install g++" in str(report)
+
+
+@pytest.mark.slow
+def test_a_temporary_folder_with_a_space(own_worker, monkeypatch, tmp_path):
+    for name in ("TMPDIR", "TORCHINDUCTOR_CACHE_DIR"):
+        (tmp_path / f"a {name}").mkdir()
+        monkeypatch.setenv(name, str(tmp_path / f"a {name}"))
+    fn = xpcompile.xp_compile(lambda x: x.sin() + 1)
+    warm_in_background(fn, rand(3))
+    fn(rand(3))
+    assert (stats(fn).compiled_calls, stats(fn).fallbacks) == (1, 0)
 
 
 #: It has no ``if __name__``. It forks a child that lives on, which must not keep the worker going.

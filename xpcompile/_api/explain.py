@@ -12,9 +12,10 @@ from xpcompile._api.decorator import runtime_of, unbind, undecorated
 from xpcompile._api.libraries import compiler_for
 from xpcompile._api.runtime import Runtime
 from xpcompile._core import containers, context, reasons
+from xpcompile._core.advice import EXPLAIN
 from xpcompile._core.aliases import Args, Function, Kwargs
 from xpcompile._core.arguments import arrays_in
-from xpcompile._core.errors import CompileError, NeedsFirst
+from xpcompile._core.errors import CompileError, NeedsFirst, Obstacle
 from xpcompile._core.options import Options
 from xpcompile._core.resolver import library_of
 
@@ -59,8 +60,8 @@ class Report:
 def explain(fn: Function, /, *args: object, **kwargs: object) -> Report:
     """Say whether ``fn(*args, **kwargs)`` compiles whole, and if not, why and what to change.
 
-    `fn` need not be decorated. It is called a few times on copies of the arguments, with its
-    callbacks silenced, and its own graphs and statistics are left alone.
+    `fn` need not be decorated. It is called a few times with its callbacks silenced, on copies of
+    the arguments that can be copied, and its own graphs and statistics are left alone.
 
     Examples
     --------
@@ -69,21 +70,29 @@ def explain(fn: Function, /, *args: object, **kwargs: object) -> Report:
     True
     """
     # Tracing finds the obstacles, so a slow backend would only keep the user waiting.
-    trial = Trial(fn, args, kwargs, torch={"backend": "eager"})
+    trial = SideCall(fn, args, kwargs, torch={"backend": "eager"})
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         trial.warm_up()
         report = trial.report()
         if trial.is_auto and report.route == "dynamo":
-            recorded = Trial(fn, args, kwargs, only_records=True, torch={"backend": "eager"})
+            recorded = SideCall(fn, args, kwargs, only_records=True, torch={"backend": "eager"})
             recorded.warm_up()
-            return _under_auto(report, recorded)
+            report = _under_auto(report, recorded)
+    if report.whole and (obstacle := trial.known_obstacle()) is not None:
+        trial.whole, trial.ledger.obstacle = False, obstacle
+        return trial.report()
     return report
 
 
-def _under_auto(report: Report, recorded: "Trial") -> Report:
+def _under_auto(report: Report, recorded: "SideCall") -> Report:
     """``when="auto"`` has no use of Dynamo's reading, so `recorded` says what happens there."""
-    obstacle = recorded.ledger.obstacle
+    obstacle, graph = recorded.ledger.obstacle, recorded.ledger.graph
+    if recorded.whole and graph is not None and recorded.own is not None:
+        rows = dict(recorded.report()._rows)
+        return replace(
+            report, _rows=tuple((x, rows[x] if x == "guards" else y) for x, y in report._rows)
+        )
     if recorded.whole or obstacle is None:
         return report
     if recorded.own is None:
@@ -111,7 +120,7 @@ def copied(value: object) -> Any:
     return each(value)
 
 
-class Trial:
+class SideCall:
     """One call of a function, on a runtime of its own."""
 
     def __init__(
@@ -132,11 +141,18 @@ class Trial:
         options = self.own.options if self.own else Options()
         self.is_auto = not options.compiles_in_call
         options = replace(options, strict=True, when="first", **overrides)
-        self._runtime = Runtime(fn, options)
+        self._runtime, self._given = Runtime(fn, options), (args, kwargs)
         target, self._args, self._kwargs = self._runtime.resolve(args, kwargs)
         self.job, self.ledger = target.job, target.job.ledger
         self.compiler = compiler_for(self.job, only_records=only_records)
         self.whole = False
+
+    def known_obstacle(self) -> Obstacle | None:
+        """One that real calls like this have met, in the backend or the trial or over time."""
+        if self.own is None:
+            return None
+        target, args, kwargs = self.own.resolve(*self._given)
+        return target.compiler.known_obstacle(args, kwargs) if target.compiler else None
 
     def arguments(self) -> tuple[Args, Kwargs]:
         """New copies of the arguments, without ``xp``."""
@@ -182,7 +198,8 @@ class Trial:
             return Report(True, graph.route, headline, tuple(rows), graph.text)
         if obstacle is not None:
             *places, advice = ledger.details(obstacle)
-            rows = [("cause", obstacle.cause), ("where", "\n".join(places)), ("next step", advice)]
+            rows = [("cause", obstacle.cause), ("where", "\n".join(places))]
+            rows += [] if advice == EXPLAIN else [("next step", advice)]
         elif self.compiler is None:
             library = library_of(self.job.xp)
             other = ", or use numpy='torch'" if library == "numpy" else ""
@@ -199,9 +216,13 @@ class Trial:
         if self.own is None:
             return []
         ledger = self.own.ledger
-        causes = [*ledger.warned, *([ledger.obstacle.cause] if ledger.obstacle else [])]
-        causes += [x for x in ledger.plain_calls if x == reasons.SLOWER.cause]
-        rows = [("earlier", f"A call ran plain because {x}.") for x in dict.fromkeys(causes)]
+        met = ledger.warned | ({ledger.obstacle.cause: ledger.obstacle} if ledger.obstacle else {})
+        remedies = {cause: ledger.remedy(x).removesuffix(EXPLAIN) for cause, x in met.items()}
+        remedies |= {x: "" for x in ledger.plain_calls if x == reasons.SLOWER.cause}
+        rows = [
+            ("earlier", f"A call ran plain because {cause}.\n{remedy}".strip())
+            for cause, remedy in remedies.items()
+        ]
         if (why := ledger.pinned) is not None:
             places = ledger.details(why)[:-1]
             rows.append(("pinned", "\n".join([f"Each value needs a graph: {why.cause}", *places])))

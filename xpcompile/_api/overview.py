@@ -9,7 +9,7 @@ from xpcompile._core import pending
 from xpcompile._core.budget import BUDGET
 from xpcompile._core.ledger import Stats
 
-_HEADER = ("function", "calls", "compiled", "graphs", "compile time", "time saved", "plain calls")
+_HEADER = ("function", "calls", "compiled", "compiles", "compile time", "time saved", "plain calls")
 
 
 def wait(timeout: float | None = None) -> bool:
@@ -81,6 +81,6 @@ def report() -> Overview:
 
 def _cells(stats: Stats) -> tuple[str, ...]:
     counts = (f"{count:,}" for count in (stats.calls, stats.compiled_calls, stats.compiles))
-    times = (f"{seconds:.2f} s" for seconds in (stats.compile_time, stats.time_saved))
+    times = (f"{seconds:z.2f} s" for seconds in (stats.compile_time, stats.time_saved))
     reasons = "\n".join(f"{count:,}: {cause}" for cause, count in stats.plain_calls.items())
     return *counts, *times, reasons

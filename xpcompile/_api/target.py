@@ -9,6 +9,7 @@ from xpcompile._api.libraries import compiler_for
 from xpcompile._core import context, reasons
 from xpcompile._core.aliases import Args, Function, Kwargs
 from xpcompile._core.budget import BUDGET
+from xpcompile._core.errors import Obstacle
 from xpcompile._core.job import Compiler, Job
 from xpcompile._core.ledger import LINGERING, Ledger
 from xpcompile._core.options import current_mode
@@ -66,7 +67,7 @@ class Target:
             result = self.fn(*args, **kwargs)
         else:
             result = self.job.plain(args, kwargs)
-        if why is not reasons.SLOWER:
+        if isinstance(why, Obstacle):
             ledger.fallbacks += 1
         return result
 

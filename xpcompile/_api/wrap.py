@@ -21,6 +21,7 @@ from xpcompile._core.aliases import Args, Function, Kwargs
 from xpcompile._core.arguments import ATOMS
 from xpcompile._core.layouts import is_written_in_c
 from xpcompile._core.options import Options
+from xpcompile._core.origin import is_library
 
 T = TypeVar("T")
 
@@ -193,9 +194,10 @@ class _CallableProxy(_Proxy):
     def __init__(self, target: Function, functions: _Functions) -> None:
         super().__init__(target, functions)
         # A method is compiled as its function, so that instances share graphs and none is kept.
-        call = inspect.getattr_static(type(target), "__call__", None)
+        cls: Any = type(target)
+        call = inspect.getattr_static(cls, "__call__", None)
         if inspect.isfunction(call):
-            target = MethodType(call, target)
+            target = MethodType(_call_of(cls, call), target)
         if isinstance(target, MethodType):
             self._self_call: Function = MethodType(functions.get(target.__func__), target.__self__)
         else:
@@ -211,6 +213,17 @@ class _CallableProxy(_Proxy):
         if type(call) is MethodType and result is call.__self__:  # As `fit` returns.
             return _proxy(result, self._self_functions)
         return result
+
+
+@functools.lru_cache(256)
+def _call_of(cls: Any, call: FunctionType) -> FunctionType:
+    """All of ``nn.Module`` share one ``__call__``. A copy gives a class its own name and counts."""
+    if "__call__" in vars(cls) or runtime_of(call) or not is_library(call.__globals__):
+        return call
+    own = FunctionType(call.__code__, call.__globals__, None, call.__defaults__, call.__closure__)
+    own.__kwdefaults__, own.__qualname__ = call.__kwdefaults__, f"{cls.__qualname__}.__call__"
+    vars(own).update(vars(call))
+    return own
 
 
 def _of_compiled(name: str) -> property:

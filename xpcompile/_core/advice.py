@@ -14,6 +14,7 @@ CALLBACK = "Move it out of the function, or do it in xpcompile.callback(fn, *arg
 KEEP_ARRAY = "Keep the value as an array, or hand it to xpcompile.callback(fn, *args)."
 USE_XP = "Use the functions of xp, not those of NumPy."
 FIRST = 'Only when="first" may compile that: it lets a call wait while Dynamo reads the source.'
+EXPLAIN = "xpcompile.explain(fn, *args) tells more."
 
 
 class ForCaller(str):

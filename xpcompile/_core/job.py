@@ -97,6 +97,10 @@ class Compiler:
     def run(self, args: Args, kwargs: Kwargs) -> object:
         raise NotImplementedError
 
+    def known_obstacle(self, args: Args, kwargs: Kwargs) -> Obstacle | None:
+        """What earlier calls have shown to rule out a graph for this one. It changes nothing."""
+        return None
+
     def start_waiting(self) -> None:
         """The user is about to wait: hand over what has been held back in case it is not needed."""
 

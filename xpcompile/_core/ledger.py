@@ -113,8 +113,8 @@ class Ledger:
         self.pinned: Obstacle | None = None
         #: And why none for all the paths through the user's loops and branches.
         self.not_rewritten: Obstacle | None = None
-        #: The causes that the user has been warned of.
-        self.warned: list[str] = []
+        #: What the user has been warned of, by its cause.
+        self.warned: dict[str, Obstacle] = {}
         self._lingering: Counter[Reason] | None = Counter()
         self._arguments: Mapping[str, str] | None = None
 
@@ -213,7 +213,7 @@ class Ledger:
         self._warn("mostly runs plain", Obstacle(why.cause, advice.ForCaller(why.advice), stack))
 
     def _warn(self, verdict: str, obstacle: Obstacle) -> None:
-        self.warned.append(obstacle.cause)
+        self.warned[obstacle.cause] = obstacle.detached()
         message = self._message(verdict, obstacle)
         logger.info("%s", message)
         warnings.warn(message, FallbackWarning, stacklevel=origin.caller_level())
@@ -241,7 +241,7 @@ class Ledger:
         )
         if isinstance(obstacle, NeedsFirst):
             remedy = f"{advice.FIRST} {remedy}".strip()
-        return remedy or "xpcompile.explain(fn, *args) tells more."
+        return remedy or advice.EXPLAIN
 
     def _message(self, verdict: str, obstacle: Obstacle) -> str:
         head = f"{self.name} {verdict} because {obstacle.cause}."

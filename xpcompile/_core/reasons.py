@@ -22,6 +22,7 @@ OVER_BUDGET = Reason("its calls have not yet taken long enough to pay for warmin
 COMPILING = Reason("its graph is being compiled")
 ON_TRIAL = Reason("its graph is being compared with the plain call")
 SLOWER = Reason("its graph is slower than the plain call")
+RESTING = Reason("so many of its calls run plain that this one was not looked at")
 RAISES = Reason("such calls have been raising")
 CHANGES_INSTANCE = Reason("it changes its instance")
 UNFINISHED = Reason("the call was refused, or has not finished")
@@ -31,9 +32,9 @@ RECORDING = Reason(
     "Its arguments or its path through the data keep changing. Let fewer of them vary.",
 )
 UNREPEATED = Reason(
-    "its sizes or numbers seldom repeat",
-    "xpcompile.explain(fn, *args) says what needs their very values. Do without that, or pad the "
-    "arrays to a few sizes.",
+    "its sizes, numbers or other arguments seldom repeat",
+    "Each string and each length of a list needs a graph of its own: keep those fixed. So does a "
+    "size or number that xpcompile.explain(fn, *args) shows as pinned.",
 )
 LONG_WARM_UP = Reason(
     "warming it up costs more than its calls have paid for",

@@ -100,9 +100,9 @@ class Script:
             (x for x in self.pins if theirs.get((x.name, *x.stack), x.text) != x.text), None
         )
 
-    def program(self, known: Mapping[str, str] = {}, guards: Sequence[str] = ()) -> "Program":
+    def program(self, known: Mapping[str, str] = {}, guards: Sequence[str] = ()) -> "Listing":
         """`known` has the text for each `UNKNOWN`, and `guards` are more that must hold."""
-        program = Program(self)
+        program = Listing(self)
         for name, text in self.lines:
             program.add(name, known.get(name, text))
         for text in (*(pin.text for pin in self.pins), *guards):
@@ -110,7 +110,7 @@ class Script:
         return program
 
 
-class Program:
+class Listing:
     """A script that is complete, without what it repeats and what never changes."""
 
     def __init__(self, script: Script) -> None:

@@ -178,6 +178,11 @@ def is_special_call() -> bool:
     )
 
 
+def belongs_to_transforms(value: object) -> bool:
+    """Whether it is one of the functions in C++ that ``torch.func.grad`` and its like call."""
+    return getattr(value, "__module__", None) == "torch._C._functorch"
+
+
 def is_compiler_wrapper(module: str, code: CodeType) -> bool:
     """Whether a frame is that of a function from ``torch.compile`` or ``compiler.disable``."""
     return module.startswith("torch._dynamo") and "fn" in code.co_freevars

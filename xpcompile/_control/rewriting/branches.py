@@ -44,7 +44,7 @@ def attempt(
                 value = action(given)
                 variables = frame.live_variables(live) | {_VALUE: value}
                 changed = _only(variables, changed_names(entry, [variables]))
-                leaves = tracing.catalogue.picture(changed, snapshot.reached).leaves
+                leaves = tracing.kinds.picture(changed, snapshot.reached).leaves
             return variables, list(leaves.values())
         except Bail:
             return {}, []
@@ -82,7 +82,7 @@ class Merger:
         self._tracing, self._older, self._names = tracing, snapshot.reached, names
 
     def picture(self, variables: Mapping[str, object]) -> Picture:
-        return self._tracing.catalogue.picture(_only(variables, self._names), self._older)
+        return self._tracing.kinds.picture(_only(variables, self._names), self._older)
 
     def is_older(self, leaf: Leaf) -> bool:
         """Whether a leaf has its value outside the blocks too."""
@@ -117,7 +117,7 @@ class Merger:
         """Assign the merged variables, and those of `others` that are not among them."""
         tracing = self._tracing
         whole.leaves |= results
-        variables = {**others, **tracing.catalogue.build(whole)}
+        variables = {**others, **tracing.kinds.build(whole)}
         value = variables.pop(_VALUE, None)
         tracing.frame.become(variables)
         tracing.has_merged = True
@@ -158,7 +158,7 @@ def fork(
     stage, frame = tracing.stage, tracing.frame
     if tracing.knows(test):
         return if_true() if value_of(test) else if_false()
-    entry, snapshot, piece = frame.variables(), tracing.snapshot(), frame.piece
+    entry, snapshot, snippet = frame.variables(), tracing.snapshot(), frame.snippet
     if (first := attempt(tracing, lambda _: if_true(), [], live, snapshot)) is None:
         stage.expect(negate(test))
         return if_false()
@@ -168,8 +168,8 @@ def fork(
     ends = [end.variables | {_VALUE: end.value} for end in (first, second)]
     merger = Merger(tracing, snapshot, changed_names(entry, ends))
     a, b = map(merger.picture, ends)
-    if is_users and ends[0][JUMP] is ends[1][JUMP] and (clash := tracing.catalogue.clash(a, b)):
-        name = min(piece.assigns, default=_VALUE) if clash[0] == _VALUE else clash[0]
+    if is_users and ends[0][JUMP] is ends[1][JUMP] and (clash := tracing.kinds.clash(a, b)):
+        name = min(snippet.assigns, default=_VALUE) if clash[0] == _VALUE else clash[0]
         cause = f"two branches give {name} a different {clash[1]}"
         tracing.refuse(cause, "Give it the same dtype and shape in both.", clash[0])
 
@@ -187,7 +187,7 @@ def fork(
     these = Traced(first.block, merger.filled(a, whole, places))
     those = Traced(second.block, merger.filled(b, whole, places))
     results = stage.choose(test, (these, those), for_real, is_lopsided=is_lopsided)
-    frame.piece = piece
+    frame.snippet = snippet
     return merger.finish(whole, dict(zip(places, results, strict=True)), ends[0] | ends[1])
 
 

@@ -23,7 +23,7 @@ class Either:
     """The option whose key is `tag`. `split` calls a function on each, and merges the results."""
 
     def __init__(self, tag: Any, options: dict[int, Any], split: Function) -> None:
-        self._xp = Options(tag, options, split)
+        self._xp = Alternatives(tag, options, split)
 
     def __getattr__(self, name: str) -> object:
         if name.startswith("_"):
@@ -31,7 +31,7 @@ class Either:
         return self._xp.split(self, operator.attrgetter(name))
 
 
-class Options(NamedTuple):
+class Alternatives(NamedTuple):
     tag: Any
     by_key: dict[int, Any]
     split: Function

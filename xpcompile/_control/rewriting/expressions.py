@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from xpcompile._control.rewriting import syntax
-from xpcompile._control.rewriting.nodes import Site
+from xpcompile._control.rewriting.nodes import Junction
 
 #: The variable through which rewritten code reaches its `Operations`.
 FLOW = "__flow__"
@@ -34,11 +34,11 @@ def _call(template: str, place: ast.AST, *parts: ast.AST) -> Any:
 
 
 class Expressions(ast.NodeTransformer):
-    """`first` is the function's first parameter. `hoist` makes a piece of an expression."""
+    """`first` is the function's first parameter. `hoist` makes a snippet of an expression."""
 
     def __init__(self, first: str | None, hoist: Callable[[ast.expr], ast.expr]) -> None:
         self._first, self._hoist = first, hoist
-        self.sites: list[Site] = []
+        self.junctions: list[Junction] = []
         self._is_in_loop_test = False
 
     def visit(self, node: ast.AST) -> Any:
@@ -65,25 +65,25 @@ class Expressions(ast.NodeTransformer):
         assigns = any(isinstance(x, ast.NamedExpr) for x in ast.walk(node))
         return self._hoist(node) if assigns else _call("lambda: _0", node, node)
 
-    def _site(self, test: ast.expr, if_true: list[ast.expr], if_false: list[ast.expr]) -> int:
-        self.sites.append(syntax.site(test, if_true, if_false))
-        return len(self.sites) - 1
+    def _junction(self, test: ast.expr, if_true: list[ast.expr], if_false: list[ast.expr]) -> int:
+        self.junctions.append(syntax.junction(test, if_true, if_false))
+        return len(self.junctions) - 1
 
     def _short_circuit(self, node: ast.BoolOp, visit: Callable[[ast.expr], Any]) -> Any:
         first, *rest = node.values
         goes_on = isinstance(node.op, ast.And)
-        site = self._site(first, *((rest, []) if goes_on else ([], rest)))
+        junction = self._junction(first, *((rest, []) if goes_on else ([], rest)))
         second = rest[0] if len(rest) == 1 else ast.copy_location(ast.BoolOp(node.op, rest), node)
-        template = f"flow.short_circuit({site}, {goes_on}, _0, _1)"
+        template = f"flow.short_circuit({junction}, {goes_on}, _0, _1)"
         return _call(template, node, visit(first), self._later(visit(second)))
 
     def visit_BoolOp(self, node: ast.BoolOp) -> Any:
         return self._short_circuit(node, self.visit)
 
     def visit_IfExp(self, node: ast.IfExp) -> Any:
-        site = self._site(node.test, [node.body], [node.orelse])
+        junction = self._junction(node.test, [node.body], [node.orelse])
         branches = [self._later(self.visit(x)) for x in (node.body, node.orelse)]
-        return _call(f"flow.choose({site}, _0, _1, _2)", node, self.truth(node.test), *branches)
+        return _call(f"flow.choose({junction}, _0, _1, _2)", node, self.truth(node.test), *branches)
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> Any:
         if isinstance(node.op, ast.Not):

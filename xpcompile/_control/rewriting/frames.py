@@ -7,34 +7,34 @@ from typing import Any, NoReturn, TypeAlias
 
 from xpcompile._control.rewriting.effects import Snapshot, read_cell, write_cell
 from xpcompile._control.rewriting.either import UNSET, options_of
-from xpcompile._control.rewriting.nodes import JUMP, RESULT, Jump, Loop, Names, Piece, Site
+from xpcompile._control.rewriting.nodes import JUMP, RESULT, Jump, Junction, Loop, Names, Snippet
 from xpcompile._control.rewriting.signals import Refusal
 from xpcompile._control.rewriting.stage import Stage, Truth
-from xpcompile._control.rewriting.translation import Program
-from xpcompile._control.rewriting.values import Catalogue
+from xpcompile._control.rewriting.translation import Translated
+from xpcompile._control.rewriting.values import Kinds
 from xpcompile._core import advice
 from xpcompile._core.aliases import Function
 from xpcompile._core.errors import Obstacle
 from xpcompile._core.origin import Location
 from xpcompile._numbers.stand_ins import is_held
 
-#: By file and site, the outcomes of each test. ``None`` is one that the data decides.
-Outcomes: TypeAlias = dict[tuple[str, Site], set[bool | None]]
+#: By file and junction, the outcomes of each test. ``None`` is one that the data decides.
+Outcomes: TypeAlias = dict[tuple[str, Junction], set[bool | None]]
 
 
 class Frame:
     """One call of `fn`. `collector` is a function that has all its variables in its closure."""
 
     def __init__(
-        self, fn: FunctionType, program: Program, collector: Any, pieces: Sequence[Function]
+        self, fn: FunctionType, program: Translated, collector: Any, snippets: Sequence[Function]
     ) -> None:
-        self.fn, self.program, self.pieces = fn, program, pieces
+        self.fn, self.program, self.snippets = fn, program, snippets
         names, cells = collector.__code__.co_freevars, collector.__closure__ or ()
         self.cells: dict[str, CellType] = dict(zip(names, cells, strict=True))
         self.arguments = tuple(self.variables().values())
         self.cells[JUMP] = CellType(None)
         #: What is running, and the line on which each variable was last assigned.
-        self.piece = Piece(-1, fn.__code__.co_firstlineno)
+        self.snippet = Snippet(-1, fn.__code__.co_firstlineno)
         self.assigned_on: dict[str, int] = {}
 
     def __getitem__(self, name: str) -> Any:
@@ -64,7 +64,7 @@ class Frame:
 
     def place(self, name: str = "") -> Location:
         """Where a variable was assigned, or else what is running."""
-        return Location(self.fn.__code__.co_filename, self.assigned_on.get(name, self.piece.line))
+        return Location(self.fn.__code__.co_filename, self.assigned_on.get(name, self.snippet.line))
 
 
 class Unrolling:
@@ -96,7 +96,7 @@ class Tracing:
 
     def __init__(self, stage: Stage, unrolling: Unrolling, split: Function) -> None:
         self.stage, self.unrolling = stage, unrolling
-        self.catalogue = Catalogue(stage, split)
+        self.kinds = Kinds(stage, split)
         self.frames: list[Frame] = []
         #: One for the whole call, and one for each open block.
         self.snapshots: list[Snapshot] = []
@@ -118,9 +118,9 @@ class Tracing:
     def knows(self, test: Truth) -> bool:
         return self.stage.is_for_real or not is_held(test)
 
-    def note_outcome(self, site: Site | None, test: Truth) -> None:
-        if site is not None and not self.stage.is_for_real:
-            key = self.frame.fn.__code__.co_filename, site
+    def note_outcome(self, junction: Junction | None, test: Truth) -> None:
+        if junction is not None and not self.stage.is_for_real:
+            key = self.frame.fn.__code__.co_filename, junction
             self.outcomes.setdefault(key, set()).add(None if is_held(test) else test)
 
     def stack(self, name: str = "") -> list[Location]:

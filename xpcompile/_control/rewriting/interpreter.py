@@ -10,7 +10,7 @@ from xpcompile._control.rewriting.branches import fork, on_jump
 from xpcompile._control.rewriting.either import UNSET, Either, narrowed, options_of
 from xpcompile._control.rewriting.frames import Tracing
 from xpcompile._control.rewriting.loops import Looping
-from xpcompile._control.rewriting.nodes import JUMP, RESULT, RETURNED, Block, Names, Node, Piece
+from xpcompile._control.rewriting.nodes import JUMP, RESULT, RETURNED, Block, Names, Node, Snippet
 from xpcompile._control.rewriting.signals import Bail
 from xpcompile._numbers.stand_ins import is_number
 
@@ -58,8 +58,8 @@ class Interpreter:
     def _statement(self, node: Node) -> None:
         frame = self._frame
         match node:
-            case nodes.Simple(piece=piece, item=item):
-                self._evaluate(piece, node.after, item and frame[item])
+            case nodes.Simple(snippet=snippet, item=item):
+                self._evaluate(snippet, node.after, item and frame[item])
             case nodes.Goto():
                 frame[JUMP] = node.jump
             case nodes.Return():
@@ -80,7 +80,7 @@ class Interpreter:
     def _if(self, node: nodes.If, following: Block) -> bool:
         """Returns whether it has run what is `following` too, as part of one of its branches."""
         test, ways = self._evaluate(node.test, None), [node.body, node.orelse]
-        self._tracing.note_outcome(node.site, test)
+        self._tracing.note_outcome(node.junction, test)
         jumps = list(map(nodes.always_jumps, ways))
         takes_rest = bool(following) and any(jumps) and not self._tracing.knows(test)
         if takes_rest:
@@ -108,43 +108,43 @@ class Interpreter:
 
     # Pieces
 
-    def _evaluate(self, piece: Piece, live: Names | None, argument: object = None) -> Any:
-        """Run a piece, once for each kind of value that its variables may have."""
+    def _evaluate(self, snippet: Snippet, live: Names | None, argument: object = None) -> Any:
+        """Run a snippet, once for each kind of value that its variables may have."""
         tracing, frame = self._tracing, self._frame
-        frame.piece = piece
+        frame.snippet = snippet
         tracing.stage.note_statement()
-        for name in sorted(piece.needs) if tracing.has_merged else ():
+        for name in sorted(snippet.needs) if tracing.has_merged else ():
             if type(frame[name]) is Either:
                 self._require_value(name)
             if (
                 type(frame[name]) is Either
-                and name in piece.uses
-                and not self._is_operand(name, piece)
+                and name in snippet.uses
+                and not self._is_operand(name, snippet)
             ):
-                again = functools.partial(self._evaluate, piece, live, argument)
+                again = functools.partial(self._evaluate, snippet, live, argument)
                 return self._for_each_option(name, again, live)
         if tracing.stage.is_for_real:
-            return frame.pieces[piece.index](argument)
-        for name in piece.reads if tracing.is_speculative else ():
+            return frame.snippets[snippet.index](argument)
+        for name in snippet.reads if tracing.is_speculative else ():
             if (
                 isinstance(frame[name], Iterator)
                 and id(frame[name]) in tracing.snapshots[-1].reached
             ):
                 tracing.refuse(f"the data decides how far the iterator {name} is advanced")
-        originals = self._borrow(piece)
-        value = frame.pieces[piece.index](argument)
+        originals = self._borrow(snippet)
+        value = frame.snippets[snippet.index](argument)
         for name, (original, copy) in originals.items():
             if frame[name] is copy and not tracing.stage.has_changed(copy):
                 frame[name] = original
-        frame.piece = piece
-        frame.assigned_on |= dict.fromkeys(piece.assigns, piece.line)
+        frame.snippet = snippet
+        frame.assigned_on |= dict.fromkeys(snippet.assigns, snippet.line)
         tracing.require_no_effect(is_quick=True)  # Here the line is known.
         return value
 
-    def _is_operand(self, name: str, piece: Piece) -> bool:
+    def _is_operand(self, name: str, snippet: Snippet) -> bool:
         """Whether it is enough that the operators of an `Either` run once for each option."""
         stage, options = self._tracing.stage, options_of(self._frame[name])
-        return name in piece.operands and all(is_number(x) or stage.type_of(x) for x in options)
+        return name in snippet.operands and all(is_number(x) or stage.type_of(x) for x in options)
 
     def _require_value(self, name: str) -> None:
         """Python would raise for a variable that has none."""
@@ -164,10 +164,10 @@ class Interpreter:
 
         return branches.split(self._tracing, self._frame[name], narrowing, live)
 
-    def _borrow(self, piece: Piece) -> dict[str, tuple[object, object]]:
+    def _borrow(self, snippet: Snippet) -> dict[str, tuple[object, object]]:
         """A block may not change an array from outside it, so the variable gets a copy."""
         stage, frame, found = self._tracing.stage, self._frame, {}
-        for name in sorted(piece.mutates):
+        for name in sorted(snippet.mutates):
             if stage.type_of(array := frame[name]) and (copy := stage.borrow(array)) is not array:
                 frame[name], found[name] = copy, (array, copy)
                 stage.name(copy, name)

@@ -1,6 +1,6 @@
 """The control flow of a function as a tree, and which variables are still needed at each place.
 
-Everything between the control flow is a `Piece`: a small function that shares its variables with
+Everything between the control flow is a `Snippet`: a small function that shares its variables with
 all the others.
 """
 
@@ -17,7 +17,7 @@ JUMP, RESULT = "the way out", "the result"
 NOTHING: Names = frozenset()
 
 
-class Site(NamedTuple):
+class Junction(NamedTuple):
     """Where a test stands in the source, and the code that each outcome leads to."""
 
     test: Span
@@ -26,8 +26,8 @@ class Site(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Piece:
-    #: Its place among the function's pieces.
+class Snippet:
+    #: Its place among the function's snippets.
     index: int
     line: int
     #: The variables that it may read, is sure to read, and is sure to compute with.
@@ -81,12 +81,12 @@ def analyse(block: Block, after: Names) -> Names:
 
 @dataclass(eq=False)
 class Simple(Node):
-    piece: Piece
+    snippet: Snippet
     #: For the statement that assigns the target of a ``for``: the hidden variable with the item.
     item: str | None = None
 
     def analyse(self) -> Names:
-        return self.piece.live_before(self.after) | ({self.item} if self.item else NOTHING)
+        return self.snippet.live_before(self.after) | ({self.item} if self.item else NOTHING)
 
 
 @dataclass(eq=False)
@@ -101,7 +101,7 @@ class Goto(Node):
 
 @dataclass(eq=False)
 class Return(Node):
-    value: Piece
+    value: Snippet
 
     def analyse(self) -> Names:
         return self.value.reads
@@ -112,7 +112,7 @@ class Raise(Node):
     """Its variables are not live, since it runs only where nothing is being traced."""
 
     #: ``None`` for an ``assert``.
-    statement: Piece | None
+    statement: Snippet | None
 
     def analyse(self) -> Names:
         return NOTHING
@@ -120,10 +120,10 @@ class Raise(Node):
 
 @dataclass(eq=False)
 class If(Node):
-    test: Piece
+    test: Snippet
     body: Block
     orelse: Block
-    site: Site | None
+    junction: Junction | None
 
     def analyse(self) -> Names:
         return self.test.live_before(
@@ -135,7 +135,7 @@ class If(Node):
 class Compound(Node):
     """``with``, ``try`` or ``match``. Python runs it, and calls back for its blocks."""
 
-    statement: Piece
+    statement: Snippet
     blocks: list[Block]
     #: Whether it has one block, which always runs.
     is_straight: bool
@@ -154,7 +154,7 @@ class Loop(Node):
     """
 
     #: The test of a ``while``, or the iterable of a ``for``.
-    header: Piece
+    header: Snippet
     #: For a ``for``, the hidden variable with the current item.
     item: str | None
     head: Block = ()

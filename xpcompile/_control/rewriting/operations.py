@@ -18,7 +18,7 @@ from xpcompile._control.rewriting.loops import Counting, Unshared
 from xpcompile._control.rewriting.signals import Bail
 from xpcompile._control.rewriting.stage import Truth
 from xpcompile._control.rewriting.substitutes import substitute
-from xpcompile._control.rewriting.translation import Program
+from xpcompile._control.rewriting.translation import Translated
 from xpcompile._control.rewriting.values import first_either, found_in, replaced
 from xpcompile._core import advice
 from xpcompile._core.aliases import Args, Function, Kwargs
@@ -32,13 +32,15 @@ Invoke = Callable[[Function, Args, Kwargs], Any]
 class Operations:
     """For the code of one function. `run` takes the `Frame` of a call, and gives its result."""
 
-    def __init__(self, tracing: Tracing, run: Function, fn: FunctionType, program: Program) -> None:
+    def __init__(
+        self, tracing: Tracing, run: Function, fn: FunctionType, program: Translated
+    ) -> None:
         self._run, self._fn, self._program = run, fn, program
         self._tracing, self._stage = tracing, tracing.stage
 
-    def run(self, collector: Function, pieces: Sequence[Function]) -> object:
+    def run(self, collector: Function, snippets: Sequence[Function]) -> object:
         self._stage.note_start(self._fn)
-        return self._run(Frame(self._fn, self._program, collector, pieces))
+        return self._run(Frame(self._fn, self._program, collector, snippets))
 
     # Tests
 
@@ -47,23 +49,25 @@ class Operations:
 
     negate = staticmethod(branches.negate)
 
-    def choose(self, site: int, test: Truth, if_true: Function, if_false: Function) -> object:
-        self._note(site, test)
+    def choose(self, junction: int, test: Truth, if_true: Function, if_false: Function) -> object:
+        self._note(junction, test)
         return fork(self._tracing, test, if_true, if_false, is_users=True)
 
     def short_circuit(
-        self, site: int | None, is_and: bool, first: object, rest: Function
+        self, junction: int | None, is_and: bool, first: object, rest: Function
     ) -> object:
         test = self.truth(first)
-        self._note(site, test)
+        self._note(junction, test)
         # Where a boolean is the result, it is known which.
         same = (not is_and) if is_held(first) and first.__class__ is bool else first
         ways = (rest, lambda: same) if is_and else (lambda: same, rest)
-        is_lopsided = is_and and self._tracing.frame.piece.is_while_test
+        is_lopsided = is_and and self._tracing.frame.snippet.is_while_test
         return fork(self._tracing, test, *ways, is_lopsided=is_lopsided)
 
-    def _note(self, site: int | None, test: Truth) -> None:
-        self._tracing.note_outcome(None if site is None else self._program.sites[site], test)
+    def _note(self, junction: int | None, test: Truth) -> None:
+        self._tracing.note_outcome(
+            None if junction is None else self._program.junctions[junction], test
+        )
 
     def same(self, a: Any, b: Any) -> Truth:
         if type(a) is Either:

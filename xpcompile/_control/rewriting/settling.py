@@ -54,7 +54,7 @@ class Settling:
             self._names.update(branches.changed_names(self._entry, [outcome.variables]))
             first, last = merger.picture(self._entry), merger.picture(outcome.variables)
             before, whole = whole, merged([whole, last, first])
-            clash = tracing.catalogue.clash(Picture(first.of(self._read)), last)
+            clash = tracing.kinds.clash(Picture(first.of(self._read)), last)
             is_new = any(not x <= first.kinds.get(at, x) for at, x in last.of(self._read).items())
             if is_new and peeled < (_MAX_PEELED if clash else 1):
                 return self._peel(peeled)
@@ -75,7 +75,7 @@ class Settling:
 
         def step(leaves: list[Leaf]) -> Truth:
             inside = Picture(whole.of(self._read), dict(zip(params, leaves, strict=True)))
-            variables = tracing.catalogue.build(inside)
+            variables = tracing.kinds.build(inside)
             kept = {name: x for name, x in self._entry.items() if name in self._read}
             self._frame.become({**kept, **variables, JUMP: None})
             branches.name_arrays(tracing, variables)
@@ -106,7 +106,7 @@ class Settling:
 
     def _close(self, outcome: Outcome, pictures: tuple[Picture, ...], params: list[Place]) -> None:
         (first, last, whole), merger, stage = pictures, self._merger, self._tracing.stage
-        running = self._tracing.catalogue.key_of(None)
+        running = self._tracing.kinds.key_of(None)
         whole.kinds[JUMP,] -= {running}
         if not whole.kinds[JUMP,]:  # Nothing but an exception ends it.
             raise Bail

@@ -1,9 +1,9 @@
-"""Questions about a piece of a syntax tree."""
+"""Questions about a snippet of a syntax tree."""
 
 import ast
 from collections.abc import Iterator, Sequence
 
-from xpcompile._control.rewriting.nodes import Names, Site, Span
+from xpcompile._control.rewriting.nodes import Junction, Names, Span
 
 #: These run later, or in a way that is not followed, so they are left as they are.
 SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
@@ -129,5 +129,5 @@ def span(first: ast.stmt | ast.expr, last: ast.stmt | ast.expr) -> Span:
     return (first.lineno, first.col_offset), (last.end_lineno or 0, last.end_col_offset or 0)
 
 
-def site(test: ast.expr, *ways: Sequence[ast.stmt | ast.expr]) -> Site:
-    return Site(span(test, test), *(span(way[0], way[-1]) if way else None for way in ways))
+def junction(test: ast.expr, *ways: Sequence[ast.stmt | ast.expr]) -> Junction:
+    return Junction(span(test, test), *(span(way[0], way[-1]) if way else None for way in ways))

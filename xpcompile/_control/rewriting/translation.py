@@ -1,12 +1,12 @@
-"""Cuts a function into a tree of `nodes`, and the code of its pieces.
+"""Cuts a function into a tree of `nodes`, and the code of its snippets.
 
-The pieces keep their file and lines, and the function's variables become their shared cells::
+The snippets keep their file and lines, and the function's variables become their shared cells::
 
     def halve(x):                    def halve(x):
-        while x > 1:                     def piece_0(): return x > 1
-            x = x / 2                    def piece_1(): nonlocal x; x = x / 2
-        return x                         def piece_2(): return x
-                                         return __flow__.run(lambda: (x,), (piece_0, ...))
+        while x > 1:                     def snippet_0(): return x > 1
+            x = x / 2                    def snippet_1(): nonlocal x; x = x / 2
+        return x                         def snippet_2(): return x
+                                         return __flow__.run(lambda: (x,), (snippet_0, ...))
 """
 
 import ast
@@ -20,7 +20,7 @@ from typing import Any
 
 from xpcompile._control.rewriting import nodes, source, syntax
 from xpcompile._control.rewriting.expressions import FLOW, Expressions, fill
-from xpcompile._control.rewriting.nodes import Block, Names, Piece, Site
+from xpcompile._control.rewriting.nodes import Block, Junction, Names, Snippet
 from xpcompile._core import advice
 from xpcompile._core.aliases import Function
 from xpcompile._core.bytecode import with_nested
@@ -28,28 +28,28 @@ from xpcompile._core.errors import Obstacle, summary
 from xpcompile._core.origin import REWRITTEN, Location
 
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
-#: These would see the variables of a piece, and not those of the function.
+#: These would see the variables of a snippet, and not those of the function.
 _REFLECTING = ("dir", "eval", "exec", "locals", "vars")
 _PARAMETER = "__argument__"
 
 
 @dataclass(frozen=True)
-class Program:
+class Translated:
     code: CodeType
     body: Block
     #: Each ``return`` whose value is computed after the body, with the jump to it.
     returns: Sequence[tuple[nodes.Jump, nodes.Return]]
     #: The tests inside expressions.
-    sites: Sequence[Site]
+    junctions: Sequence[Junction]
     #: The variables that inner functions and ``try`` statements read, at any time.
     always_live: Names
 
 
-_PROGRAMS: dict[tuple[str, CodeType], Program | Obstacle] = {}
+_PROGRAMS: dict[tuple[str, CodeType], Translated | Obstacle] = {}
 _REMEMBERED = 512
 
 
-def program_of(fn: FunctionType) -> Program:
+def program_of(fn: FunctionType) -> Translated:
     """Raises an `Obstacle`."""
     key = fn.__code__.co_filename, fn.__code__
     if len(_PROGRAMS) >= _REMEMBERED and key not in _PROGRAMS:
@@ -60,7 +60,7 @@ def program_of(fn: FunctionType) -> Program:
     return program
 
 
-def _translated(fn: FunctionType) -> Program | Obstacle:
+def _translated(fn: FunctionType) -> Translated | Obstacle:
     code = fn.__code__
     try:
         if code.co_flags & _SUSPENDS:
@@ -95,7 +95,7 @@ class _Translator:
         self._in_compound = False
         self._returns: list[tuple[nodes.Jump, nodes.Return]] = []
 
-    def program(self) -> Program:
+    def program(self) -> Translated:
         everything = list(syntax.walk(self._body))
         self._require_understood(everything)
         late = (*syntax.SCOPES, ast.GeneratorExp, ast.Try, ast.TryStar)
@@ -104,7 +104,7 @@ class _Translator:
         body = self._block([*self._body, end])
         nodes.analyse(body, nodes.NOTHING)
         live = always_live & self._variables | set(self._code.co_freevars)
-        return Program(self._compiled(), body, self._returns, self._expressions.sites, live)
+        return Translated(self._compiled(), body, self._returns, self._expressions.junctions, live)
 
     def _require_understood(self, everything: list[ast.AST]) -> None:
         calls = {x.func: x for x in everything if isinstance(x, ast.Call)}
@@ -137,10 +137,13 @@ class _Translator:
             case ast.If():
                 return [self._if(statement)]
             case ast.Assert(test):
-                piece, failure = self._piece(test, self._expressions.truth), nodes.Raise(line, None)
-                return [nodes.If(line, piece, [], [failure], None)] if __debug__ else []
+                snippet, failure = (
+                    self._snippet(test, self._expressions.truth),
+                    nodes.Raise(line, None),
+                )
+                return [nodes.If(line, snippet, [], [failure], None)] if __debug__ else []
             case ast.Raise():
-                return [nodes.Raise(line, self._piece(statement))]
+                return [nodes.Raise(line, self._snippet(statement))]
             case ast.Break():
                 return [nodes.Goto(line, self._loops[-1].broken)]
             case ast.Continue():
@@ -151,19 +154,19 @@ class _Translator:
                 return [self._loop(statement)]
             case ast.With() | ast.Try() | ast.TryStar() | ast.Match():
                 return [self._compound(statement)]
-        return [nodes.Simple(line, self._piece(statement))]
+        return [nodes.Simple(line, self._snippet(statement))]
 
     def _if(self, statement: ast.If) -> nodes.If:
         test, body, orelse = statement.test, statement.body, statement.orelse
-        site, visit = syntax.site(test, body, orelse), self._expressions
+        junction, visit = syntax.junction(test, body, orelse), self._expressions
         is_exit = self._loops and syntax.has_jump([statement], ast.Break, ast.Return)
-        piece = self._piece(test, visit.loop_test if is_exit else visit.truth)
-        return nodes.If(statement.lineno, piece, self._block(body), self._block(orelse), site)
+        snippet = self._snippet(test, visit.loop_test if is_exit else visit.truth)
+        return nodes.If(statement.lineno, snippet, self._block(body), self._block(orelse), junction)
 
     def _return(self, line: int, value: ast.expr) -> nodes.Node:
         """Computed at the end, a result need not be carried beside the variables that are in it."""
         is_put_off = not self._in_compound and (self._loops or not syntax.weight([value]))
-        node = nodes.Return(line, self._piece(value))
+        node = nodes.Return(line, self._snippet(value))
         if not is_put_off:
             return node
         self._returns.append((nodes.Jump(nodes.analyse([node], nodes.NOTHING)), node))
@@ -173,11 +176,11 @@ class _Translator:
         line, body = statement.lineno, statement.body
         if isinstance(statement, ast.While):
             assigns = syntax.assigned([statement.test, *body])
-            header = self._piece(statement.test, self._expressions.loop_test)
+            header = self._snippet(statement.test, self._expressions.loop_test)
             loop = nodes.Loop(line, replace(header, is_while_test=True), None, assigns=assigns)
         else:
             item = f"the counter of the loop on line {line}"
-            loop = nodes.Loop(line, self._piece(statement.iter, self._expressions.iterable), item)
+            loop = nodes.Loop(line, self._snippet(statement.iter, self._expressions.iterable), item)
             loop.assigns = syntax.assigned([statement.target, *body]) | {item}
         has_two_tests = isinstance(getattr(statement, "test", None), ast.BoolOp)
         loop.has_exit = has_two_tests or syntax.has_jump(body, ast.Break, ast.Return)
@@ -187,7 +190,7 @@ class _Translator:
         head, tail = self._block(body[:cut]), self._block(body[cut:])
         self._loops.pop()
         if isinstance(statement, ast.For):
-            binding = self._piece(fill(f"_0 = {_PARAMETER}", statement.target, statement.target))
+            binding = self._snippet(fill(f"_0 = {_PARAMETER}", statement.target, statement.target))
             # Assigning the target again in the tail saves carrying it.
             head, tail = (x and [nodes.Simple(line, binding, loop.item), *x] for x in (head, tail))
             tail = tail or [nodes.Simple(line, binding, loop.item)]
@@ -216,25 +219,27 @@ class _Translator:
         self._expressions.visit(statement)
         for i, (holder, name) in enumerate(holders):
             setattr(holder, name, [fill(f"{_PARAMETER}({i})", statement)])
-        piece = Piece(self._function(statement), statement.lineno, reads)
-        return nodes.Compound(piece.line, piece, blocks, isinstance(statement, ast.With))
+        snippet = Snippet(self._function(statement), statement.lineno, reads)
+        return nodes.Compound(snippet.line, snippet, blocks, isinstance(statement, ast.With))
 
     # Pieces
 
     def _known(self, root: ast.AST) -> Names:
         return syntax.read(root) & self._variables
 
-    def _piece(self, root: ast.stmt | ast.expr, rewrite: Function | None = None) -> Piece:
+    def _snippet(self, root: ast.stmt | ast.expr, rewrite: Function | None = None) -> Snippet:
         needs = syntax.surely_read(root) & self._variables
         uses = needs if rewrite else needs - syntax.moved(root)
         changes = syntax.surely_assigned(root), syntax.mutated(root) & self._variables
         reads, operands = self._known(root), syntax.only_operands(root)
         rewritten = (rewrite or self._expressions.visit)(root)
-        return Piece(self._function(rewritten), root.lineno, reads, needs, uses, operands, *changes)
+        return Snippet(
+            self._function(rewritten), root.lineno, reads, needs, uses, operands, *changes
+        )
 
     def _function(self, root: ast.stmt | ast.expr) -> int:
         shared = ", ".join(sorted(self._variables - {"__class__"}))
-        lines = [f"def __piece_{len(self._functions)}__({_PARAMETER}=None):", "pass"]
+        lines = [f"def __snippet_{len(self._functions)}__({_PARAMETER}=None):", "pass"]
         lines += [f"nonlocal {shared}"] if shared else []
         lines += [f"global {', '.join(self._globals)}"] if self._globals else []
         function = fill("\n ".join(lines), root)
@@ -243,7 +248,7 @@ class _Translator:
         return len(self._functions) - 1
 
     def _hoist(self, value: ast.expr) -> ast.expr:
-        name: ast.expr = fill(f"__piece_{self._function(value)}__", value).value
+        name: ast.expr = fill(f"__snippet_{self._function(value)}__", value).value
         return name
 
     # The code
@@ -254,13 +259,13 @@ class _Translator:
         parameters = {x.arg for x in syntax.walk([arguments]) if isinstance(x, ast.arg)}
         others = [name for name in self._locals if name not in parameters]
         variables = "".join(f"{name}, " for name in sorted(self._variables))
-        pieces = "".join(f"__piece_{i}__, " for i in range(len(self._functions)))
+        snippets = "".join(f"__snippet_{i}__, " for i in range(len(self._functions)))
         function = fill("def __rewritten__(): pass", definition)
         function.args = arguments
         function.body = [
             *(fill(f"del {name}", definition) for name in others),  # Only to make them local.
             *self._functions,
-            fill(f"return {FLOW}.run(lambda: ({variables}), ({pieces}))", definition),
+            fill(f"return {FLOW}.run(lambda: ({variables}), ({snippets}))", definition),
         ]
         if others:
             function.body[:0] = [fill(f"{' = '.join(others)} = None", definition)]

@@ -71,7 +71,7 @@ def is_tag(place: Place) -> bool:
     return place[-1] is _TAG
 
 
-class Catalogue:
+class Kinds:
     """The kinds that have come up in one trace."""
 
     def __init__(self, stage: Stage, split: Function) -> None:

@@ -109,8 +109,15 @@ class Background(Dispatcher[_Site]):
                 self._seconds_over_budget += ended - started
             self._ledger.saved -= waste
             self._credit()
-            self._pace.debit(waste, why, ended, self._is_settled(why, ended - started))
+            is_settled = self._is_settled(why, ended - started)
+            self._pace.debit(waste, self._for_any_call(why), ended, is_settled)
             self._earn(ended - started)
+
+    def _for_any_call(self, why: Reason | Obstacle) -> Reason | Obstacle:
+        """The reason to give for the calls that are not looked at, after one that had `why`."""
+        is_lasting = isinstance(why, Obstacle) or why is reasons.SLOWER
+        has_others = self._ledger.compiled or not self._ledger.warned.keys() <= {why.cause}
+        return reasons.RESTING if is_lasting and has_others else why
 
     def _is_settled(self, why: Reason | Obstacle, seconds: float) -> bool:
         """Whether more calls like this one have nothing to tell the user, or the budget."""

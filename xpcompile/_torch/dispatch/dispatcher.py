@@ -146,6 +146,13 @@ class Dispatcher(Compiler, Generic[S]):
             return error.detached()
         return site
 
+    def known_obstacle(self, args: Args, kwargs: Kwargs) -> Obstacle | None:
+        site = self._sites.known((self._calls.signature(args, kwargs), torch.is_grad_enabled()))
+        if site and site.obstacle is not None and not (site.history.servers or self._read):
+            return site.obstacle
+        last = self._ledger.obstacle
+        return last if isinstance(last, Outage) and not self._ledger.compiled else None
+
     def _site_to_record(self, site: S, call: Call) -> S:
         """The site that a recording of the call would be for: its own, or a general one."""
         if site.history.confirmed:

@@ -26,7 +26,7 @@ from xpcompile._torch.ir.guards import MISS
 _MAX_UNREADABLE = 3
 
 
-class Stage(enum.Enum):
+class Phase(enum.Enum):
     """What happens to a call that no graph serves. A signature only moves down this list."""
 
     #: Dynamo reads the function.
@@ -39,7 +39,7 @@ class Stage(enum.Enum):
 
 @dataclass(eq=False)
 class _Site(Site):
-    stage: Stage = Stage.READING
+    phase: Phase = Phase.READING
     #: Whether a graph that Dynamo had just made for such a call has refused it.
     has_missed: bool = False
 
@@ -86,8 +86,8 @@ class Foreground(Dispatcher[_Site]):
         if objection := self._recording.objection(target.history):
             return self._plain(call, objection)
         result = self._record(site, target, call, Meter())
-        if site.stage is Stage.UNREADABLE:  # The call has not raised.
-            site.stage = Stage.RECORDING
+        if site.phase is Phase.UNREADABLE:  # The call has not raised.
+            site.phase = Phase.RECORDING
             self._unreadable += 1 if self._read else _MAX_UNREADABLE
         return result
 
@@ -102,8 +102,8 @@ class Foreground(Dispatcher[_Site]):
         if call.failure is not None:
             return self._without_plan(site, call)
         # Another thread has made that graph for some other call, or its guards never hold.
-        if site.has_missed and site.stage is Stage.READING:
-            site.stage = Stage.UNREADABLE
+        if site.has_missed and site.phase is Phase.READING:
+            site.phase = Phase.UNREADABLE
         site.has_missed = True
         return self._search(call.args, call.kwargs, server, None)
 
@@ -111,22 +111,22 @@ class Foreground(Dispatcher[_Site]):
         """A new graph of Dynamo's, with `MISS` or, if compiling has run the call, its result."""
         # The one rule for the route: Dynamo reads whatever it can, and the rest is recorded.
         asks_dynamo = self._calls.are_readable and self._unreadable < _MAX_UNREADABLE
-        if site.stage is Stage.READING and not asks_dynamo:
-            site.stage = Stage.RECORDING
-        if site.stage is not Stage.READING:
+        if site.phase is Phase.READING and not asks_dynamo:
+            site.phase = Phase.RECORDING
+        if site.phase is not Phase.READING:
             return None
         with session():
             # Another thread may have got here first.
             if self._read and self._read_at > call.started:
                 return self._read[-1], MISS
-            if site.obstacle is not None or site.stage is not Stage.READING:
+            if site.obstacle is not None or site.phase is not Phase.READING:
                 return site.obstacle
             started = time.perf_counter()
             try:
                 self._ledger.require_room()
                 serve, result = self._dynamo.compile(call.args, call.kwargs)
             except Unreadable as obstacle:
-                site.stage, self._recording.why_recorded = Stage.UNREADABLE, obstacle.detached()
+                site.phase, self._recording.why_recorded = Phase.UNREADABLE, obstacle.detached()
                 return None
             except Obstacle as obstacle:
                 site.give_up(obstacle.as_final())
@@ -155,7 +155,7 @@ class Foreground(Dispatcher[_Site]):
         obstacle = super()._take_in(site, outcome, arguments, after_failure)
         if obstacle and self._dynamo.hands_over and self._dynamo.has_handed_over:
             # It cannot be recorded, and a graph for each value is better than none.
-            self._dynamo.hands_over, self._unreadable, site.stage = False, 0, Stage.READING
+            self._dynamo.hands_over, self._unreadable, site.phase = False, 0, Phase.READING
             return None
         # Dynamo has had its turn, so it is no use to point to it.
         return obstacle.as_final() if obstacle and self._calls.are_readable else obstacle

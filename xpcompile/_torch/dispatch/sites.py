@@ -56,12 +56,16 @@ class Sites(Generic[S]):
     def all(self) -> list[S]:
         return [*self._exact.copy().values(), *self._general.copy().values()]
 
-    def exact(self, key: Hashable) -> S:
+    def known(self, key: Hashable) -> S | None:
         site = self._exact.get(key)
-        if site is None:
+        is_outdated = site and site.switches and site.switches != advice.switches_to_set()
+        return None if is_outdated else site
+
+    def exact(self, key: Hashable) -> S:
+        if (site := self.known(key)) is None:
+            if key in self._exact:
+                self._exact[key] = self._new()
             site = self._add(self._exact, key)
-        if site.switches and site.switches != advice.switches_to_set():
-            site = self._exact[key] = self._new()
         return site
 
     def general(self, values: list[object], rest: Hashable) -> S | None:

@@ -41,21 +41,27 @@ def fresh(tensors: Sequence[Tensor]) -> list[Tensor]:
     return [x.clone(memory_format=torch.contiguous_format) for x in tensors]
 
 
+def _changing(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """A fake tensor that comes from a literal knows its value, which holds for one step only."""
+    unknown = (torch.empty((), dtype=torch.bool, device=x.device) for x in tensors)
+    return fresh(list(map(torch.where, unknown, tensors, tensors)))
+
+
 def open_block(params: Sequence[Tensor]) -> list[Tensor]:
-    return fresh(params)
+    return _changing(params)
 
 
 def close_while_loop(
     go: Tensor, carry: Sequence[Tensor], again: Tensor, new: Sequence[Tensor]
 ) -> list[Tensor]:
-    return fresh(new)
+    return _changing(new)
 
 
 def close_scan(
     carry: Sequence[Tensor], xs: Sequence[Tensor], results: Sequence[Tensor]
 ) -> list[Tensor]:
     ys = [y.expand(xs[0].shape[0], *y.shape) for y in results[len(carry) :]]
-    return fresh([*results[: len(carry)], *ys])
+    return _changing([*results[: len(carry)], *ys])
 
 
 def close_cond(

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Collection, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -22,6 +23,8 @@ from xpcompile._torch.runtime.surroundings import Settings
 _STATEFUL = "backward get_data_attr register_hook requires_grad_ retain_grad set_ set_data".split()
 #: The trace has these as formulas of torch's, which round integers otherwise than its kernels do.
 _INTERPOLATING = ("interpolate", "upsample_bi")
+#: How the names start of the changes to torch's state that Dynamo does not undo itself.
+_SWITCHES = ("enter_dual_level", "exit_dual_level", "saved_tensors_hooks", "set_")
 _BUILT = (*control.MARKERS, primitives.pick, primitives.operate, primitives.host_call)
 _SCALAR = Spec((), (), torch.float64, torch.device("cpu"))
 #: Why a trace is refused in which Dynamo has fixed a number by converting it.
@@ -88,6 +91,16 @@ def _add_input(builder: Builder, example: Any) -> Any:
     return tensor if isinstance(example, Tensor) else example
 
 
+def _switch_back(failed: fx.Node) -> None:
+    """Run the later nodes that only set torch's state, or forward mode, say, would stay on."""
+    node: Any = failed.next
+    while node.op != "output":
+        is_switch = node.op == "call_function" and not node.all_input_nodes
+        if is_switch and name_of(node).startswith(_SWITCHES):
+            node.target(*node.args, **node.kwargs)
+        node = node.next
+
+
 class _Interpreter(fx.Interpreter):
     def __init__(self, module: fx.GraphModule, builder: Builder) -> None:
         super().__init__(module)
@@ -95,6 +108,13 @@ class _Interpreter(fx.Interpreter):
         self.builder = builder
 
     def run_node(self, n: fx.Node) -> object:
+        with ExitStack() as on_failure:
+            on_failure.callback(_switch_back, n)
+            result = self._run_node(n)
+            on_failure.pop_all()
+        return result
+
+    def _run_node(self, n: fx.Node) -> object:
         if n.op not in ("call_function", "call_method"):
             value = super().run_node(n)
             is_literal = n.op == "get_attr" and isinstance(value, Tensor)

@@ -1,7 +1,7 @@
 """Keeps the results of a graph in memory of their own.
 
-Inductor in torch 2.11 to 2.16 drops a copy unless its source is an input or a result. So
-``return y.clone(), y.clone()`` gives one tensor twice, and a change to either shows in the other.
+Inductor in torch 2.11 to 2.16 drops copies that are needed. ``y.clone(), y.clone()`` gives one
+tensor twice, and ``x.clone().expand(x.shape).clone()`` gives the input, so a change reaches both.
 """
 
 import operator
@@ -17,19 +17,21 @@ class SeparateResults(compat.InductorPass):  # type: ignore[misc]
     """Runs after Inductor's own passes, and puts back the copies that were needed."""
 
     def uuid(self) -> str:
-        return f"{__name__} 1"  # It is part of the keys of Inductor's cache.
+        return f"{__name__} 2"  # It is part of the keys of Inductor's cache.
 
     def __call__(self, graph: fx.Graph) -> None:
         output = graph.output_node()
         if not isinstance(output.args[0], (tuple, list)):
             return
         results: list[Any] = list(output.args[0])
-        owners: set[fx.Node] = set()
+        # A backward pass may pass a gradient on as it is.
+        inputs = graph.find_nodes(op="placeholder")
+        owners = {node for node in inputs if not node.name.startswith("tangents")}
         # The others are saved for the backward pass, which only reads them.
         for i in output.meta.get("user_visible_output_idxs", range(len(results))):
             if isinstance(results[i], fx.Node) and hasattr(results[i].meta.get("val"), "stride"):
                 *views, owner = _lineage(results[i])
-                if owner in owners and owner.op != "placeholder":
+                if owner in owners:
                     with graph.inserting_before(output):
                         results[i] = _on_copy(graph, owner, views)
                 owners.add(owner)

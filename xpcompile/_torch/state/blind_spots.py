@@ -284,7 +284,9 @@ def _is_guarded(value: object) -> bool:
     if bases_in_c(kind) <= _GUARDED or kind.__module__.partition(".")[0] == "torch":
         return True
     return inspect.isdatadescriptor(value) or (
-        callable(value) and hasattr(value, "__name__") and kinds.is_pure(value)
+        callable(value)
+        and hasattr(value, "__name__")
+        and (kinds.is_pure(value) or compat.belongs_to_transforms(value))
     )
 
 

@@ -48,6 +48,13 @@ def _relevant_variables() -> dict[str, str]:
     return {name: x for name, x in os.environ.copy().items() if name.startswith(_RELEVANT)}
 
 
+def _environment() -> dict[str, str]:
+    """Inductor does not quote paths for the compiler, so it cannot use a folder with a space."""
+    folders = "TEMP", "TMP", "TMPDIR", "TORCHINDUCTOR_CACHE_DIR"
+    usable = {name: x for name, x in os.environ.items() if name not in folders or " " not in x}
+    return usable | {"TORCHINDUCTOR_COMPILE_THREADS": "1"}
+
+
 class Worker:
     def __init__(self) -> None:
         """Raises `WorkerLost`."""
@@ -62,7 +69,7 @@ class Worker:
                     stdin=theirs.fileno(),
                     stdout=subprocess.DEVNULL,
                     stderr=subprocess.DEVNULL,
-                    env=os.environ | {"TORCHINDUCTOR_COMPILE_THREADS": "1"},
+                    env=_environment(),
                     process_group=0,
                 )
         except (OSError, TypeError, ValueError) as error:

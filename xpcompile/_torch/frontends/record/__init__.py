@@ -2,6 +2,6 @@
 
 The dispatcher enters at `route`. `recording` runs one call under four watchers: the `recorder` for
 operators, the `interceptor` for torch's Python API, the `monitor` for Python calls, and the state
-that the call can reach. None of that imports Dynamo. `family` then calls ``torch.compile``,
-in this process or in the worker, for the structure and the numbers that `patterns` tells apart.
+that the call can reach. None of that imports Dynamo. `graphs` then calls ``torch.compile``,
+in this process or in the worker, and `fitting` connects the result to the recordings it serves.
 """

@@ -7,7 +7,7 @@ the selection for real, and then that number is a size which only a general reco
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ from xpcompile._torch import compat
 from xpcompile._torch.compat import Operator
 from xpcompile._torch.frontends.record.notebook import Notebook
 from xpcompile._torch.ir.blocks import Block, Like, Value, tensors_in
-from xpcompile._torch.ir.operators import aten, is_inexact, is_mask, written_by
+from xpcompile._torch.ir.operators import aten, is_inexact, is_mask, is_view, written_by
 from xpcompile._torch.ir.primitives import expect
 
 Finish = Callable[[Any], None]
@@ -95,7 +95,7 @@ def is_elementwise(op: Operator) -> bool:
     return torch.Tag.pointwise in op.tags or op in _ELEMENTWISE or op.overloadpacket in _LIKE
 
 
-@dataclass
+@dataclass(eq=False)
 class Selection:
     full: Value
     #: It is flat, and `data` is a copy of the real one.
@@ -103,6 +103,9 @@ class Selection:
     data: Tensor
     axis: int
     block: Block
+    #: For one that shares the memory of another: that one, and the operators that lead from it.
+    owner: "Selection | None" = None
+    views: tuple[Operator, ...] = ()
 
 
 class Masks:
@@ -112,15 +115,22 @@ class Masks:
 
     def materialise(self, tensor: Tensor) -> Value | None:
         """The value of a selection, if `tensor` is one. Fixes the number of its entries."""
-        selection = self.selections.pop(tensor, None)
+        selection = self.selections.get(tensor)
         if selection is None:
             return None
-        recorder, axis = self.recorder, selection.axis
-        with recorder.inside(selection.block), recorder.pause():
-            found = self._find(selection.mask, selection.data, tensor.shape[axis])
-            value = recorder.compute(select, selection.full, found, axis)
-        recorder.values[tensor] = value
+        recorder, owner = self.recorder, selection.owner or selection
+        with recorder.inside(owner.block), recorder.pause():
+            found = self._find(owner.mask, owner.data, tensor.shape[owner.axis])
+            whole = recorder.compute(select, owner.full, found, owner.axis)
+            for other, each in list(self.selections.items()):
+                if (each.owner or each) is owner:
+                    del self.selections[other]
+                    recorder.values[other] = functools.reduce(self._viewed, each.views, whole)
+        value: Value = recorder.values[tensor]
         return value
+
+    def _viewed(self, value: Value, op: Operator) -> Value:
+        return self.recorder.compute(op, value)
 
     def begin(self, op: Operator, args: Args, kwargs: Kwargs) -> Finish | None:
         """What to do with the result of an operator, if it involves a mask."""
@@ -222,10 +232,15 @@ class Masks:
         if any(value is None for value in full.values()):
             return None
         args, kwargs = transform(lambda x: full.get(id(x), x), (args, kwargs))
+        if written:
+            recorder.append(op, args, kwargs).writes = [selections[x].full for x in written]
+            return lambda result: None
         value = recorder.compute(op, *args, **kwargs)
+        made = Selection(value, first.mask, first.data, first.axis, block)
+        if is_view(op):
+            made.owner, made.views = first.owner or first, (*first.views, op)
 
         def finish(result: Tensor) -> None:
-            if not written:
-                selections[result] = replace(first, full=value, block=block)
+            selections[result] = made
 
         return finish

@@ -191,7 +191,7 @@ class Monitor:
         self._met += code, scope
         if is_own_file(code.co_filename):
             kind: Kind = "own"
-        elif is_rewritten(code):  # Unlike a library's function, no piece can become a host call.
+        elif is_rewritten(code):  # Unlike a library's function, no snippet can become a host call.
             kind = "user"
         else:
             kind = self._kinds[id(scope)] = self._kinds.get(id(scope)) or _kind_of(scope)

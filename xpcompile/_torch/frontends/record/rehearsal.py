@@ -56,6 +56,7 @@ class Start:
         tensors = {id(x): x for x in leaves if isinstance(x, Tensor)}
         self._real = [x for x in tensors.values() if copies and _can_be_copied(x)]
         self._copies = {id(x): Spec.of(x).empty().copy_(x) for x in self._real}
+        self._before = [x.clone() for x in self._real]
         new = {i: self._copies[id(x)] for i, x in enumerate(leaves) if id(x) in self._copies}
         self.args, self.kwargs = with_leaves((args, kwargs), new)
         self._devices = list({torch.device("cpu"), *(x.device for x in tensors.values())})
@@ -76,6 +77,8 @@ class Start:
             assert real is not None
             self._require_harmless(real)
             draws = bool(generators.drawing_devices(real.graph.block))
+        for copy, before in zip(self._copies.values(), self._before, strict=True):
+            copy.copy_(before)  # A call may be rehearsed several times.
         try:
             with ExitStack() as stack:
                 if draws:

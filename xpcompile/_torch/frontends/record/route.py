@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from xpcompile._core import advice, reasons
 from xpcompile._core.aliases import Args, Kwargs
-from xpcompile._core.errors import Obstacle
+from xpcompile._core.errors import NeedsFirst, Obstacle
 from xpcompile._core.job import Job
 from xpcompile._core.reasons import Reason
+from xpcompile._core.resolver import library_of
 from xpcompile._torch.frontends.record.fitting import OPERATOR_PINS, outline
 from xpcompile._torch.frontends.record.obstacles import Passing, Unsettled
 from xpcompile._torch.frontends.record.recording import Recording
@@ -116,7 +117,7 @@ class History:
         if (changed := before.guards.first_change(*call)) is not None:
             cause = f"{changed} is different on every call"
             return Obstacle(
-                cause, advice.ForCaller("Pass what changes as a tensor, or keep it fixed.")
+                cause, advice.ForCaller("Keep it fixed, or pass it as a tensor if it is a number.")
             )
         pairs = zip(recording.path, before.path, recording.reads, strict=False)
         stack = next((read for now, then, read in pairs if now != then), ())
@@ -186,7 +187,9 @@ class RecordingRoute:
         twin = history.twin(outcome, call)
         if twin is None:
             if obstacle := history.keep_draft(outcome, call):
-                raise obstacle
+                # Dynamo guards only what is read, and a recording all that can be reached.
+                is_for_dynamo = library_of(self.job.xp) == "torch" and not obstacle.stack
+                raise NeedsFirst(obstacle.cause, obstacle.advice) if is_for_dynamo else obstacle
         elif twin in history.confirmed and (after_failure or outcome.general is None):
             history.repeat(outcome, after_failure)
         else:
@@ -228,7 +231,9 @@ class RecordingRoute:
             remedy = "Random numbers, clocks and counters belong outside: pass in their values."
             raise self._with_advice(Obstacle(cause, remedy))
         changed = self._last and self._last.guards.first_change(*call)
-        novelty = f"{changed} changed" if changed else "the data took another path"
+        is_retry = self._last is None or self._last.path == recording.path
+        otherwise = "an earlier graph was of no use" if is_retry else "the data took another path"
+        novelty = f"{changed} changed" if changed else otherwise
         return Confirmed(recording, structure, self.job.describe(*call), novelty)
 
 

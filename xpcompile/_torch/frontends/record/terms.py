@@ -28,11 +28,11 @@ class Terms:
 
     def other_branch(self, path: Path) -> Location | None:
         """A test that the data has had no say in, where the real call has gone the other way."""
-        for (filename, site), seen in self.outcomes.items():
+        for (filename, junction), seen in self.outcomes.items():
             if seen in ({True}, {False}):
-                taken, other = site[1:] if True in seen else site[:0:-1]
-                is_missed = path.is_whole and path.has_been(filename, site.test)
+                taken, other = junction[1:] if True in seen else junction[:0:-1]
+                is_missed = path.is_whole and path.has_been(filename, junction.test)
                 is_missed = is_missed and taken is not None and not path.has_been(filename, taken)
                 if path.has_been(filename, other) if other else is_missed:
-                    return Location(filename, site.test[0][0])
+                    return Location(filename, junction.test[0][0])
         return None

@@ -6,6 +6,7 @@ import warnings
 
 import numpy as np
 import pytest
+import scipy.integrate
 import scipy.interpolate
 import scipy.linalg
 import scipy.optimize
@@ -166,3 +167,12 @@ def test_what_runs_plain(counter, fn):
         warm(fast, data())
     assert_same(fast(x := data()), fn(x))
     assert counter.runs == 0
+
+
+def test_a_host_call_alone_is_no_graph_for_any_size(counter):
+    fast = counter.compile(lambda x: scipy.integrate.simpson(x), numpy="torch", strict=False)
+    with pytest.warns(FallbackWarning):
+        for n in range(20, 32):
+            x = RNG.normal(size=n)
+            assert_same(fast(x), scipy.integrate.simpson(x))
+    assert not counter.graphs

@@ -39,6 +39,8 @@ _FIRST_RECORDING = 0.02
 _IMPORTING_INDUCTOR = 3.0
 #: After so many seconds of calls that the budget has held up, a function says so.
 _LONG_WARM_UP = 5.0
+#: To time a call of fewer seconds than this for the budget would slow it much.
+_TINY = 2e-5
 #: After so many calls, a function can wait a few more to see whether its signatures repeat.
 _WELL_USED = 100
 
@@ -123,7 +125,7 @@ class Background(Dispatcher[_Site]):
         """Whether more calls like this one have nothing to tell the user, or the budget."""
         # The reason for a library's method depends on what the call does to its instance.
         if not isinstance(why, Obstacle) or self.job.is_library_method:
-            return why is reasons.SLOWER
+            return why is reasons.SLOWER or (why is reasons.COMPILING and seconds < _TINY)
         return seconds < QUICK and why.cause in self._ledger.warned
 
     def _earn(self, seconds: float) -> None:

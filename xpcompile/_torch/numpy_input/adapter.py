@@ -52,6 +52,7 @@ from xpcompile._torch.state.facts import Fact
 
 #: A call that is not watched is followed this far, to see which branches it takes.
 _EVENTS_FOLLOWED = 20_000
+_NO_WORK = host_call, steps.length, steps.note_size
 _OTHER_BRANCH = (
     "it takes another branch on tensors than on NumPy arrays",
     "Ask about an array with xp.isdtype, the dtypes of xp, and its shape.",
@@ -156,7 +157,7 @@ class NumpyCalls(Calls):
             self._on_numpy |= {new[0]}
             outcome = attempt()
         if isinstance(outcome, Recording):
-            is_of_use = any(x.op is not host_call for x in outcome.graph.block.all_steps())
+            is_of_use = any(x.op not in _NO_WORK for x in outcome.graph.block.all_steps())
         else:  # An obstacle that lies beyond those functions is the one to tell of.
             is_of_use = not _is_final(outcome) or (bool(self._on_numpy) and not real.failures)
         if not is_of_use or _is_final(outcome):

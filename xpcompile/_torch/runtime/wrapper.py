@@ -198,10 +198,10 @@ def _without_viewing(name: str, call: Any, kept: Container[str]) -> tuple[list[s
     base, offset = ast.unparse(call.args[0]), ast.unparse(call.args[3])
     if base.isidentifier() and offset == "0":
         return [], f"{name} = {base}"
-    if base not in kept or not offset.isdigit():
+    if base not in kept:
         return [], f"{name} = {ast.unparse(call)}"
-    once = f"kept_{name} = {REINTERPRET}(kept_{base}, (1,), (1,), {offset})"
-    return [once], f"{name} = kept_{name} if {base} is kept_{base} else {ast.unparse(call)}"
+    once = f"at_{name} = remembering({REINTERPRET}, kept_{base}, (1,), (1,))"
+    return [once], f"{name} = at_{name}({offset}) if {base} is kept_{base} else {ast.unparse(call)}"
 
 
 def _remembering(view: Function, *given: object) -> Function:

@@ -14,7 +14,7 @@ import pkgutil
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from types import CellType, CodeType, FunctionType, MethodType
+from types import CellType, CodeType, FunctionType, MethodType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -305,11 +305,14 @@ def without_frame_handling(
     (compiled,) = _this.cache_entries(entry.__code__)
     manager = compiled.guard_manager
     check = manager.root.check
-    scope = {
-        name: program if type(value) is FunctionType and inspect.unwrap(value) is graph else value
-        for name, value in entry.__globals__.items()
-    }
-    run = FunctionType(compiled.code, scope)
+
+    def quicker(value: object) -> object:
+        if value is sys.modules["torch._dynamo.utils"]:  # Its wrappers take 2 us for each size.
+            direct = {"call_size": torch.Tensor.size, "call_stride": torch.Tensor.stride}
+            return SimpleNamespace(**vars(value) | direct)
+        return program if type(value) is FunctionType and inspect.unwrap(value) is graph else value
+
+    run = FunctionType(compiled.code, {name: quicker(x) for name, x in entry.__globals__.items()})
 
     # The entry is gone after a reset, and once an object has died whose id is guarded. Up to torch
     # 2.13 its guards know that, which is quicker than to list the entries.

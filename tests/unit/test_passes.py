@@ -434,3 +434,12 @@ def test_loop_drops_a_carry_that_nothing_reads():
     quicker = speedups.quicken(graph)
     assert "exp" in names(graph) and "exp" not in names(quicker)
     assert torch.equal(*run(quicker, X), *run(graph, X))
+
+
+@pytest.mark.parametrize(("size", "is_stored"), [(8, False), (10_000, True)])
+def test_a_costly_number_is_computed_once_for_many_elements(size, is_stored):
+    x = torch.linspace(1, 2, size, dtype=torch.float64)
+    graph = trace(lambda _, x: x / x.mean().sqrt() + x.sum(), x)
+    quicker = speedups.quicken(graph)
+    assert names(quicker).count("as_strided") == is_stored
+    assert torch.equal(*run(quicker, x), *run(graph, x))

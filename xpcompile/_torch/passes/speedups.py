@@ -1,6 +1,7 @@
 """Rewrites that change no result, but let Inductor write quicker loops for the CPU."""
 
 import itertools
+import math
 from dataclasses import replace
 
 import torch
@@ -18,7 +19,7 @@ from xpcompile._torch.ir.blocks import (
     values_in,
 )
 from xpcompile._torch.ir.graph import Graph
-from xpcompile._torch.ir.operators import aten, is_operator
+from xpcompile._torch.ir.operators import aten, is_operator, is_view, packet_of, packets
 from xpcompile._torch.passes.elements import merge_writes
 from xpcompile._torch.passes.numerics.table import stored
 from xpcompile._torch.passes.repeats import fold_constants, share_repeats
@@ -29,6 +30,8 @@ from xpcompile._torch.runtime import sorting
 
 #: With more threads than this, torch sorts many rows sooner than NumPy does with one.
 _THREADS_THAT_NUMPY_BEATS = 8
+_COSTLY = packets("div exp log mean reciprocal sqrt")
+_MANY_ELEMENTS = 4096
 
 
 def quicken(graph: Graph) -> Graph:
@@ -47,6 +50,8 @@ def quicken(graph: Graph) -> Graph:
     expanded = (x.args[0] for x in graph.block.all_steps() if x.op is aten.expand.default)
     spread = {x.base for x in expanded if _is_column(x.spec) and not all(map(is_one, x.spec.shape))}
 
+    costly = _from_costly_steps(graph.block)
+
     def quickened(step: Step) -> list[Step]:
         if not is_operator(step.op) or step.writes:
             return [step]
@@ -58,7 +63,7 @@ def quicken(graph: Graph) -> Graph:
             return [step]
         if step.result in spread and step.result.spec.dtype == torch.bool:
             return expand(step, lambda *args, **kwargs: stored(step.op(*args, **kwargs)) != 0)
-        return _storing_columns(step, params)
+        return _storing_columns(step, params, costly)
 
     graph = map_steps(graph, quickened)
     return replace(graph, block=share_repeats(graph.block))
@@ -96,16 +101,29 @@ def _sorted(x: Tensor, dim: int = -1, descending: bool = False, stable: object =
     return sorting.sorted_rows(x.movedim(dim, -1)).movedim(-1, dim)
 
 
-def _storing_columns(step: Step, params: set[Value]) -> list[Step]:
+def _from_costly_steps(block: Block) -> set[Value]:
+    """The values that Inductor may compute by a division or the like wherever they are used."""
+    found: set[Value] = set()
+    for step in (x for x in block.all_steps() if is_operator(x.op)):
+        passes_on = torch.Tag.pointwise in step.op.tags or is_view(step.op)
+        if packet_of(step.op) in _COSTLY or (passes_on and not found.isdisjoint(step.operands())):
+            found.update(values_in(step.result))
+    return found
+
+
+def _storing_columns(step: Step, params: set[Value], costly: set[Value]) -> list[Step]:
     """Have a value per row computed once, not again for each element of the row.
 
-    Inductor would inline it, square roots and all.
+    Inductor would inline it, square roots and all. For a single number, that matters only if it is
+    `costly` and there may be many elements.
     """
+    size = math.prod(next(values_in(step.result)).spec.shape)
+    singles = costly if not isinstance(size, int) or size >= _MANY_ELEMENTS else ()
     columns = [
         i
         for i, x in enumerate(step.args)
         if isinstance(x, Value) and x.base not in params and x.spec.dtype.is_floating_point
-        if _is_column(x.spec) and not all(map(is_one, x.spec.shape))
+        if _is_column(x.spec) and (x in singles or not all(map(is_one, x.spec.shape)))
     ]
     if not columns or all(_is_column(x.spec) for x in values_in(step.args)):
         return [step]

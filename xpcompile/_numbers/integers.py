@@ -14,7 +14,7 @@ from xpcompile._core.containers import transform, walk
 from xpcompile._numbers.stand_ins import Listener, StandIn, followed, value_of
 
 #: Larger arrays do not hold shapes.
-_MAX_ITEMS = 64
+MAX_ITEMS = 64
 _OPERATORS = {
     "add": np.add,
     "sub": np.subtract,
@@ -149,7 +149,7 @@ def unnoted(leaf: object) -> object:
 
 def made(follower: Listener, array: Array) -> object:
     """A new array, or a stand-in for it if a shape may be about to be written into it."""
-    is_for_shapes = array.dtype == np.int64 and array.ndim and array.size <= _MAX_ITEMS
+    is_for_shapes = array.dtype == np.int64 and array.ndim and array.size <= MAX_ITEMS
     return Integers(follower, array.astype(object)) if is_for_shapes else array
 
 
@@ -204,7 +204,7 @@ def _objects(follower: Listener, value: Any) -> Array | None:
     if type(value) is Integers:
         return value._items
     real = np.asarray(transform(unnoted, value))
-    if real.size > _MAX_ITEMS or (real.size and real.dtype.kind not in "ib"):
+    if real.size > MAX_ITEMS or (real.size and real.dtype.kind not in "ib"):
         return None
     items = real.astype(np.int64).astype(object)
     leaves = [x for leaf in walk(value) for x in _leaves(leaf)]

@@ -189,7 +189,7 @@ class Builder(FakeTracer):
         """New contiguous tensors. They require grad because some decompositions ask."""
 
         def make() -> list[Tensor]:
-            tensors = primitives.host_call(0, [], likes)
+            tensors = primitives.blanks(likes)
             return [
                 x.requires_grad_(self.needs_grad and is_inexact(x.dtype)).clone() for x in tensors
             ]

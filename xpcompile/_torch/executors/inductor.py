@@ -7,14 +7,14 @@ Joined in Python, a loop reuses its buffers, and autograd sees exactly the steps
 
 import itertools
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import replace
 
 from xpcompile._torch import compat
 from xpcompile._torch.compat import Operator
 from xpcompile._torch.executors.fx import Export, runs_in_python
 from xpcompile._torch.ir import primitives
-from xpcompile._torch.ir.blocks import FLAG, Block, Spec, Step, Value, captures, values_in
+from xpcompile._torch.ir.blocks import FLAG, Block, Spec, Step, Value, captures, uses_in, values_in
 from xpcompile._torch.ir.gradients import gradient_sources
 from xpcompile._torch.ir.graph import Graph
 from xpcompile._torch.ir.operators import aten
@@ -49,14 +49,13 @@ class Inductor:
         If it is `flagged`, nothing is needed of its first result but whether that is true.
         """
         block = _without_last_copies(block)
-        tests = _only_tested(block, flagged=flagged)
+        uses = uses_in(block)
+        tests = _only_tested(block, uses, flagged=flagged)
         stretches = [list(steps) for _, steps in itertools.groupby(block.steps, runs_in_python)]
-        operands = (x for step in block.steps for x in step.operands())
-        used = {x.base for x in (*operands, *block.results)}
         steps: list[Step] = []
         for i, stretch in enumerate(stretches):
             if runs_in_python(stretch[0]):
-                steps += (self._control(step, used) for step in stretch)
+                steps += (self._control(step, uses) for step in stretch)
                 continue
             later = Block([], [*itertools.chain(*stretches[i + 1 :])], block.results)
             # A value that the stretch changes in place comes out anew, under its old name.
@@ -73,7 +72,7 @@ class Inductor:
                 steps.append(Step(program, tuple(inputs), {}, piece.results))
         return replace(block, steps=steps)
 
-    def _control(self, step: Step, used: set[Value]) -> Step:
+    def _control(self, step: Step, used: Container[Value]) -> Step:
         is_loop = step.op is primitives.while_loop
         if not is_loop or any(map(runs_in_python, step.args[0].steps)):
             return step.map_blocks(lambda block: self._split(block, flagged=is_loop))
@@ -104,10 +103,8 @@ class Inductor:
         )
 
 
-def _only_tested(block: Block, *, flagged: bool) -> set[Value]:
+def _only_tested(block: Block, uses: Counter[Value], *, flagged: bool) -> set[Value]:
     """The conditions that nothing else uses. The launcher need not allocate a tensor for one."""
-    uses = Counter(x.base for step in block.steps for x in step.operands())
-    uses.update(x.base for x in block.results)
     tests = block.results[:flagged]
     tests += (step.args[1] for step in block.steps if step.op is primitives.while_loop)
     tests += (step.args[0] for step in block.steps if step.op is primitives.cond)

@@ -1,6 +1,6 @@
 """Keeps the results of a graph in memory of their own.
 
-Inductor in torch 2.11 to 2.16 drops copies that are needed. ``y.clone(), y.clone()`` gives one
+Inductor in torch 2.13 drops copies that are needed. ``y.clone(), y.clone()`` gives one
 tensor twice, and ``x.clone().expand(x.shape).clone()`` gives the input, so a change reaches both.
 """
 
@@ -27,7 +27,7 @@ class SeparateResults(compat.InductorPass):  # type: ignore[misc]
         # A backward pass may pass a gradient on as it is.
         inputs = graph.find_nodes(op="placeholder")
         owners = {node for node in inputs if not node.name.startswith("tangents")}
-        # The others are saved for the backward pass, which only reads them.
+        # Outputs that the user does not see are saved for the backward pass, which only reads.
         for i in output.meta.get("user_visible_output_idxs", range(len(results))):
             if isinstance(results[i], fx.Node) and hasattr(results[i].meta.get("val"), "stride"):
                 *views, owner = _lineage(results[i])

@@ -5,6 +5,7 @@ leaves no generated code behind, and two graphs are cheap to compare.
 """
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
@@ -150,6 +151,12 @@ def free_values(block: Block) -> list[Value]:
         known.update(values_in(step.result))
     need(values_in(block.results))
     return free
+
+
+def uses_in(block: Block) -> Counter[Value]:
+    """How often the steps and the results of a block use the memory of each value."""
+    operands = (x for step in block.steps for x in step.operands())
+    return Counter(x.base for x in (*operands, *block.results))
 
 
 def captures(blocks: Iterable[Block], sizes: Iterable[Value]) -> list[Value]:

@@ -64,6 +64,11 @@ def operate(name: str, floats: Sequence[int], args: Args, kwargs: Kwargs) -> Any
 
 def host_call(index: int, inputs: Sequence[Tensor], likes: Sequence[Like]) -> list[Tensor]:
     """Stands for a call back to Python, with results of these types. See `runtime.host`."""
+    return blanks(likes)
+
+
+def blanks(likes: Sequence[Like]) -> list[Tensor]:
+    """Contiguous tensors of which only the types and sizes are used."""
     return [torch.empty(shape, dtype=dtype, device=device) for shape, dtype, device in likes]
 
 

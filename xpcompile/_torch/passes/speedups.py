@@ -16,6 +16,7 @@ from xpcompile._torch.ir.blocks import (
     free_values,
     is_one,
     pruned,
+    uses_in,
     values_in,
 )
 from xpcompile._torch.ir.graph import Graph
@@ -71,8 +72,7 @@ def quicken(graph: Graph) -> Graph:
 
 def _without_idle_carries(block: Block) -> Block:
     """Loops without what neither a step nor anything after them reads, such as their condition."""
-    used = {x.base for step in block.steps for x in step.operands()}
-    used.update(x.base for x in block.results)
+    used = uses_in(block)
 
     def trimmed(step: Step) -> Step:
         step = step.map_blocks(_without_idle_carries) if step.blocks else step

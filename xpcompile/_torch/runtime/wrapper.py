@@ -127,8 +127,10 @@ class Wrapper:
         fixed = set(sizes) if keep_temporaries else set()
         setup, body, rooms = [], [], dict[str, str]()
         shown = self.results[: self.flagged] if any_shape else self.results
-        blind = self._blind(shown)
-        kept = (blind | self._made_by(ALLOCATE)) - fresh if keep_temporaries and not sizes else ()
+        blind, kept = set[str](), set[str]()
+        if keep_temporaries and not sizes:
+            blind = self._blind(shown)
+            kept = (blind | self._made_by(ALLOCATE)) - fresh
         for node in self.body:
             if isinstance(node, ast.Delete):
                 body += [f"del {name}" for name in names_in(node) - fixed]

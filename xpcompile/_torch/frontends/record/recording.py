@@ -175,7 +175,7 @@ def record(
 def _watchers(
     job: Job, state: State, follower: TorchFollower | None, *, needs_grad: bool
 ) -> Interceptor:
-    """Those that follow numbers take as long to import as a recording does, so they wait."""
+    """Those that follow numbers are imported on first use, since many jobs need none."""
     entry = sys._getframe(1)
     if follower is None:
         recorder = Recorder(state, entry, needs_grad=needs_grad)

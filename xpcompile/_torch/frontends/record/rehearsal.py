@@ -55,7 +55,7 @@ class Start:
         leaves = containers.flatten((args, kwargs))[0]
         tensors = {id(x): x for x in leaves if isinstance(x, Tensor)}
         self._real = [x for x in tensors.values() if copies and _can_be_copied(x)]
-        self._copies = {id(x): Spec.of(x).empty().copy_(x) for x in self._real}
+        self._copies = {id(x): Spec.of(x).empty() for x in self._real}
         self._before = [x.clone() for x in self._real]
         new = {i: self._copies[id(x)] for i, x in enumerate(leaves) if id(x) in self._copies}
         self.args, self.kwargs = with_leaves((args, kwargs), new)

@@ -257,7 +257,7 @@ class TorchFollower(Follower):
     def before_graph(self, call: Call, likes: list[Like]) -> list[Value] | None:
         """As `Notebook.before_graph`."""
         with self.recorder.pause():
-            samples = primitives.host_call(0, [], likes)
+            samples = primitives.blanks(likes)
             results = [Value(Spec.of(x)) for x in samples]
         if (texts := self._run_first(steps.contiguous_results, call, results)) is None:
             return None

@@ -15,14 +15,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from xpcompile._core.aliases import Args, Array, Function, Kwargs
 from xpcompile._core.containers import transform
-from xpcompile._numbers.integers import has_stand_ins
+from xpcompile._numbers.integers import MAX_ITEMS, has_stand_ins
 from xpcompile._torch.compat import Operator
 from xpcompile._torch.frontends.record.notebook import Notebook
 from xpcompile._torch.ir.blocks import tensors_in
 from xpcompile._torch.ir.operators import aten, is_view, packet_of, packets
 
-#: Larger tensors do not hold shapes.
-_MAX_ITEMS = 64
 #: Beside views, these only move elements.
 _MOVING = packets("cat clone flip stack")
 #: Where torch's integers wrap around on the way, these still agree on a result that is in range.
@@ -79,7 +77,7 @@ class IntegerTensors:
         """For an operator that has just run."""
         operands, results = tensors_in((args, kwargs)), tensors_in(result)
         if not self.covers(operands) or not all(
-            x.dtype == torch.int64 and x.numel() <= _MAX_ITEMS for x in (*operands, *results)
+            x.dtype == torch.int64 and x.numel() <= MAX_ITEMS for x in (*operands, *results)
         ):
             return
         if op in _ARITHMETIC and not kwargs and (operands[0].ndim or op not in _ALONG_AXES):

@@ -12,7 +12,6 @@ from collections import defaultdict
 from collections.abc import Container, Iterator
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
 from xpcompile._core.aliases import Function
@@ -22,7 +21,16 @@ from xpcompile._torch.frontends.record.general import steps
 from xpcompile._torch.frontends.record.general.feeds import Feeds
 from xpcompile._torch.frontends.record.notebook import Notebook
 from xpcompile._torch.ir import primitives
-from xpcompile._torch.ir.blocks import Block, Spec, Step, Value, free_values, pruned, values_in
+from xpcompile._torch.ir.blocks import (
+    Block,
+    Spec,
+    Step,
+    Value,
+    free_values,
+    like,
+    pruned,
+    values_in,
+)
 from xpcompile._torch.ir.operators import is_inexact
 from xpcompile._torch.ir.printer import to_function
 from xpcompile._torch.passes.repeats import written_in
@@ -96,10 +104,10 @@ class Preludes:
     def _taking_inputs(self, step: Step) -> Iterator[Step]:
         unread = {x: Value(x.spec) for x in values_in(step.result)}
         if step.op is primitives.host_call:
-            step = replace(step, op=steps.blanks, args=step.args[2:])
+            step = replace(step, op=primitives.blanks, args=step.args[2:])
         yield replace(step, result=transform(unread.get, step.result))
-        for value, like in unread.items():
-            yield Step(steps.shaped_like, (self._input(value), like), {}, value)
+        for value, sized in unread.items():
+            yield Step(steps.shaped_like, (self._input(value), sized), {}, value)
 
     def _may_be_input(self, value: Value) -> bool:
         spec = value.spec
@@ -122,4 +130,4 @@ def _gives_only(step: Step, values: Container[Value]) -> bool:
 
 
 def _sample(spec: Spec) -> Tensor:
-    return torch.empty(spec.shape, dtype=spec.dtype, device=spec.device)
+    return primitives.blanks([like(spec)])[0]

@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 from xpcompile._core import context
 from xpcompile._core.aliases import Args, Function, Kwargs
 from xpcompile._numbers import arithmetic
-from xpcompile._torch.ir.blocks import Like, Step, tensors_in
+from xpcompile._torch.ir.blocks import Step, tensors_in
 from xpcompile._torch.ir.operators import is_operator, pick_positions
 from xpcompile._torch.ir.primitives import expect
 
@@ -157,11 +157,6 @@ def length(x: Tensor, axis: int) -> int:
 def contiguous_results(fn: Function, args: Args, kwargs: Kwargs) -> list[Tensor]:
     result = fn(*args, **kwargs)
     return [x.contiguous() for x in (result if isinstance(result, tuple) else (result,))]
-
-
-def blanks(likes: Sequence[Like]) -> list[Tensor]:
-    """Tensors of which only the sizes are used."""
-    return [torch.empty(shape, dtype=dtype, device=device) for shape, dtype, device in likes]
 
 
 def shaped_like(x: Tensor, like: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from xpcompile._core.context import under_dynamo
 from xpcompile._core.job import Shared
 from xpcompile._core.ledger import Ledger, Stats
 from xpcompile._core.options import Options
+from xpcompile._core.ownership import note_decorated
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -94,6 +95,7 @@ def decorate(fn: object, options: Options) -> Any:
             f"xp_compile cannot compile {fn!r}: a generator or async function does not run as one "
             "call. Decorate the function that does the array work."
         )
+    note_decorated(fn)
     return front(Runtime(undecorated(fn), options))
 
 

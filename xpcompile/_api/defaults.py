@@ -9,7 +9,7 @@ import operator
 from xpcompile._control.rewriting.prospects import may_loop
 from xpcompile._core.aliases import Args, Function, Kwargs
 from xpcompile._core.job import Job
-from xpcompile._core.origin import users_function
+from xpcompile._core.ownership import users_function
 
 
 def with_defaults(job: Job, run: Function) -> Function:

@@ -11,7 +11,7 @@ from typing import Any
 from xpcompile._api.decorator import runtime_of, unbind, undecorated
 from xpcompile._api.libraries import compiler_for
 from xpcompile._api.runtime import Runtime
-from xpcompile._core import containers, context, reasons
+from xpcompile._core import containers, context, interrupts, reasons
 from xpcompile._core.advice import EXPLAIN
 from xpcompile._core.aliases import Args, Function, Kwargs
 from xpcompile._core.arguments import arrays_in
@@ -114,7 +114,8 @@ def copied(value: object) -> Any:
     def each(item: object) -> object:
         try:
             return copy.deepcopy(item, memo)
-        except Exception:  # An object's own copy hooks may raise anything.
+        except Exception as error:  # An object's own copy hooks may raise anything.
+            interrupts.reraise(error)
             return item if containers.children(item) is None else containers.map_leaves(each, item)
 
     return each(value)

@@ -5,11 +5,13 @@ import importlib
 import sys
 
 from xpcompile._control.eager import EAGER
+from xpcompile._core import interrupts
 from xpcompile._core.advice import ForCaller
 from xpcompile._core.aliases import Namespace
 from xpcompile._core.engine import Engine
 from xpcompile._core.errors import Obstacle, summary
 from xpcompile._core.job import Compiler, Job, Unavailable
+from xpcompile._core.ownership import find_helpers
 from xpcompile._core.resolver import library_of
 
 
@@ -18,6 +20,7 @@ def compiler_for(job: Job, *, only_records: bool = False) -> Compiler | None:
 
     `only_records` keeps the function from Dynamo, as ``when="auto"`` does.
     """
+    find_helpers()
     library = library_of(job.xp)
     try:
         if library == "jax.numpy":
@@ -35,6 +38,7 @@ def compiler_for(job: Job, *, only_records: bool = False) -> Compiler | None:
 
             return dispatcher_for(job, NumpyCalls(job))
     except (ImportError, AttributeError, OSError) as error:
+        interrupts.reraise(error)
         cause = f"the compiler of {library} cannot be loaded ({summary(error)})"
         advice = (
             "Upgrade xpcompile if this version of the library is newer than it, and check that "

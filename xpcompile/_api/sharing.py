@@ -8,7 +8,7 @@ from xpcompile._api.runtime import Runtime
 from xpcompile._core.aliases import Function
 from xpcompile._core.job import Shared
 from xpcompile._core.options import Options
-from xpcompile._core.origin import is_library
+from xpcompile._core.ownership import is_library
 
 #: A function keeps its compiled forms for this many sets of options.
 _MAX_OPTIONS = 8
@@ -31,9 +31,7 @@ def _shared_by(fn: Function) -> Shared:
     one that live for good, and a library's are left untouched. Any other carries its own.
     """
     if type(fn) is FunctionType:
-        is_lasting = (
-            is_library(fn.__globals__) and "<" not in fn.__qualname__ and not runtime_of(fn)
-        )
+        is_lasting = is_library(fn) and "<" not in fn.__qualname__ and not runtime_of(fn)
     else:
         is_lasting = not isinstance(fn, functools.partial)
     if is_lasting:

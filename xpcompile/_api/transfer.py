@@ -7,6 +7,8 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
+from xpcompile._core import interrupts
+
 T = TypeVar("T")
 
 _MAX_ARRIVALS = 64
@@ -22,7 +24,8 @@ def arrive(token: str, fn: object, make: Callable[[], T]) -> T:
     pickler = sys.modules.get("cloudpickle") or sys.modules.get("joblib.externals.cloudpickle")
     try:
         key = token, hashlib.sha256((pickler or pickle).dumps(fn)).digest()
-    except Exception:  # An object's own pickling hooks may raise anything.
+    except Exception as error:  # An object's own pickling hooks may raise anything.
+        interrupts.reraise(error)
         return make()
     kept: T = _arrivals.pop(key, None) or make()
     _arrivals[key] = kept

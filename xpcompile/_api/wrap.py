@@ -21,7 +21,7 @@ from xpcompile._core.aliases import Args, Function, Kwargs
 from xpcompile._core.arguments import ATOMS
 from xpcompile._core.layouts import is_written_in_c
 from xpcompile._core.options import Options
-from xpcompile._core.origin import is_library
+from xpcompile._core.ownership import is_library
 
 T = TypeVar("T")
 
@@ -218,7 +218,7 @@ class _CallableProxy(_Proxy):
 @functools.lru_cache(256)
 def _call_of(cls: Any, call: FunctionType) -> FunctionType:
     """All of ``nn.Module`` share one ``__call__``. A copy gives a class its own name and counts."""
-    if "__call__" in vars(cls) or runtime_of(call) or not is_library(call.__globals__):
+    if "__call__" in vars(cls) or runtime_of(call) or not is_library(call):
         return call
     own = FunctionType(call.__code__, call.__globals__, None, call.__defaults__, call.__closure__)
     own.__kwdefaults__, own.__qualname__ = call.__kwdefaults__, f"{cls.__qualname__}.__call__"

@@ -5,7 +5,8 @@ import os
 import sys
 from collections.abc import Sequence
 
-from xpcompile._core.origin import Location, innermost_of_user, library_in
+from xpcompile._core.origin import Location, innermost_of_user
+from xpcompile._core.ownership import library_in
 
 WHILE = "Write the loop with xpcompile.while_loop(cond_fn, body_fn, init)."
 CHECK = "Write `if ...: raise` as xpcompile.check(ok, message, error)."

@@ -163,6 +163,11 @@ def counts_as_array(value: object) -> TypeGuard[Array]:
     )
 
 
+def has_elements(value: object) -> TypeGuard[Array]:
+    """Whether `value` is an array, and not just an object that names a namespace."""
+    return counts_as_array(value) and hasattr(value, "dtype") and hasattr(value, "shape")
+
+
 def items_of(value: object) -> Iterable[object] | None:
     """The items of any tuple, list, dict or dataclass, subclasses included."""
     if isinstance(value, (tuple, list)):
@@ -212,7 +217,7 @@ def signature_of(value: Any, depth: int = 0) -> Hashable:
         return repr(value)  # Tells -0.0 from 0.0, and makes NaN equal to itself.
     if kind in ATOMS:
         return kind, value
-    if kind in _NAMESPACES or counts_as_array(value):
+    if (kind in _NAMESPACES and hasattr(value, "dtype")) or has_elements(value):
         return kind, value.dtype, getattr(value, "shape", None)
     items = items_of(value)
     if items is None:
@@ -228,7 +233,7 @@ def signature_of(value: Any, depth: int = 0) -> Hashable:
 
 def describe(value: object, depth: int = 0) -> str:
     """An argument in a few words, for saying why it caused a compile."""
-    if counts_as_array(value):
+    if has_elements(value):
         text = f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
         if not getattr(value, "is_contiguous", lambda: True)():
             text += f" with strides {value.stride()}"

@@ -10,15 +10,9 @@ from types import CodeType
 from typing import NamedTuple
 
 from xpcompile._core.opcodes import decoded_from, instructions
+from xpcompile._core.ownership import with_nested
 
 _CACHED = 4096
-
-
-def with_nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from with_nested(constant)
 
 
 class Names(NamedTuple):
@@ -233,11 +227,43 @@ def callees_through(code: CodeType, name: str) -> set[tuple[str, ...]]:
     return set() if None in found else {x for x in found if x is not None}
 
 
+def _uses_of_globals(code: CodeType) -> Iterator[tuple[tuple[str, ...], bool]]:
+    """Each global with the attributes that are read from it, and whether the last is called."""
+    for inner in with_nested(code):
+        found = instructions(inner)
+        for i, x in enumerate(found):
+            if x.opname == "LOAD_GLOBAL":
+                reads = itertools.takewhile(lambda y: y.opname in _ATTRIBUTES, found[i + 1 :])
+                yield (x.argval, *(y.argval for y in reads)), callee_at(inner, x.offset) is not None
+
+
+@functools.lru_cache(_CACHED)
+def passed_on(code: CodeType) -> list[tuple[str, ...]]:
+    """Return the globals, with their attributes, that `code` uses other than to call them."""
+    return [path for path, is_called in _uses_of_globals(code) if not is_called]
+
+
+@functools.lru_cache(_CACHED)
+def called(code: CodeType) -> frozenset[str]:
+    """Return the names of the methods and of the global functions that `code` calls."""
+    has_flag = sys.version_info >= (3, 12)
+    methods = (
+        x.argval
+        for inner in with_nested(code)
+        for x in instructions(inner)
+        if x.opname == "LOAD_METHOD" or (x.opname == "LOAD_ATTR" and has_flag and (x.arg or 0) & 1)
+    )
+    return frozenset(
+        [*methods, *(path[-1] for path, is_called in _uses_of_globals(code) if is_called)]
+    )
+
+
+_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
 _CONTAINERS = ("BUILD_TUPLE", "BUILD_LIST", "BUILD_MAP", "BUILD_CONST_KEY_MAP")
 _PUSH_NOTHING = ("DELETE_", "JUMP", "KW_NAMES", "POP_", "RAISE", "RERAISE", "RETURN", "STORE_")
 
 
-def _stack_use(instruction: dis.Instruction) -> tuple[int, int]:
+def stack_use(instruction: dis.Instruction) -> tuple[int, int]:
     """How many values an instruction pops and pushes. Errs towards popping more."""
     name = instruction.opname
     if name == "CALL":
@@ -279,7 +305,7 @@ def use_of_value(code: CodeType, offset: int) -> Use:
         seen.add(place)
         instruction = found[i]
         name, argument = instruction.opname, instruction.arg or 0
-        pops, pushes = _stack_use(instruction)
+        pops, pushes = stack_use(instruction)
         if name == "SWAP":
             todo.append((i + 1, {0: argument - 1, argument - 1: 0}.get(depth, depth)))
         elif name == "COPY" and depth == argument - 1:

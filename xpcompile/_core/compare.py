@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from xpcompile._core.aliases import Array
-from xpcompile._core.arguments import counts_as_array
+from xpcompile._core.arguments import has_elements
+from xpcompile._core.arrays import sample
 
 _EPS = float(np.finfo(np.float64).eps)
 
@@ -21,8 +22,8 @@ def assert_same(actual: object, expected: object, what: str, scale: float = 0.0)
 
 
 def magnitude(arrays: Iterable[Array]) -> float:
-    """The largest finite absolute value among floating-point arrays."""
-    return max((_largest(_to_numpy(x)) for x in arrays if _is_inexact(x)), default=0.0)
+    """The largest finite absolute value among floating-point arrays, or a sample of large ones."""
+    return max((_largest(_to_numpy(sample(x))) for x in arrays if _is_inexact(x)), default=0.0)
 
 
 class _Comparison:
@@ -36,7 +37,7 @@ class _Comparison:
                 raise AssertionError(f"Compiled, {what} has {quality} {a}, but plain it has {b}.")
 
         require(actual.__class__ is expected.__class__, "type", type(actual), type(expected))
-        if counts_as_array(expected) or isinstance(expected, np.generic):
+        if has_elements(expected) or isinstance(expected, np.generic):
             for quality in ("dtype", "shape", "device"):
                 a, b = (getattr(x, quality, None) for x in (actual, expected))
                 require(a == b, quality, a, b)

@@ -1,9 +1,9 @@
 """One function on one array library, and the interface of what serves its calls."""
 
 import functools
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from types import FunctionType
 
 from xpcompile._core import context, reasons
 from xpcompile._core.aliases import Args, Function, Kwargs, Namespace
@@ -12,7 +12,7 @@ from xpcompile._core.errors import Obstacle
 from xpcompile._core.instances import Instance
 from xpcompile._core.ledger import Ledger
 from xpcompile._core.options import Options
-from xpcompile._core.origin import is_library_module
+from xpcompile._core.ownership import is_library
 from xpcompile._core.pace import Pace
 from xpcompile._core.reasons import Reason
 
@@ -38,8 +38,7 @@ class Job:
     @functools.cached_property
     def is_library_method(self) -> bool:
         fn = self.parameters.fn
-        is_method = inspect.isfunction(fn) and self.parameters.names[:1] == ["self"]
-        return is_method and is_library_module(fn.__module__)
+        return type(fn) is FunctionType and self.parameters.names[:1] == ["self"] and is_library(fn)
 
     def instance(self, args: Args) -> Instance | None:
         """For a call that is about to run plain."""

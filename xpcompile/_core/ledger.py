@@ -24,6 +24,7 @@ from xpcompile._core.errors import (
 )
 from xpcompile._core.instances import Instance
 from xpcompile._core.options import Options, current_mode
+from xpcompile._core.ownership import is_own_file
 from xpcompile._core.reasons import Reason
 
 logger = logging.getLogger("xpcompile")
@@ -250,4 +251,4 @@ class Ledger:
 
 def _foreign(obstacle: Obstacle) -> list[origin.Location]:
     """Where it was met, without xpcompile's own frames."""
-    return [frame for frame in obstacle.stack if not origin.is_own_file(frame.filename)]
+    return [frame for frame in obstacle.stack if not is_own_file(frame.filename)]

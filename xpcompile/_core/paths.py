@@ -15,7 +15,8 @@ from typing import Any
 
 from xpcompile._core.budget import Meter
 from xpcompile._core.errors import OutOfTime
-from xpcompile._core.origin import Location, is_trusted
+from xpcompile._core.origin import Location
+from xpcompile._core.ownership import is_trusted
 
 #: For the `Meter`, which hears of calls and instructions in batches.
 _PRICE_OF_EVENT, _BATCH = 1e-6, 256
@@ -26,6 +27,16 @@ def _positions(code: CodeType) -> list[Any]:
     return list(code.co_positions())
 
 
+def refresh_locals(frame: FrameType) -> None:
+    """Call this last in a hook that has read ``f_locals``.
+
+    Python 3.11 writes that snapshot back to the frame's cells when the hook returns. An old one
+    would undo what another thread has assigned since.
+    """
+    if frame.f_code.co_freevars:
+        frame.f_locals  # noqa: B018
+
+
 class Path:
     """The steps from one instruction to the next that the user's functions have taken."""
 
@@ -34,8 +45,8 @@ class Path:
         self._limit = limit
         self._meter, self._events, self._is_cut_short = meter, 0, False
         self._steps: dict[tuple[CodeType, int, int], Location] = {}
-        #: By file and module. All code that has been made from a string has the same file.
-        self._is_users: dict[tuple[str, object], bool] = {}
+        #: By the id of each code that has run: that code, and whether it is the user's.
+        self._is_users: dict[int, tuple[CodeType, bool]] = {}
 
     @contextmanager
     def following(self) -> Iterator[None]:
@@ -51,12 +62,11 @@ class Path:
                 sys.settrace(None)
 
     def _on_call(self, frame: FrameType, event: str, arg: object) -> Any:
-        code, scope = frame.f_code, frame.f_globals
+        code = frame.f_code
         self._count()
-        key = code.co_filename, scope.get("__name__")
-        if (is_users := self._is_users.get(key)) is None:
-            is_users = self._is_users[key] = not is_trusted(scope)
-        if not is_users:
+        if id(code) not in self._is_users:
+            self._is_users[id(code)] = code, not is_trusted(frame)
+        if not self._is_users[id(code)][1]:
             return None
         last, steps = -1, self._steps
 
@@ -81,7 +91,7 @@ class Path:
             self._meter.charge(_BATCH * _PRICE_OF_EVENT)
         except OutOfTime:
             self._is_cut_short = True
-        if not self.is_whole:
+        if not self.is_whole and sys.gettrace() == self._on_call:
             sys.settrace(None)
 
     @property
@@ -100,7 +110,7 @@ class Path:
         return False
 
     def is_all_in_libraries(self) -> bool:
-        return bool(self._is_users) and not any(self._is_users.values())
+        return bool(self._is_users) and not any(x for _, x in self._is_users.values())
 
     def parting_from(self, other: "Path") -> Location | None:
         """Where it has taken a step that `other` has not. Raises `OutOfTime` if it cannot tell.

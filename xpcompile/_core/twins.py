@@ -8,13 +8,14 @@ see none of this. Code that is reached otherwise, as a method of an argument is,
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Collection, Mapping
-from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from collections.abc import Callable, Collection
+from types import CellType, FrameType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 from xpcompile._core import bytecode
 from xpcompile._core.aliases import Function
-from xpcompile._core.origin import Overlay, is_own_file, is_rewritten, is_trusted, users_function
+from xpcompile._core.origin import Overlay
+from xpcompile._core.ownership import is_own_file, is_rewritten, is_trusted, users_function
 
 #: The attributes that are looked up between a variable and a call: ``("log",)`` in ``math.log(x)``.
 Chain = tuple[str, ...]
@@ -33,11 +34,11 @@ class Twins:
         self._originals: dict[int, tuple[object, object]] = {}
         self._scopes: dict[int, _Globals] = {}
 
-    def wants_twins(self, scope: Mapping[str, object]) -> bool:
-        """For the functions of a module that is not xpcompile's."""
-        return not is_trusted(scope)
+    def wants_twin(self, fn: FunctionType) -> bool:
+        """For a function that is not xpcompile's."""
+        return not is_trusted(fn)
 
-    def note_load(self, value: object, scope: Mapping[str, object]) -> None:
+    def note_load(self, value: object, frame: FrameType) -> None:
         """A twin has read a global, and not in order to call it."""
 
     def original(self, value: object) -> object:
@@ -62,7 +63,7 @@ class Twins:
         if type(fn.__globals__) is _Globals:
             return fn
         scope, is_own = fn.__globals__, is_own_file(fn.__code__.co_filename)
-        if vars(fn) if is_own else not self.wants_twins(scope):
+        if vars(fn) if is_own else not self.wants_twin(fn):
             return fn
         if not is_own and id(scope) not in self._scopes:
             self._scopes[id(scope)] = _Globals(scope, self)
@@ -85,7 +86,7 @@ class Twins:
 
     def _chains(self, fn: FunctionType, name: str) -> Collection[Chain]:
         """For an enclosing variable that needs detours, and is used for nothing but calls."""
-        is_wanted = self.detour is not None and not is_trusted(fn.__globals__)
+        is_wanted = self.detour is not None and not is_trusted(fn)
         return bytecode.callees_through(fn.__code__, name) if is_wanted else ()
 
     def callee(self, value: object, chains: Collection[Chain], *, may_detour: bool) -> object:
@@ -125,7 +126,6 @@ class _Globals(Overlay):
     def __init__(self, original: dict[str, Any], twins: Twins) -> None:
         super().__init__(original)
         self._twins = twins
-        self._may_detour = twins.detour is not None and not is_trusted(self.original)
 
     def __getitem__(self, name: str) -> Any:
         frame = sys._getframe(1)
@@ -133,6 +133,7 @@ class _Globals(Overlay):
             return super().__getitem__(name)
         value = self.get(name) if name in self else frame.f_builtins[name]
         if (chain := bytecode.callee_at(frame.f_code, frame.f_lasti)) is not None:
-            return self._twins.callee(value, [chain], may_detour=self._may_detour)
-        self._twins.note_load(value, self.original)
+            may_detour = self._twins.detour is not None and not is_trusted(frame)
+            return self._twins.callee(value, [chain], may_detour=may_detour)
+        self._twins.note_load(value, frame)
         return value

@@ -22,7 +22,7 @@ from xpcompile._core.aliases import Args, Kwargs
 from xpcompile._core.errors import NeedsRewriting, Obstacle
 from xpcompile._core.job import Compiler, Job
 from xpcompile._core.ledger import SAVING_PER_OPERATION, Summary
-from xpcompile._core.origin import users_function
+from xpcompile._core.ownership import users_function
 from xpcompile._jax import options
 from xpcompile._jax.engine import InlineEngine, is_staging
 from xpcompile._jax.inlined import inline_rewritten

@@ -9,7 +9,7 @@ from xpcompile._control.rewriting.frames import Unrolling
 from xpcompile._control.rewriting.signals import Bail, Refusal
 from xpcompile._control.rewriting.twins import Rewriting
 from xpcompile._control.rewriting.values import replaced
-from xpcompile._core import context
+from xpcompile._core import context, interrupts
 from xpcompile._core.aliases import Args, Kwargs
 from xpcompile._core.errors import Obstacle, summary
 from xpcompile._core.job import Job
@@ -45,6 +45,7 @@ def _attempt(job: Job, args: Args, kwargs: Kwargs, unrolling: Unrolling) -> obje
     except Refusal as refusal:
         raise refusal.obstacle from None
     except (Bail, Exception) as error:
+        interrupts.reraise(error)
         raise Obstacle(f"JAX cannot trace it ({summary(error)})") from None
     finally:
         follower.end()

@@ -15,11 +15,10 @@ from typing import Any, TypeAlias, TypeGuard
 import jax
 import numpy as np
 
-from xpcompile._core import containers
+from xpcompile._core import containers, interrupts
 from xpcompile._core.arguments import ATOMS, MAX_OBJECTS, arrays_in
-from xpcompile._core.bytecode import with_nested
 from xpcompile._core.layouts import bases_in_c, slots_of
-from xpcompile._core.origin import is_installed, is_installed_module
+from xpcompile._core.ownership import is_installed, with_nested
 
 Parts: TypeAlias = tuple[Hashable, Sequence[object], Callable[[Sequence[Any]], object]]
 
@@ -35,7 +34,7 @@ def parts_of(value: Any) -> Parts | None:
     """What identifies the kind of a container, its items, and how to make one of other items."""
     kind: Any = type(value)
     if kind is FunctionType and "<locals>" in value.__qualname__:
-        return None if is_installed(value.__globals__) else _closure_parts(value)
+        return None if is_installed(value) else _closure_parts(value)
     if kind in ATOMS or kind in (object, range, slice) or isinstance(value, _WHOLE):
         return None
     if kind is MethodType:
@@ -67,7 +66,8 @@ def _pickled_parts(value: Any) -> Parts | None:
     """Any other object is taken apart as for a pickle, which leaves nothing out."""
     try:
         reduced = value.__reduce_ex__(4)
-    except (TypeError, ValueError, pickle.PickleError):
+    except (TypeError, ValueError, pickle.PickleError) as error:
+        interrupts.reraise(error)
         return None
     if isinstance(reduced, str):
         return None
@@ -97,7 +97,7 @@ def is_inert(value: object) -> bool:
 def settings_of(owner: object) -> Hashable:
     """The numbers and strings in one of the user's classes or modules."""
     if isinstance(owner, ModuleType):
-        scopes: list[Any] = [] if is_installed(vars(owner)) else [vars(owner)]
+        scopes: list[Any] = [] if is_installed(owner) else [vars(owner)]
     else:
         scopes = [vars(x) for x in _own_classes(owner if isinstance(owner, type) else type(owner))]
     return repr([x for scope in scopes for x in scope.items() if type(x[1]) in ATOMS])
@@ -105,7 +105,7 @@ def settings_of(owner: object) -> Hashable:
 
 @functools.lru_cache(256)
 def _own_classes(cls: Any) -> list[type]:
-    return [base for base in cls.__mro__ if not is_installed_module(base.__module__)]
+    return [base for base in cls.__mro__ if not is_installed(base)]
 
 
 def captured_by(fn: object) -> dict[int, object]:
@@ -118,7 +118,7 @@ def captured_by(fn: object) -> dict[int, object]:
         if type(value) in ATOMS or id(value) in seen:
             continue
         seen.add(id(value))
-        if type(value) is FunctionType and not is_installed(value.__globals__):
+        if type(value) is FunctionType and not is_installed(value):
             names = (x for code in with_nested(value.__code__) for x in code.co_names)
             todo += [
                 *map(value.__globals__.get, names),

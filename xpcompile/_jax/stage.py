@@ -1,6 +1,7 @@
 """Traces the loops and branches of rewritten code with ``lax.while_loop`` and ``lax.cond``."""
 
 import logging
+import sys
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple, TypeVar
@@ -16,7 +17,8 @@ from xpcompile._control.rewriting.stage import ArrayType, ForReal, Leaf, Stage, 
 from xpcompile._core import advice
 from xpcompile._core.aliases import Array, Function
 from xpcompile._core.errors import Obstacle
-from xpcompile._core.origin import is_installed_module, name_of
+from xpcompile._core.origin import name_of
+from xpcompile._core.ownership import is_installed
 from xpcompile._core.twins import Twins
 from xpcompile._jax.engine import TraceEngine
 from xpcompile._jax.numbers import JaxFollower
@@ -86,7 +88,8 @@ class JaxStage(Stage):
         is_method = owner is not None and not isinstance(owner, ModuleType)
         module = str(type(owner).__module__ if is_method else getattr(fn, "__module__", None))
         module = type(fn).__module__ if module == "None" else module
-        is_known = module.lstrip("_").partition(".")[0] in _PURE or not is_installed_module(module)
+        is_users = not is_installed(sys.modules.get(module, {}))
+        is_known = is_users or module.lstrip("_").partition(".")[0] in _PURE
         if not is_known or f"{module}.{name_of(fn)}".startswith(_IMPURE):
             raise Refusal(Obstacle(f"it calls {name_of(fn)}, maybe a side effect", advice.CALLBACK))
         return twin
@@ -101,7 +104,10 @@ class JaxStage(Stage):
         return [self.follower.held(like, x) if is_number(like) else x for x, like in pairs]
 
     def trace(
-        self, fn: Callable[[list[Leaf]], tuple[T, list[Leaf]]], params: Sequence[Leaf]
+        self,
+        fn: Callable[[list[Leaf]], tuple[T, list[Leaf]]],
+        params: Sequence[Leaf],
+        is_taken: bool,
     ) -> tuple[Any, T]:
         found: list[Any] = []
 

@@ -14,7 +14,7 @@ from xpcompile._control.rewriting.frames import Unrolling
 from xpcompile._control.rewriting.signals import Bail, Refusal
 from xpcompile._control.rewriting.stage import Choice
 from xpcompile._control.rewriting.twins import Rewriting
-from xpcompile._core import advice, context
+from xpcompile._core import advice, context, interrupts
 from xpcompile._core.aliases import Args, Kwargs
 from xpcompile._core.budget import Meter
 from xpcompile._core.engine import local_collector
@@ -95,6 +95,7 @@ class Trace:
         except Bail:
             raise Obstacle("it always raises or warns") from None
         except Exception as error:  # If it is the function's own, the plain call raises it again.
+            interrupts.reraise(error)
             obstacle = _explain(error)
             if dynamic:
                 obstacle = _needs_value(obstacle.stack, (i for i, _ in self._suspects))
@@ -136,7 +137,8 @@ class Trace:
         """What the script computes for a call, or ``None`` if its guards fail."""
         try:
             numbers: Args | None = self._numbers(*(given.numbers[i] for i in self.dynamic))
-        except Exception:  # The function itself gets to raise it.
+        except Exception as error:  # The function itself gets to raise it.
+            interrupts.reraise(error)
             return None
         return numbers
 
@@ -144,6 +146,7 @@ class Trace:
         try:
             self._call.lower(*given.arrays, *numbers[: len(self._inputs)], _NO_RUN).compile()
         except Exception as error:
+            interrupts.reraise(error)
             raise Obstacle(f"XLA failed ({summary(error)})") from None
 
     def run(self, given: Arguments, numbers: Args) -> tuple[bool | None, Any]:

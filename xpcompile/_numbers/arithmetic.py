@@ -89,6 +89,8 @@ def compute(
         result = _TOTAL[name](xp, *operands)
     else:
         result = getattr(xp, _PARTIAL.get(name, name))(*operands)
+    if name == "mod":  # Python gives even a zero the sign of the divisor.
+        result = xp.copysign(result, operands[1])
     if kind.startswith("int"):
         if name == "pow":
             expect(operands[1] >= 0)

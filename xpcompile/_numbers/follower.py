@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from xpcompile._core import interrupts
 from xpcompile._core.aliases import Args, Function, Kwargs
 from xpcompile._core.containers import transform
 from xpcompile._core.errors import Obstacle
-from xpcompile._core.origin import is_own_file, stack_of
+from xpcompile._core.origin import stack_of
+from xpcompile._core.ownership import is_own_file
 from xpcompile._numbers import arithmetic, integers
 from xpcompile._numbers.script import Pin, Script
 from xpcompile._numbers.stand_ins import (
@@ -20,6 +22,7 @@ from xpcompile._numbers.stand_ins import (
     followed,
     is_held,
     is_number,
+    is_plain_number,
     value_of,
 )
 from xpcompile._numbers.variation import DATA, FOLLOWED_TYPES, Position
@@ -106,11 +109,12 @@ class Follower:
         """``fn(*operands)``, for a function that depends on nothing but those."""
         if not self.active or not any(map(self.owns, operands)):
             return fn(*map(value_of, operands))
-        if not all(map(is_number, operands)):
+        if not all(map(is_plain_number, operands)):
             return fn(*self.pinned(operands))
         try:
             result = fn(*map(value_of, operands))
-        except Exception:
+        except Exception as error:
+            interrupts.reraise(error)
             if not (self.defers and any(map(is_held, operands))):  # The function may catch it.
                 self.pinned(operands)
                 raise
@@ -252,4 +256,4 @@ def _unchanged_operand(fn: Function, operands: Args, result: object) -> object:
         return None
     neutral = int(fn is operator.mul)
     pairs = (first, last), (last, first)
-    return next((a for a, b in pairs if type(b) is int and b == neutral), None)
+    return next((a for a, b in pairs if a.__class__ is type(b) is int and b == neutral), None)

@@ -159,6 +159,12 @@ def is_number(value: object) -> bool:
     return isinstance(value, (int, float, complex, np.number, np.bool_))
 
 
+def is_plain_number(value: object) -> bool:
+    """Whether it is a number of Python's or NumPy's. A subclass may have arithmetic of its own."""
+    kind = type(value_of(value))
+    return is_number(value) and kind.__module__ in ("builtins", "numpy")
+
+
 def _binary(fn: Function, *, is_reflected: bool) -> Function:
     def method(self: StandIn, other: object) -> object:
         follower, operands = self._xp.follower, (other, self) if is_reflected else (self, other)

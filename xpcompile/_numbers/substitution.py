@@ -9,14 +9,15 @@ import functools
 import math
 import operator
 import sys
-from collections.abc import Mapping, Sized
+from collections.abc import Sized
+from types import FrameType, FunctionType
 from typing import Any
 
 import numpy as np
 
 from xpcompile._core import bytecode
 from xpcompile._core.aliases import Function
-from xpcompile._core.origin import is_installed_module, is_trusted
+from xpcompile._core.ownership import is_installed, is_trusted, package_of
 from xpcompile._core.twins import Twins
 from xpcompile._numbers import integers
 from xpcompile._numbers.follower import Follower
@@ -50,16 +51,15 @@ class Substitution(Twins):
         self.keep(set, _set)
         self.keep(map, lambda fn, *items, **options: map(self.twin(fn), *items, **options))
 
-    def wants_twins(self, scope: Mapping[str, object]) -> bool:
-        package = str(scope.get("__name__")).partition(".")[0]
-        return package not in _LEFT_ALONE or not is_trusted(scope)
+    def wants_twin(self, fn: FunctionType) -> bool:
+        return package_of(fn.__globals__) not in _LEFT_ALONE or not is_trusted(fn)
 
-    def note_load(self, value: object, scope: Mapping[str, object]) -> None:
-        if value is type and not is_trusted(scope):  # The real one tells stand-ins apart.
+    def note_load(self, value: object, frame: FrameType) -> None:
+        if value is type and not is_trusted(frame):  # The real one tells stand-ins apart.
             self._follower.pin_all()
 
     def twin(self, fn: Any) -> Any:
-        if type(fn) is _CACHED and is_installed_module(getattr(fn, "__module__", None)):
+        if type(fn) is _CACHED and is_installed(sys.modules.get(fn.__module__, {})):
             return self.keep(fn, functools.partial(self._cached, fn))
         return super().twin(fn)
 
@@ -84,7 +84,7 @@ class Substitution(Twins):
 
     def _new_array(self, fn: Function, /, *args: object, **kwargs: object) -> object:
         array = fn(*self._follower.pinned(args), **kwargs)
-        is_library = is_trusted(sys._getframe(1).f_globals)
+        is_library = is_trusted(sys._getframe(1))
         return integers.made(self._follower, array) if is_library else array
 
     def _of_sequence(self, fn: Function, /, *args: object, **kwargs: object) -> object:

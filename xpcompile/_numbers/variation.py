@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from xpcompile._core import containers
-from xpcompile._core.arguments import counts_as_array, signature_of
+from xpcompile._core.arguments import has_elements, signature_of
 
 #: The index of a leaf among the arguments, and an axis of it, or ``None`` if it is a number.
 Position: TypeAlias = tuple[int, int | None]
@@ -56,8 +56,8 @@ def split(arguments: Sequence[object]) -> tuple[Hashable, dict[Position, Hashabl
         if (i, None) in numbers:
             outline.append(type(leaf))
             values[i, None] = signature_of(leaf)
-        elif counts_as_array(leaf):
-            outline.append((type(leaf), leaf.dtype, leaf.ndim))
+        elif has_elements(leaf):
+            outline.append((type(leaf), leaf.dtype, len(leaf.shape)))
             values.update(((i, axis), size) for axis, size in enumerate(leaf.shape))
         else:
             outline.append(signature_of(leaf))

@@ -12,6 +12,7 @@ from xpcompile._control.rewriting.nodes import JUMP, Names
 from xpcompile._control.rewriting.signals import Bail, Escape
 from xpcompile._control.rewriting.stage import Leaf, Traced, Truth
 from xpcompile._control.rewriting.values import Picture, Place, is_same, is_tag, merged
+from xpcompile._core import interrupts
 from xpcompile._numbers.stand_ins import is_held, is_number, value_of
 
 #: The hidden variable for what a branch of an expression gives.
@@ -33,6 +34,7 @@ def attempt(
     params: Sequence[Leaf],
     live: Names | None,
     snapshot: Snapshot,
+    is_taken: bool,
 ) -> Outcome | None:
     """Trace `action`, and put the variables back. ``None`` if it ends in an exception."""
     frame = tracing.frame
@@ -49,13 +51,14 @@ def attempt(
         except Bail:
             return {}, []
         except Exception as error:
+            interrupts.reraise(error)
             if _is_pythons_own(error):
                 return {}, []
             raise Escape(error) from None
         finally:
             frame.become(entry)
 
-    block, variables = tracing.stage.trace(traced, params)
+    block, variables = tracing.stage.trace(traced, params, is_taken)
     value = variables.pop(_VALUE, None)
     return Outcome(block, variables, value) if variables else None
 
@@ -159,10 +162,11 @@ def fork(
     if tracing.knows(test):
         return if_true() if value_of(test) else if_false()
     entry, snapshot, snippet = frame.variables(), tracing.snapshot(), frame.snippet
-    if (first := attempt(tracing, lambda _: if_true(), [], live, snapshot)) is None:
+    is_true = bool(value_of(test))
+    if (first := attempt(tracing, lambda _: if_true(), [], live, snapshot, is_true)) is None:
         stage.expect(negate(test))
         return if_false()
-    if (second := attempt(tracing, lambda _: if_false(), [], live, snapshot)) is None:
+    if (second := attempt(tracing, lambda _: if_false(), [], live, snapshot, not is_true)) is None:
         stage.expect(test)
         return if_true()
     ends = [end.variables | {_VALUE: end.value} for end in (first, second)]

@@ -10,10 +10,11 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from xpcompile._control.rewriting.either import UNSET, Either, options_of
-from xpcompile._core import bytecode
+from xpcompile._core import arrays, bytecode
 from xpcompile._core.arguments import ATOMS, MAX_OBJECTS, too_many
 from xpcompile._core.layouts import slots_of
-from xpcompile._core.origin import is_installed_module, is_own_file, is_trusted, name_of
+from xpcompile._core.origin import name_of
+from xpcompile._core.ownership import is_installed, is_own_file, is_trusted
 from xpcompile._numbers.stand_ins import StandIn
 
 #: By their ids: some objects, each with the name through which it was first reached.
@@ -37,7 +38,7 @@ def reachable(variables: Mapping[str, object], own: Iterable[CellType] = ()) -> 
         if len(reached) > MAX_OBJECTS:
             raise too_many()
         reached[id(value)] = value, name
-        if type(value) is not np.ndarray:  # Its contents are a copy of its bytes.
+        if type(value) is not np.ndarray:  # Its contents are a fingerprint.
             todo += ((name, item) for item in _contents(value) or ())
             todo += _beyond(name, value)
     return reached
@@ -47,11 +48,14 @@ class Snapshot:
     """The contents of what is `reachable`."""
 
     def __init__(self, variables: Mapping[str, object], own: Collection[CellType] = ()) -> None:
-        self.reached, skipped = reachable(variables, own), set(map(id, own))
-        objects = (x for key, (x, _) in self.reached.items() if key not in skipped)
+        self.reached, self._own = reachable(variables, own), set(map(id, own))
+        objects = (x for key, (x, _) in self.reached.items() if key not in self._own)
         self._saved: list[tuple[Any, list[object]]] = [
             (x, contents) for x in objects if (contents := _contents(x)) is not None
         ]
+
+    def is_older(self, value: object) -> bool:
+        return id(value) in self.reached and id(value) not in self._own
 
     def changed(self, *, is_quick: bool = False) -> tuple[str, object] | None:
         """The name through which a changed object is reached, and that object."""
@@ -61,24 +65,12 @@ class Snapshot:
                 return self.reached[id(value)][1], value
         return None
 
-    def restore(self) -> None:
-        for value, before in self._saved:
-            if not _is_unchanged(value, before):
-                _put_back(value, before)
-
 
 class _Global:
     """One variable of a module."""
 
     def __init__(self, scope: dict[str, object], name: str) -> None:
         self.scope, self.name = scope, name
-
-
-def is_watched(value: object) -> bool:
-    """Whether a `Snapshot` sees an assignment to an item or attribute of `value`."""
-    kind = type(value)
-    is_users = not (is_installed_module(kind.__module__) or isinstance(value, type))
-    return is_users or issubclass(kind, (*_SEQUENCES, dict, SimpleNamespace, np.ndarray))
 
 
 def is_setter(fn: object) -> bool:
@@ -89,11 +81,7 @@ def is_setter(fn: object) -> bool:
 
 
 def _users_slots(kind: type) -> list[str]:
-    return (
-        slots_of(kind)
-        if hasattr(kind, "__slots__") and not is_installed_module(kind.__module__)
-        else []
-    )
+    return slots_of(kind) if hasattr(kind, "__slots__") and not is_installed(kind) else []
 
 
 def read_cell(cell: CellType) -> Any:
@@ -119,7 +107,7 @@ def _contents(value: Any) -> list[Any] | None:
     if slots := _users_slots(kind):
         return [getattr(value, name, UNSET) for name in slots]
     if kind is np.ndarray and value.flags.writeable and not value.dtype.hasobject:
-        return [value.tobytes()]
+        return [arrays.fingerprint(value)]
     if kind is _Global:
         return [value.scope.get(value.name, UNSET)]
     return [read_cell(value)] if kind is CellType else None
@@ -130,28 +118,6 @@ def _is_unchanged(value: object, before: list[object]) -> bool:
     if type(value) is np.ndarray:
         return now == before
     return len(now) == len(before) and all(map(operator.is_, now, before))
-
-
-def _put_back(value: Any, before: list[Any]) -> None:
-    if type(value) is CellType:
-        write_cell(value, *before)
-    elif type(value) is np.ndarray:
-        value[...] = np.frombuffer(before[0], value.dtype).reshape(value.shape)
-    elif type(value) is _Global:
-        value.scope.pop(value.name, None)
-        value.scope.update({} if before[0] is UNSET else {value.name: before[0]})
-    elif slots := _users_slots(type(value)):
-        for name, item in zip(slots, before, strict=True):
-            object.__setattr__(value, name, item)
-            if item is UNSET:
-                object.__delattr__(value, name)
-    elif isinstance(value, dict):
-        value.clear()
-        for key, item in zip(before, before[len(before) // 2 :], strict=False):
-            value[key] = item
-    else:
-        value.clear()
-        (value.extend if isinstance(value, _SEQUENCES) else value.update)(before)
 
 
 def _beyond(name: str, value: Any) -> Iterator[tuple[str, object]]:
@@ -168,10 +134,10 @@ def _beyond(name: str, value: Any) -> Iterator[tuple[str, object]]:
     elif kind is type(len) and not isinstance(value.__self__, ModuleType):
         yield name, value.__self__
     elif kind is ModuleType:
-        yield name, None if is_trusted(vars(value)) else _public(vars(value))
+        yield name, None if is_trusted(value) else _public(vars(value))
     elif issubclass(kind, type):
-        yield name, None if is_installed_module(value.__module__) else _public(vars(value))
-    elif kind is SimpleNamespace or not is_installed_module(kind.__module__):
+        yield name, None if is_installed(value) else _public(vars(value))
+    elif kind is SimpleNamespace or not is_installed(kind):
         yield from ((name, getattr(value, "__dict__", None)), (name, kind))
     elif issubclass(kind, functools.partial):
         yield name, (value.func, value.args, value.keywords)
@@ -183,7 +149,7 @@ def _public(scope: Mapping[str, object]) -> tuple[object, ...]:
 
 def _held_by(fn: FunctionType) -> Iterator[tuple[str, object]]:
     code, scope = fn.__code__, fn.__globals__
-    if is_own_file(code.co_filename) or is_trusted(scope):
+    if is_own_file(code.co_filename) or is_trusted(fn):
         yield fn.__name__, vars(fn).get("__wrapped__")
         return
     yield from zip(code.co_freevars, fn.__closure__ or (), strict=True)

@@ -13,7 +13,7 @@ import numpy as np
 from xpcompile._control.rewriting.signals import Refusal
 from xpcompile._core.aliases import Function
 from xpcompile._core.errors import Obstacle
-from xpcompile._numbers.stand_ins import BINARY
+from xpcompile._numbers.stand_ins import BINARY, value_of
 
 #: The value of a variable that has none.
 UNSET: Any = type("Unset", (), {})()
@@ -69,3 +69,8 @@ def _add_methods() -> None:
 
 
 _add_methods()
+
+
+def settled(value: Any) -> Any:
+    """Return the option of an `Either` that the call at hand has, or else `value` itself."""
+    return value._xp.by_key.get(value_of(value._xp.tag), UNSET) if type(value) is Either else value

@@ -96,13 +96,16 @@ class Expressions(ast.NodeTransformer):
             return _call(f"flow.power({_INVOKE}, _0, _1)", node, node.left, node.right)
         return node
 
-    def visit_Attribute(self, node: ast.Attribute | ast.Subscript) -> Any:
+    def visit_AugAssign(self, node: ast.AugAssign) -> Any:
         self.generic_visit(node)
-        if not isinstance(node.ctx, ast.Load):
-            node.value = _call("flow.owner(_0)", node, node.value)
+        if isinstance(node.op, ast.Pow) and not isinstance(node.value, ast.Constant):
+            # To read the target a second time could have an effect, unless it is a variable.
+            base = (
+                ast.Name(node.target.id, ast.Load()) if isinstance(node.target, ast.Name) else None
+            )
+            known = ast.copy_location(base or ast.Constant(None), node)
+            node.value = _call("flow.exponent(_0, _1)", node, known, node.value)
         return node
-
-    visit_Subscript = visit_Attribute
 
     def visit_Match(self, node: ast.Match) -> Any:
         self.generic_visit(node)

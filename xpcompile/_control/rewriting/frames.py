@@ -8,7 +8,7 @@ from typing import Any, NoReturn, TypeAlias
 from xpcompile._control.rewriting.effects import Snapshot, read_cell, write_cell
 from xpcompile._control.rewriting.either import UNSET, options_of
 from xpcompile._control.rewriting.nodes import JUMP, RESULT, Jump, Junction, Loop, Names, Snippet
-from xpcompile._control.rewriting.signals import Refusal
+from xpcompile._control.rewriting.signals import Bail, Refusal
 from xpcompile._control.rewriting.stage import Stage, Truth
 from xpcompile._control.rewriting.translation import Translated
 from xpcompile._control.rewriting.values import Kinds
@@ -36,12 +36,14 @@ class Frame:
         #: What is running, and the line on which each variable was last assigned.
         self.snippet = Snippet(-1, fn.__code__.co_firstlineno)
         self.assigned_on: dict[str, int] = {}
+        #: The enclosing variables that are older than the trace, and are never assigned here.
+        self.foreign: set[str] = set()
 
     def __getitem__(self, name: str) -> Any:
         return read_cell(self.cells[name]) if name in self.cells else UNSET
 
     def __setitem__(self, name: str, value: object) -> None:
-        if value is not self[name]:
+        if value is not self[name] and name not in self.foreign:
             write_cell(self.cells.setdefault(name, CellType()), value)
 
     def variables(self) -> dict[str, Any]:
@@ -143,9 +145,13 @@ class Tracing:
         self.snapshots.append(snapshot)
         try:
             yield
+        except (Bail, Exception):  # The trace may go on without this way.
+            self.require_no_effect()
+            raise
+        else:
             self.require_no_effect()
         finally:
-            self.snapshots.pop().restore()
+            self.snapshots.pop()
 
     def require_no_effect(self, *, is_quick: bool = False) -> None:
         if (

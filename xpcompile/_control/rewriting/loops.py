@@ -7,13 +7,12 @@ from typing import Any, NamedTuple
 
 from xpcompile._control.rewriting.branches import fork, on_jump
 from xpcompile._control.rewriting.effects import Snapshot
-from xpcompile._control.rewriting.either import Either, options_of
+from xpcompile._control.rewriting.either import options_of, settled
 from xpcompile._control.rewriting.frames import Tracing
 from xpcompile._control.rewriting.nodes import JUMP, Block, Loop
 from xpcompile._control.rewriting.settling import Settling
 from xpcompile._control.rewriting.signals import Bail
 from xpcompile._control.rewriting.stage import Leaf, Truth
-from xpcompile._numbers.stand_ins import value_of
 
 #: A loop of up to this many steps is unrolled, if it has a fixed count and no other way out.
 _SHORT = 8
@@ -145,7 +144,7 @@ class Looping:
 
     def to_the_end(self) -> None:
         """For real."""
-        self._frame[JUMP] = _settled(self._frame[JUMP])
+        self._frame[JUMP] = settled(self._frame[JUMP])
         while self._frame[JUMP] is None:
             self.step()
 
@@ -171,7 +170,3 @@ class Looping:
         now = self._frame[self._loop.item or ""]
         is_rising = self._counting is not None and self._counting.step > 0
         return (self._loop.item or "", now) if is_rising and type(now) is int else None
-
-
-def _settled(value: Any) -> Any:
-    return value._xp.by_key[value_of(value._xp.tag)] if type(value) is Either else value

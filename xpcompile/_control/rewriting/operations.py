@@ -11,7 +11,7 @@ import numpy as np
 
 from xpcompile._control.rewriting import branches
 from xpcompile._control.rewriting.branches import fork
-from xpcompile._control.rewriting.effects import Snapshot, is_setter, is_watched, read_cell
+from xpcompile._control.rewriting.effects import Snapshot, is_setter, read_cell
 from xpcompile._control.rewriting.either import UNSET, Either, options_of
 from xpcompile._control.rewriting.frames import Frame, Tracing
 from xpcompile._control.rewriting.loops import Counting, Unshared
@@ -22,11 +22,15 @@ from xpcompile._control.rewriting.translation import Translated
 from xpcompile._control.rewriting.values import first_either, found_in, replaced
 from xpcompile._core import advice
 from xpcompile._core.aliases import Args, Function, Kwargs
-from xpcompile._core.origin import is_rewritten, name_of, users_function
+from xpcompile._core.containers import walk
+from xpcompile._core.origin import name_of
+from xpcompile._core.ownership import is_rewritten, users_function
 from xpcompile._numbers.stand_ins import StandIn, is_held
 
 #: Makes a call from the user's own line.
 Invoke = Callable[[Function, Args, Kwargs], Any]
+
+_NUMPY_WRITERS = ("at", "copyto", "fill_diagonal", "place", "put", "put_along_axis", "putmask")
 
 
 class Operations:
@@ -95,20 +99,17 @@ class Operations:
             self._tracing.refuse("it matches a value whose kind the data decides", "Use if.")
         return value
 
-    def owner(self, value: Any) -> object:
-        """For an object whose item or attribute is about to be assigned."""
-        if not (self._stage.type_of(value) or is_watched(value)):
-            cause = f"it changes a {value.__class__.__name__}, maybe a side effect"
-            self._tracing.refuse(cause, advice.CALLBACK)
-        return value
-
     def power(self, invoke: Invoke, base: object, exponent: Any) -> object:
-        """Integer arrays refuse a negative exponent."""
+        return invoke(operator.pow, (base, self.exponent(base, exponent)), {})
+
+    def exponent(self, base: object, exponent: Any) -> object:
+        """Integer arrays refuse a negative exponent. A `base` of ``None`` may be one of those."""
         is_counter = is_held(exponent) and exponent.__class__ is int
-        array = self._stage.type_of(base) if is_counter else None
-        if array and "int" in array.dtype and is_held(is_allowed := exponent >= 0):
+        array = self._stage.type_of(base)
+        may_refuse = base is None or (array is not None and "int" in array.dtype)
+        if is_counter and may_refuse and is_held(is_allowed := exponent >= 0):
             self._stage.expect(is_allowed)
-        return invoke(operator.pow, (base, exponent), {})
+        return exponent
 
     # Calls
 
@@ -129,6 +130,7 @@ class Operations:
         callee: Any = stage.twins.callee(fn, [()], may_detour=True)
         if _is_rewritten(callee):
             return invoke(callee, args, kwargs)
+        self._require_no_output(fn, args, kwargs)
         if tracing.has_merged and (either := first_either((fn, args, kwargs))) is not None:
 
             def with_option(option: object) -> object:
@@ -147,6 +149,18 @@ class Operations:
         if tracing.has_merged and any(map(_closes_over_either, (fn, *args, *kwargs.values()))):
             tracing.refuse(f"{name_of(fn)} may see a variable whose kind the data decides")
         return invoke(stage.vetted(fn, callee), args, kwargs)
+
+    def _require_no_output(self, fn: object, args: Args, kwargs: Kwargs) -> None:
+        """NumPy writes to its output arguments in C, where no write barrier sees that."""
+        outputs = list(walk(kwargs.get("out")))
+        if isinstance(fn, np.ufunc):
+            outputs += args[fn.nin :]
+        elif getattr(fn, "__name__", None) in _NUMPY_WRITERS:
+            outputs += args[:1]
+        for output in (x for x in outputs if type(x) is np.ndarray):
+            for older, name in self._tracing.snapshots[0].reached.values():
+                if type(older) is np.ndarray and np.may_share_memory(older, output):
+                    self._tracing.refuse(f"it changes {name}, a side effect", advice.CALLBACK)
 
     def iterate(self, invoke: Invoke, fn: Any, /, *args: Any, **kwargs: Any) -> object:
         """`call`, for the iterable of a ``for``."""

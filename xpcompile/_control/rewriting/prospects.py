@@ -6,7 +6,7 @@ from types import CodeType
 from xpcompile._control.rewriting.effects import reachable
 from xpcompile._core import bytecode
 from xpcompile._core.errors import Obstacle
-from xpcompile._core.origin import users_function
+from xpcompile._core.ownership import users_function, with_nested
 
 #: A graph with more operations may have a long loop in it, which would compile sooner as one.
 MANY_OPERATIONS = 300
@@ -24,6 +24,6 @@ def may_call_back(fn: object) -> bool:
 def _any_within_reach(fn: object, test: Callable[[CodeType], bool]) -> bool:
     try:
         reached = [users_function(x) for x, _ in reachable({"": users_function(fn)}).values()]
-        return any(test(code) for x in reached if x for code in bytecode.with_nested(x.__code__))
+        return any(test(code) for x in reached if x for code in with_nested(x.__code__))
     except Obstacle:
         return False

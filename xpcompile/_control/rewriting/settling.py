@@ -6,7 +6,7 @@ from typing import Protocol
 from xpcompile._control.rewriting import branches
 from xpcompile._control.rewriting.branches import Merger, Outcome, on_jump
 from xpcompile._control.rewriting.effects import Snapshot
-from xpcompile._control.rewriting.either import narrowed
+from xpcompile._control.rewriting.either import narrowed, settled
 from xpcompile._control.rewriting.frames import Tracing
 from xpcompile._control.rewriting.nodes import JUMP, Loop, Names
 from xpcompile._control.rewriting.signals import Bail
@@ -85,7 +85,8 @@ class Settling:
             return branches.is_running(self._frame[JUMP])
 
         samples = [first.leaves.get(place, whole.leaves[place]) for place in params]
-        return branches.attempt(tracing, step, samples, self._loop.live_in_tail, self._snapshot)
+        live, is_taken = self._loop.live_in_tail, settled(self._entry[JUMP]) is None
+        return branches.attempt(tracing, step, samples, live, self._snapshot, is_taken)
 
     def _never(self) -> None:
         """Every step raises, so the graph holds only if there is none."""

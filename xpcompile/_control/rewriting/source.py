@@ -12,8 +12,8 @@ from types import CodeType, FunctionType
 from typing import TypeAlias
 
 from xpcompile._control.rewriting import syntax
-from xpcompile._core.bytecode import with_nested
 from xpcompile._core.opcodes import instructions
+from xpcompile._core.ownership import with_nested
 
 Definition: TypeAlias = ast.FunctionDef | ast.Lambda
 

@@ -65,9 +65,15 @@ class Stage:
         raise NotImplementedError
 
     def trace(
-        self, fn: Callable[[list[Leaf]], tuple[T, list[Leaf]]], params: Sequence[Leaf]
+        self,
+        fn: Callable[[list[Leaf]], tuple[T, list[Leaf]]],
+        params: Sequence[Leaf],
+        is_taken: bool,
     ) -> tuple[Any, T]:
-        """A block for ``fn(leaves like params)``, which returns a value and the leaves in it."""
+        """A block for ``fn(leaves like params)``, which returns a value and the leaves in it.
+
+        `is_taken` says whether the call at hand runs it, where the leaves have values to tell by.
+        """
         raise NotImplementedError
 
     def choose(

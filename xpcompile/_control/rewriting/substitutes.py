@@ -35,7 +35,9 @@ def _extreme(beats: Function, method: str, tracing: Tracing, *args: Any) -> obje
         # With a NaN, Python's result depends on the order.
         if is_held(has_no_nan := truth(tracing, (args[0] == args[0]).all())):
             tracing.stage.expect(has_no_nan)
-        return getattr(args[0], method)() if is_held(has_no_nan) or has_no_nan else NotImplemented
+        if not (is_held(has_no_nan) or has_no_nan):
+            return NotImplemented
+        return args[0][getattr(args[0], method)()]  # The first of equals, which gets the gradient.
     items = args[0] if len(args) == 1 else args
     if type(items) not in (tuple, list) or not _has_data(tracing, items):
         return NotImplemented
@@ -84,8 +86,8 @@ def _isclose(tracing: Tracing, *args: Any, rel_tol: Any = 1e-9, abs_tol: Any = 0
 
 _SUBSTITUTES: dict[int, Function] = {
     id(bool): _bool,
-    id(max): functools.partial(_extreme, operator.gt, "max"),
-    id(min): functools.partial(_extreme, operator.lt, "min"),
+    id(max): functools.partial(_extreme, operator.gt, "argmax"),
+    id(min): functools.partial(_extreme, operator.lt, "argmin"),
     id(all): functools.partial(_quantified, True),
     id(any): functools.partial(_quantified, False),
     id(math.isclose): _isclose,

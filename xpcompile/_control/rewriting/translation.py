@@ -21,11 +21,11 @@ from typing import Any
 from xpcompile._control.rewriting import nodes, source, syntax
 from xpcompile._control.rewriting.expressions import FLOW, Expressions, fill
 from xpcompile._control.rewriting.nodes import Block, Junction, Names, Snippet
-from xpcompile._core import advice
+from xpcompile._core import advice, interrupts
 from xpcompile._core.aliases import Function
-from xpcompile._core.bytecode import with_nested
 from xpcompile._core.errors import Obstacle, summary
-from xpcompile._core.origin import REWRITTEN, Location
+from xpcompile._core.origin import Location
+from xpcompile._core.ownership import REWRITTEN, with_nested
 
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 #: These would see the variables of a snippet, and not those of the function.
@@ -72,6 +72,7 @@ def _translated(fn: FunctionType) -> Translated | Obstacle:
     except Obstacle as obstacle:
         return obstacle.detached()
     except Exception as error:  # Syntax that is newer than this module, say.
+        interrupts.reraise(error)
         why = f"cannot be rewritten ({summary(error)})"
     place = Location(code.co_filename, code.co_firstlineno)
     return Obstacle(f"{code.co_name} {why}", advice.WHILE, [place])

@@ -50,11 +50,13 @@ class Rewriting:
         tracing = self.tracing
         tracing.frames.append(frame)
         try:
-            if len(tracing.frames) > 1:
+            is_outermost = len(tracing.frames) == 1
+            snapshot = tracing.snapshot() if is_outermost else tracing.snapshots[0]
+            frame.foreign = {name for name, x in frame.cells.items() if snapshot.is_older(x)}
+            if not is_outermost:
                 return Interpreter(tracing).call()
-            snapshot = tracing.snapshot()
             for value, name in snapshot.reached.values():
-                if isinstance(value, Iterator):  # It could not be put back.
+                if isinstance(value, Iterator):  # Nothing would see that coming.
                     tracing.refuse(f"it may advance an iterator in {name}", advice.CALLBACK)
             with tracing.without_effects(snapshot):
                 return self._finished(Interpreter(tracing).call())

@@ -18,7 +18,7 @@ from xpcompile._core.aliases import Function
 from xpcompile._core.arguments import ATOMS, MAX_DEPTH
 from xpcompile._core.errors import Obstacle
 from xpcompile._core.layouts import bases_in_c, slots_of
-from xpcompile._core.origin import is_installed_module
+from xpcompile._core.ownership import is_installed
 from xpcompile._numbers.arithmetic import HELD_TYPES, MAX_INTEGER
 from xpcompile._numbers.stand_ins import StandIn
 
@@ -185,12 +185,7 @@ def _parts(value: Any) -> tuple[Hashable, list[Any]] | None:
 
 def _has_hidden_calls(kind: type) -> bool:
     """Whether code of the user's may run on an instance without a call that is rewritten."""
-    members = (
-        x
-        for base in kind.__mro__
-        if not is_installed_module(base.__module__)
-        for x in vars(base).items()
-    )
+    members = (x for base in kind.__mro__ if not is_installed(base) for x in vars(base).items())
     return any(
         isinstance(x, property)
         or (name.startswith("__") and name.strip("_") not in _GENERATED and callable(x))
@@ -201,7 +196,7 @@ def _has_hidden_calls(kind: type) -> bool:
 def _is_record(kind: type) -> bool:
     is_simple = bases_in_c(kind) <= {dict} and not slots_of(kind) and type(kind) is type
     is_result = issubclass(kind, dict) or dataclasses.is_dataclass(kind)
-    is_users = not is_installed_module(kind.__module__)
+    is_users = not is_installed(kind)
     return is_simple and (is_users or (is_result and kind is not Jump))
 
 

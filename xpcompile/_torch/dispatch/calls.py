@@ -49,7 +49,8 @@ class Calls:
         #: Whether numbers that Python reads from the data are followed. ``None`` until one is a
         #: float or has changed, since a graph for the very number is quicker.
         self.follows_reads: bool | None = None
-        self._changes_arguments = False
+        #: As for `Start`.
+        self._changed: set[int] = set()
         self._rewriter = Rewriter(job)
 
     def signature(self, args: Args, kwargs: Kwargs) -> Hashable:
@@ -85,7 +86,7 @@ class Calls:
     def _run(
         self, args: Args, kwargs: Kwargs, meter: Meter, request: Request, *, is_watched: bool
     ) -> Watched:
-        start, path = Start(args, kwargs, copies=self._changes_arguments), Path(meter)
+        start, path = Start(args, kwargs, self._changed), Path(meter)
         is_followed = is_watched and (request.positions or self.follows_reads)
         with path.following() if is_followed else nullcontext():
             result, real = self._real_call((args, kwargs), meter, request, is_watched)
@@ -100,7 +101,6 @@ class Calls:
                 if known and (place := path.parting_from(own_path)) is not None:
                     raise Obstacle(PINNED, "", [place])
             except Obstacle as obstacle:
-                self._changes_arguments |= isinstance(obstacle, Unprepared)
                 return obstacle.detached()
             return recording
 

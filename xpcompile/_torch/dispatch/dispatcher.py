@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 
 import torch
 
-from xpcompile._core import reasons
+from xpcompile._core import interrupts, reasons
 from xpcompile._core.aliases import Args, Kwargs
 from xpcompile._core.arguments import arrays_in
 from xpcompile._core.budget import Meter
@@ -95,6 +95,7 @@ class Dispatcher(Compiler, Generic[S]):
         try:
             result = server.serve(args, kwargs)
         except Exception as error:
+            interrupts.reraise(error)
             failure = Failure(server, error)
         else:
             if result is MISS:
@@ -192,6 +193,7 @@ class Dispatcher(Compiler, Generic[S]):
         try:
             result = server.serve(call.args, call.kwargs)
         except Exception as error:
+            interrupts.reraise(error)
             call.failure = Failure(server, error)
             return MISS
         if result is not MISS:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from xpcompile._control.rewriting.prospects import MANY_OPERATIONS, may_call_back, may_loop
 from xpcompile._core.errors import NeedsFirst, NeedsRewriting, Obstacle, OutOfTime
 from xpcompile._core.job import Job
-from xpcompile._core.origin import users_function
+from xpcompile._core.ownership import users_function
 from xpcompile._numbers.variation import Position
 from xpcompile._torch.frontends.record.obstacles import Disagrees, Passing
 from xpcompile._torch.frontends.record.recording import Recording

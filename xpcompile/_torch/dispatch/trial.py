@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from xpcompile._core import context
+from xpcompile._core import context, interrupts
 from xpcompile._core.aliases import Args, Kwargs
 from xpcompile._core.compare import assert_same, magnitude
 from xpcompile._torch.executors.session import warning_filter
@@ -96,6 +96,7 @@ class Trial:
                 except Unmet:
                     return None
                 except Exception as error:
+                    interrupts.reraise(error)
                     # On data that takes another path, an operator may raise before the flag tells.
                     if self._is_flagged and isinstance(error, _DATA_ERRORS):
                         return None

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from xpcompile._core import advice, context
+from xpcompile._core import advice, context, interrupts
 from xpcompile._core.aliases import Function
 from xpcompile._core.errors import Obstacle, summary
 from xpcompile._core.origin import Location
@@ -131,6 +131,7 @@ class Compilation:
                 )
                 return compiled(*inputs)
         except Exception as error:
+            interrupts.reraise(error)
             if isinstance(error, Stopped) or stance == "fail_on_recompile":
                 raise
             obstacle = self._refusal or _unreadable(error)

@@ -8,6 +8,7 @@ call raises, or in another dtype.
 import torch
 from torch import Tensor
 
+from xpcompile._core import interrupts
 from xpcompile._core.aliases import Args, Kwargs
 from xpcompile._core.containers import transform
 from xpcompile._core.errors import Obstacle, summary
@@ -35,6 +36,7 @@ def require_real(op: Operator, args: Args, kwargs: Kwargs, fake: object) -> None
                 *(small[name] for name in list(given)[: len(args)]), **{k: small[k] for k in kwargs}
             )
         except (RuntimeError, TypeError, ValueError, IndexError, OverflowError) as error:
+            interrupts.reraise(error)
             if any(words in str(error) for words in _REFUSALS):
                 raise Obstacle(f"{op} refuses its arguments ({summary(error)})") from None
             return

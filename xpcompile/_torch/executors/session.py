@@ -12,8 +12,6 @@ from typing import Any
 
 import torch
 
-_INTERRUPTS = [x for x in signal.Signals if x.name in ("SIGINT", "SIGALRM", "SIGTERM")]
-
 
 class _ThisThread:
     """Takes the place of a warning filter's pattern, so that the filter spares other threads."""
@@ -77,7 +75,7 @@ def _keeping_interrupts() -> Iterator[None]:
 
     with ExitStack() as stack:
         is_main = threading.current_thread() is threading.main_thread()
-        for number in _INTERRUPTS if is_main else ():
+        for number in signal.Signals if is_main else ():
             if callable(handler := signal.getsignal(number)):
                 stack.callback(signal.signal, number, handler)
                 signal.signal(number, functools.partial(handle, handler))
@@ -104,7 +102,7 @@ def session() -> Iterator[None]:
 
 
 def expect_kernels() -> None:
-    """From now on, compiled kernels may start OpenMP's threads in this process."""
+    """From now on, xpcompile's own use of torch may start OpenMP's threads in this process."""
     _Process.has_compiled = True
 
 

@@ -10,6 +10,7 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from xpcompile._core import interrupts
 from xpcompile._torch.ir.expressions import Expression, Scope
 
 #: What guarded code returns for a call that it does not serve. Nothing has run.
@@ -36,10 +37,11 @@ class Guard(NamedTuple):
 
 def guarded_function(guards: Iterable[Guard], body: Iterable[str], scope: Scope) -> list[str]:
     """The lines of ``serve(args, kwargs)``, which goes on to `body` if the guards hold."""
-    scope.values["MISS"] = MISS
+    scope.values.update(MISS=MISS, reraise=interrupts.reraise)
     checks = [f"        {line}" for guard in guards for line in guard.lines(scope)]
     # What a guard looks at may be gone, or have become something else entirely.
-    checks = ["    try:", *checks, "    except Exception:", "        return MISS"]
+    handler = ["    except Exception as error:", "        reraise(error)", "        return MISS"]
+    checks = ["    try:", *checks, *handler]
     return ["def serve(args, kwargs):", *checks, *(f"    {line}" for line in body)]
 
 
@@ -50,6 +52,7 @@ def first_failure(guards: Iterable[Guard], **variables: object) -> Guard | None:
             variables[guard.variable] = guard.source and guard.source.evaluate(variables)
             if not all(condition.evaluate(variables) for condition in guard.conditions):
                 return guard
-        except Exception:  # As in `guarded_function`, this means that the graph is not used.
+        except Exception as error:  # As in `guarded_function`, the guard has failed.
+            interrupts.reraise(error)
             return guard
     return None

@@ -14,12 +14,13 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from xpcompile._core import reasons
+from xpcompile._core import interrupts, reasons
 from xpcompile._core.advice import USE_XP, ForCaller
 from xpcompile._core.aliases import Args, Array, DType, Function, Kwargs
 from xpcompile._core.arguments import Parameters, signature_of
 from xpcompile._core.budget import Meter
 from xpcompile._core.compare import magnitude
+from xpcompile._core.effects import RANDOM
 from xpcompile._core.errors import NeedsFirst, Obstacle, OutOfTime, summary
 from xpcompile._core.job import Job
 from xpcompile._core.origin import places_in
@@ -30,7 +31,7 @@ from xpcompile._torch.dispatch.calls import Calls, Watched
 from xpcompile._torch.dispatch.rewriter import Request
 from xpcompile._torch.frontends.record.general import steps
 from xpcompile._torch.frontends.record.general.follower import TorchFollower
-from xpcompile._torch.frontends.record.obstacles import RANDOM, Disagrees, Passing, Warned
+from xpcompile._torch.frontends.record.obstacles import Disagrees, Passing, Warned
 from xpcompile._torch.frontends.record.recording import Adapter, Recording, record
 from xpcompile._torch.frontends.record.rehearsal import rehearsing
 from xpcompile._torch.ir.blocks import Value, values_in
@@ -272,6 +273,7 @@ class NumpyCalls(Calls):
         except Obstacle as obstacle:
             return obstacle.detached()
         except Exception as error:
+            interrupts.reraise(error)
             stack = places_in(error)
             cause = f"it does not run on tensors ({summary(error)})"
             return (_Refused if isinstance(error, TypeError) else Obstacle)(cause, USE_XP, stack)

@@ -11,7 +11,8 @@ from typing import Any
 
 from xpcompile._core import bytecode
 from xpcompile._core.arguments import ATOMS, counts_as_array, items_of
-from xpcompile._core.origin import Overlay, is_own_file, is_trusted
+from xpcompile._core.origin import Overlay
+from xpcompile._core.ownership import is_own_file, is_trusted
 from xpcompile._torch.numpy_input.tables import is_table
 from xpcompile._torch.state.facts import is_instance
 
@@ -44,7 +45,7 @@ def _held_by(value: Any) -> Iterator[object]:
 
 
 def _is_users(fn: FunctionType) -> bool:
-    return not is_trusted(fn.__globals__) and not is_own_file(fn.__code__.co_filename)
+    return not is_trusted(fn) and not is_own_file(fn.__code__.co_filename)
 
 
 def _is_empty(cell: CellType) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from xpcompile._core import containers
+from xpcompile._core import containers, interrupts
 from xpcompile._core.advice import ForCaller
 from xpcompile._core.aliases import Args, Array, DType, Function, Kwargs
 from xpcompile._core.arguments import ATOMS, MAX_DEPTH, arrays_in, too_deep
@@ -217,6 +217,7 @@ def _list_as_array(items: list[object], has_others: bool) -> Array | None:
         return None
     try:
         array = np.asarray(items)
-    except ValueError:
+    except ValueError as error:
+        interrupts.reraise(error)
         return None
     return array if array.dtype.kind in ("fc" if has_others else "biufc") else None

@@ -19,7 +19,9 @@ from torch import Tensor
 from xpcompile._core import containers
 from xpcompile._core.aliases import Args, Array, Function, Kwargs
 from xpcompile._core.errors import Obstacle
-from xpcompile._core.origin import is_trusted, name_of
+from xpcompile._core.kinds import is_getter
+from xpcompile._core.origin import name_of
+from xpcompile._core.ownership import is_trusted
 from xpcompile._numbers.integers import unnoted
 from xpcompile._torch.executors.session import warning_filter
 from xpcompile._torch.frontends.record.recorder import Recorder
@@ -28,7 +30,6 @@ from xpcompile._torch.ir import expressions as ex
 from xpcompile._torch.numpy_input import dtypes
 from xpcompile._torch.numpy_input.conversion import Converted
 from xpcompile._torch.numpy_input.semantics import NumpySemantics
-from xpcompile._torch.state.kinds import is_getter
 
 _NO_LIBRARIES = frozenset({"array_api_compat", "torch", "xpcompile", *sys.stdlib_module_names})
 #: What such a call may return beside arrays. The graph holds only while they stay the same.
@@ -133,7 +134,7 @@ def _is_of_library(fn: Any) -> bool:
     if package == "numpy":
         name, namespaces = getattr(fn, "__name__", ""), (torch_xp, torch_xp.linalg, torch_xp.fft)
         return not is_getter(fn) and not any(name in vars(xp) for xp in namespaces)
-    return package not in _NO_LIBRARIES and module is not None and is_trusted(vars(module))
+    return package not in _NO_LIBRARIES and module is not None and is_trusted(module)
 
 
 def _require_lasting(recorder: Recorder, leaf: Any) -> None:

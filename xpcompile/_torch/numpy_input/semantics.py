@@ -23,7 +23,7 @@ from xpcompile._core import bytecode
 from xpcompile._core.aliases import Args, Function, Kwargs
 from xpcompile._core.containers import transform, walk
 from xpcompile._core.errors import Obstacle
-from xpcompile._core.origin import is_trusted
+from xpcompile._core.ownership import is_trusted
 from xpcompile._numbers.stand_ins import followed, value_of
 from xpcompile._torch.frontends.record.obstacles import Passing
 from xpcompile._torch.frontends.record.unwatched import unwatched
@@ -259,7 +259,7 @@ def _caller() -> FrameType:
 
 
 def _is_called_by_library() -> bool:
-    return is_trusted(_caller().f_globals)
+    return is_trusted(_caller())
 
 
 def _require_library(name: str) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from xpcompile._core import context
+from xpcompile._core import context, interrupts
 from xpcompile._torch import compat
 from xpcompile._torch.runtime import host
 from xpcompile._torch.runtime.generators import generator_states
@@ -167,7 +167,8 @@ class _Tape:
 def _has_nan(grad: Tensor | None) -> bool:
     try:
         return grad is not None and bool(grad.sum().isnan())
-    except RuntimeError:  # A batch of gradients, under vmap, has no one answer.
+    except RuntimeError as error:  # A batch of gradients, under vmap, has no one answer.
+        interrupts.reraise(error)
         return False
 
 

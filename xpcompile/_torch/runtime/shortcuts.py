@@ -8,6 +8,7 @@ import os
 from collections.abc import Callable
 from typing import Literal, TypeAlias, TypeVar
 
+from xpcompile._core import interrupts
 from xpcompile._core.errors import summary
 from xpcompile._core.ledger import logger
 
@@ -28,6 +29,7 @@ def attempt(name: Shortcut, make: Callable[[], T]) -> T | None:
     try:
         return make()
     except Exception as error:
+        interrupts.reraise(error)
         _unfit.add(name)
         logger.info("the %s shortcut does not fit this torch, and is off: %s", name, summary(error))
         return None

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from types import CodeType, FunctionType, ModuleType
 
 from xpcompile._core import bytecode
-from xpcompile._core.origin import is_installed, is_installed_module
+from xpcompile._core.ownership import is_installed
 from xpcompile._torch.ir import expressions as ex
 from xpcompile._torch.ir.guards import Guard
 
@@ -20,8 +20,7 @@ def of_attributes(owners: Iterable[ModuleType | type], spelled: Collection[str])
     """The user's classes and modules gain none of the `spelled` names, and do not grow."""
     for owner in owners:
         scope = vars(owner)
-        is_class = isinstance(owner, type)
-        if not (is_installed_module(owner.__module__) if is_class else is_installed(scope)):
+        if not is_installed(owner):
             size = ex.equal(ex.call(len, scope), len(scope))
             yield Guard(owner.__name__, (size, *_lacks(scope, set(spelled))))
 

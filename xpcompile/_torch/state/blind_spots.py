@@ -20,22 +20,23 @@ from types import CodeType, FunctionType, ModuleType
 
 import torch
 
-from xpcompile._core import bytecode
+from xpcompile._core import bytecode, kinds
 from xpcompile._core.arguments import ATOMS
 from xpcompile._core.errors import Obstacle
 from xpcompile._core.layouts import bases_in_c
-from xpcompile._core.origin import (
+from xpcompile._core.ownership import (
+    Owner,
     is_installed,
-    is_installed_file,
-    is_installed_module,
     is_library,
     is_trusted,
     library_in,
+    owner_of,
+    with_nested,
 )
 from xpcompile._torch import compat
 from xpcompile._torch.ir import expressions as ex
 from xpcompile._torch.ir.guards import Guard
-from xpcompile._torch.state import absence, kinds
+from xpcompile._torch.state import absence
 from xpcompile._torch.state.facts import CACHED, PROXY, is_instance
 from xpcompile._torch.state.walk import State
 
@@ -72,10 +73,10 @@ class Audit:
         callbacks: Sequence[tuple[object, ...]],
     ) -> None:
         self._values, self._parameters = dict(values), parameters
-        self._codes = [code for code in codes if not is_installed_file(code.co_filename)]
+        self._codes = [code for code in codes if not is_installed(code)]
         for text, value in values.items():
             _require_understood(value, self._variable(text))
-        scopes = {c: x for c in self._codes if not is_trusted(x := self._globals_of(c))}
+        scopes = {x: self._globals_of(x) for x in self._codes if not is_trusted(x)}
         for code in scopes:
             if names := _UNGUARDED_NAMES.intersection(code.co_names):
                 raise Obstacle(f"it uses {min(names)}, which Dynamo does not guard")
@@ -104,7 +105,7 @@ class Audit:
 
     def _globals_of(self, code: CodeType) -> dict[str, object]:
         functions = (x for x in self._values.values() if type(x) is FunctionType)
-        homes = [fn.__globals__ for fn in functions if code in bytecode.with_nested(fn.__code__)]
+        homes = [fn.__globals__ for fn in functions if code in with_nested(fn.__code__)]
         modules = (vars(x) for x in list(sys.modules.values()) if isinstance(x, ModuleType))
         in_file = (scope for scope in modules if scope.get("__file__") == code.co_filename)
         return next(itertools.chain(homes, in_file), {})
@@ -131,7 +132,7 @@ class Audit:
         """Dynamo takes it for granted that two objects stay two."""
         alike: dict[type, dict[int, str]] = defaultdict(dict)
         for text, value in self._values.items():
-            is_own = is_instance(value) and not is_installed_module(type(value).__module__)
+            is_own = is_instance(value) and not is_installed(type(value))
             if is_own or (type(value) in (list, dict) and _ARGUMENT.fullmatch(text)):
                 alike[type(value)].setdefault(id(value), text)
         for texts in (group.values() for group in alike.values() if len(group) > 1):
@@ -150,7 +151,7 @@ class Audit:
                 owners |= {id(x): x for x in bases}
             elif isinstance(value, dict) and "__spec__" not in value:
                 yield self._same_keys(text, _source(text), value)
-            elif type(value) is FunctionType and not is_installed(value.__globals__):
+            elif type(value) is FunctionType and not is_installed(value):
                 yield from absence.of_function(_source(text), value, spelled)
             elif is_instance(value):
                 owners |= {id(x): x for x in type(value).__mro__}
@@ -179,7 +180,7 @@ class Audit:
             is_class = self._values[text] is owner
             mro = ex.attribute(_source(text if is_class else f"{text}.__class__"), "__mro__")
             for i, cls in enumerate(owner.__mro__):
-                members = () if is_installed_module(cls.__module__) else vars(cls).items()
+                members = () if owner_of(cls) is Owner.PLATFORM else vars(cls).items()
                 for name, member in members:
                     if getattr(getattr(member, "__func__", member), "__code__", None) in traced:
                         _require_understood(member, name)
@@ -194,7 +195,7 @@ class Audit:
         """torch 2.11 does not guard a number, a string or a tuple that is read from a class."""
         spelled = {name for code in self._codes for name in bytecode.names(code).attributes}
         for text, cls in self._values.items():
-            if isinstance(cls, type) and not is_installed_module(cls.__module__):
+            if isinstance(cls, type) and not is_installed(cls):
                 guarded = {_last_name(other) for other in self._values if text in other}
                 for name in sorted(spelled - guarded):
                     value = inspect.getattr_static(cls, name, self)
@@ -270,7 +271,7 @@ def _asks_for_absence(code: CodeType) -> bool:
     if not absence.is_asked_by(code):
         return False
     is_pythons = library_in(code.co_filename) in ("builtins", "collections", "contextlib")
-    return is_pythons or not is_installed_file(code.co_filename)
+    return is_pythons or not is_installed(code)
 
 
 def _is_guarded(value: object) -> bool:
@@ -320,4 +321,4 @@ def _may_skip_cache(fn: object) -> bool:
     # Array API code caches what it has found out about a class or a namespace.
     is_about_class = fn.__code__.co_varnames[:1] == ("cls",) and "." not in fn.__qualname__
     is_lookup = is_about_class or "array_api_" in str(fn.__module__)
-    return is_installed(fn.__globals__) or (is_lookup and is_library(fn.__globals__))
+    return is_installed(fn) or (is_lookup and is_library(fn))

@@ -1,4 +1,4 @@
-"""One piece of Python state: how to fetch it, tell that it has changed, and put it back."""
+"""One piece of Python state: how to fetch it, and how to tell that it has changed."""
 
 import functools
 import gc
@@ -6,7 +6,7 @@ import itertools
 import pickle
 import random
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 from types import FunctionType, ModuleType
@@ -16,6 +16,7 @@ import numpy as np
 import torch
 import wrapt
 
+from xpcompile._core import arrays
 from xpcompile._core.arguments import ATOMS
 from xpcompile._torch.ir.expressions import Expression, Variable
 from xpcompile._torch.ir.guards import Guard
@@ -28,7 +29,7 @@ GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.G
 
 
 class Pickled(NamedTuple):
-    """The contents of an object that is written in C. They cannot be put back."""
+    """The contents of an object that is written in C."""
 
     data: bytes
 
@@ -47,7 +48,7 @@ def contents(value: object) -> object:
     """A snapshot of what can change inside `value` itself, or ``None``."""
     if isinstance(value, np.ndarray):
         array = np.asarray(value)  # A masked array would leave out what it masks.
-        data = array.tolist() if array.dtype.hasobject else array.tobytes()
+        data = array.tolist() if array.dtype.hasobject else arrays.fingerprint(array)
         return array.dtype, array.shape, data
     if type(value) is FunctionType:
         return {name for name in vars(value) if not name.startswith("__")}
@@ -84,19 +85,14 @@ class Slot:
     """A place that holds a value and can be assigned."""
 
     get: Callable[[], object]
-    set: Callable[[object], object]
 
     @classmethod
-    def item(cls, mapping: dict[Any, object], key: object) -> "Slot":
-        def assign(value: object) -> None:
-            mapping.pop(key) if value is ABSENT else mapping.__setitem__(key, value)
-
-        return cls(lambda: mapping.get(key, ABSENT), assign)
+    def item(cls, mapping: Mapping[Any, object], key: object) -> "Slot":
+        return cls(lambda: mapping.get(key, ABSENT))
 
     @classmethod
     def variable(cls, variable: ContextVar[object]) -> "Slot":
-        """One that had no value cannot be put back."""
-        return cls(lambda: variable.get(ABSENT), lambda x: x is ABSENT or variable.set(x))
+        return cls(lambda: variable.get(ABSENT))
 
     @classmethod
     def attribute(cls, owner: object, name: str) -> "Slot":
@@ -106,10 +102,7 @@ class Slot:
             except (AttributeError, ValueError):
                 return ABSENT
 
-        def assign(value: object) -> None:
-            delattr(owner, name) if value is ABSENT else setattr(owner, name, value)
-
-        return cls(get, assign)
+        return cls(get)
 
 
 @dataclass
@@ -147,28 +140,3 @@ class Fact:
         if isinstance(before, list):
             return len(value) != len(before) or not all(map(_same_object, before, value))
         return before is not None and before != contents(value)
-
-    def restore(self) -> None:
-        if self.slot is not None and self.is_rebound():
-            self.slot.set(self.value)
-        if not self.is_modified() or isinstance(self.contents, (int, set, Pickled)):
-            return
-        value, before = self.value, self.contents
-        if isinstance(before, dict):
-            value.clear()
-            value.update(before)
-        elif isinstance(value, dict):
-            for key in set(value).difference(before):
-                del value[key]
-        elif isinstance(value, np.ndarray):
-            dtype, shape, data = before
-            value[...] = data if type(data) is list else np.frombuffer(data, dtype).reshape(shape)
-        elif isinstance(before, list):
-            value.clear()
-            (value.update if isinstance(value, set) else value.extend)(before)
-        elif isinstance(value, torch.Generator):
-            value.set_state(torch.frombuffer(bytearray(before), dtype=torch.uint8))
-        elif isinstance(value, np.random.Generator):
-            value.bit_generator.state = pickle.loads(before).bit_generator.state
-        else:
-            value.__setstate__(pickle.loads(before).__getstate__())

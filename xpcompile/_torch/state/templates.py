@@ -24,12 +24,12 @@ from xpcompile._core import bytecode
 from xpcompile._core.aliases import Args, Function, Kwargs
 from xpcompile._core.engine import local_collector
 from xpcompile._core.errors import Obstacle
+from xpcompile._core.kinds import is_bound_builtin
 from xpcompile._core.layouts import bases_in_c, slots_of
 from xpcompile._core.origin import true_globals
 from xpcompile._torch.ir import expressions as ex
 from xpcompile._torch.ir.operators import is_operator
 from xpcompile._torch.state.facts import PROXY, is_atom
-from xpcompile._torch.state.kinds import is_bound_builtin
 from xpcompile._torch.state.values import is_fixed_function
 from xpcompile._torch.state.walk import State
 
@@ -112,7 +112,9 @@ class Speller:
             return ex.Constant(value)
         if (fact := self.state.fact_of(value)) and id(value) not in self.rebuilt:
             return fact.variable
-        if isinstance(value, str):
+        if isinstance(value, str) and not (
+            getattr(value, "__dict__", None) or slots_of(type(value))
+        ):
             return ex.Constant(value)
         if self.depth > _MAX_DEPTH:
             raise Obstacle("it builds a value that is cyclic, or nested very deep")

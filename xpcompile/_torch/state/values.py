@@ -23,25 +23,24 @@ import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Collection, Iterator
-from contextlib import suppress
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 
+from xpcompile._core import arrays, effects, interrupts, kinds
 from xpcompile._core.arguments import ATOMS, MAX_OBJECTS, too_many
 from xpcompile._core.budget import Meter
 from xpcompile._core.engine import Engine
 from xpcompile._core.errors import Obstacle
 from xpcompile._core.job import Shared
 from xpcompile._core.layouts import bases_in_c, slots_of
-from xpcompile._core.origin import is_installed, is_installed_module, is_trusted
+from xpcompile._core.ownership import is_installed, is_trusted
 from xpcompile._numbers.stand_ins import StandIn
 from xpcompile._numbers.vectors import Floats
 from xpcompile._torch.ir import expressions as ex
 from xpcompile._torch.ir.guards import Guard
-from xpcompile._torch.state import kinds
 from xpcompile._torch.state.facts import (
     ABSENT,
     CACHED,
@@ -59,7 +58,7 @@ Conditions: TypeAlias = tuple[ex.Expression, ...]
 _MAX_DEPTH = 100
 #: Longer tables of nothing but numbers and strings are compared in one step.
 _SHORT = 16
-#: For the `Meter`. A NumPy array is copied a few times, to see whether the call changes it.
+#: For the `Meter`. A NumPy array is read a few times, to see whether the call changes it.
 _PRICE_OF_FACT, _PRICE_OF_BYTE = 1e-4, 2e-9
 
 _BY_VALUE = (np.dtype, torch.device, torch.Size)
@@ -88,11 +87,9 @@ _UNDERSTOOD = {
 
 def is_fixed_function(fn: FunctionType) -> bool:
     """Whether `fn` is an installed package's own, rather than one that it made around something."""
-    return (
-        is_installed(fn.__globals__)
-        and is_installed_module(fn.__module__)
-        and ("<locals>" not in fn.__qualname__ or not fn.__closure__)
-    )
+    # One that `functools.wraps` has made names the module of what it wraps.
+    is_own = is_installed(fn) and is_installed(sys.modules.get(fn.__module__ or "builtins", {}))
+    return is_own and ("<locals>" not in fn.__qualname__ or not fn.__closure__)
 
 
 class Values:
@@ -107,6 +104,8 @@ class Values:
         #: The objects of which only the identity is guarded, though they may hold more.
         self.opaque: list[Fact] = []
         self._by_id: dict[int, Fact] = {}
+        #: For a `WriteBarrier`: by id, each object of the user's with its label.
+        self.protected: dict[int, tuple[object, str]] = {}
         self._names = (f"v{i}" for i in itertools.count(1))
         self._depth = 0
         #: The objects that a lookup or ``is`` could tell apart, by their class or code.
@@ -118,7 +117,8 @@ class Values:
     def _function(self, fact: Fact) -> Conditions:
         raise NotImplementedError
 
-    def _namespace(self, owner: ModuleType | type) -> None:
+    def _namespace(self, owner: ModuleType | type, *, is_named: bool = False) -> None:
+        """Follow the attributes that code names. A class that `is_named` is itself a value."""
         raise NotImplementedError
 
     def _distinctness(self) -> Iterator[Guard]:
@@ -153,9 +153,10 @@ class Values:
     def _visit(self, fact: Fact) -> None:
         if len(self.facts) > MAX_OBJECTS or self._depth > _MAX_DEPTH:
             raise too_many()
-        copying = fact.value.nbytes * _PRICE_OF_BYTE if type(fact.value) is np.ndarray else 0.0
-        self.meter.require(copying)
-        self.meter.charge(_PRICE_OF_FACT + copying)
+        is_array = type(fact.value) is np.ndarray
+        reading = arrays.bytes_in_memory(fact.value) * _PRICE_OF_BYTE if is_array else 0.0
+        self.meter.require(reading)
+        self.meter.charge(_PRICE_OF_FACT + reading)
         self.facts.append(fact)
         if earlier := self.fact_of(fact.value):
             fact.conditions = (ex.same(fact.variable, earlier.variable),)
@@ -189,7 +190,9 @@ class Values:
                 ex.equal(ex.method(variable, "tobytes"), value.tobytes()),
             )
         if isinstance(value, (ModuleType, type, enum.Enum)):
-            self._namespace(kind if isinstance(value, enum.Enum) else value)
+            self._namespace(kind if isinstance(value, enum.Enum) else value, is_named=True)
+        if isinstance(value, type) and not all(map(kinds.is_pure_class, bases_in_c(value))):
+            self.opaque.append(fact)  # No hook sees that it is called.
         is_fixed = (
             isinstance(value, (*_BY_IDENTITY, ModuleType, type))
             or (isinstance(value, enum.Enum) and not _has_mutable_parts(value))
@@ -209,6 +212,8 @@ class Values:
         kind = type(value)
         if kind is not tuple or value:
             self._by_id[id(value)] = fact
+        if not fact.of_library:
+            self.protected[id(value)] = value, fact.label
         if id(value) in self.loaded:
             return ()
         if kind is Floats:
@@ -273,6 +278,8 @@ class Values:
             return
         for part in (name for base in kind.__mro__ for name in _FIELDS.get(base, ())):
             self._attribute(fact, part)
+            if effects.is_impure(getattr(value, part)):  # No hook sees a call from C.
+                self.opaque.append(fact)
         if kind in _FIELDS and kind is not functools.partial:
             return
         self._namespace(kind)
@@ -330,11 +337,12 @@ class Values:
             cause = f"it can advance the iterator {fact.label}"
             raise Obstacle(cause, "Pass it the next item instead.")
         is_routine = callable(value) and hasattr(value, "__name__")
-        is_constant = kind is object or kind.__module__ == "torch" or kinds.is_lock(value)
+        is_constant = kind is object or kind.__module__ == "torch"
         is_constant |= inspect.isdatadescriptor(value)
         if not is_routine and not is_constant:
-            with suppress(pickle.PickleError, TypeError, AttributeError, ValueError, RuntimeError):
+            with interrupts.suppress(Exception):  # Its pickling hooks may raise anything.
                 fact.contents = Pickled(pickle.dumps(value))
+            if isinstance(fact.contents, Pickled):
                 self.meter.charge(len(fact.contents.data) * _PRICE_OF_BYTE)
                 return (ex.equal(ex.call(pickle.dumps, fact.variable), fact.contents.data),)
         # What a function of Python's own does is seen when it is called.
@@ -367,11 +375,11 @@ def _label_of(owner: str, key: object) -> str:
 
 
 def _is_users(fn: object) -> bool:
-    return not is_trusted(getattr(fn, "__globals__", vars(functools)))
+    return type(fn) is FunctionType and not is_trusted(fn)
 
 
 def _has_mutable_parts(member: enum.Enum) -> bool:
-    return not is_installed_module(type(member).__module__) and not all(
+    return not is_installed(type(member)) and not all(
         type(x) in ATOMS or isinstance(x, type) for x in vars(member).values()
     )
 

@@ -1,10 +1,12 @@
-"""The Python state that a call can reach, as facts that can be checked, compared and restored.
+"""The Python state that a call can reach, as facts that can be checked and compared.
 
 From the function and its arguments, the walk follows `values`, closures, and the globals that code
-names. The functions and classes of an installed package end it. Those of a library that is not
-installed are followed as they run, since far more of it can be reached.
+names. `ownership` says how far it goes into each function. Those of a library that is not
+installed are followed as they run, since far more of it can be reached. For the rest, see
+`libraries`.
 """
 
+import builtins
 import gc
 import re
 import sys
@@ -16,21 +18,23 @@ from typing import Any
 import numpy as np
 import torch
 
-from xpcompile._core import bytecode, origin
+from xpcompile._core import bytecode, effects, kinds, origin
 from xpcompile._core.aliases import Array
 from xpcompile._core.arguments import ATOMS
 from xpcompile._core.budget import Meter
-from xpcompile._core.origin import (
+from xpcompile._core.ownership import (
+    Owner,
     is_installed,
-    is_installed_module,
     is_library,
-    is_library_module,
-    is_trusted,
+    is_own_file,
+    owner_of,
+    with_nested,
 )
 from xpcompile._torch.ir import expressions as ex
 from xpcompile._torch.ir.guards import Guard
-from xpcompile._torch.state import absence, kinds
-from xpcompile._torch.state.facts import ABSENT, Fact, Pickled, Slot, contents
+from xpcompile._torch.state import absence
+from xpcompile._torch.state.facts import ABSENT, GENERATORS, Fact, Pickled, Slot, contents
+from xpcompile._torch.state.libraries import LibraryNames, is_fixed
 from xpcompile._torch.state.values import Conditions, Values, same_type
 
 _DATA = (*ATOMS, tuple, list, dict, set, np.ndarray, torch.Tensor)
@@ -68,6 +72,7 @@ class State(Values):
         self._computes_names = self._user_computes_names = False
         self._namespaces: dict[int, tuple[ModuleType | type, set[str]]] = {}
         self._globals: set[tuple[int, str, int]] = set()
+        self.libraries = LibraryNames(self._walk_into_library)
 
     def add(self, source: ex.Expression, value: object, label: str) -> None:
         self._visit(Fact(next(self._names), source, label, value))
@@ -76,7 +81,7 @@ class State(Values):
     def add_function(self, fn: object) -> None:
         self.add(ex.Constant(fn), fn, "")
 
-    def enter(self, code: CodeType, seen: dict[str, object]) -> None:
+    def enter(self, code: CodeType, seen: dict[str, object], owner: Owner) -> None:
         """Take in a function that is starting to run and is not installed, unless it is known."""
         scope = origin.true_globals(seen)
         if code not in self._codes:
@@ -91,7 +96,7 @@ class State(Values):
                     self.add_function(fn)
         module = sys.modules.get(scope.get("__name__", ""))
         if code in self._deferred or getattr(module, "__dict__", None) is scope:
-            self._code(code, scope)
+            self._code(code, scope, owner)
             self._follow_attributes()
 
     def guards(self) -> tuple[Guard, ...]:
@@ -112,13 +117,22 @@ class State(Values):
         """Raise if one of these functions names an opaque object."""
         self._require_unnamed(self.opaque, codes)
 
-    def require_restorable(self) -> None:
-        """Raise if the user's code names an object in which a change could not be undone."""
-        pickled = [x for x in self.facts if isinstance(x.contents, Pickled)]
-        of_mutables: tuple[object, ...] = None, object.__hash__
-        mutable = [x for x in pickled if type(x.value).__hash__ in of_mutables]
-        codes = (inner for code in self._users for inner in bytecode.with_nested(code))
-        self._require_unnamed([*self.opaque, *mutable], codes)
+    def require_traceable(
+        self, code: CodeType, scope: dict[str, object], *, is_blind: bool
+    ) -> None:
+        """Raise if the user's `code`, which is about to run, may have an effect that goes unseen.
+
+        If the run `is_blind`, no real call has shown that the same path changes nothing.
+        """
+        strings = (x.value for x in self.facts if type(x.value) is str)
+        effects.require_none_unseen(code, scope, strings)
+        unprotected = [x for x in self.facts if _changes_unseen(x)] if is_blind else []
+        self._require_unnamed([*self.opaque, *unprotected], with_nested(code))
+
+    def library_guards(self) -> list[Guard]:
+        """Guard what installed code has read. This may add facts."""
+        classes = [x.value if isinstance(x.value, type) else type(x.value) for x in self.facts]
+        return self.libraries.finish(classes, self._attributes)
 
     def _require_unnamed(self, facts: Iterable[Fact], codes: Iterable[CodeType]) -> None:
         named = {x for c in codes for x in (*c.co_names, *c.co_freevars, *c.co_varnames)}
@@ -185,18 +199,19 @@ class State(Values):
         variable, fn = fact.variable, fact.value
         code, scope = fn.__code__, origin.true_globals(fn.__globals__)
         same_code = ex.same(ex.attribute(variable, "__code__"), code)
-        if origin.is_own_file(code.co_filename) and hasattr(fn, "__wrapped__"):
+        if is_own_file(code.co_filename) and hasattr(fn, "__wrapped__"):
             self._attribute(fact, "__wrapped__")
             return (same_code,)
-        is_checkout = not is_installed(scope) and is_library(scope)
-        fact.of_library |= is_checkout and is_library_module(str(fn.__module__))
+        owner = owner_of(fn)
+        is_checkout = owner in (Owner.HELPER, Owner.CHECKOUT)
+        fact.of_library |= is_checkout and is_library(sys.modules.get(fn.__module__, {}))
         for i, (name, cell) in enumerate(zip(code.co_freevars, fn.__closure__ or (), strict=True)):
             slot = Slot.attribute(cell, "cell_contents")
             if slot.get() is not ABSENT:
                 self._by_id.setdefault(id(cell), fact)
                 fetched = ex.item(ex.attribute(variable, "__closure__"), i)
                 self._child(fact, ex.attribute(fetched, "cell_contents"), slot.get(), name, slot)
-        if is_installed(scope):
+        if owner >= Owner.INSTALLED:
             return (same_code,)
         parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
         if fn.__defaults__:
@@ -212,7 +227,7 @@ class State(Values):
         if is_checkout and not self._follows_libraries:
             self._deferred.add(code)
         else:
-            self._code(code, scope, fn.__globals__)
+            self._code(code, scope, owner, fn.__globals__)
         return same_code, ex.same(ex.attribute(variable, "__globals__"), scope)
 
     def _function_attributes(self, fact: Fact) -> None:
@@ -225,16 +240,20 @@ class State(Values):
                 self._child(fact, source, slot.get(), f"{fn.__name__}.{name}", slot)
 
     def _code(
-        self, code: CodeType, scope: dict[str, object], seen: dict[str, object] | None = None
+        self,
+        code: CodeType,
+        scope: dict[str, object],
+        owner: Owner,
+        seen: dict[str, object] | None = None,
     ) -> None:
         """A twin has `seen` as its globals, where tensors stand for the arrays in `scope`."""
         seen = seen if seen is not None and self.loaded else scope
-        self._codes.update(bytecode.with_nested(code))
+        self._codes.update(with_nested(code))
         names = bytecode.names(code)
         self._attributes |= names.attributes
         self.assigned |= names.assigned
-        of_library = is_library(scope)
-        if not is_trusted(scope):
+        of_library = owner is not Owner.USER
+        if owner < Owner.CHECKOUT:
             self._users[code] = scope
             self._asked |= names.attributes if absence.is_asked_by(code) else set()
         if not _COMPUTING_NAMES.isdisjoint((*names.globals, *names.attributes)):
@@ -244,6 +263,7 @@ class State(Values):
             if name in scope or name in names.assigned:
                 home = scope if seen.get(name) is scope.get(name) else seen
                 self._global(scope, name, name, Slot.item(home, name), of_library)
+        self.libraries.add(vars(builtins), set(names.globals) - scope.keys())
         for module in absence.imported_by(code, scope):
             if sys.modules.get(module) is not None:
                 self._namespace(sys.modules[module])
@@ -258,17 +278,21 @@ class State(Values):
             source = ex.method(scope, "get", name, ABSENT)
             self._visit(Fact(next(self._names), source, label, slot.get(), slot, of_library))
 
-    def _namespace(self, owner: ModuleType | type) -> None:
+    def _walk_into_library(self, scope: Mapping[str, object], name: str, label: str) -> None:
+        self._global(scope, name, label, Slot.item(scope, name), True)
+
+    def _namespace(self, owner: ModuleType | type, *, is_named: bool = False) -> None:
         for namespace in owner.__mro__ if isinstance(owner, type) else [owner]:
-            if not (isinstance(namespace, type) and is_installed_module(namespace.__module__)):
+            ends_at = Owner.PLATFORM if is_named else Owner.INSTALLED
+            if isinstance(namespace, ModuleType) or owner_of(namespace) < ends_at:
                 self._namespaces.setdefault(id(namespace), (namespace, set()))
 
     def _wanted(self, owner: ModuleType | type) -> set[str]:
         scope: Mapping[str, object] = vars(owner)
         names = self._attributes & scope.keys()
-        if not self._computes_names or (isinstance(owner, ModuleType) and is_installed(scope)):
+        if not self._computes_names or is_installed(owner):
             return names
-        if _is_library(owner):  # Its functions and classes show when they run.
+        if is_library(owner):  # Its functions and classes show when they run.
             return names | {n for n, x in scope.items() if type(x) in _DATA and n[:2] != "__"}
         return names | {n for n in scope if self._user_computes_names and n[:2] != "__"}
 
@@ -284,18 +308,21 @@ class State(Values):
                     self._follow(owner, name)
 
     def _follow(self, owner: ModuleType | type, name: str) -> None:
-        scope: Any = vars(owner)
-        value, slot = scope[name], Slot.item(scope, name)
-        if isinstance(owner, type):
-            slot.set = Slot.attribute(owner, name).set
-        elif is_installed(scope) and isinstance(value, ModuleType):
-            return self._namespace(value)
-        elif is_installed(scope) and (callable(value) or name.startswith("__")):
-            return None
-        self._global(scope, name, f"{owner.__name__}.{name}", slot, _is_library(owner))
+        scope: Mapping[str, Any] = vars(owner)
+        value = scope[name]
+        if is_installed(owner):
+            if isinstance(value, ModuleType):
+                self._namespace(value)
+            if name.startswith("__"):
+                return
+            if is_fixed(value) and not isinstance(value, (type, classmethod, staticmethod)):
+                return self.libraries.add(scope, {name})
+        label = f"{owner.__name__}.{name}"
+        self._global(scope, name, label, Slot.item(scope, name), is_library(owner))
 
 
-def _is_library(owner: ModuleType | type) -> bool:
-    if isinstance(owner, type):
-        return is_library_module(owner.__module__)
-    return is_library(vars(owner))
+def _changes_unseen(fact: Fact) -> bool:
+    """Whether code in C may change the value, with no instruction or call that a barrier sees."""
+    of_mutables: tuple[object, ...] = None, object.__hash__
+    is_mutable = isinstance(fact.contents, Pickled) and type(fact.value).__hash__ in of_mutables
+    return is_mutable or isinstance(fact.value, GENERATORS)

@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import free_symbols, has_free_unbacke
 
 from xpcompile._core import bytecode
 from xpcompile._core.errors import Obstacle
-from xpcompile._core.origin import is_installed_file
+from xpcompile._core.ownership import is_installed
 from xpcompile._numbers.arithmetic import MAX_INTEGER
 from xpcompile._torch.executors.reader import FLOAT_OPERATIONS, name_of
 
@@ -45,9 +45,7 @@ def require_exact(graphs: Iterable[fx.Graph], codes: Iterable[CodeType]) -> None
             )
         if not is_exact or (_may_raise(name, node) and not _reaches_tensor(node)):
             raise Obstacle(f"it takes {name} of a number that changes")
-    if has_symbols and any(
-        bytecode.formats(x) for x in codes if not is_installed_file(x.co_filename)
-    ):
+    if has_symbols and any(bytecode.formats(x) for x in codes if not is_installed(x)):
         raise Obstacle("it may turn a number that changes into text")  # It stays a number.
 
 

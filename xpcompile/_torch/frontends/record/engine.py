@@ -1,7 +1,7 @@
 """Control flow during a recording.
 
-A body or branch is first run speculatively, to record it: callbacks stay silent, and anything that
-it changes is put back. Then the construct runs for real, as plain Python, with recording paused.
+A body or branch is first run speculatively, to record it: callbacks stay silent, and it ends before
+it would change anything. Then the construct runs for real, as plain Python, with recording paused.
 """
 
 import functools
@@ -16,7 +16,7 @@ from torch import Tensor
 
 from xpcompile._control import carries
 from xpcompile._control.eager import EagerEngine, fail
-from xpcompile._core import bytecode, containers, context
+from xpcompile._core import bytecode, containers, context, interrupts
 from xpcompile._core.aliases import Args, Array, Function
 from xpcompile._core.engine import Branch, Step, match_branches
 from xpcompile._core.errors import BranchMismatchError, Obstacle, summary
@@ -53,7 +53,7 @@ class RecordingEngine(EagerEngine):
         return self.recorder.inlined(fn)
 
     def repeat(self, step: Step, go: Array, carry: list[Array]) -> list[Array] | None:
-        block, results = self._speculate(step, carry, is_loop=True)
+        block, results = self._speculate(step, carry, self._is_true(go), is_loop=True)
         with self.recorder.pause():
             if block is not None and not all(map(carries.same_type, carry, results[1:])):
                 return None
@@ -73,7 +73,7 @@ class RecordingEngine(EagerEngine):
             return plain(step, carry, xs)
         with recorder.pause():
             row = [x[0] for x in xs]
-        block, results = self._speculate(step, [*carry, *row], is_loop=True)
+        block, results = self._speculate(step, [*carry, *row], True, is_loop=True)
         if recorder.speculations:
             with recorder.pause():
                 results[count:] = [y.expand(len(xs[0]), *y.shape) for y in results[count:]]
@@ -83,10 +83,10 @@ class RecordingEngine(EagerEngine):
 
     def choose(self, pred: Array, if_true: Branch, if_false: Branch) -> object:
         recorder = self.recorder
-        first, this = self._speculate(if_true, [])
-        second, that = self._speculate(if_false, [])
-        with recorder.pause():
-            branch, speculated = (if_true, this) if pred else (if_false, that)
+        is_true = self._is_true(pred)
+        first, this = self._speculate(if_true, [], is_true)
+        second, that = self._speculate(if_false, [], not is_true)
+        branch, speculated = (if_true, this) if is_true else (if_false, that)
         if first is None or second is None:
             return branch()
         these, those, structure = match_branches(this, that)
@@ -142,15 +142,19 @@ class RecordingEngine(EagerEngine):
         template = Template(display(tuple, (callee, display(tuple, spelled), display(dict, ()))))
         recorder.add_host_call(HostCall("callback", template, convert=self.deliver), inputs, [])
 
+    def _is_true(self, test: Tensor) -> bool:
+        with self.recorder.pause():
+            return bool(test)
+
     def _speculate(
-        self, fn: Function, params: Sequence[Tensor], *, is_loop: bool = False
+        self, fn: Function, params: Sequence[Tensor], is_taken: bool, *, is_loop: bool = False
     ) -> tuple[Block | None, Any]:
         """A block for `fn` and its result, or no block if the recording has stopped."""
         recorder, block = self.recorder, Block()
         if recorder.obstacle is not None:
             return None, None
         try:
-            with self._sandbox(fn, is_loop), recorder.inside(block):
+            with self._sandbox(fn, is_loop), recorder.cost.branch(is_taken), recorder.inside(block):
                 with recorder.pause():
                     copies = [param.clone() for param in params]
                     for copy in copies:
@@ -163,6 +167,7 @@ class RecordingEngine(EagerEngine):
         except Abort:
             pass
         except Exception as error:
+            interrupts.reraise(error)
             recorder.stop(Obstacle(f"a loop or branch raises when it is traced ({summary(error)})"))
         if recorder.obstacle is not None:
             recorder.stop(recorder.obstacle)
@@ -182,16 +187,15 @@ class RecordingEngine(EagerEngine):
         recorder.speculations.append(state)
         recorder.looping += is_loop
         try:
-            yield
+            with self.monitor.watching(), self.monitor.protecting(state):
+                yield
         finally:
             recorder.speculations.pop()
             recorder.looping -= is_loop
-            with recorder.pause():
-                changes = self._changes(state, generator)
-                for fact in changes:
-                    fact.restore()
-            if changes:
-                recorder.stop(side_effect(changes[0]))
+        with recorder.pause():
+            changes = self._changes(state, generator)
+        if changes:
+            recorder.stop(side_effect(changes[0]))
 
     def _changes(self, state: State, generator: Fact) -> list[Fact]:
         # Unless the code mentions it, some other thread has drawn from NumPy's generator.
@@ -228,13 +232,6 @@ class RecordingEngine(EagerEngine):
                 results = [x.clone(memory_format=torch.contiguous_format) for x in results]
                 recorder.attempt(lambda: recorder.bind(recorder.append(op, args), results))
         return list(results)
-
-    def undo_changes(self) -> Obstacle | None:
-        """Put back what a rehearsal has changed in Python, and say what that was."""
-        changes = self._changes(self.recorder.state, self._random)
-        for fact in changes:
-            fact.restore()
-        return _chief_effect(changes) if changes else None
 
     def require_pure(self) -> None:
         """Raise if the function has changed Python's state, or has read what a callback changes."""

@@ -17,7 +17,8 @@ from xpcompile._core import advice, bytecode
 from xpcompile._core.aliases import Args, Kwargs
 from xpcompile._core.containers import walk
 from xpcompile._core.errors import Obstacle
-from xpcompile._core.origin import Location, is_library, stack_of
+from xpcompile._core.origin import Location, stack_of
+from xpcompile._core.ownership import is_library
 from xpcompile._torch.frontends.record.recorder import Recorder, holds
 from xpcompile._torch.ir.blocks import Block, tensors_in
 from xpcompile._torch.ir.operators import same_data
@@ -86,7 +87,7 @@ class Escapes:
 
     def _wait_for(self, frame: FrameType | None) -> None:
         while frame is not None and frame is not self.recorder.entry:
-            if not is_library(frame.f_globals) or frame.f_code in self.own_codes:
+            if not is_library(frame) or frame.f_code in self.own_codes:
                 break
             if frame in self._entries:
                 self.open = frame

@@ -14,7 +14,7 @@ from xpcompile._core.aliases import Args, Function, Kwargs
 from xpcompile._core.bytecode import Use
 from xpcompile._core.containers import walk
 from xpcompile._core.errors import NeedsFirst, Obstacle
-from xpcompile._core.origin import is_own_file
+from xpcompile._core.ownership import is_own_file
 from xpcompile._torch import compat
 from xpcompile._torch.frontends.record.escapes import Escapes
 from xpcompile._torch.frontends.record.recorder import Recorder

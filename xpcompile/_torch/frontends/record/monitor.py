@@ -1,70 +1,46 @@
 """Watches the Python side of a recorded call, for effects that a graph would freeze or drop."""
 
-import contextvars
-import io
 import logging
 import math
 import os
 import sys
-import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import CodeType, FrameType
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import torch
 from torch import Tensor
 
-from xpcompile._core import advice, context
+from xpcompile._core import advice, context, effects, interrupts, kinds
 from xpcompile._core.aliases import Function
+from xpcompile._core.barrier import WriteBarrier
+from xpcompile._core.effects import PASS_IN, RANDOM
 from xpcompile._core.errors import NeedsFirst, Obstacle
-from xpcompile._core.origin import (
-    is_installed,
-    is_library,
+from xpcompile._core.origin import true_globals
+from xpcompile._core.ownership import (
+    Owner,
     is_own_file,
     is_rewritten,
-    is_trusted,
-    true_globals,
+    owner_of,
+    package_of,
 )
+from xpcompile._core.paths import refresh_locals
 from xpcompile._torch import compat
 from xpcompile._torch.frontends.record.escapes import Escapes
-from xpcompile._torch.frontends.record.obstacles import (
-    PASS_IN,
-    RANDOM,
-    Passing,
-    as_obstacle,
-    warned,
-)
+from xpcompile._torch.frontends.record.obstacles import Abort, Passing, as_obstacle, warned
 from xpcompile._torch.ir.expressions import Constant, call
-from xpcompile._torch.state import kinds
+from xpcompile._torch.state.walk import State
 
 #: Whose a function is: xpcompile's "own", or "python" for the standard library's and NumPy's.
 Kind = Literal["own", "user", "torch", "python", "library"]
 
-_OUTPUT = "it prints, logs or uses a file", advice.CALLBACK
-_SYSTEM = "it calls the operating system", PASS_IN
-_CLOCK = "it reads the clock", PASS_IN
-_THREADS = "it hands work to another thread or process", PASS_IN
-
-#: What is written in C and has effects: whole modules, and single functions.
-_EFFECTS = {
-    **dict.fromkeys(("time", "datetime.now", "datetime.today", "datetime.utcnow"), _CLOCK),
-    **dict.fromkeys(("io", "builtins.print", "builtins.input", "builtins.breakpoint"), _OUTPUT),
-    **dict.fromkeys(("numpy.fromfile", "numpy.tofile", "numpy.dump"), _OUTPUT),
-    **dict.fromkeys(("random", "posix.urandom", "nt.urandom"), RANDOM),
-    **dict.fromkeys(("posix", "nt", "socket", "sqlite3", "uuid", "select"), _SYSTEM),
-}
-_HARMLESS = ("fspath", "cpu_count", "sched_getaffinity", "_path_normpath", "_path_splitroot_ex")
 #: Most calls are of these, so they are let through at once.
 _PLAINLY_PURE = frozenset(map(id, (callable, getattr, hasattr, isinstance, issubclass, len)))
 #: For the `Meter`, which hears of events in batches.
 _PRICE_OF_EVENT, _BATCH = 4e-6, 256
 _LONG_IMPORT = 100_000
-_CONCURRENT = ("asyncio", "concurrent", "multiprocessing", "queue", "subprocess")
-#: A library asks these before it knows whether it needs a pool.
-_ABOUT_PROCESSES = ("get_context", "get_start_method")
-_THREADING = ("Thread.start", "Condition.wait")
 _LOADERS = ("importlib", "_frozen_importlib", "linecache")
 #: The settings that a package's arithmetic reads without any call, by the function that gets them.
 _CONTEXTS = {"numpy": "geterr", "decimal": "getcontext"}
@@ -79,33 +55,74 @@ class Monitor:
         self.recorder, self.escapes = escapes.recorder, escapes
         #: The functions that have run and are not installed.
         self.codes: set[CodeType] = set()
-        #: What has been consulted: log levels, the environment, and the thread-local settings and
-        #: switches of installed functions. Each is a getter and its arguments, with a label.
+        #: What has been consulted, such as log levels and the environment. Each is a getter and
+        #: its arguments, with a label.
         self._settings: dict[tuple[Any, ...], str] = {}
         self._calls_modules = False
         self.mentions_random = self.ignores_warnings = False
-        #: By the id of the code, which is slow to hash, and of its globals. `_met` keeps them.
+        #: By the id of the code, which is slow to hash. `_met` keeps it alive.
         self._kinds: dict[int, Kind] = {}
         self._met: list[object] = []
         #: Those of Python's, NumPy's and torch's functions in which there is nothing to note.
         self._ordinary: set[int] = set()
         #: And those of the user's own, which may use only what can be guarded.
         self._untrusted: set[int] = set()
+        #: And those that may draw from NumPy's global generator.
+        self._drawing: set[int] = set()
+        #: The frame of an import or of a signal's handler, which is no part of the call.
         self._ignored: FrameType | None = None
+        self._barriers: list[WriteBarrier] = []
+        self._entered: set[object] = set()
+        self._is_broken = False
         self._events = self._import_events = 0
 
     @contextmanager
     def watching(self, on: bool = True) -> Iterator[None]:
         before = sys.getprofile()
-        sys.setprofile(self._event if on else None)
         try:
+            sys.setprofile(self._event if on else None)
             yield
+            self._is_broken |= on and sys.getprofile() != self._event
         finally:
             if hasattr(before, "enable"):  # cProfile, which cannot be set from Python.
                 sys.setprofile(None)
                 before.enable()  # type: ignore[union-attr]
             else:
                 sys.setprofile(before)
+
+    def require_unbroken(self) -> None:
+        """Python drops a hook in which a signal's handler raises, and the call may catch that."""
+        if self._is_broken:
+            raise Passing("it was interrupted")
+
+    @contextmanager
+    def protecting(self, state: State) -> Iterator[None]:
+        """End the run inside before it changes any of `state`."""
+
+        def refuse(obstacle: Obstacle) -> NoReturn:
+            self.recorder.stop(obstacle)
+            raise Abort
+
+        barrier = WriteBarrier(
+            state.protected, state.assigned, lambda x: isinstance(x, Tensor), refuse
+        )
+        barrier.is_lifted = lambda: self._ignored is not None
+        self._barriers.append(barrier)
+        try:
+            with barrier.raised():
+                yield
+        finally:
+            self._barriers.pop()
+
+    def enter(self, code: CodeType, scope: dict[str, object], owner: Owner) -> None:
+        """Take in a function that is starting to run, and is not installed."""
+        recorder = self.recorder
+        is_blind = bool(recorder.speculations) or recorder.notes.is_rewritten
+        for state in dict.fromkeys([recorder.state, *recorder.speculations]):
+            state.enter(code, scope, owner)
+            if owner < Owner.CHECKOUT and (key := (id(code), state, is_blind)) not in self._entered:
+                self._entered.add(key)
+                state.require_traceable(code, scope, is_blind=is_blind)
 
     def add_settings(self) -> None:
         """Guard the settings outside the function's reach that the call has consulted."""
@@ -153,7 +170,11 @@ class Monitor:
             return
         if recorder.paused > (self.escapes.open is not None):
             return
-        kind = self._kinds.get(id(frame.f_code)) or self._meet(frame)
+        known = self._kinds.get(id(frame.f_code))
+        if known is None and event == "call" and interrupts.is_signal_handler(frame):
+            self._ignore(frame)
+            return refresh_locals(frame)
+        kind = known or self._meet(frame)
         if kind == "own" or event == "c_return":
             return
         recorder.paused += 1
@@ -165,10 +186,17 @@ class Monitor:
             elif event == "return" and kind == "library":
                 self.escapes.on_return(frame, arg)
         except Exception as error:
+            interrupts.reraise(error)
             recorder.stop(as_obstacle(error), frame)
             recorder.leave()
         finally:
             recorder.paused -= 1
+            if event == "call":
+                refresh_locals(frame)
+
+    def _ignore(self, frame: FrameType) -> None:
+        self._ignored = frame
+        self.recorder.paused += 1
 
     def _charge(self, frame: FrameType) -> None:
         meter = self.recorder.state.meter
@@ -187,25 +215,19 @@ class Monitor:
 
     def _meet(self, frame: FrameType) -> Kind:
         """Say whose a function is, the first time that it runs."""
-        code, scope = frame.f_code, true_globals(frame.f_globals)
-        self._met += code, scope
-        if is_own_file(code.co_filename):
-            kind: Kind = "own"
-        elif is_rewritten(code):  # Unlike a library's function, no snippet can become a host call.
-            kind = "user"
-        else:
-            kind = self._kinds[id(scope)] = self._kinds.get(id(scope)) or _kind_of(scope)
-        if kind in ("user", "library") and not is_installed(scope):
+        code, scope, owner = frame.f_code, true_globals(frame.f_globals), owner_of(frame)
+        self._met.append(code)
+        self._kinds[id(code)] = kind = _kind_of(frame, owner)
+        if owner is Owner.INSTALLED:
+            self.recorder.state.libraries.note(code, scope)
+        elif owner is not Owner.PLATFORM:
             self.codes.add(code)
-            if not is_trusted(scope):
+            if owner < Owner.CHECKOUT:
                 self.recorder.notes.codes.append(code)
                 self._untrusted.add(id(code))
-        elif kind in ("user", "library"):
-            for name in code.co_names:
-                if isinstance(scope.get(name), (bool, threading.local, contextvars.ContextVar)):
-                    self._settings[scope.get, name] = f"{scope.get('__name__')}.{name}"
-        self._kinds[id(code)] = kind
-        self.mentions_random |= kind != "own" and "random" in " ".join(code.co_names)
+        if kind != "own" and "random" in " ".join(code.co_names):
+            self.mentions_random = True
+            self._drawing.update([id(code)] if kind in ("user", "library") else ())
         return kind
 
     def _on_call(self, frame: FrameType, kind: Kind) -> None:
@@ -215,10 +237,13 @@ class Monitor:
             raise Obstacle(cause, "Compile the code around it.")
         is_guarded = kind in ("user", "library") and self.codes and code in self.codes
         if is_guarded and not is_rewritten(code):
-            for state in (self.recorder.state, *self.recorder.speculations):
-                state.enter(code, frame.f_globals)
+            self.enter(code, frame.f_globals, owner_of(frame))
             if id(code) in self._untrusted:
                 self.recorder.note_users_call(frame)
+        if id(code) in self._drawing:
+            effects.require_no_seeding(code)
+            if self.recorder.speculations or self.recorder.notes.is_rewritten:
+                raise Obstacle(*RANDOM)
         if kind == "library":
             self.escapes.on_call(frame)
         elif kind != "user":
@@ -251,8 +276,7 @@ class Monitor:
             self._settings[sys.modules.get, name] = f"the module {name}"
         # Loading installed code does not count, nor does a name made up for a library's own use.
         if module.startswith(_LOADERS) or (module == "uuid" and caller == "library"):
-            self._ignored = frame
-            self.recorder.paused += 1
+            self._ignore(frame)
         elif code is logging.Logger.isEnabledFor.__code__:
             logger, level = frame.f_locals["self"], frame.f_locals["level"]
             self._settings[logger.isEnabledFor, level] = f"the level of {logger.name}"
@@ -278,10 +302,8 @@ class Monitor:
             raise Obstacle("it uses a checkpoint")
         elif module.startswith("torch.") and module.endswith(".random"):
             raise Obstacle(*RANDOM)
-        elif module == "logging" and code.co_name == "_log":
-            raise Obstacle(*_OUTPUT)
-        elif _is_concurrent(module, code):
-            raise Obstacle(*_THREADS)
+        elif effect := effects.of_standard_call(frame):
+            raise Obstacle(*effect)
         elif module == "inspect" and code.co_name in _FRAMES and caller == "user":
             raise Obstacle("it looks at the stack")
         elif module not in ("uuid", "inspect") and not compat.is_compiler_wrapper(module, code):
@@ -294,21 +316,17 @@ class Monitor:
             raise Obstacle(*RANDOM)
         if id(function) in _PLAINLY_PURE:
             return
-        module, name = kinds.module_of(function), function.__name__
-        public = module.lstrip("_")
-        effect = _EFFECTS.get(f"{public.partition('.')[0]}.{name}") or _EFFECTS.get(public)
-        # A library times itself, and builds messages in memory. If either gets into the result,
-        # two recordings differ.
-        in_memory = isinstance(getattr(function, "__self__", None), (io.StringIO, io.BytesIO))
-        is_tolerated = caller == "library" and (effect is _CLOCK or in_memory)
-        if effect is not None and name not in _HARMLESS and not is_tolerated:
+        if effect := effects.of_builtin(function, by_library=caller == "library"):
             raise Obstacle(*effect)
-        if effect is not None or not self._is_users(frame):
+        for barrier in self._barriers:
+            barrier.on_builtin(function, frame)
+        if not self._is_users(frame) or effects.of_module(function):
             return
         if function is sys._getframe or not (
             self._note_getter(function) or kinds.is_pure(function)
         ):
-            raise Obstacle(f"it calls {module}.{name}, which cannot be guarded", PASS_IN)
+            name = f"{kinds.module_of(function)}.{function.__name__}"
+            raise Obstacle(f"it calls {name}, which cannot be guarded", PASS_IN)
 
 
 def require_no_profiler() -> None:
@@ -321,24 +339,16 @@ def require_no_profiler() -> None:
         raise Obstacle("a profiler is running, and it has no graph yet", remedy)
 
 
-def _is_concurrent(module: str, code: CodeType) -> bool:
-    if module.partition(".")[0] in _CONCURRENT:
-        return code.co_name not in _ABOUT_PROCESSES
-    return code.co_qualname in _THREADING
-
-
 def _environment() -> tuple[str, ...]:
     return tuple(os.environ)
 
 
-def _kind_of(scope: dict[str, object]) -> Kind:
-    package = str(scope.get("__name__")).partition(".")[0]
-    if not is_library(scope):
-        return "user"
-    if package == "torch":
-        return "torch"
-    is_standard = package in sys.stdlib_module_names and is_installed(scope)
-    return "python" if is_standard or package == "numpy" else "library"
+def _kind_of(frame: FrameType, owner: Owner) -> Kind:
+    if is_own_file(frame.f_code.co_filename):
+        return "own"
+    if owner is not Owner.PLATFORM:
+        return "user" if owner is Owner.USER else "library"
+    return "torch" if package_of(frame.f_globals) == "torch" else "python"
 
 
 def _is_custom_forward(code: CodeType) -> bool:

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any, TypeVar
@@ -12,8 +12,11 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from xpcompile._core import interrupts
+from xpcompile._core.arrays import MAX_COPY
 from xpcompile._core.errors import Obstacle
-from xpcompile._core.origin import Location, is_own_file, is_trusted, stack_of
+from xpcompile._core.origin import Location, stack_of
+from xpcompile._core.ownership import is_own_file, is_trusted
 from xpcompile._torch import compat
 from xpcompile._torch.frontends.record.loans import Loans
 from xpcompile._torch.frontends.record.obstacles import Abort, Passing, Warned, as_obstacle
@@ -22,6 +25,7 @@ from xpcompile._torch.ir.expressions import Constant, Variable
 from xpcompile._torch.ir.operators import aten
 from xpcompile._torch.ir.tracer import Tracer
 from xpcompile._torch.runtime.host import HostCall
+from xpcompile._torch.state.libraries import NamesRead
 from xpcompile._torch.state.templates import Call
 from xpcompile._torch.state.walk import State
 
@@ -55,6 +59,8 @@ class Notes:
     may_return_input: bool = False
     #: The user's functions that have run.
     codes: list[CodeType] = field(default_factory=list)
+    #: What the installed functions that have run name.
+    libraries: NamesRead = field(default_factory=dict)
 
 
 class _Pause:
@@ -82,7 +88,9 @@ class Notebook(Tracer):
         self.overdue: Obstacle | None = None
         #: How many reasons there are not to record just now.
         self.paused = 0
-        #: The state that each open speculative run can reach, to be put back after it.
+        #: Whether this is a second run of the call, and whether that is under way.
+        self.is_rehearsal = self._is_running = False
+        #: The state that each open speculative run can reach, and must not change.
         self.speculations: list[State] = []
         #: How many of those runs are of a loop's body.
         self.looping = 0
@@ -98,7 +106,7 @@ class Notebook(Tracer):
     @property
     def aborts(self) -> bool:
         """Whether `stop` ends what is running."""
-        return bool(self.speculations)
+        return bool(self.speculations) or (self.is_rehearsal and self._is_running)
 
     def pause(self) -> "_Pause":
         return _Pause(self)
@@ -115,14 +123,17 @@ class Notebook(Tracer):
     def watching(self, interceptor: TorchFunctionMode) -> Iterator[None]:
         had_cache = torch.is_autocast_cache_enabled()
         torch.set_autocast_cache_enabled(False)  # A cast from the cache would look like a constant.
-        self._modes = [self, interceptor]
-        for mode in self._modes:
-            mode.__enter__()
         try:
-            yield
+            modes: list[Any] = [self, interceptor]
+            for mode in modes:
+                self._modes.append(mode)
+                mode.__enter__()
+            self._is_running = True
+            with suppress(*[Abort] * self.is_rehearsal):
+                yield
         finally:
-            for mode in reversed(self._modes):
-                mode.__exit__(None, None, None)
+            self._is_running = False
+            self.leave()
             torch.set_autocast_cache_enabled(had_cache)
 
     @contextmanager
@@ -158,6 +169,7 @@ class Notebook(Tracer):
         try:
             return note(*args) if self.obstacle is None else None
         except Exception as error:
+            interrupts.reraise(error)
             self.stop(as_obstacle(error))
             return None
 
@@ -183,6 +195,9 @@ class Notebook(Tracer):
     def literal(self, tensor: Tensor) -> None:
         """Note a tensor that was made from Python or NumPy data."""
         with self.pause():
+            if tensor.nbytes > MAX_COPY:
+                cause = "it makes a large tensor of other data, which a graph would copy"
+                raise Obstacle(cause, "Convert it once, outside the function.")
             if tensor.ndim == 0:
                 options = {"dtype": tensor.dtype, "device": tensor.device}
                 value = self.compute(aten.full.default, [], tensor.item(), **options)
@@ -199,7 +214,7 @@ class Notebook(Tracer):
         """A library is trusted with the arrays that it has made itself."""
         if tensor.untyped_storage().resizable():
             return False
-        if not is_trusted(self.caller().f_globals):
+        if not is_trusted(self.caller()):
             return True
         return tensor.is_cpu and any(
             np.may_share_memory(tensor.numpy(), x) for x in self.state.arrays()

@@ -1,11 +1,9 @@
 """The ways in which a recording ends early."""
 
 from xpcompile._core import advice
+from xpcompile._core.effects import RANDOM
 from xpcompile._core.errors import NeedsFirst, Obstacle, summary
 from xpcompile._torch.state.facts import Fact
-
-PASS_IN = "Do that outside the function, and pass in the result."
-RANDOM = "it draws random numbers", PASS_IN
 
 
 class Abort(BaseException):

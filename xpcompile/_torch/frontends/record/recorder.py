@@ -1,5 +1,6 @@
 """Notes the ATen operations of a real call, and each value that Python reads from them."""
 
+from collections.abc import Collection
 from contextlib import nullcontext
 from types import FrameType
 from typing import Any
@@ -7,15 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from xpcompile._core import advice, bytecode
+from xpcompile._core import advice, bytecode, interrupts
 from xpcompile._core.aliases import Args, Function, Kwargs
+from xpcompile._core.effects import RANDOM
 from xpcompile._core.errors import NeedsFirst, NeedsRewriting, Obstacle
-from xpcompile._core.origin import is_library, is_trusted, stack_of
+from xpcompile._core.origin import stack_of
+from xpcompile._core.ownership import is_library, is_trusted
 from xpcompile._core.twins import Twins
 from xpcompile._torch.compat import Operator
+from xpcompile._torch.frontends.record.cost import CostLimit
 from xpcompile._torch.frontends.record.masks import Finish, Masks
 from xpcompile._torch.frontends.record.notebook import Notebook
-from xpcompile._torch.frontends.record.obstacles import RANDOM
 from xpcompile._torch.frontends.record.unwatched import unwatched
 from xpcompile._torch.ir import primitives
 from xpcompile._torch.ir.blocks import Like, Step, Value, like, tensors_in, values_in
@@ -23,7 +26,7 @@ from xpcompile._torch.ir.expressions import Expression
 from xpcompile._torch.ir.operators import LITERALS, aten, decomposed, draws, written_by
 from xpcompile._torch.ir.template import Template, hole
 from xpcompile._torch.passes import safety
-from xpcompile._torch.runtime.generators import rewinding
+from xpcompile._torch.runtime.generators import others_may_draw, rewinding
 from xpcompile._torch.runtime.host import HostCall, outline
 from xpcompile._torch.state.templates import Call, Speller
 from xpcompile._torch.state.walk import State
@@ -60,9 +63,23 @@ class Recorder(Notebook):
         self.twins: Twins | None = None
         #: What the user's own code has read, by the place of the read.
         self._outcomes: dict[object, object] = {}
+        #: The ids of the inputs that are copies, made for a rehearsal to change.
+        self.scratch: Collection[int] = ()
+        self.cost = CostLimit(max((x.numel() for x in state.tensors().values()), default=0))
 
     def unknown(self, tensor: Tensor) -> Value:
         return self.masks.materialise(tensor) or super().unknown(tensor)
+
+    def writable(self, tensor: Tensor) -> Value:
+        value = self.value_of(tensor)
+        if self.is_rehearsal and value.base in self.root.params:
+            inputs = self.state.tensors().values()
+            given = next((x for x in inputs if self.values.get(x) is value.base), None)
+            if id(given) not in self.scratch:
+                fact = self.state.fact_of(given)
+                name = fact.label if fact else "an array from outside it"
+                raise Obstacle(f"it changes {name} in place", "Change a copy instead.")
+        return super().writable(tensor)
 
     # Operators
 
@@ -74,7 +91,7 @@ class Recorder(Notebook):
         if not self.active or op.namespace in ("prim", "profiler"):
             if self.obstacle is None and draws(op, args, kwargs):  # The graph would not know.
                 self.stop(Obstacle(*RANDOM))
-            if self.obstacle is None and self.speculations:
+            if self.obstacle is None and self.aborts:
                 for tensor in written_by(op, args, kwargs):
                     if tensor in self.values or self.state.fact_of(tensor):
                         self.attempt(self.writable, tensor)
@@ -92,6 +109,7 @@ class Recorder(Notebook):
                 with rewinding(_devices(args, kwargs)) if is_idle_draw else nullcontext():
                     result = op(*self._harmless(op, args, kwargs), **kwargs)
             except Exception as error:
+                interrupts.reraise(error)
                 steps = self.open[-1].steps
                 if finish is None or not isinstance(error, NotImplementedError):
                     self.stop(Obstacle(f"it catches an error from {op}", advice.CHECK))
@@ -113,6 +131,7 @@ class Recorder(Notebook):
     def _begin(self, op: Operator, args: Args, kwargs: Kwargs) -> Finish:
         """Look at an operator before it runs. Returns what to do with its result."""
         self.state.meter.charge(_PRICE_OF_OPERATION)
+        self.cost.admit(op, args, kwargs)
         if op in LITERALS:
             return self.literal
         for tensor in tensors_in((args, kwargs)) if self.loans else ():
@@ -125,6 +144,8 @@ class Recorder(Notebook):
         is_random = draws(op, args, kwargs)
         if is_random and any(isinstance(x, torch.Generator) for x in (*args, *kwargs.values())):
             raise Obstacle("it draws from a generator of its own", "Use torch's default generator.")
+        if is_random and self.speculations and others_may_draw():  # It has to be rewound.
+            raise Obstacle(*RANDOM)
         if op in (aten.equal.default, aten.allclose.default):
             return lambda outcome: self._compared(op, args, kwargs, outcome)
         if not is_random and (finish := self.masks.begin(op, args, kwargs)):
@@ -240,9 +261,9 @@ class Recorder(Notebook):
     def decide(self, holder: Value, value: complex, *, is_input: bool = False) -> None:
         """The graph is to hold only while `holder` has this value."""
         frame, notes = self.caller(), self.notes
-        is_users = not is_library(frame.f_globals)
+        is_users = not is_library(frame)
         self._note_branch(frame, value)
-        if is_users or (notes.is_rewritten and not is_trusted(frame.f_globals)):
+        if is_users or (notes.is_rewritten and not is_trusted(frame)):
             self._judge(holder, value, frame)
         # Another call would hardly have the same float, unless it is a count or a setting.
         is_count = not is_users and isinstance(value, float) and value.is_integer()
@@ -260,7 +281,7 @@ class Recorder(Notebook):
             self.pin(holder, value)
 
     def _note_branch(self, frame: FrameType, outcome: complex) -> None:
-        self.notes.user_branches |= isinstance(outcome, int) and not is_trusted(frame.f_globals)
+        self.notes.user_branches |= isinstance(outcome, int) and not is_trusted(frame)
 
     def _judge(self, holder: Value, value: complex, frame: FrameType) -> None:
         """Refuse the reads in the user's code whose guard could hardly ever hold."""

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from xpcompile._core import containers, context
+from xpcompile._core import containers, context, interrupts
 from xpcompile._core.aliases import Args, Function, Kwargs
 from xpcompile._core.budget import Meter
 from xpcompile._core.errors import Obstacle
@@ -75,8 +75,9 @@ class Recording(Notes):
     result: Template
     #: What the user calls the things that are guarded.
     labels: list[str]
-    #: The variables for tensors that only the arguments lead to, so that copies could be passed.
-    given: frozenset[str]
+    #: The variables for tensors that only the arguments lead to, so that copies could be passed,
+    #: each with its position among the leaves.
+    given: Mapping[str, int]
     #: What it has if it is for any size or number.
     general: Generality | None
 
@@ -95,13 +96,15 @@ def record(
     meter: Meter | None = None,
     follower: TorchFollower | None = None,
     unopened: Collection[int] = (),
+    scratch: Collection[int] = (),
 ) -> tuple[object, Recording | Obstacle]:
     """The result of the call, which runs exactly once, and its recording or what prevented one.
 
     A rehearsal has the real call as `original`. That of a NumPy call has an `adapter`, and that
     for a general recording has a `follower`.
     Once `meter` has run out, the rest of the call runs unwatched. The objects whose ids are
-    `unopened` are the caller's to watch.
+    `unopened` are the caller's to watch. Of its inputs, a rehearsal may change only the copies
+    whose ids are in `scratch`.
     """
     meter = meter or Meter()
     if follower is not None:
@@ -116,6 +119,8 @@ def record(
     needs_grad = settings.grad and any(grad for grad, _ in types.values())
     interceptor = _watchers(job, state, follower, needs_grad=needs_grad)
     recorder, escapes = interceptor.recorder, interceptor.escapes
+    recorder.is_rehearsal = original is not None or follower is not None
+    recorder.scratch = scratch
     if adapter is not None and adapter.detour is not None:
         recorder.twins = recorder.twins or Twins()
         recorder.twins.detour = functools.partial(adapter.detour, recorder)
@@ -138,6 +143,7 @@ def record(
             warning_filter(monitor.on_warning),
             recorder.watching(interceptor),
             adapter.mode if adapter else nullcontext(),
+            monitor.protecting(state) if recorder.is_rehearsal else nullcontext(),
             monitor.watching(),
         ):
             result = fn(*args, **kwargs)
@@ -146,6 +152,7 @@ def record(
         try:
             state.meter = Meter()  # What remains is little, and the rest is paid for.
             recorder.notes.volatile += volatile if stage else []
+            monitor.require_unbroken()
             engine.require_pure()
             retyped = any(types.get(name, now) != now for name, now in _types(state).items())
             if retyped or settings != Settings.now():
@@ -157,11 +164,15 @@ def record(
             if stage is not None:
                 stage.finish()
             monitor.add_settings()
-            guards = _guards(state, (args, kwargs), settings, follower, adapter)
+            if adapter and original:  # A library may have other code for NumPy than for torch.
+                state.libraries.include(original.libraries)
+            libraries, recorder.notes.libraries = state.library_guards(), state.libraries.read
+            guards = _guards(state, (args, kwargs), settings, follower, adapter, libraries)
             return result, _finish(
                 recorder, guards, template, _given(state, args, kwargs), follower
             )
         except Exception as error:
+            interrupts.reraise(error)
             return result, as_obstacle(error).detached()
     finally:
         # These refer to each other, and would hold the call's arrays until a collection.
@@ -211,6 +222,7 @@ def _reachable_state(
             state.add(source, value, label)
         state.add(ex.Constant(adapter.fn if adapter else fn), fn, "")
     except Exception as error:
+        interrupts.reraise(error)
         return as_obstacle(error).detached()
     return state
 
@@ -222,10 +234,13 @@ def _types(state: State) -> dict[str, tuple[bool, Spec | None]]:
     }
 
 
-def _given(state: State, args: Args, kwargs: Kwargs) -> frozenset[str]:
-    paths = Counter(map(id, state.tensors().values()))
-    leaves = [x for x in containers.flatten((args, kwargs))[0] if paths[id(x)] == 1]
-    return frozenset(name for name, x in state.tensors().items() if any(x is y for y in leaves))
+def _given(state: State, args: Args, kwargs: Kwargs) -> dict[str, int]:
+    paths, leaves = (
+        Counter(map(id, state.tensors().values())),
+        containers.flatten((args, kwargs))[0],
+    )
+    positions = {id(x): i for i, x in enumerate(leaves) if paths[id(x)] == 1}
+    return {name: positions[id(x)] for name, x in state.tensors().items() if id(x) in positions}
 
 
 def _guards(
@@ -234,10 +249,11 @@ def _guards(
     settings: Settings,
     follower: TorchFollower | None,
     adapter: Adapter | None,
+    libraries: Sequence[Guard],
 ) -> Guards:
     args, kwargs = call
     shape = ex.equal(ex.call(len, ARGS), len(args)), ex.equal(ex.call(list, KWARGS), list(kwargs))
-    python = Guard("the number of arguments", shape), *state.guards()
+    python = Guard("the number of arguments", shape), *state.guards(), *libraries
     # A tensor that has come up before is guarded as being that one.
     firsts = [x for x in state.facts if isinstance(x.value, Tensor) and not x.conditions]
     layouts = {x.name: Layout.of(x.value) for x in firsts}
@@ -254,7 +270,7 @@ def _finish(
     recorder: Recorder,
     guards: Guards,
     template: Template,
-    given: frozenset[str],
+    given: Mapping[str, int],
     follower: TorchFollower | None,
 ) -> Recording:
     notes, tensors, grad = recorder.notes, recorder.state.tensors(), guards.settings.grad

@@ -13,17 +13,18 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from xpcompile._core import containers, context
+from xpcompile._core import containers, context, interrupts
 from xpcompile._core.aliases import Args, Kwargs
 from xpcompile._core.budget import Meter
 from xpcompile._core.compare import assert_same, magnitude
+from xpcompile._core.effects import RANDOM
 from xpcompile._core.errors import Obstacle, summary
 from xpcompile._core.job import Job
 from xpcompile._core.origin import places_in
 from xpcompile._core.paths import Path
 from xpcompile._numbers.variation import with_leaves
-from xpcompile._torch.executors.session import warning_filter
-from xpcompile._torch.frontends.record.obstacles import RANDOM, Disagrees, Unprepared
+from xpcompile._torch.executors.session import expect_kernels, warning_filter
+from xpcompile._torch.frontends.record.obstacles import Disagrees, Unprepared
 from xpcompile._torch.frontends.record.recording import Recording, record
 from xpcompile._torch.ir.blocks import Spec, tensors_in
 from xpcompile._torch.runtime import generators
@@ -39,6 +40,7 @@ def rehearsing(meter: Meter, follower: TorchFollower | None) -> Iterator[Path]:
     """Silence the call inside, and see which branches it takes, unless it is rewritten."""
     # Once it has started, it runs to its end, and about as long as the real call.
     meter.add(meter.elapsed() - meter.cost())
+    expect_kernels()
     path = Path(meter)
     with (
         context.changed(replay=SILENT),
@@ -49,12 +51,18 @@ def rehearsing(meter: Meter, follower: TorchFollower | None) -> Iterator[Path]:
 
 
 class Start:
-    """How things stand before a call on tensors. `copies` is for one that changes its arguments."""
+    """How things stand before a call on tensors.
 
-    def __init__(self, args: Args, kwargs: Kwargs, *, copies: bool) -> None:
-        leaves = containers.flatten((args, kwargs))[0]
+    `changed` has the positions among the leaves of those arguments that calls are known to change,
+    which are copied. A rehearsal adds any that it finds missing.
+    """
+
+    def __init__(self, args: Args, kwargs: Kwargs, changed: set[int]) -> None:
+        leaves = self._leaves = containers.flatten((args, kwargs))[0]
         tensors = {id(x): x for x in leaves if isinstance(x, Tensor)}
-        self._real = [x for x in tensors.values() if copies and _can_be_copied(x)]
+        wanted = {id(x) for i, x in enumerate(leaves) if i in changed}
+        self._changed = changed
+        self._real = [x for x in tensors.values() if id(x) in wanted and _can_be_copied(x)]
         self._copies = {id(x): Spec.of(x).empty() for x in self._real}
         self._before = [x.clone() for x in self._real]
         new = {i: self._copies[id(x)] for i, x in enumerate(leaves) if id(x) in self._copies}
@@ -85,7 +93,10 @@ class Start:
                     stack.enter_context(generators.rewinding(self._devices))
                     self._rewind()
                 with rehearsing(meter, follower) as path:
-                    own, outcome = record(job, self.args, self.kwargs, None, real, meter, follower)
+                    scratch = () if terms else set(map(id, self._copies.values()))
+                    own, outcome = record(
+                        job, self.args, self.kwargs, None, real, meter, follower, scratch=scratch
+                    )
             if isinstance(outcome, Obstacle):
                 raise outcome
             scale = magnitude(tensors_in((self.args, self.kwargs)))
@@ -99,6 +110,7 @@ class Start:
         except Obstacle:
             raise
         except Exception as error:
+            interrupts.reraise(error)
             kind = Disagrees if type(error) is AssertionError else Obstacle
             cause = f"it does not run on stand-ins ({summary(error)})"
             raise kind(cause, "", places_in(error)) from None
@@ -111,12 +123,15 @@ class Start:
         if drawing and (generators.others_may_draw() or not set(drawing) <= set(self._devices)):
             raise Obstacle(*RANDOM)
         written = {x.base for step in block.steps for x in step.writes}
-        for param, source in zip(block.params, real.inputs, strict=True):
-            if param in written:
-                if source.form not in real.given or (0 in param.spec.strides):
-                    raise Obstacle("it changes a tensor that is no argument")
-                if not self._copies:
-                    raise Unprepared("it changes one of its arguments")
+        sources = [
+            x.form for param, x in zip(block.params, real.inputs, strict=True) if param in written
+        ]
+        positions = {real.given.get(x, -1) for x in sources}
+        if -1 in positions or not all(_can_be_copied(self._leaves[i]) for i in positions):
+            raise Obstacle("it changes a tensor that is no argument")
+        if any(id(self._leaves[i]) not in self._copies for i in positions):
+            self._changed |= positions
+            raise Unprepared("it changes one of its arguments")
 
 
 def _can_be_copied(x: Tensor) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from xpcompile._core import bytecode, containers
 from xpcompile._core.aliases import Args, Function, Kwargs
-from xpcompile._core.origin import is_trusted
+from xpcompile._core.ownership import is_trusted
 from xpcompile._numbers.arithmetic import MAX_INTEGER
 from xpcompile._numbers.follower import Follower
 from xpcompile._numbers.script import UNKNOWN
@@ -179,7 +179,7 @@ class TorchFollower(Follower):
         """
         code = frame.f_code
         owner = frame.f_back if code.co_name == "<setcomp>" and frame.f_back else frame
-        is_added = is_trusted(frame.f_globals) and bytecode.adds_to_set(code, frame.f_lasti)
+        is_added = is_trusted(frame) and bytecode.adds_to_set(code, frame.f_lasti)
         if is_added and not bytecode.searches_variable(owner.f_code):
             others = self._sets.setdefault(owner, [])
             for other in others:

@@ -2,15 +2,12 @@
 
 import math
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from xpcompile._core import bytecode
 from xpcompile._core.aliases import Args, Function, Kwargs
@@ -26,7 +23,6 @@ from xpcompile._torch.frontends.record.escapes import Escapes
 from xpcompile._torch.frontends.record.general import scalars, steps
 from xpcompile._torch.frontends.record.general.follower import TorchFollower
 from xpcompile._torch.frontends.record.interceptor import Interceptor
-from xpcompile._torch.frontends.record.obstacles import Abort
 from xpcompile._torch.frontends.record.recorder import Recorder
 from xpcompile._torch.frontends.record.unwatched import unwatched
 from xpcompile._torch.ir import expressions as ex
@@ -68,22 +64,7 @@ class GeneralRecorder(Recorder):
         self.follower, self.twins = follower, follower.substitution
         #: Whether the interceptor will see to the sizes in the operations that come now.
         self.is_in_call = False
-        #: Whether the call is running. Stand-ins need the watchers, so it cannot go on without.
-        self.is_running = False
         follower.attach(self)
-
-    @contextmanager
-    def watching(self, interceptor: TorchFunctionMode) -> Iterator[None]:
-        with suppress(Abort), super().watching(interceptor):
-            self.is_running = True
-            try:
-                yield
-            finally:
-                self.is_running = False
-
-    @property
-    def aborts(self) -> bool:
-        return self.is_running or super().aborts
 
     def value_of(self, leaf: object) -> Any:
         return self.pinned(leaf) if isinstance(leaf, StandIn) else super().value_of(leaf)

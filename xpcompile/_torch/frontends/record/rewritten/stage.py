@@ -25,6 +25,7 @@ from xpcompile._control.rewriting.stage import (
 from xpcompile._control.rewriting.twins import Rewriting
 from xpcompile._core.aliases import Args, Function
 from xpcompile._core.errors import Obstacle
+from xpcompile._core.ownership import owner_of
 from xpcompile._numbers.stand_ins import followed, is_number, value_of
 from xpcompile._torch.frontends.record.engine import RecordingEngine
 from xpcompile._torch.frontends.record.general.follower import TorchFollower
@@ -80,21 +81,14 @@ class TorchStage(Stage):
         recorder, terms = self._recorder, self._terms
         finish = self._pinned if self._scalars else Choice
         terms.outcomes = Rewriting(self, terms.unrolling, finish).tracing.outcomes
-        obstacle: Obstacle | None = None
-        result = None
         try:
-            recorder.attempt(recorder.state.require_restorable)
-            result = recorder.inlined(fn)(*args, **kwargs)
+            return recorder.inlined(fn)(*args, **kwargs)
         except Bail:
-            obstacle = Passing(warned().cause, warned().advice)
+            obstacle: Obstacle = Passing(warned().cause, warned().advice)
         except Refusal as refusal:
             obstacle = refusal.obstacle
-        finally:
-            with recorder.pause():
-                effect = self._engine.undo_changes()
-        if obstacle := obstacle or effect:
-            recorder.stop(obstacle)
-        return result
+        recorder.stop(obstacle)
+        return None
 
     def _pinned(self, tag: Leaf, options: dict[int, object]) -> object:
         """The types in a NumPy call's result are those that the real call has returned."""
@@ -108,7 +102,8 @@ class TorchStage(Stage):
     def note_start(self, fn: FunctionType) -> None:
         if not self.is_for_real:
             with self._recorder.pause():
-                self._recorder.attempt(self._recorder.state.enter, fn.__code__, fn.__globals__)
+                enter = self._engine.monitor.enter
+                self._recorder.attempt(enter, fn.__code__, fn.__globals__, owner_of(fn))
 
     def note_statement(self) -> None:
         if self.is_for_real:
@@ -193,13 +188,16 @@ class TorchStage(Stage):
     # Blocks
 
     def trace(
-        self, fn: Callable[[list[Leaf]], tuple[T, list[Leaf]]], params: Sequence[Leaf]
+        self,
+        fn: Callable[[list[Leaf]], tuple[T, list[Leaf]]],
+        params: Sequence[Leaf],
+        is_taken: bool,
     ) -> tuple[Block, T]:
         recorder, block, size = self._recorder, Block(), self._recorder.size
         recorder.speculations.append(recorder.state)
         recorder.looping += 1
         try:
-            with recorder.inside(block):
+            with recorder.cost.branch(is_taken and self._terms.has_result), recorder.inside(block):
                 block.params = [recorder.new_value(None) for _ in params]
                 result, _ = fn(list(map(self._leaf, params, block.params)))
         finally:

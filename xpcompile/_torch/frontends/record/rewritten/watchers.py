@@ -11,15 +11,16 @@ from torch import Tensor
 from xpcompile._control.rewriting.stage import Choice, Truth
 from xpcompile._core.aliases import Args, Function, Kwargs
 from xpcompile._core.bytecode import Use
+from xpcompile._core.effects import RANDOM
 from xpcompile._core.errors import Obstacle
-from xpcompile._core.origin import Location, is_rewritten, stack_of
+from xpcompile._core.origin import Location, stack_of
+from xpcompile._core.ownership import is_rewritten
 from xpcompile._numbers import arithmetic
 from xpcompile._numbers.stand_ins import is_held
 from xpcompile._torch.compat import Operator
 from xpcompile._torch.frontends.record import masks
 from xpcompile._torch.frontends.record.general import scalars, steps
 from xpcompile._torch.frontends.record.general.watchers import GeneralInterceptor, GeneralRecorder
-from xpcompile._torch.frontends.record.obstacles import RANDOM
 from xpcompile._torch.ir import expressions as ex
 from xpcompile._torch.ir import primitives
 from xpcompile._torch.ir.blocks import Block, Step, Value, tensors_in
@@ -48,10 +49,6 @@ class RewritingRecorder(GeneralRecorder):
         self.large: set[Block] = set()
 
     def writable(self, tensor: Tensor) -> Value:
-        if self.value_of(tensor).base in self.root.params:
-            fact = self.state.fact_of(tensor)
-            name = fact.label if fact else "an array from outside it"
-            raise Obstacle(f"it changes {name} in place", "Change a copy instead.")
         value = super().writable(tensor)
         self.written[value.base] = stack_of(sys._getframe(), self.entry)
         self.delicate.add(self.open[-1])

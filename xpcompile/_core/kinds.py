@@ -16,7 +16,6 @@ _PURE = frozenset(
 )
 #: The built-in functions that see what no guard does: where an object lies, or names in a string.
 UNGUARDABLE = frozenset({"__import__", "eval", "exec", "globals", "hash", "id"})
-_LOCKS = ("lock", "RLock")
 _GETTERS = ("get", "is_", "are_", "current_")
 
 
@@ -35,11 +34,13 @@ def is_pure(function: Callable[..., object]) -> bool:
     package = module_of(function).lstrip("_").partition(".")[0]
     if package == "builtins":
         return getattr(function, "__qualname__", None) not in UNGUARDABLE
-    return package in _PURE or is_lock(getattr(function, "__self__", None))
+    return package in _PURE
 
 
-def is_lock(value: object) -> bool:
-    return type(value).__module__ == "_thread" and type(value).__name__ in _LOCKS
+def is_pure_class(cls: type) -> bool:
+    """Whether making an instance of a class that is written in C depends on the arguments alone."""
+    package = cls.__module__.lstrip("_").partition(".")[0]
+    return package in (*_PURE, "array", "jax", "jaxlib", "types")
 
 
 def is_getter(function: object) -> bool:

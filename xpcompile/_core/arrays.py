@@ -1,0 +1,49 @@
+"""Looks at an array without copying it. A view may have far more elements than memory has room."""
+
+import hashlib
+import math
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from xpcompile._core.aliases import Array
+
+#: No input is copied that takes more bytes than this.
+MAX_COPY = 8 * 2**20
+_CHUNK = 2**16
+
+
+def fingerprint(array: Array) -> bytes:
+    """Return bytes that change whenever an element of a NumPy array does."""
+    if array.nbytes <= _CHUNK:
+        return bytes(array.tobytes())
+    digest = hashlib.sha1(usedforsecurity=False)
+    flags: Any = ["external_loop", "buffered"]
+    for chunk in np.nditer(_without_repeats(array), flags, buffersize=_CHUNK):
+        digest.update(np.asarray(chunk).tobytes())
+    return digest.digest()
+
+
+def bytes_in_memory(array: Array) -> int:
+    return int(_without_repeats(array).nbytes)
+
+
+def _without_repeats(array: Array) -> Array:
+    """The memory under a view whose elements overlap, as in a broadcast or a sliding window."""
+    pairs = list(zip(array.shape, array.strides, strict=True))
+    span = sum((size - 1) * abs(stride) for size, stride in pairs) + array.itemsize
+    if not array.size or span >= array.nbytes:
+        return array
+    lowest = array[tuple(slice(-1, None) if stride < 0 else slice(1) for _, stride in pairs)]
+    return as_strided(lowest, (span // array.itemsize,), (array.itemsize,), writeable=False)
+
+
+def sample(array: Array) -> Array:
+    """Return evenly spaced elements of an array of any library, about `_CHUNK` at most."""
+    steps = [1] * len(array.shape)
+    while (
+        math.prod(lengths := [-(-n // k) for n, k in zip(array.shape, steps, strict=True)]) > _CHUNK
+    ):
+        steps[lengths.index(max(lengths))] *= 2
+    return array[tuple(slice(None, None, k) for k in steps)] if max(steps, default=1) > 1 else array

@@ -1,0 +1,108 @@
+"""Guards the names that the code of an installed library has read, which a patch may rebind.
+
+To walk all that a library can reach would make each warm call slow. Its functions, classes and
+constants are compared by identity instead, in one step for each module or class.
+"""
+
+import logging
+import operator
+from collections.abc import Callable, Collection, Iterable, Mapping
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from typing import TypeAlias
+
+import numpy as np
+
+from xpcompile._core.arguments import ATOMS
+from xpcompile._core.layouts import is_written_in_c
+from xpcompile._core.ownership import Owner, owner_of
+from xpcompile._torch.ir import expressions as ex
+from xpcompile._torch.ir.guards import Guard
+from xpcompile._torch.state.facts import CACHED
+
+Scope: TypeAlias = Mapping[str, object]
+#: By the id of a module's globals: those, and the names in its code that has run.
+NamesRead: TypeAlias = dict[int, tuple[Scope, set[str]]]
+
+_FIXED = (
+    *(*ATOMS, ModuleType, type, FunctionType, BuiltinFunctionType, CACHED, frozenset, property),
+    *(staticmethod, classmethod, np.ufunc, np.generic, np.dtype, logging.Logger),
+)
+
+
+class LibraryNames:
+    """`walk` gets the scope, name and label of each value that may change inside."""
+
+    def __init__(self, walk: Callable[[Scope, str, str], None]) -> None:
+        self._walk = walk
+        self.read: NamesRead = {}
+        #: By the id of a module's or class's names: a label, those, and the values to guard.
+        self._guarded: dict[int, tuple[str, Scope, dict[str, object]]] = {}
+        self._classes: dict[int, type] = {}
+
+    def note(self, code: CodeType, scope: Scope) -> None:
+        """Take in a function that is starting to run."""
+        names = self.read.setdefault(id(scope), (scope, set()))[1]
+        names.update(code.co_names)
+        if "." in code.co_qualname and "<" not in code.co_qualname:  # It is a method.
+            names.update(code.co_qualname.split("."))
+
+    def include(self, other: NamesRead) -> None:
+        for key, (scope, names) in other.items():
+            self.read.setdefault(key, (scope, set()))[1].update(names)
+
+    def add(self, scope: Scope, names: set[str]) -> None:
+        """Guard those of `names` that a module has."""
+        self._add(str(scope.get("__name__", "a class")), scope, names)
+
+    def finish(self, classes: Iterable[type], attributes: Collection[str]) -> list[Guard]:
+        """`classes` are those that the user's code can reach, and `attributes` what it names."""
+        for scope, names in self.read.values():
+            self._add_module(scope, names, set())
+        spelled = set(attributes).union(*(names for _, names in self.read.values()))
+        guards = []
+        bases = {id(x): x for cls in (*self._classes.values(), *classes) for x in cls.__mro__}
+        for cls in bases.values():
+            if owner_of(cls) is Owner.INSTALLED and not is_written_in_c(cls):
+                self._add(cls.__name__, vars(cls), spelled)
+                if len(cls.__mro__) > 2:  # A patch may hide what it inherits.
+                    size = ex.equal(ex.call(len, vars(cls)), len(vars(cls)))
+                    guards.append(Guard(cls.__name__, (size,)))
+        for label, scope, values in self._guarded.values():
+            if values:
+                keys = [*values, *values][: max(len(values), 2)]  # One would not give a tuple.
+                found = ex.call(operator.itemgetter(*keys), scope)
+                guards.append(Guard(label, (ex.equal(found, tuple(map(values.get, keys))),)))
+        return guards
+
+    def _add_module(self, scope: Scope, names: set[str], seen: set[int]) -> None:
+        seen.add(id(scope))
+        self.add(scope, names)
+        for value in map(scope.get, names):
+            if isinstance(value, type):
+                self._classes[id(value)] = value
+            elif type(value) is ModuleType and not (id(vars(value)) in seen or _is_platform(value)):
+                self._add_module(vars(value), names, seen)
+
+    def _add(self, label: str, scope: Scope, names: set[str]) -> None:
+        values = self._guarded.setdefault(id(scope), (label, scope, {}))[2]
+        for name in sorted(names & scope.keys()):
+            value = scope[name]
+            if name.startswith("__") and type(value) is not FunctionType:
+                continue
+            if not is_fixed(value):
+                self._walk(scope, name, f"{label}.{name}")
+            elif not _is_platform(value):
+                values[name] = value
+
+
+def _is_platform(value: object) -> bool:
+    return isinstance(value, (ModuleType, type)) and owner_of(value) is Owner.PLATFORM
+
+
+def is_fixed(value: object) -> bool:
+    """Return whether one of a library's globals is guarded by its identity alone."""
+    kind = type(value)
+    if kind is tuple:
+        return all(map(is_fixed, value))  # type: ignore[call-overload]
+    is_function = callable(value) and owner_of(kind) is Owner.INSTALLED
+    return issubclass(kind, _FIXED) or (is_function and not is_written_in_c(kind))

@@ -10,7 +10,7 @@ from graphs import halving, names, run, trace
 from xpcompile._torch.executors.fx import Export
 from xpcompile._torch.ir import primitives
 from xpcompile._torch.ir.blocks import free_values, pruned
-from xpcompile._torch.ir.gradients import gradient_sources
+from xpcompile._torch.ir.dataflow import gradient_sources
 from xpcompile._torch.ir.graph import Graph
 
 pytestmark = pytest.mark.usefixtures("fake_mode")

@@ -74,18 +74,13 @@ def test_what_makes_no_difference_fails_no_guard(script, change):
     assert first_failure(guards) is None
 
 
-def test_changes_are_found_and_undone():
+def test_changes_are_found():
     box = types.SimpleNamespace(n=0, seen=[1], data=np.zeros(2), rng=random.Random(0))
     state = state_of(lambda: box)
     assert state.changes() == []
-    box.n, box.data[0], box.new, drawn = 1, 5.0, True, box.rng.random()
+    box.n, box.data[0], box.new = 1, 5.0, box.rng.random()
     box.seen.append(2)
     assert len(state.changes()) == 5
-    for fact in state.changes():
-        fact.restore()
-    assert state.changes() == []
-    assert (box.n, box.seen, box.data.tolist(), box.rng.random()) == (0, [1], [0, 0], drawn)
-    assert not hasattr(box, "new")
 
 
 def test_an_iterator_cannot_be_guarded():

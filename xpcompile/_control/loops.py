@@ -60,7 +60,7 @@ def require_tuple(value: object, name: str) -> tuple[object, ...]:
     raise TypeError(f"{name} must be a tuple, not a {type(value).__name__}. Write `(x,)` for one.")
 
 
-def _iterate(engine: Engine, step: Step, go: Array, carry: list[Array], first: bool = True) -> Any:
+def _iterate(engine: Engine, step: Step, go: Array, carry: list[Array]) -> Any:
     while engine.knows(go):
         if not go:
             return carry
@@ -73,10 +73,9 @@ def _iterate(engine: Engine, step: Step, go: Array, carry: list[Array], first: b
     # the step is peeled off the loop.
     def peeled() -> object:
         again, *wider = step(*carry)
-        return _iterate(engine, step, again, wider, False)
+        return _iterate(engine, step, again, wider)
 
-    if not first:
-        engine.expect(go)  # A loop that has run must not end with types that it has not reached.
+    engine.expect(go)  # A loop must not end with types that it has not reached.
     return engine.choose(go, peeled, lambda: carry)
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -14,15 +15,24 @@ MAX_COPY = 8 * 2**20
 _CHUNK = 2**16
 
 
+def is_finite(array: Array) -> bool:
+    """Return whether a NumPy array has neither NaN nor an infinity."""
+    return array.dtype.kind not in "fc" or all(np.isfinite(x).all() for x in _chunks(array))
+
+
 def fingerprint(array: Array) -> bytes:
     """Return bytes that change whenever an element of a NumPy array does."""
     if array.nbytes <= _CHUNK:
         return bytes(array.tobytes())
     digest = hashlib.sha1(usedforsecurity=False)
-    flags: Any = ["external_loop", "buffered"]
-    for chunk in np.nditer(_without_repeats(array), flags, buffersize=_CHUNK):
-        digest.update(np.asarray(chunk).tobytes())
+    for chunk in _chunks(array):
+        digest.update(chunk.tobytes())
     return digest.digest()
+
+
+def _chunks(array: Array) -> Iterable[Array]:
+    flags: Any = ["external_loop", "buffered", "zerosize_ok"]
+    return np.nditer(_without_repeats(array), flags, buffersize=_CHUNK)
 
 
 def bytes_in_memory(array: Array) -> int:
@@ -41,9 +51,7 @@ def _without_repeats(array: Array) -> Array:
 
 def sample(array: Array) -> Array:
     """Return evenly spaced elements of an array of any library, about `_CHUNK` at most."""
-    steps = [1] * len(array.shape)
-    while (
-        math.prod(lengths := [-(-n // k) for n, k in zip(array.shape, steps, strict=True)]) > _CHUNK
-    ):
+    shape, steps = array.shape, [1] * len(array.shape)
+    while math.prod(lengths := [-(-n // k) for n, k in zip(shape, steps, strict=True)]) > _CHUNK:
         steps[lengths.index(max(lengths))] *= 2
     return array[tuple(slice(None, None, k) for k in steps)] if max(steps, default=1) > 1 else array

@@ -24,9 +24,9 @@ import numpy as np
 
 from xpcompile._core import advice, interrupts, kinds
 from xpcompile._core.errors import Obstacle
+from xpcompile._core.hooks import refresh_locals
 from xpcompile._core.origin import stack_of
 from xpcompile._core.ownership import is_installed, is_own_file, is_rewritten, is_trusted
-from xpcompile._core.paths import refresh_locals
 from xpcompile._core.stores import Kind, Store, stores
 
 CONTAINERS = (list, dict, set, deque, bytearray, np.ndarray)

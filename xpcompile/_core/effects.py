@@ -22,6 +22,7 @@ OUTPUT = "it prints, logs or uses a file", advice.CALLBACK
 SYSTEM = "it calls the operating system", PASS_IN
 CLOCK = "it reads the clock", PASS_IN
 RANDOM = "it draws random numbers", PASS_IN
+WARNS = "it issues a warning", "Issue it with xpcompile.check(ok, message, Warning)."
 THREADS = "it hands work to another thread or process, or waits for one", PASS_IN
 
 #: What is written in C and has effects: whole modules, and single functions.
@@ -44,8 +45,8 @@ _CALLING = frozenset(
 )
 #: NumPy's generators are written in Cython, so no profile hook sees these either.
 _SEEDING = frozenset({"seed", "set_bit_generator", "set_state"})
-#: NumPy and pandas take these for a date.
-_PRESENT = frozenset({"now", "today"})
+#: NumPy and pandas take these for a date, as strings or as methods.
+_PRESENT = frozenset({"now", "today", "utcnow"})
 _DATES = ("date", "period", "timestamp", "to_date")
 
 
@@ -81,6 +82,11 @@ def is_impure(function: object) -> bool:
     return of_builtin(function) is not None or not kinds.is_pure(function)
 
 
+def not_guarded(function: Callable[..., object]) -> Obstacle:
+    name = f"{kinds.module_of(function)}.{function.__name__}"
+    return Obstacle(f"it calls {name}, which cannot be guarded", PASS_IN)
+
+
 def require_none_unseen(code: CodeType, scope: dict[str, object], strings: Iterable[str]) -> None:
     """Raise if the user's `code` may have an effect that no profile hook sees.
 
@@ -90,7 +96,9 @@ def require_none_unseen(code: CodeType, scope: dict[str, object], strings: Itera
     spelled = {*names.globals, *names.attributes}
     require_no_seeding(code)
     constants = (x for inner in with_nested(code) for x in inner.co_consts if type(x) is str)
-    if _may_parse_dates(spelled) and not _PRESENT.isdisjoint((*strings, *constants)):
+    if _may_parse_dates(spelled) and not _PRESENT.isdisjoint(
+        (*strings, *constants, *bytecode.called(code))
+    ):
         raise Obstacle(*CLOCK, place)
     for path in bytecode.passed_on(code) if spelled & _CALLING else ():
         if is_impure(function := _resolved(path, scope)):

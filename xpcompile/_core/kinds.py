@@ -12,7 +12,7 @@ from xpcompile._core.errors import Obstacle
 #: The packages whose functions in C depend on their arguments alone, or on settings with a getter.
 _PURE = frozenset(
     "abc bisect builtins cmath collections contextvars datetime decimal functools heapq itertools "
-    "math numpy operator re scipy sre struct torch typing warnings weakref wrapt".split()
+    "jax jaxlib math numpy operator re scipy sre struct torch typing warnings weakref wrapt".split()
 )
 #: The built-in functions that see what no guard does: where an object lies, or names in a string.
 UNGUARDABLE = frozenset({"__import__", "eval", "exec", "globals", "hash", "id"})
@@ -34,13 +34,18 @@ def is_pure(function: Callable[..., object]) -> bool:
     package = module_of(function).lstrip("_").partition(".")[0]
     if package == "builtins":
         return getattr(function, "__qualname__", None) not in UNGUARDABLE
-    return package in _PURE
+    is_lock_method = is_lock(getattr(function, "__self__", None))
+    return package in _PURE or (is_lock_method and function.__name__ in ("__enter__", "__exit__"))
 
 
 def is_pure_class(cls: type) -> bool:
     """Whether making an instance of a class that is written in C depends on the arguments alone."""
     package = cls.__module__.lstrip("_").partition(".")[0]
-    return package in (*_PURE, "array", "jax", "jaxlib", "types")
+    return package in (*_PURE, "array", "ml_dtypes", "types")
+
+
+def is_lock(value: object) -> bool:
+    return type(value).__module__ == "_thread" and type(value).__name__ in ("lock", "RLock")
 
 
 def is_getter(function: object) -> bool:

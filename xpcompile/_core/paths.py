@@ -27,16 +27,6 @@ def _positions(code: CodeType) -> list[Any]:
     return list(code.co_positions())
 
 
-def refresh_locals(frame: FrameType) -> None:
-    """Call this last in a hook that has read ``f_locals``.
-
-    Python 3.11 writes that snapshot back to the frame's cells when the hook returns. An old one
-    would undo what another thread has assigned since.
-    """
-    if frame.f_code.co_freevars:
-        frame.f_locals  # noqa: B018
-
-
 class Path:
     """The steps from one instruction to the next that the user's functions have taken."""
 

@@ -65,7 +65,7 @@ class _Family:
     def find(self, given: Arguments) -> _Found | None:
         for dynamic, by_signature in list(self._graphs.items()):
             for graph in by_signature.get(_signature(given, dynamic), ()):
-                if (numbers := graph.numbers_for(given)) is not None:
+                if (numbers := graph.numbers_for(given)) is not None and graph.dependencies.hold():
                     return graph, numbers
         return self._refused.get(_signature(given, ())) if self._refused else None
 
@@ -97,6 +97,8 @@ class JaxCompiler(Compiler):
     def run(self, args: Args, kwargs: Kwargs) -> object:
         if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             return self.job.plain_because(reasons.SWITCHED_OFF, args, kwargs)
+        if jax.config.jax_debug_nans or jax.config.jax_debug_infs:  # type: ignore[attr-defined]
+            return self.job.plain_because(reasons.STRICT_ERRORS, args, kwargs)
         try:
             given = Arguments(args, kwargs, self._captured)
         except Obstacle as error:
@@ -158,7 +160,9 @@ class JaxCompiler(Compiler):
         try:
             job.ledger.require_room()
             graph, numbers = self._best(family, given)
-            with job.ledger.compiling(job.describe(args, kwargs), "another object was passed"):
+            with job.ledger.compiling(
+                job.describe(args, kwargs), "an object that it gets or reads has changed"
+            ):
                 graph.compile(given, numbers)
         except Obstacle as obstacle:
             family.refuse(given, refusal := obstacle.detached())

@@ -43,6 +43,8 @@ class InlineEngine(EagerEngine):
     prefers_scan = True  # Unlike a while loop, JAX can differentiate it in reverse.
     #: Whether every check so far has passed. Loops and branches carry it along.
     ok: Array = True
+    #: Whether the plain function takes over if one has not.
+    has_fallback = False
 
     def knows(self, value: Array) -> bool:
         return not _is_abstract(value)
@@ -93,7 +95,9 @@ class InlineEngine(EagerEngine):
         def converted(branch: Branch, ok: Array) -> tuple[Array, list[jax.Array]]:
             ok, result = self.under(ok, branch)
             leaves = containers.leaves_like(structure, result) or []
-            pairs = zip(leaves, types, strict=True)
+            pairs = list(zip(leaves, types, strict=True))
+            if self.has_fallback and any(_is_widened(x, *kind) for x, kind in pairs):
+                ok, _ = self.under(ok, self.expect, jnp.asarray(False))
             return ok, [jnp.broadcast_to(jnp.asarray(x, d), s) for x, (d, s) in pairs]
 
         branches = (functools.partial(converted, branch) for branch in (if_true, if_false))
@@ -132,6 +136,11 @@ def _type_of(leaf: object) -> object:
     return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, weak_type=getattr(leaf, "weak_type", False))
 
 
+def _is_widened(x: Array, dtype: DType, shape: Sequence[int]) -> bool:
+    is_number = carries.is_scalar(x) or getattr(x, "weak_type", False)
+    return np.shape(x) != tuple(shape) or not (is_number or x.dtype == dtype)
+
+
 def _join(a: Array, b: Array) -> tuple[DType, Sequence[int]]:
     shapes = [getattr(x, "shape", ()) for x in (a, b)]
     shape = carries.broadcast(*shapes)
@@ -148,7 +157,7 @@ RUNS: dict[int, tuple[Sequence[object], context.Replay]] = {}
 class TraceEngine(InlineEngine):
     """For xpcompile's own trace. A failed check clears `ok`, which the call looks at afterwards."""
 
-    prefers_scan = False
+    prefers_scan, has_fallback = False, True
 
     def __init__(self, run: Array, objects: Sequence[object], twin: Function | None) -> None:
         super().__init__()

@@ -13,7 +13,9 @@ from xpcompile._core import context, interrupts
 from xpcompile._core.aliases import Args, Kwargs
 from xpcompile._core.errors import Obstacle, summary
 from xpcompile._core.job import Job
+from xpcompile._jax.dependencies import Dependencies
 from xpcompile._jax.engine import InlineEngine, TraceEngine
+from xpcompile._jax.monitor import JaxMonitor
 from xpcompile._jax.numbers import JaxFollower, arrays_at_the_border
 from xpcompile._jax.stage import JaxStage
 from xpcompile._numbers.stand_ins import is_held
@@ -23,6 +25,7 @@ from xpcompile._numbers.substitution import Substitution
 class _Engine(TraceEngine):
     """It keeps a flag, but there is no call of xpcompile's for callbacks to find."""
 
+    has_fallback = False
     check, callback = InlineEngine.check, InlineEngine.callback
 
 
@@ -36,8 +39,13 @@ def _attempt(job: Job, args: Args, kwargs: Kwargs, unrolling: Unrolling) -> obje
     twins = Substitution(follower)
     engine = _Engine(None, (), twins.twin)
     Rewriting(JaxStage(engine, follower, twins, has_gradients=True), unrolling, _refuse_choice)
+    monitor = JaxMonitor(Dependencies((job.parameters.fn, args, kwargs), None))
     try:
-        with context.changed(engine=engine, xp=job.xp), arrays_at_the_border(only_held=True):
+        with (
+            context.changed(engine=engine, xp=job.xp),
+            monitor.watching(),
+            arrays_at_the_border(only_held=True),
+        ):
             result = engine.inlined(job.fn)(*args, **kwargs)
         if follower.obstacle is not None:
             raise follower.obstacle

@@ -3,7 +3,7 @@
 import struct
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from types import FrameType, SimpleNamespace
 from typing import Any
 
@@ -15,6 +15,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 from xpcompile._core import advice
 from xpcompile._core.aliases import Args
 from xpcompile._core.errors import Obstacle
+from xpcompile._core.hooks import profile_hook
 from xpcompile._core.origin import stack_of
 from xpcompile._numbers import arithmetic
 from xpcompile._numbers.follower import Follower
@@ -76,7 +77,10 @@ jax.tree_util.register_pytree_node(_Number, _flatten, lambda _, leaves: leaves[0
 
 @contextmanager
 def arrays_at_the_border(*, only_held: bool) -> Iterator[None]:
-    """Hand JAX's functions an array for each stand-in, for those that take nothing else."""
+    """Hand JAX's functions an array for each stand-in, for those that take nothing else.
+
+    This is entered under a `JaxMonitor`, whose hook it passes each event on to.
+    """
 
     def as_array(value: Any) -> object:
         if type(value) is tuple and has_stand_ins(value):
@@ -84,16 +88,16 @@ def arrays_at_the_border(*, only_held: bool) -> Iterator[None]:
         is_wanted = issubclass(type(value), _Leaf) and (is_held(value) or not only_held)
         return value.__jax_array__() if is_wanted else value
 
+    monitor: Any = sys.getprofile()
+
     def on_event(frame: FrameType, event: str, arg: object) -> None:
+        monitor(frame, event, arg)
         if event == "call" and _module(frame).startswith(_COMPUTING) and not _is_jax(frame.f_back):
             variables = frame.f_locals
             for name in [name for name, x in variables.items() if has_stand_ins(x)]:
                 variables[name] = as_array(variables[name])
 
-    with ExitStack() as stack:
-        if sys.getprofile() is None:
-            stack.callback(sys.setprofile, None)
-            sys.setprofile(on_event)
+    with profile_hook(on_event):
         yield
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.core import Jaxpr, Var
 
 from xpcompile._control.rewriting.frames import Unrolling
 from xpcompile._control.rewriting.signals import Bail, Refusal
@@ -23,7 +24,9 @@ from xpcompile._core.job import Job
 from xpcompile._core.origin import Location, places_in
 from xpcompile._core.paths import Path
 from xpcompile._jax import barriers, options
+from xpcompile._jax.dependencies import Dependencies
 from xpcompile._jax.engine import RUNS, TraceEngine
+from xpcompile._jax.monitor import JaxMonitor
 from xpcompile._jax.numbers import JaxFollower, arrays_at_the_border, float_dtypes, missed_refusals
 from xpcompile._jax.parts import is_array
 from xpcompile._jax.stage import JaxStage
@@ -35,6 +38,7 @@ from xpcompile._numbers.vectors import is_vector, packed
 
 _NO_RUN = np.int32(0)
 _ARRAY = object()
+_HARMLESS_EFFECTS = {"InternalMutableArrayEffect", "NamedAxisEffect", "ReadEffect"}
 NEEDS_DATA = jax.errors.ConcretizationTypeError, jax.errors.TracerIntegerConversionError
 _serials = itertools.count()
 
@@ -80,6 +84,9 @@ class Trace:
         self._wanted: dict[str, object] = {}
         self._returned: list[str] = []
         self._suspects: frozenset[Position] = frozenset()
+        self._firsts = given.firsts
+        self.dependencies = Dependencies(job.parameters.fn, given)
+        self._monitor = JaxMonitor(self.dependencies)
         self._path, has_shardings = Path(Meter()), "in_shardings" in job.options.jax
         shardings = options.in_shardings(job, given) if has_shardings else None
         try:
@@ -100,6 +107,9 @@ class Trace:
             if dynamic:
                 obstacle = _needs_value(obstacle.stack, (i for i, _ in self._suspects))
             raise obstacle.as_final() if unrolling and not dynamic else obstacle from None
+        self.dependencies.close()
+        self._require_repeatable()
+        self._has_free_results = jax.device_count() > 1 and _has_free_results(self.jaxpr)
         self._numbers = self.script.program().function([*self._inputs, *self._returned[::-1]])
 
     def _stage(self, given: Arguments, shardings: list[object] | None) -> None:
@@ -120,6 +130,13 @@ class Trace:
             self._call = jax.jit(self._traced, **keywords, **more)
             stage = self._call.trace(*inputs)
         self.jaxpr = stage.jaxpr.jaxpr
+
+    def _require_repeatable(self) -> None:
+        """The plain call may have to take over after the graph has run."""
+        names = {type(x).__name__ for x in self.jaxpr.effects} - _HARMLESS_EFFECTS
+        if self.flagged and names - ({"OrderedIOEffect"} if self.has_callbacks else set()):
+            cause = "it has both an effect of JAX's and a check or a callback"
+            raise Obstacle(cause, "Return the new value, or use xpcompile.callback for the effect.")
 
     def require_like(self, exact: "Trace") -> None:
         """`exact` is of the same call, with real numbers. JAX may tell those from stand-ins."""
@@ -154,6 +171,8 @@ class Trace:
 
         Under a trace of the user's, which cannot say whether the graph holds, it is ``None``.
         """
+        if self._has_free_results and any(map(_is_placed, given.arrays)):
+            return False, None  # Only the plain call can tell where such a result has to lie.
         serial, replay, objects = _NO_RUN, None, [*given.objects, *numbers]
         if self.has_callbacks:
             serial = np.int32(next(_serials) % 2**31)
@@ -165,9 +184,12 @@ class Trace:
                 return None, None
             if not self.flagged or ok:
                 return True, self.build(arrays, objects)
+        except (Refusal, Exception) as error:  # As for arrays on two devices.
+            interrupts.reraise(error)
         finally:
             if self.has_callbacks:
                 del RUNS[int(serial)]
+                self.dependencies.forget_changes(self._monitor.codes)
         return False, replay
 
     def _as_inputs(self, numbers: Args) -> Args:
@@ -193,7 +215,7 @@ class Trace:
         *values, serial = inputs
         count = len(values) - len(self._inputs)
         follower = JaxFollower(dict(zip(self._inputs, values[count:], strict=True)))
-        arrays, position = iter(values), itertools.count()
+        arrays, position = (values[i] for i in self._firsts), itertools.count()
 
         def fill(x: object) -> object:
             if type(x) in FOLLOWED_TYPES:
@@ -224,7 +246,11 @@ class Trace:
         engine = TraceEngine(serial, before.objects, twins.twin if twins else None)
         if twins and self.unrolling:
             Rewriting(JaxStage(engine, follower, twins), self.unrolling, Choice)
-        with context.changed(engine=engine, xp=self.job.xp), self._border():
+        with (
+            context.changed(engine=engine, xp=self.job.xp),
+            self._monitor.watching(),
+            self._border(),
+        ):
             result = engine.inlined(self.job.fn)(*args, **kwargs)
         if not before.is_same(Arguments(args, kwargs, self._captured)):
             raise Obstacle("it changes one of its arguments", "Return the new values instead.")
@@ -239,6 +265,19 @@ class Trace:
         return engine.ok if engine.flagged else None, outline.arrays
 
 
+def _has_free_results(jaxpr: Jaxpr) -> bool:
+    """Whether some result does not depend on any input."""
+    fed: set[object] = set(jaxpr.invars)
+    for equation in jaxpr.eqns:
+        if any(isinstance(x, Var) and x in fed for x in equation.invars):
+            fed.update(equation.outvars)
+    return not all(isinstance(x, Var) and x in fed for x in jaxpr.outvars)
+
+
+def _is_placed(array: jax.Array) -> bool:
+    return array.committed and array.devices() != {jax.devices()[0]}
+
+
 def _needs_value(stack: Sequence[Location], positions: Iterable[int]) -> NeedsValue:
     obstacle = NeedsValue(PINNED, "", stack)
     obstacle.positions = set(positions)
@@ -248,7 +287,8 @@ def _needs_value(stack: Sequence[Location], positions: Iterable[int]) -> NeedsVa
 def _explain(error: Exception) -> Obstacle:
     stack = places_in(error)
     if isinstance(error, Obstacle):
-        return Obstacle(error.cause, error.advice, error.stack or stack)
+        kind = NeedsRewriting if isinstance(error, NeedsRewriting) else Obstacle
+        return kind(error.cause, error.advice, error.stack or stack)
     remedy = advice.for_control_flow(stack) or advice.KEEP_ARRAY
     kind = NeedsRewriting if isinstance(error, NEEDS_DATA) else Obstacle
     return kind(f"JAX cannot trace it ({summary(error)})", remedy, stack)

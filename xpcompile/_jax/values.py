@@ -11,6 +11,7 @@ from xpcompile._control.rewriting.stage import Choice
 from xpcompile._core.advice import ForCaller
 from xpcompile._core.aliases import Args, Array, Kwargs
 from xpcompile._core.arguments import ATOMS, MAX_DEPTH, too_deep
+from xpcompile._core.arrays import fingerprint
 from xpcompile._core.errors import Obstacle
 from xpcompile._jax.parts import Identity, callable_parts, is_array, is_inert, parts_of, settings_of
 from xpcompile._numbers.integers import Items
@@ -31,7 +32,10 @@ class Arguments:
         self.objects: list[object] = []
         #: Once one of these has died, the key can no longer come up.
         self.identities: list[Identity] = []
-        self.key = self._walk((args, kwargs), 0)
+        key, ids = self._walk((args, kwargs), 0), list(map(id, self.arrays))
+        #: For each array, the position at which that very one comes first.
+        self.firsts = tuple(map(ids.index, ids)) if len(set(ids)) < len(ids) else range(len(ids))
+        self.key = key, self.firsts
 
     def is_same(self, other: "Arguments") -> bool:
         same_arrays = list(map(id, self.arrays)) == list(map(id, other.arrays))
@@ -52,7 +56,7 @@ class Arguments:
             self.numbers.extend(value)
             return np.ndarray, len(value)
         if isinstance(value, np.ndarray):
-            return kind, value.dtype, value.shape, value.tobytes()
+            return kind, value.dtype, value.shape, fingerprint(value)
         if depth > MAX_DEPTH:
             raise too_deep()
         self.objects.append(value)

@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, TypeAlias
 
@@ -14,7 +14,7 @@ from xpcompile._core import arrays, bytecode
 from xpcompile._core.arguments import ATOMS, MAX_OBJECTS, too_many
 from xpcompile._core.layouts import slots_of
 from xpcompile._core.origin import name_of
-from xpcompile._core.ownership import is_installed, is_own_file, is_trusted
+from xpcompile._core.ownership import Owner, is_installed, is_own_file, is_trusted, owner_of
 from xpcompile._numbers.stand_ins import StandIn
 
 #: By their ids: some objects, each with the name through which it was first reached.
@@ -22,26 +22,64 @@ Reached: TypeAlias = dict[int, tuple[object, str]]
 
 #: A quick look for changes passes over arrays with more elements.
 _LARGE = 4096
+_INTERNAL = frozenset({"__builtins__", "__dict__", "__loader__", "__spec__"})
 _SEQUENCES = (list, deque, bytearray)
 #: How the names of the functions start by which libraries change their settings.
 _SETTERS = ("set_", "seterr", "setswitch", "seed", "manual_seed", "use_")
 
 
+class Global:
+    """One variable of a module, or one attribute of a class."""
+
+    def __init__(self, scope: Mapping[str, object], name: str) -> None:
+        self.scope, self.name = scope, name
+
+    def get(self) -> object:
+        return self.scope.get(self.name, UNSET)
+
+
 def reachable(variables: Mapping[str, object], own: Iterable[CellType] = ()) -> Reached:
     """All that some variables lead to. The cells in `own` are there too, but are not followed."""
     reached: Reached = {id(x): (x, "") for x in own}
-    todo = deque(variables.items())
-    while todo:
+    todo, attributes = deque(variables.items()), _Attributes()
+    while todo or (todo := deque(attributes.take())):
         name, value = todo.popleft()
         if type(value) in ATOMS or id(value) in reached:
             continue
         if len(reached) > MAX_OBJECTS:
             raise too_many()
         reached[id(value)] = value, name
+        attributes.note(name, value)
         if type(value) is not np.ndarray:  # Its contents are a fingerprint.
             todo += ((name, item) for item in _contents(value) or ())
             todo += _beyond(name, value)
     return reached
+
+
+class _Attributes:
+    """Finds those attributes of modules and classes that the user's functions may mean."""
+
+    def __init__(self) -> None:
+        self._spelled: set[str] = set()
+        #: Each module or class with its label, its scope and the names that have been taken.
+        self._owners: list[tuple[str, Mapping[str, object], set[str]]] = []
+
+    def note(self, label: str, value: Any) -> None:
+        kind = type(value)
+        if kind is FunctionType and not is_trusted(value):
+            self._spelled |= bytecode.names(value.__code__).attributes
+        elif issubclass(kind, ModuleType):
+            self._owners.append((label, vars(value), set()))
+        elif issubclass(kind, type) and owner_of(value) is not Owner.PLATFORM:
+            self._owners.append((label, vars(value), set()))
+            if not is_installed(value):  # Python itself calls some of its methods.
+                self._spelled.update(name for name, x in vars(value).items() if callable(x))
+
+    def take(self) -> Iterator[tuple[str, Global]]:
+        for label, scope, taken in self._owners:
+            for name in sorted((self._spelled & scope.keys()) - taken - _INTERNAL):
+                taken.add(name)
+                yield label, Global(scope, name)
 
 
 class Snapshot:
@@ -54,6 +92,20 @@ class Snapshot:
             (x, contents) for x in objects if (contents := _contents(x)) is not None
         ]
 
+    def take_globals(self) -> list[tuple[Global, object]]:
+        """Hand over the variables of modules and classes with their values, to be watched apart."""
+        taken = [(x, before[0]) for x, before in self._saved if type(x) is Global]
+        self._saved = [pair for pair in self._saved if type(pair[0]) is not Global]
+        return taken
+
+    def forget_changes(self, is_harmless: Callable[[str, object], bool]) -> None:
+        """Stop watching the objects that have changed, if `is_harmless` for their name and them."""
+        self._saved = [
+            (x, before)
+            for x, before in self._saved
+            if _is_unchanged(x, before) or not is_harmless(self.reached[id(x)][1], x)
+        ]
+
     def is_older(self, value: object) -> bool:
         return id(value) in self.reached and id(value) not in self._own
 
@@ -64,13 +116,6 @@ class Snapshot:
             if not (is_skipped or _is_unchanged(value, before)):
                 return self.reached[id(value)][1], value
         return None
-
-
-class _Global:
-    """One variable of a module."""
-
-    def __init__(self, scope: dict[str, object], name: str) -> None:
-        self.scope, self.name = scope, name
 
 
 def is_setter(fn: object) -> bool:
@@ -108,8 +153,10 @@ def _contents(value: Any) -> list[Any] | None:
         return [getattr(value, name, UNSET) for name in slots]
     if kind is np.ndarray and value.flags.writeable and not value.dtype.hasobject:
         return [arrays.fingerprint(value)]
-    if kind is _Global:
-        return [value.scope.get(value.name, UNSET)]
+    if kind is Global:
+        return [value.get()]
+    if kind is FunctionType and not is_trusted(value):
+        return [value.__code__, value.__defaults__]
     return [read_cell(value)] if kind is CellType else None
 
 
@@ -133,18 +180,14 @@ def _beyond(name: str, value: Any) -> Iterator[tuple[str, object]]:
         yield from _held_by(value)
     elif kind is type(len) and not isinstance(value.__self__, ModuleType):
         yield name, value.__self__
-    elif kind is ModuleType:
-        yield name, None if is_trusted(value) else _public(vars(value))
     elif issubclass(kind, type):
-        yield name, None if is_installed(value) else _public(vars(value))
-    elif kind is SimpleNamespace or not is_installed(kind):
-        yield from ((name, getattr(value, "__dict__", None)), (name, kind))
+        yield name, value.__bases__
     elif issubclass(kind, functools.partial):
         yield name, (value.func, value.args, value.keywords)
-
-
-def _public(scope: Mapping[str, object]) -> tuple[object, ...]:
-    return tuple(x for name, x in scope.items() if not name.startswith("__"))
+    elif kind in (property, staticmethod, classmethod):
+        yield name, value.fget if kind is property else value.__func__
+    elif kind is SimpleNamespace or owner_of(kind) is not Owner.PLATFORM:
+        yield from ((name, getattr(value, "__dict__", None)), (name, kind))
 
 
 def _held_by(fn: FunctionType) -> Iterator[tuple[str, object]]:
@@ -154,6 +197,4 @@ def _held_by(fn: FunctionType) -> Iterator[tuple[str, object]]:
         return
     yield from zip(code.co_freevars, fn.__closure__ or (), strict=True)
     yield fn.__name__, (fn.__defaults__, fn.__kwdefaults__, vars(fn))
-    names = bytecode.names(code)
-    for name in names.globals:
-        yield name, _Global(scope, name) if name in names.assigned else scope.get(name)
+    yield from ((name, Global(scope, name)) for name in bytecode.names(code).globals)

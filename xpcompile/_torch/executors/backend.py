@@ -18,7 +18,7 @@ from xpcompile._torch.executors.inductor import LocalInductor
 from xpcompile._torch.executors.portable import PortableInductor
 from xpcompile._torch.executors.separation import SeparateResults
 from xpcompile._torch.ir.blocks import Block
-from xpcompile._torch.ir.gradients import gradient_sources
+from xpcompile._torch.ir.dataflow import gradient_sources
 from xpcompile._torch.ir.graph import Graph
 from xpcompile._torch.passes.numerics import INDUCTOR_SETTINGS
 from xpcompile._torch.runtime import autograd

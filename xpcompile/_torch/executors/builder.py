@@ -13,8 +13,8 @@ from xpcompile._torch.compat import Operator
 from xpcompile._torch.executors import probe
 from xpcompile._torch.executors.control import Samples, fresh, joined
 from xpcompile._torch.ir import primitives
-from xpcompile._torch.ir.blocks import Block, Like, Spec, Step, like, tensors_in
-from xpcompile._torch.ir.branches import convert
+from xpcompile._torch.ir.blocks import Block, Like, Spec, Step, Value, like, tensors_in
+from xpcompile._torch.ir.branches import convert, is_widened
 from xpcompile._torch.ir.operators import LITERALS, find_operator, is_inexact, written_by
 from xpcompile._torch.passes.scalars import takes_tensor
 from xpcompile._torch.passes.tracing import FakeTracer
@@ -32,11 +32,15 @@ class _Pick(NamedTuple):
 class Builder(FakeTracer):
     """The methods that are named after a primitive or a marker stand in for it."""
 
-    def __init__(self, *, needs_grad: bool) -> None:
+    def __init__(self, *, needs_grad: bool, has_fallback: bool) -> None:
+        """Inside the user's own ``torch.compile``, no plain function can take over."""
         super().__init__(needs_grad=needs_grad)
+        self._has_fallback = has_fallback
         self.constants: list[Tensor] = []
         #: The tensor that holds each symbolic float, by its text.
         self.floats: dict[str, Tensor] = {}
+        #: As in `Graph`.
+        self.tolerated: dict[Value, str] | None = None
         self._picks: list[_Pick] = []
         self._is_writing_through = False
         self._branches: list[Block] = []
@@ -131,6 +135,18 @@ class Builder(FakeTracer):
                 changed.append(self.value_of(target).base)
         self._is_writing_through = False
 
+    # NumPy's floating-point errors
+
+    def for_numpy(self) -> None:
+        self.tolerated = {}
+
+    def tolerate(self, x: Tensor, ignored: str) -> None:
+        assert self.tolerated is not None
+        self.tolerated[self.value_of(x)] = ignored
+
+    def require_finite(self, x: Tensor) -> None:
+        self.append(primitives.require_finite, (x,)).effect = True
+
     # Calls to Python, and control flow
 
     def host_call(self, index: int, inputs: Args, likes: list[Like]) -> list[Tensor]:
@@ -171,8 +187,13 @@ class Builder(FakeTracer):
     ) -> list[Tensor]:
         likes = joined(pred, results, samples)
         blocks, self._branches = self._branches[-2:], self._branches[:-2]
-        for block, tensors in zip(blocks, results, strict=True):
+        for block, tensors, kinds in zip(blocks, results, samples, strict=True):
             self.open.append(block)
+            if self._has_fallback and any(
+                is_widened(x if kind is None else kind, like)
+                for x, kind, like in zip(tensors, kinds, likes, strict=True)
+            ):
+                primitives.expect(torch.zeros((), dtype=torch.bool))
             self._close(list(map(convert, tensors, likes)))
         return self._results(self.append(primitives.cond, (pred, *blocks)), likes)
 

@@ -151,7 +151,7 @@ class Compilation:
         conjugated = [
             i for i, x in enumerate(inputs) if isinstance(x, torch.Tensor) and x.is_conj()
         ]
-        graph = reader.read(module, conjugated)
+        graph = reader.read(module, conjugated, has_fallback=True)
         # A callable, or a backend of another name, may be Inductor underneath.
         lowered = pipeline.lower(graph, for_inductor=chosen not in ("eager", "aot_eager"))
         self._review()

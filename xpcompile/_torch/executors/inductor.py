@@ -15,7 +15,7 @@ from xpcompile._torch.compat import Operator
 from xpcompile._torch.executors.fx import Export, runs_in_python
 from xpcompile._torch.ir import primitives
 from xpcompile._torch.ir.blocks import FLAG, Block, Spec, Step, Value, captures, uses_in, values_in
-from xpcompile._torch.ir.gradients import gradient_sources
+from xpcompile._torch.ir.dataflow import gradient_sources
 from xpcompile._torch.ir.graph import Graph
 from xpcompile._torch.ir.operators import aten
 from xpcompile._torch.passes.memory import on_copies

@@ -25,7 +25,10 @@ _STATEFUL = "backward get_data_attr register_hook requires_grad_ retain_grad set
 _INTERPOLATING = ("interpolate", "upsample_bi")
 #: How the names start of the changes to torch's state that Dynamo does not undo itself.
 _SWITCHES = ("enter_dual_level", "exit_dual_level", "saved_tensors_hooks", "set_")
-_BUILT = (*control.MARKERS, primitives.pick, primitives.operate, primitives.host_call)
+_BUILT = (
+    *(*control.MARKERS, primitives.pick, primitives.operate, primitives.host_call),
+    *(primitives.for_numpy, primitives.tolerate, primitives.require_finite),
+)
 _SCALAR = Spec((), (), torch.float64, torch.device("cpu"))
 #: Why a trace is refused in which Dynamo has fixed a number by converting it.
 FIXED_NUMBER = "it makes an array of a number that changes"
@@ -52,11 +55,13 @@ def name_of(node: fx.Node) -> str:
     return str(getattr(node.target, "__name__", node.target)).lstrip("_").removesuffix("__")
 
 
-def read(module: fx.GraphModule, conjugated: Collection[int] = ()) -> Graph:
+def read(
+    module: fx.GraphModule, conjugated: Collection[int] = (), *, has_fallback: bool = False
+) -> Graph:
     """A float among the inputs becomes a 0-d tensor. `conjugated` is as in `Graph`."""
     examples = [node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")]
     needs_grad = torch.is_grad_enabled() and any(getattr(x, "requires_grad", 0) for x in examples)
-    builder = Builder(needs_grad=needs_grad)
+    builder = Builder(needs_grad=needs_grad, has_fallback=has_fallback)
     inputs = [_add_input(builder, example) for example in examples]
     pairs = zip(builder.root.params, inputs, strict=True)
     tracked = [param for param, x in pairs if needs_grad and getattr(x, "requires_grad", False)]
@@ -70,7 +75,13 @@ def read(module: fx.GraphModule, conjugated: Collection[int] = ()) -> Graph:
     if created and settings.grad and not needs_grad:
         raise Obstacle("it creates a tensor that requires grad")
     builder.root.results = [builder.value_of(y) for y in outputs]
-    return Graph(builder.root, frozenset(tracked), tuple(builder.constants), tuple(conjugated))
+    return Graph(
+        builder.root,
+        frozenset(tracked),
+        tuple(builder.constants),
+        tuple(conjugated),
+        builder.tolerated,
+    )
 
 
 def _add_input(builder: Builder, example: Any) -> Any:

@@ -28,6 +28,16 @@ def join(a: Tensor | complex, b: Tensor | complex, device: torch.device) -> Like
     return [], SCALAR_DTYPES[bool if type(a) is type(b) is bool else type(a + b)], device
 
 
+def is_widened(x: Tensor | complex, like: Like) -> bool:
+    """Whether `convert` does more than make a 0-d array of a Python number."""
+    shape, dtype, _ = like
+    return (
+        (repr(list(x.shape)), x.dtype) != (repr(shape), dtype)
+        if isinstance(x, Tensor)
+        else bool(shape)
+    )
+
+
 def convert(x: Tensor | complex, like: Like) -> Tensor:
     shape, dtype, device = like
     if isinstance(x, Tensor):

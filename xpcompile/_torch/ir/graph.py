@@ -1,6 +1,7 @@
 """A whole graph: what a recording yields, and what each pass takes and returns."""
 
 import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
@@ -20,6 +21,8 @@ class Graph:
     constants: tuple[torch.Tensor, ...] = ()
     #: The positions of the inputs that are lazy conjugates. The graph takes what they are views of.
     conjugated: tuple[int, ...] = ()
+    #: For a NumPy call: the values that may be NaN or infinite, as `primitives.tolerate` has them.
+    tolerated: Mapping[Value, str] | None = None
     #: Whether the first result says if the others count.
     flagged: bool = False
     #: The positions of the inputs whose new values are the last results.

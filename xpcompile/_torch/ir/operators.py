@@ -1,7 +1,7 @@
 """Questions about ATen's operators and their arguments."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -110,6 +110,32 @@ def same_data(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 def is_inexact(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point or dtype.is_complex
+
+
+#: These only choose, move or round numbers, so NumPy never warns in them.
+_EXACT = frozenset(
+    packets(
+        "_conj _unsafe_view abs amax amin aminmax arange cat ceil clamp clamp_max clamp_min clone "
+        "complex conj_physical constant_pad_nd copy copysign diag_embed empty empty_like "
+        "empty_strided eye fill flip floor fmax fmin full full_like gather index index_put "
+        "index_select masked_fill max maximum min minimum nan_to_num neg new_empty new_full "
+        "new_ones new_zeros nextafter ones ones_like repeat roll round scalar_tensor scatter sgn "
+        "sign sort stack take tril triu trunc where zeros zeros_like"
+    )
+)
+
+
+def is_arithmetic(op: Operator, kwargs: Kwargs) -> bool:
+    """Whether an operator may make NaN or an infinity of finite numbers."""
+    if op is compat.CAST:
+        return kwargs.get("dtype") in (torch.float16, torch.float32, torch.complex64)
+    return not is_view(op) and packet_of(op) not in _EXACT
+
+
+def quick_sum(x: torch.Tensor, axes: Sequence[int] | None = None) -> torch.Tensor:
+    """A sum for a check, which no pass makes more accurate."""
+    axes = range(x.ndim) if axes is None else axes
+    return torch.ops.prims.sum(x, sorted(axis % x.ndim for axis in axes)) if axes else x
 
 
 def is_mask(index: object) -> bool:

@@ -1,8 +1,12 @@
 """The steps of a graph that are not ATen's. Each is defined by what it does to real tensors."""
 
+import functools
+import inspect
+import pkgutil
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -49,6 +53,49 @@ torch.library.impl("xpcompile::eager", "default", apply_by_name)
 
 #: ``eager(name, operands)``: ATen's own kernel, which a compiler cannot look into.
 eager = torch.ops.xpcompile.eager.default
+
+
+def _run_numpy(name: str, dtype: torch.dtype, like: Tensor, operands: Sequence[Tensor]) -> Tensor:
+    function, _, item = name.partition(":")
+    with np.errstate(all="ignore"):  # The graph checks the result.
+        result = _numpy_function(function)(*(x.numpy(force=True)[()] for x in operands))
+    array = np.array(result[int(item)] if item else result, order="C", copy=None)
+    return torch.from_numpy(array).to(dtype)
+
+
+@functools.cache
+def _numpy_function(name: str) -> Any:
+    return inspect.unwrap(pkgutil.resolve_name(name))
+
+
+def _blank_like(name: str, dtype: torch.dtype, like: Tensor, operands: object) -> Tensor:
+    return like.new_empty(like.shape, dtype=dtype)
+
+
+torch.library.define(
+    "xpcompile::numpy_kernel",
+    "(str name, ScalarType dtype, Tensor like, Tensor[] operands) -> Tensor",
+)
+torch.library.impl("xpcompile::numpy_kernel", "cpu", _run_numpy)
+torch.library.impl("xpcompile::numpy_kernel", "meta", _blank_like)
+#: ``numpy_kernel(name, dtype, like, operands)``: a function of NumPy's or SciPy's, by its dotted
+#: name, with ``:i`` for one of several results. That has the shape of `like`.
+numpy_kernel = torch.ops.xpcompile.numpy_kernel.default
+
+
+# What a NumPy call's recording tells `passes.float_errors`. None of these is left after that.
+
+
+def for_numpy() -> None:
+    """The graph stands for a call on NumPy arrays."""
+
+
+def tolerate(x: Tensor, ignored: str) -> None:
+    """`x` may be NaN or infinite. `ignored` names the errors about which NumPy is silent there."""
+
+
+def require_finite(x: Tensor) -> None:
+    """The graph holds only if all of `x` is finite."""
 
 
 def pick(x: Tensor, axis: int, position: Tensor) -> Tensor:

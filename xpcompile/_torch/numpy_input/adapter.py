@@ -29,6 +29,7 @@ from xpcompile._core.reasons import Reason
 from xpcompile._numbers.integers import unnoted
 from xpcompile._torch.dispatch.calls import Calls, Watched
 from xpcompile._torch.dispatch.rewriter import Request
+from xpcompile._torch.frontends.record.escapes import Kernels
 from xpcompile._torch.frontends.record.general import steps
 from xpcompile._torch.frontends.record.general.follower import TorchFollower
 from xpcompile._torch.frontends.record.obstacles import Disagrees, Passing, Warned
@@ -37,10 +38,11 @@ from xpcompile._torch.frontends.record.rehearsal import rehearsing
 from xpcompile._torch.ir.blocks import Value, values_in
 from xpcompile._torch.ir.guards import Guard
 from xpcompile._torch.ir.operators import aten
-from xpcompile._torch.ir.primitives import host_call
+from xpcompile._torch.ir.primitives import for_numpy, host_call, require_finite, tolerate
+from xpcompile._torch.numpy_input import kernels
 from xpcompile._torch.numpy_input.conversion import Converted, Extras, has_arrays
 from xpcompile._torch.numpy_input.detours import Detours
-from xpcompile._torch.numpy_input.results import numbers_of, template_of, to_numpy, views_of_copies
+from xpcompile._torch.numpy_input.results import numbers_of, template_of, to_numpy
 from xpcompile._torch.numpy_input.semantics import (
     LENIENT,
     NumpySemantics,
@@ -53,7 +55,8 @@ from xpcompile._torch.state.facts import Fact
 
 #: A call that is not watched is followed this far, to see which branches it takes.
 _EVENTS_FOLLOWED = 20_000
-_NO_WORK = host_call, steps.length, steps.note_size
+_NO_WORK = host_call, steps.length, steps.note_size, for_numpy, require_finite, tolerate
+_KERNELS = Kernels(kernels.special_function, kernels.ufunc)
 _OTHER_BRANCH = (
     "it takes another branch on tensors than on NumPy arrays",
     "Ask about an array with xp.isdtype, the dtypes of xp, and its shape.",
@@ -225,7 +228,7 @@ class NumpyCalls(Calls):
             detour = Detours(self._on_numpy, real.failures, converted, semantics).around
         lacks_headings = any(x.ndim == 2 for x in converted.tables.values())
         loads = dict.fromkeys(converted.origins, load)
-        return Adapter(semantics, self.job.parameters.fn, lacks_headings, loads, detour)
+        return Adapter(semantics, self.job.parameters.fn, lacks_headings, loads, detour, _KERNELS)
 
     def _rehearse(
         self, converted: Converted, real: _Real, follower: TorchFollower | None
@@ -249,10 +252,7 @@ class NumpyCalls(Calls):
                     raise Obstacle(*_OTHER_BRANCH, [place])
                 _require_same_views(outcome)
                 numbers = list(map(unnoted, numbers))
-                views = views_of_copies(expected, numbers, (args, kwargs), converted)
-                values = [
-                    views[i].array if i in views else x for i, x in enumerate(to_numpy(numbers))
-                ]
+                values = to_numpy(numbers)
                 try:
                     has_values = terms is None or terms.has_result
                     _require_agreement(expected, values, converted.arrays, has_values)
@@ -264,7 +264,6 @@ class NumpyCalls(Calls):
                     converted.arrays,
                     numbers,
                     outcome.result,
-                    views,
                     has_many_paths=outcome.is_rewritten,
                 )
                 python = *outcome.guards.python, LENIENT
@@ -297,8 +296,6 @@ def _require_same_views(recording: Recording) -> None:
     copies: set[Value] = set()
     for step in block.all_steps():
         written = {value.base for value in step.writes}
-        if not written.isdisjoint(block.params):  # This time, it has written what was there.
-            raise Obstacle("it changes one of its arrays in place", "Change a copy instead.")
         if not written.isdisjoint(copies):
             raise Obstacle("it changes an array of which torch has a copy, and NumPy a view")
         if step.op is aten.flip.default or (step.op is steps.call and "flip" in step.args[0]):

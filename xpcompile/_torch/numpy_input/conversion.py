@@ -6,6 +6,7 @@ needs none: its guards fetch each array from the real arguments, and then load i
 
 import copy
 import functools
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from xpcompile._core import containers, interrupts
 from xpcompile._core.advice import ForCaller
 from xpcompile._core.aliases import Args, Array, DType, Function, Kwargs
 from xpcompile._core.arguments import ATOMS, MAX_DEPTH, arrays_in, too_deep
+from xpcompile._core.arrays import MAX_COPY
 from xpcompile._core.errors import Obstacle
 from xpcompile._torch.ir import expressions as ex
 from xpcompile._torch.ir.guards import Guard
@@ -26,6 +28,7 @@ from xpcompile._torch.state.facts import Fact, is_instance
 
 #: Arrays are looked for inside this many instances, one within the other.
 _MAX_OWNERS = 4
+_WRITEABLE, _READ_ONLY = "writeable", "read-only"
 
 
 class Extras(NamedTuple):
@@ -53,18 +56,19 @@ class Origin(NamedTuple):
 
     kind: type
     dtype: DType
-    is_copy: bool
+    #: As `_layout_of` gives it.
+    layout: object
 
     def loading(self, fact: Fact) -> tuple[Guard, Guard]:
         """Guards that turn the variable of `fact` into a tensor, if it holds such a thing."""
         given = fact.variable
         conditions = [ex.same(ex.call(type, given), self.kind)]
-        if self.kind is np.ndarray and not self.is_copy:
+        if self.kind is np.ndarray and self.layout == _WRITEABLE:
             # Torch raises for strides that it cannot take, and the tensor's dtype is guarded.
             conditions.append(ex.attribute(given, "flags.behaved"))
             source = ex.call(torch.from_numpy, given)
         else:
-            source = ex.call(_load, given, self.dtype, self.is_copy)
+            source = ex.call(_load, given, self.dtype, self.layout)
         return Guard(fact.label, tuple(conditions)), Guard(fact.label, (), fact.name, source)
 
 
@@ -101,10 +105,10 @@ class Converted:
 
     def _tensor(self, value: object, array: Array) -> object:
         if id(value) not in self._done:
-            tensor, is_copy = _to_tensor(array)
+            tensor = _to_tensor(array)
             self._done[id(value)] = tensor
             self.arrays.append(array)
-            self.origins[id(tensor)] = Origin(type(value), array.dtype, is_copy)
+            self.origins[id(tensor)] = Origin(type(value), array.dtype, _layout_of(array))
             self.lists += [tensor] if type(value) is list else []
             self.tables |= {id(tensor): value} if is_table(value) else {}
         return self._done[id(value)]
@@ -161,16 +165,15 @@ class Converted:
         return twin
 
 
-def _load(value: object, dtype: DType, is_copy: bool) -> Tensor:
+def _load(value: object, dtype: DType, layout: object) -> Tensor:
     """For a guard, which fails if this raises."""
     array = _list_as_array(value, False) if type(value) is list else np.asarray(value)
-    if array is None or array.dtype != dtype or _needs_copy(array) != is_copy:
+    if array is None or array.dtype != dtype or _layout_of(array) != layout:
         raise TypeError
-    return torch.from_numpy(_copied(array) if is_copy else array)
+    return _over_memory(array, layout)
 
 
-def _to_tensor(array: Array) -> tuple[Tensor, bool]:
-    """A tensor for a NumPy array, and whether it is a copy since torch cannot use that memory."""
+def _to_tensor(array: Array) -> Tensor:
     if type(array) is not np.ndarray:
         cause = f"it gets a {type(array).__name__}, which is a subclass of ndarray"
         raise Obstacle(cause, ForCaller("Pass a plain array."))
@@ -178,17 +181,30 @@ def _to_tensor(array: Array) -> tuple[Tensor, bool]:
     if dtype.kind not in "biufc" or dtype.newbyteorder("=") not in TORCH_DTYPES:
         cause = f"it gets an array of dtype {dtype}, which torch cannot compute with"
         raise Obstacle(cause, ForCaller("Convert it to float64 or int64 if that is cheap."))
-    is_copy = _needs_copy(array)
-    return torch.from_numpy(_copied(array) if is_copy else array), is_copy
+    return _over_memory(array, _layout_of(array))
 
 
-def _needs_copy(array: Array) -> bool:
-    is_usable = array.flags.behaved and array.dtype.isnative
-    return not is_usable or any(step < 0 or step % array.itemsize for step in array.strides)
+def _layout_of(array: Array) -> object:
+    """Whether torch can use the memory of an array. If not, what decides which views it has."""
+    flags, size = array.flags, array.itemsize
+    is_forwards = flags.forc or not any(step < 0 or step % size for step in array.strides)
+    if is_forwards and flags.aligned and array.dtype.isnative:
+        return _WRITEABLE if flags.writeable else _READ_ONLY
+    return flags.forc, *(step < 0 for step in array.strides)
 
 
-def _copied(array: Array) -> Array:
-    return np.array(array, array.dtype.newbyteorder("="), order="K")
+def _over_memory(array: Array, layout: object) -> Tensor:
+    if layout == _READ_ONLY:
+        # Torch would warn. No graph of a NumPy call writes to an input.
+        interface = array.__array_interface__
+        interface["data"] = interface["data"][0], False
+        array = np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
+    elif layout != _WRITEABLE:
+        if array.nbytes > MAX_COPY:
+            cause = "it gets a large array that is reversed, unaligned or in another byte order"
+            raise Obstacle(cause, ForCaller("Copy it once, with np.ascontiguousarray."))
+        array = np.array(array, array.dtype.newbyteorder("="), order="K")
+    return torch.from_numpy(array)
 
 
 def _table_as_array_or_itself(table: object) -> object:

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from xpcompile._core import containers
 from xpcompile._core.aliases import Args, Array, Function, Kwargs
+from xpcompile._core.arrays import fingerprint
 from xpcompile._core.errors import Obstacle
 from xpcompile._core.kinds import is_getter
 from xpcompile._core.origin import name_of
@@ -162,7 +163,7 @@ def _call_on_numpy(
     leaves = list(map(_for_numpy, leaves, forms))
     fn, args, kwargs = containers.unflatten(structure, leaves)
     arrays = [x for x in leaves if type(x) is np.ndarray]
-    before = list(map(np.ndarray.tobytes, arrays))
+    before = list(map(fingerprint, arrays))
     warnings: list[str] = []
 
     def hide(text: str) -> bool:
@@ -173,7 +174,7 @@ def _call_on_numpy(
         result = fn(*args, **kwargs)
     if warnings:
         raise Obstacle("it issues a warning")
-    if list(map(np.ndarray.tobytes, arrays)) != before:  # That would not reach the graph.
+    if list(map(fingerprint, arrays)) != before:  # That would not reach the graph.
         raise Obstacle("it has NumPy change an array in place")
     parts: list[object] = []
     return _for_torch(result, parts, arrays), parts

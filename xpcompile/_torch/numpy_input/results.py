@@ -1,23 +1,18 @@
 """Makes the result of a NumPy call from the numbers that its graph returns."""
 
-import cmath
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from xpcompile._core.aliases import Args, Array, DType, Kwargs
-from xpcompile._core.arguments import arrays_in
 from xpcompile._core.errors import Obstacle
 from xpcompile._torch.frontends.record.recording import ARGS, KWARGS
-from xpcompile._torch.frontends.record.rehearsal import SILENT
 from xpcompile._torch.ir import expressions as ex
-from xpcompile._torch.ir.primitives import Unmet
 from xpcompile._torch.ir.template import Template
-from xpcompile._torch.numpy_input.conversion import Converted, Extras
 from xpcompile._torch.runtime.array_results import MAX_COPIED
 from xpcompile._torch.state.facts import is_instance
 from xpcompile._torch.state.templates import Speller
@@ -44,33 +39,6 @@ def to_numpy(numbers: Iterable[Array]) -> list[Array]:
     return [x.numpy(force=True) if isinstance(x, Tensor) else x for x in numbers]
 
 
-class View(NamedTuple):
-    """A result that lies in an argument of which torch has a copy, and the source of that."""
-
-    array: Array
-    argument: ex.Expression
-
-
-def views_of_copies(
-    expected: list[Array], numbers: list[Array], call: tuple[Args, Kwargs], converted: Converted
-) -> dict[int, View]:
-    """By position, the results that are read-only views, as of a pandas column."""
-    views = {}
-    tensors: list[Any] = [*converted.args, *converted.kwargs.values()]
-    for (source, given), tensor in zip(_arguments(call), tensors, strict=True):
-        origin = converted.origins.get(id(tensor))
-        if origin is None or not origin.is_copy:
-            continue
-        if not _is_laid_out_as_copy(array := np.asarray(given)):
-            continue
-        for i, (wanted, number) in enumerate(zip(expected, numbers, strict=False)):
-            is_view = type(wanted) is np.ndarray and np.may_share_memory(wanted, array)
-            is_alike = isinstance(number, Tensor) and number.dtype == tensor.dtype
-            if is_view and is_alike and _shares(number.numpy(force=True), [tensor.numpy()]):
-                views[i] = View(_view_in(array, number), source)
-    return views
-
-
 def _arguments(call: tuple[Args, Kwargs]) -> list[tuple[ex.Expression, object]]:
     positional = [(ex.item(ARGS, i), x) for i, x in enumerate(call[0])]
     return [*positional, *((ex.item(KWARGS, name), x) for name, x in call[1].items())]
@@ -82,7 +50,6 @@ def template_of(
     inputs: list[Array],
     numbers: list[Array],
     rehearsed: Template,
-    views: Mapping[int, View],
     *,
     has_many_paths: bool,
 ) -> Template:
@@ -100,21 +67,19 @@ def template_of(
         number, source = numbers[i], listed.operands[i]
         if not isinstance(wanted, np.ndarray):
             source = ex.method(source, "item") if isinstance(number, Tensor) else source
-            return ex.call(_scalar, source, type(wanted), ARGS, KWARGS)
+            return ex.call(type(wanted), source)
         if id(wanted) in sources:
             return sources[id(wanted)]
-        if i in views:
-            source = ex.call(_view_in, views[i].argument, source)
-        elif not isinstance(number, Tensor):
+        if not isinstance(number, Tensor):
             source = ex.call(np.array, source)
         flags = wanted.flags
         is_viewed = _shares(wanted, [*inputs, *(x for x in expected if x is not wanted)])
         if (flags.owndata or has_many_paths) and flags.writeable and not is_viewed:
             order = "C" if flags.c_contiguous else "F" if flags.f_contiguous else other
             is_shared = _shares(values[i], [*inputs, *values[:i], *values[i + 1 :]])
-            made = ex.call(_array, source, wanted.dtype, order, is_shared, ARGS, KWARGS)
+            made = ex.call(_array, source, wanted.dtype, order, is_shared)
         else:
-            made = ex.call(_view, source, wanted.dtype, flags.writeable, ARGS, KWARGS)
+            made = ex.call(_view, source, wanted.dtype, flags.writeable)
         if sum(x is wanted for x in expected) == 1:
             return made
         sources[id(wanted)] = ex.Expression(f"a{i}")  # It is in the result twice.
@@ -130,6 +95,8 @@ def _spelled(
         if type(item) is torch.Size:  # On NumPy it is a tuple.
             return ex.display(tuple, map(number, item))
         if isinstance(item, _NUMBERS):
+            if getattr(item, "__dict__", None) and not isinstance(item, Tensor):
+                raise Obstacle(f"it returns a {type(item).__name__}, which cannot be rebuilt")
             return number(item)
         if (type(item) in (list, dict) or is_instance(item)) and any(item is x for x in given):
             raise Obstacle(f"it returns the {type(item).__name__} that it has been given")
@@ -145,58 +112,19 @@ def _shares(array: Array, others: list[Array]) -> bool:
 # What templates call
 
 
-def _scalar(number: complex, kind: type, args: Args, kwargs: Kwargs) -> object:
-    if not cmath.isfinite(number):
-        _require_cause(args, kwargs)
-    return kind(number)
-
-
-def _array(
-    number: _Number, dtype: DType, order: Any, is_shared: bool, args: Args, kwargs: Kwargs
-) -> Array:
+def _array(number: _Number, dtype: DType, order: Any, is_shared: bool) -> Array:
     """A small one is copied merely so that it owns its memory."""
-    array = _checked(number, args, kwargs)
+    array = _as_array(number)
     is_borrowed = array.base is not None and array.size <= MAX_COPIED
     return array.astype(dtype, order, copy=is_shared or is_borrowed)
 
 
-def _view(number: _Number, dtype: DType, is_writeable: bool, args: Args, kwargs: Kwargs) -> Array:
-    array = np.asarray(_checked(number, args, kwargs), dtype).view()
+def _view(number: _Number, dtype: DType, is_writeable: bool) -> Array:
+    array = np.asarray(_as_array(number), dtype).view()
     if not is_writeable:
         array.flags.writeable = False
     return array
 
 
-def _checked(number: _Number, args: Args, kwargs: Kwargs) -> Array:
-    try:
-        array = number if type(number) is np.ndarray else number.numpy()
-    except RuntimeError:  # It is lazily conjugated or negated. To ask first would take longer.
-        array = number.numpy(force=True)
-    if array.dtype.kind not in "fc":
-        return array
-    # One quick pass settles it, unless the sum overflows. BLAS would start threads for a long one.
-    is_long = array.size > MAX_COPIED and array.flags.behaved and array.flags.forc
-    total = torch.from_numpy(array).sum().item() if is_long else np.vdot(array, array)
-    if not (cmath.isfinite(total) or np.isfinite(array).all()):
-        _require_cause(args, kwargs)
-    return array
-
-
-def _view_in(argument: object, view: Tensor) -> Array:
-    """What `view` is in the copy of an argument, that is in the argument itself."""
-    array = np.asarray(argument)
-    if not _is_laid_out_as_copy(array):
-        raise Unmet(SILENT)
-    strides = [step * array.itemsize for step in view.stride()]
-    offset = view.storage_offset() * array.itemsize
-    return np.ndarray(view.shape, array.dtype, array.ravel("K"), offset, strides)
-
-
-def _is_laid_out_as_copy(array: Array) -> bool:
-    return bool(array.flags.forc and array.dtype.isnative and not array.flags.writeable)
-
-
-def _require_cause(args: Args, kwargs: Kwargs) -> None:
-    """NumPy has a warning to give for a result that is not finite, if all the arguments are."""
-    if all(np.isfinite(x).all() for x in arrays_in(Extras().as_arrays([*args, *kwargs.values()]))):
-        raise Unmet(SILENT)
+def _as_array(number: _Number) -> Array:
+    return number if type(number) is np.ndarray else number.numpy(force=True)

@@ -8,7 +8,7 @@ library calls it: then that is code which the library has written and tested for
 import contextvars
 import functools
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any
@@ -31,7 +31,7 @@ from xpcompile._torch.ir import expressions as ex
 from xpcompile._torch.ir.blocks import tensors_in
 from xpcompile._torch.ir.guards import Guard
 from xpcompile._torch.ir.operators import CONSTRUCTORS, is_inexact
-from xpcompile._torch.numpy_input import dtypes, indexing
+from xpcompile._torch.numpy_input import dtypes, grids, indexing, kernels
 from xpcompile._torch.numpy_input.ufuncs import Elementwise
 
 #: These compute in the dtype that NumPy's namesake returns.
@@ -85,7 +85,9 @@ def _error_settings() -> "contextvars.ContextVar[object]":
 
 @functools.lru_cache(16)
 def _raises_under(present_settings: object) -> bool:
-    return not {"ignore", "warn"}.issuperset(np.geterr().values())
+    """A graph cannot tell when to raise, nor that a result has underflowed."""
+    actions = np.geterr()
+    return actions["under"] != "ignore" or not {"ignore", "warn"}.issuperset(actions.values())
 
 
 _settings = _error_settings().get
@@ -111,6 +113,8 @@ class NumpySemantics(TorchFunctionMode):
         #: The 0-d tensors that would be NumPy's scalars, which never change.
         self._scalars: Any = WeakIdKeyDictionary()
         self._is_suspended = False
+        #: Is shown what each function has computed.
+        self.on_result: Callable[[object], None] = lambda result: None
 
     @contextmanager
     def suspended(self) -> Iterator[None]:
@@ -148,11 +152,14 @@ class NumpySemantics(TorchFunctionMode):
         elementwise = Elementwise.named(full_name)
         if elementwise and elementwise.takes(args) and kwargs.keys() <= {"out"}:
             target = args[0] if elementwise.is_in_place else kwargs.get("out")
-            return self._store(elementwise.compute(args), target)
+            self.on_result(result := elementwise.compute(args))
+            return self._store(result, target)
         if full_name == f"{name}_" or "out" in kwargs:
             _require_library(name)
             return func(*args, **kwargs)
         result = _compute(func, name, args, kwargs)
+        if name in _REDUCTIONS or name not in _ALIKE:
+            self.on_result(result)
         is_reduced = name in _REDUCTIONS and isinstance(result, Tensor)
         return self.as_scalar(result) if is_reduced else result
 
@@ -192,12 +199,12 @@ def _compute(func: Function, name: str, args: Args, kwargs: Kwargs) -> Any:
         raise Obstacle(f"torch's {name.removeprefix('linalg_')} {_UNLIKE[name]}")
     if name in _NEED_NUMBERS and not all(x.isfinite().all() for x in tensors[:1]):
         raise Passing(f"it passes NaN or infinity to {name}")  # The read becomes a guard.
-    if name == "special_ndtr":  # torch's own cancels in the lower tail.
-        return 0.5 * torch.erfc(_widened(torch.mul, "mul", (args[0], -(0.5**0.5)), {}))
     if name in ("max", "min") and len(args) + len(kwargs) > 1 and not _is_called_by_library():
         func = getattr(torch, f"a{name}")  # Along an axis, torch's adds the positions.
     if name == "linspace" and not has_dtype and tensors:
         kwargs = {**kwargs, "dtype": dtypes.to_torch(dtypes.promoted([*args[:2], 1.0]))}
+    if name in grids.BY_NAME and (grid := grids.BY_NAME[name](*args, **kwargs)) is not None:
+        return grid
     if name in ("std", "var") and len(args) < 3 and not {"correction", "unbiased"} & kwargs.keys():
         kwargs = {**kwargs, "correction": 0}
     if name in ("result_type", "promote_types"):
@@ -221,6 +228,11 @@ def _compute(func: Function, name: str, args: Args, kwargs: Kwargs) -> Any:
         if tensors and not has_dtype:
             dtype = dtypes.promoted(tensors)
             args = dtypes.cast_tensors(args, dtype if dtype.kind in "fc" else np.dtype(np.float64))
+        if (
+            name.startswith("linalg_")
+            and (own := kernels.linalg(name, args, kwargs)) is not NotImplemented
+        ):
+            return own
     elif name not in _ALIKE:
         _require_library(name)
     if name == "full" and isinstance(fill := (*args, kwargs.get("fill_value"))[1], np.generic):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from xpcompile._core.aliases import Args, Function
 from xpcompile._core.errors import Obstacle
-from xpcompile._torch.numpy_input import dtypes
+from xpcompile._torch.numpy_input import dtypes, kernels
 
 _OTHER_NAMES = (
     "sub:subtract mul:multiply div:divide truediv:divide floordiv:floor_divide neg:negative "
@@ -38,6 +38,14 @@ _ON_TENSORS: dict[np.ufunc, Function] = {
 }
 _COMPARISONS = (np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal)
 _ARITHMETIC = (np.add, np.subtract, np.multiply, np.divide, np.floor_divide, np.remainder, np.power)
+
+#: Torch's versions of these differ from NumPy's at NaN, at an infinity or at zero.
+_KEEP_KERNEL = (np.heaviside,)
+#: So may those of any but these for complex numbers.
+_ALIKE_FOR_COMPLEX = (
+    *(np.add, np.subtract, np.multiply, np.divide, np.negative, np.positive, np.conjugate),
+    *(np.absolute, np.equal, np.not_equal, np.exp, np.isfinite, np.isinf, np.isnan, np.matmul),
+)
 
 
 class Elementwise(NamedTuple):
@@ -70,6 +78,9 @@ class Elementwise(NamedTuple):
         # torch's other functions take no numbers, or compute with them in another precision.
         count = 1 if ufunc in _COMPARISONS or ufunc in _ARITHMETIC else len(values)
         values[:count] = map(dtypes.as_tensor, values[:count], loop)
+        if ufunc in _KEEP_KERNEL or (loop[0].kind == "c" and ufunc not in _ALIKE_FOR_COMPLEX):
+            tensors = map(dtypes.as_tensor, values, loop)
+            return kernels.ufunc(f"numpy.{ufunc.__name__}", dtypes.to_torch(wanted), *tensors)
         result: Tensor = (_ON_TENSORS.get(ufunc) or getattr(torch, ufunc.__name__))(*values)
         return result.to(dtypes.to_torch(wanted))
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from xpcompile._core.errors import Obstacle
 from xpcompile._torch.ir.blocks import Block, Step, Value, pruned
-from xpcompile._torch.ir.gradients import gradient_sources
+from xpcompile._torch.ir.dataflow import gradient_sources
 from xpcompile._torch.ir.graph import Graph
 from xpcompile._torch.ir.operators import aten
 

@@ -1,10 +1,24 @@
 """The passes, in the order in which every graph goes through them."""
 
 from xpcompile._torch.ir.graph import Graph
-from xpcompile._torch.passes import flag, masks, memory, numerics, safety, scalars, speedups
+from xpcompile._torch.passes import (
+    cancellation,
+    flag,
+    float_errors,
+    history,
+    masks,
+    memory,
+    numerics,
+    safety,
+    scalars,
+    speedups,
+)
 
 PASSES = (
+    history.require_independent_results,
     scalars.compute_floats_as_tensors,
+    float_errors.expect_no_float_errors,
+    cancellation.expect_no_cancellation,
     safety.expect_valid_operands,
     speedups.quicken,
     numerics.repair,
@@ -19,7 +33,10 @@ _FOR_INDUCTOR = speedups.quicken, numerics.repair, masks.compare_in_vectors, mas
 
 
 def lower(graph: Graph, *, for_inductor: bool) -> Graph:
+    skipped: tuple[object, ...] = () if for_inductor else _FOR_INDUCTOR
+    if skipped and graph.tolerated is None:  # Its sums are those of the plain call.
+        skipped += (cancellation.expect_no_cancellation,)
     for run in PASSES:
-        if for_inductor or run not in _FOR_INDUCTOR:
+        if run not in skipped:
             graph = run(graph)
     return graph

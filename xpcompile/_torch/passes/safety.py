@@ -16,8 +16,8 @@ from xpcompile._torch import compat
 from xpcompile._torch.ir import primitives
 from xpcompile._torch.ir.blocks import Step
 from xpcompile._torch.ir.graph import Graph
-from xpcompile._torch.ir.operators import is_inexact, is_mask, packet_of, packets
-from xpcompile._torch.passes.tracing import expand, map_steps
+from xpcompile._torch.ir.operators import aten, is_inexact, is_mask, packet_of, packets
+from xpcompile._torch.passes.tracing import expand, map_steps, trace_beside
 
 Expect: TypeAlias = Callable[[torch.Tensor], None]
 #: The positional arguments of an operator, which a rule edits in place.
@@ -36,6 +36,8 @@ def _made_safe(step: Step) -> list[Step]:
         return expand(step, lambda info, *_, **__: primitives.expect((info == 0).all()))
     if packet is compat.ASSERT:
         return expand(step, lambda ok, *_: primitives.expect(ok.reshape(()) != 0))
+    if step.op in (compat.CAST, aten.copy_.default):
+        return [*_checks_of_cast(step), step]
     if packet not in RULES:
         return [step]
 
@@ -46,6 +48,15 @@ def _made_safe(step: Step) -> list[Step]:
         return NotImplemented if is_same else step.op(*operands, **kwargs)
 
     return expand(step, safely)
+
+
+def _checks_of_cast(step: Step) -> list[Step]:
+    """C leaves it undefined which integer a float becomes if it is NaN or out of range."""
+    source, dtype = step.args[len(step.writes)], (step.result or step.writes[0]).spec.dtype
+    if not source.spec.dtype.is_floating_point or is_inexact(dtype) or dtype == torch.bool:
+        return []
+    low, high = float(torch.iinfo(dtype).min - 1), float(torch.iinfo(dtype).max + 1)
+    return trace_beside(lambda x: primitives.expect(((x > low) & (x < high)).all()), source)
 
 
 def _in_bounds(expect: Expect, index: torch.Tensor, size: int, *, wraps: bool) -> torch.Tensor:

@@ -80,6 +80,11 @@ def map_steps(graph: Graph, fn: Callable[[Step], list[Step]]) -> Graph:
     return replace(graph, block=mapped(graph.block))
 
 
+def trace_beside(fn: Function, *operands: Value) -> list[Step]:
+    """The steps of ``fn(*operands)``, a check that returns nothing."""
+    return expand(Step(fn, operands), fn)
+
+
 def expand(step: Step, fn: Function) -> list[Step]:
     """The steps of ``fn(*step.args, **step.kwargs)``, which end in the results of `step`.
 

@@ -1,6 +1,8 @@
 """A recorded call as guards, a graph's inputs and a result template, and the code to serve it."""
 
+import functools
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -8,7 +10,7 @@ import torch
 from xpcompile._core.aliases import Args, Kwargs
 from xpcompile._torch import compat
 from xpcompile._torch.ir import expressions as ex
-from xpcompile._torch.ir.guards import Guard, first_failure, guarded_function
+from xpcompile._torch.ir.guards import MISS, Guard, first_failure, guarded_function
 from xpcompile._torch.ir.template import Template, hole
 from xpcompile._torch.runtime import host, shortcuts
 from xpcompile._torch.runtime.program import Program
@@ -28,6 +30,8 @@ class Guards(NamedTuple):
     settings: Settings
     #: For a NumPy call. These put tensors in the place of the arrays that variables hold.
     loads: tuple[Guard, ...] = ()
+    #: The variables for the locks that the function takes.
+    locks: tuple[ex.Expression, ...] = ()
 
     def listed(self, *, in_cpp: bool = False) -> list[Guard]:
         """For `in_cpp`, which is a shortcut, the settings must hold just now."""
@@ -79,7 +83,12 @@ class Plan(NamedTuple):
     def function(self) -> Serve:
         scope = ex.Scope()
         guards = shortcuts.attempt("guards", lambda: self.guards.listed(in_cpp=True))
-        return scope.define(self._lines(guards or self.guards.listed(), scope))
+        serve = scope.define(self._lines(guards or self.guards.listed(), scope))
+        if not self.guards.locks:
+            return serve
+        body = [f"return {ex.display(list, self.guards.locks).render(scope)}"]
+        find_locks = scope.define(guarded_function(self.guards.python, body, scope))
+        return functools.partial(_holding_locks, find_locks, serve)
 
     def _lines(self, guards: list[Guard], scope: ex.Scope) -> list[str]:
         scope.values["graph"] = self.program
@@ -90,3 +99,15 @@ class Plan(NamedTuple):
             body.append(f"t = {picked.render(scope)}")
         body.append(f"return {self.result.expression.render(scope)}")
         return guarded_function([*guards, *self.numbers], body, scope)
+
+
+def _holding_locks(find_locks: Serve, serve: Serve, args: Args, kwargs: Kwargs) -> object:
+    """Serve a call with all its locks held. To wait for one here could deadlock, so that misses."""
+    if (locks := find_locks(args, kwargs)) is MISS:
+        return MISS
+    with ExitStack() as stack:
+        for lock in locks:
+            if not lock.acquire(blocking=False):
+                return MISS
+            stack.callback(lock.release)
+        return serve(args, kwargs)

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from xpcompile._core.context import Replay
 from xpcompile._torch.ir.blocks import Block
-from xpcompile._torch.ir.gradients import gradient_sources
+from xpcompile._torch.ir.dataflow import gradient_sources
 from xpcompile._torch.ir.graph import Graph
 from xpcompile._torch.ir.primitives import Unmet
 from xpcompile._torch.ir.printer import to_function
 from xpcompile._torch.runtime import shortcuts
-from xpcompile._torch.runtime.generators import drawing_devices, generator_states
+from xpcompile._torch.runtime.generators import drawing_devices, generator_states, others_may_draw
 from xpcompile._torch.runtime.surroundings import Settings, autocast_off
 
 #: Takes the inputs of a graph and returns its results, or raises `Unmet` with nothing changed.
@@ -60,7 +60,7 @@ def _surround(graph: Graph, kernel: Program) -> Program:
         reach = [{block.params.index(x) for x in sources.get(y, ())} for y in results]
         uncompiled = to_function(Block(block.params, block.steps, results))
         program = Differentiable(program, uncompiled, reach, graph.mutated, random)
-    if random:
+    if random and (graph.flagged or graph.tracked):
         program = partial(_rewinding, program, random)
     if graph.mutated:
         program = partial(_writing_back, program, graph.mutated)
@@ -82,6 +82,8 @@ def without_autocast(program: Program) -> Program:
 
 def _rewinding(program: Program, devices: list[torch.device], *inputs: object) -> Sequence[Tensor]:
     """The plain call that takes over from a failed run has to draw the same numbers."""
+    if others_may_draw():  # What they draw in the meantime would come a second time.
+        raise Unmet(Replay())
     with ExitStack() as on_failure:
         on_failure.callback(generator_states(devices))
         results = program(*inputs)

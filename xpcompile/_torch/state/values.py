@@ -103,6 +103,7 @@ class Values:
         self.facts: list[Fact] = []
         #: The objects of which only the identity is guarded, though they may hold more.
         self.opaque: list[Fact] = []
+        self.locks: list[Fact] = []
         self._by_id: dict[int, Fact] = {}
         #: For a `WriteBarrier`: by id, each object of the user's with its label.
         self.protected: dict[int, tuple[object, str]] = {}
@@ -336,6 +337,9 @@ class Values:
         if hasattr(kind, "__next__"):
             cause = f"it can advance the iterator {fact.label}"
             raise Obstacle(cause, "Pass it the next item instead.")
+        if kinds.is_lock(value):
+            self.locks.append(fact)
+            return _same_object(fact)
         is_routine = callable(value) and hasattr(value, "__name__")
         is_constant = kind is object or kind.__module__ == "torch"
         is_constant |= inspect.isdatadescriptor(value)

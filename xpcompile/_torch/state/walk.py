@@ -126,7 +126,7 @@ class State(Values):
         """
         strings = (x.value for x in self.facts if type(x.value) is str)
         effects.require_none_unseen(code, scope, strings)
-        unprotected = [x for x in self.facts if _changes_unseen(x)] if is_blind else []
+        unprotected = [*filter(_changes_unseen, self.facts), *self.locks] if is_blind else []
         self._require_unnamed([*self.opaque, *unprotected], with_nested(code))
 
     def library_guards(self) -> list[Guard]:
@@ -135,10 +135,8 @@ class State(Values):
         return self.libraries.finish(classes, self._attributes)
 
     def _require_unnamed(self, facts: Iterable[Fact], codes: Iterable[CodeType]) -> None:
-        named = {x for c in codes for x in (*c.co_names, *c.co_freevars, *c.co_varnames)}
-        for fact in facts:
-            if re.sub(r".*\.", "", fact.label.partition("[")[0]) in named:
-                raise kinds.not_understood(fact.label, fact.value)
+        for fact in named_by(codes, facts):
+            raise kinds.not_understood(fact.label, fact.value)
 
     def packages_in_use(self) -> Iterator[str]:
         """The packages whose modules, classes, functions or instances the user's code can reach."""
@@ -319,6 +317,12 @@ class State(Values):
                 return self.libraries.add(scope, {name})
         label = f"{owner.__name__}.{name}"
         self._global(scope, name, label, Slot.item(scope, name), is_library(owner))
+
+
+def named_by(codes: Iterable[CodeType], facts: Iterable[Fact]) -> list[Fact]:
+    """Return those of the facts whose variable or attribute one of the functions mentions."""
+    names = {x for c in codes for x in (*c.co_names, *c.co_freevars, *c.co_varnames)}
+    return [x for x in facts if re.sub(r".*\.", "", x.label.partition("[")[0]) in names]
 
 
 def _changes_unseen(fact: Fact) -> bool:

@@ -18,7 +18,7 @@ from xpcompile._torch.executors import control, reader
 from xpcompile._torch.executors.fx import Export
 from xpcompile._torch.ir import primitives
 from xpcompile._torch.ir.blocks import FLAG, Block, Step, Value
-from xpcompile._torch.ir.gradients import gradient_sources
+from xpcompile._torch.ir.dataflow import gradient_sources
 from xpcompile._torch.ir.graph import Graph
 from xpcompile._torch.passes import flag, safety, scalars
 from xpcompile._torch.passes.tracing import map_steps

@@ -23,10 +23,10 @@ from xpcompile._core.errors import BranchMismatchError, Obstacle, summary
 from xpcompile._core.resolver import library_of
 from xpcompile._torch import compat
 from xpcompile._torch.frontends.record.monitor import Monitor
-from xpcompile._torch.frontends.record.obstacles import Abort, side_effect, warned
+from xpcompile._torch.frontends.record.obstacles import Abort, Passing, side_effect, warned
 from xpcompile._torch.ir import primitives
 from xpcompile._torch.ir.blocks import Block, tensors_in
-from xpcompile._torch.ir.branches import convert, join
+from xpcompile._torch.ir.branches import convert, is_widened, join
 from xpcompile._torch.ir.expressions import Constant, display
 from xpcompile._torch.ir.template import Template
 from xpcompile._torch.runtime.host import HostCall
@@ -98,6 +98,11 @@ class RecordingEngine(EagerEngine):
         result = speculated if recorder.speculations else self.for_real(branch)
         real = containers.leaves_like(structure, result)
         if likes is None or real is None or recorder.obstacle is not None:
+            return result
+        with recorder.pause():
+            is_narrow = not recorder.speculations and any(map(is_widened, real, likes))
+        if is_narrow:
+            recorder.stop(Passing("its branches return different dtypes or shapes"))
             return result
         with recorder.pause():
             wide = list(map(convert, real, likes))

@@ -6,9 +6,10 @@ one opaque node of the graph, which calls it again.
 
 import inspect
 import sys
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from types import CodeType, FrameType, ModuleType
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -18,16 +19,28 @@ from xpcompile._core.aliases import Args, Kwargs
 from xpcompile._core.containers import walk
 from xpcompile._core.errors import Obstacle
 from xpcompile._core.origin import Location, stack_of
-from xpcompile._core.ownership import is_library
+from xpcompile._core.ownership import is_library, is_trusted, package_of
+from xpcompile._numbers.stand_ins import is_number
+from xpcompile._torch.frontends.record.obstacles import Passing
 from xpcompile._torch.frontends.record.recorder import Recorder, holds
+from xpcompile._torch.ir import primitives
 from xpcompile._torch.ir.blocks import Block, tensors_in
-from xpcompile._torch.ir.operators import same_data
+from xpcompile._torch.ir.operators import is_inexact, same_data
 from xpcompile._torch.state.facts import is_instance
 from xpcompile._torch.state.templates import Call, make_function
 
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE
 #: What such a function may return beside tensors.
 _LABELS = (type(None), bool, str)
+
+
+class Kernels(NamedTuple):
+    """For a NumPy call: the functions of libraries that keep their kernel for NumPy."""
+
+    #: Gives the name of the function that is starting in a frame, if it is one of them.
+    find: Callable[[FrameType], str | None]
+    #: A step, which takes that name, the dtype of the result and the operands.
+    step: Callable[..., Tensor]
 
 
 @dataclass
@@ -38,6 +51,8 @@ class _Entry:
     steps: int
     reads: tuple[int, ...]
     depth: int
+    #: Its name, if it keeps its kernel for NumPy.
+    kernel: str | None
     #: Each container or ``__dict__`` among the variables, with a copy of it.
     copies: list[tuple[Collection[object], Collection[object]]] = field(default_factory=list)
 
@@ -57,13 +72,20 @@ class Escapes:
         self._stack: list[Location] = []
         self._exported: list[tuple[Tensor, Tensor]] = []
         self._numpy_errors = np.geterr()
+        self.kernels: Kernels | None = None
 
     def on_call(self, frame: FrameType) -> None:
         if self.open is not None or frame.f_code.co_flags & _RESUMABLE:
             return
         recorder, variables = self.recorder, dict(frame.f_locals)
+        kernel = self.kernels and self.kernels.find(frame)
+        if kernel and tensors_in(variables):
+            self.open = frame
+            recorder.paused += 1
+        elif recorder.is_for_numpy and _enters_library(frame):
+            self._require_finite(tensors_in(variables))
         steps, depth = len(recorder.open[-1].steps), len(recorder.open)
-        entry = self._entries[frame] = _Entry(variables, steps, recorder.mark(), depth)
+        entry = self._entries[frame] = _Entry(variables, steps, recorder.mark(), depth, kernel)
         for name, value in variables.items():
             if type(value) in (dict, list) and not recorder.state.fact_of(value):
                 variables[name] = value.copy()
@@ -71,6 +93,32 @@ class Escapes:
                     entry.copies.append((value, variables[name]))
             elif is_instance(value) and not isinstance(value, Tensor):
                 entry.copies.append((vars(value), vars(value).copy()))
+
+    def _require_finite(self, tensors: list[Tensor]) -> None:
+        """A library's code for torch may treat NaN or infinity otherwise than that for NumPy."""
+        recorder = self.recorder
+        for tensor in (x for x in tensors if is_inexact(x.dtype)):
+            if not (recorder.speculations or recorder.is_finite(tensor)):
+                raise Passing("it passes NaN or infinity to a library")
+            recorder.append(primitives.require_finite, (tensor,))
+
+    def _keep_kernel(self, name: str, frame: FrameType, entry: _Entry, result: object) -> None:
+        """Put one step in the place of what torch has computed for an elementwise function."""
+        assert self.kernels is not None
+        recorder, (_, more_args, more_kwargs) = self.recorder, inspect.getargs(frame.f_code)
+        args, kwargs = entry.variables.get(more_args or ""), entry.variables.get(more_kwargs or "")
+        is_simple = args and all(isinstance(x, Tensor) or is_number(x) for x in args)
+        if kwargs or not is_simple or not isinstance(result, Tensor):
+            raise Obstacle(f"it calls {name} in a way that only NumPy is known to get right")
+        step = recorder.append(self.kernels.step, (name, result.dtype, *(args or ())))
+        recorder.bind(step, result)
+        recorder.vary(step.result)
+        self._resume()
+
+    def _resume(self) -> None:
+        self.open = None
+        self._exported.clear()
+        self.recorder.paused -= 1
 
     def export(self, tensor: Tensor, how: str) -> None:
         """The data of `tensor` is about to leave torch."""
@@ -98,7 +146,11 @@ class Escapes:
 
     def on_return(self, frame: FrameType, result: object) -> None:
         entry = self._entries.pop(frame, None)
-        if frame is self.open and entry is not None and not self._close(frame, entry, result):
+        if frame is not self.open or entry is None:
+            return
+        if entry.kernel:
+            self._keep_kernel(entry.kernel, frame, entry, result)
+        elif not self._close(frame, entry, result):
             self._wait_for(frame.f_back)
 
     def _close(self, frame: FrameType, entry: _Entry, result: object) -> bool:
@@ -129,9 +181,7 @@ class Escapes:
         recorder.superseded.update(x for x in inner.steps if x.result or x.writes)
         name = f"{frame.f_globals['__name__']}.{frame.f_code.co_qualname}"
         recorder.host_call(name, call, result)
-        self.open = None
-        self._exported.clear()
-        recorder.paused -= 1
+        self._resume()
         return True
 
     def _call(self, frame: FrameType, variables: Kwargs) -> Call:
@@ -148,6 +198,19 @@ class Escapes:
         errors = {} if np.geterr() == self._numpy_errors else dict(np.geterr())
         module = sys.modules[frame.f_globals["__name__"]]
         return _call_again, (code, module, cells, errors, *args), kwargs
+
+
+def _enters_library(frame: FrameType) -> bool:
+    """Whether the user's code, or xpcompile for it, has called a library other than `xp`."""
+    caller = frame.f_back
+    is_called_by_user = caller is not None and (
+        not is_trusted(caller) or package_of(caller.f_globals) == "xpcompile"
+    )
+    return (
+        is_called_by_user
+        and is_trusted(frame)
+        and "array_api_compat" not in str(frame.f_globals.get("__name__"))
+    )
 
 
 def _call_again(

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
@@ -20,8 +21,15 @@ from xpcompile._torch import compat
 from xpcompile._torch.compat import Operator
 from xpcompile._torch.frontends.record.notebook import Notebook
 from xpcompile._torch.ir.blocks import Block, Like, Value, tensors_in
-from xpcompile._torch.ir.operators import aten, is_inexact, is_mask, is_view, written_by
-from xpcompile._torch.ir.primitives import expect
+from xpcompile._torch.ir.operators import (
+    aten,
+    is_arithmetic,
+    is_inexact,
+    is_mask,
+    is_view,
+    written_by,
+)
+from xpcompile._torch.ir.primitives import expect, tolerate
 
 Finish = Callable[[Any], None]
 #: In the path of a recording, in place of a count: the graph is for masks that are all true.
@@ -70,6 +78,15 @@ def select(full: Tensor, found: Tensor, axis: int) -> Tensor:
 def put(x: Tensor, mask: Tensor, axis: int, values: Tensor) -> None:
     flat = x.flatten(axis - mask.ndim + 1, axis)
     x.copy_(torch.where(_along(mask, axis), values.to(x.device), flat).reshape(x.shape))
+
+
+def finite_where(full: Tensor, mask: Tensor, axis: int) -> None:
+    expect((full.isfinite() | ~_along(mask, axis)).all())
+
+
+def ignored_errors() -> str:
+    """Return the floating-point errors that ``numpy.errstate`` silences, underflow aside."""
+    return " ".join(x for x, action in np.geterr().items() if action == "ignore" and x != "under")
 
 
 def same_masks(a: Tensor, b: Tensor) -> None:
@@ -242,5 +259,10 @@ class Masks:
 
         def finish(result: Tensor) -> None:
             selections[result] = made
+            if recorder.is_for_numpy and is_inexact(result.dtype) and is_arithmetic(op, kwargs):
+                # NumPy does not compute the entries that are left out, so those may be anything.
+                recorder.append(tolerate, (value, "divide over invalid"))
+                if not ignored_errors():
+                    recorder.append(finite_where, (value, made.mask, made.axis))
 
         return finish

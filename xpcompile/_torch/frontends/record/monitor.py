@@ -16,8 +16,9 @@ from torch import Tensor
 from xpcompile._core import advice, context, effects, interrupts, kinds
 from xpcompile._core.aliases import Function
 from xpcompile._core.barrier import WriteBarrier
-from xpcompile._core.effects import PASS_IN, RANDOM
+from xpcompile._core.effects import RANDOM
 from xpcompile._core.errors import NeedsFirst, Obstacle
+from xpcompile._core.hooks import profile_hook, refresh_locals
 from xpcompile._core.origin import true_globals
 from xpcompile._core.ownership import (
     Owner,
@@ -26,7 +27,6 @@ from xpcompile._core.ownership import (
     owner_of,
     package_of,
 )
-from xpcompile._core.paths import refresh_locals
 from xpcompile._torch import compat
 from xpcompile._torch.frontends.record.escapes import Escapes
 from xpcompile._torch.frontends.record.obstacles import Abort, Passing, as_obstacle, warned
@@ -78,17 +78,9 @@ class Monitor:
 
     @contextmanager
     def watching(self, on: bool = True) -> Iterator[None]:
-        before = sys.getprofile()
-        try:
-            sys.setprofile(self._event if on else None)
+        with profile_hook(self._event if on else None):
             yield
             self._is_broken |= on and sys.getprofile() != self._event
-        finally:
-            if hasattr(before, "enable"):  # cProfile, which cannot be set from Python.
-                sys.setprofile(None)
-                before.enable()  # type: ignore[union-attr]
-            else:
-                sys.setprofile(before)
 
     def require_unbroken(self) -> None:
         """Python drops a hook in which a signal's handler raises, and the call may catch that."""
@@ -325,8 +317,7 @@ class Monitor:
         if function is sys._getframe or not (
             self._note_getter(function) or kinds.is_pure(function)
         ):
-            name = f"{kinds.module_of(function)}.{function.__name__}"
-            raise Obstacle(f"it calls {name}, which cannot be guarded", PASS_IN)
+            raise effects.not_guarded(function)
 
 
 def require_no_profiler() -> None:

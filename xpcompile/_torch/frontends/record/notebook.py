@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from xpcompile._core import interrupts
-from xpcompile._core.arrays import MAX_COPY
+from xpcompile._core import arrays, interrupts
 from xpcompile._core.errors import Obstacle
 from xpcompile._core.origin import Location, stack_of
 from xpcompile._core.ownership import is_own_file, is_trusted
 from xpcompile._torch import compat
 from xpcompile._torch.frontends.record.loans import Loans
 from xpcompile._torch.frontends.record.obstacles import Abort, Passing, Warned, as_obstacle
+from xpcompile._torch.ir import primitives
 from xpcompile._torch.ir.blocks import Like, Spec, Step, Value, values_in
 from xpcompile._torch.ir.expressions import Constant, Variable
 from xpcompile._torch.ir.operators import aten
@@ -88,6 +88,8 @@ class Notebook(Tracer):
         self.overdue: Obstacle | None = None
         #: How many reasons there are not to record just now.
         self.paused = 0
+        #: Whether the tensors stand for NumPy's arrays.
+        self.is_for_numpy = False
         #: Whether this is a second run of the call, and whether that is under way.
         self.is_rehearsal = self._is_running = False
         #: The state that each open speculative run can reach, and must not change.
@@ -190,12 +192,24 @@ class Notebook(Tracer):
         self.notes.inputs.append(Constant(tensor) if fact is None else fact.variable)
         if fact is None:
             self.notes.unguarded.append(tensor)
-        return self.add_param(tensor, self.root)
+        value = self.add_param(tensor, self.root)
+        self._note_special(tensor, value)
+        return value
+
+    def _note_special(self, tensor: Tensor, value: Value) -> None:
+        """A NumPy call's graph for finite data needs fewer checks, so other data get another."""
+        if self.is_for_numpy and not self.is_finite(tensor):
+            self.root.steps.append(Step(primitives.tolerate, (value, "")))
+            self.note_path("not finite")
+
+    def is_finite(self, tensor: Tensor) -> bool:
+        with self.pause(), compat.without_modes():
+            return arrays.is_finite(tensor.numpy(force=True))
 
     def literal(self, tensor: Tensor) -> None:
         """Note a tensor that was made from Python or NumPy data."""
         with self.pause():
-            if tensor.nbytes > MAX_COPY:
+            if tensor.nbytes > arrays.MAX_COPY:
                 cause = "it makes a large tensor of other data, which a graph would copy"
                 raise Obstacle(cause, "Convert it once, outside the function.")
             if tensor.ndim == 0:
@@ -204,6 +218,7 @@ class Notebook(Tracer):
             else:
                 self.notes.inputs.append(Constant(tensor.detach().clone()))
                 self.root.params.append(self.new_value(Spec.of(tensor), self.root))
+                self._note_special(tensor, self.root.params[-1])
                 value = self.compute(aten.clone.default, self.root.params[-1])
             if self._is_on_loan(tensor):
                 self.loans.add_array(value, tensor)

@@ -1,7 +1,7 @@
 """The ways in which a recording ends early."""
 
 from xpcompile._core import advice
-from xpcompile._core.effects import RANDOM
+from xpcompile._core.effects import RANDOM, WARNS
 from xpcompile._core.errors import NeedsFirst, Obstacle, summary
 from xpcompile._torch.state.facts import Fact
 
@@ -15,7 +15,7 @@ class Warned(Obstacle):
 
 
 def warned() -> Warned:
-    return Warned("it issues a warning", "Issue it with xpcompile.check(ok, message, Warning).")
+    return Warned(*WARNS)
 
 
 class Disagrees(Obstacle):

@@ -17,13 +17,13 @@ from xpcompile._core.ownership import is_library, is_trusted
 from xpcompile._core.twins import Twins
 from xpcompile._torch.compat import Operator
 from xpcompile._torch.frontends.record.cost import CostLimit
-from xpcompile._torch.frontends.record.masks import Finish, Masks
+from xpcompile._torch.frontends.record.masks import Finish, Masks, ignored_errors
 from xpcompile._torch.frontends.record.notebook import Notebook
 from xpcompile._torch.frontends.record.unwatched import unwatched
 from xpcompile._torch.ir import primitives
 from xpcompile._torch.ir.blocks import Like, Step, Value, like, tensors_in, values_in
 from xpcompile._torch.ir.expressions import Expression
-from xpcompile._torch.ir.operators import LITERALS, aten, decomposed, draws, written_by
+from xpcompile._torch.ir.operators import LITERALS, aten, decomposed, draws, is_inexact, written_by
 from xpcompile._torch.ir.template import Template, hole
 from xpcompile._torch.passes import safety
 from xpcompile._torch.runtime.generators import others_may_draw, rewinding
@@ -164,6 +164,14 @@ class Recorder(Notebook):
             self.propagate(step)
 
         return finish_ordinary
+
+    def tolerate(self, result: object) -> None:
+        """For what a NumPy call has just computed: note which errors are ignored there, if any."""
+        if self.active and (ignored := ignored_errors()):
+            with self.pause():
+                for x in tensors_in(result):
+                    if is_inexact(x.dtype) and x not in self.masks.selections:
+                        self.attempt(self.append, primitives.tolerate, (x, ignored))
 
     def _compared(self, op: Operator, args: Args, kwargs: Kwargs, outcome: bool) -> None:
         if op is aten.allclose.default:

@@ -24,13 +24,14 @@ from xpcompile._core.twins import Twins
 from xpcompile._numbers.variation import Position
 from xpcompile._torch.executors.session import warning_filter
 from xpcompile._torch.frontends.record.engine import RecordingEngine
-from xpcompile._torch.frontends.record.escapes import Escapes
+from xpcompile._torch.frontends.record.escapes import Escapes, Kernels
 from xpcompile._torch.frontends.record.interceptor import Interceptor
 from xpcompile._torch.frontends.record.monitor import Monitor
 from xpcompile._torch.frontends.record.notebook import Notes
 from xpcompile._torch.frontends.record.obstacles import as_obstacle
 from xpcompile._torch.frontends.record.recorder import Recorder
 from xpcompile._torch.ir import expressions as ex
+from xpcompile._torch.ir import primitives
 from xpcompile._torch.ir.blocks import Spec, Value
 from xpcompile._torch.ir.graph import Graph
 from xpcompile._torch.ir.guards import Guard
@@ -40,7 +41,7 @@ from xpcompile._torch.runtime.plan import Guards
 from xpcompile._torch.runtime.surroundings import Layout, Settings, require_ordinary
 from xpcompile._torch.state.facts import Fact
 from xpcompile._torch.state.templates import Speller
-from xpcompile._torch.state.walk import State
+from xpcompile._torch.state.walk import State, named_by
 
 if TYPE_CHECKING:
     from xpcompile._torch.frontends.record.general.feeds import Generality
@@ -62,6 +63,7 @@ class Adapter(NamedTuple):
     loads: Mapping[int, Callable[[Fact], Sequence[Guard]]]
     #: As that of `Twins`, if calls from the user's code have to take detours.
     detour: Callable[[Recorder, Function, Function], Function] | None
+    kernels: Kernels
 
 
 @dataclass(eq=False)
@@ -121,6 +123,10 @@ def record(
     recorder, escapes = interceptor.recorder, interceptor.escapes
     recorder.is_rehearsal = original is not None or follower is not None
     recorder.scratch = scratch
+    if adapter is not None:
+        recorder.is_for_numpy, adapter.mode.on_result = True, recorder.tolerate
+        recorder.append(primitives.for_numpy, ())
+        escapes.kernels = adapter.kernels
     if adapter is not None and adapter.detour is not None:
         recorder.twins = recorder.twins or Twins()
         recorder.twins.detour = functools.partial(adapter.detour, recorder)
@@ -168,6 +174,7 @@ def record(
                 state.libraries.include(original.libraries)
             libraries, recorder.notes.libraries = state.library_guards(), state.libraries.read
             guards = _guards(state, (args, kwargs), settings, follower, adapter, libraries)
+            guards = guards._replace(locks=_locks(recorder))
             return result, _finish(
                 recorder, guards, template, _given(state, args, kwargs), follower
             )
@@ -264,6 +271,13 @@ def _guards(
     ways = adapter.loads if adapter else {}
     loads = (guard for x in firsts if id(x.value) in ways for guard in ways[id(x.value)](x))
     return Guards(python, tuple(layouts.items()), settings, tuple(loads))
+
+
+def _locks(recorder: Recorder) -> tuple[ex.Expression, ...]:
+    locks = named_by(recorder.notes.codes, recorder.state.locks)
+    if locks and recorder.notes.host_calls:
+        raise Obstacle(f"it takes {locks[0].label}, a lock that a call from its graph may need")
+    return tuple(fact.variable for fact in locks)
 
 
 def _finish(

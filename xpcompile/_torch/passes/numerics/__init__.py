@@ -6,7 +6,7 @@ import torch
 
 from xpcompile._core.containers import transform
 from xpcompile._torch.ir.blocks import Step, Value, values_in
-from xpcompile._torch.ir.gradients import gradient_sources
+from xpcompile._torch.ir.dataflow import gradient_sources
 from xpcompile._torch.ir.graph import Graph
 from xpcompile._torch.ir.operators import is_operator, out_of_place, written_by
 from xpcompile._torch.passes.numerics import reductions  # noqa: F401  # It fills the table.

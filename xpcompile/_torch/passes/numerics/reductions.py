@@ -10,12 +10,16 @@ from torch import Tensor
 from xpcompile._core.containers import transform
 from xpcompile._torch.compat import Operator
 from xpcompile._torch.ir.operators import aten, is_inexact
+from xpcompile._torch.passes.numerics.summation import accurate_sum, is_short
 from xpcompile._torch.passes.numerics.table import is_cpu_float, repairs, run_eagerly, stored
 
 Dims: TypeAlias = Sequence[int] | None
 
 _UNROLLED = 8  # Inductor writes out a reduction up to this long as one expression.
-_SHORT = 64  # Up to this many terms, the order of addition matters too little to pay for widening.
+
+
+_LONG_PRODUCT = 1024  # Up to this many terms, BLAS is no more accurate.
+_HALVES = torch.float16, torch.bfloat16
 
 
 def _axes(x: Tensor, dim: Dims) -> list[int]:
@@ -40,7 +44,7 @@ def _sum(
     *,
     dtype: torch.dtype | None = None,
 ) -> object:
-    """torch 2.11 to 2.16 add in sequence where eager adds pairwise, losing 3 digits of float32.
+    """torch 2.11 to 2.16 add in sequence where eager adds pairwise.
 
     They also unroll a short sum without its initial 0, so that negative zeros add up to -0.
     """
@@ -51,10 +55,57 @@ def _sum(
     if _at_most(count, _UNROLLED):
         reduce = aten.mean.dim if op.overloadpacket is aten.mean else aten.sum.dim_IntList
         return reduce(x, dim, keepdim, dtype=dtype) + 0.0
-    if dtype != torch.float32 or _at_most(count, _SHORT):
+    x, axes = x.to(dtype), _axes(x, dim)
+    if is_short(x, axes) or dtype in _HALVES:  # Those are added in float32.
         return NotImplemented
-    total = x.float().double().sum(_axes(x, dim), keepdim).float()
+    total = _total(x, axes, keepdim)
     return total / count if op.overloadpacket is aten.mean else total
+
+
+def _total(x: Tensor, axes: list[int], keepdim: bool) -> Tensor:
+    total = accurate_sum(x, axes)
+    return total if keepdim else total.squeeze(axes)
+
+
+def _is_long(x: Tensor, dim: Dims) -> bool:
+    return is_cpu_float(x) and x.dtype not in _HALVES and not is_short(x, _axes(x, dim))
+
+
+@repairs(aten.dot.default, aten.vdot.default, aten.mv.default)
+def _dot(op: Operator, a: Tensor, b: Tensor) -> object:
+    """torch 2.11 to 2.16 decompose these into their own `sum`. BLAS keeps many partial sums."""
+    is_quite_short = a.dtype == torch.float64 and _at_most(b.shape[0], _LONG_PRODUCT)
+    if is_quite_short or not _is_long(b, None):
+        return NotImplemented
+    return _total(a * b, [a.ndim - 1], False)
+
+
+@repairs(aten.linalg_vector_norm.default)
+def _norm(
+    op: Operator,
+    x: Tensor,
+    order: float = 2,
+    dim: Dims = None,
+    keepdim: bool = False,
+    **named: object,
+) -> object:
+    """torch 2.11 to 2.16 decompose this into their own `sum`."""
+    if order not in (1, 2) or any(named.values()) or not _is_long(x, dim):
+        return NotImplemented
+    total = _total(x.abs() if order == 1 else x * x, _axes(x, dim), keepdim)
+    return total if order == 1 else total.sqrt()
+
+
+@repairs(aten.logsumexp.default)
+def _logsumexp(op: Operator, x: Tensor, dim: Dims, keepdim: bool = False) -> object:
+    """torch 2.11 to 2.16 decompose this into their own `sum`."""
+    if not _is_long(x, dim):
+        return NotImplemented
+    axes = _axes(x, dim)
+    largest = x.amax(axes, keepdim=True)
+    shift = torch.where(largest.isinf(), 0, largest)
+    result = accurate_sum((x - shift).exp(), axes).log() + shift
+    return result if keepdim else result.squeeze(axes)
 
 
 @repairs(aten.nansum.default)
@@ -72,10 +123,10 @@ def _variance_and_mean(x: Tensor, dim: Dims, correction: float) -> tuple[Tensor,
     for axis in axes:
         first = first.narrow(axis, 0, 1)
     shifted = x - first
-    offset = shifted.mean(axes, keepdim=True)
-    squares = (shifted - offset).square().sum(axes, keepdim=True)
     count = aten.scalar_tensor(_count(x, dim), dtype=x.dtype, device=x.device)
-    mean = torch.where(offset == 0, first + offset, x.mean(axes, keepdim=True))
+    offset = shifted.sum(axes, keepdim=True) / count  # An error in this one hardly shows.
+    squares = accurate_sum((shifted - offset).square(), axes)
+    mean = torch.where(offset == 0, first + offset, accurate_sum(x, axes) / count)
     return squares / (count - correction).clamp_min(0), mean
 
 

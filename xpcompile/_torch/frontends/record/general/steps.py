@@ -31,7 +31,7 @@ def find(name: str) -> Function:
 def name_of(func: Any) -> str | None:
     """What `find` takes for a function, if it is one of torch's own."""
     if is_operator(func):
-        return f"ops.{func}" if func.namespace == "aten" else None
+        return f"ops.{func}" if func.namespace in ("aten", "xpcompile") else None
     if getattr(func, "__name__", "") == "__get__":
         return f"Tensor.{func.__self__.__name__}.__get__"
     return _names().get(func)

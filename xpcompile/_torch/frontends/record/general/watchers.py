@@ -26,6 +26,7 @@ from xpcompile._torch.frontends.record.interceptor import Interceptor
 from xpcompile._torch.frontends.record.recorder import Recorder
 from xpcompile._torch.frontends.record.unwatched import unwatched
 from xpcompile._torch.ir import expressions as ex
+from xpcompile._torch.ir import primitives
 from xpcompile._torch.ir.blocks import Like, Step, Value, like, tensors_in, values_in
 from xpcompile._torch.ir.operators import (
     CONSTRUCTORS,
@@ -53,7 +54,10 @@ _PRINTABLE = (
     *(torch.dtype, torch.device, torch.layout, torch.memory_format),
 )
 #: The steps that bring a size or a selection into the graph, in the middle of some call.
-_PLUMBING = (steps.note_size, steps.length, *steps.ON_SIZES, masks.select, masks.all_positions)
+_PLUMBING = (
+    *(steps.note_size, steps.length, *steps.ON_SIZES),
+    *(masks.select, masks.all_positions, masks.finite_where, primitives.tolerate),
+)
 
 
 class GeneralRecorder(Recorder):

@@ -14,7 +14,7 @@ from xpcompile._torch.ir import primitives
 from xpcompile._torch.ir.blocks import Block, Step, Value, values_in
 from xpcompile._torch.ir.operators import aten
 
-_READ_NO_DATA = (steps.length, steps.note_size, aten.zeros_like.default)
+_READ_NO_DATA = (primitives.tolerate, steps.length, steps.note_size, aten.zeros_like.default)
 
 
 class Conflict(Exception):

@@ -95,7 +95,7 @@ def select(test: Tensor, a: Tensor, b: Tensor) -> Tensor:
 
 _HARMLESS = (
     *(select, steps.call, steps.read_truth, steps.same_shape, steps.note_size, steps.length),
-    *(*steps.ON_SIZES, primitives.operate),
+    *(*steps.ON_SIZES, primitives.operate, primitives.tolerate),
 )
 
 

@@ -1,5 +1,6 @@
-"""Which inputs of a graph the gradient of each value can reach."""
+"""Which floating-point values of a graph depend on which, as a gradient flows."""
 
+from collections.abc import Iterable
 from typing import TypeAlias
 
 from xpcompile._torch.ir import primitives
@@ -15,9 +16,14 @@ _NO_GRADIENT += packets("empty_like zeros_like ones_like full_like rand_like ran
 
 def gradient_sources(graph: Graph) -> Sources:
     """For each value that may require grad, the tracked parameters that it depends on."""
-    flow = _Flow({param: frozenset([param]) for param in graph.tracked})
-    if graph.tracked:
-        flow.block(graph.block)
+    return sources_among(graph.block, graph.tracked)
+
+
+def sources_among(block: Block, seeds: Iterable[Value]) -> Sources:
+    """For the `seeds` and each value that depends on some of them: those."""
+    flow = _Flow({seed: frozenset([seed]) for seed in seeds})
+    if flow.sources:
+        flow.block(block)
     return flow.sources
 
 

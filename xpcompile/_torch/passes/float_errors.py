@@ -1,0 +1,137 @@
+"""Leaves a NumPy call to the plain function wherever NumPy would warn of a floating-point error.
+
+NumPy warns when arithmetic makes an infinity of finite numbers, or NaN of numbers. That may be lost
+by the time of the result, as in ``1 / (1 + exp(x))``. So the graph expects each result of
+arithmetic to be finite. Most need no check of their own, since the next step passes NaN and
+infinity on. Where those are legitimate, as after ``where(mask, x, -inf)``, each step is compared
+with its operands instead.
+"""
+
+import cmath
+import functools
+import operator
+from collections.abc import Container, Iterator, Mapping
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from xpcompile._core.aliases import Function
+from xpcompile._core.containers import walk
+from xpcompile._torch.compat import CAST
+from xpcompile._torch.ir import primitives
+from xpcompile._torch.ir.blocks import Block, Spec, Step, Value, values_in
+from xpcompile._torch.ir.dataflow import sources_among
+from xpcompile._torch.ir.graph import Graph
+from xpcompile._torch.ir.operators import (
+    aten,
+    is_arithmetic,
+    is_inexact,
+    is_operator,
+    packet_of,
+    packets,
+    quick_sum,
+)
+from xpcompile._torch.passes.repeats import written_in
+from xpcompile._torch.passes.tracing import trace_beside
+
+#: If any element of any operand is not finite, nor is some element of their result.
+_PASSING_ON = frozenset(
+    packets(
+        "_fft_c2c _fft_c2r _fft_r2c _to_copy _unsafe_view abs add addmm alias bmm cat ceil clone "
+        "cos cumsum detach dot expand flip floor linalg_vector_norm log log10 log1p log2 mean mm "
+        "mul mv neg permute roll rsub sin sqrt squeeze stack sub sum t transpose unsqueeze vdot "
+        "view"
+    )
+)
+#: An infinity from these is a division by zero to NumPy, and from any other an overflow.
+_DIVIDING = frozenset(packets("atanh div floor_divide log log10 log1p log2 pow reciprocal rsqrt"))
+
+
+def expect_no_float_errors(graph: Graph) -> Graph:
+    """The pass. It does nothing to a graph for tensors."""
+    if graph.tolerated is None:
+        return graph
+    sources = (x.result for x in graph.block.all_steps() if _has_special_constant(x))
+    special = sources_among(graph.block, {*graph.tolerated, *values_in(list(sources))})
+    checker = _Checker(special, graph.tolerated, written_in(graph.block))
+    return replace(graph, block=checker.block(graph.block))
+
+
+class _Checker:
+    """`special` are the values that may be NaN or infinite without any warning."""
+
+    def __init__(
+        self, special: Container[Value], tolerated: Mapping[Value, str], written: Container[Value]
+    ) -> None:
+        self._special, self._tolerated, self._written = special, tolerated, written
+
+    def block(self, block: Block) -> Block:
+        steps: list[Step] = []
+        checked: set[Value] = set()  # Some later step fails if one of these is not finite.
+        for step in reversed(block.steps):
+            if step.op is primitives.require_finite:
+                steps += self._finite(step.args[0], checked)[::-1]
+            elif is_operator(step.op):
+                steps += [step, *self._checks(step, checked)][::-1]
+            else:  # No loop or host call may start on data that is to be refused.
+                steps.append(step.map_blocks(self.block))
+                checked.clear()
+        return replace(block, steps=steps[::-1])
+
+    def _checks(self, step: Step, checked: set[Value]) -> list[Step]:
+        checks = []
+        results = [x for x in values_in(step.result) if _is_float(x)]
+        for result in results if is_arithmetic(step.op, step.kwargs) else ():
+            if result in self._special:
+                rule = functools.partial(_expect_nothing_new, step, self._tolerated.get(result, ""))
+                checks += trace_beside(rule, result, *filter(_is_float, step.operands()))
+            else:
+                checks += self._finite(result, checked)
+        if not checked.isdisjoint(results):
+            checked.update(x for x in _passed_on(step) if x.base not in self._written)
+        return checks
+
+    def _finite(self, value: Value, checked: set[Value]) -> list[Step]:
+        if value in checked:
+            return []
+        checked.add(value)
+        return trace_beside(_expect_finite, value)
+
+
+def _is_float(value: Value) -> bool:
+    return isinstance(value.spec, Spec) and is_inexact(value.spec.dtype)
+
+
+def _has_special_constant(step: Step) -> bool:
+    numbers = (x for x in walk((step.args, step.kwargs)) if isinstance(x, (float, complex)))
+    return is_operator(step.op) and not all(map(cmath.isfinite, numbers))
+
+
+def _passed_on(step: Step) -> Iterator[Value]:
+    is_power = step.op is aten.pow.Tensor_Scalar and type(step.args[1]) in (int, float)
+    if packet_of(step.op) is aten.div or (is_power and step.args[1] > 0):
+        yield from values_in(step.args[0])
+    elif packet_of(step.op) in _PASSING_ON and (step.op is not CAST or _is_float(step.result)):
+        yield from step.operands()
+
+
+def _expect_finite(x: Tensor) -> None:
+    total = quick_sum(x.to(torch.promote_types(x.dtype, torch.float32)))
+    primitives.expect(total.abs() < torch.inf)
+
+
+def _expect_nothing_new(step: Step, ignored: str, result: Tensor, *operands: Tensor) -> None:
+    """`ignored` names the errors that ``numpy.errstate`` has silenced."""
+    is_elementwise = torch.Tag.pointwise in step.op.tags or step.op is CAST
+    numbers = [x for x in walk(step.args) if isinstance(x, (float, complex))]
+
+    def expect_inherited(is_bad: Function, is_bad_number: Function) -> None:
+        if not any(map(is_bad_number, numbers)):
+            causes = [is_bad(x) if is_elementwise else is_bad(x).any() for x in operands]
+            primitives.expect(functools.reduce(operator.or_, causes, ~is_bad(result)).all())
+
+    if "invalid" not in ignored:
+        expect_inherited(torch.isnan, cmath.isnan)
+    if ("divide" if packet_of(step.op) in _DIVIDING else "over") not in ignored:
+        expect_inherited(lambda x: ~x.isfinite() if x is not result else x.isinf(), cmath.isinf)

@@ -76,7 +76,11 @@ class _Pass:
         self.outputs = [getattr(x, "name", None) for x in results]
 
     def compile(self, inputs: list[object], options: dict[str, object]) -> object:
-        compiled = compat.compile_fx_inner(self._module, inputs, **options)
+        # Inductor writes no module for a pass without operations, as that of ``x + bias`` is,
+        # unless it is told that the result will be stored.
+        is_empty = not any(node.op.startswith("call") for node in self._module.graph.nodes)
+        with compat.configured(compat.functorch_config, {"bundled_autograd_cache": is_empty}):
+            compiled = compat.compile_fx_inner(self._module, inputs, **options)
         source, scope = compat.generated_module(compiled)
         light = shortcuts.attempt("loader", lambda: _without_inductor(source, scope))
         self.generated = Module(source, dict(compiled.constants or {}), light)

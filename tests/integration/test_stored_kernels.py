@@ -33,3 +33,11 @@ def test_gradient_that_needs_no_operation(fn):
         return torch.autograd.grad([y for y in results if y.requires_grad], bias, grad)
 
     assert_same(gradient(assert_served(served(fn, x, bias), x, bias)), gradient(fn(x, bias)))
+
+
+def test_a_kernel_is_mapped_once_for_all_functions():
+    def libraries_after_a_new_function():
+        served(lambda x: x.sin() + 1, rand(3))
+        return {x.path for x in psutil.Process().memory_maps() if "kernel.so" in x.path}
+
+    assert libraries_after_a_new_function() == libraries_after_a_new_function()

@@ -1,5 +1,6 @@
 """What Inductor has generated in the worker, as data, and the way to make that callable here."""
 
+import hashlib
 import importlib.util
 import pickle
 import sys
@@ -25,13 +26,20 @@ from xpcompile._torch.runtime.program import Program
 from xpcompile._torch.runtime.wrapper import NotStraight, Wrapper
 
 _ALIGNMENT = 16
+#: By the hash of their library. Python never unloads an extension module, so each is loaded once.
+_kernels: dict[bytes, Function] = {}
 
 
 def load_kernel(library: bytes) -> Function:
-    """The function in one of Inductor's extension modules.
+    """Return the function in one of Inductor's extension modules."""
+    key = hashlib.sha256(library).digest()
+    if key not in _kernels:
+        _kernels[key] = _import_kernel(library)
+    return _kernels[key]
 
-    It is loaded from a copy, so that nothing done to the cache can harm a running process.
-    """
+
+def _import_kernel(library: bytes) -> Function:
+    """Load a copy of the library, so that nothing done to the cache can harm a running process."""
     compat.announce_data_getter()
     with tempfile.TemporaryDirectory(prefix="xpcompile-") as folder:
         path = Path(folder, "kernel.so")

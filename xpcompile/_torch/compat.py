@@ -48,6 +48,8 @@ IMPORTS = {
     # The worker needs the modules that Inductor writes, of the backward pass too.
     "compile_fx": "torch._inductor.compile_fx:compile_fx",
     "compile_fx_inner": "torch._inductor.compile_fx:compile_fx_inner",
+    # Its precompiled headers lie in the shared temporary folder, whatever its cache folder is.
+    "codecache": "torch._inductor.codecache",
     # For a second try when torch's disk cache is damaged.
     "fresh_cache": "torch._inductor.utils:fresh_cache",
     # Runs a compiled function if its guards hold, without compiling it again if they do not.
@@ -188,6 +190,15 @@ def is_compiler_wrapper(module: str, code: CodeType) -> bool:
     return module.startswith("torch._dynamo") and "fn" in code.co_freevars
 
 
+def keep_headers_in(folder: str) -> None:
+    """Have Inductor keep its precompiled headers in `folder`, for which it has no setting."""
+    codecache = _this.codecache
+    # It remembers which headers it has built, and would not notice that they have been removed.
+    if folder != codecache._HEADER_DIR or not os.path.isdir(folder):
+        codecache._precompile_header.cache_clear()
+    codecache._HEADER_DIR, codecache._HEADER_LOCK_DIR = folder, os.path.join(folder, "locks")
+
+
 @contextmanager
 def configured(config: Any, values: Mapping[str, object]) -> Iterator[None]:
     """Change one of the three configs for a while, leaving out the keys that this version lacks."""
@@ -247,6 +258,14 @@ def size_conditions(fake_mode: Any) -> tuple[list[str], dict[str, str]]:
 
 def announce_data_getter() -> None:
     os.environ["_TORCHINDUCTOR_PYOBJECT_TENSOR_DATA_PTR"] = str(_this.data_getter)
+
+
+def guarded_settings() -> str:
+    """Return the present values of all that the first function of `checks_in_cpp` compares."""
+    try:
+        return str(_this.GlobalStateGuard().__getstate__())
+    except (AttributeError, ImportError):  # Then that shortcut is off too.
+        return ""
 
 
 def checks_in_cpp(

@@ -1,5 +1,6 @@
 """What a graph depends on in torch itself: the kind of each tensor, and the global settings."""
 
+import operator
 from collections.abc import Sequence
 from contextlib import ExitStack
 from itertools import zip_longest
@@ -15,6 +16,26 @@ from xpcompile._torch.ir.operators import is_real
 
 #: In a `Layout`, a size or stride that may have any value.
 OPEN: Any = None
+
+#: The attributes of torch that choose between kernels. ``get_float32_matmul_precision`` and
+#: ``allow_tf32`` follow from them, and raise once a program has set an ``fp32_precision``.
+_FLAGS = (
+    "backends.cuda.matmul.allow_bf16_reduced_precision_reduction",
+    "backends.cuda.matmul.allow_fp16_accumulation",
+    "backends.cuda.matmul.allow_fp16_reduced_precision_reduction",
+    "backends.cuda.matmul.fp32_precision",
+    "backends.cudnn.conv.fp32_precision",
+    "backends.cudnn.deterministic",
+    "backends.cudnn.enabled",
+    "backends.cudnn.rnn.fp32_precision",
+    "backends.mkldnn.conv.fp32_precision",
+    "backends.mkldnn.deterministic",
+    "backends.mkldnn.enabled",
+    "backends.mkldnn.matmul.fp32_precision",
+    "backends.mkldnn.rnn.fp32_precision",
+    "utils.deterministic.fill_uninitialized_memory",
+)
+_read_flags = operator.attrgetter(*_FLAGS)
 
 
 def require_ordinary(tensor: torch.Tensor) -> None:
@@ -103,21 +124,46 @@ class Settings(NamedTuple):
     default_dtype: torch.dtype
     default_device: torch.device | None
     threads: int
-    deterministic: bool
+    #: As ``torch.get_deterministic_debug_mode`` has it: off, warn or raise.
+    deterministic: int
+    #: The values of `_FLAGS`.
+    flags: tuple[object, ...]
+    #: All that the guard in C++ compares. A call that it refuses must count as one with other
+    #: settings, or it would be taken for a call that has a graph already, and never get one.
+    guarded: str
 
     @classmethod
     def now(cls) -> "Settings":
-        devices = {"cpu", getattr(torch.accelerator.current_accelerator(), "type", "cpu")}
-        casting = sorted(filter(torch.is_autocast_enabled, devices))
         return cls(
             torch.is_grad_enabled(),
             torch.is_inference_mode_enabled(),
-            tuple((device, torch.get_autocast_dtype(device)) for device in casting),
+            tuple((device, torch.get_autocast_dtype(device)) for device in autocast_devices()),
             torch.get_default_dtype(),
             torch.get_default_device() if _has_mode() else None,
             torch.get_num_threads(),
-            torch.are_deterministic_algorithms_enabled(),
+            torch.get_deterministic_debug_mode(),
+            _read_flags(torch),
+            compat.guarded_settings(),
         )
+
+    def apply(self) -> None:
+        """Make those of the settings current that hold for a whole process, as the worker's."""
+        torch.set_default_dtype(self.default_dtype)
+        torch.set_num_threads(self.threads)
+        torch.use_deterministic_algorithms(
+            self.deterministic > 0, warn_only=self.deterministic == 1
+        )
+        flags = dict(zip(_FLAGS, self.flags, strict=True))
+        # Inductor still calls the older getters, which raise unless they agree with the flags.
+        precision = "highest"
+        if flags["backends.cuda.matmul.fp32_precision"] == "tf32":
+            is_medium = flags["backends.mkldnn.matmul.fp32_precision"] == "bf16"
+            precision = "medium" if is_medium else "high"
+        torch.set_float32_matmul_precision(precision)
+        torch.backends.cudnn.allow_tf32 = flags["backends.cudnn.conv.fp32_precision"] == "tf32"
+        for path, value in flags.items():
+            owner, _, name = path.rpartition(".")
+            setattr(operator.attrgetter(owner)(torch), name, value)
 
     def hold(self) -> bool:
         """Whether these are the present settings. Under a mode or transform, it raises."""
@@ -125,9 +171,15 @@ class Settings(NamedTuple):
         return self == Settings.now()
 
 
+def autocast_devices() -> list[str]:
+    """Return the types of device on which autocast is on."""
+    devices = {"cpu", getattr(torch.accelerator.current_accelerator(), "type", "cpu")}
+    return sorted(filter(torch.is_autocast_enabled, devices))
+
+
 def autocast_off() -> ExitStack:
     """For tracing or running a graph, which has the casts in it already."""
     stack = ExitStack()
-    for device, _ in Settings.now().autocast:
+    for device in autocast_devices():
         stack.enter_context(torch.autocast(device, enabled=False))
     return stack

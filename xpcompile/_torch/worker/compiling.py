@@ -31,9 +31,7 @@ def compile_blueprint(data: bytes) -> bytes:
             ForCaller("Restart Python if one of them has been upgraded or edited."),
         )
     settings = blueprint.settings
-    torch.set_default_dtype(settings.default_dtype)
-    torch.set_num_threads(settings.threads)
-    torch.use_deterministic_algorithms(settings.deterministic)
+    settings.apply()
     try:
         with (
             torch.inference_mode(settings.inference),

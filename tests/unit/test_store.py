@@ -74,3 +74,19 @@ def test_clear_removes_nothing_but_its_own(filled):
     (filled.folder / "notes.txt").touch()
     filled.clear()
     assert os.listdir(filled.folder) == ["notes.txt"]
+
+
+@pytest.mark.parametrize("chosen", ["", "~/cache"])
+def test_user_without_a_home_has_a_temporary_cache(chosen, tmp_path, monkeypatch):
+    for name in ("HOME", "XDG_CACHE_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    monkeypatch.setenv("XPCOMPILE_CACHE_DIR", chosen)
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    Store().write("one", b"data")
+    assert (Store().read("one"), Store().root.parent) == (b"data", tmp_path)
+
+
+def test_nothing_is_read_where_owners_cannot_be_told(filled, monkeypatch):
+    monkeypatch.delattr(os, "geteuid")
+    assert (Store().read("one"), Store().is_private()) == (None, False)

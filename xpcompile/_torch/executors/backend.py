@@ -101,8 +101,12 @@ def _on_sound_cache(run_inductor: Callable[[], T]) -> T:
     except Exception as error:  # The cache may be damaged, or not writable.
         if isinstance(error, NeedsFirst) or _lacks_compiler(error):
             raise
-    # Torch would leave its temporary folder behind after an error.
-    with tempfile.TemporaryDirectory() as folder, compat.fresh_cache(dir=folder):
+    with (
+        tempfile.TemporaryDirectory() as folder,  # Torch would leave its own behind after an error.
+        compat.fresh_cache(dir=folder),
+        # These have a folder of their own, which may be just as damaged.
+        compat.inductor_config.patch(cpp_cache_precompile_headers=False),
+    ):
         return run_inductor()
 
 

@@ -82,7 +82,9 @@ class _Pass:
         with compat.configured(compat.functorch_config, {"bundled_autograd_cache": is_empty}):
             compiled = compat.compile_fx_inner(self._module, inputs, **options)
         source, scope = compat.generated_module(compiled)
-        light = shortcuts.attempt("loader", lambda: _without_inductor(source, scope))
+        # A cache that has just been cleared fails this compile, and is no fault of the shortcut.
+        libraries = {x: _library(x) for x in scope.values() if _is_kernel(x)}
+        light = shortcuts.attempt("loader", lambda: _without_inductor(source, scope, libraries))
         self.generated = Module(source, dict(compiled.constants or {}), light)
         return compiled
 
@@ -104,11 +106,23 @@ class _NeedsInductor(Exception):
     pass
 
 
+def _is_kernel(value: object) -> bool:
+    return type(value) is BuiltinFunctionType and value.__name__ == "kernel"
+
+
+def _library(kernel: BuiltinFunctionType) -> bytes:
+    module: Any = kernel.__self__
+    return Path(module.__file__).read_bytes()
+
+
 class _ScopePickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO, libraries: dict[object, bytes]) -> None:
+        super().__init__(file)
+        self._libraries = libraries
+
     def reducer_override(self, value: Any) -> Any:
-        owner = getattr(value, "__self__", None)
-        if type(value) is BuiltinFunctionType and value.__name__ == "kernel":
-            return load_kernel, (Path(owner.__file__).read_bytes(),)  # type: ignore[union-attr]
+        if _is_kernel(value):
+            return load_kernel, (self._libraries[value],)
         if value is aten:
             return find_operator, ("aten",)
         is_module = isinstance(value, ModuleType)
@@ -118,7 +132,9 @@ class _ScopePickler(pickle.Pickler):
         return (importlib.import_module, (home,)) if is_module else NotImplemented
 
 
-def _without_inductor(source: str, scope: dict[str, Any]) -> tuple[str, bytes] | None:
+def _without_inductor(
+    source: str, scope: dict[str, Any], libraries: dict[object, bytes]
+) -> tuple[str, bytes] | None:
     """`Module.light`. The kernels for an accelerator are Inductor's own objects."""
     call = find_call(source)
     nodes = list(ast.walk(call))
@@ -134,7 +150,7 @@ def _without_inductor(source: str, scope: dict[str, Any]) -> tuple[str, bytes] |
         needed["extern_kernels"] = SimpleNamespace(**{x: getattr(externs, x) for x in names})
     data = io.BytesIO()
     try:
-        _ScopePickler(data).dump(needed)
+        _ScopePickler(data, libraries).dump(needed)
     except (_NeedsInductor, pickle.PicklingError):
         return None
     pickle.loads(data.getvalue())  # If this way of loading does not fit torch, it fails here.

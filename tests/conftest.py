@@ -5,6 +5,8 @@ os.environ.pop("XPCOMPILE_MODE", None)
 
 import gc
 import importlib
+import tempfile
+from pathlib import Path
 
 import array_api_compat
 import hypothesis
@@ -49,7 +51,9 @@ def _seed():
 
 @pytest.fixture(autouse=True, scope="session")
 def _own_cache(tmp_path_factory):
-    """No test reads or fills the user's disk cache."""
+    """No test reads or fills the user's disk cache. Inductor's lasts from one run to the next."""
+    shared = Path(tempfile.gettempdir(), f"xpcompile-tests-{os.geteuid()}")
+    os.environ["XDG_CACHE_HOME"] = str(shared)
     os.environ["XPCOMPILE_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
 
 

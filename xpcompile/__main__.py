@@ -8,6 +8,7 @@ from types import ModuleType
 
 from xpcompile._api.overview import report, wait
 from xpcompile._api.target import Process
+from xpcompile._core import inductor_cache
 from xpcompile._core.store import MAX_BYTES, Store
 
 
@@ -33,6 +34,8 @@ def _cache(store: Store, *, clear: bool) -> None:
     if clear:
         try:
             store.clear()
+            for folder in inductor_cache.existing():
+                inductor_cache.clear(folder)
         except OSError as error:
             sys.exit(f"The cache cannot be cleared: {error}")
     graphs, size = store.usage()
@@ -41,6 +44,11 @@ def _cache(store: Store, *, clear: bool) -> None:
     print(f"size    {size / 2**20:.1f} of {MAX_BYTES // 2**20} MiB")
     if not store.is_private():
         print("It is not used, because others can write to it. `chmod -R go-w` it.")
+    for folder in inductor_cache.existing():
+        size = inductor_cache.usage(folder)
+        print("\nInductor's kernels and headers")
+        print(f"folder  {folder}")
+        print(f"size    {size / 2**20:.1f} of {inductor_cache.MAX_BYTES // 2**20} MiB")
 
 
 def _run(argv: list[str]) -> None:

@@ -10,7 +10,8 @@ from support import ROOT, assert_served, auto, rand, run_python, warm, warm_in_b
 
 import xpcompile
 from xpcompile import stats
-from xpcompile._torch.worker import blueprint, courier
+from xpcompile._core import inductor_cache
+from xpcompile._torch.worker import blueprint, courier, toolchain
 
 SCRIPT = """
 import sys
@@ -49,7 +50,7 @@ def command(*args):
     return done.stdout.splitlines()
 
 
-def test_a_second_process_starts_at_once(cache, tmp_path):
+def test_a_second_process_starts_at_once(cache, tmp_path, monkeypatch):
     script = tmp_path / "job.py"
     script.write_text(SCRIPT)
     first = command("-m", "xpcompile", "run", script, "--help", "--", "x")
@@ -57,8 +58,12 @@ def test_a_second_process_starts_at_once(cache, tmp_path):
     rows = [line.split()[:4] for line in first if line.startswith(("halve", "logsumexp"))]
     assert rows == [["halve", "5", "0", "1"], ["logsumexp", "5", "0", "1"]]
     assert command(script) == ["[] [2, 2, 2]", "[]"]
-    assert command("-m", "xpcompile", "cache", "info")[:2] == [f"folder  {cache}", "graphs  3"]
-    assert command("-m", "xpcompile", "cache", "clear")[1] == "graphs  0"
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))  # Other tests need the real headers.
+    (inductor_cache.create() / "header.gch").write_bytes(bytes(2**20))
+    info, cleared = (command("-m", "xpcompile", "cache", action) for action in ("info", "clear"))
+    assert (info[:2], cleared[1]) == ([f"folder  {cache}", "graphs  3"], "graphs  0")
+    assert info[5:7] == [f"folder  {tmp_path}/xpcompile/inductor", "size    1.0 of 1024 MiB"]
+    assert cleared[6] == "size    0.0 of 1024 MiB"
 
 
 def test_run_fills_the_cache_from_a_short_job_on_numpy(cache, tmp_path):
@@ -123,6 +128,24 @@ class TestInOneProcess:
         monkeypatch.setattr(blueprint, "environment", lambda: "other")
         with pytest.warns(xpcompile.FallbackWarning, match="another torch or xpcompile"):
             warm_in_background(auto(torch.cos), rand(3))
+
+    def test_a_variable_of_inductor_is_in_the_key(self, monkeypatch):
+        assert compiles_for(torch.cos, rand(3)) == 1
+        monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", "/elsewhere")
+        assert compiles_for(torch.cos, rand(3)) == 0
+        monkeypatch.setenv("TORCHINDUCTOR_DEBUG_COMPILE", "1")
+        assert compiles_for(torch.cos, rand(3)) == 1
+
+    def test_the_compiler_is_in_the_key_unless_there_is_none(self, monkeypatch, tmp_path):
+        assert compiles_for(torch.cos, rand(3)) == 1
+        monkeypatch.setenv("CXX", str(tmp_path / "c++"))
+        assert compiles_for(torch.cos, rand(3)) == 0
+        (tmp_path / "c++").touch(0o700)
+        assert compiles_for(torch.cos, rand(3)) == 1
+        before = toolchain.compiler(os.environ), toolchain.cache_variables()
+        (tmp_path / "c++").write_text("another release")
+        assert toolchain.compiler(os.environ) != before[0]
+        assert toolchain.cache_variables() != before[1]
 
     def test_damaged_entry_is_rebuilt(self, cache):
         assert compiles_for(torch.cos, rand(3)) == 1

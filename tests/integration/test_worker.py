@@ -1,6 +1,8 @@
 """The worker process: it stays out of the way, ends when it should, and may fail."""
 
+import importlib
 import os
+import shutil
 import signal
 import time
 
@@ -8,6 +10,7 @@ import psutil
 import pytest
 import torch
 from support import (
+    ROOT,
     assert_served,
     auto,
     rand,
@@ -106,14 +109,84 @@ def test_crash_or_hang(number, cause, own_worker, monkeypatch):
 
 
 def test_worker_that_cannot_be_started(own_worker, monkeypatch):
-    monkeypatch.setattr("sys.executable", "/nowhere")
+    monkeypatch.setattr("sys.executable", "/nowhere/python")
     with pytest.warns(FallbackWarning, match="cannot be started"):
         warm_in_background(auto(torch.sin), rand(3))
 
 
-def test_no_cpp_compiler(own_worker, monkeypatch, tmp_path, capfd):
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda patch: patch.delattr("os.geteuid"), "POSIX"),
+        (lambda patch: patch.delattr("os.killpg"), "POSIX"),
+        (lambda patch: patch.setattr("sys.frozen", True, raising=False), "Python executable"),
+        (lambda patch: patch.setattr("sys.executable", "/nowhere/server"), "Python executable"),
+        (lambda patch: patch.setattr("sys.executable", None), "Python executable"),
+    ],
+    ids=["no geteuid", "no killpg", "frozen", "embedded", "unknown executable"],
+)
+def test_one_warning_where_there_can_be_no_worker(change, cause, monkeypatch):
+    monkeypatch.setattr("xpcompile._core.ledger.Ledger.outages", set())
+    change(monkeypatch)
+    with pytest.warns(FallbackWarning, match=cause) as seen:
+        for fn in (auto(torch.sin), auto(torch.tan)):
+            assert warm_in_background(fn, torch.zeros(1)).tolist() == [0]
+            assert (stats(fn).compiles, stats(fn).compiled_calls) == (0, 0)
+    assert len(seen) == 1
+
+
+def test_deleted_working_directory_with_a_relative_cache(own_worker, monkeypatch, tmp_path):
+    monkeypatch.setenv("XPCOMPILE_CACHE_DIR", "cache")
+    (gone := tmp_path / "gone").mkdir()
+    monkeypatch.chdir(gone)
+    gone.rmdir()
+    warm_in_background(fn := auto(torch.sin), rand(3))
+    assert_served(fn, rand(3))
+
+
+#: The end of a program whose graph must be compiled for it, and serve.
+SERVED = """
+import torch, xpcompile
+from support import auto, remove_timing, warm_in_background
+
+remove_timing()
+warm_in_background(fn := auto(torch.sin), torch.ones(3))
+fn(torch.ones(3))
+assert (xpcompile.stats(fn).compiles, xpcompile.stats(fn).compiled_calls) == (1, 1)
+"""
+
+
+def another_release(folder):
+    """Copy xpcompile into `folder`, with a comment more."""
+    copy = shutil.copytree(
+        ROOT / "xpcompile", folder / "xpcompile", ignore=shutil.ignore_patterns("__pycache__")
+    )
+    with (copy / "__init__.py").open("a") as file:
+        print("#", folder.name, file=file)
+    return folder
+
+
+def test_imports_what_an_isolated_parent_does(tmp_path, monkeypatch):
+    """That is what the front of its path has, and nothing from PYTHONPATH or beside the script."""
+    for folder, module in [("ignored", "sitecustomize"), ("scripts", "sympy")]:
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / f"{module}.py").write_text("import os; os._exit(1)")
+    monkeypatch.chdir(tmp_path / "scripts")
+    front = ["", str(another_release(tmp_path / "vendor")), str(ROOT / "tests")]
+    path = os.pathsep.join([str(tmp_path / "ignored"), str(ROOT)])
+    run_python(f"import sys; sys.path[:0] = {front}{SERVED}", "-I", PYTHONPATH=path)
+
+
+@pytest.mark.slow
+def test_two_zipped_releases_do_not_share_graphs(tmp_path):
+    for name in ("old", "new"):
+        folder = another_release(tmp_path / name)
+        run_python(SERVED, "-P", PYTHONPATH=shutil.make_archive(folder, "zip", folder))
+
+
+def test_no_cpp_compiler(own_worker, monkeypatch, capfd):
+    importlib.import_module("torch._inductor.config")  # It keeps the first CXX that it sees.
     monkeypatch.setenv("CXX", "nope")
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     fn = xpcompile.xp_compile(lambda x: x.sin() + 1)
     with pytest.warns(FallbackWarning, match=r"Install g\+\+") as seen:
         for n in (3, 3, 4):
@@ -136,9 +209,12 @@ def test_a_temporary_folder_with_a_space(own_worker, monkeypatch, tmp_path):
 
 
 #: It has no ``if __name__``. It forks a child that lives on, which must not keep the worker going.
+#: Nor must the worker or the compiler inherit its deafness to SIGTERM.
 PARENT = """
-    import os, sys, time, torch, xpcompile
+    import os, signal, sys, time, torch, xpcompile
     from support import remove_timing
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     remove_timing()
     fn = xpcompile.xp_compile(lambda x: x.sin() + 1)
     for _ in range(3):
@@ -154,7 +230,7 @@ PARENT = """
 
 @pytest.mark.parametrize("ending", ["exit", "kill"])
 def test_ends_with_its_parent(ending, tmp_path):
-    environment = slow_compiler(tmp_path) | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+    environment = slow_compiler(tmp_path)
     with start_python(PARENT, "-W", "ignore::DeprecationWarning", **environment) as parent:
         (worker,) = eventually(lambda: workers(parent.pid))
         compilers = eventually(lambda: ending == "exit" or worker.children(recursive=True))

@@ -26,6 +26,8 @@ from xpcompile._torch.runtime.program import Program
 from xpcompile._torch.runtime.wrapper import NotStraight, Wrapper
 
 _ALIGNMENT = 16
+#: Inductor's settings for a module whose kernels the worker has built already.
+_ONLY_LOADING = {"compile_threads": 1, "cpp_cache_precompile_headers": False}
 #: By the hash of their library. Python never unloads an extension module, so each is loaded once.
 _kernels: dict[bytes, Function] = {}
 
@@ -71,7 +73,7 @@ class Module(NamedTuple):
             method = Scope(scope).define([source])
             return lambda *inputs: method(None, list(inputs)), source, scope
         scope = {"__name__": "xpcompile_generated"}
-        with compat.inductor_config.patch(compile_threads=1):  # The worker has filled its cache.
+        with compat.inductor_config.patch(_ONLY_LOADING):
             exec(self.source, scope)
         scope |= self.constants
         call = scope["call"]

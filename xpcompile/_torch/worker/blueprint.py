@@ -7,20 +7,18 @@ these operations. So an entry cannot be stale.
 
 import functools
 import hashlib
-import itertools
-import os
 import platform
 import sys
-from collections.abc import Hashable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from importlib import resources
+from importlib.resources.abc import Traversable
 from typing import Any, NamedTuple
 
 import torch
 
 from xpcompile._torch.ir.graph import Graph
 from xpcompile._torch.runtime.surroundings import Layout, Settings
-
-_CPU_FIELDS = ("vendor_id", "model name", "flags", "CPU implementer", "CPU part", "Features")
+from xpcompile._torch.worker.toolchain import digest, processor
 
 
 class Blueprint(NamedTuple):
@@ -42,35 +40,28 @@ def family_name(structure: Hashable, layouts: Sequence[Layout], options: object)
     accelerators = [
         (torch.cuda.get_device_name(x), torch.cuda.get_device_capability(x)) for x in devices
     ]
-    return _digest(environment(), structure, options, accelerators)
+    return digest(environment(), structure, options, accelerators)
 
 
-def graph_name(family: str, layouts: Sequence[Layout]) -> str:
+def graph_name(family: str, layouts: Sequence[Layout], compiler: str) -> str:
     """The sizes that a graph for any size is compiled with decide which others it holds for."""
-    return f"{family}-{_digest(list(layouts))}"
+    return f"{family}-{digest(list(layouts))}-{compiler}"
 
 
 @functools.cache
 def environment() -> str:
     """A hash of the versions and the processor. xpcompile's version is its very source."""
     source = hashlib.sha256()
-    for folder, folders, names in os.walk(Path(__file__).parents[2]):  # `rglob` takes 3 ms more.
-        folders[:] = sorted({*folders} - {"__pycache__"})
-        for name in sorted(x for x in names if x.endswith(".py")):
-            with open(os.path.join(folder, name), "rb", buffering=0) as file:
-                source.update(file.read())
+    for module in _modules(resources.files("xpcompile")):
+        source.update(module.read_bytes())
     versions = sys.version, torch.__version__, torch.version.git_version, platform.libc_ver()
-    return _digest(source.digest(), versions, _processor())
+    return digest(source.digest(), versions, processor())
 
 
-def _processor() -> object:
-    """Kernels are built for the very processor, as ``-march=native`` finds it."""
-    info = Path("/proc/cpuinfo")
-    with info.open() if info.exists() else open(os.devnull) as lines:
-        first = itertools.takewhile(str.strip, lines)
-        described = [line for line in first if line.startswith(_CPU_FIELDS)] or platform.node()
-    return platform.machine(), described, torch.backends.cpu.get_cpu_capability()
-
-
-def _digest(*parts: object) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+def _modules(package: Traversable) -> Iterator[Traversable]:
+    """Yield the files of a package's code, which may be in an archive, or be bytecode alone."""
+    for item in sorted(package.iterdir(), key=lambda x: x.name):
+        if item.name.endswith((".py", ".pyc")):
+            yield item
+        elif item.name != "__pycache__" and item.is_dir():
+            yield from _modules(item)

@@ -10,6 +10,7 @@ import torch
 from xpcompile._core.advice import ForCaller
 from xpcompile._core.aliases import Function
 from xpcompile._core.errors import Obstacle
+from xpcompile._torch import compat
 from xpcompile._torch.executors import backend
 from xpcompile._torch.executors.options import TorchOptions
 from xpcompile._torch.executors.session import session
@@ -20,6 +21,7 @@ from xpcompile._torch.runtime.program import Program
 from xpcompile._torch.worker.blueprint import Blueprint, environment
 from xpcompile._torch.worker.pickling import dumps
 from xpcompile._torch.worker.stored import StoredGraph
+from xpcompile._torch.worker.toolchain import header_folder
 
 
 def compile_blueprint(data: bytes) -> bytes:
@@ -30,6 +32,8 @@ def compile_blueprint(data: bytes) -> bytes:
             "the worker has found another torch or xpcompile than this process has",
             ForCaller("Restart Python if one of them has been upgraded or edited."),
         )
+    if blueprint.backend == "inductor":
+        compat.keep_headers_in(header_folder())
     settings = blueprint.settings
     settings.apply()
     try:

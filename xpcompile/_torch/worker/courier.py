@@ -7,10 +7,11 @@ one starts a worker, and the others find the graph on disk.
 import atexit
 import os
 import pickle
+import signal
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
@@ -36,6 +37,8 @@ Report = Callable[[float | None, bool], None]
 class _Task(NamedTuple):
     order: Order
     blueprint: bytes
+    #: The environment that the order's name stands for, which may have changed since.
+    environ: Mapping[str, str]
     store: Store
     report: Report
     placed: float
@@ -60,6 +63,8 @@ class _Queue:
             self.changed.notify()
 
     def _work(self) -> None:
+        # Writing to a dead worker must not end a program that has restored this signal's default.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
         while True:
             with self.changed:
                 if not self.changed.wait_for(lambda: self.tasks, IDLE_SECONDS):
@@ -86,27 +91,28 @@ class _Queue:
         """False if another process is compiling the graph."""
         order, store = task.order, task.store
         with _claim(store, order.name) as is_free:
-            order.outcome = load(store.read(order.name))
+            order.outcome = None if order.skips_cache else load(store.read(order.name))
             if order.outcome is not None:
+                order.is_from_cache = True
                 task.report(None, False)
             elif is_free or time.monotonic() > task.placed + PATIENCE_SECONDS:
                 started = time.perf_counter()
-                answer = self._compile(task.blueprint)
+                answer = self._compile(task.blueprint, task.environ)
                 if isinstance(answer, bytes):
                     store.write(order.name, answer)
                 order.outcome = pickle.loads(answer) if isinstance(answer, bytes) else answer
                 task.report(time.perf_counter() - started, isinstance(answer, Obstacle))
         return order.outcome is not None
 
-    def _compile(self, blueprint: bytes) -> bytes | Obstacle:
+    def _compile(self, blueprint: bytes, environ: Mapping[str, str]) -> bytes | Obstacle:
         if len(self.losses) >= _MAX_LOSSES:
             return self.losses[-1]
         try:
-            if self.worker is not None and not self.worker.is_usable:
+            if self.worker is not None and not self.worker.suits(environ):
                 self.worker.stop()
                 self.worker = None
             with self.changed:  # A fork must not come between a new socket and its owner.
-                worker = self.worker = self.worker or Worker()
+                worker = self.worker = self.worker or Worker(environ)
             answer = worker.compile(blueprint)
         except WorkerLost as loss:
             self.losses.append(WorkerLost(loss.cause, loss.advice))
@@ -131,8 +137,10 @@ def _claim(store: Store, name: str) -> Iterator[bool]:
 _queue = _Queue()
 
 
-def place(order: Order, blueprint: bytes, store: Store, report: Report) -> None:
-    _queue.add(_Task(order, blueprint, store, report, time.monotonic()))
+def place(
+    order: Order, blueprint: bytes, environ: Mapping[str, str], store: Store, report: Report
+) -> None:
+    _queue.add(_Task(order, blueprint, environ, store, report, time.monotonic()))
 
 
 def _at_exit() -> None:

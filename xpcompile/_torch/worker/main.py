@@ -8,17 +8,26 @@ import os
 import queue
 import signal
 import threading
+from contextlib import suppress
 from multiprocessing.connection import Connection
 
+from xpcompile._core import inductor_cache
 from xpcompile._core.advice import TRY_FIRST
 from xpcompile._core.errors import NeedsFirst, Obstacle, Outage, summary
 
 
 def main() -> None:
+    # A process inherits the signals that its parent ignores or blocks, and so would the compiler.
+    for number in (signal.SIGCHLD, signal.SIGTERM):
+        signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    os.umask(0o077)  # What Inductor writes is private too.
     parent = Connection(os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(parent, requests), daemon=True).start()
+    with suppress(Outage):  # Each answer will report it.
+        inductor_cache.trim(inductor_cache.create())
     while True:
         parent.send(_answer(requests.get()))
 
@@ -33,6 +42,9 @@ def _listen(parent: Connection, requests: "queue.SimpleQueue[bytes]") -> None:
 
 def _answer(request: bytes) -> bytes | Obstacle:
     try:
+        from xpcompile._torch.worker.toolchain import cache_variables
+
+        os.environ.update(cache_variables())  # Importing Dynamo already makes use of them.
         from xpcompile._torch.worker.compiling import compile_blueprint
 
         return compile_blueprint(request)

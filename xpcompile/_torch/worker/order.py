@@ -9,8 +9,10 @@ from xpcompile._torch.worker.stored import StoredGraph
 class Order:
     """One that is neither pending nor has an outcome was lost in a fork."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, *, skips_cache: bool = False) -> None:
         self.name = name
+        #: Whether the entry on disk is known to be of no use, and whether the outcome is that.
+        self.skips_cache, self.is_from_cache = skips_cache, False
         self.is_pending = False
         self.outcome: StoredGraph | Obstacle | None = None
 

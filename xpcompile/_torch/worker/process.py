@@ -3,73 +3,56 @@
 import os
 import signal
 import subprocess
-import sys
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from multiprocessing import Pipe
-from pathlib import Path
 
 import psutil
 
 from xpcompile._core.advice import TRY_FIRST
 from xpcompile._core.errors import Obstacle, Outage
+from xpcompile._core.inductor_cache import suits_inductor
+from xpcompile._torch.worker import interpreter, toolchain
 
 #: On a core that it shares with a busy program, this gets the worker a thirtieth of the time.
 NICENESS = 15
 #: The worker hangs if it has used no processor for so many seconds, or so much of it on a graph.
 STALL_SECONDS, MAX_PROCESSOR_SECONDS = 30.0, 600.0
-#: The variables that a compile depends on. A worker that has other values for them is replaced.
-_RELEVANT = (
-    "ATEN_",
-    "CC",
-    "CUDA",
-    "CXX",
-    "PATH",
-    "TMPDIR",
-    "TORCH",
-    "TRITON",
-    "XPCOMPILE_SHORTCUTS",
-)
-
-# The parent's path comes last, so that no script of the user's can shadow a module of Python's.
-_PROGRAM = """
-import sys
-sys.path += [folder for folder in sys.argv[1:] if folder not in sys.path]
-from xpcompile._torch.worker.main import main
-main()
-"""
+#: The starts of the names of the variables that a worker depends on, beyond those in the cache key.
+_RELEVANT = ("CC", "CUDA", "CXX", "DYLD_", "HOME", "LD_", "PATH", "TMPDIR", "XDG_CACHE_HOME")
 
 
 class WorkerLost(Outage):
     """The process has crashed or hung, or could not be started."""
 
 
-def _relevant_variables() -> dict[str, str]:
-    return {name: x for name, x in os.environ.copy().items() if name.startswith(_RELEVANT)}
+def _setup(environ: Mapping[str, str]) -> object:
+    relevant = {name: x for name, x in environ.items() if name.startswith(_RELEVANT)}
+    return relevant, toolchain.variables(environ), toolchain.compiler(environ)
 
 
-def _environment() -> dict[str, str]:
-    """Inductor does not quote paths for the compiler, so it cannot use a folder with a space."""
-    folders = "TEMP", "TMP", "TMPDIR", "TORCHINDUCTOR_CACHE_DIR"
-    usable = {name: x for name, x in os.environ.items() if name not in folders or " " not in x}
+def _environment(environ: Mapping[str, str]) -> dict[str, str]:
+    temporary = "TEMP", "TMP", "TMPDIR"
+    usable = {name: x for name, x in environ.items() if name not in temporary or suits_inductor(x)}
     return usable | {"TORCHINDUCTOR_COMPILE_THREADS": "1"}
 
 
 class Worker:
-    def __init__(self) -> None:
+    def __init__(self, environ: Mapping[str, str]) -> None:
         """Raises `WorkerLost`."""
-        self._variables = _relevant_variables()
-        path = [*map(os.path.abspath, sys.path), str(Path(__file__).parents[3])]
+        self._setup, self._directory = _setup(environ), interpreter.working_directory()
         self._connection, theirs = Pipe()
         try:
             with theirs:
                 # In a group of its own it is spared Ctrl-C. A session of its own would undo `nice`.
                 self._process = subprocess.Popen(
-                    [sys.executable, "-P", "-c", _PROGRAM, *path],
+                    interpreter.command(),
                     stdin=theirs.fileno(),
                     stdout=subprocess.DEVNULL,
                     stderr=subprocess.DEVNULL,
-                    env=_environment(),
+                    cwd=self._directory,
+                    env=_environment(environ),
                     process_group=0,
                 )
         except (OSError, TypeError, ValueError) as error:
@@ -78,9 +61,10 @@ class Worker:
         with suppress(OSError):  # Its priority may be lower already.
             os.setpriority(os.PRIO_PROCESS, self._process.pid, NICENESS)
 
-    @property
-    def is_usable(self) -> bool:
-        return self._process.poll() is None and self._variables == _relevant_variables()
+    def suits(self, environ: Mapping[str, str]) -> bool:
+        """Return whether it is running, and would compile as a new one with `environ` would."""
+        is_running = self._process.poll() is None and os.path.isdir(self._directory)
+        return is_running and self._setup == _setup(environ)
 
     def compile(self, blueprint: bytes) -> bytes | Obstacle:
         """Raises `WorkerLost`."""

@@ -1,15 +1,20 @@
 """A compiled graph as data: what the worker sends back, and the disk cache holds."""
 
 import functools
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 
-from xpcompile._core.errors import NeedsFirst, summary
-from xpcompile._torch.executors.session import expect_kernels
+from xpcompile._core.advice import TRY_FIRST, ForCaller
+from xpcompile._core.errors import Outage, summary
+from xpcompile._torch.executors.session import expect_kernels, session
 from xpcompile._torch.frontends.record.fitting import Fitting
 from xpcompile._torch.ir.blocks import Block
 from xpcompile._torch.ir.graph import Graph
 from xpcompile._torch.runtime import kernels
 from xpcompile._torch.runtime.program import Program, assemble
+from xpcompile._torch.worker.toolchain import cache_variables
 
 
 @dataclass(eq=False)
@@ -29,6 +34,21 @@ class StoredGraph:
         """Raises an `Obstacle`."""
         expect_kernels()
         try:
-            return assemble(self.lowered, kernels.join(self.pieces))
+            with _workers_cache() if self.needs_inductor else nullcontext():
+                return assemble(self.lowered, kernels.join(self.pieces))
         except Exception as error:
-            raise NeedsFirst(f"its kernels cannot be loaded ({summary(error)})") from None
+            advice = ForCaller(f"{summary(error)}. {TRY_FIRST}")
+            raise Outage("kernels from the worker cannot be loaded", advice) from None
+
+
+@contextmanager
+def _workers_cache() -> Iterator[None]:
+    """Have this process's Inductor look for kernels where the worker has built them."""
+    with session(), ExitStack() as restore:
+        for name, folder in cache_variables().items():
+            if name in os.environ:
+                restore.callback(os.environ.__setitem__, name, os.environ[name])
+            else:
+                restore.callback(os.environ.pop, name, None)
+            os.environ[name] = folder
+        yield

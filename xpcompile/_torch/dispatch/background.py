@@ -202,7 +202,7 @@ class Background(Dispatcher[_Site]):
         self, candidate: Candidate, site: _Site, call: Call
     ) -> Reason | Obstacle | Callable[[], object] | None:
         if candidate.verdict is None:
-            candidate.order = self._catalogue.order(candidate.confirmed)
+            candidate.order = self._catalogue.load(candidate.confirmed)
             if candidate.order.is_pending:  # The graph that it waited for does not fit.
                 return reasons.COMPILING
             candidate.prepare(self._verdicts)

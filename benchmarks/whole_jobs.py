@@ -18,7 +18,8 @@ LIMIT = 35
 def run(description, contestant, folder, *flags):
     """The seconds and the checksum of one run, or what it says in place of those."""
     # Inductor keeps its precompiled headers in the temporary folder, whatever its cache folder is.
-    names = ("XPCOMPILE_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TMPDIR")
+    # For the worker it keeps them, and its kernels, in the user's cache folder.
+    names = ("XPCOMPILE_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TMPDIR", "XDG_CACHE_HOME")
     env = os.environ | dict.fromkeys(names, folder) | {"OMP_NUM_THREADS": "1"}
     command = [sys.executable, *flags, Path(__file__).with_name("job.py"), description, contestant]
     limit = None if contestant in ("plain", "xpcompile") else LIMIT

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import warnings
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -73,6 +74,32 @@ def assert_served(fn, *args, **kwargs):
     assert (now.compiled_calls, plain_runs(fn)) == (served + 1, before), now
     assert_same(result, plain(fn, *args, **kwargs))
     return result
+
+
+def served(fn, *args, backend="eager", **options):
+    """`fn` as the worker compiles it, once a graph serves these arguments. Needs `untimed`."""
+    fast = auto(fn, backend, **options)
+    warm_in_background(fast, *args)
+    assert_served(fast, *args)
+    return fast
+
+
+def outcome(fn, *args):
+    """The result or the exception of a call, and the warnings that are not about falling back."""
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        try:
+            result = fn(*args)
+        except Exception as error:
+            result = type(error).__name__, str(error)
+    own = (x for x in caught if not issubclass(x.category, xpcompile.FallbackWarning))
+    return result, [(x.category.__name__, str(x.message)) for x in own]
+
+
+def assert_as_plain(fn, *args, rtol=1e-9):
+    """Check the result, exception and warnings of a call, whether or not a graph serves it."""
+    actual, expected = outcome(fn, *args), plain(outcome, fn, *args)
+    assert_same(actual, expected, rtol)
+    return actual[0]
 
 
 def plain_runs(fn):

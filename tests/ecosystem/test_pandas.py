@@ -11,7 +11,14 @@ import sklearn.metrics
 from sklearn.linear_model import Ridge
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
-from support import assert_same, assert_serves_new_calls, assert_whole, run_python, warm
+from support import (
+    assert_as_plain,
+    assert_same,
+    assert_serves_new_calls,
+    assert_whole,
+    run_python,
+    warm,
+)
 
 import xpcompile
 
@@ -52,9 +59,9 @@ def test_columns_of_any_name_and_length(counter):
 
 def test_missing_values(counter):
     fast = counter.wrap(scipy.special.softmax, numpy="torch")
-    x = column().where(np.arange(9) != 3)
-    warm(fast, x)
-    assert_whole(counter, fast, x)
+    warm(fast, column())
+    assert np.isnan(assert_as_plain(fast, column().where(np.arange(9) != 3))).all()
+    assert_whole(counter, fast, column())
 
 
 def test_an_estimator_checks_the_names_of_the_columns(counter):

@@ -22,6 +22,14 @@ def test_what_inductor_gets_wrong():
     assert_same(fast(*args), xp_compile(fn, torch={"disable": True})(*args))
 
 
+def test_signed_integers_wrap_around():
+    def fn(x):
+        return x + 1 > x, x * 2 // 2
+
+    x = torch.tensor([2**31 - 1], dtype=torch.int32)
+    assert_same(xp_compile(fn, strict=True)(x), fn(x))
+
+
 def test_interpolated_bytes_run_plain():
     def fn(x):
         return torch.nn.functional.interpolate(x, (5, 5), mode="bilinear")

@@ -128,7 +128,7 @@ def test_each_path_gets_a_graph():
 def test_gradients(looping, device):
     def loss(x, w):
         y = halve(x * w, xp=torch)[1] if looping else torch.tanh(x @ w.T)
-        return y.square().sum(), x.sign().long(), y[0]
+        return y.square().sum(), x.sign().long(), y[0] * 2
 
     def derivatives(fn):
         torch.manual_seed(1)

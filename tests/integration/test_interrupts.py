@@ -5,10 +5,13 @@ import profile
 import signal
 import sys
 import threading
+import time
 
+import numpy as np
 import pytest
+import scipy.stats
 import torch
-from support import auto, warm_in_background
+from support import assert_as_plain, auto, served, warm_in_background
 
 from xpcompile import FallbackWarning, xp_compile
 
@@ -53,3 +56,56 @@ def test_other_threads_draw_no_number_twice(untimed):
         stop.set()
         thread.join()
     assert len(set(draws)) == len(draws) > 0
+
+
+@contextlib.contextmanager
+def alarm(seconds, error):
+    def handler(number, frame):
+        raise error
+
+    before = signal.signal(signal.SIGALRM, handler)
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, before)
+
+
+def iterate(x, steps, *, xp):
+    for _ in range(steps):
+        x = xp.cos(x)
+        if xp.max(x) > 5:
+            break
+    return x
+
+
+@pytest.mark.parametrize("error", [TimeoutError, RuntimeError])
+def test_a_timeout_comes_through_a_warm_call(error, untimed):
+    fast = served(iterate, np.ones(4), 50, numpy="torch")
+    with pytest.raises(error), alarm(0.02, error):
+        fast(np.ones(4), 200_000)
+
+
+def times_out(seconds, fn, *args):
+    """Whether the exception arrives. If the calls end first, this waits for it."""
+    try:
+        with alarm(seconds, TimeoutError):
+            for _ in range(3):
+                fn(*args)
+            time.sleep(seconds)
+    except TimeoutError:
+        return True
+    return False
+
+
+@pytest.mark.filterwarnings("ignore::xpcompile.FallbackWarning")
+@pytest.mark.parametrize("array", [np.asarray, torch.tensor])
+def test_a_timeout_comes_through_at_any_stage_of_warming_up(array, untimed):
+    x = array([1.0, 2.0, 4.0])
+    served(scipy.stats.zscore, x, numpy="torch")  # What it imports could not be interrupted.
+    for seconds in np.geomspace(1e-3, 0.1, 12):
+        fast = auto(scipy.stats.zscore, numpy="torch")
+        assert times_out(seconds, fast, x), seconds
+        assert (sys.getprofile(), torch.overrides.has_torch_function((None,))) == (None, False)
+        assert_as_plain(fast, x)

@@ -125,6 +125,19 @@ CASES = {
     aten.any.dims: lambda op, t: op(t["bytes"], [0, 1]),
 }
 
+#: Here eager torch may be the less accurate, so each has the exact result for `TERMS` beside it.
+TERMS = torch.full((400_000,), 0.1, dtype=torch.float64)
+LONG_SUMS = {
+    aten.dot.default: (lambda op, x: op(x, x), 0.1 * 0.1 * len(TERMS)),
+    aten.vdot.default: (lambda op, x: op(x, x), 0.1 * 0.1 * len(TERMS)),
+    aten.mv.default: (lambda op, x: op(x[None], x), 0.1 * 0.1 * len(TERMS)),
+    aten.linalg_vector_norm.default: (lambda op, x: op(x, 1), 0.1 * len(TERMS)),
+    aten.logsumexp.default: (
+        lambda op, x: op(torch.cat([x, x[:1] * 10]), [0]),
+        math.log(math.exp(0.1) * len(TERMS) + math.e),
+    ),
+}
+
 #: Without the repair, these do not compile. Each needs a graph of its own to show that.
 DO_NOT_COMPILE = [
     aten.eq.Tensor,
@@ -182,7 +195,7 @@ def remove_repairs(monkeypatch):
 
 
 def test_every_repair_and_setting_has_a_case():
-    assert set(map(str, numerics.REPAIRS)) == set(map(str, CASES))
+    assert set(map(str, numerics.REPAIRS)) == set(map(str, CASES | LONG_SUMS))
     assert numerics.INDUCTOR_SETTINGS.keys() == SETTING_CASES.keys()
 
 
@@ -195,6 +208,23 @@ def test_remainder_of_constants():
 
 def test_right_with_the_repairs():
     assert [str(op) for op, right in verdicts(list(CASES)).items() if not right] == []
+
+
+def inexact_sums():
+    got = on_inductor(lambda x: [case(op, x) for op, (case, _) in LONG_SUMS.items()], TERMS)
+    pairs = zip(LONG_SUMS.items(), got, strict=True)
+    return [op for (op, (_, exact)), y in pairs if abs(y / exact - 1) > 4e-15]
+
+
+def test_long_sums_with_the_repairs():
+    assert inexact_sums() == []
+
+
+@on_pinned_torch
+@pytest.mark.slow
+def test_long_sums_without_the_repairs(monkeypatch):
+    remove_repairs(monkeypatch)
+    assert inexact_sums() == list(LONG_SUMS)
 
 
 @on_pinned_torch

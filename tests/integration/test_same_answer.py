@@ -99,7 +99,7 @@ def test_results_share_memory_as_in_the_plain_call(route, requires_grad):
     def fn(x):
         y = x * 2
         copies = x + torch.zeros_like(x), x * torch.ones_like(x), x.clone(), x + 0, x * 1, x * 2
-        return *copies, y, y[1:], y.clone(), x[:1], x, x * 0
+        return *copies, y, y[1:], (y.detach() if requires_grad else y).clone(), x[:1], x, x * 0
 
     x = f64(nan, inf, 1).requires_grad_(requires_grad)
     actual, expected = warm(xp_compile(fn, strict=True), x), fn(x)

@@ -22,7 +22,7 @@ def trace(fn, *examples):
     results = [results] if isinstance(results, torch.Tensor) else results
     builder.root.results = [builder.value_of(result) for result in results]
     tracked = [param for param, x in zip(params, examples, strict=True) if x.requires_grad]
-    return Graph(builder.root, frozenset(tracked))
+    return Graph(builder.root, frozenset(tracked), tolerated=builder.tolerated)
 
 
 def halving(builder, x, check=None):

@@ -11,6 +11,7 @@ from xpcompile._torch.ir import primitives
 from xpcompile._torch.ir.printer import to_function
 from xpcompile._torch.passes import (
     flag,
+    history,
     masks,
     memory,
     numerics,
@@ -37,6 +38,8 @@ def everything(builder, x, i, c):
     x[0].add_(1)
     y = builder.operate("aten.mul.Tensor", [1], (x.expm1().roll(1), c), {})
     z = x.repeat(4)
+    builder.for_numpy()
+    z = z - z.mean()
     primitives.expect(((z > -1) & ~z.isinf()).all())
     return *halving(builder, y[i]), x[1:]
 
@@ -47,7 +50,8 @@ def test_pass_returns_a_new_graph_and_leaves_the_old_one(position):
     for earlier in pipeline.PASSES[:position]:
         graph = earlier(graph)
     before = graph.digest()
-    assert pipeline.PASSES[position](graph).digest() != before
+    run_pass = pipeline.PASSES[position]
+    assert (run_pass(graph).digest() == before) == (run_pass is history.require_independent_results)
     assert graph.digest() == before
 
 
@@ -124,7 +128,7 @@ class TestSafety:
         assert not run(graph, X, bad)[0]
 
     def test_harmless_operations_stay(self):
-        graph = trace(lambda _, x: (x / x, x.long() // 2, x.var()), X)
+        graph = trace(lambda _, x: (x / x, (x > 0).long() // 2, x.var()), X)
         assert safety.expect_valid_operands(graph) == graph
 
     def test_variance_that_warns(self):

@@ -12,7 +12,7 @@ from xpcompile._control import carries, loops
 from xpcompile._control.eager import fail
 from xpcompile._core import containers, context
 from xpcompile._core.aliases import Array, Function, Namespace
-from xpcompile._core.arguments import arrays_in, namespace_of
+from xpcompile._core.arguments import arrays_in, counts_as_array, namespace_of
 from xpcompile._core.engine import Engine
 from xpcompile._core.resolver import library_of
 
@@ -148,8 +148,8 @@ def cond(
 ) -> T:
     """``true_fn(*operands) if pred else false_fn(*operands)``. Only the chosen branch runs.
 
-    Compiled, both branches must return the same structure, and the result has the dtypes and
-    shapes that theirs promote to.
+    Unless `pred` is a Python ``bool``, the arrays in the result are copies. To compile, both
+    branches must return the same structure.
 
     Examples
     --------
@@ -159,11 +159,21 @@ def cond(
     array([1., 2.])
     """
     operands = loops.require_tuple(operands, "operands")
-    engine, pred = _decide(pred, "pred")
+    is_fixed, (engine, pred) = type(pred) is bool, _decide(pred, "pred")
     if engine is None:
-        return true_fn(*operands) if pred else false_fn(*operands)
+        chosen = true_fn(*operands) if pred else false_fn(*operands)
+        return chosen if is_fixed else _copied(chosen)
     result: T = engine.choose(pred, lambda: true_fn(*operands), lambda: false_fn(*operands))
     return result
+
+
+def _copied(result: T) -> T:
+    """A graph cannot return one array or another, so nor does the plain call."""
+    leaves, structure = containers.flatten(result)
+    are_arrays = [counts_as_array(x) and not isinstance(x, np.generic) for x in leaves]
+    pairs = zip(leaves, are_arrays, strict=True)
+    copies = [carries.copy(namespace_of(x), x) if is_array else x for x, is_array in pairs]
+    return containers.unflatten(structure, copies) if any(are_arrays) else result
 
 
 def _decide(value: object, name: str) -> tuple[Engine | None, Array]:

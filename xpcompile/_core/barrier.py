@@ -27,7 +27,7 @@ from xpcompile._core.errors import Obstacle
 from xpcompile._core.hooks import refresh_locals
 from xpcompile._core.origin import stack_of
 from xpcompile._core.ownership import is_installed, is_own_file, is_rewritten, is_trusted
-from xpcompile._core.stores import Kind, Store, stores
+from xpcompile._core.stores import METHOD, Kind, Store, stores
 
 CONTAINERS = (list, dict, set, deque, bytearray, np.ndarray)
 #: The methods of those, and of context variables, that change them.
@@ -142,7 +142,11 @@ class WriteBarrier:
 
     def _check(self, store: Store, frame: FrameType) -> None:
         is_users, path = not is_trusted(frame), store.target
-        if path is None:
+        if path is not None and METHOD in path:  # An array's methods give arrays.
+            owners = self._objects_at(path[: path.index(METHOD)], frame)
+            if owners and all(map(self._is_array, owners)):
+                return
+        if path is None or METHOD in path:
             if is_users and store.kind in (Kind.ATTRIBUTE, Kind.ITEM):
                 self._stop("it changes the result of a call, maybe a side effect", frame)
         elif store.kind in (Kind.GLOBAL, Kind.CELL):

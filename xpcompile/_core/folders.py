@@ -6,10 +6,11 @@ They hold code, so only files and folders that nobody else can write to are used
 import os
 import stat
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from pathlib import Path
 
 import platformdirs
+
+from xpcompile._core.interrupts import suppress
 
 #: A file, and its status when it was listed.
 File = tuple[Path, os.stat_result]

@@ -9,12 +9,12 @@ import os
 import re
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 
 from xpcompile._core import folders
 from xpcompile._core.advice import ForCaller
 from xpcompile._core.errors import Outage
+from xpcompile._core.interrupts import suppress
 
 MAX_BYTES = 2**30
 #: How a precompiled header starts until GCC has finished it, which takes less than so many seconds.

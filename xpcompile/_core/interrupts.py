@@ -9,6 +9,7 @@ import dis
 import inspect
 import itertools
 import sys
+import threading
 import traceback
 from collections.abc import Iterator
 from types import FrameType
@@ -33,6 +34,34 @@ def suppress(*kinds: type[BaseException]) -> Iterator[None]:
         yield
     except kinds as error:
         reraise(error)
+
+
+@contextlib.contextmanager
+def from_finalizers() -> Iterator[None]:
+    """Raise at the end an interrupt that has struck in a finalizer, where Python drops it.
+
+    A signal that comes during a garbage collection is likely to, and tracing sets off many.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before, dropped = sys.unraisablehook, list[BaseException]()
+
+    def hook(unraisable: "sys.UnraisableHookArgs") -> None:
+        frames = [frame for frame, _ in traceback.walk_tb(unraisable.exc_traceback)]
+        error = unraisable.exc_value
+        if error and (isinstance(error, KeyboardInterrupt) or any(map(is_signal_handler, frames))):
+            dropped.append(error)
+        else:
+            before(unraisable)
+
+    sys.unraisablehook = hook
+    try:
+        yield
+    finally:
+        sys.unraisablehook = before
+        if dropped:
+            raise dropped.pop()
 
 
 def is_interrupt(error: BaseException) -> bool:

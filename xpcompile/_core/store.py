@@ -8,10 +8,11 @@ cannot be read or written is just not there.
 import hashlib
 import os
 import tempfile
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 
 from xpcompile._core import folders
+from xpcompile._core.interrupts import suppress
 
 MAX_BYTES = 512 * 2**20
 _ENTRY, _LOCK, _PARTIAL = ".graph", ".lock", ".partial"

@@ -9,8 +9,10 @@ from typing import NamedTuple, TypeAlias
 from xpcompile._core.bytecode import stack_use
 from xpcompile._core.opcodes import instructions
 
-#: How to get at an object: a variable, then an attribute's name or ``None`` for some item.
+#: How to get at an object: a variable, then attributes, ``None`` for some item, or `METHOD`.
 Path: TypeAlias = tuple[str | None, ...]
+#: In a path: the result of some method.
+METHOD = "()"
 
 _VARIABLES = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_NAME")
 _NEVER_FALLS_THROUGH = ("JUMP_FORWARD", "JUMP_BACKWARD", "RAISE", "RERAISE", "RETURN")
@@ -96,8 +98,10 @@ def _after(instruction: dis.Instruction, stack: list[Path | None]) -> list[Path 
     path: Path | None = None
     if name in _VARIABLES:
         path = (instruction.argval,)
-    elif name == "LOAD_ATTR" and (owner := _peek(stack, 1)):
+    elif name in ("LOAD_ATTR", "LOAD_METHOD") and (owner := _peek(stack, 1)):
         path = (*owner, instruction.argval)
+    elif name in ("CALL", "CALL_KW") and len(callee := _peek(stack, pops) or ()) > 1:
+        path = (*callee[:-1], METHOD)
     elif name in ("BINARY_SUBSCR", "BINARY_SLICE") and (owner := _peek(stack, pops)):
         path = (*owner, None)
     return stack[: max(len(stack) - pops, 0)] + [path] * pushes

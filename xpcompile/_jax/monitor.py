@@ -1,10 +1,12 @@
 """Ends a trace before any effect, which ``jax.jit`` would have once in the place of every call."""
 
 import functools
+import itertools
 import logging
 import os
 import random
 import sys
+import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -47,7 +49,7 @@ class JaxMonitor:
         self._owners: dict[int, tuple[CodeType, Owner | None]] = {}
         #: The frame of a signal's handler, while that runs.
         self._handler: FrameType | None = None
-        self._may_have_caught = False
+        self._may_have_caught, self._entry = False, 0
 
     @property
     def codes(self) -> list[CodeType]:
@@ -56,6 +58,7 @@ class JaxMonitor:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
+        self._entry = id(sys._getframe(2))  # That of the ``with`` statement.
         with self._barrier.raised(), profile_hook(self._event):
             yield
         if self._may_have_caught:
@@ -85,12 +88,10 @@ class JaxMonitor:
     def _meet(self, frame: FrameType, event: str) -> None:
         code, scope, owner = frame.f_code, true_globals(frame.f_globals), owner_of(frame)
         if scope.get("__name__") == "jax._src.errors":
-            caller = _caller(frame, ("jax", "jaxlib", *sys.stdlib_module_names))
-            while caller is not None and package_of(caller.f_globals) != "xpcompile":
-                self._may_have_caught |= bytecode.names(caller.f_code).catches and not is_trusted(
-                    caller
-                )
-                caller = caller.f_back
+            stack = (x for x, _ in traceback.walk_stack(frame))
+            for caller in itertools.takewhile(lambda x: id(x) != self._entry, stack):
+                if not is_trusted(caller):
+                    self._may_have_caught |= bytecode.names(caller.f_code).catches
             return
         if package_of(scope) in _UNWATCHED or event != "call":
             self._owners[id(code)] = code, None

@@ -58,11 +58,14 @@ IMPORTS = {
     "maybe_mark_dynamic": "torch._dynamo:maybe_mark_dynamic",
     # Runs Python in the middle of Dynamo's trace. See `Frame`.
     "comptime": "torch._dynamo.comptime:comptime",
+    # Dynamo reads a function's globals from the module that it first found under their name.
+    "cached_module": "torch._dynamo.symbolic_convert:_import_module",
     # What the expressions in Dynamo's guards may call.
     "guard_helpers": "torch._dynamo.guards:_get_closure_vars",
     # Shortcut: guards in C++, where Python takes a microsecond for each tensor.
     "GlobalStateGuard": "torch._C._dynamo.guards:GlobalStateGuard",
     "TensorGuards": "torch._C._dynamo.guards:TensorGuards",
+    "dict_version": "torch._C._dynamo.guards:dict_version",
     # Shortcut: Inductor's kernels look up this address in the environment when they are loaded.
     "data_getter": "torch._C._dynamo.guards:_torchinductor_pyobject_tensor_data_ptr",
     # Shortcut: a graph's guards and bytecode, without Dynamo's handling of the frame.
@@ -258,6 +261,22 @@ def size_conditions(fake_mode: Any) -> tuple[list[str], dict[str, str]]:
 
 def announce_data_getter() -> None:
     os.environ["_TORCHINDUCTOR_PYOBJECT_TENSOR_DATA_PTR"] = str(_this.data_getter)
+
+
+_FLAG_SETTERS = (
+    "_set_cu",
+    "_set_deterministic",
+    "_set_float32",
+    "_set_fp32",
+    "_set_mkldnn",
+    "_set_onednn",
+    "_set_sdp",
+)
+
+
+def sets_flag(builtin: Function) -> bool:
+    """Return whether a function in C chooses among kernels, as for ``torch.backends``."""
+    return builtin.__name__.startswith(_FLAG_SETTERS)
 
 
 def guarded_settings() -> str:

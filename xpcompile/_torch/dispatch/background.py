@@ -13,7 +13,7 @@ from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass, field
 from weakref import WeakValueDictionary
 
-from xpcompile._core import context, reasons
+from xpcompile._core import context, interrupts, reasons
 from xpcompile._core.advice import ForCaller
 from xpcompile._core.aliases import Args, Kwargs
 from xpcompile._core.budget import BUDGET, Meter
@@ -148,7 +148,10 @@ class Background(Dispatcher[_Site]):
             self._learning.release()
         if isinstance(step, Obstacle):
             site.give_up(step)
-        return self._plain(call, step) if isinstance(step, (Reason, Obstacle)) else step()
+        if isinstance(step, (Reason, Obstacle)):
+            return self._plain(call, step)
+        with interrupts.from_finalizers():
+            return step()
 
     def _next_step(
         self, own: _Site, site: _Site, call: Call

@@ -7,6 +7,7 @@ import weakref
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
+from xpcompile._core import interrupts
 from xpcompile._core.aliases import Args, Function, Kwargs
 from xpcompile._core.budget import Meter
 from xpcompile._core.errors import Obstacle
@@ -85,7 +86,8 @@ class Foreground(Dispatcher[_Site]):
         target = self._site_to_record(site, call)
         if objection := self._recording.objection(target.history):
             return self._plain(call, objection)
-        result = self._record(site, target, call, Meter())
+        with interrupts.from_finalizers():
+            result = self._record(site, target, call, Meter())
         if site.phase is Phase.UNREADABLE:  # The call has not raised.
             site.phase = Phase.RECORDING
             self._unreadable += 1 if self._read else _MAX_UNREADABLE

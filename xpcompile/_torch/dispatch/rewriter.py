@@ -158,7 +158,7 @@ class Rewriter:
 
 
 def _loses_identity(outcome: Recording | Obstacle) -> bool:
-    """Whether it copies an argument that a graph for each path could return as it is."""
+    """Whether it cannot return an argument, where a graph for each path could."""
     if isinstance(outcome, Obstacle) or not outcome.may_return_input:
         return False
     return all(step.op is not while_loop for step in outcome.graph.block.all_steps())

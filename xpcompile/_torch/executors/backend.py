@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from xpcompile._core import interrupts
 from xpcompile._core.advice import ForCaller
 from xpcompile._core.aliases import Function
 from xpcompile._core.errors import NeedsFirst, Obstacle, Outage, summary
@@ -66,6 +67,7 @@ def _failing_as_obstacle() -> Iterator[None]:
     except NeedsFirst:
         raise
     except Exception as error:
+        interrupts.reraise(error)
         if _lacks_compiler(error):
             advice = "Install g++ or clang++, or point the environment variable CXX at one."
             raise Outage("Inductor found no C++ compiler", ForCaller(advice)) from error
@@ -99,6 +101,7 @@ def _on_sound_cache(run_inductor: Callable[[], T]) -> T:
     try:
         return run_inductor()
     except Exception as error:  # The cache may be damaged, or not writable.
+        interrupts.reraise(error)
         if isinstance(error, NeedsFirst) or _lacks_compiler(error):
             raise
     with (

@@ -32,7 +32,7 @@ class _Pick(NamedTuple):
 class Builder(FakeTracer):
     """The methods that are named after a primitive or a marker stand in for it."""
 
-    def __init__(self, *, needs_grad: bool, has_fallback: bool) -> None:
+    def __init__(self, *, needs_grad: bool, has_fallback: bool = True) -> None:
         """Inside the user's own ``torch.compile``, no plain function can take over."""
         super().__init__(needs_grad=needs_grad)
         self._has_fallback = has_fallback

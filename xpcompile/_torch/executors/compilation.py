@@ -120,6 +120,7 @@ class Compilation:
         overrides = forced is not None or stance.endswith("then_compile")
         ours = _Backend(self._compile_graph, options.on_reset)
         try:
+            compat.cached_module.cache_clear()  # A module may have been imported anew.
             with (
                 torch.compiler.set_stance("default") if overrides else nullcontext(),
                 compat.configured(compat.dynamo_config, _DYNAMO_SETTINGS),

@@ -8,7 +8,7 @@
 """
 
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from xpcompile._core import interrupts
 from xpcompile._torch.ir.expressions import Expression, Scope
@@ -33,6 +33,14 @@ class Guard(NamedTuple):
         if self.conditions:
             test = " and ".join(condition.render(scope) for condition in self.conditions)
             yield f"if not ({test}): return MISS"
+
+
+class Names(NamedTuple):
+    """A guard on a library, which needs no argument."""
+
+    guard: Guard
+    #: If it depends on nothing but the items of one dict: that.
+    scope: dict[Any, Any] | None
 
 
 def guarded_function(guards: Iterable[Guard], body: Iterable[str], scope: Scope) -> list[str]:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from xpcompile._core.aliases import Args, Kwargs
+from xpcompile._core.aliases import Args, Function, Kwargs
 from xpcompile._core.context import Replay
 from xpcompile._torch.ir.blocks import Like
 from xpcompile._torch.ir.operators import find_operator, is_real
@@ -55,17 +55,25 @@ torch.library.impl("xpcompile::eager", "default", apply_by_name)
 eager = torch.ops.xpcompile.eager.default
 
 
-def _run_numpy(name: str, dtype: torch.dtype, like: Tensor, operands: Sequence[Tensor]) -> Tensor:
-    function, _, item = name.partition(":")
-    with np.errstate(all="ignore"):  # The graph checks the result.
-        result = _numpy_function(function)(*(x.numpy(force=True)[()] for x in operands))
-    array = np.array(result[int(item)] if item else result, order="C", copy=None)
-    return torch.from_numpy(array).to(dtype)
+def run_numpy(name: str, dtype: torch.dtype, like: Tensor, operands: Sequence[Tensor]) -> Tensor:
+    array = _numpy_function(name)(*[x.numpy(force=True) for x in operands])
+    result = torch.from_numpy(np.asarray(array, order="C"))
+    return result if result.dtype is dtype else result.to(dtype)
 
 
 @functools.cache
-def _numpy_function(name: str) -> Any:
-    return inspect.unwrap(pkgutil.resolve_name(name))
+def _numpy_function(name: str) -> Function:
+    path, _, item = name.partition(":")
+    function: Function = inspect.unwrap(pkgutil.resolve_name(path))
+    if isinstance(function, np.ufunc) and path.startswith("scipy."):
+        return function
+
+    @np.errstate(all="ignore")  # The graph checks the result.
+    def quietly(*arrays: Any) -> object:
+        result = function(*(x[()] for x in arrays))
+        return result[int(item)] if item else result
+
+    return quietly
 
 
 def _blank_like(name: str, dtype: torch.dtype, like: Tensor, operands: object) -> Tensor:
@@ -76,7 +84,7 @@ torch.library.define(
     "xpcompile::numpy_kernel",
     "(str name, ScalarType dtype, Tensor like, Tensor[] operands) -> Tensor",
 )
-torch.library.impl("xpcompile::numpy_kernel", "cpu", _run_numpy)
+torch.library.impl("xpcompile::numpy_kernel", "cpu", run_numpy)
 torch.library.impl("xpcompile::numpy_kernel", "meta", _blank_like)
 #: ``numpy_kernel(name, dtype, like, operands)``: a function of NumPy's or SciPy's, by its dotted
 #: name, with ``:i`` for one of several results. That has the shape of `like`.

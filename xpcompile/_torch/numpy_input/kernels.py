@@ -15,6 +15,9 @@ from torch import Tensor
 from xpcompile._core.aliases import Args, Kwargs
 from xpcompile._torch.ir.primitives import numpy_kernel
 
+#: For finite operands, torch's versions of these ufuncs of SciPy's agree with them to a few ulps.
+LOWERED = ("entr", "erf", "erfinv", "exp2", "expit", "i0e", "i1e", "ndtri", "xlog1py", "xlogy")
+
 
 def ufunc(name: str, dtype: torch.dtype, *operands: Tensor | complex) -> Tensor:
     """A step: the elementwise function with this dotted name."""
@@ -61,7 +64,7 @@ def linalg(name: str, args: Args, kwargs: Kwargs) -> object:
 
 
 def special_function(frame: FrameType) -> str | None:
-    """Return the dotted name of the function of ``scipy.special`` that is starting, if it is one.
+    """Return the dotted name of a starting function of ``scipy.special`` that keeps its kernel.
 
     With its array API support on, SciPy has one wrapper around each ufunc that it has ported.
     """
@@ -81,7 +84,7 @@ def _wrappers(names: int) -> dict[int, dict[int, str]]:
         id(code): {
             id(x.__closure__[0].cell_contents): f"scipy.special.{name}"  # type: ignore[index]
             for name, x in closures.items()
-            if x.__code__ is code
+            if x.__code__ is code and name not in LOWERED
         }
         for code in codes
     }

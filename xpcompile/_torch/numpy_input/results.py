@@ -74,12 +74,13 @@ def template_of(
             source = ex.call(np.array, source)
         flags = wanted.flags
         is_viewed = _shares(wanted, [*inputs, *(x for x in expected if x is not wanted)])
+        order = "C" if flags.c_contiguous else "F" if flags.f_contiguous else other
         if (flags.owndata or has_many_paths) and flags.writeable and not is_viewed:
-            order = "C" if flags.c_contiguous else "F" if flags.f_contiguous else other
             is_shared = _shares(values[i], [*inputs, *values[:i], *values[i + 1 :]])
             made = ex.call(_array, source, wanted.dtype, order, is_shared)
         else:
-            made = ex.call(_view, source, wanted.dtype, flags.writeable)
+            is_apart = flags.forc and not is_viewed
+            made = ex.call(_view, source, wanted.dtype, order if is_apart else "K", flags.writeable)
         if sum(x is wanted for x in expected) == 1:
             return made
         sources[id(wanted)] = ex.Expression(f"a{i}")  # It is in the result twice.
@@ -119,8 +120,8 @@ def _array(number: _Number, dtype: DType, order: Any, is_shared: bool) -> Array:
     return array.astype(dtype, order, copy=is_shared or is_borrowed)
 
 
-def _view(number: _Number, dtype: DType, is_writeable: bool) -> Array:
-    array = np.asarray(_as_array(number), dtype).view()
+def _view(number: _Number, dtype: DType, order: Any, is_writeable: bool) -> Array:
+    array = np.asarray(_as_array(number), dtype, order).view()
     if not is_writeable:
         array.flags.writeable = False
     return array

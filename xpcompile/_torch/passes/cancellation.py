@@ -10,7 +10,6 @@ better sum mends this: only the plain one gives the plain answer. The graph ther
 """
 
 import functools
-import math
 
 import torch
 from torch import Tensor
@@ -144,35 +143,37 @@ def _spread_axes(operand: Value, result: Value) -> list[int]:
 
 
 def _expect_apart(axes: list[int], is_unweighted: bool, data: Tensor, total: Tensor) -> None:
-    data, total = data.detach(), total.detach()
-    distance = (data - total).abs()
-    total = total.expand(distance.shape)
-    if axes:
-        if any(isinstance(n, int) and not n for n in distance.shape):
-            return
-        count = math.prod(distance.shape[axis] for axis in axes)
-        distance = quick_sum(distance, axes) / count
-        total = functools.reduce(lambda x, axis: x.select(axis, 0), sorted(axes), total)
+    """Three elements stand for all along `axes`. If those mislead, the plain call merely runs."""
+    data, total = torch.broadcast_tensors(data.detach(), total.detach())
+    if any(isinstance(n, int) and not n for n in data.shape):
+        return
+    first, *others = (_along(data, axes, i) for i in ((0, 1, -1) if axes else (0,)))
+    total = _along(total, axes, 0)
+    distance = sum(((x - total).abs() for x in others), (first - total).abs())
     tolerance = torch.finfo(distance.dtype).eps * _ULPS.get(distance.dtype, 1)
-    is_close = distance < tolerance * total.abs()
+    margin = tolerance * (1 + len(others)) * total.abs()
     if is_unweighted and not total.is_complex():
-        is_close &= (distance != 0) | ~_is_short(total, data)
-    primitives.expect(~is_close.any())
+        margin = torch.where(distance + _last_digits(total, data) == 0, 0, margin)
+    primitives.expect(~(distance < margin).any())
 
 
-def _is_short(x: Tensor, terms: Tensor) -> Tensor:
-    """Whether a number has so few digits that copies of it add up exactly, in any order."""
+def _along(x: Tensor, axes: list[int], index: int) -> Tensor:
+    return functools.reduce(lambda y, axis: y.select(axis, index), sorted(axes), x)
+
+
+def _last_digits(x: Tensor, terms: Tensor) -> Tensor:
+    """This is zero if a number has so few digits that copies of it add up exactly, in any order."""
     count = terms.numel()
     is_few = isinstance(count, int) and count < 2**16
     spare_bits = {torch.float64: 29, torch.float32: 16 if is_few else 0}.get(x.dtype, 0)
     scaled = x * (2.0**spare_bits + 1)  # Veltkamp's splitting rounds those bits away.
-    return (scaled - (scaled - x) == x) & bool(spare_bits)
+    return (scaled - (scaled - x) - x if spare_bits else x).abs()
 
 
 def _expect_spread(dim: list[int] | None, x: Tensor) -> None:
-    if x.ndim:
-        axes = [axis % x.ndim - x.ndim for axis in dim or range(x.ndim)]
-        first = functools.reduce(lambda y, axis: y.narrow(axis, 0, min(1, y.shape[axis])), axes, x)
+    axes = [axis % x.ndim - x.ndim for axis in dim or range(x.ndim)] if x.ndim else []
+    if (axes := [axis for axis in axes if not is_one(x.shape[axis])]) and x.numel() != 0:
+        first = functools.reduce(lambda y, axis: y.narrow(axis, 0, 1), axes, x)
         _expect_apart(axes, True, x, first)
 
 

@@ -10,7 +10,7 @@ with its operands instead.
 import cmath
 import functools
 import operator
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import torch
@@ -20,7 +20,7 @@ from xpcompile._core.aliases import Function
 from xpcompile._core.containers import walk
 from xpcompile._torch.compat import CAST
 from xpcompile._torch.ir import primitives
-from xpcompile._torch.ir.blocks import Block, Spec, Step, Value, values_in
+from xpcompile._torch.ir.blocks import Block, Spec, Step, Value, is_one, values_in
 from xpcompile._torch.ir.dataflow import sources_among
 from xpcompile._torch.ir.graph import Graph
 from xpcompile._torch.ir.operators import (
@@ -44,6 +44,8 @@ _PASSING_ON = frozenset(
         "view"
     )
 )
+#: Of finite numbers, these make NaN or an infinity only by overflow.
+_OVERFLOWING = frozenset(packets("add addmm bmm cumsum dot exp expm1 mm mul mv rsub sub sum vdot"))
 #: An infinity from these is a division by zero to NumPy, and from any other an overflow.
 _DIVIDING = frozenset(packets("atanh div floor_divide log log10 log1p log2 pow reciprocal rsqrt"))
 
@@ -52,19 +54,20 @@ def expect_no_float_errors(graph: Graph) -> Graph:
     """The pass. It does nothing to a graph for tensors."""
     if graph.tolerated is None:
         return graph
-    sources = (x.result for x in graph.block.all_steps() if _has_special_constant(x))
-    special = sources_among(graph.block, {*graph.tolerated, *values_in(list(sources))})
-    checker = _Checker(special, graph.tolerated, written_in(graph.block))
+    checker = _Checker(graph.block, graph.tolerated)
     return replace(graph, block=checker.block(graph.block))
 
 
 class _Checker:
-    """`special` are the values that may be NaN or infinite without any warning."""
-
-    def __init__(
-        self, special: Container[Value], tolerated: Mapping[Value, str], written: Container[Value]
-    ) -> None:
-        self._special, self._tolerated, self._written = special, tolerated, written
+    def __init__(self, root: Block, tolerated: Mapping[Value, str]) -> None:
+        steps = list(root.all_steps())
+        infinite = {x for step in steps if _has(step, cmath.isinf) for x in values_in(step.result)}
+        others = {x for step in steps for x in _sources(step, tolerated)}
+        #: The values that may be NaN or infinite without any warning.
+        self._special = sources_among(root, infinite | others)
+        #: Those of them that come from a constant infinity, as a running minimum does.
+        self._infinite = sources_among(root, infinite)
+        self._tolerated, self._written = tolerated, written_in(root)
 
     def block(self, block: Block) -> Block:
         steps: list[Step] = []
@@ -82,15 +85,21 @@ class _Checker:
     def _checks(self, step: Step, checked: set[Value]) -> list[Step]:
         checks = []
         results = [x for x in values_in(step.result) if _is_float(x)]
-        for result in results if is_arithmetic(step.op, step.kwargs) else ():
-            if result in self._special:
+        for result in results if _can_warn(step) else ():
+            if self._may_be_special(result):
                 rule = functools.partial(_expect_nothing_new, step, self._tolerated.get(result, ""))
-                checks += trace_beside(rule, result, *filter(_is_float, step.operands()))
+                causes = (x for x in step.operands() if _is_float(x) and x in self._special)
+                checks += trace_beside(rule, result, *causes)
             else:
                 checks += self._finite(result, checked)
         if not checked.isdisjoint(results):
             checked.update(x for x in _passed_on(step) if x.base not in self._written)
         return checks
+
+    def _may_be_special(self, result: Value) -> bool:
+        """A single number seldom is, so that is left to the plain call. It saves many checks."""
+        is_single = all(map(is_one, result.spec.shape))
+        return result in (self._infinite if is_single else self._special)
 
     def _finite(self, value: Value, checked: set[Value]) -> list[Step]:
         if value in checked:
@@ -103,9 +112,24 @@ def _is_float(value: Value) -> bool:
     return isinstance(value.spec, Spec) and is_inexact(value.spec.dtype)
 
 
-def _has_special_constant(step: Step) -> bool:
+def _has(step: Step, test: Function) -> bool:
     numbers = (x for x in walk((step.args, step.kwargs)) if isinstance(x, (float, complex)))
-    return is_operator(step.op) and not all(map(cmath.isfinite, numbers))
+    return is_operator(step.op) and any(map(test, numbers))
+
+
+def _sources(step: Step, tolerated: Mapping[Value, str]) -> Iterator[Value]:
+    """What a step makes of a constant NaN, or under a ``numpy.errstate`` that matters to it."""
+    only_overflows = is_operator(step.op) and packet_of(step.op) in _OVERFLOWING
+    for x in values_in((step.result, step.writes)):
+        is_silenced = x in tolerated and (not only_overflows or "over" in tolerated[x])
+        if is_silenced or (_has(step, cmath.isnan) and x not in step.writes):
+            yield x
+
+
+def _can_warn(step: Step) -> bool:
+    """SciPy's ufuncs clear the processor's flags, and report by ``scipy.special.errstate``."""
+    is_scipys = step.op is primitives.numpy_kernel and step.args[0].startswith("scipy.")
+    return is_arithmetic(step.op, step.kwargs) and not is_scipys
 
 
 def _passed_on(step: Step) -> Iterator[Value]:
@@ -122,7 +146,7 @@ def _expect_finite(x: Tensor) -> None:
 
 
 def _expect_nothing_new(step: Step, ignored: str, result: Tensor, *operands: Tensor) -> None:
-    """`ignored` names the errors that ``numpy.errstate`` has silenced."""
+    """`ignored` names the errors that ``numpy.errstate`` has silenced. `operands` are special."""
     is_elementwise = torch.Tag.pointwise in step.op.tags or step.op is CAST
     numbers = [x for x in walk(step.args) if isinstance(x, (float, complex))]
 
@@ -134,4 +158,4 @@ def _expect_nothing_new(step: Step, ignored: str, result: Tensor, *operands: Ten
     if "invalid" not in ignored:
         expect_inherited(torch.isnan, cmath.isnan)
     if ("divide" if packet_of(step.op) in _DIVIDING else "over") not in ignored:
-        expect_inherited(lambda x: ~x.isfinite() if x is not result else x.isinf(), cmath.isinf)
+        expect_inherited(lambda x: x.abs() == torch.inf, cmath.isinf)

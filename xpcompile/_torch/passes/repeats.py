@@ -34,7 +34,7 @@ def is_pure(step: Step, written: Collection[Value]) -> bool:
 
 
 def _is_deterministic(step: Step) -> bool:
-    is_aten = is_operator(step.op) and step.op.namespace == "aten"
+    is_aten = is_operator(step.op) and step.op.namespace in ("aten", "prims")
     gives_tensors = all(isinstance(x.spec, Spec) for x in values_in(step.result))
     return is_aten and gives_tensors and not (step.effect or is_seeded(step.op))
 

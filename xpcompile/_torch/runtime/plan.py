@@ -10,7 +10,7 @@ import torch
 from xpcompile._core.aliases import Args, Kwargs
 from xpcompile._torch import compat
 from xpcompile._torch.ir import expressions as ex
-from xpcompile._torch.ir.guards import MISS, Guard, first_failure, guarded_function
+from xpcompile._torch.ir.guards import MISS, Guard, Names, first_failure, guarded_function
 from xpcompile._torch.ir.template import Template, hole
 from xpcompile._torch.runtime import host, shortcuts
 from xpcompile._torch.runtime.program import Program
@@ -32,13 +32,16 @@ class Guards(NamedTuple):
     loads: tuple[Guard, ...] = ()
     #: The variables for the locks that the function takes.
     locks: tuple[ex.Expression, ...] = ()
+    libraries: tuple[Names, ...] = ()
 
     def listed(self, *, in_cpp: bool = False) -> list[Guard]:
         """For `in_cpp`, which is a shortcut, the settings must hold just now."""
         names = [ex.Variable(name) for name, _ in self.tensors]
         settings = [ex.call(self.settings.hold)]
         layouts = [ex.call(kind.admits, ex.Variable(x)) for x, kind in self.tensors]
+        libraries = [x.guard for x in self.libraries]
         if in_cpp:
+            libraries = _by_versions(self.libraries)
             examples = [layout.example() for _, layout in self.tensors]
             shapes = [list(x.spec.shape) for _, x in self.tensors]
             strides = [list(x.spec.strides) for _, x in self.tensors]
@@ -51,6 +54,7 @@ class Guards(NamedTuple):
         distinct = [ex.distinct(names)] if len(names) > 1 else []
         return [
             *self.python,
+            *libraries,
             Guard("which arrays are the same", tuple(distinct)),
             Guard("a setting of torch", tuple(settings)),
             *self.loads,
@@ -61,6 +65,28 @@ class Guards(NamedTuple):
         """The label of the first guard that fails for a call."""
         failed = first_failure(self.listed(), args=args, kwargs=kwargs)
         return None if failed is None else failed.label
+
+
+def _by_versions(libraries: Sequence[Names]) -> list[Guard]:
+    """The same guards, of which those on dicts are skipped while none of those has changed."""
+    on_dicts, scope = [x for x in libraries if x.scope is not None], ex.Scope()
+    if not on_dicts:
+        return [x.guard for x in libraries]
+    check = scope.define(guarded_function((x.guard for x in on_dicts), ["return None"], scope))
+    dicts, version, checked = (
+        list({id(x): x for _, x in on_dicts}.values()),
+        compat.dict_version,
+        [],
+    )
+
+    def hold() -> bool:
+        nonlocal checked
+        if (versions := [*map(version, dicts)]) != checked and check((), {}) is MISS:
+            return False
+        checked = versions
+        return True
+
+    return [Guard("a library", (ex.call(hold),)), *(x.guard for x in libraries if x.scope is None)]
 
 
 class Plan(NamedTuple):

@@ -171,6 +171,12 @@ class Settings(NamedTuple):
         return self == Settings.now()
 
 
+def as_inference_tensor(x: torch.Tensor) -> torch.Tensor:
+    """Return a tensor over the same memory, as if that had been made under ``inference_mode``."""
+    with torch.inference_mode():
+        return x.new_empty(0).set_(x.untyped_storage(), x.storage_offset(), x.shape, x.stride())
+
+
 def autocast_devices() -> list[str]:
     """Return the types of device on which autocast is on."""
     devices = {"cpu", getattr(torch.accelerator.current_accelerator(), "type", "cpu")}

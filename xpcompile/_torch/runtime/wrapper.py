@@ -10,12 +10,14 @@ import torch
 
 from xpcompile._core.aliases import Function
 from xpcompile._torch.ir.expressions import Scope
+from xpcompile._torch.ir.primitives import numpy_kernel, run_numpy
 
 #: A graph keeps its temporaries between calls only if they take no more bytes than this.
 MAX_SCRATCH = 256 * 1024
 #: For how many sizes the views of a kept buffer are kept too.
 _REMEMBERED = 1024
 ALLOCATE, REINTERPRET, _KERNEL = "empty_strided_cpu", "reinterpret_tensor", "cpp_fused"
+_NUMPY_KERNEL = f"torch.ops.{numpy_kernel}"
 
 
 class NotStraight(Exception):
@@ -72,7 +74,8 @@ class Wrapper:
         *body, last = statements
         if not all(isinstance(x, (ast.Assign, ast.Expr, ast.Delete)) for x in body):
             raise NotStraight
-        self._texts = {x: ast.unparse(x) for x in body}
+        # To go through torch's dispatcher would take longer than a small kernel of NumPy's.
+        self._texts = {x: ast.unparse(x).replace(_NUMPY_KERNEL, "run_numpy") for x in body}
         has_inputs = body and self._texts[body[0]].endswith(" = args")
         self.params = [name.id for name in body.pop(0).targets[0].elts] if has_inputs else []
         self.body = [statement for statement in body if not self._is_about_inputs(statement)]
@@ -174,7 +177,8 @@ class Wrapper:
             "    launch.renew = renew",
             "    return launch",
         ]
-        return Scope({**self.scope, "remembering": _remembering}).define(source)
+        helpers = {"remembering": _remembering, "run_numpy": run_numpy}
+        return Scope({**self.scope, **helpers}).define(source)
 
     def _is_fixed(self, node: ast.stmt, fixed: set[str], fresh: set[str]) -> bool:
         """Whether a statement can run once for all the calls with the same sizes."""

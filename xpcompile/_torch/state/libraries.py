@@ -1,22 +1,26 @@
 """Guards the names that the code of an installed library has read, which a patch may rebind.
 
 To walk all that a library can reach would make each warm call slow. Its functions, classes and
-constants are compared by identity instead, in one step for each module or class.
+constants are compared by identity instead, and its tables of those with a copy.
 """
 
+import enum
+import gc
 import logging
 import operator
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping
-from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
-from typing import TypeAlias
+from types import BuiltinFunctionType, CodeType, FunctionType, MemberDescriptorType, ModuleType
+from typing import Any, TypeAlias
 
 import numpy as np
+import torch
 
 from xpcompile._core.arguments import ATOMS
 from xpcompile._core.layouts import is_written_in_c
 from xpcompile._core.ownership import Owner, owner_of
 from xpcompile._torch.ir import expressions as ex
-from xpcompile._torch.ir.guards import Guard
+from xpcompile._torch.ir.guards import Guard, Names
 from xpcompile._torch.state.facts import CACHED
 
 Scope: TypeAlias = Mapping[str, object]
@@ -25,7 +29,8 @@ NamesRead: TypeAlias = dict[int, tuple[Scope, set[str]]]
 
 _FIXED = (
     *(*ATOMS, ModuleType, type, FunctionType, BuiltinFunctionType, CACHED, frozenset, property),
-    *(staticmethod, classmethod, np.ufunc, np.generic, np.dtype, logging.Logger),
+    *(staticmethod, classmethod, np.ufunc, np.generic, np.dtype, logging.Logger, enum.Enum),
+    *(MemberDescriptorType, type(np.sum), torch.dtype, re.Pattern, type(vars(Names)["guard"])),
 )
 
 
@@ -38,6 +43,8 @@ class LibraryNames:
         #: By the id of a module's or class's names: a label, those, and the values to guard.
         self._guarded: dict[int, tuple[str, Scope, dict[str, object]]] = {}
         self._classes: dict[int, type] = {}
+        #: By their ids: the dicts, sets and lists that hold nothing but what is fixed.
+        self._tables: dict[int, tuple[str, Any]] = {}
 
     def note(self, code: CodeType, scope: Scope) -> None:
         """Take in a function that is starting to run."""
@@ -54,7 +61,7 @@ class LibraryNames:
         """Guard those of `names` that a module has."""
         self._add(str(scope.get("__name__", "a class")), scope, names)
 
-    def finish(self, classes: Iterable[type], attributes: Collection[str]) -> list[Guard]:
+    def finish(self, classes: Iterable[type], attributes: Collection[str]) -> list[Names]:
         """`classes` are those that the user's code can reach, and `attributes` what it names."""
         for scope, names in self.read.values():
             self._add_module(scope, names, set())
@@ -66,12 +73,16 @@ class LibraryNames:
                 self._add(cls.__name__, vars(cls), spelled)
                 if len(cls.__mro__) > 2:  # A patch may hide what it inherits.
                     size = ex.equal(ex.call(len, vars(cls)), len(vars(cls)))
-                    guards.append(Guard(cls.__name__, (size,)))
+                    guards.append(Names(Guard(cls.__name__, (size,)), _as_dict(vars(cls))))
         for label, scope, values in self._guarded.values():
             if values:
                 keys = [*values, *values][: max(len(values), 2)]  # One would not give a tuple.
                 found = ex.call(operator.itemgetter(*keys), scope)
-                guards.append(Guard(label, (ex.equal(found, tuple(map(values.get, keys))),)))
+                same = ex.equal(found, tuple(map(values.get, keys)))
+                guards.append(Names(Guard(label, (same,)), _as_dict(scope)))
+        for label, table in self._tables.values():
+            same = ex.equal(ex.Constant(table), table.copy())
+            guards.append(Names(Guard(label, (same,)), table if type(table) is dict else None))
         return guards
 
     def _add_module(self, scope: Scope, names: set[str], seen: set[int]) -> None:
@@ -89,10 +100,23 @@ class LibraryNames:
             value = scope[name]
             if name.startswith("__") and type(value) is not FunctionType:
                 continue
-            if not is_fixed(value):
+            if _is_table(value):
+                values[name], self._tables[id(value)] = value, (f"{label}.{name}", value)
+            elif not is_fixed(value):
                 self._walk(scope, name, f"{label}.{name}")
             elif not _is_platform(value):
                 values[name] = value
+
+
+def _as_dict(scope: Scope) -> dict[Any, Any]:
+    """That of a class is behind a proxy."""
+    return scope if isinstance(scope, dict) else gc.get_referents(scope)[0]
+
+
+def _is_table(value: Any) -> bool:
+    if type(value) not in (dict, set, list) or not value:
+        return False
+    return all(map(is_fixed, value.items() if type(value) is dict else value))
 
 
 def _is_platform(value: object) -> bool:
@@ -104,5 +128,9 @@ def is_fixed(value: object) -> bool:
     kind = type(value)
     if kind is tuple:
         return all(map(is_fixed, value))  # type: ignore[call-overload]
-    is_function = callable(value) and owner_of(kind) is Owner.INSTALLED
-    return issubclass(kind, _FIXED) or (is_function and not is_written_in_c(kind))
+    if issubclass(kind, _FIXED) or kind is object:
+        return True
+    if owner_of(kind) is not Owner.INSTALLED or is_written_in_c(kind):
+        return False
+    is_sentinel = kind.__bases__ == (object,) and getattr(value, "__dict__", None) == {}
+    return is_sentinel or callable(value)

@@ -31,7 +31,7 @@ from xpcompile._core.ownership import (
     with_nested,
 )
 from xpcompile._torch.ir import expressions as ex
-from xpcompile._torch.ir.guards import Guard
+from xpcompile._torch.ir.guards import Guard, Names
 from xpcompile._torch.state import absence
 from xpcompile._torch.state.facts import ABSENT, GENERATORS, Fact, Pickled, Slot, contents
 from xpcompile._torch.state.libraries import LibraryNames, is_fixed
@@ -129,7 +129,7 @@ class State(Values):
         unprotected = [*filter(_changes_unseen, self.facts), *self.locks] if is_blind else []
         self._require_unnamed([*self.opaque, *unprotected], with_nested(code))
 
-    def library_guards(self) -> list[Guard]:
+    def library_guards(self) -> list[Names]:
         """Guard what installed code has read. This may add facts."""
         classes = [x.value if isinstance(x.value, type) else type(x.value) for x in self.facts]
         return self.libraries.finish(classes, self._attributes)

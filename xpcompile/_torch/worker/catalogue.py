@@ -4,6 +4,7 @@ import functools
 import os
 from collections.abc import Mapping
 
+from xpcompile._core import interrupts
 from xpcompile._core.errors import NeedsFirst, Obstacle, summary
 from xpcompile._core.job import Job
 from xpcompile._core.ledger import logger
@@ -116,6 +117,7 @@ class Catalogue:
         try:
             data = pickling.dumps(wanted)
         except Exception as error:  # An option's own pickling hooks may raise anything.
+            interrupts.reraise(error)
             raise NeedsFirst(f"it cannot be sent to the worker ({summary(error)})") from None
         try:
             self._ledger.hand_over(confirmed.arguments, confirmed.novelty)

@@ -2,6 +2,7 @@
 
 import pickle
 
+from xpcompile._core import interrupts
 from xpcompile._core.errors import Obstacle
 from xpcompile._torch.worker.stored import StoredGraph
 
@@ -30,6 +31,7 @@ class Order:
 def load(data: bytes | None) -> StoredGraph | None:
     try:
         graph = None if data is None else pickle.loads(data)
-    except Exception:  # Whatever is wrong with an entry, it is built anew.
+    except Exception as error:  # Whatever is wrong with an entry, it is built anew.
+        interrupts.reraise(error)
         return None
     return graph if isinstance(graph, StoredGraph) else None

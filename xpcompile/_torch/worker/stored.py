@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 
+from xpcompile._core import interrupts
 from xpcompile._core.advice import TRY_FIRST, ForCaller
 from xpcompile._core.errors import Outage, summary
 from xpcompile._torch.executors.session import expect_kernels, session
@@ -37,6 +38,7 @@ class StoredGraph:
             with _workers_cache() if self.needs_inductor else nullcontext():
                 return assemble(self.lowered, kernels.join(self.pieces))
         except Exception as error:
+            interrupts.reraise(error)
             advice = ForCaller(f"{summary(error)}. {TRY_FIRST}")
             raise Outage("kernels from the worker cannot be loaded", advice) from None
 

@@ -8,12 +8,12 @@ import platform
 import shutil
 import sys
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 
 import torch
 
 from xpcompile._core import inductor_cache
+from xpcompile._core.interrupts import suppress
 
 _CPU_FIELDS = ("vendor_id", "model name", "flags", "CPU implementer", "CPU part", "Features")
 #: The starts of the names of the environment variables that change what torch or a compiler builds.

@@ -1,5 +1,6 @@
 """Watches the Python side of a recorded call, for effects that a graph would freeze or drop."""
 
+import copyreg
 import logging
 import math
 import os
@@ -175,6 +176,8 @@ class Monitor:
                 self._on_call(frame, kind)
             elif event == "c_call" and kind != "torch":
                 self._on_builtin(arg, kind, frame)
+            elif event == "c_call" and compat.sets_flag(arg):
+                raise Obstacle("it changes a setting of torch", "Change it around the call.")
             elif event == "return" and kind == "library":
                 self.escapes.on_return(frame, arg)
         except Exception as error:
@@ -217,6 +220,9 @@ class Monitor:
             if owner < Owner.CHECKOUT:
                 self.recorder.notes.codes.append(code)
                 self._untrusted.add(id(code))
+        if code.co_name == "__ua_function__":  # The uarray protocol keeps its choice in C.
+            for name in [x for x in list(sys.modules) if x.endswith("uarray._uarray")]:
+                self._settings[_backends, sys.modules[name]] = "the choice of a backend"
         if kind != "own" and "random" in " ".join(code.co_names):
             self.mentions_random = True
             self._drawing.update([id(code)] if kind in ("user", "library") else ())
@@ -328,6 +334,11 @@ def require_no_profiler() -> None:
     ):
         remedy = advice.ForCaller("Warm it up first, or use cProfile.")
         raise Obstacle("a profiler is running, and it has no graph yet", remedy)
+
+
+def _backends(uarray: Any) -> str:
+    state = uarray.get_state()
+    return repr(copyreg.dispatch_table[type(state)](state)[1])
 
 
 def _environment() -> tuple[str, ...]:

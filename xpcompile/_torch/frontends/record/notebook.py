@@ -55,7 +55,7 @@ class Notes:
     #: Whether the user's code has branched on the data, and whether it was rewritten not to.
     user_branches: bool = False
     is_rewritten: bool = False
-    #: Whether a result is a copy of what on some path is an input, or a view of one.
+    #: Whether a result is an input, or a view of one, on some path. That path runs plain.
     may_return_input: bool = False
     #: The user's functions that have run.
     codes: list[CodeType] = field(default_factory=list)

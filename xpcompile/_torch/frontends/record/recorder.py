@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from types import FrameType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -44,9 +45,13 @@ def holds(x: Tensor, value: complex) -> None:
         primitives.expect((x.trunc() if x.is_floating_point() else x) == value)
 
 
-def copies(*inputs: Tensor) -> list[Tensor]:
-    """A step, for inputs that the function takes for tensors of its own."""
-    return [x.clone() for x in inputs]
+def copies(inputs: list[Tensor], orders: list[list[int]]) -> list[Tensor]:
+    """A step: new tensors, each with its axes in memory in the order that is given."""
+    dense = (x.permute(order) for x, order in zip(inputs, orders, strict=True))
+    return [
+        x.clone(memory_format=torch.contiguous_format).permute(np.argsort(order).tolist())
+        for x, order in zip(dense, orders, strict=True)
+    ]
 
 
 #: For the `Meter`.
@@ -190,8 +195,11 @@ class Recorder(Notebook):
         results = tensors_in(result)
         inputs = self.before_graph((op, args, kwargs), list(map(like, results)))
         if inputs is None:
-            return self.host_call(str(op), (op, args, kwargs), result)
-        self.bind(self.append(copies, inputs), results)
+            self.host_call(str(op), (op, args, kwargs), result)
+            if all(x.is_contiguous() for x in results):
+                return
+            inputs = list(map(self.value_of, results))
+        self.bind(self.append(copies, (inputs, [list(x.dim_order()) for x in results])), results)
 
     # Calls to Python
 

@@ -38,7 +38,12 @@ from xpcompile._torch.ir.guards import Guard
 from xpcompile._torch.ir.template import Template, hole
 from xpcompile._torch.passes.memory import tracked_write
 from xpcompile._torch.runtime.plan import Guards
-from xpcompile._torch.runtime.surroundings import Layout, Settings, require_ordinary
+from xpcompile._torch.runtime.surroundings import (
+    Layout,
+    Settings,
+    as_inference_tensor,
+    require_ordinary,
+)
 from xpcompile._torch.state.facts import Fact
 from xpcompile._torch.state.templates import Speller
 from xpcompile._torch.state.walk import State, named_by
@@ -173,8 +178,8 @@ def record(
             if adapter and original:  # A library may have other code for NumPy than for torch.
                 state.libraries.include(original.libraries)
             libraries, recorder.notes.libraries = state.library_guards(), state.libraries.read
-            guards = _guards(state, (args, kwargs), settings, follower, adapter, libraries)
-            guards = guards._replace(locks=_locks(recorder))
+            guards = _guards(state, (args, kwargs), settings, follower, adapter)
+            guards = guards._replace(locks=_locks(recorder), libraries=tuple(libraries))
             return result, _finish(
                 recorder, guards, template, _given(state, args, kwargs), follower
             )
@@ -256,11 +261,10 @@ def _guards(
     settings: Settings,
     follower: TorchFollower | None,
     adapter: Adapter | None,
-    libraries: Sequence[Guard],
 ) -> Guards:
     args, kwargs = call
     shape = ex.equal(ex.call(len, ARGS), len(args)), ex.equal(ex.call(list, KWARGS), list(kwargs))
-    python = Guard("the number of arguments", shape), *state.guards(), *libraries
+    python = Guard("the number of arguments", shape), *state.guards()
     # A tensor that has come up before is guarded as being that one.
     firsts = [x for x in state.facts if isinstance(x.value, Tensor) and not x.conditions]
     layouts = {x.name: Layout.of(x.value) for x in firsts}
@@ -327,7 +331,9 @@ def _template(result: object, interceptor: Interceptor, is_on_tensors: bool) -> 
             if vars(x) and is_new:
                 raise Obstacle("it sets an attribute on a tensor")
             recorder.loans.require_own(recorder.value_of(x))
-            return hole(place(recorder.value_of(x)))
+            made = hole(place(recorder.value_of(x)))
+            is_marked = is_new and x.is_inference() and not torch.is_inference_mode_enabled()
+            return ex.call(as_inference_tensor, made) if is_marked else made
         is_array = type(x) is np.ndarray and recorder.state.fact_of(x) is None
         if is_array and any(np.may_share_memory(x, y) for y in arrays):
             raise Obstacle("it returns a view of a NumPy array")

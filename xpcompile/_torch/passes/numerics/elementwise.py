@@ -32,7 +32,8 @@ INDUCTOR_SETTINGS: dict[str, object] = {
     "fallback_random": True,
     # These three are off by default, but an environment variable or the user may turn them on.
     "cpp.enable_unsafe_math_opt_flag": False,
-    "cpp.enable_floating_point_contract_flag": "off",
+    # C++ may assume that signed integers never overflow. No other setting reaches its command line.
+    "cpp.enable_floating_point_contract_flag": "off -fwrapv",
     "cpp.use_decompose_tanh": False,
 }
 

@@ -6,8 +6,9 @@ Its error grows with the number of terms: a million equal ones lose five digits 
 import torch
 from torch import Tensor
 
-#: So many terms are added in sequence. Along contiguous memory, each lane of a vector takes a part.
+#: So many terms may be added in sequence. In contiguous memory, a vector's lanes share them.
 _RUN, _CONTIGUOUS_RUN = 64, 256
+_LANES = 16
 
 
 def is_short(x: Tensor, axes: list[int]) -> bool:
@@ -35,23 +36,31 @@ def accurate_sum(x: Tensor, axes: list[int]) -> Tensor:
 
 
 def _in_blocks(x: Tensor, axis: int) -> Tensor:
-    """Sum runs of terms, and then the sums of those."""
+    """Sum runs of terms, and then the sums of those without further error."""
     if is_short(x, [axis]):
         return x.sum(axis, keepdim=True)
-    size, longest = x.shape[axis], _CONTIGUOUS_RUN if str(x.stride(axis)) == "1" else _RUN
+    blocks, rest = runs(x, axis)
+    sums = blocks.sum(axis + 1).flatten(axis, axis + 1)
+    total = sums.sum(axis, keepdim=True) if is_short(sums, [axis]) else _by_extraction(sums, [axis])
+    return total if rest is None else total + rest.sum(axis, keepdim=True)
+
+
+def runs(x: Tensor, axis: int) -> tuple[Tensor, Tensor | None]:
+    """Return an axis as three, with the runs along the second, and the terms that are left over.
+
+    In contiguous memory the runs are interleaved, since to add up a vector's lanes is slow.
+    """
+    size, lanes = x.shape[axis], _LANES if str(x.stride(axis)) == "1" else 1
+    longest = min(_RUN // 2, size // lanes)
     # A run that divides the size leaves no rest, which would need a loop of its own.
-    run = next((n for n in range(longest, longest // 4, -8) if not size % n), longest)
-    whole = size - size % run
-    total = _in_blocks(x.narrow(axis, 0, whole).unflatten(axis, (-1, run)).sum(axis + 1), axis)
-    return (
-        total + x.narrow(axis, whole, size - whole).sum(axis, keepdim=True)
-        if whole < size
-        else total
-    )
+    run = next((n for n in range(longest, longest // 2, -1) if not size % (n * lanes)), longest)
+    whole = size - size % (run * lanes)
+    blocks = x.narrow(axis, 0, whole).unflatten(axis, (-1, run, lanes))
+    return blocks, x.narrow(axis, whole, size - whole) if whole < size else None
 
 
 def _by_extraction(x: Tensor, axes: list[int]) -> Tensor:
-    """For any size, since to cut that into runs would add guards.
+    """It takes two passes, but needs no size. To cut a symbolic one into runs would add guards.
 
     Each term is split at the last digit of a bound on all partial sums. The upper parts then add up
     without any error, and the lower ones are too small for theirs to matter. That is the first step

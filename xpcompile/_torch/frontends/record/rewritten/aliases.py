@@ -9,6 +9,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, field
 
+from torch import Tensor
+
 from xpcompile._torch.frontends.record.general import steps
 from xpcompile._torch.ir import primitives
 from xpcompile._torch.ir.blocks import Block, Step, Value, values_in
@@ -59,14 +61,31 @@ def require_no_conflict(root: Block, merges: Set[Step], results: Iterable[Value]
     analysis.read(analysis.block(root, _Memory()), results)
 
 
-def may_copy_input(root: Block, merges: Set[Step], numbers: Set[Value]) -> bool:
+def copied_inputs(
+    root: Block, merges: Set[Step], numbers: Set[Value]
+) -> list[tuple[Value, Value | None]]:
+    """Pair each merged result with the inputs, and views of them, that it may be in Python.
+
+    ``None`` stands for one that it cannot be compared with after the last step.
+    """
     origins = defaultdict(list)
     for target, source in (pair for step in merges for way in _ways(step) for pair in way):
-        origins[target].append(source.base)
-    todo = [x for result in set(root.results) - numbers for x in origins.get(result.base, ())]
-    for value in todo:
-        todo += origins.pop(value, ())
-    return any(x in root.params for x in todo)
+        origins[target].append(source)
+    outer = {*root.params, *(x for step in root.steps for x in values_in(step.result))}
+    pairs: list[tuple[Value, Value | None]] = []
+    for result in dict.fromkeys(x.base for x in root.results if x not in numbers):
+        todo = [(x, True) for x in origins.get(result, ())]
+        for value, is_whole in todo:
+            if value.base in root.params:
+                pairs.append((result, value if is_whole and value in outer else None))
+            earlier = ((x, is_whole and value is value.base) for x in origins.get(value.base, ()))
+            todo += [x for x in earlier if x not in todo]
+    return list(dict.fromkeys(pairs))
+
+
+def expect_different(result: Tensor, given: Tensor) -> None:
+    """A step. Where the two are equal, Python may have returned the very array that it got."""
+    primitives.expect(((result != given) & ((result == result) | (given == given))).any())
 
 
 def _ways(step: Step) -> list[Iterable[tuple[Value, Value]]]:

@@ -283,9 +283,11 @@ class TorchStage(Stage):
         self._require_no_conflict(recorder.root.results)
         if not self._terms.has_result and len(recorder.notes.path) > self._reads:
             raise Obstacle("Python reads from the data after a long loop")
-        recorder.notes.may_return_input = aliases.may_copy_input(
-            recorder.root, self._merges, self._numbers
-        )
+        for result, given in aliases.copied_inputs(recorder.root, self._merges, self._numbers):
+            if given is None:
+                raise Obstacle("it may return a view of an argument", "Return a copy.")
+            recorder.notes.may_return_input = True
+            recorder.append(aliases.expect_different, (result, given))
 
     def _require_no_conflict(self, results: Iterable[Value]) -> None:
         recorder = self._recorder

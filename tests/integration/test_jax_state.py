@@ -1,0 +1,139 @@
+"""On JAX, a warm call sees what has changed in Python, and keeps identity, devices and effects."""
+
+import os
+import warnings
+from types import SimpleNamespace
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import pytest
+import scipy.special
+from support import assert_as_plain, assert_served, run_python
+
+from xpcompile import FallbackWarning, stats, xp_compile
+
+SCALE, TABLE = 2.0, {"scale": 2.0}
+
+
+class Settings:
+    scale = 2.0
+
+
+def scale_of_helper():
+    return SCALE
+
+
+STATE = {
+    "global": (lambda: SCALE, lambda patch: patch.setitem(globals(), "SCALE", 3.0)),
+    "helper": (scale_of_helper, lambda patch: patch.setitem(globals(), "SCALE", 3.0)),
+    "item": (lambda: TABLE["scale"], lambda patch: patch.setitem(TABLE, "scale", 3.0)),
+    "class": (lambda: Settings.scale, lambda patch: patch.setattr(Settings, "scale", 3.0)),
+    "environment": (
+        lambda: float(os.environ.get("A_SCALE", "2")),
+        lambda patch: patch.setenv("A_SCALE", "3"),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", STATE)
+def test_a_change_is_seen(name, monkeypatch):
+    read, change = STATE[name]
+    fast, x = xp_compile(lambda x: x * read(), strict=True), jnp.ones(2)
+    fast(x)
+    assert assert_served(fast, x)[0] == 2
+    change(monkeypatch)
+    assert fast(x)[0] == 3
+    assert_served(fast, x)
+
+
+def test_what_a_function_among_the_arguments_captures():
+    settings, x = SimpleNamespace(factors=[2.0]), jnp.ones(2)
+
+    def scaled(x):
+        return x * settings.factors[0]
+
+    fast = xp_compile(lambda f, x: f(x), strict=True)
+    for settings.factors[0] in (2.0, 3.0):
+        assert fast(scaled, x)[0] == settings.factors[0]
+
+
+def test_a_patched_function_of_a_library():
+    fast, x = xp_compile(lambda x: scipy.special.softmax(x), strict=True), jnp.ones(2)
+    fast(x)
+    with mock.patch("scipy.special.softmax", jnp.zeros_like):
+        assert not fast(x).any()
+    assert fast(x).all()
+
+
+@pytest.mark.parametrize("effect", ["print", "append", "warn"])
+def test_an_effect_happens_once_a_call(effect, capsys):
+    seen = []
+    act = {"print": lambda: print("a"), "append": lambda: seen.append(0)}.get(
+        effect, lambda: warnings.warn("a", stacklevel=1)
+    )
+    fast = xp_compile(lambda x: (act(), x * 2)[1])
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for _ in range(3):
+            fast(jnp.ones(2))
+    categories = [x.category for x in caught]
+    assert categories.count(FallbackWarning) == 1
+    assert len(seen) + capsys.readouterr().out.count("a") + categories.count(UserWarning) == 3
+
+
+def test_an_except_clause_does_not_catch_the_tracers_error():
+    def first(x):
+        try:
+            return x * len(x.tolist())
+        except Exception:
+            return x * 0
+
+    assert assert_as_plain(xp_compile(first), jnp.ones(2))[0] == 2
+
+
+def test_one_array_given_twice():
+    fast = xp_compile(lambda a, b, xp: xp.zeros_like(a) if a is b else a + b, strict=True)
+    x, y = jnp.ones(1), jnp.ones(1)
+    assert [float(fast(*pair)[0]) for pair in [(x, y), (x, x), (y, x), (y, y)]] == [2, 0, 2, 0]
+
+
+@pytest.mark.filterwarnings("ignore::xpcompile.FallbackWarning")
+def test_a_ref_is_not_written_after_the_function_has_raised():
+    def add(x, total, *, xp):
+        if xp.any(x < 0):
+            raise ValueError("negative")
+        jax.ref.addupdate(total, (), xp.sum(x))
+
+    fast, total = xp_compile(add), jax.new_ref(jnp.zeros(()))
+    fast(jnp.ones(3), total)
+    with pytest.raises(ValueError, match="negative"):
+        fast(-jnp.ones(3), total)
+    assert total[...] == 3
+
+
+def test_the_functions_own_exception_comes_before_debug_nans():
+    def root(x, *, xp):
+        if xp.any(x < 0):
+            raise ValueError("negative")
+        return xp.sqrt(x)
+
+    fast = xp_compile(root)
+    fast(jnp.ones(3))
+    with jax.debug_nans(True), pytest.raises(ValueError, match="negative"):
+        fast(-jnp.ones(3))
+    assert stats(fast).compiles == 1
+
+
+def test_results_lie_on_the_devices_of_their_arguments():
+    source = """
+        import jax, jax.numpy as jnp, xpcompile
+
+        pair, x = xpcompile.xp_compile(lambda a, b: (a * 2, b * 3)), jnp.ones(3)
+        pair(x, x + 1)
+        placed = [jax.device_put(x, device) for device in jax.devices()]
+        assert [y.device for y in pair(*placed)] == jax.devices()
+        zeros = xpcompile.xp_compile(lambda x, xp: xp.zeros_like(x), strict=True)
+        print(*(zeros(y).device.id for y in placed))
+    """
+    flags = "--xla_force_host_platform_device_count=2"
+    assert run_python(source, XLA_FLAGS=flags, JAX_PLATFORMS="cpu").stdout == "0 1\n"

@@ -31,6 +31,7 @@ NOT_WHOLE_DECORATED = {
     "scipy.signal.sawtooth(v)": NUMPY_ONLY,
     "scipy.linalg.toeplitz(v)": NUMPY_ONLY,
     "scipy.integrate.tanhsinh(": "which integrals it refines depends on the data",
+    "scipy.stats.monte_carlo_test(": "its resamples all have the observed skew, to rounding",
     "scipy.stats.power(": "it hands a tensor to NumPy",
     "scipy.integrate.qmc_quad(": "it seeds generators from the operating system",
 }

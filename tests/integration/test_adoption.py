@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+import os
 import sys
 import textwrap
 import types
@@ -30,7 +31,7 @@ MODULES = {
 
         GRAVITY, LIMITS = 9.81, {"largest": 50.0}
 
-        @xp_compile(torch={"backend": "eager"})
+        @xp_compile(when="auto", torch={"backend": "eager"})
         def weight(mass, *, xp):
             return _clipped(tables.scaled(mass) * GRAVITY, xp)
 
@@ -38,10 +39,21 @@ MODULES = {
             return xp.clip(x, max=LIMITS["largest"])
     """,
     "tables": """
+        import functools, os
+
         UNIT = 1.0
 
+        class Settings:
+            factor = 1.0
+
+        settings = Settings()
+
+        @functools.cache
+        def offset():
+            return float(os.environ.get("AN_OFFSET", 0))
+
         def scaled(x):
-            return x * UNIT
+            return x * UNIT * settings.factor + offset()
     """,
 }
 
@@ -57,7 +69,15 @@ def package(request, tmp_path, monkeypatch):
         del sys.modules[name]
 
 
+def _refill_cache(package):
+    with mock.patch.dict(os.environ, AN_OFFSET="1"):
+        package.tables.offset.cache_clear()
+        package.tables.offset()
+
+
 CHANGES = {
+    "a default of a class": lambda package: setattr(package.tables.settings, "factor", 2.0),
+    "a cached setting": _refill_cache,
     "its own global": lambda package: setattr(package.core, "GRAVITY", 1.62),
     "a helper's dict": lambda package: package.core.LIMITS.update(largest=1.0),
     "another module's global": lambda package: setattr(package.tables, "UNIT", 2.0),
@@ -136,6 +156,7 @@ def test_a_result_that_is_a_string_with_attributes():
     assert values == [0, 2, 4, 6, 8]
 
 
+@pytest.mark.filterwarnings("ignore:Dynamo detected a call")  # From the plain loop.
 @pytest.mark.xfail(raises=FallbackWarning, reason="The recorder does not take torch's own loop")
 def test_torchs_while_loop_compiles_by_default():
     def root(a, *, xp):

@@ -91,6 +91,11 @@ def test_an_except_clause_does_not_catch_the_tracers_error():
     assert assert_as_plain(xp_compile(first), jnp.ones(2))[0] == 2
 
 
+def test_a_sum_is_divided_and_not_multiplied_by_a_reciprocal():
+    fast = xp_compile(lambda x, xp: x - xp.sum(x) / x.shape[0], strict=True)
+    assert not any(fast(jnp.ones(n)).any() for n in (41, 49))
+
+
 def test_one_array_given_twice():
     fast = xp_compile(lambda a, b, xp: xp.zeros_like(a) if a is b else a + b, strict=True)
     x, y = jnp.ones(1), jnp.ones(1)

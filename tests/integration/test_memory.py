@@ -9,6 +9,8 @@ import pytest
 import torch
 from support import assert_served, auto, run_python, served, warm_in_background
 
+from xpcompile import stats
+
 pytestmark = pytest.mark.usefixtures("untimed")
 
 
@@ -25,6 +27,16 @@ def peak_mib(work, *args):
 def test_a_broadcast_array_that_would_not_fit_in_memory():
     rows = np.broadcast_to(np.ones(1000), (10**12, 1000))
     assert served(lambda a, xp: xp.sum(a[:2]), rows, numpy="torch")(rows) == 2000
+
+
+@pytest.mark.parametrize(
+    "huge", [np.broadcast_to(1.0, 10**12), torch.ones(1).expand(10**12)], ids=type
+)
+def test_a_view_of_such_an_array_is_returned(huge):
+    fast = auto(lambda x: (x[1:], x[:2] * 2), numpy="torch")
+    warm_in_background(fast, huge)
+    assert fast(huge)[0].shape == (10**12 - 1,)
+    assert stats(fast).compiled_calls
 
 
 def test_sliding_windows_are_not_copied():

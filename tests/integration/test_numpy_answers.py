@@ -4,10 +4,13 @@ import warnings
 
 import numpy as np
 import pytest
+import torch
 from array_api_compat import array_namespace
 from scipy import signal, special, stats
 from scipy.spatial.transform import Rotation
 from support import assert_as_plain, assert_served, plain, served
+
+from xpcompile._torch.numpy_input.kernels import LOWERED
 
 pytestmark = pytest.mark.usefixtures("untimed")
 RNG = np.random.default_rng(0)
@@ -102,6 +105,26 @@ def test_a_silenced_floating_point_error_needs_no_plain_call():
             return 1 / (1 + xp.exp(x))
 
     assert_served(on_numpy(logistic, positive(5)), np.full(5, 1000.0))
+
+
+def test_a_library_that_masks_with_nan():
+    fast = on_numpy(lambda x: stats.tvar(x, (0.7, 1.5)), positive(50))
+    assert_served(fast, positive(50))
+
+
+def test_infinities_in_an_argument_of_ones_own_code():
+    x = spoilt(positive(3, 4), -np.inf)
+    fast = on_numpy(lambda x, xp: xp.exp(x - xp.max(x, axis=1, keepdims=True)), x)
+    assert_served(fast, x * 2)
+
+
+@pytest.mark.parametrize("name", LOWERED)
+def test_a_lowered_ufunc_agrees_with_scipys(name):
+    ufunc, positives = getattr(special, name), np.geomspace(1e-300, 1e300, 61)
+    values = np.r_[0, 1, 1 - 1e-15, positives, -positives, RNG.uniform(-3, 3, 50)]
+    args = [x.ravel() for x in np.meshgrid(*[values] * ufunc.__wrapped__.nin)]
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(ufunc(*map(torch.tensor, args)), ufunc(*args), rtol=4e-15)
 
 
 def test_a_caught_warning_takes_its_branch():

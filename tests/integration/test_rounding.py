@@ -38,6 +38,8 @@ CALLS = {
     "skew": (1, scipy.stats.skew),
     "r2_score": (2, sklearn.metrics.r2_score),
     "by hand": (1, lambda x, xp: (x - xp.mean(x)) / xp.std(x)),
+    "std": (1, lambda x, xp: xp.std(xp.astype(x, xp.float32)) == 0),
+    "two sums": (1, lambda x, xp: x.shape[0] * xp.sum(x * x) == xp.sum(x) ** 2),
     "by moments": (1, lambda x, xp: 1 / (xp.mean(x * x) - xp.mean(x) ** 2)),
 }
 
@@ -57,6 +59,52 @@ def test_constant_data_give_the_plain_answer(name, backend, array):
     for value in (19.99, 0.3, 3.3, 1.0, 0.0):
         assert_served(fast, *ordinary())
         assert_as_plain(fast, array(np.full(4000, value)), *ordinary()[1:])
+
+
+def test_data_that_are_constant_where_they_have_weight():
+    weights = np.r_[0.0, np.ones(49)]
+
+    def score(y, guess):
+        return sklearn.metrics.r2_score(y, guess, sample_weight=weights)
+
+    fast = served(score, *RNG.normal(size=(2, 50)), numpy="torch")
+    for value in (0.9, 19.99, 0.3):
+        assert_as_plain(fast, np.r_[9.0, np.full(49, value)], np.zeros(50))
+
+
+def test_a_constant_column_has_the_plain_gradient():
+    x = torch.randn(100, 2, dtype=torch.float64, requires_grad=True)
+    fast = served(lambda x: x.std(0), x, backend="inductor")
+    x.data[:, 1] = 0.1
+    assert not torch.autograd.grad(fast(x).sum(), x)[0][:, 1].any()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: np.round(RNG.normal(size=(2000, 20)), 1),
+        lambda: RNG.choice([0, 0, 0, 128, 255], (200, 20)) / 255,
+        lambda: np.c_[np.ones(20), RNG.normal(size=(20, 3))].T.copy(),
+    ],
+    ids=["one decimal", "sparse", "a row of ones"],
+)
+def test_data_with_ties_stay_in_the_graph(make):
+    def spread(x, *, xp):
+        return xp.var(x, axis=1), x - xp.mean(x, axis=1, keepdims=True)
+
+    assert_served(served(spread, make(), numpy="torch"), make())
+
+
+def test_normal_equations_with_a_dependent_column():
+    def fit(x, y, *, xp):
+        return xp.linalg.solve(x.T @ x, x.T @ y)
+
+    fast = served(fit, RNG.normal(size=(30, 4)), RNG.normal(size=30), numpy="torch")
+    for _ in range(8):
+        x, y = RNG.normal(size=(30, 4)), RNG.normal(size=30)
+        assert_served(fast, x, y)
+        x[:, 1] = 0.3 * x[:, 0] + 0.7 * x[:, 2]
+        assert_as_plain(fast, x, y)
 
 
 @pytest.mark.parametrize("name", ["solve", "inv", "cholesky", "det"])

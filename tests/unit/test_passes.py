@@ -18,6 +18,7 @@ from xpcompile._torch.passes import (
     pipeline,
     safety,
     scalars,
+    singularity,
     speedups,
 )
 from xpcompile._torch.passes.tracing import expand, map_steps
@@ -51,7 +52,8 @@ def test_pass_returns_a_new_graph_and_leaves_the_old_one(position):
         graph = earlier(graph)
     before = graph.digest()
     run_pass = pipeline.PASSES[position]
-    assert (run_pass(graph).digest() == before) == (run_pass is history.require_independent_results)
+    is_idle = run_pass in (history.require_independent_results, singularity.expect_regular_matrices)
+    assert (run_pass(graph).digest() == before) == is_idle
     assert graph.digest() == before
 
 

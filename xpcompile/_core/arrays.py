@@ -49,6 +49,18 @@ def _without_repeats(array: Array) -> Array:
     return as_strided(lowest, (span // array.itemsize,), (array.itemsize,), writeable=False)
 
 
+def to_compare(a: Array, b: Array) -> Iterable[tuple[Array, Array]]:
+    """Return two NumPy arrays of one shape in small pieces, without what is the same memory."""
+    if a.__array_interface__ == b.__array_interface__:
+        return ()
+    if a.size <= _CHUNK:
+        return [(a, b)]
+    pairs = zip(a.strides, b.strides, strict=True)
+    index = tuple(slice(None if any(pair) else 1) for pair in pairs)
+    flags: Any = ["external_loop", "buffered"]
+    return ((x, y) for x, y in np.nditer([a[index], b[index]], flags, buffersize=_CHUNK))
+
+
 def sample(array: Array) -> Array:
     """Return evenly spaced elements of an array of any library, about `_CHUNK` at most."""
     shape, steps = array.shape, [1] * len(array.shape)

@@ -30,18 +30,15 @@ from xpcompile._core.ownership import is_installed, is_own_file, is_rewritten, i
 from xpcompile._core.stores import METHOD, Kind, Store, stores
 
 CONTAINERS = (list, dict, set, deque, bytearray, np.ndarray)
-#: The methods of those, and of context variables, that change them.
-_MUTATORS = frozenset(
-    "__delitem__ __setitem__ add append appendleft byteswap clear difference_update discard extend "
-    "extendleft fill insert intersection_update move_to_end partition pop popitem popleft put "
-    "remove reset resize reverse rotate set setdefault setfield setflags sort "
-    "symmetric_difference_update update".split()
-)
 #: The functions in C that change an argument, which a profile hook is not shown.
 _WRITERS = frozenset(
     "delattr delitem heapify heappop heappush heappushpop heapreplace iadd iconcat insort "
     "insort_left insort_right setattr setitem".split()
 )
+#: The starts of the names of the parameters by which a caller lets a library change an argument.
+_PERMISSIONS = ("copy", "inplace", "out", "overwrite")
+#: Called by name, these change an object with no event for any hook.
+_SLOTS = frozenset({"__delattr__", "__delitem__", "__setattr__", "__setitem__"})
 _STORE_OPCODES = [dis.opmap[f"{a}_{b}"] for a in ("STORE", "DELETE") for b in ("ATTR", "SUBSCR")]
 
 
@@ -67,7 +64,7 @@ class WriteBarrier:
     ) -> None:
         self._protected, self._assigned = protected, assigned
         self._is_array, self._refuse = is_array, refuse
-        self._has_defaults = any(isinstance(x, defaultdict) for x, _ in protected.values())
+        self._known, self._has_defaults = 0, False
         #: By the id of each code that has run: the code, and whether to watch it. ``None`` is for a
         #: library's, which is watched if it gets a protected object.
         self._watches: dict[int, tuple[CodeType, bool | None]] = {}
@@ -82,7 +79,10 @@ class WriteBarrier:
 
         def on_call(frame: FrameType, event: Any, arg: object) -> Any:
             following = before(frame, event, arg) if before and is_ours else None
-            tracer = self._tracer(frame, following) if self._is_watched(frame) else following
+            tracer = following
+            if self._is_watched(frame):
+                self._on_entry(frame)
+                tracer = self._tracer(frame, following)
             if self._watches[id(frame.f_code)][1] is not False:
                 refresh_locals(frame)
             return tracer
@@ -97,8 +97,10 @@ class WriteBarrier:
     def on_builtin(self, function: Any, frame: FrameType) -> None:
         """Take in a call of a function that is written in C, from a profile hook."""
         name, owner = function.__name__, getattr(function, "__self__", None)
-        if name in _MUTATORS and not isinstance(owner, ModuleType):
+        if kinds.is_mutator(function):
             self._require_new(owner, frame)
+        elif name == "at" and isinstance(owner, np.ufunc) and not is_trusted(frame):
+            self._require_no_arrays(frame)
         elif name in _WRITERS and kinds.is_pure(function) and not is_trusted(frame):
             self._stop(f"it calls {name}, maybe a side effect", frame)
 
@@ -108,18 +110,52 @@ class WriteBarrier:
             if is_own_file(code.co_filename):
                 watches: bool | None = False
             elif not is_trusted(frame):
-                watches = any(map(self._may_change, stores(code).values()))
+                is_unseen = _passes_out(code) or not _SLOTS.isdisjoint(code.co_names)
+                watches = is_unseen or any(map(self._may_change, stores(code).values()))
             else:
-                watches = None if any(x in code.co_code[::2] for x in _STORE_OPCODES) else False
+                has_stores = any(x in code.co_code[::2] for x in _STORE_OPCODES)
+                watches = None if has_stores or _is_writer(code) or _permissions(code) else False
             self._watches[id(code)] = code, watches
         if (watches := self._watches[id(code)][1]) is False or self.is_lifted():
             return False
         is_exposed = watches or any(id(x) in self._protected for x in frame.f_locals.values())
         return is_exposed and not interrupts.is_signal_handler(frame)
 
+    def _on_entry(self, frame: FrameType) -> None:
+        """Look for a change that is going to be made in C, where it would be too late."""
+        code, variables = frame.f_code, frame.f_locals
+        arguments = [variables.get(name) for name in code.co_varnames[: code.co_argcount]]
+        if not is_trusted(frame):
+            if _passes_out(code):
+                self._require_no_arrays(frame)
+            if _SLOTS.isdisjoint(code.co_names):
+                return
+            if code.co_varnames[:1] != ("self",):
+                self._stop("it calls a method such as __setattr__, maybe a side effect", frame)
+            changed = arguments[:1]
+        elif any(_permits(name, variables.get(name)) for name in _permissions(code)):
+            changed = [x for x in variables.values() if hasattr(type(x), "shape")]
+            if "overwrite" in " ".join(_permissions(code)) and any(map(self._is_array, changed)):
+                self._stop(f"it lets {code.co_name} overwrite an array", frame)
+        else:
+            changed = arguments[:1] if _is_writer(code) else []
+        for target in changed:
+            self._require_new(target, frame)
+
+    def _arrays(self) -> list[tuple[Any, str]]:
+        """More objects are protected as more functions are entered."""
+        return [x for x in self._protected.values() if isinstance(x[0], np.ndarray)]
+
+    def _require_no_arrays(self, frame: FrameType) -> None:
+        for _, label in self._arrays()[:1]:
+            self._stop(f"it has NumPy write to an array, which may be {label}", frame)
+
     def _may_change(self, store: Store) -> bool:
         if store.kind is Kind.CELL:
             return store.target is not None and store.target[0] in self._assigned
+        if store.kind is Kind.LOOKUP and self._known != len(self._protected):
+            self._known, objects = len(self._protected), self._protected.values()
+            self._has_defaults = any(isinstance(x, defaultdict) for x, _ in objects)
         return store.kind is not Kind.LOOKUP or self._has_defaults
 
     def _tracer(self, frame: FrameType, following: Any) -> Any:
@@ -187,9 +223,8 @@ class WriteBarrier:
         if self._is_array(target):
             return
         known = self._protected.get(id(target))
-        if known is None and type(target) is np.ndarray:
-            arrays = (x for x in self._protected.values() if isinstance(x[0], np.ndarray))
-            known = next((x for x in arrays if np.may_share_memory(target, x[0])), None)
+        if known is None and issubclass(type(target), (np.ndarray, np.void)):
+            known = next((x for x in self._arrays() if np.may_share_memory(target, x[0])), None)
         if known is not None and not isinstance(target, (tuple, frozenset)):
             self._stop(f"it changes {known[1].rstrip('.')}, a side effect", frame)
 
@@ -203,3 +238,25 @@ class WriteBarrier:
 
     def _stop(self, cause: str, frame: FrameType) -> NoReturn:
         self._refuse(Obstacle(cause, advice.CALLBACK, stack_of(frame)))
+
+
+def _passes_out(code: CodeType) -> bool:
+    """Whether some call in it has the keyword ``out``."""
+    return any(type(names) is tuple and "out" in names for names in code.co_consts)
+
+
+def _is_writer(code: CodeType) -> bool:
+    is_method = code.co_varnames[:1] == ("self",)
+    return code.co_name in (kinds.MUTATORS if is_method else kinds.NUMPY_WRITERS)
+
+
+def _permissions(code: CodeType) -> list[str]:
+    parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    is_conversion = "array" in code.co_name or "astype" in code.co_name
+    return [] if is_conversion else [x for x in parameters if x.startswith(_PERMISSIONS)]
+
+
+def _permits(name: str, value: object) -> bool:
+    if name.startswith("copy"):
+        return value is False
+    return value is True or isinstance(value, np.ndarray)

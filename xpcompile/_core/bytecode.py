@@ -51,6 +51,25 @@ def names(code: CodeType) -> Names:
     )
 
 
+@functools.lru_cache(_CACHED)
+def catches_everything(code: CodeType) -> bool:
+    """Whether `code` has a ``finally``, or an ``except`` that is bare or for `BaseException`."""
+    found = instructions(code)
+    positions = {x.offset: i for i, x in enumerate(found)}
+    clauses = [i + 1 for i, x in enumerate(found) if x.opname == "PUSH_EXC_INFO"]
+    for i in clauses:
+        if found[i].opname in ("RERAISE", "WITH_EXCEPT_START"):
+            continue
+        while found[i].opname.startswith(("LOAD_", "BUILD_TUPLE", "EXTENDED_ARG")):
+            if found[i].argval == "BaseException":
+                return True
+            i += 1
+        if found[i].opname != "CHECK_EXC_MATCH":
+            return True
+        clauses.append(positions[next(x for x in found[i:] if "JUMP" in x.opname).argval])
+    return False
+
+
 def _loads(instruction: dis.Instruction, name: str) -> bool:
     opname = instruction.opname
     is_load = "LOAD" in opname and opname not in ("LOAD_CONST", "LOAD_CLOSURE")

@@ -8,7 +8,7 @@ import numpy as np
 
 from xpcompile._core.aliases import Array
 from xpcompile._core.arguments import has_elements
-from xpcompile._core.arrays import sample
+from xpcompile._core.arrays import sample, to_compare
 
 _EPS = float(np.finfo(np.float64).eps)
 
@@ -61,13 +61,16 @@ class _Comparison:
     def _close(self, actual: Array, expected: Array) -> bool:
         a, b = _to_numpy(actual), _to_numpy(expected)
         if not _is_inexact(expected):
-            return bool(np.array_equal(a, b))
+            return all(np.array_equal(*pair) for pair in to_compare(a, b))
         is_half = "float16" in str(expected.dtype)
         eps = 2.5e-3 if is_half else float(np.finfo(b.dtype).eps)
         # Half of the digits: rounding errors grow in a loop, and cancellation magnifies them.
-        atol = eps**0.5 * _largest(b) + (4 if is_half else 100) * eps * self._scale
+        largest = max((_largest(x) for _, x in to_compare(a, b)), default=0.0)
+        atol = eps**0.5 * largest + (4 if is_half else 100) * eps * self._scale
         with np.errstate(all="ignore"):
-            return bool(np.allclose(a, b, eps**0.5, atol + _EPS, equal_nan=True))
+            return all(
+                np.allclose(*x, eps**0.5, atol + _EPS, equal_nan=True) for x in to_compare(a, b)
+            )
 
 
 def _items(value: object) -> dict[object, object]:

@@ -77,6 +77,8 @@ def of_standard_call(frame: FrameType) -> Effect | None:
 
 def is_impure(function: object) -> bool:
     """Return whether `function` is written in C, and may not be called unseen."""
+    if kinds.is_mutator(function):
+        return True
     if type(function) is not BuiltinFunctionType:
         return False
     return of_builtin(function) is not None or not kinds.is_pure(function)
@@ -101,9 +103,11 @@ def require_none_unseen(code: CodeType, scope: dict[str, object], strings: Itera
     ):
         raise Obstacle(*CLOCK, place)
     for path in bytecode.passed_on(code) if spelled & _CALLING else ():
-        if is_impure(function := _resolved(path, scope)):
+        function = _resolved(path, scope)
+        is_method = function is None and len(path) > 1 and path[0] != "xp"
+        if is_impure(function) or (is_method and path[-1] in kinds.MUTATORS):
             cause = f"it passes on {'.'.join(path)}, whose calls cannot be guarded"
-            raise Obstacle(*(of_builtin(function) or (cause, PASS_IN)), place)
+            raise Obstacle(*((function and of_builtin(function)) or (cause, PASS_IN)), place)
 
 
 def require_no_seeding(code: CodeType) -> None:

@@ -66,7 +66,7 @@ def from_finalizers() -> Iterator[None]:
 
 def is_interrupt(error: BaseException) -> bool:
     """Return whether a signal handler or another thread has raised `error`."""
-    if isinstance(error, (KeyboardInterrupt, SystemExit)):
+    if isinstance(error, KeyboardInterrupt):
         return True
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     # The first frame has caught it. That may be part of a handler which calls xpcompile.

@@ -52,12 +52,12 @@ class Job:
         else:
             replay = replay or outer.replay
             inner = context.Context(outer.mode, self.xp, outer.engine, replay, outer.link)
-        token = context.CURRENT.set(inner)
         try:
+            context.CURRENT.set(inner)  # With a token, a signal could come before the `try`.
             fn = self.fn if outer.engine is None else outer.engine.inlined(self.fn)
             return fn(*args, **kwargs)
         finally:
-            context.CURRENT.reset(token)
+            context.CURRENT.set(outer)
 
     def plain_because(
         self,

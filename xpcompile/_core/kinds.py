@@ -16,6 +16,15 @@ _PURE = frozenset(
 )
 #: The built-in functions that see what no guard does: where an object lies, or names in a string.
 UNGUARDABLE = frozenset({"__import__", "eval", "exec", "globals", "hash", "id"})
+#: The methods of containers, NumPy's arrays and context variables that change them.
+MUTATORS = frozenset(
+    "__delattr__ __delitem__ __setattr__ __setitem__ add append appendleft byteswap clear "
+    "difference_update discard extend extendleft fill insert intersection_update move_to_end "
+    "partition pop popitem popleft put remove reset resize reverse rotate set setdefault setfield "
+    "setflags sort subtract symmetric_difference_update update cache_clear".split()
+)
+#: The functions of NumPy that change their first argument.
+NUMPY_WRITERS = ("at", "copyto", "fill_diagonal", "place", "put", "put_along_axis", "putmask")
 _GETTERS = ("get", "is_", "are_", "current_")
 
 
@@ -57,7 +66,14 @@ def is_getter(function: object) -> bool:
 
 def is_bound_builtin(value: object) -> bool:
     """Whether `value` is a method written in C with its instance, such as ``seen.append``."""
+    if type(value) is types.MethodWrapperType:
+        return True
     return type(value) is types.BuiltinMethodType and hasattr(type(value.__self__), value.__name__)
+
+
+def is_mutator(function: object) -> bool:
+    """Whether `function` is a method written in C that changes its instance."""
+    return is_bound_builtin(function) and getattr(function, "__name__", None) in MUTATORS
 
 
 def not_understood(label: str, value: object) -> Obstacle:

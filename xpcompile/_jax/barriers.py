@@ -48,7 +48,10 @@ def _fenced(value: Any) -> Any:
     for equation in value.eqns:
         operands = list(equation.invars)
         for i, x in enumerate(operands):
-            if not is_constant(x) and x in makers and _merges(makers[x], equation, is_constant):
+            is_merged = (
+                not is_constant(x) and x in makers and _merges(makers[x], equation, is_constant)
+            )
+            if is_merged or (i and is_constant(x) and _divides_sum(equation, makers)):
                 equations.append(_barrier(x))
                 (operands[i],) = equations[-1].outvars
         params = {name: _fenced(x) for name, x in equation.params.items()}
@@ -65,6 +68,16 @@ def _merges(first: JaxprEqn, second: JaxprEqn, is_constant: Callable[[Any], bool
     is_gathered = has_constants and any(group.issuperset(names) for group in _GATHERED)
     is_merged = is_gathered or names[0] in _MERGED.get(names[1], ())
     return is_merged and jnp.issubdtype(first.outvars[0].aval.dtype, jnp.inexact)  # type: ignore[attr-defined]
+
+
+def _divides_sum(equation: JaxprEqn, makers: dict[object, JaxprEqn]) -> bool:
+    """XLA multiplies by a constant's reciprocal. So does a plain ``mean``, but not ``/``."""
+    total, stack = equation.invars[0], equation.source_info.traceback
+    if equation.primitive.name != "div" or isinstance(total, Literal) or total not in makers:
+        return False
+    frames: list[Any] = stack.frames if stack else []
+    is_operator = any("truediv" in frame.function_name for frame in frames)
+    return is_operator and makers[total].primitive.name == "reduce_sum"
 
 
 def _barrier(x: Any) -> JaxprEqn:

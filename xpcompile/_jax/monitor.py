@@ -10,23 +10,40 @@ import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import BuiltinMethodType, CellType, CodeType, FrameType, FunctionType, MethodType
+from types import (
+    BuiltinMethodType,
+    CellType,
+    CodeType,
+    FrameType,
+    FunctionType,
+    MethodType,
+    MethodWrapperType,
+)
 from typing import Any, NoReturn
 
 import numpy as np
 
 from xpcompile._control.rewriting.effects import Global, read_cell
 from xpcompile._control.rewriting.signals import Refusal
-from xpcompile._core import advice, bytecode, effects, interrupts, kinds
+from xpcompile._core import advice, bytecode, effects, interrupts, kinds, speculation
 from xpcompile._core.barrier import WriteBarrier
 from xpcompile._core.errors import NeedsRewriting, Obstacle
 from xpcompile._core.hooks import profile_hook, refresh_locals
+from xpcompile._core.layouts import bases_in_c
 from xpcompile._core.origin import stack_of, true_globals
-from xpcompile._core.ownership import Owner, is_trusted, owner_of, package_of, with_nested
+from xpcompile._core.ownership import (
+    Owner,
+    is_rewritten,
+    is_trusted,
+    owner_of,
+    package_of,
+    with_nested,
+)
 from xpcompile._jax.dependencies import Dependencies
 from xpcompile._jax.parts import is_array
 
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
+_USES_TORCH = "it uses torch beside JAX", effects.PASS_IN
 #: What these do, or have Python do, is no part of the call.
 _UNWATCHED = ("jax", "jaxlib", "xpcompile", "importlib", "_frozen_importlib", "linecache")
 
@@ -47,6 +64,8 @@ class JaxMonitor:
         self._strings = [x for x in values if type(x) is str]
         #: By the id of each code that has run: that code, and whose it is.
         self._owners: dict[int, tuple[CodeType, Owner | None]] = {}
+        #: The ids of those of a library's codes that may be given a generator of NumPy's.
+        self._may_draw: set[int] = set()
         #: The frame of a signal's handler, while that runs.
         self._handler: FrameType | None = None
         self._may_have_caught, self._entry = False, 0
@@ -82,6 +101,8 @@ class JaxMonitor:
                 self._on_builtin(arg, frame)
             elif known[1] is Owner.PLATFORM:
                 self._on_standard_call(frame)
+            elif id(frame.f_code) in self._may_draw:
+                _require_no_generator(frame)
         except Obstacle as obstacle:
             _refuse(Obstacle(obstacle.cause, obstacle.advice, obstacle.stack or stack_of(frame)))
 
@@ -104,14 +125,22 @@ class JaxMonitor:
             self._on_standard_call(frame)
         elif owner >= Owner.CHECKOUT:
             self._dependencies.note_library(code, scope)
+            if not {"random_state", "rng"}.isdisjoint(code.co_varnames):
+                self._may_draw.add(id(code))
+                _require_no_generator(frame)
         else:
             effects.require_none_unseen(code, scope, self._strings)
+            if not is_rewritten(code):
+                speculation.require_no_clean_up(code)
             names = {x for c in with_nested(code) for x in (*c.co_names, *c.co_freevars)}
             for name in sorted(names & self._hazards.keys()):
                 raise Obstacle(*self._hazards[name])
         refresh_locals(frame)
 
     def _on_standard_call(self, frame: FrameType) -> None:
+        speculation.require_known(frame)
+        if package_of(frame.f_globals) == "torch" and not is_trusted(frame.f_back or frame):
+            raise Obstacle(*_USES_TORCH)
         code, effect = frame.f_code, effects.of_standard_call(frame)
         if not (effect or code in _READING_SETTINGS) or _on_behalf_of_call(frame) is None:
             return
@@ -124,6 +153,8 @@ class JaxMonitor:
             self._dependencies.note_setting(os.environ.get, frame.f_locals["key"])
 
     def _on_builtin(self, function: Any, frame: FrameType) -> None:
+        if kinds.module_of(function).partition(".")[0] == "torch" and not is_trusted(frame):
+            raise Obstacle(*_USES_TORCH)
         if function is warnings.warn or effects.of_module(function):
             if (caller := _on_behalf_of_call(frame)) is None:
                 return
@@ -141,6 +172,11 @@ _READING_SETTINGS = logging.Logger.isEnabledFor.__code__, type(os.environ).__get
 
 def _refuse(obstacle: Obstacle) -> NoReturn:
     raise Refusal(obstacle)
+
+
+def _require_no_generator(frame: FrameType) -> None:
+    if any(isinstance(x, _GENERATORS) for x in frame.f_locals.values()):
+        raise Obstacle(*effects.RANDOM)
 
 
 def _caller(frame: FrameType | None, skipped: tuple[str, ...]) -> FrameType | None:
@@ -165,14 +201,24 @@ def _hazards(reached: dict[int, tuple[object, str]]) -> Iterator[tuple[str, effe
             named: Any = holder.items()
         elif type(holder) is Global:
             named = [(holder.name, holder.get())]
+        elif type(holder) in (list, tuple):
+            named = [(label, x) for x in holder]  # type: ignore[attr-defined]
         else:
             named = [(label, read_cell(holder))] if type(holder) is CellType else []
         for name, value in named:
             if any(issubclass(type(x), _GENERATORS) for x in (value, _instance_of(value))):
                 yield name, effects.RANDOM
+            elif any(hasattr(type(x), "__next__") for x in (value, _instance_of(value))):
+                yield name, (f"it can advance the iterator {name}", effects.PASS_IN)
+            elif isinstance(value, type) and not all(map(kinds.is_pure_class, bases_in_c(value))):
+                yield name, effects.SYSTEM
             elif type(value) is functools.partial and effects.is_impure(value.func):
                 yield name, effects.of_builtin(value.func) or effects.SYSTEM
 
 
 def _instance_of(method: object) -> object:
-    return method.__self__ if isinstance(method, (MethodType, BuiltinMethodType)) else None
+    return (
+        method.__self__
+        if isinstance(method, (MethodType, BuiltinMethodType, MethodWrapperType))
+        else None
+    )

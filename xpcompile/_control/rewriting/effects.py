@@ -1,9 +1,14 @@
 """Notices changes to Python's objects. A traced step runs once, however often the real one does."""
 
+import argparse
 import functools
+import gc
 import operator
-from collections import deque
+import threading
+import weakref
+from collections import ChainMap, UserDict, UserList, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextvars import ContextVar
 from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, TypeAlias
 
@@ -24,6 +29,9 @@ Reached: TypeAlias = dict[int, tuple[object, str]]
 _LARGE = 4096
 _INTERNAL = frozenset({"__builtins__", "__dict__", "__loader__", "__spec__"})
 _SEQUENCES = (list, deque, bytearray)
+#: Python's own classes whose instances hold the user's values as attributes.
+_HOLDERS = (SimpleNamespace, argparse.Namespace, threading.local, ChainMap, UserDict, UserList)
+_CACHED = type(functools.cache(int))
 #: How the names of the functions start by which libraries change their settings.
 _SETTERS = ("set_", "seterr", "setswitch", "seed", "manual_seed", "use_")
 
@@ -53,6 +61,8 @@ def reachable(variables: Mapping[str, object], own: Iterable[CellType] = ()) -> 
         if type(value) is not np.ndarray:  # Its contents are a fingerprint.
             todo += ((name, item) for item in _contents(value) or ())
             todo += _beyond(name, value)
+        elif value.dtype == object:
+            todo += ((name, item) for item in value.flat)
     return reached
 
 
@@ -186,7 +196,13 @@ def _beyond(name: str, value: Any) -> Iterator[tuple[str, object]]:
         yield name, (value.func, value.args, value.keywords)
     elif kind in (property, staticmethod, classmethod):
         yield name, value.fget if kind is property else value.__func__
-    elif kind is SimpleNamespace or owner_of(kind) is not Owner.PLATFORM:
+    elif kind is weakref.ref:
+        yield name, value()
+    elif kind is ContextVar:
+        yield name, value.get(None)
+    elif kind is _CACHED and not is_trusted(getattr(value.__wrapped__, "__globals__", {})):
+        yield name, tuple(gc.get_referents(value))  # What it has returned, it returns again.
+    elif issubclass(kind, _HOLDERS) or owner_of(kind) is not Owner.PLATFORM:
         yield from ((name, getattr(value, "__dict__", None)), (name, kind))
 
 

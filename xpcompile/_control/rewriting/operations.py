@@ -23,14 +23,13 @@ from xpcompile._control.rewriting.values import first_either, found_in, replaced
 from xpcompile._core import advice
 from xpcompile._core.aliases import Args, Function, Kwargs
 from xpcompile._core.containers import walk
+from xpcompile._core.kinds import NUMPY_WRITERS
 from xpcompile._core.origin import name_of
 from xpcompile._core.ownership import is_rewritten, users_function
 from xpcompile._numbers.stand_ins import StandIn, is_held
 
 #: Makes a call from the user's own line.
 Invoke = Callable[[Function, Args, Kwargs], Any]
-
-_NUMPY_WRITERS = ("at", "copyto", "fill_diagonal", "place", "put", "put_along_axis", "putmask")
 
 
 class Operations:
@@ -155,11 +154,11 @@ class Operations:
         outputs = list(walk(kwargs.get("out")))
         if isinstance(fn, np.ufunc):
             outputs += args[fn.nin :]
-        elif getattr(fn, "__name__", None) in _NUMPY_WRITERS:
+        elif getattr(fn, "__name__", None) in NUMPY_WRITERS:
             outputs += args[:1]
-        for output in (x for x in outputs if type(x) is np.ndarray):
+        for output in (x for x in outputs if isinstance(x, np.ndarray)):
             for older, name in self._tracing.snapshots[0].reached.values():
-                if type(older) is np.ndarray and np.may_share_memory(older, output):
+                if isinstance(older, np.ndarray) and np.may_share_memory(older, output):
                     self._tracing.refuse(f"it changes {name}, a side effect", advice.CALLBACK)
 
     def iterate(self, invoke: Invoke, fn: Any, /, *args: Any, **kwargs: Any) -> object:

@@ -6,7 +6,6 @@ import ast
 import dis
 import functools
 import linecache
-import warnings
 from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import TypeAlias
@@ -14,6 +13,7 @@ from typing import TypeAlias
 from xpcompile._control.rewriting import syntax
 from xpcompile._core.opcodes import instructions
 from xpcompile._core.ownership import with_nested
+from xpcompile._core.warning_filters import warning_filter
 
 Definition: TypeAlias = ast.FunctionDef | ast.Lambda
 
@@ -39,7 +39,7 @@ def definition_of(fn: FunctionType) -> Definition | None:
 def compile_quietly(tree: ast.Module, filename: str) -> CodeType:
     """Python has warned of whatever there is to warn of when it first compiled this."""
     flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT | __future__.annotations.compiler_flag
-    with warnings.catch_warnings(action="ignore"):
+    with warning_filter(lambda text: True):
         code: CodeType = compile(tree, filename, "exec", flags, dont_inherit=True)
     return code
 
@@ -72,7 +72,7 @@ def _mark(instruction: dis.Instruction) -> str:
 
 @functools.lru_cache(8)
 def _parsed(text: str, filename: str) -> tuple[ast.Module, CodeType]:
-    with warnings.catch_warnings(action="ignore"):
+    with warning_filter(lambda text: True):
         tree = ast.parse(text)
     return tree, compile_quietly(tree, filename)
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from xpcompile._core import context, interrupts
 from xpcompile._core.aliases import Args, Kwargs
 from xpcompile._core.compare import assert_same, magnitude
-from xpcompile._torch.executors.session import warning_filter
+from xpcompile._core.warning_filters import warning_filter
 from xpcompile._torch.ir.blocks import Spec, tensors_in
 from xpcompile._torch.ir.graph import Graph
 from xpcompile._torch.ir.guards import MISS

@@ -18,6 +18,7 @@ from xpcompile._core import interrupts, reasons
 from xpcompile._core.advice import USE_XP, ForCaller
 from xpcompile._core.aliases import Args, Array, DType, Function, Kwargs
 from xpcompile._core.arguments import Parameters, signature_of
+from xpcompile._core.arrays import to_compare
 from xpcompile._core.budget import Meter
 from xpcompile._core.compare import magnitude
 from xpcompile._core.effects import RANDOM
@@ -332,10 +333,11 @@ def _close(expected: Array, value: Array, scale: float) -> bool:
     expected = np.asarray(expected)
     if expected.shape != np.shape(value):
         return False
+    pairs = to_compare(np.asarray(value), expected)
     if expected.dtype.kind not in "fc":
-        return bool(np.array_equal(expected, value))
+        return all(np.array_equal(*pair) for pair in pairs)
     # For float64 that is 2e-9: loose enough for rounding, too tight for a step in float32.
     eps = float(np.finfo(expected.dtype).eps)
     slack = eps**0.55 * magnitude([expected]) + 100 * eps * scale
     with np.errstate(all="ignore"):
-        return bool(np.allclose(value, expected, rtol=0, atol=slack, equal_nan=True))
+        return all(np.allclose(*pair, rtol=0, atol=slack, equal_nan=True) for pair in pairs)

@@ -23,8 +23,8 @@ from xpcompile._core.errors import Obstacle
 from xpcompile._core.kinds import is_getter
 from xpcompile._core.origin import name_of
 from xpcompile._core.ownership import is_trusted
+from xpcompile._core.warning_filters import warning_filter
 from xpcompile._numbers.integers import unnoted
-from xpcompile._torch.executors.session import warning_filter
 from xpcompile._torch.frontends.record.recorder import Recorder
 from xpcompile._torch.frontends.record.unwatched import unwatched
 from xpcompile._torch.ir import expressions as ex
@@ -81,6 +81,9 @@ class Detours:
     def _call(self, recorder: Recorder, fn: Function, args: Args, kwargs: Kwargs) -> object:
         is_recording = recorder.active
         leaves, structure = containers.flatten(_without_partials(fn, args, kwargs))
+        owner = getattr(leaves[0], "__self__", None) if type(leaves[0]) is MethodType else None
+        if recorder.notes.is_rewritten and id(owner) in recorder.state.protected:
+            recorder.stop(Obstacle(f"it calls {name_of(fn)} in a loop, maybe a side effect"))
         errors = dict(np.geterr().items() - self._errors.items())
         with recorder.pause(), self._semantics.suspended():
             forms = tuple(map(self._form, leaves))

@@ -4,17 +4,16 @@ For constant data, ``x - mean(x)`` is zero or a rounding error, depending on the
 Libraries test for that zero, or divide by it, so the last bit decides between NaN, 0 and 1e31. No
 better sum mends this: only the plain one gives the plain answer. The graph therefore expects that
 
-- an array is not equal, to rounding, to a sum that is broadcast against it;
-- two numbers do not cancel if one comes from a sum, and the sign or size of the rest matters;
-- a matrix that the graph has computed is not singular to rounding, where it is factorised.
+- an array is not equal, to rounding, to a sum that is broadcast against it, and has a variance;
+- two numbers do not cancel if one comes from a sum, and the sign or size of the rest matters.
 """
 
 import functools
+import math
 
 import torch
 from torch import Tensor
 
-from xpcompile._core.aliases import Function
 from xpcompile._torch.ir import primitives
 from xpcompile._torch.ir.blocks import Spec, Step, Value, is_one, values_in
 from xpcompile._torch.ir.graph import Graph
@@ -26,7 +25,6 @@ from xpcompile._torch.ir.operators import (
     is_view,
     packet_of,
     packets,
-    quick_sum,
 )
 from xpcompile._torch.passes.tracing import map_steps, trace_beside
 
@@ -35,16 +33,18 @@ _PRODUCTS = frozenset(packets("addmm addmv bmm dot mm mv vdot"))
 _DIFFERENCES = frozenset(packets("rsub sub"))
 _COMPARISONS = frozenset(packets("eq ge gt le lt ne"))
 _SPREADS = frozenset(packets("std std_mean var var_mean"))
+_WEIGHING = frozenset(packets("div masked_fill mul nan_to_num where"))
 _COPIES = frozenset(packets("_to_copy _unsafe_view clone"))
 #: These turn a rounding error in their last operand into a large difference.
 _MAGNIFYING = frozenset(packets("div log reciprocal rsqrt sgn sign sqrt"))
+#: These do so at 1.
+_INVERSES = frozenset(packets("acos acosh asin atanh"))
 #: And these pass on whether it is zero.
 _SCALING = frozenset(packets("abs clamp clamp_min div mul neg pow")) | _COPIES
 
 #: Numbers that agree to this many rounding errors count as equal. Sums in float32 are taken in
 #: float64, whereas BLAS may add a long row of float64 in sequence.
 _ULPS = {torch.float64: 4096, torch.float32: 16}
-_FEW_ULPS = 64
 
 
 def expect_no_cancellation(graph: Graph) -> Graph:
@@ -55,10 +55,9 @@ def expect_no_cancellation(graph: Graph) -> Graph:
 
 class _Analysis:
     def __init__(self, graph: Graph) -> None:
-        self._is_for_numpy, self._inputs = graph.tolerated is not None, set(graph.block.params)
         #: The values that are some function of a sum, and no larger than it.
         self._summed: set[Value] = set()
-        #: Those of them that are a sum without weights, or that divided by a constant.
+        #: Those of them that are a sum of all of some array, or that divided by a constant.
         self._unweighted: set[Value] = set()
         #: The values of which it matters whether they are zero.
         self._sensitive: set[Value] = set()
@@ -74,8 +73,7 @@ class _Analysis:
         for result in filter(_is_float, values_in(step.result)) if operands else ():
             if packet in _SUMS or packet in _PRODUCTS:
                 self._summed.add(result)
-                terms = self._makers.get(operands[0].base)
-                if packet in _SUMS and not (terms and packet_of(terms.op) in (aten.mul, aten.div)):
+                if packet is aten.mean or (packet is aten.sum and self._is_whole(operands[0])):
                     self._unweighted.add(result)
                 continue
             summed = [x for x in operands if x in self._summed]
@@ -83,8 +81,23 @@ class _Analysis:
             is_elementwise = torch.Tag.pointwise in step.op.tags
             if any(is_moved or (is_elementwise and not _spread_axes(x, result)) for x in summed):
                 self._summed.add(result)
-                if (is_moved or packet is aten.div) and summed == operands[:1]:
-                    self._unweighted.update([result] if summed[0] in self._unweighted else ())
+                is_scaled = packet is aten.div and not any(map(self._varies, step.args[1:]))
+                if (is_moved or is_scaled) and operands[0] in self._unweighted:
+                    self._unweighted.add(result)
+
+    def _maker(self, value: Value) -> Step | None:
+        """The step that has computed a value, or the one of which it is a view or copy."""
+        step = self._makers.get(value.base)
+        is_copy = step is not None and packet_of(step.op) in _COPIES
+        return self._maker(step.args[0]) if step is not None and is_copy else step
+
+    def _is_whole(self, terms: Value) -> bool:
+        maker = self._maker(terms)
+        return maker is None or packet_of(maker.op) not in _WEIGHING
+
+    def _varies(self, operand: object) -> bool:
+        maker = self._maker(operand) if isinstance(operand, Value) else None
+        return maker is not None and any(maker.operands())
 
     def _backward(self, step: Step) -> None:
         packet, operands = packet_of(step.op), list(values_in(step.args))
@@ -106,21 +119,21 @@ class _Analysis:
     def checked(self, step: Step) -> list[Step]:
         """Return the step with the checks that it needs."""
         packet, pair = packet_of(step.op), step.args[:2]
-        if packet in _SPREADS and self._is_for_numpy:  # Torch's own is 0 for equal values.
-            dim = by_name(step.op, step.args, step.kwargs).get("dim")
-            return [*trace_beside(functools.partial(_expect_spread, dim), pair[0]), step]
-        if (found := _factorisation(step)) is not None:
-            rule, values = found
-            return (
-                [step] if values[1].base in self._inputs else [step, *trace_beside(rule, *values)]
-            )
+        if packet in _SPREADS and _is_float(pair[0]):
+            rule = functools.partial(_expect_spread, step)
+            return [step, *trace_beside(rule, pair[0], next(values_in(step.result)))]
+        if packet in _INVERSES and pair[0] in self._summed:
+            is_clipped = (maker := self._maker(pair[0])) and "clamp" in str(maker.op)
+            return [step] if is_clipped else [*trace_beside(_expect_not_one, pair[0]), step]
         is_pair = len(pair) == 2 and all(isinstance(x, Value) and _is_float(x) for x in pair)
         if not (is_pair and (packet in _DIFFERENCES or packet in _COMPARISONS)):
             return [step]
         result = step.writes[0] if step.writes else step.result
         for data, total in (pair, pair[::-1]):
             axes = _spread_axes(total, result)
-            is_wanted = bool(axes) or (packet in _DIFFERENCES and result in self._sensitive)
+            is_other_sum = data in self._summed and self._maker(data) is not self._maker(total)
+            is_tested = packet in (aten.eq, aten.ne) and is_other_sum
+            is_wanted = axes or is_tested or (packet in _DIFFERENCES and result in self._sensitive)
             if total in self._summed and is_wanted and not _spread_axes(data, result):
                 rule = functools.partial(_expect_apart, axes, total in self._unweighted)
                 return [*trace_beside(rule, data, total), step]
@@ -142,18 +155,33 @@ def _spread_axes(operand: Value, result: Value) -> list[int]:
     ]
 
 
+def _tolerance(x: Tensor) -> float:
+    return torch.finfo(x.dtype).eps * _ULPS.get(x.dtype, 1)
+
+
 def _expect_apart(axes: list[int], is_unweighted: bool, data: Tensor, total: Tensor) -> None:
-    """Three elements stand for all along `axes`. If those mislead, the plain call merely runs."""
     data, total = torch.broadcast_tensors(data.detach(), total.detach())
     if any(isinstance(n, int) and not n for n in data.shape):
         return
+    if axes and not is_unweighted:  # The elements that count may be any two.
+        is_close = (data - total).abs() < _tolerance(data) * total.abs()
+        counts = torch.where(is_close, data.real.new_ones(()), 0).sum(axes)
+        # In float32, some of many elements are that close by chance.
+        chance = 0 if data.real.dtype == torch.float64 else math.prod(data.shape[i] for i in axes)
+        primitives.expect((64 * counts < 2 * 64 + chance).all())
+        return
+    # Three elements stand for all. If those mislead, the plain call merely runs.
     first, *others = (_along(data, axes, i) for i in ((0, 1, -1) if axes else (0,)))
     total = _along(total, axes, 0)
     distance = sum(((x - total).abs() for x in others), (first - total).abs())
-    tolerance = torch.finfo(distance.dtype).eps * _ULPS.get(distance.dtype, 1)
-    margin = tolerance * (1 + len(others)) * total.abs()
-    if is_unweighted and not total.is_complex():
-        margin = torch.where(distance + _last_digits(total, data) == 0, 0, margin)
+    _expect_distance(distance / (1 + len(others)), total, data if is_unweighted else None)
+
+
+def _expect_distance(distance: Tensor, level: Tensor, terms: Tensor | None) -> None:
+    """No distance at all is fine if `terms` that are all at that level would add up exactly."""
+    margin = _tolerance(distance) * level.abs()
+    if terms is not None and not level.is_complex():
+        margin = torch.where(distance + _last_digits(level, terms) == 0, 0, margin)
     primitives.expect(~(distance < margin).any())
 
 
@@ -170,35 +198,14 @@ def _last_digits(x: Tensor, terms: Tensor) -> Tensor:
     return (scaled - (scaled - x) - x if spare_bits else x).abs()
 
 
-def _expect_spread(dim: list[int] | None, x: Tensor) -> None:
-    axes = [axis % x.ndim - x.ndim for axis in dim or range(x.ndim)] if x.ndim else []
-    if (axes := [axis for axis in axes if not is_one(x.shape[axis])]) and x.numel() != 0:
-        first = functools.reduce(lambda y, axis: y.narrow(axis, 0, 1), axes, x)
-        _expect_apart(axes, True, x, first)
+def _expect_spread(step: Step, x: Tensor, spread: Tensor) -> None:
+    dim = by_name(step.op, step.args, step.kwargs).get("dim")
+    is_root = packet_of(step.op) in (aten.std, aten.std_mean)
+    if x.ndim and x.numel() != 0:
+        x, spread = x.detach(), spread.detach()
+        first = _along(x, [axis % x.ndim - x.ndim for axis in dim or range(x.ndim)], 0)
+        _expect_distance((spread if is_root else spread.sqrt()).reshape(first.shape), first, x)
 
 
-# Singular matrices
-
-
-def _factorisation(step: Step) -> tuple[Function, list[Value]] | None:
-    """The check for one, and what that takes: the first result, the matrix and any right side."""
-    if step.op is primitives.numpy_kernel:
-        name, operands = step.args[0].rpartition(".")[2], step.args[-1]
-    else:
-        name = step.op.overloadpacket.__name__.strip("_").removeprefix("linalg_")
-        name, operands = name.removesuffix("_ex"), list(values_in(step.args))
-    if name not in ("cholesky", "inv", "solve"):
-        return None
-    rule: Function = _expect_pivots if name == "cholesky" else _expect_bounded
-    return rule, [next(values_in(step.result)), *operands]
-
-
-def _expect_pivots(factor: Tensor, matrix: Tensor) -> None:
-    roots, diagonal = (x.detach().diagonal(dim1=-2, dim2=-1).abs() for x in (factor, matrix))
-    primitives.expect((roots * roots >= _FEW_ULPS * torch.finfo(matrix.dtype).eps * diagonal).all())
-
-
-def _expect_bounded(solution: Tensor, *system: Tensor) -> None:
-    """Each of these is measured by the sum of its absolute values, and an identity by 1."""
-    x, a, *b = (quick_sum(y.detach().abs()) for y in (solution, *system))
-    primitives.expect(~(x * a * torch.finfo(solution.dtype).eps > (b[0] if b else 1)))
+def _expect_not_one(x: Tensor) -> None:
+    primitives.expect(~((x.detach().abs() - 1).abs() < _tolerance(x)).any())

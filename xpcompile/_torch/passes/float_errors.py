@@ -62,11 +62,13 @@ class _Checker:
     def __init__(self, root: Block, tolerated: Mapping[Value, str]) -> None:
         steps = list(root.all_steps())
         infinite = {x for step in steps if _has(step, cmath.isinf) for x in values_in(step.result)}
-        others = {x for step in steps for x in _sources(step, tolerated)}
+        made = (x for step in steps for x in _sources(step, tolerated))
+        others = {x for x in made if _is_float(x)}
+        given = {x for x in root.params if x in tolerated}
+        # A single number is seldom NaN or a pole, so that is left to the plain call.
+        arrays = {x for x in sources_among(root, others) if not all(map(is_one, x.spec.shape))}
         #: The values that may be NaN or infinite without any warning.
-        self._special = sources_among(root, infinite | others)
-        #: Those of them that come from a constant infinity, as a running minimum does.
-        self._infinite = sources_among(root, infinite)
+        self._special = sources_among(root, infinite | given | arrays)
         self._tolerated, self._written = tolerated, written_in(root)
 
     def block(self, block: Block) -> Block:
@@ -85,8 +87,8 @@ class _Checker:
     def _checks(self, step: Step, checked: set[Value]) -> list[Step]:
         checks = []
         results = [x for x in values_in(step.result) if _is_float(x)]
-        for result in results if _can_warn(step) else ():
-            if self._may_be_special(result):
+        for result in results if is_arithmetic(step.op, step.kwargs) else ():
+            if result in self._special:
                 rule = functools.partial(_expect_nothing_new, step, self._tolerated.get(result, ""))
                 causes = (x for x in step.operands() if _is_float(x) and x in self._special)
                 checks += trace_beside(rule, result, *causes)
@@ -95,11 +97,6 @@ class _Checker:
         if not checked.isdisjoint(results):
             checked.update(x for x in _passed_on(step) if x.base not in self._written)
         return checks
-
-    def _may_be_special(self, result: Value) -> bool:
-        """A single number seldom is, so that is left to the plain call. It saves many checks."""
-        is_single = all(map(is_one, result.spec.shape))
-        return result in (self._infinite if is_single else self._special)
 
     def _finite(self, value: Value, checked: set[Value]) -> list[Step]:
         if value in checked:
@@ -126,12 +123,6 @@ def _sources(step: Step, tolerated: Mapping[Value, str]) -> Iterator[Value]:
             yield x
 
 
-def _can_warn(step: Step) -> bool:
-    """SciPy's ufuncs clear the processor's flags, and report by ``scipy.special.errstate``."""
-    is_scipys = step.op is primitives.numpy_kernel and step.args[0].startswith("scipy.")
-    return is_arithmetic(step.op, step.kwargs) and not is_scipys
-
-
 def _passed_on(step: Step) -> Iterator[Value]:
     is_power = step.op is aten.pow.Tensor_Scalar and type(step.args[1]) in (int, float)
     if packet_of(step.op) is aten.div or (is_power and step.args[1] > 0):
@@ -141,6 +132,8 @@ def _passed_on(step: Step) -> Iterator[Value]:
 
 
 def _expect_finite(x: Tensor) -> None:
+    if x.is_complex():  # Inductor writes no kernels for those.
+        x = torch.view_as_real(x.resolve_conj())
     total = quick_sum(x.to(torch.promote_types(x.dtype, torch.float32)))
     primitives.expect(total.abs() < torch.inf)
 

@@ -11,6 +11,7 @@ from xpcompile._torch.passes import (
     numerics,
     safety,
     scalars,
+    singularity,
     speedups,
 )
 
@@ -19,6 +20,7 @@ PASSES = (
     scalars.compute_floats_as_tensors,
     float_errors.expect_no_float_errors,
     cancellation.expect_no_cancellation,
+    singularity.expect_regular_matrices,
     safety.expect_valid_operands,
     speedups.quicken,
     numerics.repair,
@@ -35,7 +37,7 @@ _FOR_INDUCTOR = speedups.quicken, numerics.repair, masks.compare_in_vectors, mas
 def lower(graph: Graph, *, for_inductor: bool) -> Graph:
     skipped: tuple[object, ...] = () if for_inductor else _FOR_INDUCTOR
     if skipped and graph.tolerated is None:  # Its sums are those of the plain call.
-        skipped += (cancellation.expect_no_cancellation,)
+        skipped += cancellation.expect_no_cancellation, singularity.expect_regular_matrices
     for run in PASSES:
         if run not in skipped:
             graph = run(graph)

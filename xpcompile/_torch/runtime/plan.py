@@ -73,11 +73,8 @@ def _by_versions(libraries: Sequence[Names]) -> list[Guard]:
     if not on_dicts:
         return [x.guard for x in libraries]
     check = scope.define(guarded_function((x.guard for x in on_dicts), ["return None"], scope))
-    dicts, version, checked = (
-        list({id(x): x for _, x in on_dicts}.values()),
-        compat.dict_version,
-        [],
-    )
+    dicts, version = list({id(x): x for _, x in on_dicts}.values()), compat.dict_version
+    checked: list[int] = []
 
     def hold() -> bool:
         nonlocal checked

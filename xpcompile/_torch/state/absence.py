@@ -16,13 +16,20 @@ def is_asked_by(code: CodeType) -> bool:
     return names.catches or not {"getattr", "hasattr"}.isdisjoint(names.globals)
 
 
-def of_attributes(owners: Iterable[ModuleType | type], spelled: Collection[str]) -> Iterator[Guard]:
-    """The user's classes and modules gain none of the `spelled` names, and do not grow."""
+def of_attributes(
+    owners: Iterable[ModuleType | type], spelled: Collection[str], asked: Collection[str] = ()
+) -> Iterator[Guard]:
+    """The user's classes and modules gain none of the `spelled` names, and do not grow.
+
+    Installed ones gain none of those that the user's code has `asked` for.
+    """
     for owner in owners:
         scope = vars(owner)
         if not is_installed(owner):
             size = ex.equal(ex.call(len, scope), len(scope))
             yield Guard(owner.__name__, (size, *_lacks(scope, set(spelled))))
+        elif asked:
+            yield Guard(owner.__name__, _lacks(scope, set(asked)))
 
 
 def of_function(

@@ -3,6 +3,7 @@
 import functools
 import gc
 import itertools
+import logging
 import pickle
 import random
 from collections import deque
@@ -34,6 +35,13 @@ class Pickled(NamedTuple):
     data: bytes
 
 
+def pickled(value: object) -> bytes:
+    """Return its pickle, with fingerprints for the data of arrays, which would be copied."""
+    buffers: list[pickle.PickleBuffer] = []
+    data = pickle.dumps(value, 5, buffer_callback=buffers.append)
+    return data + b"".join(arrays.fingerprint(np.frombuffer(x.raw(), np.uint8)) for x in buffers)
+
+
 def is_atom(value: object) -> bool:
     return type(value) in ATOMS or isinstance(value, (np.number, np.bool_))
 
@@ -52,6 +60,8 @@ def contents(value: object) -> object:
         return array.dtype, array.shape, data
     if type(value) is FunctionType:
         return {name for name in vars(value) if not name.startswith("__")}
+    if isinstance(value, logging.Logger):
+        return value.level
     if type(value) is CACHED:
         return value.cache_info().misses
     if isinstance(value, (list, deque, dict, set, bytearray)):
@@ -74,6 +84,12 @@ def cache_entries(cached: Any, count: int | None = None) -> list[tuple[object, o
     links = held[1 : 1 + 3 * len(table)]
     results = dict(zip(map(id, links[::3]), links[1::3], strict=True))
     return [(key, results[id(key)]) for key in keys]
+
+
+def is_cached_setting(cached: Any) -> bool:
+    """Whether all that a function with a cache holds is a number or text for no arguments."""
+    entries = cache_entries(cached) if cached.cache_info().currsize == 1 else []
+    return any(key == () and is_atom(result) for key, result in entries)
 
 
 def _same_object(a: object, b: object) -> bool:
@@ -134,7 +150,7 @@ class Fact:
     def is_modified(self) -> bool:
         before, value = self.contents, self.value
         if isinstance(before, Pickled):
-            return before.data != pickle.dumps(value)
+            return before.data != pickled(value)
         if isinstance(before, dict):  # A table, whose items have no facts of their own.
             before, value = ([*x, *x.values()] for x in (before, value))
         if isinstance(before, list):

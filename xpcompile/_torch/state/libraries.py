@@ -21,16 +21,17 @@ from xpcompile._core.layouts import is_written_in_c
 from xpcompile._core.ownership import Owner, owner_of
 from xpcompile._torch.ir import expressions as ex
 from xpcompile._torch.ir.guards import Guard, Names
-from xpcompile._torch.state.facts import CACHED
+from xpcompile._torch.state.facts import CACHED, is_cached_setting
 
 Scope: TypeAlias = Mapping[str, object]
 #: By the id of a module's globals: those, and the names in its code that has run.
 NamesRead: TypeAlias = dict[int, tuple[Scope, set[str]]]
 
+_FIELD_OF_TUPLE = type(vars(Names)["guard"])
 _FIXED = (
     *(*ATOMS, ModuleType, type, FunctionType, BuiltinFunctionType, CACHED, frozenset, property),
     *(staticmethod, classmethod, np.ufunc, np.generic, np.dtype, logging.Logger, enum.Enum),
-    *(MemberDescriptorType, type(np.sum), torch.dtype, re.Pattern, type(vars(Names)["guard"])),
+    *(MemberDescriptorType, type(np.sum), torch.dtype, re.Pattern, _FIELD_OF_TUPLE),
 )
 
 
@@ -45,11 +46,16 @@ class LibraryNames:
         self._classes: dict[int, type] = {}
         #: By their ids: the dicts, sets and lists that hold nothing but what is fixed.
         self._tables: dict[int, tuple[str, Any]] = {}
+        #: Likewise the instances whose attributes are guarded, and the cached functions.
+        self._instances: dict[int, tuple[str, Any]] = {}
+        self._getters: dict[int, tuple[str, Any]] = {}
 
     def note(self, code: CodeType, scope: Scope) -> None:
         """Take in a function that is starting to run."""
         names = self.read.setdefault(id(scope), (scope, set()))[1]
         names.update(code.co_names)
+        if "getattr" in code.co_names:
+            names.update(x for x in code.co_consts if type(x) is str and x.isidentifier())
         if "." in code.co_qualname and "<" not in code.co_qualname:  # It is a method.
             names.update(code.co_qualname.split("."))
 
@@ -66,14 +72,18 @@ class LibraryNames:
         for scope, names in self.read.values():
             self._add_module(scope, names, set())
         spelled = set(attributes).union(*(names for _, names in self.read.values()))
-        guards = []
-        bases = {id(x): x for cls in (*self._classes.values(), *classes) for x in cls.__mro__}
-        for cls in bases.values():
+        guards, instances = [], list(self._instances.values())
+        for label, instance in instances:
+            self._add(label, vars(instance), spelled)
+            guards.append(_same_size(label, vars(instance)))
+        reached = *self._classes.values(), *classes, *(type(x) for _, x in instances)
+        for cls in {id(x): x for kind in reached for x in kind.__mro__}.values():
             if owner_of(cls) is Owner.INSTALLED and not is_written_in_c(cls):
                 self._add(cls.__name__, vars(cls), spelled)
                 if len(cls.__mro__) > 2:  # A patch may hide what it inherits.
-                    size = ex.equal(ex.call(len, vars(cls)), len(vars(cls)))
-                    guards.append(Names(Guard(cls.__name__, (size,)), _as_dict(vars(cls))))
+                    guards.append(_same_size(cls.__name__, vars(cls)))
+        for label, getter in self._getters.values():
+            guards.append(Names(Guard(label, (ex.equal(ex.call(getter), getter()),)), None))
         for label, scope, values in self._guarded.values():
             if values:
                 keys = [*values, *values][: max(len(values), 2)]  # One would not give a tuple.
@@ -106,6 +116,14 @@ class LibraryNames:
                 self._walk(scope, name, f"{label}.{name}")
             elif not _is_platform(value):
                 values[name] = value
+                if _is_installed_instance(value):
+                    self._instances[id(value)] = f"{label}.{name}", value
+                elif type(value) is CACHED and is_cached_setting(value):
+                    self._getters[id(value)] = f"{label}.{name}", value
+
+
+def _same_size(label: str, scope: Scope) -> Names:
+    return Names(Guard(label, (ex.equal(ex.call(len, scope), len(scope)),)), _as_dict(scope))
 
 
 def _as_dict(scope: Scope) -> dict[Any, Any]:
@@ -128,9 +146,13 @@ def is_fixed(value: object) -> bool:
     kind = type(value)
     if kind is tuple:
         return all(map(is_fixed, value))  # type: ignore[call-overload]
-    if issubclass(kind, _FIXED) or kind is object:
-        return True
+    return issubclass(kind, _FIXED) or kind is object or _is_installed_instance(value)
+
+
+def _is_installed_instance(value: object) -> bool:
+    """Whether it is a callable or an empty instance, whose attributes count as a module's do."""
+    kind = type(value)
     if owner_of(kind) is not Owner.INSTALLED or is_written_in_c(kind):
         return False
-    is_sentinel = kind.__bases__ == (object,) and getattr(value, "__dict__", None) == {}
-    return is_sentinel or callable(value)
+    attributes = getattr(value, "__dict__", None)
+    return type(attributes) is dict and (callable(value) or not attributes)

@@ -15,8 +15,8 @@ import itertools
 import logging
 import marshal
 import math
+import operator
 import os
-import pickle
 import sys
 import threading
 import types
@@ -51,6 +51,8 @@ from xpcompile._torch.state.facts import (
     Slot,
     cache_entries,
     contents,
+    is_cached_setting,
+    pickled,
 )
 
 Conditions: TypeAlias = tuple[ex.Expression, ...]
@@ -95,7 +97,9 @@ def is_fixed_function(fn: FunctionType) -> bool:
 class Values:
     """A subclass follows functions, classes and modules. `meter` may raise `OutOfTime`."""
 
-    def __init__(self, meter: Meter | None, loaded: Collection[int]) -> None:
+    def __init__(
+        self, meter: Meter | None, loaded: Collection[int], *, protects_libraries: bool
+    ) -> None:
         self.meter = meter or Meter()
         #: The ids of the tensors that stand for NumPy arrays, or of what tensors are going to stand
         #: for. Others see to their guards.
@@ -107,6 +111,9 @@ class Values:
         self._by_id: dict[int, Fact] = {}
         #: For a `WriteBarrier`: by id, each object of the user's with its label.
         self.protected: dict[int, tuple[object, str]] = {}
+        #: That includes their state, unless a real call has had no effect on it. Then a change is
+        #: a cache that gets filled for tensors.
+        self.protects_libraries = protects_libraries
         self._names = (f"v{i}" for i in itertools.count(1))
         self._depth = 0
         #: The objects that a lookup or ``is`` could tell apart, by their class or code.
@@ -202,6 +209,7 @@ class Values:
             or kind is type(np.sum)
         )
         if isinstance(value, logging.Logger):
+            fact.contents = contents(value)
             return *_same_object(fact), ex.equal(ex.attribute(variable, "level"), value.level)
         if value is sys.modules:
             self.opaque.append(fact)
@@ -213,7 +221,7 @@ class Values:
         kind = type(value)
         if kind is not tuple or value:
             self._by_id[id(value)] = fact
-        if not fact.of_library:
+        if self.protects_libraries or not fact.of_library:
             self.protected[id(value)] = value, fact.label
         if id(value) in self.loaded:
             return ()
@@ -275,6 +283,8 @@ class Values:
             # A recording counts only if it has found all that it wanted, so later entries do not.
             self._computed(fact, cache_entries, value.cache_info().currsize)
             fact.of_library = True
+        elif kind is CACHED and is_cached_setting(value):
+            self._computed(fact, operator.call)
         if kind in (tuple, list, dict):
             return
         for part in (name for base in kind.__mro__ for name in _FIELDS.get(base, ())):
@@ -345,10 +355,10 @@ class Values:
         is_constant |= inspect.isdatadescriptor(value)
         if not is_routine and not is_constant:
             with interrupts.suppress(Exception):  # Its pickling hooks may raise anything.
-                fact.contents = Pickled(pickle.dumps(value))
+                fact.contents = Pickled(pickled(value))
             if isinstance(fact.contents, Pickled):
                 self.meter.charge(len(fact.contents.data) * _PRICE_OF_BYTE)
-                return (ex.equal(ex.call(pickle.dumps, fact.variable), fact.contents.data),)
+                return (ex.equal(ex.call(pickled, fact.variable), fact.contents.data),)
         # What a function of Python's own does is seen when it is called.
         is_watched = type(value) is types.BuiltinFunctionType
         if not (is_constant or is_watched or (is_routine and kinds.is_pure(value))):

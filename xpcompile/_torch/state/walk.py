@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from xpcompile._core import bytecode, effects, kinds, origin
+from xpcompile._core import bytecode, effects, kinds, origin, speculation
 from xpcompile._core.aliases import Array
 from xpcompile._core.arguments import ATOMS
 from xpcompile._core.budget import Meter
@@ -46,16 +46,20 @@ _GETTERS_OF_NAMES = ("attrgetter", "methodcaller")
 
 
 class State(Values):
-    """`follows_libraries` is for code that will not be seen running."""
+    """`follows_libraries` is for code that will not be seen running.
+
+    A run `is_blind` if no real call has shown that the same path changes nothing.
+    """
 
     def __init__(
         self,
         *,
         follows_libraries: bool = False,
+        is_blind: bool = False,
         meter: Meter | None = None,
         loaded: Collection[int] = (),
     ) -> None:
-        super().__init__(meter, loaded)
+        super().__init__(meter, loaded, protects_libraries=is_blind)
         self._follows_libraries = follows_libraries
         #: The globals and enclosing variables that the reachable code assigns.
         self.assigned: set[str] = set()
@@ -96,7 +100,7 @@ class State(Values):
                     self.add_function(fn)
         module = sys.modules.get(scope.get("__name__", ""))
         if code in self._deferred or getattr(module, "__dict__", None) is scope:
-            self._code(code, scope, owner)
+            self._code(code, scope, owner, seen)
             self._follow_attributes()
 
     def guards(self) -> tuple[Guard, ...]:
@@ -108,7 +112,7 @@ class State(Values):
         return (
             *(fact.guard() for fact in self.facts),
             *self._distinctness(),
-            *absence.of_attributes(owners, self._attributes),
+            *absence.of_attributes(owners, self._attributes, self._asked),
             *absence.of_globals(self._users),
             *(g for x in functions for g in absence.of_function(x.variable, x.value, self._asked)),
         )
@@ -120,12 +124,11 @@ class State(Values):
     def require_traceable(
         self, code: CodeType, scope: dict[str, object], *, is_blind: bool
     ) -> None:
-        """Raise if the user's `code`, which is about to run, may have an effect that goes unseen.
-
-        If the run `is_blind`, no real call has shown that the same path changes nothing.
-        """
+        """Raise if the user's `code`, which is about to run, may have an unseen effect."""
         strings = (x.value for x in self.facts if type(x.value) is str)
         effects.require_none_unseen(code, scope, strings)
+        if is_blind:
+            speculation.require_no_clean_up(code)
         unprotected = [*filter(_changes_unseen, self.facts), *self.locks] if is_blind else []
         self._require_unnamed([*self.opaque, *unprotected], with_nested(code))
 

@@ -33,10 +33,8 @@ _SIZES = ("end", "m", "n", "num_samples", "output_size", "pad", "repeats", "size
 
 
 class CostLimit:
-    """`inputs` is the number of elements in the largest input of the call."""
-
-    def __init__(self, inputs: int) -> None:
-        self._largest = inputs
+    def __init__(self) -> None:
+        self._largest = 0
         #: How many of the open branches the call does not take.
         self._untaken = 0
 

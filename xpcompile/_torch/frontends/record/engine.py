@@ -185,7 +185,7 @@ class RecordingEngine(EagerEngine):
 
     @contextmanager
     def _sandbox(self, fn: Function, is_loop: bool) -> Iterator[None]:
-        recorder, state = self.recorder, State()
+        recorder, state = self.recorder, State(is_blind=True)
         with self.monitor.watching(False), recorder.pause():
             state.add_function(fn)
             generator = _numpy_generator()
@@ -220,7 +220,8 @@ class RecordingEngine(EagerEngine):
                 aside = nullcontext() if recorder.twins else recorder.without_interceptor()
                 with compat.without_modes(), aside:
                     result = run()
-            except Exception:
+            except Exception as error:
+                interrupts.reraise(error)
                 recorder.stop(Obstacle("it catches an exception from a loop, branch or callback"))
                 raise
             if self._has_callbacks:

@@ -14,7 +14,7 @@ from typing import Any, Literal, NoReturn
 import torch
 from torch import Tensor
 
-from xpcompile._core import advice, context, effects, interrupts, kinds
+from xpcompile._core import advice, context, effects, interrupts, kinds, speculation
 from xpcompile._core.aliases import Function
 from xpcompile._core.barrier import WriteBarrier
 from xpcompile._core.effects import RANDOM
@@ -107,10 +107,15 @@ class Monitor:
         finally:
             self._barriers.pop()
 
+    @property
+    def _is_blind(self) -> bool:
+        """Whether no real call has shown that what runs now has no effect."""
+        return bool(self.recorder.speculations) or self.recorder.notes.is_rewritten
+
     def enter(self, code: CodeType, scope: dict[str, object], owner: Owner) -> None:
         """Take in a function that is starting to run, and is not installed."""
         recorder = self.recorder
-        is_blind = bool(recorder.speculations) or recorder.notes.is_rewritten
+        is_blind = self._is_blind
         for state in dict.fromkeys([recorder.state, *recorder.speculations]):
             state.enter(code, scope, owner)
             if owner < Owner.CHECKOUT and (key := (id(code), state, is_blind)) not in self._entered:
@@ -240,11 +245,13 @@ class Monitor:
                 self.recorder.note_users_call(frame)
         if id(code) in self._drawing:
             effects.require_no_seeding(code)
-            if self.recorder.speculations or self.recorder.notes.is_rewritten:
+            if self._is_blind:
                 raise Obstacle(*RANDOM)
         if kind == "library":
             self.escapes.on_call(frame)
         elif kind != "user":
+            if self._is_blind:
+                speculation.require_known(frame)
             if not code.co_argcount and self._is_users(frame.f_back):
                 self._note_getter(frame.f_globals.get(code.co_name))
             if id(code) not in self._ordinary:
@@ -314,7 +321,11 @@ class Monitor:
             raise Obstacle(*RANDOM)
         if id(function) in _PLAINLY_PURE:
             return
-        if effect := effects.of_builtin(function, by_library=caller == "library"):
+        is_trusted = id(frame.f_code) not in self._untrusted
+        is_lenient = caller == "library" and (
+            is_trusted or effects.of_module(function) is effects.CLOCK
+        )
+        if effect := effects.of_builtin(function, by_library=is_lenient):
             raise Obstacle(*effect)
         for barrier in self._barriers:
             barrier.on_builtin(function, frame)

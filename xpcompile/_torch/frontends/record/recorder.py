@@ -70,7 +70,7 @@ class Recorder(Notebook):
         self._outcomes: dict[object, object] = {}
         #: The ids of the inputs that are copies, made for a rehearsal to change.
         self.scratch: Collection[int] = ()
-        self.cost = CostLimit(max((x.numel() for x in state.tensors().values()), default=0))
+        self.cost = CostLimit()
 
     def unknown(self, tensor: Tensor) -> Value:
         return self.masks.materialise(tensor) or super().unknown(tensor)

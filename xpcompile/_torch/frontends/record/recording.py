@@ -21,8 +21,8 @@ from xpcompile._core.errors import Obstacle
 from xpcompile._core.job import Job
 from xpcompile._core.resolver import library_of
 from xpcompile._core.twins import Twins
+from xpcompile._core.warning_filters import warning_filter
 from xpcompile._numbers.variation import Position
-from xpcompile._torch.executors.session import warning_filter
 from xpcompile._torch.frontends.record.engine import RecordingEngine
 from xpcompile._torch.frontends.record.escapes import Escapes, Kernels
 from xpcompile._torch.frontends.record.interceptor import Interceptor
@@ -117,9 +117,12 @@ def record(
     if follower is not None:
         args, kwargs = follower.substituted(args, kwargs)
     with meter.calling():
-        blank = State(meter=meter, loaded=adapter.loads if adapter else unopened)
+        is_blind = bool(follower and follower.terms)
+        blank = State(meter=meter, loaded=adapter.loads if adapter else unopened, is_blind=is_blind)
         state = _reachable_state(job, (args, kwargs), blank, adapter)
     if isinstance(state, Obstacle):
+        if original is not None or follower is not None:
+            return None, state
         with meter.calling():
             return job.plain(args, kwargs), state
     settings, types = Settings.now(), _types(state)
@@ -314,7 +317,7 @@ def _template(result: object, interceptor: Interceptor, is_on_tensors: bool) -> 
     """The template of the call's result. Its tensors become the results of the graph."""
     recorder = interceptor.recorder
     outputs = recorder.root.results
-    arrays = recorder.state.arrays() if is_on_tensors else []  # A NumPy call is only watched.
+    arrays = recorder.state.arrays()
     numbers = {id(number): copy for number, copy, _ in interceptor.returned}
     whole = [copy for _, copy, is_result in interceptor.returned if is_result]
 
@@ -335,6 +338,8 @@ def _template(result: object, interceptor: Interceptor, is_on_tensors: bool) -> 
             is_marked = is_new and x.is_inference() and not torch.is_inference_mode_enabled()
             return ex.call(as_inference_tensor, made) if is_marked else made
         is_array = type(x) is np.ndarray and recorder.state.fact_of(x) is None
+        if is_array and not is_on_tensors:  # The call is only watched.
+            return ex.Constant(None)
         if is_array and any(np.may_share_memory(x, y) for y in arrays):
             raise Obstacle("it returns a view of a NumPy array")
         copy = numbers.get(id(x))

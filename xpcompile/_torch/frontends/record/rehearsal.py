@@ -22,8 +22,9 @@ from xpcompile._core.errors import Obstacle, summary
 from xpcompile._core.job import Job
 from xpcompile._core.origin import places_in
 from xpcompile._core.paths import Path
+from xpcompile._core.warning_filters import warning_filter
 from xpcompile._numbers.variation import with_leaves
-from xpcompile._torch.executors.session import expect_kernels, warning_filter
+from xpcompile._torch.executors.session import expect_kernels
 from xpcompile._torch.frontends.record.obstacles import Disagrees, Unprepared
 from xpcompile._torch.frontends.record.recording import Recording, record
 from xpcompile._torch.ir.blocks import Spec, tensors_in

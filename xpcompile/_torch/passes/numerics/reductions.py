@@ -16,9 +16,6 @@ from xpcompile._torch.passes.numerics.table import is_cpu_float, repairs, run_ea
 Dims: TypeAlias = Sequence[int] | None
 
 _UNROLLED = 8  # Inductor writes out a reduction up to this long as one expression.
-
-
-_LONG_PRODUCT = 1024  # Up to this many terms, BLAS is no more accurate.
 _HALVES = torch.float16, torch.bfloat16
 
 
@@ -74,8 +71,7 @@ def _is_long(x: Tensor, dim: Dims) -> bool:
 @repairs(aten.dot.default, aten.vdot.default, aten.mv.default)
 def _dot(op: Operator, a: Tensor, b: Tensor) -> object:
     """torch 2.11 to 2.16 decompose these into their own `sum`. BLAS keeps many partial sums."""
-    is_quite_short = a.dtype == torch.float64 and _at_most(b.shape[0], _LONG_PRODUCT)
-    if is_quite_short or not _is_long(b, None):
+    if not _is_long(b, None):
         return NotImplemented
     return _total(a * b, [a.ndim - 1], False)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 #: So many terms may be added in sequence. In contiguous memory, a vector's lanes share them.
-_RUN, _CONTIGUOUS_RUN = 64, 256
+_RUN, _CONTIGUOUS_RUN = 64, 1024
 _LANES = 16
 
 
@@ -41,7 +41,8 @@ def _in_blocks(x: Tensor, axis: int) -> Tensor:
         return x.sum(axis, keepdim=True)
     blocks, rest = runs(x, axis)
     sums = blocks.sum(axis + 1).flatten(axis, axis + 1)
-    total = sums.sum(axis, keepdim=True) if is_short(sums, [axis]) else _by_extraction(sums, [axis])
+    are_few = sums.shape[axis] <= _RUN
+    total = sums.sum(axis, keepdim=True) if are_few else _by_extraction(sums, [axis])
     return total if rest is None else total + rest.sum(axis, keepdim=True)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from xpcompile._core import bytecode
+from xpcompile._core import bytecode, interrupts
 from xpcompile._core.aliases import Args, Function, Kwargs
 from xpcompile._core.containers import transform, walk
 from xpcompile._core.origin import Overlay
@@ -272,7 +272,8 @@ class GeneralInterceptor(Interceptor):
             result = self.intercept(
                 func, *(_real((args, kwargs)) if has_numbers else (args, kwargs))
             )
-        except Exception:  # The function may catch it.
+        except Exception as error:  # The function may catch it.
+            interrupts.reraise(error)
             recorder.attempt(self._pin, args, kwargs)
             raise
         if not recorder.active or not (

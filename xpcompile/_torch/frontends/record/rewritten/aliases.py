@@ -8,6 +8,7 @@ arrays is changed, and the other is read afterwards.
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -61,31 +62,42 @@ def require_no_conflict(root: Block, merges: Set[Step], results: Iterable[Value]
     analysis.read(analysis.block(root, _Memory()), results)
 
 
-def copied_inputs(
-    root: Block, merges: Set[Step], numbers: Set[Value]
-) -> list[tuple[Value, Value | None]]:
-    """Pair each merged result with the inputs, and views of them, that it may be in Python.
+class Copy(NamedTuple):
+    """A merged result that in Python may be an input, or a view of one."""
 
-    ``None`` stands for one that it cannot be compared with after the last step.
-    """
-    origins = defaultdict(list)
-    for target, source in (pair for step in merges for way in _ways(step) for pair in way):
-        origins[target].append(source)
+    result: Value
+    #: ``None`` for one that it cannot be compared with after the last step.
+    given: Value | None
+    #: If its last merge is a branch: the test, and the outcome by which that leads to `given`.
+    test: Value | None
+    outcome: bool
+
+
+def copied_inputs(root: Block, merges: Set[Step], numbers: Set[Value]) -> list[Copy]:
+    origins, tests = defaultdict(list), {}
+    for step in merges:
+        ways = _ways(step)
+        for target, source in (pair for way in ways for pair in way):
+            origins[target].append(source)
+            tests[target] = step.args[0] if len(ways) == 2 else None
     outer = {*root.params, *(x for step in root.steps for x in values_in(step.result))}
-    pairs: list[tuple[Value, Value | None]] = []
+    found = []
     for result in dict.fromkeys(x.base for x in root.results if x not in numbers):
-        todo = [(x, True) for x in origins.get(result, ())]
-        for value, is_whole in todo:
+        todo = [(x, True, not i) for i, x in enumerate(origins.get(result, ()))]
+        for value, is_whole, outcome in todo:
             if value.base in root.params:
-                pairs.append((result, value if is_whole and value in outer else None))
-            earlier = ((x, is_whole and value is value.base) for x in origins.get(value.base, ()))
+                given = value if is_whole and value in outer else None
+                found.append(Copy(result, given, tests[result], outcome))
+            is_whole = is_whole and value is value.base
+            earlier = ((x, is_whole, outcome) for x in origins.get(value.base, ()))
             todo += [x for x in earlier if x not in todo]
-    return list(dict.fromkeys(pairs))
+    return found
 
 
-def expect_different(result: Tensor, given: Tensor) -> None:
-    """A step. Where the two are equal, Python may have returned the very array that it got."""
-    primitives.expect(((result != given) & ((result == result) | (given == given))).any())
+def expect_different(result: Tensor, given: Tensor, test: Tensor | None, outcome: bool) -> None:
+    """A step for a `Copy`. Where the two are equal, Python may have returned the very input."""
+    differs = ((result != given) & ((result == result) | (given == given))).any()
+    primitives.expect(differs if test is None else differs | (~test if outcome else test))
 
 
 def _ways(step: Step) -> list[Iterable[tuple[Value, Value]]]:

@@ -183,6 +183,7 @@ class TorchStage(Stage):
             self._numbers.add(value)
             return self.follower.held(value_of(sample), value)
         with self._recorder.pause():
+            self._recorder.attempt(self._recorder.cost.admit, aten.clone.default, (sample,), {})
             return self._tensor(sample.clone(memory_format=torch.contiguous_format), sample, value)
 
     # Blocks
@@ -283,11 +284,11 @@ class TorchStage(Stage):
         self._require_no_conflict(recorder.root.results)
         if not self._terms.has_result and len(recorder.notes.path) > self._reads:
             raise Obstacle("Python reads from the data after a long loop")
-        for result, given in aliases.copied_inputs(recorder.root, self._merges, self._numbers):
-            if given is None:
+        for copy in aliases.copied_inputs(recorder.root, self._merges, self._numbers):
+            if copy.given is None:
                 raise Obstacle("it may return a view of an argument", "Return a copy.")
             recorder.notes.may_return_input = True
-            recorder.append(aliases.expect_different, (result, given))
+            recorder.append(aliases.expect_different, tuple(copy))
 
     def _require_no_conflict(self, results: Iterable[Value]) -> None:
         recorder = self._recorder

@@ -1,0 +1,38 @@
+"""Filters the warnings of one thread."""
+
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+
+class _ThisThread:
+    """Takes the place of a warning filter's pattern, so that the filter spares other threads."""
+
+    #: For code that copies filters, as scikit-learn does for its workers. It matches nothing.
+    pattern = "(?!)"
+
+    def __init__(self, decide: Callable[[str], bool]) -> None:
+        self.decide = decide
+        self.thread = threading.get_ident()
+        self.active = True
+
+    def match(self, text: str) -> bool:
+        return self.active and threading.get_ident() == self.thread and self.decide(text)
+
+
+@contextmanager
+def warning_filter(ignore: Callable[[str], bool]) -> Iterator[None]:
+    """Show `ignore` every warning of this thread. ``catch_warnings`` is not thread-safe."""
+    pattern = _ThisThread(ignore)
+    entry = ("ignore", pattern, Warning, None, 0)
+    filters: Any = warnings.filters
+    filters.insert(0, entry)
+    try:
+        yield
+    finally:
+        pattern.active = False  # Another thread's `catch_warnings` may have copied the list.
+        for current in (filters, warnings.filters):
+            if entry in current:
+                current.remove(entry)  # type: ignore[union-attr]

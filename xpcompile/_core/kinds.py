@@ -3,12 +3,15 @@
 These are lists of what is understood. The user's code may not use anything else in a graph.
 """
 
+import functools
 import types
 from collections.abc import Callable
 from types import ModuleType
 
 from xpcompile._core.errors import Obstacle
 
+#: The class of a function with a cache.
+CACHED = type(functools.cache(int))
 #: The packages whose functions in C depend on their arguments alone, or on settings with a getter.
 _PURE = frozenset(
     "abc bisect builtins cmath collections contextvars datetime decimal functools heapq itertools "

@@ -17,6 +17,7 @@ import numpy as np
 
 from xpcompile._core import bytecode
 from xpcompile._core.aliases import Function
+from xpcompile._core.kinds import CACHED
 from xpcompile._core.ownership import is_installed, is_trusted, package_of
 from xpcompile._core.twins import Twins
 from xpcompile._numbers import integers
@@ -26,7 +27,6 @@ from xpcompile._numbers.stand_ins import StandIn, is_number
 _OF_SEQUENCES = ("dist", "fsum", "prod", "sumprod")
 _MATH = [x for name, x in vars(math).items() if callable(x) and name not in _OF_SEQUENCES]
 _CONVERSIONS = (int, float, operator.index, np.int64, np.float64)
-_CACHED = type(functools.cache(int))
 #: What these do with a number, they do through its methods.
 _LEFT_ALONE = frozenset({"numpy", "torch", "jax", *sys.stdlib_module_names})
 
@@ -59,7 +59,7 @@ class Substitution(Twins):
             self._follower.pin_all()
 
     def twin(self, fn: Any) -> Any:
-        if type(fn) is _CACHED and is_installed(sys.modules.get(fn.__module__, {})):
+        if type(fn) is CACHED and is_installed(sys.modules.get(fn.__module__, {})):
             return self.keep(fn, functools.partial(self._cached, fn))
         return super().twin(fn)
 

@@ -17,6 +17,7 @@ import numpy as np
 from xpcompile._control.rewriting.either import UNSET, Either, options_of
 from xpcompile._core import arrays, bytecode
 from xpcompile._core.arguments import ATOMS, MAX_OBJECTS, too_many
+from xpcompile._core.kinds import CACHED
 from xpcompile._core.layouts import slots_of
 from xpcompile._core.origin import name_of
 from xpcompile._core.ownership import Owner, is_installed, is_own_file, is_trusted, owner_of
@@ -31,7 +32,6 @@ _INTERNAL = frozenset({"__builtins__", "__dict__", "__loader__", "__spec__"})
 _SEQUENCES = (list, deque, bytearray)
 #: Python's own classes whose instances hold the user's values as attributes.
 _HOLDERS = (SimpleNamespace, argparse.Namespace, threading.local, ChainMap, UserDict, UserList)
-_CACHED = type(functools.cache(int))
 #: How the names of the functions start by which libraries change their settings.
 _SETTERS = ("set_", "seterr", "setswitch", "seed", "manual_seed", "use_")
 
@@ -200,7 +200,7 @@ def _beyond(name: str, value: Any) -> Iterator[tuple[str, object]]:
         yield name, value()
     elif kind is ContextVar:
         yield name, value.get(None)
-    elif kind is _CACHED and not is_trusted(getattr(value.__wrapped__, "__globals__", {})):
+    elif kind is CACHED and not is_trusted(getattr(value.__wrapped__, "__globals__", {})):
         yield name, tuple(gc.get_referents(value))  # What it has returned, it returns again.
     elif issubclass(kind, _HOLDERS) or owner_of(kind) is not Owner.PLATFORM:
         yield from ((name, getattr(value, "__dict__", None)), (name, kind))

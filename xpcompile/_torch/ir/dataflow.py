@@ -14,6 +14,11 @@ _NO_GRADIENT = packets("detach new_empty new_zeros new_ones new_full")
 _NO_GRADIENT += packets("empty_like zeros_like ones_like full_like rand_like randn_like")
 
 
+def is_float(value: Value) -> bool:
+    """Whether `value` is a tensor of real or complex floating-point numbers."""
+    return isinstance(value.spec, Spec) and is_inexact(value.spec.dtype)
+
+
 def gradient_sources(graph: Graph) -> Sources:
     """For each value that may require grad, the tracked parameters that it depends on."""
     return sources_among(graph.block, graph.tracked)
@@ -36,7 +41,7 @@ class _Flow:
         """Let the gradient of `value` reach what that of `origins` does. True if that is news."""
         known = self.sources.get(value, frozenset())
         more = frozenset().union(*(self.sources.get(x, ()) for x in values_in(origins)))
-        if isinstance(value.spec, Spec) and is_inexact(value.spec.dtype) and not more <= known:
+        if is_float(value) and not more <= known:
             self.sources[value] = known | more
             return True
         return False

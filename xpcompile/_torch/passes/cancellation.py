@@ -15,12 +15,12 @@ import torch
 from torch import Tensor
 
 from xpcompile._torch.ir import primitives
-from xpcompile._torch.ir.blocks import Spec, Step, Value, is_one, values_in
+from xpcompile._torch.ir.blocks import Step, Value, is_one, values_in
+from xpcompile._torch.ir.dataflow import is_float
 from xpcompile._torch.ir.graph import Graph
 from xpcompile._torch.ir.operators import (
     aten,
     by_name,
-    is_inexact,
     is_operator,
     is_view,
     packet_of,
@@ -69,8 +69,8 @@ class _Analysis:
             self._backward(step)
 
     def _forward(self, step: Step) -> None:
-        packet, operands = packet_of(step.op), list(filter(_is_float, step.operands()))
-        for result in filter(_is_float, values_in(step.result)) if operands else ():
+        packet, operands = packet_of(step.op), list(filter(is_float, step.operands()))
+        for result in filter(is_float, values_in(step.result)) if operands else ():
             if packet in _SUMS or packet in _PRODUCTS:
                 self._summed.add(result)
                 if packet is aten.mean or (packet is aten.sum and self._is_whole(operands[0])):
@@ -119,13 +119,13 @@ class _Analysis:
     def checked(self, step: Step) -> list[Step]:
         """Return the step with the checks that it needs."""
         packet, pair = packet_of(step.op), step.args[:2]
-        if packet in _SPREADS and _is_float(pair[0]):
+        if packet in _SPREADS and is_float(pair[0]):
             rule = functools.partial(_expect_spread, step)
             return [step, *trace_beside(rule, pair[0], next(values_in(step.result)))]
         if packet in _INVERSES and pair[0] in self._summed:
             is_clipped = (maker := self._maker(pair[0])) and "clamp" in str(maker.op)
             return [step] if is_clipped else [*trace_beside(_expect_not_one, pair[0]), step]
-        is_pair = len(pair) == 2 and all(isinstance(x, Value) and _is_float(x) for x in pair)
+        is_pair = len(pair) == 2 and all(isinstance(x, Value) and is_float(x) for x in pair)
         if not (is_pair and (packet in _DIFFERENCES or packet in _COMPARISONS)):
             return [step]
         result = step.writes[0] if step.writes else step.result
@@ -138,10 +138,6 @@ class _Analysis:
                 rule = functools.partial(_expect_apart, axes, total in self._unweighted)
                 return [*trace_beside(rule, data, total), step]
         return [step]
-
-
-def _is_float(value: Value) -> bool:
-    return isinstance(value.spec, Spec) and is_inexact(value.spec.dtype)
 
 
 def _spread_axes(operand: Value, result: Value) -> list[int]:

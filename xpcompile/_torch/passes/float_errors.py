@@ -20,13 +20,12 @@ from xpcompile._core.aliases import Function
 from xpcompile._core.containers import walk
 from xpcompile._torch.compat import CAST
 from xpcompile._torch.ir import primitives
-from xpcompile._torch.ir.blocks import Block, Spec, Step, Value, is_one, values_in
-from xpcompile._torch.ir.dataflow import sources_among
+from xpcompile._torch.ir.blocks import Block, Step, Value, is_one, values_in
+from xpcompile._torch.ir.dataflow import is_float, sources_among
 from xpcompile._torch.ir.graph import Graph
 from xpcompile._torch.ir.operators import (
     aten,
     is_arithmetic,
-    is_inexact,
     is_operator,
     packet_of,
     packets,
@@ -63,7 +62,7 @@ class _Checker:
         steps = list(root.all_steps())
         infinite = {x for step in steps if _has(step, cmath.isinf) for x in values_in(step.result)}
         made = (x for step in steps for x in _sources(step, tolerated))
-        others = {x for x in made if _is_float(x)}
+        others = {x for x in made if is_float(x)}
         given = {x for x in root.params if x in tolerated}
         # A single number is seldom NaN or a pole, so that is left to the plain call.
         arrays = {x for x in sources_among(root, others) if not all(map(is_one, x.spec.shape))}
@@ -86,11 +85,11 @@ class _Checker:
 
     def _checks(self, step: Step, checked: set[Value]) -> list[Step]:
         checks = []
-        results = [x for x in values_in(step.result) if _is_float(x)]
+        results = [x for x in values_in(step.result) if is_float(x)]
         for result in results if is_arithmetic(step.op, step.kwargs) else ():
             if result in self._special:
                 rule = functools.partial(_expect_nothing_new, step, self._tolerated.get(result, ""))
-                causes = (x for x in step.operands() if _is_float(x) and x in self._special)
+                causes = (x for x in step.operands() if is_float(x) and x in self._special)
                 checks += trace_beside(rule, result, *causes)
             else:
                 checks += self._finite(result, checked)
@@ -103,10 +102,6 @@ class _Checker:
             return []
         checked.add(value)
         return trace_beside(_expect_finite, value)
-
-
-def _is_float(value: Value) -> bool:
-    return isinstance(value.spec, Spec) and is_inexact(value.spec.dtype)
 
 
 def _has(step: Step, test: Function) -> bool:
@@ -127,7 +122,7 @@ def _passed_on(step: Step) -> Iterator[Value]:
     is_power = step.op is aten.pow.Tensor_Scalar and type(step.args[1]) in (int, float)
     if packet_of(step.op) is aten.div or (is_power and step.args[1] > 0):
         yield from values_in(step.args[0])
-    elif packet_of(step.op) in _PASSING_ON and (step.op is not CAST or _is_float(step.result)):
+    elif packet_of(step.op) in _PASSING_ON and (step.op is not CAST or is_float(step.result)):
         yield from step.operands()
 
 

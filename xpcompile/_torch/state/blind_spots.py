@@ -23,6 +23,7 @@ import torch
 from xpcompile._core import bytecode, kinds
 from xpcompile._core.arguments import ATOMS
 from xpcompile._core.errors import Obstacle
+from xpcompile._core.kinds import CACHED
 from xpcompile._core.layouts import bases_in_c
 from xpcompile._core.ownership import (
     Owner,
@@ -37,7 +38,7 @@ from xpcompile._torch import compat
 from xpcompile._torch.ir import expressions as ex
 from xpcompile._torch.ir.guards import Guard
 from xpcompile._torch.state import absence
-from xpcompile._torch.state.facts import CACHED, PROXY, is_instance
+from xpcompile._torch.state.facts import PROXY, is_instance
 from xpcompile._torch.state.walk import State
 
 #: The classes with fields in C of which Dynamo guards all that can be read.

@@ -1,6 +1,5 @@
 """One piece of Python state: how to fetch it, and how to tell that it has changed."""
 
-import functools
 import gc
 import itertools
 import logging
@@ -19,13 +18,13 @@ import wrapt
 
 from xpcompile._core import arrays
 from xpcompile._core.arguments import ATOMS
+from xpcompile._core.kinds import CACHED
 from xpcompile._torch.ir.expressions import Expression, Variable
 from xpcompile._torch.ir.guards import Guard
 
 ABSENT = object()
-#: The base class of wrapt's proxies, and the class of a function with a cache.
+#: The base class of wrapt's proxies.
 PROXY: type = getattr(wrapt, "BaseObjectProxy", wrapt.ObjectProxy)
-CACHED = type(functools.cache(int))
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 
 

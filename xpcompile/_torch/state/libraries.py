@@ -17,11 +17,12 @@ import numpy as np
 import torch
 
 from xpcompile._core.arguments import ATOMS
+from xpcompile._core.kinds import CACHED
 from xpcompile._core.layouts import is_written_in_c
 from xpcompile._core.ownership import Owner, owner_of
 from xpcompile._torch.ir import expressions as ex
 from xpcompile._torch.ir.guards import Guard, Names
-from xpcompile._torch.state.facts import CACHED, is_cached_setting
+from xpcompile._torch.state.facts import is_cached_setting
 
 Scope: TypeAlias = Mapping[str, object]
 #: By the id of a module's globals: those, and the names in its code that has run.

@@ -35,6 +35,7 @@ from xpcompile._core.budget import Meter
 from xpcompile._core.engine import Engine
 from xpcompile._core.errors import Obstacle
 from xpcompile._core.job import Shared
+from xpcompile._core.kinds import CACHED
 from xpcompile._core.layouts import bases_in_c, slots_of
 from xpcompile._core.ownership import is_installed, is_trusted
 from xpcompile._numbers.stand_ins import StandIn
@@ -43,7 +44,6 @@ from xpcompile._torch.ir import expressions as ex
 from xpcompile._torch.ir.guards import Guard
 from xpcompile._torch.state.facts import (
     ABSENT,
-    CACHED,
     GENERATORS,
     PROXY,
     Fact,

@@ -22,9 +22,9 @@ import sklearn
 from timing import take_turns
 
 import xpcompile
-from xpcompile._core.compare import assert_same, magnitude
-from xpcompile._core.containers import walk
-from xpcompile._torch.runtime.host import HostCall
+from xpcompile._core.runtime.host import HostCall
+from xpcompile._core.state.compare import assert_same, magnitude
+from xpcompile._core.util.containers import walk
 
 SMALL, LARGE = 256, 131_072
 #: For a call whose result grows much quicker than its input, this takes the place of `LARGE`.

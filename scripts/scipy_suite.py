@@ -24,7 +24,7 @@ import torch
 from scipy._lib._array_api import xp_capabilities_table
 
 import xpcompile
-from xpcompile._api.decorator import runtime_of
+from xpcompile._api.decorator import compiled_function_of
 
 SPECIAL = "logsumexp softmax log_softmax"
 STATISTICS = (
@@ -55,7 +55,7 @@ class Plugin:
         compiled = xpcompile.xp_compile(
             original, max_graphs=10_000, torch={"backend": self.backend}
         )
-        ledger = runtime_of(compiled).ledger
+        ledger = compiled_function_of(compiled).ledger
 
         @functools.wraps(original)
         def warm(*args, **kwargs):

@@ -20,7 +20,7 @@ from torch.testing._internal.opinfo.core import BinaryUfuncInfo, UnaryUfuncInfo
 from torch.utils._pytree import tree_leaves, tree_map
 
 import xpcompile
-from xpcompile._torch.dispatch.calls import Calls
+from xpcompile._core.dispatch.calls import Calls
 
 LENGTHS = (1, 3, 7, 8, 9, 15, 16, 17, 31, 32, 33, 40, 63, 65, 129)
 LAYOUTS = ("as given", "transposed", "sliced", "0-d")

@@ -13,27 +13,27 @@ import pytest
 import torch
 
 import xpcompile
-from xpcompile._api.decorator import _require_runtime
+from xpcompile._api.decorator import _require_compiled
 
 ROOT = Path(__file__).parent.parent
 
 #: The one module that may use private names of torch.
-COMPAT = "xpcompile._torch.compat"
+COMPAT = "xpcompile._core.util.compat"
 #: Has `REPAIRS` and `INDUCTOR_SETTINGS`.
-NUMERICS = "xpcompile._torch.passes.numerics"
+NUMERICS = "xpcompile._core.passes.numerics"
 #: Has `resolve_by_list`.
-RESOLVER = "xpcompile._core.resolver"
+RESOLVER = "xpcompile._core.function.resolver"
 #: Has `_unfit`, the shortcuts that have switched themselves off.
-SHORTCUTS = "xpcompile._torch.runtime.shortcuts"
+SHORTCUTS = "xpcompile._core.runtime.shortcuts"
 
 
 def force_recording(monkeypatch):
     """Keep functions from Dynamo, so that they are recorded."""
-    monkeypatch.setattr("xpcompile._torch.dispatch.calls.Calls.are_readable", False)
+    monkeypatch.setattr("xpcompile._core.dispatch.calls.Calls.are_readable", False)
 
 
 def forbid_recording(monkeypatch):
-    monkeypatch.delattr("xpcompile._torch.dispatch.dispatcher.Dispatcher._record")
+    monkeypatch.delattr("xpcompile._core.dispatch.dispatcher.Dispatcher._record")
 
 
 def set_clock(monkeypatch, clock):
@@ -43,8 +43,9 @@ def set_clock(monkeypatch, clock):
 
 def remove_timing(assign=setattr):
     """Lift the budget and the rests of ``when="auto"``, and make up the times of its trials."""
-    from xpcompile._core import budget, pace
-    from xpcompile._torch.dispatch import trial
+    from xpcompile._core.dispatch import validation as trial
+    from xpcompile._core.function import backoff as pace
+    from xpcompile._core.function import budget
 
     knobs, timing = SimpleNamespace(graph_time=0.1), trial.Timing
     assign(budget.BUDGET, "available", lambda: 1e9)
@@ -104,7 +105,7 @@ def assert_as_plain(fn, *args, rtol=1e-9):
 
 def plain_runs(fn):
     """How many calls have run the function's Python, recordings and those of `plain` included."""
-    return _require_runtime(fn).ledger.plain_runs
+    return _require_compiled(fn).stats.plain_runs
 
 
 class NotWhole(Exception):

@@ -6,9 +6,9 @@ from xpcompile._api.decorator import clear, stats, xp_compile
 from xpcompile._api.explain import explain
 from xpcompile._api.overview import report, wait
 from xpcompile._api.wrap import wrap
-from xpcompile._core.errors import CompileError, FallbackWarning
-from xpcompile._core.options import mode
-from xpcompile._core.resolver import array_namespace
+from xpcompile._core.function.options import mode
+from xpcompile._core.function.resolver import array_namespace
+from xpcompile._core.util.errors import CompileError, FallbackWarning
 
 __all__ = [
     "CompileError",

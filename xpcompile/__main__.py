@@ -8,8 +8,8 @@ from types import ModuleType
 
 from xpcompile._api.overview import report, wait
 from xpcompile._api.target import Process
-from xpcompile._core import inductor_cache
-from xpcompile._core.store import MAX_BYTES, Store
+from xpcompile._core.cache import inductor_cache
+from xpcompile._core.cache.store import MAX_BYTES, Store
 
 
 def main() -> None:

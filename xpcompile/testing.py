@@ -3,9 +3,9 @@
 import sys
 
 from xpcompile._api.explain import SideCall
-from xpcompile._core import context
-from xpcompile._core.aliases import Function
-from xpcompile._core.compare import assert_same
+from xpcompile._core.function import context
+from xpcompile._core.state.compare import assert_same
+from xpcompile._core.util.aliases import Function
 
 __all__ = ["assert_compiles"]
 
@@ -34,7 +34,7 @@ def assert_compiles(fn: Function, /, *args: object, **kwargs: object) -> None:
     if torch:
         torch.set_rng_state(random_state)  # Both calls draw the same numbers.
     with context.changed(mode="off"):
-        expected = trial.job.plain(*plain_arguments, context.Replay(rehearsal=True))
+        expected = trial.job.plain(*plain_arguments, context.Replay(silent=True))
     assert_same(actual, expected, "the result")
     named = trial.job.parameters.named
     for (name, a), (_, b) in zip(named(*compiled_arguments), named(*plain_arguments), strict=True):

@@ -15,14 +15,15 @@ from support import assert_served, assert_whole, auto, rand, run_python, warm, w
 import xpcompile
 from xpcompile import FallbackWarning, explain, stats
 from xpcompile._api.target import Process
-from xpcompile._core import budget, pace, reasons
-from xpcompile._core.errors import OutOfTime
-from xpcompile._core.pace import Pace
-from xpcompile._torch import compat
-from xpcompile._torch.dispatch import background
-from xpcompile._torch.frontends.record import monitor
+from xpcompile._core.dispatch import background
+from xpcompile._core.function import backoff as pace
+from xpcompile._core.function import budget, reasons
+from xpcompile._core.function.backoff import Backoff
+from xpcompile._core.trace import monitor
+from xpcompile._core.util import compat
+from xpcompile._core.util.errors import OutOfTime
 
-RECORDING, OVER_BUDGET = reasons.RECORDING.cause, reasons.OVER_BUDGET.cause
+TRACING, OVER_BUDGET = reasons.TRACING.cause, reasons.OVER_BUDGET.cause
 
 
 @pytest.fixture
@@ -151,7 +152,7 @@ def test_a_long_recording_stops_and_waits_for_more_budget(clock, own_budget, cac
 
     compiled = auto(fn)
     assert warm(compiled, torch.zeros(())) == 2000
-    assert stats(compiled).plain_calls == {RECORDING: 1, OVER_BUDGET: 2}
+    assert stats(compiled).plain_calls == {TRACING: 1, OVER_BUDGET: 2}
     assert 100 < len(watched) < 600
 
 
@@ -171,7 +172,7 @@ def test_a_wait_pays_for_a_recording_that_takes_long(clock, own_budget, untimed,
         for _ in range(12):
             compiled(torch.zeros(()))
             xpcompile.wait()
-    assert stats(compiled).plain_calls[RECORDING] > 2 and stats(compiled).compiled_calls
+    assert stats(compiled).plain_calls[TRACING] > 2 and stats(compiled).compiled_calls
 
 
 @pytest.mark.parametrize("is_rehearsed", [False, True])
@@ -232,7 +233,7 @@ def test_pinned_sizes_are_seldom_recorded(when, repeats, counter, untimed, cache
         for _, n in itertools.product(range(repeats), range(2, 200)):
             assert compiled(torch.ones(n)).sum() == n
     assert len(seen) == 1
-    assert stats(compiled).plain_calls[RECORDING] <= 20 * repeats
+    assert stats(compiled).plain_calls[TRACING] <= 20 * repeats
     if when == "first":  # One that does come again and again is compiled all the same.
         for _ in range(4):
             compiled(torch.ones(1000))
@@ -240,7 +241,7 @@ def test_pinned_sizes_are_seldom_recorded(when, repeats, counter, untimed, cache
 
 
 def test_a_function_rests_once_waste_outweighs_gain():
-    pace = Pace()
+    pace = Backoff()
     for _ in range(100):
         pace.credit(9, 1e-3)
         pace.debit(2e-3, reasons.GUARDS_FAIL, now=1.0)

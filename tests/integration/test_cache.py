@@ -10,8 +10,8 @@ from support import ROOT, assert_served, auto, rand, run_python, warm, warm_in_b
 
 import xpcompile
 from xpcompile import stats
-from xpcompile._core import inductor_cache
-from xpcompile._torch.worker import blueprint, courier, toolchain
+from xpcompile._core.cache import compile_queue as courier
+from xpcompile._core.cache import inductor_cache, toolchain
 
 SCRIPT = """
 import sys

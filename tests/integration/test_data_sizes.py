@@ -8,7 +8,7 @@ import torch
 from support import assert_same, assert_serves_new_calls, auto, on_torch, plain, rand
 
 import xpcompile
-from xpcompile._api.decorator import runtime_of
+from xpcompile._api.decorator import compiled_function_of
 
 
 def new_size(k):
@@ -160,7 +160,7 @@ FROM_SHAPES = {
 @pytest.mark.parametrize("name", FROM_SHAPES)
 def test_a_length_from_a_tensor_of_lengths(library, name):
     fast = library.check(FROM_SHAPES[name], lambda k: (library.normal(k, 10 + new_size(k)),))
-    _, script = runtime_of(fast).ledger.graph.text.split("def numbers")
+    _, script = compiled_function_of(fast).stats.graph.text.split("def numbers")
     assert "prelude" not in script
 
 

@@ -56,7 +56,7 @@ def test_long_loop_over_python_numbers(counter, monkeypatch):
                 total += i ^ j
         return x * total
 
-    monkeypatch.setattr("xpcompile._torch.frontends.dynamo.patience._SECONDS", 1.0)
+    monkeypatch.setattr("xpcompile._ext.dynamo.patience._SECONDS", 1.0)
     compiled, x = counter.compile(fn), torch.ones(1)
     warm(compiled, x)
     assert_whole(counter, compiled, x)

@@ -10,7 +10,7 @@ from scipy import signal, special, stats
 from scipy.spatial.transform import Rotation
 from support import assert_as_plain, assert_served, plain, served
 
-from xpcompile._torch.numpy_input.kernels import LOWERED
+from xpcompile._ext.numpy.kernels import LOWERED
 
 pytestmark = pytest.mark.usefixtures("untimed")
 RNG = np.random.default_rng(0)

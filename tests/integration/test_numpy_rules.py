@@ -16,7 +16,7 @@ from hypothesis.extra.numpy import basic_indices
 from support import Counter, assert_same, plain
 
 from xpcompile import FallbackWarning, callback
-from xpcompile._torch.numpy_input import indexing
+from xpcompile._ext.numpy import indexing
 
 DTYPES = "bool uint8 int8 int16 int32 int64 uint16 uint64 float16 float32 float64".split()
 DTYPES += ["complex64", "complex128"]

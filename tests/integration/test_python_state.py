@@ -606,7 +606,7 @@ def test_a_read_in_a_line_of_two_statements(lenient):
 
 
 def test_unknown_bytecode_runs_plain(route, counter, monkeypatch):
-    opcodes = importlib.import_module("xpcompile._core.opcodes")
+    opcodes = importlib.import_module("xpcompile._core.util.opcodes")
     monkeypatch.setattr(opcodes, "_KNOWN", opcodes._KNOWN - {"UNARY_INVERT"})
     fast = counter.compile(lambda x: ~(x > 0), strict=False)
     with pytest.warns(FallbackWarning, match="bytecode UNARY_INVERT"):
@@ -619,7 +619,7 @@ def test_a_call_that_raises_is_not_studied_again(size, counter, monkeypatch):
     def fn(x, table):
         raise KeyError("missing")
 
-    walks, state = [], importlib.import_module("xpcompile._torch.state.walk").State
+    walks, state = [], importlib.import_module("xpcompile._core.state.walk").State
     monkeypatch.setattr(state, "add_function", lambda *_: walks.append(1))
     fast, table = counter.compile(fn), {i: [i] for i in range(size)}
     for _ in range(6):

@@ -248,7 +248,7 @@ def test_no_graph_without_the_repair(op, monkeypatch):
 def test_failure_in_code_generation_leaves_one_warning(tmp_path):
     program = """
         import logging, torch, xpcompile
-        from xpcompile._torch.passes.numerics import REPAIRS
+        from xpcompile._core.passes.numerics import REPAIRS
         logging.basicConfig()
         REPAIRS.clear()
         mask = lambda fill: torch.full((64,), fill)

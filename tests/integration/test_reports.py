@@ -19,8 +19,9 @@ from support import assert_served, auto, rand, run_python, warm, warm_in_backgro
 
 import xpcompile
 from xpcompile import FallbackWarning, check, stats, wrap
-from xpcompile._core import pace, reasons
-from xpcompile._core.pace import Pace
+from xpcompile._core.function import backoff as pace
+from xpcompile._core.function import reasons
+from xpcompile._core.function.backoff import Backoff
 
 
 def test_every_call_is_compiled_or_has_a_reason(counter, route):
@@ -222,16 +223,16 @@ def test_calls_that_are_not_looked_at_get_no_other_calls_reason(untimed, cache, 
     fn = auto(lambda x, is_loud: x + len(repr(x)) if is_loud else x + 1)
     warm_in_background(fn, rand(3), False)
     assert_served(fn, rand(3), False)
-    monkeypatch.setattr(Pace, "credit", lambda *args: None)
+    monkeypatch.setattr(Backoff, "credit", lambda *args: None)
     monkeypatch.setattr(pace, "_REST", 1e9)
     with pytest.warns(FallbackWarning):
-        while reasons.RESTING.cause not in stats(fn).plain_calls:
+        while reasons.BACKING_OFF.cause not in stats(fn).plain_calls:
             assert stats(fn).calls < 100_000
             fn(rand(3), True)
     before = stats(fn)
     fn(rand(3), False)
     assert stats(fn).fallbacks == before.fallbacks
-    assert stats(fn).plain_calls[reasons.RESTING.cause] == 2
+    assert stats(fn).plain_calls[reasons.BACKING_OFF.cause] == 2
 
 
 def test_each_class_of_module_has_its_own_counts():

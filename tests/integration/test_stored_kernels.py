@@ -9,9 +9,9 @@ import torch
 from support import assert_same, assert_served, auto, rand, slow, warm_in_background
 
 import xpcompile
-from xpcompile._core import inductor_cache
-from xpcompile._core.store import Store
-from xpcompile._torch.runtime import kernels
+from xpcompile._core.cache import inductor_cache
+from xpcompile._core.cache.store import Store
+from xpcompile._core.runtime import kernels
 
 pytestmark = pytest.mark.usefixtures("cache", "untimed")
 

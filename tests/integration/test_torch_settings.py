@@ -83,7 +83,7 @@ def test_a_flag_that_chooses_kernels_is_in_the_cache_key(flag):
 def test_the_worker_takes_over_the_settings():
     run_python("""
         import torch
-        from xpcompile._torch.runtime.surroundings import Settings
+        from xpcompile._core.runtime.surroundings import Settings
 
         usual = Settings.now()
         torch.set_float32_matmul_precision("medium")

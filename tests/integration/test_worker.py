@@ -22,7 +22,8 @@ from support import (
 
 import xpcompile
 from xpcompile import FallbackWarning, stats
-from xpcompile._torch.worker import courier, process
+from xpcompile._core.cache import compile_queue as courier
+from xpcompile._core.cache import process
 
 pytestmark = pytest.mark.usefixtures("cache", "untimed")
 
@@ -126,7 +127,7 @@ def test_worker_that_cannot_be_started(own_worker, monkeypatch):
     ids=["no geteuid", "no killpg", "frozen", "embedded", "unknown executable"],
 )
 def test_one_warning_where_there_can_be_no_worker(change, cause, monkeypatch):
-    monkeypatch.setattr("xpcompile._core.ledger.Ledger.outages", set())
+    monkeypatch.setattr("xpcompile._core.util.stats.RunningStats.outages", set())
     change(monkeypatch)
     with pytest.warns(FallbackWarning, match=cause) as seen:
         for fn in (auto(torch.sin), auto(torch.tan)):

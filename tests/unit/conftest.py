@@ -1,7 +1,7 @@
 import pytest
 from torch._subclasses import FakeTensorMode
 
-from xpcompile._torch import compat
+from xpcompile._core.util import compat
 
 
 @pytest.fixture

@@ -2,16 +2,16 @@
 
 import torch
 
-from xpcompile._torch.executors.builder import Builder
-from xpcompile._torch.ir.blocks import Spec
-from xpcompile._torch.ir.graph import Graph
-from xpcompile._torch.ir.operators import is_operator
-from xpcompile._torch.ir.printer import to_function
+from xpcompile._core.backend.builder import FxBuilder
+from xpcompile._core.ir.blocks import Spec
+from xpcompile._core.ir.graph import Graph
+from xpcompile._core.ir.operators import is_operator
+from xpcompile._core.ir.printer import to_function
 
 
 def trace(fn, *examples):
     """The graph of ``fn(builder, *examples)``. Needs the `fake_mode` fixture."""
-    builder = Builder(needs_grad=any(x.requires_grad for x in examples))
+    builder = FxBuilder(needs_grad=any(x.requires_grad for x in examples))
     inputs = [
         builder.untraced(lambda x=x: Spec.of(x).empty().requires_grad_(x.requires_grad))
         for x in examples
@@ -41,5 +41,5 @@ def run(graph, *inputs):
 
 def names(graph):
     """The operators and functions in a graph, at any depth."""
-    steps = graph.block.all_steps()
-    return [str(x.op).split(".")[1] if is_operator(x.op) else x.op.__name__ for x in steps]
+    nodes = graph.block.all_nodes()
+    return [str(x.op).split(".")[1] if is_operator(x.op) else x.op.__name__ for x in nodes]

@@ -7,7 +7,7 @@ import torch
 from graphs import run, trace
 from support import slow
 
-from xpcompile._torch.passes import speedups
+from xpcompile._core.passes import speedups
 
 pytestmark = pytest.mark.usefixtures("fake_mode")
 

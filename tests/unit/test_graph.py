@@ -7,11 +7,11 @@ import pytest
 import torch
 from graphs import halving, names, run, trace
 
-from xpcompile._torch.executors.fx import Export
-from xpcompile._torch.ir import primitives
-from xpcompile._torch.ir.blocks import free_values, pruned
-from xpcompile._torch.ir.dataflow import gradient_sources
-from xpcompile._torch.ir.graph import Graph
+from xpcompile._core.backend.fx import Export
+from xpcompile._core.ir import primitives
+from xpcompile._core.ir.blocks import free_values, pruned
+from xpcompile._core.ir.dataflow import gradient_sources
+from xpcompile._core.ir.graph import Graph
 
 pytestmark = pytest.mark.usefixtures("fake_mode")
 X = torch.tensor([4.0, 2.0], dtype=torch.float64)
@@ -72,7 +72,7 @@ def test_body_captures_the_base_of_a_view():
         return builder.close_while_loop(go, [x], first < 0, [v * first])
 
     graph = trace(fn, X)
-    (body,) = graph.block.steps[-1].blocks
+    (body,) = graph.block.nodes[-1].blocks
     assert free_values(body) == graph.block.params
     assert run(graph, X)[0].tolist() == [16, 8]
 

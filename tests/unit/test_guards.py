@@ -8,11 +8,11 @@ import pytest
 import torch
 import torch.utils.flop_counter
 
-from xpcompile._torch.ir import expressions as ex
-from xpcompile._torch.ir.guards import MISS, Guard, first_failure, guarded_function
-from xpcompile._torch.ir.template import Template, hole
-from xpcompile._torch.runtime.plan import Guards, Plan
-from xpcompile._torch.runtime.surroundings import Layout, Settings
+from xpcompile._core.ir import expressions as ex
+from xpcompile._core.ir.guards import MISS, Guard, first_failure, guarded_function
+from xpcompile._core.ir.template import Template, hole
+from xpcompile._core.runtime.link import Plan, Prologue
+from xpcompile._core.runtime.surroundings import Layout, Settings
 
 ARGS, V1, V2 = ex.Expression("args"), ex.Variable("v1"), ex.Variable("v2")
 
@@ -91,7 +91,7 @@ def plan(request, monkeypatch):
     monkeypatch.setenv("XPCOMPILE_SHORTCUTS", request.param)
     fetch = tuple(Guard("", (), f"v{i + 1}", ex.item(ARGS, i)) for i in range(2))
     layout = Layout.of(torch.ones(2, 2))
-    guards = Guards(fetch, (("v1", layout), ("v2", layout)), Settings.now())
+    guards = Prologue(fetch, (("v1", layout), ("v2", layout)), Settings.now())
     result = Template(ex.display(list, [hole(0), hole(1)]))
     return Plan(guards, lambda x, y: (x + y, x - y), (V1, V2), (1, V1), result)
 

@@ -5,8 +5,8 @@ import stat
 
 import pytest
 
-from xpcompile._core import folders, inductor_cache
-from xpcompile._core.errors import Outage
+from xpcompile._core.cache import folders, inductor_cache
+from xpcompile._core.util.errors import Outage
 
 
 @pytest.fixture

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from xpcompile._torch.runtime import launcher, shortcuts
-from xpcompile._torch.runtime.program import for_numpy
-from xpcompile._torch.runtime.wrapper import NotStraight, Wrapper
+from xpcompile._core.runtime import launcher, shortcuts
+from xpcompile._core.runtime.program import for_numpy
+from xpcompile._core.runtime.wrapper import NotStraight, Wrapper
 
 #: ``(x.sum() < 100, 2 * x + 1)``, by way of a temporary.
 SOURCE = """

@@ -6,10 +6,9 @@ import pytest
 import torch
 from graphs import halving, names, run, trace
 
-from xpcompile._core.errors import Obstacle
-from xpcompile._torch.ir import primitives
-from xpcompile._torch.ir.printer import to_function
-from xpcompile._torch.passes import (
+from xpcompile._core.ir import primitives
+from xpcompile._core.ir.printer import to_function
+from xpcompile._core.passes import (
     flag,
     history,
     masks,
@@ -21,9 +20,10 @@ from xpcompile._torch.passes import (
     singularity,
     speedups,
 )
-from xpcompile._torch.passes.tracing import expand, map_steps
-from xpcompile._torch.runtime import host
-from xpcompile._torch.runtime.program import assemble
+from xpcompile._core.passes.tracing import expand, map_nodes
+from xpcompile._core.runtime import host
+from xpcompile._core.runtime.program import assemble
+from xpcompile._core.util.errors import Failure
 
 pytestmark = pytest.mark.usefixtures("fake_mode")
 
@@ -63,7 +63,7 @@ def test_pipeline_as_a_whole():
     looped, view = program(x, torch.tensor([1]), HALF)
     torch.testing.assert_close(looped, f64(math.expm1(1) / 2))
     assert (x.tolist(), view.data_ptr()) == ([1, 0], x[1:].data_ptr())
-    with pytest.raises(primitives.Unmet):
+    with pytest.raises(primitives.GuardFailure):
         program(x, torch.tensor([2]), HALF)
     assert x.tolist() == [1, 0]
 
@@ -76,7 +76,7 @@ def test_other_backends_get_no_repairs():
 @pytest.mark.parametrize("replacement", [lambda x: x, lambda x: x.t().contiguous().t()])
 def test_expanded_step_keeps_its_layout_and_its_own_memory(replacement):
     x = torch.ones(2, 3)
-    graph = map_steps(trace(lambda _, x: x.abs(), x), lambda step: expand(step, replacement))
+    graph = map_nodes(trace(lambda _, x: x.abs(), x), lambda node: expand(node, replacement))
     (y,) = run(graph, x)
     assert y.is_contiguous()
     assert y.data_ptr() != x.data_ptr()
@@ -103,7 +103,7 @@ class TestScalars:
     def test_fill_value_that_overflows(self):
         graph = self.lowered("aten.full_like.default", 1, lambda x, c: (x, c), X.float())
         assert run(graph, X.float(), f64(math.inf)[0])[0].isinf().all()
-        with pytest.raises(primitives.Unmet):
+        with pytest.raises(primitives.GuardFailure):
             run(graph, X.float(), f64(1e300)[0])
 
 
@@ -134,7 +134,7 @@ class TestSafety:
         assert safety.expect_valid_operands(graph) == graph
 
     def test_variance_that_warns(self):
-        with pytest.raises(Obstacle, match="degrees of freedom"):
+        with pytest.raises(Failure, match="degrees of freedom"):
             safety.expect_valid_operands(trace(lambda _, x: x.var(correction=2), X))
 
 
@@ -229,8 +229,8 @@ class TestSpeedups:
 
         x = torch.arange(5.0) ** 2
         graph = speedups.quicken(trace(stencil, x))
-        readers = [step for step in graph.block.steps if graph.block.params[0] in step.operands()]
-        assert {step.op.overloadpacket.__name__ for step in readers} == {"slice", "cat"}
+        readers = [node for node in graph.block.nodes if graph.block.params[0] in node.operands()]
+        assert {node.op.overloadpacket.__name__ for node in readers} == {"slice", "cat"}
         assert torch.equal(run(graph, x)[0], stencil(None, x))
 
     def test_rolls_around_a_change(self):
@@ -400,7 +400,7 @@ class TestFlag:
             return builder.host_call(0, (x,), [])
 
         graph = flag.gather_expectations(trace(fn, X))
-        with host.recomputing(host.Link([], {})), pytest.raises(primitives.Unmet):
+        with host.recomputing(host.Link([], {})), pytest.raises(primitives.GuardFailure):
             run(graph, X)
 
 
@@ -425,7 +425,7 @@ class TestMemory:
 
     def test_gradient_through_a_changed_input(self):
         graph = trace(lambda _, x, y: y.mul_(x), X.clone().requires_grad_(), X)
-        with pytest.raises(Obstacle, match="in place"):
+        with pytest.raises(Failure, match="in place"):
             memory.work_on_copies(graph)
 
 

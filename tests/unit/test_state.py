@@ -7,9 +7,9 @@ import types
 import numpy as np
 import pytest
 
-from xpcompile._core.errors import Obstacle
-from xpcompile._torch.ir.guards import first_failure
-from xpcompile._torch.state.walk import State
+from xpcompile._core.ir.guards import first_failure
+from xpcompile._core.state.walk import State
+from xpcompile._core.util.errors import Failure
 
 SOURCE = """
 SCALE, UNUSED, TABLE, DATA = 2.0, 1, {"a": [0.0]}, np.zeros(2)
@@ -85,5 +85,5 @@ def test_changes_are_found():
 
 def test_an_iterator_cannot_be_guarded():
     batches = iter([1, 2])
-    with pytest.raises(Obstacle, match="advance the iterator batches"):
+    with pytest.raises(Failure, match="advance the iterator batches"):
         state_of(lambda: next(batches))

@@ -5,8 +5,8 @@ import stat
 
 import pytest
 
-from xpcompile._core import store
-from xpcompile._core.store import Store
+from xpcompile._core.cache import store
+from xpcompile._core.cache.store import Store
 
 
 @pytest.fixture

@@ -2,13 +2,13 @@
 
 import pytest
 
-from xpcompile._core import reasons
-from xpcompile._torch.dispatch.trial import Timing
-from xpcompile._torch.dispatch.verdicts import Verdict
+from xpcompile._core.dispatch.validation import Timing
+from xpcompile._core.dispatch.verdicts import ValidationResult
+from xpcompile._core.function import reasons
 
 
 def judge(*microseconds, is_last=False):
-    verdict = Verdict("graph")
+    verdict = ValidationResult("graph")
     for plain, graph in microseconds:
         assert verdict.gain is verdict.refusal is None, "settled too early"
         verdict.weigh(Timing(plain * 1e-6, graph * 1e-6), is_last=is_last)

@@ -8,13 +8,14 @@ from typing import Any, TypeVar
 import numpy as np
 
 from xpcompile._api.libraries import engine_for
-from xpcompile._control import carries, loops
-from xpcompile._control.eager import fail
-from xpcompile._core import containers, context
-from xpcompile._core.aliases import Array, Function, Namespace
-from xpcompile._core.arguments import arrays_in, counts_as_array, namespace_of
-from xpcompile._core.engine import Engine
-from xpcompile._core.resolver import library_of
+from xpcompile._core.control import carries, loops
+from xpcompile._core.control.eager import fail
+from xpcompile._core.control.engine import Engine
+from xpcompile._core.function import context
+from xpcompile._core.function.arguments import arrays_in, counts_as_array, namespace_of
+from xpcompile._core.function.resolver import library_of
+from xpcompile._core.util import containers
+from xpcompile._core.util.aliases import Array, Function, Namespace
 
 T = TypeVar("T")
 
@@ -55,7 +56,7 @@ def _route(
     values: object, functions: Sequence[object] = (), default: Namespace = None
 ) -> tuple[Engine, Namespace]:
     if context.under_dynamo():
-        from xpcompile._torch.frontends.dynamo.engine import DYNAMO
+        from xpcompile._ext.dynamo.engine import DYNAMO
 
         return DYNAMO, DYNAMO.xp
     xp = _find_namespace(values, functions, default)

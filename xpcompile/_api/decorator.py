@@ -1,18 +1,19 @@
 """The decorator, and the functions that look behind it."""
 
 import functools
+import gc
 import inspect
 from collections.abc import Callable, Mapping
 from types import FunctionType
 from typing import Any, Literal, ParamSpec, TypedDict, TypeVar, Unpack, overload
 
-from xpcompile._api.runtime import RUNTIMES, Runtime
-from xpcompile._core.aliases import Args, Function, Kwargs
-from xpcompile._core.context import under_dynamo
-from xpcompile._core.job import Shared
-from xpcompile._core.ledger import Ledger, Stats
-from xpcompile._core.options import Options
-from xpcompile._core.ownership import note_decorated
+from xpcompile._api.function import FUNCTIONS, CompiledFunction
+from xpcompile._core.function.context import under_dynamo
+from xpcompile._core.function.job import Shared
+from xpcompile._core.function.options import Options
+from xpcompile._core.function.stats import RunningStats, Stats
+from xpcompile._core.util.aliases import Args, Function, Kwargs
+from xpcompile._core.util.ownership import note_decorated
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -96,20 +97,20 @@ def decorate(fn: object, options: Options) -> Any:
             "call. Decorate the function that does the array work."
         )
     note_decorated(fn)
-    return front(Runtime(undecorated(fn), options))
+    return front(CompiledFunction(undecorated(fn), options))
 
 
-def front(runtime: Runtime) -> Function:
-    """A plain function that stands for `runtime`: Dynamo would skip any cleverer wrapper."""
+def front(function: CompiledFunction) -> Function:
+    """A plain function that stands for `function`: Dynamo would skip any cleverer wrapper."""
 
     def compiled(*args: object, **kwargs: object) -> object:
         if under_dynamo():
-            return runtime.inline(args, kwargs)
-        return runtime.call(args, kwargs)
+            return function.inline(args, kwargs)
+        return function.call(args, kwargs)
 
     # Under the user's own torch.compile, functions that share code share one recompile limit.
     compiled.__code__ = compiled.__code__.replace()
-    fn, parameters = runtime.fn, runtime.parameters
+    fn, parameters = function.fn, function.parameters
     functools.update_wrapper(compiled, fn, updated=("__dict__",) if inspect.isfunction(fn) else ())
     vars(compiled).pop(Shared.ATTRIBUTE, None)
     if parameters.hidden:
@@ -129,25 +130,27 @@ def unbind(fn: Any, args: Args, kwargs: Kwargs) -> tuple[Function, Args, Kwargs]
             return fn, args, kwargs
 
 
-def runtime_of(fn: object) -> Runtime | None:
+def compiled_function_of(fn: object) -> CompiledFunction | None:
     """The runtime of a function that `front` has made."""
-    if type(fn) is not FunctionType or fn.__code__.co_freevars != ("runtime",):
+    if type(fn) is not FunctionType or fn.__code__.co_name != "compiled":
         return None
-    runtime = (fn.__closure__ or ())[0].cell_contents
-    return runtime if isinstance(runtime, Runtime) else None
+    held = gc.get_referents(*(fn.__closure__ or ()))  # The cell may be empty.
+    return held[0] if held and type(held[0]) is CompiledFunction else None
 
 
 def undecorated(fn: Function) -> Function:
-    runtime = runtime_of(fn)
-    return runtime.fn if runtime else fn
+    function = compiled_function_of(fn)
+    return function.fn if function else fn
 
 
-def _require_runtime(fn: Function) -> Runtime:
+def _require_compiled(fn: Function) -> CompiledFunction:
     inner = unbind(fn, (), {})[0]
-    runtime = runtime_of(inspect.unwrap(inner, stop=runtime_of))  # It may be decorated again.
-    if runtime is None:
+    function = compiled_function_of(
+        inspect.unwrap(inner, stop=compiled_function_of)
+    )  # It may be decorated again.
+    if function is None:
         raise TypeError(f"{fn!r} is not a function from xp_compile or wrap.")
-    return runtime
+    return function
 
 
 def stats(fn: Function, /) -> Stats:
@@ -168,11 +171,11 @@ def stats(fn: Function, /) -> Stats:
     >>> xpcompile.stats(double).calls
     1
     """
-    return _require_runtime(fn).ledger.stats()
+    return _require_compiled(fn).stats.snapshot()
 
 
 def clear(fn: Function | None = None) -> None:
     """Drop the graphs and remembered failures of `fn`, or of every function."""
-    for runtime in list(RUNTIMES) if fn is None else [_require_runtime(fn)]:
-        runtime.clear()
-    Ledger.outages.clear()
+    for function in list(FUNCTIONS) if fn is None else [_require_compiled(fn)]:
+        function.clear()
+    RunningStats.outages.clear()

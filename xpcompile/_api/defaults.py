@@ -6,10 +6,10 @@ A limit or a tolerance is then an input of the first graph, and giving one compi
 import inspect
 import operator
 
-from xpcompile._control.rewriting.prospects import may_loop
-from xpcompile._core.aliases import Args, Function, Kwargs
-from xpcompile._core.job import Job
-from xpcompile._core.ownership import users_function
+from xpcompile._core.function.job import Job
+from xpcompile._core.util.aliases import Args, Function, Kwargs
+from xpcompile._core.util.ownership import users_function
+from xpcompile._ext.loops.prospects import may_loop
 
 
 def with_defaults(job: Job, run: Function) -> Function:

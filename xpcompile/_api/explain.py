@@ -8,16 +8,17 @@ import warnings
 from dataclasses import dataclass, replace
 from typing import Any
 
-from xpcompile._api.decorator import runtime_of, unbind, undecorated
+from xpcompile._api.decorator import compiled_function_of, unbind, undecorated
+from xpcompile._api.function import CompiledFunction
 from xpcompile._api.libraries import compiler_for
-from xpcompile._api.runtime import Runtime
-from xpcompile._core import containers, context, interrupts, reasons
-from xpcompile._core.advice import EXPLAIN
-from xpcompile._core.aliases import Args, Function, Kwargs
-from xpcompile._core.arguments import arrays_in
-from xpcompile._core.errors import CompileError, NeedsFirst, Obstacle
-from xpcompile._core.options import Options
-from xpcompile._core.resolver import library_of
+from xpcompile._core.function import context, reasons
+from xpcompile._core.function.arguments import arrays_in
+from xpcompile._core.function.options import Options
+from xpcompile._core.function.resolver import library_of
+from xpcompile._core.util import containers, interrupts
+from xpcompile._core.util.advice import EXPLAIN
+from xpcompile._core.util.aliases import Args, Function, Kwargs
+from xpcompile._core.util.errors import CompileError, Failure, NeedsFirst
 
 #: A function is whole by its third call with a signature.
 WARM_UP = 3
@@ -79,27 +80,27 @@ def explain(fn: Function, /, *args: object, **kwargs: object) -> Report:
             recorded = SideCall(fn, args, kwargs, only_records=True, torch={"backend": "eager"})
             recorded.warm_up()
             report = _under_auto(report, recorded)
-    if report.whole and (obstacle := trial.known_obstacle()) is not None:
-        trial.whole, trial.ledger.obstacle = False, obstacle
+    if report.whole and (failure := trial.known_failure()) is not None:
+        trial.whole, trial.stats.failure = False, failure
         return trial.report()
     return report
 
 
 def _under_auto(report: Report, recorded: "SideCall") -> Report:
     """``when="auto"`` has no use of Dynamo's reading, so `recorded` says what happens there."""
-    obstacle, graph = recorded.ledger.obstacle, recorded.ledger.graph
+    failure, graph = recorded.stats.failure, recorded.stats.graph
     if recorded.whole and graph is not None and recorded.own is not None:
         rows = dict(recorded.report()._rows)
         return replace(
             report, _rows=tuple((x, rows[x] if x == "guards" else y) for x, y in report._rows)
         )
-    if recorded.whole or obstacle is None:
+    if recorded.whole or failure is None:
         return report
     if recorded.own is None:
-        note = f'Only when="first" compiles it. By default it runs plain because {obstacle.cause}.'
+        note = f'Only when="first" compiles it. By default it runs plain because {failure.cause}.'
         return replace(report, _rows=(("note", note), *report._rows))
-    recorded.ledger.obstacle = NeedsFirst(obstacle.cause, obstacle.advice, obstacle.stack)
-    headline = f'{recorded.ledger.name} is not compiled, but with when="first" it compiles whole.'
+    recorded.stats.failure = NeedsFirst(failure.cause, failure.advice, failure.stack)
+    headline = f'{recorded.stats.name} is not compiled, but with when="first" it compiles whole.'
     return replace(recorded.report(), _headline=headline)
 
 
@@ -136,24 +137,24 @@ class SideCall:
         if not callable(fn):
             raise TypeError(f"Expected a function, not {fn!r}.")
         fn, args, kwargs = unbind(fn, args, kwargs)
-        self.own, fn = runtime_of(fn), undecorated(fn)
+        self.own, fn = compiled_function_of(fn), undecorated(fn)
         if not inspect.isroutine(fn):
             fn = copied(fn)  # An nn.Module, say.
         options = self.own.options if self.own else Options()
         self.is_auto = not options.compiles_in_call
         options = replace(options, strict=True, when="first", **overrides)
-        self._runtime, self._given = Runtime(fn, options), (args, kwargs)
+        self._runtime, self._given = CompiledFunction(fn, options), (args, kwargs)
         target, self._args, self._kwargs = self._runtime.resolve(args, kwargs)
-        self.job, self.ledger = target.job, target.job.ledger
+        self.job, self.stats = target.job, target.job.stats
         self.compiler = compiler_for(self.job, only_records=only_records)
         self.whole = False
 
-    def known_obstacle(self) -> Obstacle | None:
+    def known_failure(self) -> Failure | None:
         """One that real calls like this have met, in the backend or the trial or over time."""
         if self.own is None:
             return None
         target, args, kwargs = self.own.resolve(*self._given)
-        return target.compiler.known_obstacle(args, kwargs) if target.compiler else None
+        return target.compiler.known_failure(args, kwargs) if target.compiler else None
 
     def arguments(self) -> tuple[Args, Kwargs]:
         """New copies of the arguments, without ``xp``."""
@@ -163,10 +164,10 @@ class SideCall:
     def run(self, args: Args, kwargs: Kwargs) -> object:
         """A call of the compiled function. Sets `whole` by whether the plain one had to run."""
         assert self.compiler is not None
-        before = self.ledger.plain_runs
-        with context.changed(mode="on", replay=context.Replay(rehearsal=True)):
+        before = self.stats.plain_runs
+        with context.changed(mode="on", replay=context.Replay(silent=True)):
             result = self.compiler.run(args, kwargs)
-        self.whole = self.ledger.plain_runs == before and self.ledger.graph is not None
+        self.whole = self.stats.plain_runs == before and self.stats.graph is not None
         return result
 
     def warm_up(self) -> None:
@@ -175,31 +176,31 @@ class SideCall:
                 if self.compiler is not None and not self.whole:
                     self.run(*self.arguments())
         except CompileError:
-            if self.ledger.obstacle is None:
+            if self.stats.failure is None:
                 raise
 
     def report(self) -> Report:
-        ledger = self.ledger
-        graph, obstacle = ledger.graph, ledger.obstacle
+        stats = self.stats
+        graph, failure = stats.graph, stats.failure
         if self.whole and graph is not None:
             rows = [("route", graph.route), ("guards", _listed(graph.guards))]
             if graph.host_calls:
                 rows.append(("host calls", _listed(graph.host_calls)))
             remarks = (
                 ("note", "It is recorded because", graph.why_recorded),
-                ("paths", "Each needs a graph:", ledger.not_rewritten),
+                ("paths", "Each needs a graph:", stats.not_rewritten),
             )
             for label, lead, why in remarks:
                 if why is not None:
-                    lines = ledger.details(why)[: None if why.advice else -1]
+                    lines = stats.details(why)[: None if why.advice else -1]
                     rows.append((label, "\n".join([f"{lead} {why.cause}", *lines])))
             rows += self._history()
             rows.append(("graph", f"{graph.operations} operations\n{_excerpt(graph.text)}"))
-            headline = f"{ledger.name} compiles whole."
+            headline = f"{stats.name} compiles whole."
             return Report(True, graph.route, headline, tuple(rows), graph.text)
-        if obstacle is not None:
-            *places, advice = ledger.details(obstacle)
-            rows = [("cause", obstacle.cause), ("where", "\n".join(places))]
+        if failure is not None:
+            *places, advice = stats.details(failure)
+            rows = [("cause", failure.cause), ("where", "\n".join(places))]
             rows += [] if advice == EXPLAIN else [("next step", advice)]
         elif self.compiler is None:
             library = library_of(self.job.xp)
@@ -209,23 +210,23 @@ class SideCall:
         else:
             rows = [("cause", "its graph does not apply to this data, or a check warns about it")]
         rows += [row for row in self._history() if rows[0][1] not in row[1]]
-        headline = f"{ledger.name} is not compiled."
+        headline = f"{stats.name} is not compiled."
         return Report(False, "plain", headline, (("route", "plain"), *rows))
 
     def _history(self) -> list[tuple[str, str]]:
         """Why real calls have run plain, which one call on the side may not bring out."""
         if self.own is None:
             return []
-        ledger = self.own.ledger
-        met = ledger.warned | ({ledger.obstacle.cause: ledger.obstacle} if ledger.obstacle else {})
-        remedies = {cause: ledger.remedy(x).removesuffix(EXPLAIN) for cause, x in met.items()}
-        remedies |= {x: "" for x in ledger.plain_calls if x == reasons.SLOWER.cause}
+        stats = self.own.stats
+        met = stats.warned | ({stats.failure.cause: stats.failure} if stats.failure else {})
+        remedies = {cause: stats.remedy(x).removesuffix(EXPLAIN) for cause, x in met.items()}
+        remedies |= {x: "" for x in stats.plain_calls if x == reasons.SLOWER.cause}
         rows = [
             ("earlier", f"A call ran plain because {cause}.\n{remedy}".strip())
             for cause, remedy in remedies.items()
         ]
-        if (why := ledger.pinned) is not None:
-            places = ledger.details(why)[:-1]
+        if (why := stats.specialized) is not None:
+            places = stats.details(why)[:-1]
             rows.append(("pinned", "\n".join([f"Each value needs a graph: {why.cause}", *places])))
         return rows
 

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 
 from xpcompile._api.namespace import extend
-from xpcompile._control import carries
-from xpcompile._core import containers
-from xpcompile._core.aliases import Function, Namespace
-from xpcompile._torch.frontends.dynamo.substitutes import substitute_resolvers
+from xpcompile._core.control import carries
+from xpcompile._core.util import containers
+from xpcompile._core.util.aliases import Function, Namespace
+from xpcompile._ext.dynamo.substitutes import substitute_resolvers
 
 substitute_resolvers()
 

@@ -4,15 +4,15 @@ import gc
 import importlib
 import sys
 
-from xpcompile._control.eager import EAGER
-from xpcompile._core import interrupts
-from xpcompile._core.advice import ForCaller
-from xpcompile._core.aliases import Namespace
-from xpcompile._core.engine import Engine
-from xpcompile._core.errors import Obstacle, summary
-from xpcompile._core.job import Compiler, Job, Unavailable
-from xpcompile._core.ownership import find_helpers
-from xpcompile._core.resolver import library_of
+from xpcompile._core.control.eager import EAGER
+from xpcompile._core.control.engine import Engine
+from xpcompile._core.function.job import Compiler, Job, Unavailable
+from xpcompile._core.function.resolver import library_of
+from xpcompile._core.util import interrupts
+from xpcompile._core.util.advice import ForCaller
+from xpcompile._core.util.aliases import Namespace
+from xpcompile._core.util.errors import Failure, summary
+from xpcompile._core.util.ownership import find_helpers
 
 
 def compiler_for(job: Job, *, only_records: bool = False) -> Compiler | None:
@@ -24,17 +24,17 @@ def compiler_for(job: Job, *, only_records: bool = False) -> Compiler | None:
     library = library_of(job.xp)
     try:
         if library == "jax.numpy":
-            from xpcompile._jax.compiler import JaxCompiler
+            from xpcompile._ext.jax.frontend import JaxCompiler
 
             return JaxCompiler(job)
         if library == "torch":
-            from xpcompile._torch.dispatch.choice import dispatcher_for
+            from xpcompile._core.dispatch.choice import dispatcher_for
 
             return dispatcher_for(job, only_records=only_records)
         if library == "numpy" and job.options.numpy == "torch":
             _import_torch()
-            from xpcompile._torch.dispatch.choice import dispatcher_for
-            from xpcompile._torch.numpy_input.adapter import NumpyCalls
+            from xpcompile._core.dispatch.choice import dispatcher_for
+            from xpcompile._ext.numpy.frontend import NumpyCalls
 
             return dispatcher_for(job, NumpyCalls(job))
     except (ImportError, AttributeError, OSError) as error:
@@ -44,7 +44,7 @@ def compiler_for(job: Job, *, only_records: bool = False) -> Compiler | None:
             "Upgrade xpcompile if this version of the library is newer than it, and check that "
             "the compile cache can be written."
         )
-        return Unavailable(job, Obstacle(cause, ForCaller(advice)))
+        return Unavailable(job, Failure(cause, ForCaller(advice)))
     return None
 
 
@@ -66,7 +66,7 @@ def _import_torch() -> None:
 def engine_for(xp: Namespace) -> Engine:
     """The engine for control flow outside xpcompile's own traces."""
     if xp.__name__ == "jax.numpy":
-        from xpcompile._jax.engine import INLINE
+        from xpcompile._ext.jax.engine import INLINE
 
         return INLINE
     return EAGER

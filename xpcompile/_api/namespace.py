@@ -5,8 +5,8 @@ import importlib
 from types import ModuleType
 
 from xpcompile._api import control
-from xpcompile._core.aliases import Namespace
-from xpcompile._core.resolver import library_of
+from xpcompile._core.function.resolver import library_of
+from xpcompile._core.util.aliases import Namespace
 
 _NEED_COMPAT = ("cupy", "dask.array", "numpy", "torch")
 

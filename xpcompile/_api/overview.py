@@ -3,11 +3,11 @@
 import html
 from dataclasses import dataclass
 
-from xpcompile._api.runtime import RETIRED, RUNTIMES
+from xpcompile._api.function import FUNCTIONS, RETIRED
 from xpcompile._api.target import Process
-from xpcompile._core import pending
-from xpcompile._core.budget import BUDGET
-from xpcompile._core.ledger import Stats
+from xpcompile._core.function import pending
+from xpcompile._core.function.budget import BUDGET
+from xpcompile._core.function.stats import Stats
 
 _HEADER = ("function", "calls", "compiled", "compiles", "compile time", "time saved", "plain calls")
 
@@ -23,7 +23,7 @@ def wait(timeout: float | None = None) -> bool:
     >>> xpcompile.wait()
     True
     """
-    compilers = [compiler for runtime in list(RUNTIMES) for compiler in runtime.compilers()]
+    compilers = [compiler for function in list(FUNCTIONS) for compiler in function.compilers()]
     for compiler in compilers:
         compiler.start_waiting()
     if not pending.wait(timeout):
@@ -73,8 +73,8 @@ def report() -> Overview:
     >>> "1: its array library has no compiler" in str(xpcompile.report())
     True
     """
-    ledgers = {runtime.ledger for runtime in list(RUNTIMES)}.union(RETIRED.copy())
-    named = [(ledger.name, ledger.stats()) for ledger in ledgers]
+    ledgers = {function.stats for function in list(FUNCTIONS)}.union(RETIRED.copy())
+    named = [(running.name, running.snapshot()) for running in ledgers]
     named.sort(key=lambda pair: (-pair[1].calls, pair[0]))
     return Overview(tuple((name, *_cells(stats)) for name, stats in named if stats.calls))
 

@@ -3,12 +3,12 @@
 import functools
 from types import FunctionType, ModuleType
 
-from xpcompile._api.decorator import front, runtime_of, undecorated
-from xpcompile._api.runtime import Runtime
-from xpcompile._core.aliases import Function
-from xpcompile._core.job import Shared
-from xpcompile._core.options import Options
-from xpcompile._core.ownership import is_library
+from xpcompile._api.decorator import compiled_function_of, front, undecorated
+from xpcompile._api.function import CompiledFunction
+from xpcompile._core.function.job import Shared
+from xpcompile._core.function.options import Options
+from xpcompile._core.util.aliases import Function
+from xpcompile._core.util.ownership import is_library
 
 #: A function keeps its compiled forms for this many sets of options.
 _MAX_OPTIONS = 8
@@ -17,11 +17,11 @@ _MAX_OPTIONS = 8
 def compiled_form(fn: Function, options: Options) -> Function:
     shared, inner = _shared_by(fn), undecorated(fn)
     for compiled in shared:
-        runtime = runtime_of(compiled)
+        function = compiled_function_of(compiled)
         # `functools.wraps` copies the attribute to other functions.
-        if runtime is not None and runtime.fn == inner and runtime.options == options:
+        if function is not None and function.fn == inner and function.options == options:
             return compiled
-    compiled = front(Runtime(inner, options))
+    compiled = front(CompiledFunction(inner, options))
     shared[:] = [compiled, *shared[: _MAX_OPTIONS - 1]]
     return compiled
 
@@ -31,7 +31,7 @@ def _shared_by(fn: Function) -> Shared:
     one that live for good, and a library's are left untouched. Any other carries its own.
     """
     if type(fn) is FunctionType:
-        is_lasting = is_library(fn) and "<" not in fn.__qualname__ and not runtime_of(fn)
+        is_lasting = is_library(fn) and "<" not in fn.__qualname__ and not compiled_function_of(fn)
     else:
         is_lasting = not isinstance(fn, functools.partial)
     if is_lasting:

@@ -6,22 +6,22 @@ import time
 from weakref import WeakKeyDictionary
 
 from xpcompile._api.libraries import compiler_for
-from xpcompile._core import context, reasons
-from xpcompile._core.aliases import Args, Function, Kwargs
-from xpcompile._core.budget import BUDGET
-from xpcompile._core.errors import Obstacle
-from xpcompile._core.job import Compiler, Job
-from xpcompile._core.ledger import LINGERING, Ledger
-from xpcompile._core.options import current_mode
-from xpcompile._core.origin import code_of
-from xpcompile._core.resolver import library_of
+from xpcompile._core.function import context, reasons
+from xpcompile._core.function.budget import BUDGET
+from xpcompile._core.function.job import Compiler, Job
+from xpcompile._core.function.options import current_mode
+from xpcompile._core.function.resolver import library_of
+from xpcompile._core.function.stats import LINGERING, RunningStats
+from xpcompile._core.util.aliases import Args, Function, Kwargs
+from xpcompile._core.util.errors import Failure
+from xpcompile._core.util.origin import code_of
 
 #: Seconds that an import of torch is taken to cost.
 _IMPORTING_TORCH = 1.3
 #: Once so many closures or partials in a row have had only a few calls, the next start out plain.
 _MANY_IN_A_ROW, _FEW_CALLS = 32, 8
 #: By its code: the function that was made last, and how many before it have hardly been used.
-_last_made: WeakKeyDictionary[object, tuple[Ledger, int]] = WeakKeyDictionary()
+_last_made: WeakKeyDictionary[object, tuple[RunningStats, int]] = WeakKeyDictionary()
 
 
 class Process:
@@ -60,15 +60,15 @@ class Target:
 
     def rest(self, args: Args, kwargs: Kwargs) -> object:
         """The plain call, while the pace is quiet. It may be tiny, so this does the least."""
-        ledger, why = self.job.ledger, self.pace.why
-        ledger.plain_calls[why.cause] += 1
+        stats, why = self.job.stats, self.pace.why
+        stats.plain_calls[why.cause] += 1
         if self._is_numpy:
-            ledger.plain_runs += 1
+            stats.plain_runs += 1
             result = self.fn(*args, **kwargs)
         else:
             result = self.job.plain(args, kwargs)
-        if isinstance(why, Obstacle):
-            ledger.fallbacks += 1
+        if isinstance(why, Failure):
+            stats.fallbacks += 1
         return result
 
     def _start(self, args: Args, kwargs: Kwargs) -> object:
@@ -84,13 +84,13 @@ class Target:
 
     def _until_reused(self, args: Args, kwargs: Kwargs) -> object:
         # Setting up a compiler takes longer than many a call, and no budget has a say in that.
-        ledger = self.job.ledger
-        if ledger.dispatched > _FEW_CALLS or current_mode() == "strict":
+        stats = self.job.stats
+        if stats.dispatched > _FEW_CALLS or current_mode() == "strict":
             self.run = self._after_reuse
             return self.run(args, kwargs)
         result = self.job.plain_because(reasons.MADE_ANEW, args, kwargs)
-        if self._throwaways == LINGERING and ledger.dispatched == 1:
-            ledger.warn_of_lingering(reasons.MADE_ANEW)
+        if self._throwaways == LINGERING and stats.dispatched == 1:
+            stats.warn_of_lingering(reasons.MADE_ANEW)
         return result
 
     def _until_hot(self, args: Args, kwargs: Kwargs) -> object:
@@ -124,7 +124,7 @@ def _count_throwaways(job: Job) -> int:
     last, count = _last_made.get(key, (None, 0))
     is_unused = last is not None and last.dispatched <= _FEW_CALLS and not last.graphs
     count = count + 1 if is_unused else 0
-    _last_made[key] = job.ledger, count
+    _last_made[key] = job.stats, count
     return count
 
 
@@ -132,4 +132,4 @@ def _expected_cost(job: Job) -> float:
     """Seconds for a compile with a warm disk cache. Most of the first goes to loading Inductor."""
     if job.xp.__name__ == "jax.numpy":
         return 0.1
-    return 1.5 if Ledger.has_compiled_in_call else 4.0
+    return 1.5 if RunningStats.has_compiled_in_call else 4.0

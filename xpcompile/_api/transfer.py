@@ -7,7 +7,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
-from xpcompile._core import interrupts
+from xpcompile._core.util import interrupts
 
 T = TypeVar("T")
 

@@ -14,14 +14,14 @@ import numpy as np
 import wrapt
 
 from xpcompile._api import transfer
-from xpcompile._api.decorator import front, is_resumable, runtime_of
-from xpcompile._api.runtime import Runtime
+from xpcompile._api.decorator import compiled_function_of, front, is_resumable
+from xpcompile._api.function import CompiledFunction
 from xpcompile._api.sharing import compiled_form
-from xpcompile._core.aliases import Args, Function, Kwargs
-from xpcompile._core.arguments import ATOMS
-from xpcompile._core.layouts import is_written_in_c
-from xpcompile._core.options import Options
-from xpcompile._core.ownership import is_library
+from xpcompile._core.function.arguments import ATOMS
+from xpcompile._core.function.options import Options
+from xpcompile._core.util.aliases import Args, Function, Kwargs
+from xpcompile._core.util.layouts import is_written_in_c
+from xpcompile._core.util.ownership import is_library
 
 T = TypeVar("T")
 
@@ -218,7 +218,7 @@ class _CallableProxy(_Proxy):
 @functools.lru_cache(256)
 def _call_of(cls: Any, call: FunctionType) -> FunctionType:
     """All of ``nn.Module`` share one ``__call__``. A copy gives a class its own name and counts."""
-    if "__call__" in vars(cls) or runtime_of(call) or not is_library(call):
+    if "__call__" in vars(cls) or compiled_function_of(call) or not is_library(call):
         return call
     own = FunctionType(call.__code__, call.__globals__, None, call.__defaults__, call.__closure__)
     own.__kwdefaults__, own.__qualname__ = call.__kwdefaults__, f"{cls.__qualname__}.__call__"
@@ -241,12 +241,12 @@ class _FunctionProxy(_CallableProxy):
         return self if instance is None else MethodType(self, instance)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
-        return _restore_function, (self.__wrapped__, runtime_of(self._self_call))
+        return _restore_function, (self.__wrapped__, compiled_function_of(self._self_call))
 
 
-def _restore_function(target: Function, runtime: Runtime) -> object:
-    functions = _Functions(runtime.options)
-    functions.compiled[target] = front(runtime)
+def _restore_function(target: Function, function: CompiledFunction) -> object:
+    functions = _Functions(function.options)
+    functions.compiled[target] = front(function)
     return _proxy(target, functions)
 
 

@@ -1,4 +1,1 @@
-"""What every other package builds on: errors, options, containers, the resolver and counts.
-
-It imports no other package of xpcompile, and no array library but NumPy.
-"""
+"""The core: all that one call on tensors needs on default settings. It imports no extension."""

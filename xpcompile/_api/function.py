@@ -1,0 +1,140 @@
+"""What stands behind a decorated function: it sends each call to its library's compiler."""
+
+import time
+import uuid
+import weakref
+from collections import deque
+from typing import Any
+
+import numpy as np
+
+from xpcompile._api import transfer
+from xpcompile._api.control import active_engine
+from xpcompile._api.namespace import extend
+from xpcompile._api.target import Target
+from xpcompile._core.function import context, reasons
+from xpcompile._core.function.arguments import Parameters
+from xpcompile._core.function.job import Compiler, Job
+from xpcompile._core.function.options import ENVIRONMENT, MODE_KEY, Options, current_mode
+from xpcompile._core.function.stats import RunningStats
+from xpcompile._core.util.aliases import Args, Function, Kwargs, Namespace
+
+FUNCTIONS: "weakref.WeakSet[CompiledFunction]" = weakref.WeakSet()
+#: The ledgers of the last functions that have been called and are gone, for `report`.
+RETIRED: deque[RunningStats] = deque(maxlen=256)
+_MAX_SHORTCUTS = 64
+_current, _now = context.CURRENT.get, time.perf_counter
+
+
+class CompiledFunction:
+    def __init__(self, fn: Function, options: Options, token: str | None = None) -> None:
+        self.fn = fn
+        self.options = options
+        self.parameters = Parameters(fn)
+        self.stats = RunningStats(fn, options)
+        self._token = token
+        self._targets: dict[Namespace, Target] = {}
+        #: The target by the type of each argument in turn, where those are enough to tell.
+        self._by_types: dict[type | str | None, Any] = {}
+        self._shortcuts = 0
+        FUNCTIONS.add(self)
+        weakref.finalize(self, _retire, self.stats).atexit = False
+
+    def __reduce__(self) -> tuple[object, ...]:
+        self._token = self._token or uuid.uuid4().hex
+        return _restore, (self._token, self.fn, self.options)
+
+    def clear(self) -> None:
+        self._targets, self._by_types, self._shortcuts = {}, {}, 0
+        self.stats.forget()
+
+    def compilers(self) -> list[Compiler]:
+        return [target.compiler for target in list(self._targets.values()) if target.compiler]
+
+    def call(self, args: Args, kwargs: Kwargs) -> object:
+        # This is most of what a NumPy call pays. Walking a tree is quicker than hashing a tuple.
+        node = self._by_types
+        try:
+            for value in args:
+                node = node[type(value)]
+            if kwargs:
+                for name in kwargs:
+                    node = node[name][type(kwargs[name])]
+            target = node[None]
+        except KeyError:
+            target = None
+        if target is None:
+            target, args, kwargs = self.resolve(args, kwargs)
+        if _current() is not context.DEFAULT or MODE_KEY in ENVIRONMENT:
+            return self._call_in_context(target, args, kwargs)
+        if target.direct:
+            self.stats.direct += 1
+            return target.fn(*args, **kwargs)
+        self.stats.dispatched += 1
+        if (until := target.pace.quiet_until) and _now() < until:
+            return target.rest(args, kwargs)
+        return target.run(args, kwargs)
+
+    def _call_in_context(self, target: Target, args: Args, kwargs: Kwargs) -> object:
+        if active_engine() is not None or _current().replay is not None:
+            return target.job.plain(args, kwargs)
+        self.stats.dispatched += 1
+        if current_mode() == "off":
+            return target.job.plain_because(reasons.SWITCHED_OFF, args, kwargs)
+        return target.run(args, kwargs)
+
+    def inline(self, args: Args, kwargs: Kwargs) -> object:
+        """The call as Dynamo sees it, inside another function that is being compiled."""
+        from xpcompile._api import inlined
+
+        given, args, kwargs = self.parameters.split(args, kwargs)
+        xp = inlined.namespace(self.fn, given, (args, kwargs))
+        return self.parameters.bind(xp)(*args, **kwargs)
+
+    def resolve(self, args: Args, kwargs: Kwargs) -> tuple[Target, Args, Kwargs]:
+        """The target that a call belongs to, and its arguments without ``xp``."""
+        given, rest, keywords = self.parameters.split(args, kwargs)
+        xp = extend(self._namespace(rest, keywords) if given is None else given)
+        target = self._targets.get(xp)
+        if target is None:
+            fn = self.parameters.bind(xp)
+            job = Job(self.parameters, xp, fn, self.options, self.stats, extend)
+            target = self._targets.setdefault(xp, Target(job))
+        if rest is args and keywords is kwargs and self._shortcuts < _MAX_SHORTCUTS:
+            self._add_shortcut(target, args, kwargs)
+        return target, rest, keywords
+
+    def _add_shortcut(self, target: Target, args: Args, kwargs: Kwargs) -> None:
+        if not self.parameters.types_decide((*args, *kwargs.values())):
+            return
+        self._shortcuts += 1
+        node = self._by_types
+        for key in (*map(type, args), *(x for k, v in kwargs.items() for x in (k, type(v)))):
+            node = node.setdefault(key, {})
+        node[None] = target
+
+    def _namespace(self, args: Args, kwargs: Kwargs) -> Namespace:
+        xp = self.parameters.only_namespace(args, kwargs)
+        if xp is not None:
+            return xp
+        found = self.parameters.namespaces(args, kwargs)
+        if len(found) > 1:
+            if self.parameters.takes_xp:
+                (one, (first, _)), (other, (second, _)), *_ = found.items()
+                raise TypeError(
+                    f"{self.stats.name} got arrays of two libraries: {first!r} is from {one} and "
+                    f"{second!r} is from {other}. Convert one of them, for example with xp.asarray."
+                )
+            found.pop("numpy", None)
+        return next((xp for _, xp in found.values()), np)
+
+
+def _retire(stats: RunningStats) -> None:
+    if stats.dispatched or stats.direct:
+        stats.forget()
+        stats.options = Options()  # A backend may hold on to much.
+        RETIRED.append(stats)
+
+
+def _restore(token: str, fn: Function, options: Options) -> CompiledFunction:
+    return transfer.arrive(token, fn, lambda: CompiledFunction(fn, options, token))

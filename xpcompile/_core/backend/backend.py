@@ -1,0 +1,120 @@
+"""Hands a graph that has been through the passes to the backend that the user has chosen."""
+
+import platform
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+
+from xpcompile._core.backend import session
+from xpcompile._core.backend.fx import Export
+from xpcompile._core.backend.inductor import LocalInductor
+from xpcompile._core.backend.portable import PortableInductor
+from xpcompile._core.backend.separation import SeparateResults
+from xpcompile._core.ir.blocks import Block
+from xpcompile._core.ir.dataflow import gradient_sources
+from xpcompile._core.ir.graph import Graph
+from xpcompile._core.passes.numerics import INDUCTOR_SETTINGS
+from xpcompile._core.runtime import autograd
+from xpcompile._core.runtime.program import Program, assemble
+from xpcompile._core.runtime.surroundings import autocast_off
+from xpcompile._core.util import compat, interrupts
+from xpcompile._core.util.advice import ForCaller
+from xpcompile._core.util.aliases import Function
+from xpcompile._core.util.errors import Failure, NeedsFirst, Outage, summary
+
+T = TypeVar("T")
+
+
+def build(graph: Graph, backend: str | Function, keywords: Mapping[str, Any]) -> Program:
+    """`keywords` are the ``mode`` or ``options`` that ``torch.compile`` passes to a backend."""
+    is_inductor = backend == "inductor"
+
+    def compile_export(export: Export) -> Program:
+        # A cached graph would name functions by the numbers that they had in another process.
+        cache = {"enable_autograd_cache": False} if export.opaques else {}
+        with compat.configured(compat.functorch_config, autograd.SETTINGS | cache):
+            compiled = compat.lookup_backend(backend)(
+                export.module, export.example_inputs(), **({} if is_inductor else keywords)
+            )
+        if not callable(compiled):
+            raise TypeError(f"The backend returned {compiled!r}, which is not callable.")
+        return lambda *inputs, alive=export.opaques: compiled(*inputs)
+
+    with _as_failure(), _settings(keywords if is_inductor else {}):
+        if is_inductor:
+            kernel = _on_sound_cache(LocalInductor(graph, compile_export).compile)
+        else:
+            kernel = compile_export(Export(graph.block, gradient_sources(graph)))
+    return assemble(graph, kernel)
+
+
+def build_portable(graph: Graph, backend: str | Function, keywords: Mapping[str, Any]) -> Block:
+    """The graph's block for `kernels.join`. The only other backend that can be stored is eager."""
+    if backend != "inductor":
+        return graph.block
+    with _as_failure(), _settings(keywords):
+        return _on_sound_cache(PortableInductor(graph).pieces)
+
+
+@contextmanager
+def _as_failure() -> Iterator[None]:
+    try:
+        yield
+    except NeedsFirst:
+        raise
+    except Exception as error:
+        interrupts.reraise(error)
+        if _lacks_compiler(error):
+            advice = "Install g++ or clang++, or point the environment variable CXX at one."
+            raise Outage("Inductor found no C++ compiler", ForCaller(advice)) from error
+        advice = "Try another backend with torch={'backend': ...}, or another version of torch."
+        raise Failure(f"the backend failed ({summary(error)})", ForCaller(advice)) from error
+
+
+@contextmanager
+def _settings(keywords: Mapping[str, Any]) -> Iterator[None]:
+    # Kernels are built for a number of threads, which torch 2.11 leaves out of its cache keys.
+    settings = INDUCTOR_SETTINGS | {"cpp.threads": torch.get_num_threads()}
+    settings["post_grad_custom_post_pass"] = SeparateResults()
+    # Inductor would build a test program for each kind of vector, which is 40% of a first compile.
+    # Any compiler that can read torch's headers knows AVX2 and AVX-512.
+    if platform.machine() == "x86_64" and compat.inductor_config.cpp.vec_isa_ok is None:
+        settings["cpp.vec_isa_ok"] = True
+    if session.is_forked():
+        settings["compile_threads"] = 1
+    if "mode" in keywords:
+        settings |= compat.mode_options(keywords["mode"])
+    settings |= {name.replace("-", "_"): x for name, x in keywords.get("options", {}).items()}
+    with (
+        compat.inductor_config.patch(settings),
+        compat.hiding_floats(compat.detect_fake_mode()),
+        autocast_off(),
+    ):
+        yield
+
+
+def _on_sound_cache(run_inductor: Callable[[], T]) -> T:
+    try:
+        return run_inductor()
+    except Exception as error:  # The cache may be damaged, or not writable.
+        interrupts.reraise(error)
+        if isinstance(error, NeedsFirst) or _lacks_compiler(error):
+            raise
+    with (
+        tempfile.TemporaryDirectory() as folder,  # Torch would leave its own behind after an error.
+        compat.fresh_cache(dir=folder),
+        # These have a folder of their own, which may be just as damaged.
+        compat.inductor_config.patch(cpp_cache_precompile_headers=False),
+    ):
+        return run_inductor()
+
+
+def _lacks_compiler(error: BaseException | None) -> bool:
+    while error is not None:
+        if "InvalidCxxCompiler" in f"{type(error).__name__} {error}":
+            return True
+        error = error.__cause__ or error.__context__
+    return False

@@ -1,0 +1,221 @@
+"""Builds a graph of what the `reader` runs: operators, changing floats, positions and blocks."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from xpcompile._core.backend import probe
+from xpcompile._core.backend.control import Samples, fresh, joined
+from xpcompile._core.ir import primitives
+from xpcompile._core.ir.blocks import Block, Like, Node, Spec, Value, like, tensors_in
+from xpcompile._core.ir.branches import convert, is_widened
+from xpcompile._core.ir.operators import LITERALS, find_operator, is_inexact, written_by
+from xpcompile._core.passes.scalars import takes_tensor
+from xpcompile._core.passes.tracing import FakeTracer
+from xpcompile._core.util import compat
+from xpcompile._core.util.aliases import Args, Kwargs
+from xpcompile._core.util.compat import Operator
+from xpcompile._core.util.containers import transform, walk
+
+
+class _Pick(NamedTuple):
+    """A slice at a position that is a tensor. The graph has a copy, in step with its source."""
+
+    copy: Tensor
+    source: Tensor
+    axis: int
+    position: Tensor
+
+
+class FxBuilder(FakeTracer):
+    """The methods that are named after a primitive or a marker stand in for it."""
+
+    def __init__(self, *, needs_grad: bool, has_fallback: bool = True) -> None:
+        """Inside the user's own ``torch.compile``, no plain function can take over."""
+        super().__init__(needs_grad=needs_grad)
+        self._has_fallback = has_fallback
+        self.constants: list[Tensor] = []
+        #: The tensor that holds each symbolic float, by its text.
+        self.floats: dict[str, Tensor] = {}
+        #: As in `Graph`.
+        self.tolerated: dict[Value, str] | None = None
+        self._picks: list[_Pick] = []
+        self._is_writing_through = False
+        self._branches: list[Block] = []
+
+    def constant(self, real: Tensor) -> Tensor:
+        """A fake tensor for data that is written in the function itself."""
+        with compat.without_modes():
+            literal = real.item() if real.ndim == 0 else None
+        if literal is not None:
+            return torch.full((), literal, dtype=real.dtype, device=real.device)
+        fake = self.untraced(Spec.of(real).empty)
+        self.add_param(fake, self.root)
+        self.constants.append(real)
+        return fake.clone()
+
+    def substitute(self, op: Operator, args: Args, kwargs: Kwargs) -> object:
+        if op in LITERALS:
+            return args[0].clone() if args[0] in self.values else self.constant(args[0])
+        result = super().substitute(op, args, kwargs)
+        if result is NotImplemented and any(type(x) in _SYMBOLIC for x in walk((args, kwargs))):
+            return self._with_floats(op, args, kwargs)
+        return result
+
+    def record(self, op: Operator, args: Args, kwargs: Kwargs) -> object:
+        result = super().record(op, args, kwargs)
+        probe.require_real(op, args, kwargs, result)
+        with self:
+            self._write_through(written_by(op, args, kwargs))
+        return result
+
+    # Floats that change from call to call
+
+    def float_tensor(self, x: float | torch.SymFloat) -> Tensor:
+        """A number as a 0-d float64 tensor."""
+        if isinstance(x, torch.SymFloat):
+            tensor = self.floats.get(str(x))
+            if tensor is not None and self.homes[self.values[tensor]] in self.open:
+                return tensor
+            x = float(x)
+        return torch.full((), x, dtype=torch.float64, device="cpu")
+
+    def _with_floats(self, op: Operator, args: Args, kwargs: Kwargs) -> object:
+        dtypes = [tensor.dtype for tensor in tensors_in(args)]
+        floats = [
+            i
+            for i, arg in enumerate(args)
+            if isinstance(arg, torch.SymFloat) and takes_tensor(op, i, dtypes)
+        ]
+        # Asking for the value of any other adds a guard, so another value gets another graph.
+        args, kwargs = transform(
+            lambda x: _SYMBOLIC[type(x)](x) if type(x) in _SYMBOLIC else x,
+            ([self.float_tensor(x) if i in floats else x for i, x in enumerate(args)], kwargs),
+        )
+        return self.operate(str(op), floats, args, kwargs)
+
+    def operate(self, name: str, floats: Sequence[int], args: Args, kwargs: Kwargs) -> object:
+        op = find_operator(name)
+        if not floats:
+            return op(*args, **kwargs)
+        node = self.prepare(op, args, kwargs)
+        result = self.untraced(lambda: primitives.operate(name, floats, args, kwargs))
+        self.complete(node, result)
+        node.args = name, tuple(floats), node.args, node.kwargs
+        node.op, node.kwargs = primitives.operate, {}
+        self._write_through(written_by(op, args, kwargs))
+        return result
+
+    # Slices at a position that is a tensor
+
+    def pick(self, x: Tensor, axis: int, position: Tensor) -> Tensor:
+        position = position.to(x.device, torch.int64)
+        position = torch.where(position < 0, position + x.shape[axis], position).reshape(1)
+        self._picks.append(_Pick(x.index_select(axis, position), x, axis, position))
+        return self._picks[-1].copy
+
+    def _write_through(self, written: Sequence[Tensor]) -> None:
+        """Pass a change on from each slice to its source, and from each source to its slices."""
+        if self._is_writing_through:
+            return
+        self._is_writing_through = True
+        waiting = [x for x in self._picks if self.homes[self.values[x.copy]] in self.open]
+        changed = [self.value_of(tensor).base for tensor in written]
+        for base in changed:
+            for pick in list(waiting):
+                if self.values[pick.copy] is base:
+                    target = pick.source.index_copy_(pick.axis, pick.position, pick.copy)
+                elif self.values[pick.source].base is base:
+                    target = pick.copy.copy_(pick.source.index_select(pick.axis, pick.position))
+                else:
+                    continue
+                waiting = [other for other in waiting if other is not pick]
+                changed.append(self.value_of(target).base)
+        self._is_writing_through = False
+
+    # NumPy's floating-point errors
+
+    def for_numpy(self) -> None:
+        self.tolerated = {}
+
+    def tolerate(self, x: Tensor, ignored: str) -> None:
+        assert self.tolerated is not None
+        self.tolerated[self.value_of(x)] = ignored
+
+    def require_finite(self, x: Tensor) -> None:
+        self.append(primitives.require_finite, (x,)).effect = True
+
+    # Calls to Python, and control flow
+
+    def host_call(self, index: int, inputs: Args, likes: list[Like]) -> list[Tensor]:
+        inputs = tuple(self.float_tensor(x) if type(x) is torch.SymFloat else x for x in inputs)
+        tensors = [x.detach() if isinstance(x, Tensor) else torch.full((), x) for x in inputs]
+        node = self.append(primitives.host_call, (index, tensors, likes))
+        node.effect = True
+        return [x.detach() for x in self._results(node, likes)]
+
+    def open_block(self, params: Sequence[Tensor]) -> list[Tensor]:
+        self.open.append(Block())
+        stand_ins = self._placeholders([like(x) for x in params])
+        for x in stand_ins:
+            self.add_param(x, self.open[-1])
+        return [x.clone() for x in stand_ins]
+
+    def close_while_loop(
+        self, go: Tensor, carry: Sequence[Tensor], again: Tensor, new: Sequence[Tensor]
+    ) -> list[Tensor]:
+        body = self._close([again, *new])
+        node = self.append(primitives.while_loop, (body, go, fresh(carry)))
+        return self._results(node, [like(x) for x in carry])
+
+    def close_scan(
+        self, carry: Sequence[Tensor], xs: Sequence[Tensor], results: Sequence[Tensor]
+    ) -> list[Tensor]:
+        node = self.append(primitives.scan, (self._close(results), fresh(carry), fresh(xs)))
+        ys = [([xs[0].shape[0], *y.shape], y.dtype, y.device) for y in results[len(carry) :]]
+        return self._results(node, [*map(like, carry), *ys])
+
+    def close_block(self, is_branch: bool) -> None:
+        block = self.open.pop()
+        if is_branch:
+            self._branches.append(block)
+
+    def close_cond(
+        self, pred: Tensor, results: Sequence[Sequence[Tensor]], samples: Sequence[Samples]
+    ) -> list[Tensor]:
+        likes = joined(pred, results, samples)
+        blocks, self._branches = self._branches[-2:], self._branches[:-2]
+        for block, tensors, kinds in zip(blocks, results, samples, strict=True):
+            self.open.append(block)
+            if self._has_fallback and any(
+                is_widened(x if kind is None else kind, like)
+                for x, kind, like in zip(tensors, kinds, likes, strict=True)
+            ):
+                primitives.expect(torch.zeros((), dtype=torch.bool))
+            self._close(list(map(convert, tensors, likes)))
+        return self._results(self.append(primitives.cond, (pred, *blocks)), likes)
+
+    def _close(self, results: Sequence[Tensor]) -> Block:
+        self.open[-1].results = [self.value_of(result) for result in fresh(results)]
+        return self.open.pop()
+
+    def _results(self, node: Node, likes: Sequence[Like]) -> list[Tensor]:
+        results = self._placeholders(likes)
+        self.bind(node, results)
+        return results
+
+    def _placeholders(self, likes: Sequence[Like]) -> list[Tensor]:
+        """New contiguous tensors. They require grad because some decompositions ask."""
+
+        def make() -> list[Tensor]:
+            tensors = primitives.blanks(likes)
+            return [
+                x.requires_grad_(self.needs_grad and is_inexact(x.dtype)).clone() for x in tensors
+            ]
+
+        return self.untraced(make)
+
+
+_SYMBOLIC = {torch.SymFloat: float, torch.SymBool: bool}

@@ -1,0 +1,193 @@
+"""One call of ``torch.compile``, for one graph. Both front ends compile through this.
+
+Compiling is kept apart from running. It takes a lock and silences warnings, and the first run of a
+graph must do neither. So the call that compiles is a *dry run*, in which the graph does not start.
+"""
+
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from xpcompile._core.backend import backend, reader
+from xpcompile._core.backend.options import TorchOptions, call_torch_compile
+from xpcompile._core.function import context
+from xpcompile._core.ir.blocks import tensors_in
+from xpcompile._core.ir.graph import Graph
+from xpcompile._core.passes import pipeline
+from xpcompile._core.runtime import shortcuts
+from xpcompile._core.runtime.program import Program
+from xpcompile._core.runtime.surroundings import require_ordinary
+from xpcompile._core.util import advice, compat, interrupts
+from xpcompile._core.util.aliases import Function
+from xpcompile._core.util.errors import Failure, summary
+from xpcompile._core.util.origin import Location
+
+_DYNAMO_SETTINGS = {
+    # Dynamo's imitation of NumPy has other dtypes and no warnings.
+    "trace_numpy": False,
+    "capture_scalar_outputs": True,
+    "capture_dynamic_output_shape_ops": False,
+    "do_not_emit_runtime_asserts": True,
+    "record_runtime_overhead": False,
+    "skip_nnmodule_hook_guards": False,
+    "specialize_float": False,
+    "suppress_errors": False,
+}
+
+
+class Unreadable(Failure):
+    """The function has not become one sound graph. No backend has been asked."""
+
+
+class Output(NamedTuple):
+    """What a dry run has in place of one of the graph's results."""
+
+    position: int
+
+
+class Stopped(Exception):
+    """Ends a dry run before Dynamo's bytecode gets to the side effects that follow the graph."""
+
+
+@dataclass
+class DryRun:
+    """The `link` of the context while a function is called only to see what it would do."""
+
+    #: Whether to raise `Stopped` at the graph, rather than go on with `Output`s.
+    stops: bool
+    #: What the graph would have got.
+    inputs: Sequence[object] = ()
+    #: The text of each symbolic size that a recording has asked about, by the name that it gave.
+    sizes: dict[str, str] = field(default_factory=dict, kw_only=True)
+
+
+@dataclass(eq=False)
+class _Backend:
+    """What ``torch.compile`` gets. torch keeps it until a reset, so it must hold nothing after."""
+
+    work: Function
+    reset: Callable[[], None]
+    __name__ = "xpcompile"
+
+    def __call__(self, module: fx.GraphModule, inputs: list[object], **keywords: object) -> object:
+        return self.work(module, inputs, keywords)
+
+
+class Compilation:
+    """The graph of `entry`, a function whose code and globals are used for nothing else.
+
+    `account` is entered for as long as the user's backend works. `review` is called before that,
+    and an `Failure` from it makes the function `Unreadable`. `build` calls the backend.
+    """
+
+    def __init__(
+        self,
+        entry: FunctionType,
+        options: TorchOptions,
+        account: Callable[[], AbstractContextManager[None]],
+        review: Callable[[], None] = lambda: None,
+        build: Callable[[Graph, str | Function, Mapping[str, Any]], Program] = backend.build,
+    ) -> None:
+        self.entry = entry
+        #: The graph as text, and its size, before the passes. There is none without operations.
+        self.text, self.operations = "", 0
+        self.program: Program = lambda *inputs: ()
+        #: What Dynamo calls in place of the graph.
+        self.callee: Function = self.program
+        #: Calls `entry` the ordinary way, but as plain Python wherever torch would compile again.
+        self.run: Function = entry
+        self._options, self._account, self._review = options, account, review
+        self._build = build
+        self._refusal: Failure | None = None
+        # torch never frees the guards of a code object, and they hold the globals with the graph.
+        scope = entry.__globals__
+        weakref.finalize(self, lambda: scope.update(dict.fromkeys(scope))).atexit = False
+
+    def compile(self, dry_run: DryRun, *inputs: object) -> Any:
+        """Trace and compile, in a `session`. Returns what `entry` does, or raises `Stopped`.
+
+        Raises `Unreadable`, or another `Failure` that no other way of tracing would get past.
+        """
+        options, (stance, forced) = self._options, compat.stance()
+        # These would have torch use another backend, or allow graph breaks. The dispatcher has
+        # done what they ask for.
+        overrides = forced is not None or stance.endswith("then_compile")
+        ours = _Backend(self._compile_graph, options.on_reset)
+        try:
+            compat.cached_module.cache_clear()  # A module may have been imported anew.
+            with (
+                torch.compiler.set_stance("default") if overrides else nullcontext(),
+                compat.configured(compat.dynamo_config, _DYNAMO_SETTINGS),
+                context.changed(link=dry_run),
+            ):
+                self.run = compat.run_only(self.entry)
+                compiled = call_torch_compile(
+                    self.entry, backend=ours, dynamic=options.dynamic, **options.keywords
+                )
+                return compiled(*inputs)
+        except Exception as error:
+            interrupts.reraise(error)
+            if isinstance(error, Stopped) or stance == "fail_on_recompile":
+                raise
+            failure = self._refusal or _unreadable(error)
+        finally:
+            del ours.work, self._account, self._review, self._build
+            # torch 2.16 prints an error if this dies late in the exit, as it would with `__main__`.
+            codes = shortcuts.attempt("frames", lambda: compat.compiled_codes(self.entry))
+            self.entry.__globals__["__compiled_codes__"] = codes
+        raise failure
+
+    def _compile_graph(
+        self, module: fx.GraphModule, inputs: list[object], keywords: dict[str, object]
+    ) -> Function:
+        chosen = self._options.backend
+        for tensor in tensors_in(inputs):
+            require_ordinary(tensor)
+        conjugated = [
+            i for i, x in enumerate(inputs) if isinstance(x, torch.Tensor) and x.is_conj()
+        ]
+        graph = reader.read(module, conjugated, has_fallback=True)
+        # A callable, or a backend of another name, may be Inductor underneath.
+        lowered = pipeline.lower(graph, for_inductor=chosen not in ("eager", "aot_eager"))
+        self._review()
+        try:
+            with self._account():
+                self.program = self._build(lowered, chosen, keywords)
+        except Failure as failure:
+            self._refusal = failure.detached()
+            raise
+        self.text, self.operations = str(graph), graph.operations()
+        self.callee = _unless_dry(self.program, graph)
+        return self.callee
+
+
+def _unless_dry(program: Program, graph: Graph) -> Function:
+    outputs = [Output(i) for i in range(len(graph.block.results))]
+
+    def run(*inputs: object) -> Sequence[object]:
+        link = context.CURRENT.get().link
+        if not isinstance(link, DryRun):
+            return program(*inputs)
+        if link.stops:
+            raise Stopped
+        link.inputs = inputs
+        return outputs
+
+    return run
+
+
+def _unreadable(error: BaseException) -> Unreadable:
+    cause: BaseException | None = error
+    while cause is not None and not isinstance(cause, Failure):
+        cause = getattr(cause, "inner_exception", None) or cause.__cause__ or cause.__context__
+    stack = [Location(x.filename, x.lineno) for x in getattr(error, "real_stack", None) or ()]
+    if cause is not None:
+        return Unreadable(cause.cause, cause.advice, cause.stack or stack)
+    reason = summary(getattr(error, "inner_exception", error)).partition(": ")[2]
+    return Unreadable(f"Dynamo cannot read it ({reason})", advice.for_control_flow(stack), stack)

@@ -1,0 +1,158 @@
+"""The default backend: Inductor, with two ways to run loops.
+
+Inductor's own loops allocate on every step, and its gradients through them can be wrong. So with
+the launcher, or where gradients are needed, it compiles only the straight stretches of a graph.
+Joined in Python, a loop reuses its buffers, and autograd sees exactly the steps that ran.
+"""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Container
+from dataclasses import replace
+
+from xpcompile._core.backend.fx import Export, runs_in_python
+from xpcompile._core.ir import primitives
+from xpcompile._core.ir.blocks import FLAG, Block, Node, Spec, Value, captures, uses_in, values_in
+from xpcompile._core.ir.dataflow import gradient_sources
+from xpcompile._core.ir.graph import Graph
+from xpcompile._core.ir.operators import aten
+from xpcompile._core.passes.memory import on_copies
+from xpcompile._core.runtime import launcher, shortcuts
+from xpcompile._core.runtime.kernels import join, looping
+from xpcompile._core.runtime.program import Program
+from xpcompile._core.runtime.wrapper import NotStraight, Wrapper
+from xpcompile._core.util import compat
+from xpcompile._core.util.compat import Operator
+
+_COPIES = aten.clone.default, aten.expand.default
+
+
+class Inductor:
+    """Splits a graph into pieces. A subclass says what becomes of each."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.tracked = set(gradient_sources(graph))
+        self.sizes = graph.block.sizes
+
+    def pieces(self) -> Block:
+        """The graph's block, in which only control flow, host calls and compiled code are left."""
+        block = self.graph.block
+        if any(map(runs_in_python, block.nodes)):
+            return self._split(block, flagged=self.graph.flagged)
+        whole = self._compile(block, None, flagged=self.graph.flagged)
+        return replace(block, nodes=[Node(whole, tuple(block.params), {}, block.results)])
+
+    def _split(self, block: Block, *, flagged: bool = False) -> Block:
+        """The block with each straight stretch replaced by a call of its compiled code.
+
+        If it is `flagged`, nothing is needed of its first result but whether that is true.
+        """
+        block = _without_last_copies(block)
+        uses = uses_in(block)
+        tests = _only_tested(block, uses, flagged=flagged)
+        stretches = [list(nodes) for _, nodes in itertools.groupby(block.nodes, runs_in_python)]
+        nodes: list[Node] = []
+        for i, stretch in enumerate(stretches):
+            if runs_in_python(stretch[0]):
+                nodes += (self._control(node, uses) for node in stretch)
+                continue
+            later = Block([], [*itertools.chain(*stretches[i + 1 :])], block.results)
+            # A value that the stretch changes in place comes out anew, under its old name.
+            made = {value for node in stretch for value in values_in(node.result)}
+            made |= {value.base for node in stretch for value in node.writes}
+            piece = Block([], stretch, [x for x in captures([later], ()) if x in made])
+            if piece.results or any(node.effect for node in stretch):
+                inputs = piece.params = captures([piece], self.sizes)
+                test = next((x for x in piece.results if x in tests), None)
+                piece.results.sort(key=lambda x: x is not test)
+                piece, copies = on_copies(piece)
+                self.tracked |= {piece.params[i] for i, x in copies.items() if x in self.tracked}
+                program = self._compile(piece, None, flagged=test is not None)
+                nodes.append(Node(program, tuple(inputs), {}, piece.results))
+        return replace(block, nodes=nodes)
+
+    def _control(self, node: Node, used: Container[Value]) -> Node:
+        is_loop = node.op is primitives.while_loop
+        if not is_loop or any(map(runs_in_python, node.args[0].nodes)):
+            return node.map_blocks(lambda block: self._split(block, flagged=is_loop))
+        body, go, carry = node.args
+        captured = captures([body], self.sizes)
+        piece = replace(body, params=[*body.params, *captured])
+        loop = self._compile(piece, [x in used for x in node.result], flagged=True)
+        return Node(loop, (go, *carry, *captured), {}, node.result)
+
+    def _compile(
+        self, piece: Block, carried: launcher.Carried | None, *, flagged: bool
+    ) -> Operator:
+        """What runs a piece, or a loop around it. The arguments are as in `kernels.Piece`."""
+        raise NotImplementedError
+
+    def _size_positions(self, piece: Block) -> list[int]:
+        return [i for i, param in enumerate(piece.params) if param in self.sizes]
+
+    def _is_on_cpu(self, piece: Block) -> bool:
+        specs = [x.spec for x in (*piece.params, *piece.results) if isinstance(x.spec, Spec)]
+        return all(spec.device.type == "cpu" for spec in specs)
+
+    def _suits_launcher(self, piece: Block) -> bool:
+        return (
+            self._is_on_cpu(piece)
+            and self.tracked.isdisjoint(piece.params)
+            and not compat.inductor_config.cpp_wrapper
+        )
+
+
+def _only_tested(block: Block, uses: Counter[Value], *, flagged: bool) -> set[Value]:
+    """The conditions that nothing else uses. The launcher need not allocate a tensor for one."""
+    tests = block.results[:flagged]
+    tests += (node.args[1] for node in block.nodes if node.op is primitives.while_loop)
+    tests += (node.args[0] for node in block.nodes if node.op is primitives.cond)
+    return {x for x in tests if uses[x] == 1 and x.spec == FLAG}
+
+
+def _without_last_copies(block: Block) -> Block:
+    """What a loop or branch returns is new already. Copying it would take a piece of its own."""
+    tail = list(itertools.takewhile(lambda node: not runs_in_python(node), reversed(block.nodes)))
+    nodes = block.nodes[: len(block.nodes) - len(tail)]
+    if not nodes or not nodes[-1].blocks or any(node.op not in _COPIES for node in tail):
+        return block
+    origins = {x: x for x in values_in(nodes[-1].result)}
+    for node in reversed(tail):
+        source = node.args[0]  # Comparing symbolic sizes themselves would add guards.
+        if source in origins and repr(source.spec) == repr(node.result.spec):
+            origins[node.result] = origins[source]
+    results = [origins[x] for x in block.results if x in origins]
+    is_same = len(set(results)) == len(block.results)
+    return replace(block, nodes=nodes, results=results) if is_same else block
+
+
+class LocalInductor(Inductor):
+    """Compiles a graph for this process."""
+
+    def __init__(self, graph: Graph, compile_export: Callable[[Export], Program]) -> None:
+        super().__init__(graph)
+        self.compile_export = compile_export
+
+    def compile(self) -> Program:
+        if self.tracked or shortcuts.is_on("launcher"):
+            return join(self.pieces())
+        return self.compile_export(Export(self.graph.block, self.tracked))
+
+    def _compile(
+        self, piece: Block, carried: launcher.Carried | None, *, flagged: bool
+    ) -> Operator:
+        compiled = self.compile_export(Export(piece, self.tracked))
+
+        def launched() -> Program | None:
+            source, scope = compat.generated_module(compiled)
+            try:
+                wrapper = Wrapper(source, scope, self._size_positions(piece), flagged)
+            except NotStraight:
+                return None
+            counts = len(wrapper.params), len(wrapper.results)
+            fits = counts == (len(piece.params), len(piece.results))
+            return launcher.launch(wrapper, carried) if fits else None
+
+        program = shortcuts.attempt("launcher", launched) if self._suits_launcher(piece) else None
+        return program or (compiled if carried is None else looping(compiled, len(carried)))

@@ -1,0 +1,75 @@
+"""What ``torch={...}`` asks for, checked by ``torch.compile`` itself."""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from xpcompile._core.backend.session import session
+from xpcompile._core.util import compat
+from xpcompile._core.util.aliases import Function
+
+#: The backends whose output a worker can hand back.
+STORABLE_BACKENDS = ("inductor", "eager")
+
+
+class TorchOptions(NamedTuple):
+    backend: str | Function
+    dynamic: bool | None
+    #: ``mode`` or ``options``, if given.
+    keywords: Mapping[str, Any]
+    #: Whether ``disable=True`` or one of torch's environment variables has turned compiling off.
+    disabled: bool
+    #: Called when ``torch.compiler.reset()`` has dropped the graphs.
+    on_reset: Callable[[], None] = lambda: None
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> "TorchOptions":
+        """Raises what ``torch.compile`` would."""
+        backend = default_backend() if given.get("backend") is None else given["backend"]
+        keywords = {
+            name: given[name] for name in ("mode", "options") if given.get(name) is not None
+        }
+        if keywords or backend not in STORABLE_BACKENDS:
+            _validate(given, backend)
+        disabled = (
+            given.get("disable")
+            or "1" in map(os.environ.get, ("TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE"))
+            or (compat.has_loaded_dynamo() and compat.dynamo_config.disable)
+        )
+        return cls(backend, given.get("dynamic"), keywords, bool(disabled))
+
+
+def default_backend() -> str | Function:
+    getter = getattr(torch.compiler, "get_default_backend", None)  # torch 2.11 has only Inductor.
+    return getter() if getter and compat.has_loaded_dynamo() else "inductor"
+
+
+def _validate(given: Mapping[str, Any], backend: object) -> None:
+    """This imports Dynamo, which the default options must not."""
+    with session():
+        if isinstance(backend, str) and backend not in torch.compiler.list_backends(()):
+            raise ValueError(
+                f"torch has no backend {backend!r}. See torch.compiler.list_backends()."
+            )
+        if not isinstance(backend, str) and not callable(backend):
+            raise TypeError(f"backend must be a name or a callable, not {backend!r}.")
+        call_torch_compile(_nothing, **{**given, "backend": backend})
+
+
+def _nothing() -> None:
+    pass
+
+
+def call_torch_compile(fn: Function, **keywords: Any) -> Function:
+    """``torch.compile(fn, fullgraph=True, **keywords)``, which here leaves nothing else changed."""
+    if isinstance(keywords.get("options"), dict):
+        keywords["options"] = dict(keywords["options"])  # torch takes some entries out of it.
+    keywords.pop("fullgraph", None)
+    validates = compat.validates_distributions()
+    try:
+        compiled: Function = torch.compile(fn, fullgraph=True, **keywords)
+    finally:
+        torch.distributions.Distribution.set_default_validate_args(validates)
+    return compiled

@@ -1,0 +1,157 @@
+"""Has Inductor compile a graph into data that another process can load: see `runtime.kernels`."""
+
+import ast
+import importlib
+import io
+import pickle
+from dataclasses import replace
+from pathlib import Path
+from types import BuiltinFunctionType, ModuleType, SimpleNamespace
+from typing import Any
+
+import torch
+from torch import fx
+
+from xpcompile._core.backend.fx import Export
+from xpcompile._core.backend.inductor import Inductor
+from xpcompile._core.ir.blocks import Block, Node, Value
+from xpcompile._core.ir.operators import aten, find_operator
+from xpcompile._core.runtime import autograd, shortcuts
+from xpcompile._core.runtime.kernels import Backward, Module, Piece, load_kernel
+from xpcompile._core.runtime.launcher import Carried
+from xpcompile._core.runtime.wrapper import ALLOCATE, REINTERPRET, find_call
+from xpcompile._core.util import compat
+from xpcompile._core.util.errors import NeedsFirst
+
+_FORMATS = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
+
+
+class PortableInductor(Inductor):
+    """Its `pieces` are `Piece`s."""
+
+    def _compile(self, piece: Block, carried: Carried | None, *, flagged: bool) -> Piece:
+        if compat.inductor_config.triton.cudagraphs and not self._is_on_cpu(piece):
+            raise NeedsFirst("its options ask for CUDA graphs")
+        export = Export(self._owning_results(piece), self.tracked)
+        passes: list[_Pass] = []
+
+        def compile_pass(module: fx.GraphModule, inputs: list[object], **options: object) -> object:
+            passes.append(_Pass(module))
+            return passes[-1].compile(inputs, options)
+
+        # From its cache, AOTAutograd would not come back for the two passes.
+        settings = autograd.SETTINGS | {"enable_autograd_cache": False}
+        with compat.configured(compat.functorch_config, settings):
+            compat.compile_fx(export.module, export.example_inputs(), inner_compile=compile_pass)
+        forward, *others = passes
+        count = len(piece.results)
+        if len(forward.inputs) != len(piece.params) or not (
+            others or len(forward.outputs) == count
+        ):
+            raise NeedsFirst("Inductor calls its kernels in a way that cannot be stored")
+        backward = _backward(forward, *others) if others else None
+        sizes, is_quick = self._size_positions(piece), self._suits_launcher(piece)
+        return Piece(forward.generated, backward, count, sizes, flagged, is_quick, carried)
+
+    def _owning_results(self, piece: Block) -> Block:
+        """AOTAutograd leaves the gradient of a result that shares memory to its own wrappers."""
+        nodes, results = list(piece.nodes), list(piece.results)
+        for i, result in enumerate(piece.results):
+            if result in self.tracked:
+                results[i] = Value(result.spec)
+                nodes.append(Node(aten.clone.default, (result,), {}, results[i]))
+        return replace(piece, nodes=nodes, results=results)
+
+
+class _Pass:
+    """The forward or the backward graph that AOTAutograd gives to Inductor."""
+
+    generated: Module
+
+    def __init__(self, module: fx.GraphModule) -> None:
+        self._module = module
+        nodes = module.graph.find_nodes(op="placeholder")
+        self.inputs = {node.name: dict(node.meta) for node in nodes}
+        results: Any = module.graph.output_node().args[0]
+        self.outputs = [getattr(x, "name", None) for x in results]
+
+    def compile(self, inputs: list[object], options: dict[str, object]) -> object:
+        # Inductor writes no module for a pass without operations, as that of ``x + bias`` is,
+        # unless it is told that the result will be stored.
+        is_empty = not any(node.op.startswith("call") for node in self._module.graph.nodes)
+        with compat.configured(compat.functorch_config, {"bundled_autograd_cache": is_empty}):
+            compiled = compat.compile_fx_inner(self._module, inputs, **options)
+        source, scope = compat.generated_module(compiled)
+        # A cache that has just been cleared fails this compile, and is no fault of the shortcut.
+        libraries = {x: _library(x) for x in scope.values() if _is_kernel(x)}
+        light = shortcuts.attempt("loader", lambda: _without_inductor(source, scope, libraries))
+        self.generated = Module(source, dict(compiled.constants or {}), light)
+        return compiled
+
+
+def _backward(forward: _Pass, backward: _Pass) -> Backward:
+    """What is saved has the same name in both graphs. Any other input is a result's gradient."""
+    inputs: list[tuple[int, torch.memory_format | None]] = []
+    for name, meta in backward.inputs.items():
+        if name in forward.outputs:
+            last = len(forward.outputs) - 1 - forward.outputs[::-1].index(name)
+            inputs.append((last, None))
+        else:
+            layout = next(x for x in _FORMATS if meta["val"].is_contiguous(memory_format=x))
+            inputs.append((meta["desc"].output.idx, layout))
+    return Backward(backward.generated, tuple(inputs))
+
+
+class _NeedsInductor(Exception):
+    pass
+
+
+def _is_kernel(value: object) -> bool:
+    return type(value) is BuiltinFunctionType and value.__name__ == "kernel"
+
+
+def _library(kernel: BuiltinFunctionType) -> bytes:
+    module: Any = kernel.__self__
+    return Path(module.__file__).read_bytes()
+
+
+class _ScopePickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO, libraries: dict[object, bytes]) -> None:
+        super().__init__(file)
+        self._libraries = libraries
+
+    def reducer_override(self, value: Any) -> Any:
+        if _is_kernel(value):
+            return load_kernel, (self._libraries[value],)
+        if value is aten:
+            return find_operator, ("aten",)
+        is_module = isinstance(value, ModuleType)
+        home = value.__name__ if is_module else getattr(value, "__module__", None)
+        if compat.is_compiler_module(str(home)):
+            raise _NeedsInductor
+        return (importlib.import_module, (home,)) if is_module else NotImplemented
+
+
+def _without_inductor(
+    source: str, scope: dict[str, Any], libraries: dict[object, bytes]
+) -> tuple[str, bytes] | None:
+    """`Module.light`. The kernels for an accelerator are Inductor's own objects."""
+    call = find_call(source)
+    nodes = list(ast.walk(call))
+    if "call" not in scope or [x.arg for x in call.args.args] != ["self", "args"]:
+        return None
+    if any(isinstance(x, ast.Name) and x.id == "self" for x in nodes):
+        return None
+    needed = {x.id: scope[x.id] for x in nodes if isinstance(x, ast.Name) and x.id in scope}
+    needed |= {name: scope[name] for name in (ALLOCATE, REINTERPRET)}  # For the launcher.
+    if (externs := needed.get("extern_kernels")) is not None:  # Most are torch's own functions.
+        attributes = (x for x in nodes if isinstance(x, ast.Attribute))
+        names = {x.attr for x in attributes if ast.unparse(x.value) == "extern_kernels"}
+        needed["extern_kernels"] = SimpleNamespace(**{x: getattr(externs, x) for x in names})
+    data = io.BytesIO()
+    try:
+        _ScopePickler(data, libraries).dump(needed)
+    except (_NeedsInductor, pickle.PicklingError):
+        return None
+    pickle.loads(data.getvalue())  # If this way of loading does not fit torch, it fails here.
+    return ast.unparse(call), data.getvalue()

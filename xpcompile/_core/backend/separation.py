@@ -1,0 +1,54 @@
+"""Keeps the results of a graph in memory of their own.
+
+Inductor in torch 2.13 drops copies that are needed. ``y.clone(), y.clone()`` gives one
+tensor twice, and ``x.clone().expand(x.shape).clone()`` gives the input, so a change reaches both.
+"""
+
+import operator
+from typing import Any
+
+from torch import fx
+
+from xpcompile._core.ir.operators import aten, is_view
+from xpcompile._core.util import compat
+
+
+class SeparateResults(compat.InductorPass):  # type: ignore[misc]
+    """Runs after Inductor's own passes, and puts back the copies that were needed."""
+
+    def uuid(self) -> str:
+        return f"{__name__} 2"  # It is part of the keys of Inductor's cache.
+
+    def __call__(self, graph: fx.Graph) -> None:
+        output = graph.output_node()
+        if not isinstance(output.args[0], (tuple, list)):
+            return
+        results: list[Any] = list(output.args[0])
+        # A backward pass may pass a gradient on as it is.
+        inputs = graph.find_nodes(op="placeholder")
+        owners = {node for node in inputs if not node.name.startswith("tangents")}
+        # Outputs that the user does not see are saved for the backward pass, which only reads.
+        for i in output.meta.get("user_visible_output_idxs", range(len(results))):
+            if isinstance(results[i], fx.Node) and hasattr(results[i].meta.get("val"), "stride"):
+                *views, owner = _lineage(results[i])
+                if owner in owners:
+                    with graph.inserting_before(output):
+                        results[i] = _on_copy(graph, owner, views)
+                owners.add(owner)
+        output.args = (tuple(results),)
+
+
+def _lineage(node: Any) -> list[fx.Node]:
+    """A node, what it is a view of, and so on to the one that owns the memory."""
+    maker = node.args[0] if node.target is operator.getitem else node
+    shares = is_view(maker.target) or maker.target in compat.SILENT_VIEWS
+    return [node, *(_lineage(node.args[0]) if shares else ())]
+
+
+def _on_copy(graph: fx.Graph, owner: fx.Node, views: list[fx.Node]) -> fx.Node:
+    node = graph.call_function(aten.clone.default, (owner,))
+    for view in reversed(views):
+        copied = graph.node_copy(view)
+        copied.replace_input_with(view.all_input_nodes[0], node)
+        node = copied
+    return node

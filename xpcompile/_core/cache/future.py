@@ -1,0 +1,37 @@
+"""A graph that a function wants, from when it is asked for until it is there."""
+
+import pickle
+
+from xpcompile._core.cache.stored import StoredGraph
+from xpcompile._core.util import interrupts
+from xpcompile._core.util.errors import Failure
+
+
+class GraphFuture:
+    """One that is neither pending nor has an outcome was lost in a fork."""
+
+    def __init__(self, name: str, *, skips_cache: bool = False) -> None:
+        self.name = name
+        #: Whether the entry on disk is known to be of no use, and whether the outcome is that.
+        self.skips_cache, self.is_from_cache = skips_cache, False
+        self.is_pending = False
+        self.outcome: StoredGraph | Failure | None = None
+
+    @property
+    def needs_inductor(self) -> bool:
+        return isinstance(self.outcome, StoredGraph) and self.outcome.needs_inductor
+
+    def graph(self) -> StoredGraph:
+        assert self.outcome is not None
+        if isinstance(self.outcome, Failure):
+            raise self.outcome.detached()
+        return self.outcome
+
+
+def load(data: bytes | None) -> StoredGraph | None:
+    try:
+        graph = None if data is None else pickle.loads(data)
+    except Exception as error:  # Whatever is wrong with an entry, it is built anew.
+        interrupts.reraise(error)
+        return None
+    return graph if isinstance(graph, StoredGraph) else None

@@ -1,0 +1,121 @@
+"""Starts, watches and ends the worker process. One thread at a time may use it."""
+
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from multiprocessing import Pipe
+
+import psutil
+
+from xpcompile._core.cache import interpreter, toolchain
+from xpcompile._core.cache.inductor_cache import suits_inductor
+from xpcompile._core.util.advice import TRY_FIRST
+from xpcompile._core.util.errors import Failure, Outage
+
+#: On a core that it shares with a busy program, this gets the worker a thirtieth of the time.
+NICENESS = 15
+#: The worker hangs if it has used no processor for so many seconds, or so much of it on a graph.
+STALL_SECONDS, MAX_PROCESSOR_SECONDS = 30.0, 600.0
+#: The starts of the names of the variables that a worker depends on, beyond those in the cache key.
+_RELEVANT = ("CC", "CUDA", "CXX", "DYLD_", "HOME", "LD_", "PATH", "TMPDIR", "XDG_CACHE_HOME")
+
+
+class WorkerLost(Outage):
+    """The process has crashed or hung, or could not be started."""
+
+
+def _setup(environ: Mapping[str, str]) -> object:
+    relevant = {name: x for name, x in environ.items() if name.startswith(_RELEVANT)}
+    return relevant, toolchain.variables(environ), toolchain.compiler(environ)
+
+
+def _environment(environ: Mapping[str, str]) -> dict[str, str]:
+    temporary = "TEMP", "TMP", "TMPDIR"
+    usable = {name: x for name, x in environ.items() if name not in temporary or suits_inductor(x)}
+    return usable | {"TORCHINDUCTOR_COMPILE_THREADS": "1"}
+
+
+class Worker:
+    def __init__(self, environ: Mapping[str, str]) -> None:
+        """Raises `WorkerLost`."""
+        self._setup, self._directory = _setup(environ), interpreter.working_directory()
+        self._connection, theirs = Pipe()
+        try:
+            with theirs:
+                # In a group of its own it is spared Ctrl-C. A session of its own would undo `nice`.
+                self._process = subprocess.Popen(
+                    interpreter.command(),
+                    stdin=theirs.fileno(),
+                    stdout=subprocess.DEVNULL,
+                    stderr=subprocess.DEVNULL,
+                    cwd=self._directory,
+                    env=_environment(environ),
+                    process_group=0,
+                )
+        except (OSError, TypeError, ValueError) as error:
+            self._connection.close()
+            raise WorkerLost(f"the worker cannot be started ({error})", TRY_FIRST) from None
+        with suppress(OSError):  # Its priority may be lower already.
+            os.setpriority(os.PRIO_PROCESS, self._process.pid, NICENESS)
+
+    def suits(self, environ: Mapping[str, str]) -> bool:
+        """Return whether it is running, and would compile as a new one with `environ` would."""
+        is_running = self._process.poll() is None and os.path.isdir(self._directory)
+        return is_running and self._setup == _setup(environ)
+
+    def compile(self, request: bytes) -> bytes | Failure:
+        """Raises `WorkerLost`."""
+        try:
+            self._connection.send_bytes(request)
+            self._await_answer()
+            answer: bytes | Failure = self._connection.recv()
+        except (EOFError, OSError):
+            self.stop()
+            code = self._process.returncode
+            how = f"signal {-code}" if code < 0 else f"exit code {code}"
+            raise WorkerLost(f"the worker has crashed, with {how}", TRY_FIRST) from None
+        return answer
+
+    def _await_answer(self) -> None:
+        """Time on the clock says nothing of a process that only gets what others leave."""
+        first = last = self._processor_time()
+        progressed = time.monotonic()
+        while not self._connection.poll(STALL_SECONDS / 10):
+            used, now = self._processor_time(), time.monotonic()
+            if abs(used - last) > 0.05:
+                last, progressed = used, now
+            if now - progressed > STALL_SECONDS or used - first > MAX_PROCESSOR_SECONDS:
+                self.stop()
+                raise WorkerLost("the worker hangs", TRY_FIRST)
+
+    def _processor_time(self) -> float:
+        total = 0.0
+        with suppress(psutil.Error):
+            worker = psutil.Process(self._process.pid)
+            for process in (worker, *worker.children(recursive=True)):
+                with suppress(psutil.Error):
+                    total += sum(process.cpu_times()[:4])
+        return total
+
+    def interrupt(self) -> None:
+        """Tell the worker to end, without waiting. Any thread may call this."""
+        if self._process.returncode is None:
+            for number in (signal.SIGTERM, signal.SIGCONT):
+                with suppress(OSError):
+                    os.killpg(self._process.pid, number)
+
+    def stop(self) -> None:
+        self.interrupt()
+        self._connection.close()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(5)
+        self._process.kill()
+        self._process.wait()
+
+    def disown(self) -> None:
+        """In a forked child: let go of the parent's worker, which must see that parent end."""
+        self._connection.close()
+        self._process.returncode = 0

@@ -1,0 +1,67 @@
+"""All that the worker needs to compile a recording, and the name of the result in the cache.
+
+The name is a hash of the recorded operations and of all else that decides the kernels. It has
+nothing of the function's source or state in it: whatever those are now, they have just led to
+these operations. So an entry cannot be stale.
+"""
+
+import functools
+import hashlib
+import platform
+import sys
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from importlib import resources
+from importlib.resources.abc import Traversable
+from typing import Any, NamedTuple
+
+import torch
+
+from xpcompile._core.cache.toolchain import digest, processor
+from xpcompile._core.ir.graph import Graph
+from xpcompile._core.runtime.surroundings import Layout, Settings
+
+
+class Request(NamedTuple):
+    graph: Graph
+    layouts: Sequence[Layout]
+    settings: Settings
+    #: As for `CompiledGraph`.
+    axes: Sequence[tuple[int, int]]
+    backend: str
+    #: ``mode`` or ``options``, if given.
+    keywords: Mapping[str, Any]
+    #: The `environment` of the process that asks.
+    environment: str
+
+
+def family_name(structure: Hashable, layouts: Sequence[Layout], options: object) -> str:
+    """The start of the names of all graphs for recordings with one structure."""
+    devices = sorted({x.spec.device for x in layouts if x.spec.device.type == "cuda"}, key=str)
+    accelerators = [
+        (torch.cuda.get_device_name(x), torch.cuda.get_device_capability(x)) for x in devices
+    ]
+    return digest(environment(), structure, options, accelerators)
+
+
+def graph_name(family: str, layouts: Sequence[Layout], compiler: str) -> str:
+    """The sizes that a graph for any size is compiled with decide which others it holds for."""
+    return f"{family}-{digest(list(layouts))}-{compiler}"
+
+
+@functools.cache
+def environment() -> str:
+    """A hash of the versions and the processor. xpcompile's version is its very source."""
+    source = hashlib.sha256()
+    for module in _modules(resources.files("xpcompile")):
+        source.update(module.read_bytes())
+    versions = sys.version, torch.__version__, torch.version.git_version, platform.libc_ver()
+    return digest(source.digest(), versions, processor())
+
+
+def _modules(package: Traversable) -> Iterator[Traversable]:
+    """Yield the files of a package's code, which may be in an archive, or be bytecode alone."""
+    for item in sorted(package.iterdir(), key=lambda x: x.name):
+        if item.name.endswith((".py", ".pyc")):
+            yield item
+        elif item.name != "__pycache__" and item.is_dir():
+            yield from _modules(item)

@@ -1,0 +1,96 @@
+"""The disk cache: one file of bytes for each name, under a cap on their total size.
+
+What is stored is code, so only files and folders that nobody else can write to are read. A file
+starts with a hash of its name and contents. No failure of the disk is an error here: an entry that
+cannot be read or written is just not there.
+"""
+
+import hashlib
+import os
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+from xpcompile._core.cache import folders
+from xpcompile._core.util.interrupts import suppress
+
+MAX_BYTES = 512 * 2**20
+_ENTRY, _LOCK, _PARTIAL = ".graph", ".lock", ".partial"
+
+
+class Store:
+    """The cache as the environment names it just now."""
+
+    def __init__(self) -> None:
+        self.root = _root()
+        self.folder = self.root / "graphs"
+
+    def is_private(self) -> bool:
+        """False if others can write to it. One that is not there yet will be made private."""
+        return folders.is_trusted(self.folder)
+
+    def read(self, name: str) -> bytes | None:
+        path, data = self.folder / (name + _ENTRY), None
+        with suppress(OSError), path.open("rb") as file:
+            if self.is_private() and folders.is_private(os.fstat(file.fileno())):
+                check, rest = file.read(32), file.read()
+                data = rest if check == _digest(name, rest) else None
+                os.utime(path)  # It has been used, so it is the last to go.
+        return data
+
+    def names(self, prefix: str) -> list[str]:
+        return sorted(x.stem for x in self._files(_ENTRY) if x.name.startswith(prefix))
+
+    def write(self, name: str, data: bytes) -> None:
+        with suppress(OSError), ExitStack() as cleanup:
+            folders.create(self.folder)
+            handle, partial = tempfile.mkstemp(_PARTIAL, dir=self.folder)
+            cleanup.callback(Path(partial).unlink, missing_ok=True)
+            with open(handle, "wb") as file:
+                file.write(_digest(name, data) + data)
+            os.replace(partial, self.folder / (name + _ENTRY))
+            self._trim(MAX_BYTES)
+
+    def discard(self, name: str) -> None:
+        """Remove an entry, if the disk allows that."""
+        with suppress(OSError):
+            (self.folder / (name + _ENTRY)).unlink()
+
+    def lock_file(self, name: str) -> Path:
+        """The file to lock while an entry is built. Raises `OSError`."""
+        folders.create(self.folder)
+        return self.folder / (name + _LOCK)
+
+    def usage(self) -> tuple[int, int]:
+        """The number of entries, and the bytes that they take."""
+        sizes = [status.st_size for _, status in folders.statuses(self._files(_ENTRY))]
+        return len(sizes), sum(sizes)
+
+    def clear(self) -> None:
+        """Raises `OSError` for what cannot be removed."""
+        for path in self._files(_ENTRY, _PARTIAL, _LOCK):
+            path.unlink(missing_ok=True)
+
+    def _trim(self, limit: int) -> None:
+        """Remove the entries that have gone unused for longest."""
+        for path in folders.beyond(limit, folders.statuses(self._files(_ENTRY, _PARTIAL))):
+            path.unlink(missing_ok=True)
+            path.with_suffix(_LOCK).unlink(missing_ok=True)
+
+    def _files(self, *suffixes: str) -> list[Path]:
+        with suppress(OSError):
+            return [self.folder / x for x in os.listdir(self.folder) if x.endswith(suffixes)]
+        return []
+
+
+def _root() -> Path:
+    """Return the folder that the user has chosen, or else the default, or one that cannot exist."""
+    if chosen := os.environ.get("XPCOMPILE_CACHE_DIR"):
+        # The path may start from a home folder or a working directory that is not there.
+        with suppress(OSError, RuntimeError):
+            return Path(os.path.abspath(Path(chosen).expanduser()))
+    return next(folders.user_roots(), Path(os.devnull))
+
+
+def _digest(name: str, data: bytes) -> bytes:
+    return hashlib.sha256(name.encode() + data).digest()

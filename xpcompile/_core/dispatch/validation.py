@@ -1,0 +1,146 @@
+"""Runs a graph beside the plain call, to see whether it gives the same answer, and sooner.
+
+The plain call goes first and is the one that counts: its result goes to the caller, and only its
+effects happen. The graph then starts from the inputs and random state that the plain call had.
+"""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from xpcompile._core.function import context
+from xpcompile._core.ir.blocks import Spec, tensors_in
+from xpcompile._core.ir.graph import Graph
+from xpcompile._core.ir.guards import MISS
+from xpcompile._core.ir.primitives import GuardFailure
+from xpcompile._core.runtime import generators
+from xpcompile._core.runtime.link import Serve
+from xpcompile._core.runtime.program import Program, require_apart
+from xpcompile._core.state.compare import assert_same, magnitude
+from xpcompile._core.util import interrupts
+from xpcompile._core.util.aliases import Args, Kwargs
+from xpcompile._core.util.warning_filters import warning_filter
+
+#: A quick graph runs again for as long as this, since its first runs are much slower than later.
+_WARM_UP_SECONDS, _MAX_RUNS = 2e-3, 6
+#: The very first may set up a library, such as that for FFTs. Up to this long, it is not counted.
+_SETTING_UP = 0.05
+_DATA_ERRORS = (ArithmeticError, LookupError, RuntimeError, ValueError)
+
+
+class Timing(NamedTuple):
+    """Seconds for two runs that agree."""
+
+    plain: float
+    graph: float
+
+
+class Differs(Exception):
+    """The graph has run to its end, or has raised, and the plain call has done something else."""
+
+
+class _Captured(Exception):
+    pass
+
+
+class Validation:
+    """One call. `serving` makes what serves it of a program, and `program` runs `graph`."""
+
+    def __init__(self, serving: Callable[[Program], Serve], graph: Graph, program: Program) -> None:
+        self._serve, self._program = serving(self._stand_in), program
+        self._mutated, self._random = graph.mutated, generators.drawing_devices(graph.block)
+        #: The graph's inputs: the real ones, as they were before the call, and after the last run.
+        self._real: Sequence[Any] = ()
+        self._before: list[Any] | None = None
+        self._after: list[Any] = []
+        self._plain_seconds = 0.0
+        self._is_flagged = graph.flagged
+
+    def would_disturb(self) -> bool:
+        """Whether putting the random state back could have another thread draw the same twice."""
+        return bool(self._random) and generators.others_may_draw()
+
+    def admits(self, args: Args, kwargs: Kwargs) -> bool:
+        """Whether the guards hold. If so, this notes how things stand before the call."""
+        try:
+            self._serve(args, kwargs)
+        except _Captured:
+            self._rewind = generators.generator_states(self._random)
+            return True
+        except GuardFailure:
+            pass
+        return False
+
+    def time_plain(self, run: Callable[[], object]) -> object:
+        started = self._clock()
+        result = run()
+        self._plain_seconds = self._clock() - started
+        return result
+
+    def judge(self, args: Args, kwargs: Kwargs, expected: object) -> Timing | None:
+        """``None`` if the graph is not for this data. Raises `Differs`."""
+        drawn = generators.states_of(self._random)
+        times: list[float] = []
+        with (
+            generators.rewinding(self._random),
+            context.changed(replay=context.Replay(silent=True)),
+            warning_filter(lambda text: True),
+        ):
+            while _needs_another_run(times):
+                self._rewind()
+                started = self._clock()
+                try:
+                    actual = self._serve(args, kwargs)
+                except GuardFailure:
+                    return None
+                except Exception as error:
+                    interrupts.reraise(error)
+                    # On data that takes another path, an operator may raise before the flag tells.
+                    if self._is_flagged and isinstance(error, _DATA_ERRORS):
+                        return None
+                    raise Differs(f"it raises {type(error).__name__}: {error}") from None
+                times.append(self._clock() - started)
+                if actual is MISS:
+                    return None
+            if not all(map(torch.equal, drawn, generators.states_of(self._random))):
+                raise Differs("it draws other random numbers")
+            self._compare(actual, expected)
+        return Timing(self._plain_seconds, min(times))
+
+    def _compare(self, actual: object, expected: object) -> None:
+        scale = magnitude(tensors_in(self._before))
+        try:
+            assert_same(actual, expected, "the result", scale)
+            for i in self._mutated:
+                assert_same(self._after[i], self._real[i].detach(), "a changed argument", scale)
+        except AssertionError as error:
+            raise Differs(str(error)) from None
+
+    def _stand_in(self, *inputs: object) -> Sequence[Tensor]:
+        """The program of the plan. It first only takes the inputs, and later runs on those."""
+        if self._before is None:
+            require_apart(self._mutated, inputs)
+            self._real, self._before = inputs, self._copied(inputs)
+            raise _Captured
+        self._after = self._copied(self._before)
+        return self._program(*self._after)
+
+    def _copied(self, inputs: Sequence[Any]) -> list[Any]:
+        """The inputs, with a copy of each one that is changed in place."""
+        return [
+            Spec.of(x).empty().copy_(x.detach()) if i in self._mutated else x
+            for i, x in enumerate(inputs)
+        ]
+
+    def _clock(self) -> float:
+        for device in {x.device for x in tensors_in(self._real) if not x.is_cpu}:
+            torch.accelerator.synchronize(device)
+        return time.perf_counter()
+
+
+def _needs_another_run(times: Sequence[float]) -> bool:
+    is_quick = sum(times[:1]) < _SETTING_UP and sum(times[1:]) < _WARM_UP_SECONDS
+    return is_quick and len(times) < _MAX_RUNS

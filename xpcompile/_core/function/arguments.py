@@ -1,0 +1,247 @@
+"""What the arguments of a call say: its namespace, where ``xp`` goes, and its signature."""
+
+import functools
+import inspect
+from collections.abc import Hashable, Iterable, Iterator, Sized
+from types import FunctionType, MethodType, ModuleType
+from typing import Any, TypeGuard
+
+import array_api_compat
+import numpy as np
+
+from xpcompile._core.function.resolver import library_of
+from xpcompile._core.util.advice import ForCaller
+from xpcompile._core.util.aliases import Args, Array, Function, Kwargs, Namespace
+from xpcompile._core.util.containers import children
+from xpcompile._core.util.errors import Failure
+
+MAX_DEPTH, MAX_OBJECTS = 32, 50_000
+#: The types of the values that hold nothing and never change.
+ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+
+
+class Parameters:
+    """The parameters of a function, seen from a caller who may leave out ``xp``."""
+
+    def __init__(self, fn: Function) -> None:
+        self.fn = fn
+        self._is_function = inspect.isfunction(fn)  # Anything else may have arrays bound to it.
+        try:
+            signature = inspect.signature(fn)
+        except (TypeError, ValueError):
+            signature = inspect.Signature()
+        parameters = list(signature.parameters.values())
+        positional = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        xp = signature.parameters.get("xp")
+        if xp is not None and xp.kind in (xp.VAR_POSITIONAL, xp.VAR_KEYWORD):
+            xp = None
+        self.takes_xp = xp is not None
+        self.hidden = xp is not None and xp.default is xp.empty
+        self.default = xp.default if xp and isinstance(xp.default, ModuleType) else None
+        self.index = positional.index("xp") if "xp" in positional else None
+        self.names = [name for name in positional if name != "xp"]
+        self.signature = signature.replace(
+            parameters=[p for p in parameters if not (self.hidden and p is xp)]
+        )
+
+    def split(self, args: Args, kwargs: Kwargs) -> tuple[Namespace, Args, Kwargs]:
+        """The caller's own ``xp`` or ``None``, and the other arguments."""
+        index = self.index
+        if self.takes_xp and "xp" in kwargs:
+            return kwargs["xp"], args, {k: v for k, v in kwargs.items() if k != "xp"}
+        if index is None or index >= len(args):
+            return self.default, args, kwargs
+        if not self.hidden or isinstance(args[index], ModuleType):
+            return args[index], args[:index] + args[index + 1 :], kwargs
+        return self.default, args, kwargs
+
+    def bind(self, xp: Namespace) -> Function:
+        """The function with `xp` filled in."""
+        fn, index = self.fn, self.index
+        if not self.takes_xp:
+            return fn
+        if index is None:
+            return functools.partial(fn, xp=xp)
+
+        def with_xp(*args: object, **kwargs: object) -> object:
+            if len(args) < index:
+                return fn(*args, xp=xp, **kwargs)
+            return fn(*args[:index], xp, *args[index:], **kwargs)
+
+        return with_xp
+
+    def named(self, args: Args, kwargs: Kwargs) -> Iterator[tuple[str, object]]:
+        for i, value in enumerate(args):
+            yield (self.names[i] if i < len(self.names) else f"args[{i - len(self.names)}]"), value
+        yield from kwargs.items()
+
+    def types_decide(self, values: Args) -> bool:
+        """Whether any arguments of the same types as these have the same namespace."""
+        kinds = set(map(type, values))
+        if not kinds.isdisjoint((tuple, list, dict)):
+            return False
+        if kinds <= ATOMS:
+            return self._is_function
+        return any(map(counts_as_array, values)) and not any(
+            isinstance(value, ModuleType) or items_of(value) is not None for value in values
+        )
+
+    def only_namespace(self, args: Args, kwargs: Kwargs) -> Namespace:
+        """A quick `namespaces` for known arrays of one library and scalars, else ``None``."""
+        found, todo = None, [*args, *kwargs.values()]
+        for value in todo:
+            kind = type(value)
+            if kind in ATOMS:
+                continue
+            if (kind is tuple or kind is list) and len(todo) < 256:
+                todo += value
+                continue
+            xp = _NAMESPACES.get(kind)
+            if xp is None or (found is not None and xp is not found):
+                return None
+            found = xp
+        return found if self._is_function else None
+
+    def namespaces(self, args: Args, kwargs: Kwargs) -> dict[str, tuple[str, Namespace]]:
+        """For each library among the arguments, a parameter that holds its array, and its `xp`."""
+        named = list(self.named(args, kwargs))
+        fn = self.fn
+        while isinstance(fn, functools.partial):
+            named += [*Parameters(fn.func).named(fn.args, fn.keywords)]
+            fn = fn.func
+        found = _namespaces(named, through_objects=False)
+        if found:
+            return found
+        if args and self.names[:1] == ["self"]:
+            instance = args[0]
+        else:
+            instance = getattr(fn, "__self__", None if inspect.isroutine(fn) else fn)
+        found = _namespaces([("self", instance)], through_objects=True)
+        if len(found) > 1:  # An estimator fitted on tensors also keeps NumPy arrays.
+            found.pop("numpy", None)
+        return found
+
+
+def _namespaces(
+    named: Iterable[tuple[str, object]], *, through_objects: bool
+) -> dict[str, tuple[str, Namespace]]:
+    found: dict[str, tuple[str, Namespace]] = {}
+    for name, value in named:
+        for array in arrays_in(value, through_objects=through_objects):
+            xp = namespace_of(array)
+            found.setdefault(library_of(xp), (name, xp))
+    return found
+
+
+_NAMESPACES: dict[type, Namespace] = {}
+_OTHER_ARRAYS = [
+    getattr(array_api_compat, f"is_{library}_array") for library in ("torch", "dask", "cupy")
+]
+
+
+def namespace_of(array: Array) -> Namespace:
+    xp = _NAMESPACES.get(type(array))
+    if xp is None:
+        plain = np.empty(0) if isinstance(array, np.ndarray) else array  # compat rejects np.matrix.
+        xp = _NAMESPACES[type(array)] = array_api_compat.array_namespace(plain)
+    return xp
+
+
+def counts_as_array(value: object) -> TypeGuard[Array]:
+    """Whether `value` has a say in the namespace. NumPy's scalars are scalars, and have none."""
+    kind = type(value)
+    if kind in _NAMESPACES:
+        return True
+    if kind in ATOMS or isinstance(value, (np.generic, type, ModuleType)):
+        return False
+    # Only the class is asked, since a settings object may answer to any name.
+    is_traced = kind.__module__.startswith("jax") and array_api_compat.is_jax_array(value)
+    return (
+        is_traced
+        or hasattr(kind, "__array_namespace__")
+        or any(test(value) for test in _OTHER_ARRAYS)
+    )
+
+
+def has_elements(value: object) -> TypeGuard[Array]:
+    """Whether `value` is an array, and not just an object that names a namespace."""
+    return counts_as_array(value) and hasattr(value, "dtype") and hasattr(value, "shape")
+
+
+def items_of(value: object) -> Iterable[object] | None:
+    """The items of any tuple, list, dict or dataclass, subclasses included."""
+    if isinstance(value, (tuple, list)):
+        return value
+    if isinstance(value, dict):
+        return value.values()
+    parts = None if value is None else children(value)
+    return None if parts is None else parts[1]
+
+
+def arrays_in(root: object, *, through_objects: bool = False) -> Iterator[Array]:
+    """The arrays in a container of any depth, which may be cyclic."""
+    seen = set()
+    todo = [root]
+    while todo:
+        value = todo.pop()
+        if type(value) in ATOMS or id(value) in seen:
+            continue
+        if counts_as_array(value):
+            yield value
+            continue
+        seen.add(id(value))
+        items = items_of(value)
+        if items is None and through_objects and not isinstance(value, (type, ModuleType)):
+            items = getattr(value, "__dict__", {}).values()
+        todo.extend(items or ())
+
+
+def too_deep() -> Failure:
+    return Failure(
+        f"an argument is cyclic, or nested more than {MAX_DEPTH} deep",
+        ForCaller("Pass the arrays in a flatter container."),
+    )
+
+
+def too_many() -> Failure:
+    return Failure(
+        f"it can reach more than {MAX_OBJECTS:,} Python objects, too many to guard",
+        ForCaller("Pass the function only what it needs."),
+    )
+
+
+def signature_of(value: Any, depth: int = 0) -> Hashable:
+    """A key that holds no array and no instance. Calls with equal keys are likely to be alike."""
+    kind: type = type(value)
+    if kind is float or kind is complex:
+        return repr(value)  # Tells -0.0 from 0.0, and makes NaN equal to itself.
+    if kind in ATOMS:
+        return kind, value
+    if (kind in _NAMESPACES and hasattr(value, "dtype")) or has_elements(value):
+        return kind, value.dtype, getattr(value, "shape", None)
+    items = items_of(value)
+    if items is None:
+        if isinstance(value, (FunctionType, MethodType)):
+            return getattr(value, "__code__", kind)
+        return repr(value) if isinstance(value, np.generic) else kind
+    if depth >= MAX_DEPTH:
+        raise too_deep()
+    if isinstance(items, Sized) and len(items) > MAX_OBJECTS:
+        raise too_many()
+    return kind, *[signature_of(item, depth + 1) for item in items]
+
+
+def describe(value: object, depth: int = 0) -> str:
+    """An argument in a few words, for saying why it caused a compile."""
+    if has_elements(value):
+        text = f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
+        if not getattr(value, "is_contiguous", lambda: True)():
+            text += f" with strides {value.stride()}"
+        return f"{text} requiring grad" if getattr(value, "requires_grad", False) else text
+    items = items_of(value)
+    if items is not None and depth < 2:
+        return f"{type(value).__name__}({', '.join(describe(x, depth + 1) for x in items)})"[:200]
+    if type(value) in ATOMS or isinstance(value, np.generic):
+        return repr(value)[:60]
+    is_named = isinstance(value, type) or inspect.isroutine(value)
+    return str(getattr(value if is_named else type(value), "__qualname__", ""))

@@ -1,0 +1,104 @@
+"""How much time ``when="auto"`` may spend on anything but running the user's calls.
+
+A job may take 1.2 times its plain time plus 0.5 s. The rates here leave a part of that for loading
+xpcompile, looking up each call, and sharing a core with the worker.
+"""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from xpcompile._core.function import pending
+from xpcompile._core.util.errors import OutOfTime
+
+#: Seconds that are there from the start, and that come back while the program does other things.
+_RESERVE = 0.25
+_REFILL_RATE = 0.04
+#: What each second of plain calls adds, without limit, and what it adds beside a busy worker.
+_EARNING_RATE, _RATE_BESIDE_WORKER = 0.14, 0.06
+#: And each second that graphs are thought to have saved.
+_SAVING_RATE = 0.5
+
+
+class Budget:
+    """Seconds, shared by all the functions of a process."""
+
+    def __init__(self) -> None:
+        self._seconds = _RESERVE
+        self._updated = time.perf_counter()
+
+    def available(self) -> float:
+        now = time.perf_counter()
+        refilled = min(self._seconds + _REFILL_RATE * (now - self._updated), _RESERVE)
+        self._seconds, self._updated = max(self._seconds, refilled), now
+        return self._seconds
+
+    def earn(self, plain_seconds: float) -> None:
+        self._seconds += (
+            _EARNING_RATE if pending.is_idle() else _RATE_BESIDE_WORKER
+        ) * plain_seconds
+
+    def save(self, seconds: float) -> None:
+        self._seconds += _SAVING_RATE * seconds
+
+    def spend(self, seconds: float) -> None:
+        self._seconds -= seconds
+
+    def refill(self, seconds: float = _RESERVE) -> None:
+        """For a program that has chosen to wait, and so starts a new job after that."""
+        self._seconds = max(self._seconds, seconds)
+
+
+BUDGET = Budget()
+
+
+class Meter:
+    """Estimates what watching one call adds to it, which may be `allowance` seconds at most.
+
+    The clock cannot tell that from the call's own work, its imports or a garbage collection. So the
+    watchers also `charge` a generous price for each thing that they see, and the lesser counts.
+    """
+
+    def __init__(self, allowance: float = math.inf) -> None:
+        self.allowance = allowance
+        self._created = self._since = time.perf_counter()
+        #: The cost up to `_since`, and what has been charged after it if a call is running.
+        self._settled = 0.0
+        self._charged: float | None = None
+        #: Whether the recording has been given up, so that watching on is in vain.
+        self.is_abandoned = False
+
+    @contextmanager
+    def calling(self) -> Iterator[None]:
+        """Outside of this, all time counts as cost."""
+        self._settle(0.0)
+        try:
+            yield
+        finally:
+            self._settle(None)
+
+    def _settle(self, charged: float | None) -> None:
+        self._settled, self._since, self._charged = self.cost(), time.perf_counter(), charged
+
+    def charge(self, seconds: float) -> None:
+        """For work that has been done. Raises `OutOfTime`."""
+        if self._charged is not None:
+            self._charged += seconds
+        self.require(0.0)
+
+    def add(self, seconds: float) -> None:
+        """For work that is about to be done, and that no watcher will see. Raises `OutOfTime`."""
+        self.require(seconds)
+        self._settled += seconds
+
+    def require(self, upcoming: float) -> None:
+        if self.cost() + upcoming > self.allowance:
+            raise OutOfTime
+
+    def elapsed(self) -> float:
+        return time.perf_counter() - self._created
+
+    def cost(self) -> float:
+        seconds = time.perf_counter() - self._since
+        return self._settled + (seconds if self._charged is None else min(seconds, self._charged))

@@ -1,0 +1,118 @@
+"""One function on one array library, and the interface of what serves its calls."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from types import FunctionType
+
+from xpcompile._core.function import context, reasons
+from xpcompile._core.function.arguments import Parameters, describe
+from xpcompile._core.function.backoff import Backoff
+from xpcompile._core.function.instances import Instance
+from xpcompile._core.function.options import Options
+from xpcompile._core.function.reasons import Reason
+from xpcompile._core.function.stats import RunningStats
+from xpcompile._core.util.aliases import Args, Function, Kwargs, Namespace
+from xpcompile._core.util.errors import Failure
+from xpcompile._core.util.ownership import is_library
+
+
+@dataclass(frozen=True)
+class Job:
+    """One function on one library."""
+
+    parameters: Parameters
+    xp: Namespace
+    #: The function with ``xp`` filled in.
+    fn: Function
+    options: Options
+    stats: RunningStats
+    #: Makes the ``xp`` of another library.
+    extend: Callable[[Namespace], Namespace]
+    pace: Backoff = field(default_factory=Backoff)
+
+    @functools.cached_property
+    def _usual_context(self) -> context.Context:
+        return context.Context(xp=self.xp)
+
+    @functools.cached_property
+    def is_library_method(self) -> bool:
+        fn = self.parameters.fn
+        return type(fn) is FunctionType and self.parameters.names[:1] == ["self"] and is_library(fn)
+
+    def instance(self, args: Args) -> Instance | None:
+        """For a call that is about to run plain."""
+        return Instance(args[0]) if self.is_library_method and args else None
+
+    def plain(self, args: Args, kwargs: Kwargs, replay: context.Replay | None = None) -> object:
+        self.stats.plain_runs += 1
+        outer = context.CURRENT.get()
+        if outer is context.DEFAULT and replay is None:
+            inner = self._usual_context
+        else:
+            replay = replay or outer.replay
+            inner = context.Context(outer.mode, self.xp, outer.engine, replay, outer.link)
+        try:
+            context.CURRENT.set(inner)  # With a token, a signal could come before the `try`.
+            fn = self.fn if outer.engine is None else outer.engine.inlined(self.fn)
+            return fn(*args, **kwargs)
+        finally:
+            context.CURRENT.set(outer)
+
+    def plain_because(
+        self,
+        why: Reason | Failure,
+        args: Args,
+        kwargs: Kwargs,
+        replay: context.Replay | None = None,
+    ) -> object:
+        """The plain call, as one of those that `stats` counts."""
+        self.stats.plain_calls[why.cause] += 1
+        instance = None if why is reasons.SWITCHED_OFF else self.instance(args)
+        result = self.plain(args, kwargs, replay)
+        # Last, since a call that raises its own exception is no fallback.
+        self.stats.tell(why, instance)
+        return result
+
+    def describe(self, args: Args, kwargs: Kwargs) -> dict[str, str]:
+        return {name: describe(value) for name, value in self.parameters.named(args, kwargs)}
+
+
+class Shared(list[Function]):
+    """The compiled forms of a function that `wrap` has made, for as long as that function lives."""
+
+    ATTRIBUTE = "__xpcompile__"
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return tuple, ()  # A function that is pickled by value does not take them along.
+
+
+class Compiler:
+    """Runs the calls of a job."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+
+    def run(self, args: Args, kwargs: Kwargs) -> object:
+        raise NotImplementedError
+
+    def known_failure(self, args: Args, kwargs: Kwargs) -> Failure | None:
+        """What earlier calls have shown to rule out a graph for this one. It changes nothing."""
+        return None
+
+    def start_waiting(self) -> None:
+        """The user is about to wait: hand over what has been held back in case it is not needed."""
+
+    def finish_waiting(self) -> None:
+        """No compile is pending: do what would be too slow in a call."""
+
+
+class Unavailable(Compiler):
+    """Runs every call plain, because of `failure`."""
+
+    def __init__(self, job: Job, failure: Failure) -> None:
+        super().__init__(job)
+        self._obstacle = failure
+
+    def run(self, args: Args, kwargs: Kwargs) -> object:
+        return self.job.plain_because(self._obstacle, args, kwargs)

@@ -1,0 +1,180 @@
+"""The parts of a graph: ATen operations in blocks, with loop bodies as nested blocks.
+
+It is not FX, because a block here may use the values around it, a recording that is thrown away
+leaves no generated code behind, and two graphs are cheap to compare.
+"""
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+
+from xpcompile._core.ir.operators import find_operator, is_operator
+from xpcompile._core.util.compat import Operator
+from xpcompile._core.util.containers import walk
+
+#: A length or stride. In a graph for many sizes it may be symbolic.
+Size: TypeAlias = int | torch.SymInt
+#: The shape, dtype and device of a contiguous tensor.
+Like: TypeAlias = tuple[list[Size], torch.dtype, torch.device]
+
+
+def like(x: "torch.Tensor | Spec") -> Like:
+    return list(x.shape), x.dtype, x.device
+
+
+def is_one(size: Size) -> bool:
+    """Unlike ``==``, this adds no guard on a symbolic size."""
+    return isinstance(size, int) and size == 1
+
+
+class Spec(NamedTuple):
+    """A tensor without its data."""
+
+    shape: tuple[Size, ...]
+    strides: tuple[Size, ...]
+    dtype: torch.dtype
+    device: torch.device
+    conjugated: bool = False
+
+    @classmethod
+    def of(cls, x: torch.Tensor) -> "Spec":
+        return cls(tuple(x.shape), x.stride(), x.dtype, x.device, x.is_conj())
+
+    def empty(self) -> torch.Tensor:
+        x = torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
+        return x.conj() if self.conjugated else x
+
+    def __str__(self) -> str:
+        return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}"
+
+
+FLAG = Spec((), (), torch.bool, torch.device("cpu"))
+
+
+class Value:
+    """A tensor, or a size, in a graph. Passes share the values that they leave alone."""
+
+    __slots__ = ("base", "spec", "view")
+
+    def __init__(self, spec: Spec | Size | None = None) -> None:
+        #: ``None`` in a recording, for what has been noted without being computed.
+        self.spec: Any = spec
+        #: The value that owns the memory, and the step that made this view of it.
+        self.base: Value = self
+        self.view: Node | None = None
+
+
+@dataclass(eq=False)
+class Node:
+    """``result = op(*args, **kwargs)``, where `op` is an operator or a Python function."""
+
+    op: Operator
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    #: A value, a sequence of values, or ``None``.
+    result: Any = None
+    writes: list[Value] = field(default_factory=list)
+    #: It must run even if nothing uses its result.
+    effect: bool = False
+
+    @property
+    def blocks(self) -> list["Block"]:
+        return [arg for arg in self.args if isinstance(arg, Block)]
+
+    def map_blocks(self, fn: Callable[["Block"], "Block"]) -> "Node":
+        return replace(self, args=tuple(fn(x) if isinstance(x, Block) else x for x in self.args))
+
+    def operands(self) -> Iterator[Value]:
+        """The values it uses, those that its blocks use from outside included."""
+        yield from values_in((self.args, self.kwargs))
+        for block in self.blocks:
+            yield from free_values(block)
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"op": str(self.op) if is_operator(self.op) else self.op}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        op = state["op"]
+        vars(self).update(state, op=find_operator(op) if isinstance(op, str) else op)
+
+
+@dataclass(eq=False)
+class Block:
+    params: list[Value] = field(default_factory=list)
+    nodes: list[Node] = field(default_factory=list)
+    results: list[Value] = field(default_factory=list)
+
+    @property
+    def sizes(self) -> list[Value]:
+        """The parameters that are integers. Any nested block may need any of them."""
+        return [param for param in self.params if not isinstance(param.spec, Spec | None)]
+
+    def all_nodes(self) -> Iterator[Node]:
+        for node in self.nodes:
+            yield node
+            for inner in node.blocks:
+                yield from inner.all_nodes()
+
+
+def values_in(value: object) -> Iterator[Value]:
+    return (leaf for leaf in walk(value) if isinstance(leaf, Value))
+
+
+def tensors_in(value: object) -> list[torch.Tensor]:
+    return [leaf for leaf in walk(value) if isinstance(leaf, torch.Tensor)]
+
+
+def free_values(block: Block) -> list[Value]:
+    """The values that a block needs from outside.
+
+    A view from outside is made again inside, so only its base counts. That way the inputs of a
+    block never share memory, which compilers assume.
+    """
+    known = set(block.params)
+    free = []
+
+    def need(values: Iterable[Value]) -> None:
+        for value in values:
+            if value not in known:
+                known.add(value)
+                if value.view is None:
+                    free.append(value)
+                else:
+                    need(value.view.operands())
+
+    for node in block.nodes:
+        need(node.operands())
+        known.update(values_in(node.result))
+    need(values_in(block.results))
+    return free
+
+
+def uses_in(block: Block) -> Counter[Value]:
+    """How often the steps and the results of a block use the memory of each value."""
+    operands = (x for node in block.nodes for x in node.operands())
+    return Counter(x.base for x in (*operands, *block.results))
+
+
+def captures(blocks: Iterable[Block], sizes: Iterable[Value]) -> list[Value]:
+    """What `blocks` take after their parameters, once they are functions of their own."""
+    return list(dict.fromkeys([*sizes, *(x for block in blocks for x in free_values(block))]))
+
+
+def pruned(block: Block, keep: Callable[[Node], bool] = lambda node: False) -> Block:
+    """The block without the steps that nothing depends on, other than those to `keep`."""
+    needed = {*block.params, *block.results, *(value.base for value in values_in(block.results))}
+    kept = []
+    for node in reversed(block.nodes):
+        if node.blocks:
+            node = node.map_blocks(functools.partial(pruned, keep=keep))
+            node.effect = any(x.effect or keep(x) for inner in node.blocks for x in inner.nodes)
+        touched = [*values_in(node.result), *(value.base for value in node.writes)]
+        if node.effect or keep(node) or not needed.isdisjoint(touched):
+            kept.append(node)
+            for value in node.operands():
+                needed.update((value, value.base))
+    return Block(list(block.params), kept[::-1], list(block.results))

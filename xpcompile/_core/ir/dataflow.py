@@ -1,0 +1,84 @@
+"""Which floating-point values of a graph depend on which, as a gradient flows."""
+
+from collections.abc import Iterable
+from typing import TypeAlias
+
+from xpcompile._core.ir import primitives
+from xpcompile._core.ir.blocks import Block, Node, Spec, Value, values_in
+from xpcompile._core.ir.graph import Graph
+from xpcompile._core.ir.operators import is_inexact, is_operator, packet_of, packets
+
+Sources: TypeAlias = dict[Value, frozenset[Value]]
+
+_NO_GRADIENT = packets("detach new_empty new_zeros new_ones new_full")
+_NO_GRADIENT += packets("empty_like zeros_like ones_like full_like rand_like randn_like")
+
+
+def is_float(value: Value) -> bool:
+    """Whether `value` is a tensor of real or complex floating-point numbers."""
+    return isinstance(value.spec, Spec) and is_inexact(value.spec.dtype)
+
+
+def gradient_sources(graph: Graph) -> Sources:
+    """For each value that may require grad, the tracked parameters that it depends on."""
+    return sources_among(graph.block, graph.tracked)
+
+
+def sources_among(block: Block, seeds: Iterable[Value]) -> Sources:
+    """For the `seeds` and each value that depends on some of them: those."""
+    flow = _Flow({seed: frozenset([seed]) for seed in seeds})
+    if flow.sources:
+        flow.block(block)
+    return flow.sources
+
+
+class _Flow:
+    def __init__(self, sources: Sources) -> None:
+        self.sources = sources
+        self.views: dict[Value, list[Value]] = {}
+
+    def add(self, value: Value, origins: object) -> bool:
+        """Let the gradient of `value` reach what that of `origins` does. True if that is news."""
+        known = self.sources.get(value, frozenset())
+        more = frozenset().union(*(self.sources.get(x, ()) for x in values_in(origins)))
+        if is_float(value) and not more <= known:
+            self.sources[value] = known | more
+            return True
+        return False
+
+    def block(self, block: Block) -> None:
+        for node in block.nodes:
+            if node.op is primitives.cond:
+                for branch in node.blocks:
+                    self.block(branch)
+                    for result, inner in zip(node.result, branch.results, strict=True):
+                        self.add(result, inner)
+            elif node.op is primitives.while_loop:
+                self.loop(node, node.args[2], [], node.args[0].results[1:])
+            elif node.op is primitives.scan:
+                self.loop(node, node.args[1], node.args[2], node.args[0].results)
+            elif packet_of(node.op) not in _NO_GRADIENT:
+                self.operation(node)
+
+    def loop(self, node: Node, carry: list[Value], xs: list[Value], results: list[Value]) -> None:
+        (body,) = node.blocks
+        carried = body.params[: len(carry)]
+        feeds = [
+            *zip(body.params, [*carry, *xs], strict=True),
+            *zip(carried, results, strict=False),
+        ]
+        self.block(body)
+        while [param for param, value in feeds if self.add(param, value)]:
+            self.block(body)
+        for i, result in enumerate(node.result):
+            self.add(result, [results[i], carried[i : i + 1]])
+
+    def operation(self, node: Node) -> None:
+        operands = node.args, node.kwargs
+        for result in values_in(node.result):
+            self.add(result, operands)
+            self.views.setdefault(result.base, []).append(result)
+        # Batch norm's running statistics are the one exception to this.
+        for value in () if is_operator(node.op) and "batch_norm" in str(node.op) else node.writes:
+            for alias in (value.base, *self.views.get(value.base, ())):
+                self.add(alias, operands)

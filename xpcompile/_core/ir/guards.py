@@ -1,0 +1,66 @@
+"""What must hold of a call's arguments and surroundings for a graph to serve it.
+
+::
+
+    v1 = args[0]  # x
+    v2 = _dict_3.get('SCALE', _object_4)  # SCALE
+    if not (type(v2) is float and v2 == 2.0): return MISS
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from xpcompile._core.ir.expressions import Expression, Scope
+from xpcompile._core.util import interrupts
+
+#: What guarded code returns for a call that it does not serve. Nothing has run.
+MISS = object()
+
+
+class Guard(NamedTuple):
+    """Conditions, after an optional ``variable = source`` that they and later guards can use."""
+
+    #: What the user calls the thing that is guarded.
+    label: str
+    conditions: tuple[Expression, ...]
+    variable: str = "_"
+    source: Expression | None = None
+
+    def lines(self, scope: Scope) -> Iterator[str]:
+        if self.source is not None:
+            comment = f"  # {self.label}" if self.label and self.label.isprintable() else ""
+            yield f"{self.variable} = {self.source.render(scope)}{comment}"
+        if self.conditions:
+            test = " and ".join(condition.render(scope) for condition in self.conditions)
+            yield f"if not ({test}): return MISS"
+
+
+class Names(NamedTuple):
+    """A guard on a library, which needs no argument."""
+
+    guard: Guard
+    #: If it depends on nothing but the items of one dict: that.
+    scope: dict[Any, Any] | None
+
+
+def guarded_function(guards: Iterable[Guard], body: Iterable[str], scope: Scope) -> list[str]:
+    """The lines of ``serve(args, kwargs)``, which goes on to `body` if the guards hold."""
+    scope.values.update(MISS=MISS, reraise=interrupts.reraise)
+    checks = [f"        {line}" for guard in guards for line in guard.lines(scope)]
+    # What a guard looks at may be gone, or have become something else entirely.
+    handler = ["    except Exception as error:", "        reraise(error)", "        return MISS"]
+    checks = ["    try:", *checks, *handler]
+    return ["def serve(args, kwargs):", *checks, *(f"    {line}" for line in body)]
+
+
+def first_failure(guards: Iterable[Guard], **variables: object) -> Guard | None:
+    """The first guard that fails, given the `variables` that they start from."""
+    for guard in guards:
+        try:
+            variables[guard.variable] = guard.source and guard.source.evaluate(variables)
+            if not all(condition.evaluate(variables) for condition in guard.conditions):
+                return guard
+        except Exception as error:  # As in `guarded_function`, the guard has failed.
+            interrupts.reraise(error)
+            return guard
+    return None

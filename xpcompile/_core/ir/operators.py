@@ -1,0 +1,174 @@
+"""Questions about ATen's operators and their arguments."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from xpcompile._core.util import compat
+from xpcompile._core.util.aliases import Args, Kwargs
+from xpcompile._core.util.compat import Operator
+from xpcompile._core.util.containers import walk
+
+aten = torch.ops.aten
+
+#: The functions that make a tensor of Python data.
+CONSTRUCTORS = ("asarray", "as_tensor", "tensor")
+#: The operators that bring such a tensor into a trace.
+LITERALS = (aten.lift_fresh.default, aten.lift_fresh_copy.default)
+
+
+def is_operator(op: object) -> bool:
+    return isinstance(op, type(aten.add.Tensor))
+
+
+@functools.cache
+def find_operator(name: str) -> Operator:
+    """The operator that prints as `name`, such as ``"aten.add.Tensor"``."""
+    return functools.reduce(getattr, name.split("."), torch.ops)
+
+
+def packets(names: str) -> list[Operator]:
+    """Those of ATen's operators with these names that exist, each with its in-place twin."""
+    found = [getattr(aten, name + end, None) for name in names.split() for end in ("", "_")]
+    return [packet for packet in found if packet is not None]
+
+
+def packet_of(op: object) -> object:
+    """``aten.add`` for each of its overloads, and ``None`` for a Python function."""
+    return getattr(op, "overloadpacket", None)
+
+
+def is_view(op: Operator) -> bool:
+    return is_operator(op) and bool(op.is_view)
+
+
+def is_seeded(op: Operator) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
+
+
+def draws(op: Operator, args: Args, kwargs: Kwargs) -> bool:
+    """Whether a call draws random numbers. Attention is tagged so even if it drops nothing."""
+    if not is_seeded(op):
+        return False
+    is_attention = any(x.name == "dropout_p" for x in compat.schema(op).arguments)
+    return not is_attention or bool(by_name(op, args, kwargs).get("dropout_p"))
+
+
+def by_name(op: Operator, args: Args, kwargs: Kwargs) -> Kwargs:
+    names = [parameter.name for parameter in compat.schema(op).arguments]
+    return dict(zip(names, args, strict=False)) | kwargs
+
+
+def decomposed(op: Operator, args: Args, kwargs: Kwargs) -> Any:
+    """Run an operator that is defined by others, or return `NotImplemented`.
+
+    Autograd does this before a mode sees the operator, but not in inference mode.
+    """
+    return op.decompose(*args, **kwargs) if op.namespace == "aten" else NotImplemented
+
+
+def written_by(op: Operator, args: Args, kwargs: Kwargs) -> list[Any]:
+    """The arguments that an operator changes in place."""
+    if op is aten.native_batch_norm.default:  # Its schema does not say so.
+        return [statistic for statistic in args[3:5] if args[5] and statistic is not None]
+    schema = compat.schema(op)
+    if not schema.is_mutable:
+        return []
+    return [
+        leaf
+        for i, parameter in enumerate(schema.arguments)
+        if parameter.alias_info is not None and parameter.alias_info.is_write
+        for leaf in walk(args[i] if i < len(args) else kwargs.get(parameter.name))
+        if leaf is not None
+    ]
+
+
+@functools.cache
+def out_of_place(op: Operator) -> Operator | None:
+    """The functional twin of an in-place or ``out=`` operator, if it has one."""
+    schema = compat.schema(op)
+    packet = getattr(aten, schema.name.partition("::")[2].removesuffix("_"), None)
+    wanted = [(a.name, str(a.type)) for a in schema.arguments if not a.is_out]
+    for name in packet.overloads() if packet and op.namespace == "aten" else ():
+        clone = compat.schema(getattr(packet, name))
+        if not clone.is_mutable and [(a.name, str(a.type)) for a in clone.arguments] == wanted:
+            return getattr(packet, name)
+    return None
+
+
+def is_real(x: object) -> bool:
+    """Whether `x` is a tensor with data, rather than one that some trace has made up."""
+    return type(x) is torch.Tensor or type(x) is torch.nn.Parameter
+
+
+def same_data(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """For two tensors of one shape. NaN equals itself here."""
+    return bool(((a == b) | (a != a) & (b != b)).all())
+
+
+def is_inexact(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
+
+
+#: These only choose, move or round numbers, so NumPy never warns in them.
+_EXACT = frozenset(
+    packets(
+        "_conj _unsafe_view abs amax amin aminmax arange cat ceil clamp clamp_max clamp_min clone "
+        "complex conj_physical constant_pad_nd copy copysign diag_embed empty empty_like "
+        "empty_strided eye fill flip floor fmax fmin full full_like gather index index_put "
+        "index_select masked_fill max maximum min minimum nan_to_num neg new_empty new_full "
+        "new_ones new_zeros nextafter ones ones_like repeat roll round scalar_tensor scatter sgn "
+        "sign sort stack take tril triu trunc where zeros zeros_like"
+    )
+)
+
+
+def is_arithmetic(op: Operator, kwargs: Kwargs) -> bool:
+    """Whether an operator may make NaN or an infinity of finite numbers."""
+    if op is compat.CAST:
+        return kwargs.get("dtype") in (torch.float16, torch.float32, torch.complex64)
+    return not is_view(op) and packet_of(op) not in _EXACT
+
+
+def quick_sum(x: torch.Tensor, axes: Sequence[int] | None = None) -> torch.Tensor:
+    """A sum for a check, which no pass makes more accurate."""
+    axes = range(x.ndim) if axes is None else axes
+    return torch.ops.prims.sum(x, sorted(axis % x.ndim for axis in axes)) if axes else x
+
+
+def is_mask(index: object) -> bool:
+    return isinstance(index, torch.Tensor) and index.dtype in (torch.bool, torch.uint8)
+
+
+def is_position(index: object) -> bool:
+    return isinstance(index, torch.Tensor) and index.ndim == 0 and index.dtype in _POSITIONS
+
+
+_POSITIONS = (torch.int8, torch.int16, torch.int32, torch.int64)
+
+
+def pick_positions(
+    x: torch.Tensor,
+    index: object,
+    pick: Callable[[torch.Tensor, int, Any], torch.Tensor],
+    is_position: Callable[[object], bool] = is_position,
+) -> tuple[torch.Tensor, object]:
+    """Rewrite ``x[index]`` without 0-d integer tensors, whose values torch would read in Python.
+
+    ``pick(x, axis, i)`` must give the slice ``i:i + 1`` of that axis.
+    """
+    items: list[Any] = list(index) if isinstance(index, tuple) else [index]
+
+    def axes(item: object) -> int:
+        if item is None or item is Ellipsis or isinstance(item, bool):
+            return 0
+        return item.ndim if isinstance(item, torch.Tensor) and is_mask(item) else 1
+
+    axis = 0
+    for i, item in enumerate(items):
+        if is_position(item) and axis < x.ndim:
+            x, items[i] = pick(x, axis, item), 0
+        axis += x.ndim - sum([axes(other) for other in items]) if item is Ellipsis else axes(item)
+    return x, tuple(items) if isinstance(index, tuple) else items[0]

@@ -1,0 +1,147 @@
+"""The steps of a graph that are not ATen's. Each is defined by what it does to real tensors."""
+
+import functools
+import inspect
+import pkgutil
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from xpcompile._core.function.context import Replay
+from xpcompile._core.ir.blocks import Like
+from xpcompile._core.ir.operators import find_operator, is_real
+from xpcompile._core.util.aliases import Args, Function, Kwargs
+
+#: A block, as a function of its parameters.
+Body: TypeAlias = Callable[..., Sequence[Tensor]]
+
+
+class GuardFailure(Exception):
+    """This run of a graph does not count, and the plain function has to take over.
+
+    With a `replay`, no other graph may be tried first.
+    """
+
+    def __init__(self, replay: Replay | None = None) -> None:
+        super().__init__("an index is out of bounds, or an integer is divided by zero")
+        self.replay = replay
+
+
+def _expect(ok: Tensor) -> None:
+    if not ok:
+        raise GuardFailure
+
+
+# It is an operator so that a trace sees it, wherever it is called from.
+torch.library.define("xpcompile::expect", "(Tensor ok) -> ()")
+torch.library.impl("xpcompile::expect", "default", _expect)
+torch.library.impl("xpcompile::expect", "meta", lambda ok: None)
+#: ``expect(ok)``: the graph holds only if the 0-d boolean `ok` is true.
+expect = torch.ops.xpcompile.expect.default
+
+
+def apply_by_name(name: str, operands: Sequence[Tensor]) -> object:
+    return find_operator(name)(*operands)
+
+
+# `torch.library.custom_op` would add wrappers that cost more than a small kernel does.
+torch.library.define("xpcompile::eager", "(str name, Tensor[] operands) -> Tensor")
+torch.library.impl("xpcompile::eager", "default", apply_by_name)
+
+#: ``eager(name, operands)``: ATen's own kernel, which a compiler cannot look into.
+eager = torch.ops.xpcompile.eager.default
+
+
+def run_numpy(name: str, dtype: torch.dtype, like: Tensor, operands: Sequence[Tensor]) -> Tensor:
+    array = _numpy_function(name)(*[x.numpy(force=True) for x in operands])
+    result = torch.from_numpy(np.asarray(array, order="C"))
+    return result if result.dtype is dtype else result.to(dtype)
+
+
+@functools.cache
+def _numpy_function(name: str) -> Function:
+    path, _, item = name.partition(":")
+    function: Function = inspect.unwrap(pkgutil.resolve_name(path))
+    if isinstance(function, np.ufunc) and path.startswith("scipy."):
+        return function
+
+    @np.errstate(all="ignore")  # The graph checks the result.
+    def quietly(*arrays: Any) -> object:
+        result = function(*(x[()] for x in arrays))
+        return result[int(item)] if item else result
+
+    return quietly
+
+
+def _blank_like(name: str, dtype: torch.dtype, like: Tensor, operands: object) -> Tensor:
+    return like.new_empty(like.shape, dtype=dtype)
+
+
+torch.library.define(
+    "xpcompile::numpy_kernel",
+    "(str name, ScalarType dtype, Tensor like, Tensor[] operands) -> Tensor",
+)
+torch.library.impl("xpcompile::numpy_kernel", "cpu", run_numpy)
+torch.library.impl("xpcompile::numpy_kernel", "meta", _blank_like)
+#: ``numpy_kernel(name, dtype, like, operands)``: a function of NumPy's or SciPy's, by its dotted
+#: name, with ``:i`` for one of several results. That has the shape of `like`.
+numpy_kernel = torch.ops.xpcompile.numpy_kernel.default
+
+
+# What a NumPy call's recording tells `passes.float_errors`. None of these is left after that.
+
+
+def for_numpy() -> None:
+    """The graph stands for a call on NumPy arrays."""
+
+
+def tolerate(x: Tensor, ignored: str) -> None:
+    """`x` may be NaN or infinite. `ignored` names the errors about which NumPy is silent there."""
+
+
+def require_finite(x: Tensor) -> None:
+    """The graph holds only if all of `x` is finite."""
+
+
+def pick(x: Tensor, axis: int, position: Tensor) -> Tensor:
+    """The view of `x` that keeps one position along an axis."""
+    return x.narrow(axis, int(position) if is_real(position) else 0, 1)
+
+
+def operate(name: str, floats: Sequence[int], args: Args, kwargs: Kwargs) -> Any:
+    """Call an operator. The arguments at the positions `floats` are floats, held in tensors."""
+    numbers = {i: float(args[i]) if is_real(args[i]) else 1.0 for i in floats}
+    return find_operator(name)(*(numbers.get(i, arg) for i, arg in enumerate(args)), **kwargs)
+
+
+def host_call(index: int, inputs: Sequence[Tensor], likes: Sequence[Like]) -> list[Tensor]:
+    """Stands for a call back to Python, with results of these types. See `runtime.host`."""
+    return blanks(likes)
+
+
+def blanks(likes: Sequence[Like]) -> list[Tensor]:
+    """Contiguous tensors of which only the types and sizes are used."""
+    return [torch.empty(shape, dtype=dtype, device=device) for shape, dtype, device in likes]
+
+
+def while_loop(body: Body, go: Tensor, carry: Sequence[Tensor]) -> Sequence[Tensor]:
+    while go:
+        go, *carry = body(*carry)
+    return carry
+
+
+def cond(pred: Tensor, if_true: Body, if_false: Body) -> Sequence[Tensor]:
+    return if_true() if pred else if_false()
+
+
+def scan(body: Body, carry: Sequence[Tensor], xs: Sequence[Tensor]) -> list[Tensor]:
+    """``[*carry, *ys] = body(*carry, *x)`` for each `x` of one or more, with the `ys` stacked."""
+    rows = []
+    for x in zip(*(x.unbind() for x in xs), strict=True):
+        results = body(*carry, *x)
+        carry = results[: len(carry)]
+        rows.append(results[len(carry) :])
+    return [*carry, *(torch.stack(column) for column in zip(*rows, strict=True))]

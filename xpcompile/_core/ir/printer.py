@@ -1,0 +1,142 @@
+"""Writes a block as Python. People read that text, and it is also what gets run or compiled.
+
+::
+
+    def graph(a0):
+        # a0: float64[3]
+        t1 = aten.sum.default(a0)  # float64[]
+        t2 = aten.div.Tensor(a0, t1)  # float64[3]
+        return (t2,)
+"""
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from xpcompile._core.ir.blocks import Block, Node, Spec, Value, values_in
+from xpcompile._core.ir.expressions import Scope
+from xpcompile._core.ir.operators import is_operator
+from xpcompile._core.util.aliases import Function
+from xpcompile._core.util.containers import transform
+
+#: What the text of a symbolic size may call.
+SIZE_FUNCTIONS: dict[str, Function] = {
+    "Max": lambda *sizes: functools.reduce(torch.sym_max, sizes),
+    "Min": lambda *sizes: functools.reduce(torch.sym_min, sizes),
+    "Abs": operator.abs,
+    "CeilToInt": math.ceil,
+    "FloorToInt": math.floor,
+    "TruncToInt": math.trunc,
+    "ToFloat": torch.sym_float,
+    "PowByNatural": operator.pow,
+    **dict.fromkeys(("Mod", "PythonMod"), operator.mod),
+    **dict.fromkeys(("IntTrueDiv", "FloatTrueDiv"), operator.truediv),
+}
+
+
+class Symbol(str):
+    """Prints as the name that it is: that of a size, say, which no symbolic trace has seen yet."""
+
+    __repr__ = str.__str__
+
+
+class Printer:
+    """`replacements` gives functions to call in place of those that the steps name."""
+
+    def __init__(
+        self, *, types: bool = True, replacements: Mapping[Function, Function] | None = None
+    ) -> None:
+        self.scope = Scope({"torch": torch, "aten": torch.ops.aten, **SIZE_FUNCTIONS})
+        self.lines: list[str] = []
+        self._types = types
+        self._replacements = replacements or {}
+        self._serials = itertools.count()
+        #: The steps printed so far for views, which may have other numbers than `Value.view`.
+        self._views: dict[Value, Node] = {}
+
+    def write(self, block: Block, preamble: Sequence[str] = ()) -> "Printer":
+        """Write the function ``graph``, whose parameters are ``a0``, ``a1`` and so on."""
+        symbols = {str(x.spec): i for i, x in enumerate(block.params) if x in block.sizes}
+        aliases = [f"{symbol} = a{i}" for symbol, i in symbols.items() if symbol.isidentifier()]
+        self._function("graph", block, {}, "", [*aliases, *preamble])
+        return self
+
+    def text(self) -> str:
+        return "\n".join(self.lines)
+
+    def function(self) -> Function:
+        return self.scope.define(self.lines)
+
+    def _function(
+        self, name: str, block: Block, outer: dict[Value, str], indent: str, preamble: list[str]
+    ) -> None:
+        # As in `free_values`, a view from outside is made again.
+        names = {value: text for value, text in outer.items() if value.view is None}
+        names |= {param: f"a{next(self._serials)}" for param in block.params}
+        self.lines.append(f"{indent}def {name}({', '.join(names[x] for x in block.params)}):")
+        indent += "    "
+        typed = [f"{names[x]}: {x.spec}" for x in block.params if isinstance(x.spec, Spec)]
+        if typed and self._types:
+            self.lines.append(f"{indent}# {', '.join(typed)}")
+        self.lines += [indent + line for line in preamble]
+        for node in block.nodes:
+            self._node(node, names, indent)
+        self.lines.append(f"{indent}return {self._operand(tuple(block.results), names, indent)}")
+
+    def _node(self, node: Node, names: dict[Value, str], indent: str) -> None:
+        args = [self._operand(arg, names, indent) for arg in node.args]
+        args += [f"{key}={self._operand(x, names, indent)}" for key, x in node.kwargs.items()]
+        line = f"{self._callee(node.op)}({', '.join(args)})"
+        results = list(values_in(node.result))
+        for result in results:
+            if result in names:  # It comes out anew, so its views have to be made again.
+                for view in [value for value in names if value.base is result]:
+                    del names[view]
+            names[result] = f"t{next(self._serials)}"
+            if result.view is not None:
+                self._views.setdefault(result, node)
+        if results:
+            targets = transform(lambda x: Symbol(names.get(x, "_")), node.result)
+            line = f"{self._operand(targets, names, indent)} = {line}"
+        if results and self._types and all(isinstance(x.spec, Spec) for x in results):
+            line += f"  # {', '.join(str(x.spec) for x in results)}"
+        self.lines.append(indent + line)
+
+    def _callee(self, op: Function) -> str:
+        if not is_operator(op):
+            return self.scope.emit(self._replacements.get(op, op))
+        return str(op) if str(op).startswith("aten.") else f"torch.ops.{op}"
+
+    def _operand(self, x: object, names: dict[Value, str], indent: str) -> str:
+        if isinstance(x, Value):
+            if x not in names and x.view is not None:
+                self._node(self._views.get(x, x.view), names, indent)
+            return names[x]
+        if isinstance(x, Block):
+            name = f"block{next(self._serials)}"
+            self._function(name, x, names, indent, [])
+            return name
+        if isinstance(x, dict):
+            pairs = [f"{key!r}: {self._operand(item, names, indent)}" for key, item in x.items()]
+            return "{" + ", ".join(pairs) + "}"
+        if isinstance(x, (tuple, list)):
+            text = ", ".join(self._operand(item, names, indent) for item in x)
+            return f"[{text}]" if isinstance(x, list) else f"({text}{',' if len(x) == 1 else ''})"
+        if isinstance(x, complex):
+            return f"complex({self._operand((x.real, x.imag), names, indent)[1:]}"
+        if isinstance(x, float):
+            return repr(float(x)) if math.isfinite(x) else f"float('{x}')"
+        if isinstance(x, torch.device):
+            return f"torch.device('{x}')"
+        if isinstance(x, (str, torch.SymInt, torch.dtype, torch.layout, torch.memory_format)):
+            return repr(x)
+        return self.scope.emit(x)
+
+
+def to_function(block: Block) -> Function:
+    """The block as a Python function, which runs it operation by operation."""
+    return Printer(types=False).write(block).function()

@@ -1,0 +1,41 @@
+"""A Python value with holes for tensors, so that it can be built again around new ones."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from xpcompile._core.ir.expressions import Expression, Scope
+from xpcompile._core.util.aliases import Function
+
+
+def hole(index: int) -> Expression:
+    """The place of a tensor in a template."""
+    return Expression(f"t[{index}]")
+
+
+@dataclass(frozen=True)
+class Template:
+    """An expression over tensors and the variables of the guards, such as ``{'mean': t[0]}``."""
+
+    expression: Expression
+
+    def __str__(self) -> str:
+        return str(self.expression)
+
+    def __getstate__(self) -> dict[str, Expression]:
+        return {"expression": self.expression}
+
+    @functools.cached_property
+    def variables(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(self.expression.variables()))
+
+    @functools.cached_property
+    def _function(self) -> Function:
+        scope, header = Scope(), f"def build(t, {', '.join(self.variables)}):"
+        return scope.define([header, f"    return {self.expression.render(scope)}"])
+
+    def build(self, tensors: Sequence[object], variables: Mapping[str, object]) -> Any:
+        if not variables:
+            return self._function(tensors)
+        return self._function(tensors, *map(variables.__getitem__, self.variables))

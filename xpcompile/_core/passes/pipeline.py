@@ -1,0 +1,44 @@
+"""The passes, in the order in which every graph goes through them."""
+
+from xpcompile._core.ir.graph import Graph
+from xpcompile._core.passes import (
+    cancellation,
+    flag,
+    float_errors,
+    history,
+    masks,
+    memory,
+    numerics,
+    safety,
+    scalars,
+    singularity,
+    speedups,
+)
+
+PASSES = (
+    history.require_independent_results,
+    scalars.compute_floats_as_tensors,
+    float_errors.expect_no_float_errors,
+    cancellation.expect_no_cancellation,
+    singularity.expect_regular_matrices,
+    safety.expect_valid_operands,
+    speedups.quicken,
+    numerics.repair,
+    masks.compare_in_vectors,
+    masks.widen_logic,
+    flag.gather_expectations,
+    memory.set_views_aside,
+    memory.work_on_copies,
+)
+#: These are left out for a backend that is known not to be Inductor.
+_FOR_INDUCTOR = speedups.quicken, numerics.repair, masks.compare_in_vectors, masks.widen_logic
+
+
+def lower(graph: Graph, *, for_inductor: bool) -> Graph:
+    skipped: tuple[object, ...] = () if for_inductor else _FOR_INDUCTOR
+    if skipped and graph.tolerated is None:  # Its sums are those of the plain call.
+        skipped += cancellation.expect_no_cancellation, singularity.expect_regular_matrices
+    for run in PASSES:
+        if run not in skipped:
+            graph = run(graph)
+    return graph

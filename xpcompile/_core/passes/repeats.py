@@ -1,0 +1,108 @@
+"""Computes once what a graph computes several times, and beforehand what needs no input."""
+
+import math
+from collections.abc import Collection
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from xpcompile._core.ir.blocks import Block, Node, Spec, Value, is_one, values_in
+from xpcompile._core.ir.operators import aten, is_operator, is_seeded
+from xpcompile._core.util import compat
+from xpcompile._core.util.containers import transform, walk
+
+
+def written_in(block: Block) -> set[Value]:
+    """The values whose memory some step may change, at any depth."""
+    nodes = list(block.all_nodes())
+    written = {x.base for node in nodes for x in node.writes}
+    for node in reversed(nodes):
+        may_pass_operand_on = node.op in compat.SILENT_VIEWS or not is_operator(node.op)
+        passed_on = values_in((node.result, [inner.params for inner in node.blocks]))
+        if may_pass_operand_on and not written.isdisjoint(passed_on):
+            written.update(x.base for x in node.operands())
+    return written
+
+
+def is_pure(node: Node, written: Collection[Value]) -> bool:
+    """Whether a step gives the same tensors wherever it stands. Some step changes `written`."""
+    values = values_in((node.args, node.kwargs, node.result))
+    return (
+        _is_deterministic(node) and not node.writes and all(x.base not in written for x in values)
+    )
+
+
+def _is_deterministic(node: Node) -> bool:
+    is_aten = is_operator(node.op) and node.op.namespace in ("aten", "prims")
+    gives_tensors = all(isinstance(x.spec, Spec) for x in values_in(node.result))
+    return is_aten and gives_tensors and not (node.effect or is_seeded(node.op))
+
+
+def share_repeats(block: Block) -> Block:
+    """A repeated step becomes a copy of the first one's result, which Inductor leaves out."""
+    return _share(block, written_in(block))
+
+
+def _share(block: Block, written: Collection[Value]) -> Block:
+    returned = {x.base for x in block.results}
+    firsts: dict[str, Node] = {}
+    equals: dict[Value, Value] = {}
+
+    def shared(node: Node) -> list[Node]:
+        if not is_pure(node, written):
+            return [node.map_blocks(lambda x: _share(x, written)) if node.blocks else node]
+        arguments = transform(
+            lambda x: equals.get(x, x) if isinstance(x, Value) else x, (node.args, node.kwargs)
+        )
+        # Unlike `==`, this tells 0.0 from -0.0 and 1 from True. A value prints as its address.
+        first = firsts.setdefault(f"{node.op}{arguments}", node)
+        pairs = dict(zip(values_in(node.result), values_in(first.result), strict=True))
+        equals.update(pairs)
+        is_free = any(x.view for x in pairs) or not any(node.operands())
+        if first is node or is_free or len(pairs) != 1 or not returned.isdisjoint(pairs):
+            return [node]
+        return [Node(aten.clone.default, (old,), {}, new) for new, old in pairs.items()]
+
+    return replace(block, nodes=[new for node in block.nodes for new in shared(node)])
+
+
+def fold_constants(block: Block) -> Block:
+    """Replace arithmetic on single, constant numbers by its results."""
+    known: dict[Value, Tensor] = {}
+
+    def folded(node: Node) -> Node:
+        operands = list(node.operands())
+        is_known = all(x in known and x.base in known for x in operands)
+        if not is_known or not _is_on_single_numbers(node):
+            for value in node.writes:
+                known.pop(value.base, None)
+            return node
+        args, kwargs = transform(
+            lambda x: known[x] if isinstance(x, Value) else x, (node.args, node.kwargs)
+        )
+        with compat.without_modes():
+            result = node.op(*args, **kwargs)
+            number = result.item()
+        if node.writes:
+            return node
+        known[node.result] = result
+        # Inductor's constants lose the sign of a zero or a NaN.
+        is_plain = math.isfinite(number) and str(number) != "-0.0"
+        if not is_plain or torch.Tag.pointwise not in node.op.tags:
+            return node
+        options = {"dtype": result.dtype, "device": result.device}
+        return Node(aten.full.default, (list(result.shape), number), options, node.result)
+
+    return replace(block, nodes=[folded(node) for node in block.nodes])
+
+
+def _is_on_single_numbers(node: Node) -> bool:
+    outputs = [*values_in(node.result), *node.writes]
+    has_symbols = any(isinstance(x, torch.SymInt) for x in walk((node.args, node.kwargs)))
+    gives_sequence = isinstance(node.result, (list, tuple))
+    if not _is_deterministic(node) or has_symbols or gives_sequence or len(outputs) != 1:
+        return False
+    spec = outputs[0].spec
+    is_single = all(map(is_one, spec.shape))
+    return is_single and spec.device.type == "cpu" and not spec.dtype.is_complex

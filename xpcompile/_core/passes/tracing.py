@@ -1,0 +1,122 @@
+"""Lets a pass say in plain torch what a step is to become, by tracing that on fake tensors."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import TypeVar
+
+import torch
+
+from xpcompile._core.ir.blocks import Block, Node, Value, tensors_in, values_in
+from xpcompile._core.ir.builder import GraphBuilder
+from xpcompile._core.ir.graph import Graph
+from xpcompile._core.ir.operators import aten, decomposed, is_mask, packets
+from xpcompile._core.util import compat
+from xpcompile._core.util.aliases import Args, Function, Kwargs
+from xpcompile._core.util.compat import Operator
+from xpcompile._core.util.containers import transform
+from xpcompile._core.util.errors import Failure
+
+T = TypeVar("T")
+
+_SIZE_QUERIES = packets(
+    "sym_size sym_stride sym_numel sym_storage_offset sym_is_contiguous is_contiguous dim size "
+    "stride numel is_same_size is_non_overlapping_and_dense is_strides_like_format"
+)
+
+
+class FakeTracer(GraphBuilder):
+    """Traces with the fake tensors of the compile in progress."""
+
+    def __init__(self, *, needs_grad: bool = False) -> None:
+        super().__init__(needs_grad=needs_grad)
+        self.fake_mode = compat.detect_fake_mode()
+
+    @contextmanager
+    def tracing(self) -> Iterator[None]:
+        with self.fake_mode, compat.python_dispatcher(), self:
+            yield
+
+    def untraced(self, make: Callable[[], T]) -> T:
+        with compat.without_modes(), self.fake_mode:
+            return make()
+
+    def __torch_dispatch__(
+        self, op: Operator, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
+        kwargs = kwargs or {}
+        if op.namespace == "prim" or op.overloadpacket in _SIZE_QUERIES:
+            return op(*args, **kwargs)
+        with self:
+            result = self.substitute(op, args, kwargs)
+        return self.record(op, args, kwargs) if result is NotImplemented else result
+
+    def substitute(self, op: Operator, args: Args, kwargs: Kwargs) -> object:
+        """Trace other operators in place of this one, or return `NotImplemented`."""
+        return decomposed(op, args, kwargs)
+
+    def record(self, op: Operator, args: Args, kwargs: Kwargs) -> object:
+        is_ragged = torch.Tag.dynamic_output_shape in op.tags and kwargs.get("output_size") is None
+        if op is aten.index.Tensor:
+            is_ragged = any(map(is_mask, args[1]))
+        if is_ragged or torch.Tag.data_dependent_output in op.tags:
+            raise Failure(f"the result of {op} depends on the data in a way that Python can see")
+        node = self.prepare(op, args, kwargs)
+        if node.effect and self.needs_grad and len(self.open) > 1:
+            raise Failure("it draws random numbers in a loop or branch that is differentiated")
+        result = op(*args, **kwargs)
+        self.complete(node, result)
+        node.effect = node.effect or not (node.writes or tensors_in(result))
+        return result
+
+
+def map_nodes(graph: Graph, fn: Callable[[Node], list[Node]]) -> Graph:
+    """The graph with each step, at any depth, replaced by those that `fn` returns."""
+
+    def mapped(block: Block) -> Block:
+        nodes = [node.map_blocks(mapped) if node.blocks else node for node in block.nodes]
+        return replace(block, nodes=[new for node in nodes for new in fn(node)])
+
+    return replace(graph, block=mapped(graph.block))
+
+
+def trace_beside(fn: Function, *operands: Value) -> list[Node]:
+    """The steps of ``fn(*operands)``, a check that returns nothing."""
+    return expand(Node(fn, operands), fn)
+
+
+def expand(node: Node, fn: Function) -> list[Node]:
+    """The steps of ``fn(*step.args, **step.kwargs)``, which end in the results of `node`.
+
+    If `fn` returns `NotImplemented`, the step stays. For example,
+    ``expand(step, lambda x: x * x)`` turns ``t1 = square(a0)`` into ``t1 = mul(a0, a0)``.
+    """
+    tracer = FakeTracer()
+    fakes = {}
+    for value in dict.fromkeys(values_in((node.args, node.kwargs))):
+        fakes[value] = tracer.untraced(value.spec.empty)
+        tracer.values[fakes[value]] = value
+        tracer.homes[value] = tracer.homes[value.base] = tracer.root
+    args, kwargs = transform(
+        lambda x: fakes[x] if isinstance(x, Value) else x, (node.args, node.kwargs)
+    )
+    renamed: dict[Value, Value] = {}
+    with tracer.tracing():
+        result = fn(*args, **kwargs)
+        if result is NotImplemented:
+            return [node]
+        for old, tensor in zip(values_in(node.result), tensors_in(result), strict=False):
+            new = tracer.value_of(tensor)
+            # Later steps count on the layout, and on the memory being the result's own.
+            is_own = new.base is new and new not in fakes and new not in renamed
+            if not is_own or repr(new.spec) != repr(old.spec):
+                new = tracer.value_of(old.spec.empty().copy_(tensor))
+            renamed[new] = old
+    for value in tracer.homes.keys() - fakes.keys():
+        value.base = renamed.get(value.base, value.base)
+    for new_step in tracer.root.nodes:
+        parts = new_step.args, new_step.kwargs, new_step.result, new_step.writes
+        new_step.args, new_step.kwargs, new_step.result, new_step.writes = transform(
+            lambda x: renamed.get(x, x) if isinstance(x, Value) else x, parts
+        )
+    return tracer.root.nodes

@@ -1,0 +1,114 @@
+"""Calls from a running graph back to Python: callbacks, and library code that needs NumPy."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torch import Tensor
+
+from xpcompile._core.function import context
+from xpcompile._core.ir import expressions as ex
+from xpcompile._core.ir.blocks import tensors_in
+from xpcompile._core.ir.primitives import GuardFailure
+from xpcompile._core.ir.template import Template
+from xpcompile._core.util.containers import transform
+
+
+class HostCall(NamedTuple):
+    name: str
+    #: Builds ``(function, args, kwargs)`` around the tensors from the graph.
+    template: Template
+    #: The `outline` that the result must have, or ``None`` for a callback, whose result is ignored.
+    expected: tuple[object] | None = None
+    #: Turns a copy of a tensor from the graph into what the function gets.
+    convert: Callable[[Tensor], object] = Tensor.detach
+
+    def perform(self, inputs: Sequence[Tensor], variables: Mapping[str, object]) -> list[Tensor]:
+        fn, args, kwargs = self.template.build([self.convert(x.clone()) for x in inputs], variables)
+        result = fn(*args, **kwargs)
+        if self.expected is None:
+            return []
+        expected = transform(
+            lambda x: inputs[x.index].shape[x.axis] if type(x) is SizeOf else x, self.expected
+        )
+        if outline(result) != expected:
+            raise GuardFailure
+        return [y.resolve_conj().contiguous() for y in tensors_in(result)]
+
+
+@dataclass(frozen=True)
+class SizeOf:
+    """In an `outline`, a size of one of the call's inputs."""
+
+    index: int
+    axis: int
+
+
+def outline(result: object, sizes: Mapping[object, SizeOf] = {}) -> tuple[object]:
+    """A result without its data, and with `sizes` in the place of some of its own."""
+
+    def described(x: object) -> object:
+        if not isinstance(x, Tensor):
+            return x
+        return [sizes.get(size, size) for size in x.shape], x.dtype, x.device
+
+    return (transform(described, result),)
+
+
+@dataclass(eq=False)
+class Link:
+    """One call's way back to Python. The graph names a host call by its index here."""
+
+    calls: Sequence[HostCall]
+    variables: Mapping[str, object]
+    replay: context.Replay = field(default_factory=context.Replay)
+
+    def perform(self, index: int, ok: Tensor, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """``[ok, *results]``. The flag goes in and comes out, which keeps the calls in order."""
+        if not ok:
+            raise GuardFailure
+        call = self.calls[index]
+        if call.expected is not None:
+            return [ok.clone(), *call.perform(inputs, self.variables)]
+        if not context.is_silent():
+            self.replay.delivered += 1
+            try:
+                call.perform(inputs, self.variables)
+            except Exception as error:  # The plain call that takes over raises it again.
+                self.replay.error = error
+                raise
+        return [ok.clone()]
+
+
+def perform(index: int, ok: Tensor, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """A step of a graph: `Link.perform`, for the call in progress."""
+    link = context.CURRENT.get().link
+    assert isinstance(link, Link)
+    return link.perform(index, ok, inputs)
+
+
+def linked(calls: Sequence[HostCall], fn: object, *args: object) -> ex.Expression:
+    """``fn(*args)`` for generated code, where `fn` runs a graph that makes `calls`."""
+    if not calls:
+        return ex.call(fn, *args)
+    names = dict.fromkeys(name for call in calls for name in call.template.variables)
+    variables = ex.display(dict, (part for name in names for part in (name, ex.Variable(name))))
+    return ex.call(_run, ex.call(Link, calls, variables), fn, *args)
+
+
+def _run(link: Link, fn: Callable[..., object], *args: object) -> object:
+    token = context.CURRENT.set(context.CURRENT.get()._replace(link=link))
+    try:
+        return fn(*args)
+    except Exception as error:  # The plain call has to skip the callbacks that have happened.
+        if not link.replay.delivered:
+            raise
+        raise GuardFailure(link.replay) from error
+    finally:
+        context.CURRENT.reset(token)
+
+
+def recomputing(link: object) -> AbstractContextManager[None]:
+    """For running a graph a second time, in the backward pass: callbacks stay silent."""
+    return context.changed(link=link, replay=context.Replay(silent=True))

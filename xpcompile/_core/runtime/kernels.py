@@ -1,0 +1,191 @@
+"""What Inductor has generated in the worker, as data, and the way to make that callable here."""
+
+import hashlib
+import importlib.util
+import pickle
+import sys
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from xpcompile._core.ir import primitives
+from xpcompile._core.ir.blocks import Block
+from xpcompile._core.ir.expressions import Scope
+from xpcompile._core.ir.operators import is_operator
+from xpcompile._core.ir.printer import Printer
+from xpcompile._core.runtime import (
+    launcher,
+    shortcuts,
+    sorting,  # noqa: F401  # Modules call it.
+)
+from xpcompile._core.runtime.program import Program
+from xpcompile._core.runtime.wrapper import NotStraight, Wrapper
+from xpcompile._core.util import compat
+from xpcompile._core.util.aliases import Function
+
+_ALIGNMENT = 16
+#: Inductor's settings for a module whose kernels the worker has built already.
+_ONLY_LOADING = {"compile_threads": 1, "cpp_cache_precompile_headers": False}
+#: By the hash of their library. Python never unloads an extension module, so each is loaded once.
+_kernels: dict[bytes, Function] = {}
+
+
+def load_kernel(library: bytes) -> Function:
+    """Return the function in one of Inductor's extension modules."""
+    key = hashlib.sha256(library).digest()
+    if key not in _kernels:
+        _kernels[key] = _import_kernel(library)
+    return _kernels[key]
+
+
+def _import_kernel(library: bytes) -> Function:
+    """Load a copy of the library, so that nothing done to the cache can harm a running process."""
+    compat.announce_data_getter()
+    with tempfile.TemporaryDirectory(prefix="xpcompile-") as folder:
+        path = Path(folder, "kernel.so")
+        path.write_bytes(library)
+        spec = importlib.util.spec_from_file_location(f"{Path(folder).name}.kernel", path)
+        assert spec is not None
+        kernel: Function = importlib.util.module_from_spec(spec).kernel
+        sys.modules.pop(spec.name, None)
+    return kernel
+
+
+class Module(NamedTuple):
+    """A Python module of Inductor's, whose ``call`` takes a list of inputs."""
+
+    source: str
+    #: The tensors that Inductor puts among its globals.
+    constants: dict[str, Tensor]
+    #: The source of ``call`` alone and a pickle of what it uses, if none of that is Inductor's.
+    light: tuple[str, bytes] | None
+
+    @property
+    def needs_inductor(self) -> bool:
+        return self.light is None or not shortcuts.is_on("loader")
+
+    def load(self) -> tuple[Program, str, dict[str, Any]]:
+        """It as a function of the inputs, with the source and the globals of ``call``."""
+        if self.light is not None and not self.needs_inductor:
+            source, scope = self.light[0], pickle.loads(self.light[1])
+            method = Scope(scope).define([source])
+            return lambda *inputs: method(None, list(inputs)), source, scope
+        scope = {"__name__": "xpcompile_generated"}
+        with compat.inductor_config.patch(_ONLY_LOADING):
+            exec(self.source, scope)
+        scope |= self.constants
+        call = scope["call"]
+        return lambda *inputs: call(list(map(_aligned, inputs))), self.source, scope
+
+
+def _aligned(x: object) -> object:
+    """Kernels for an accelerator count on this."""
+    if not isinstance(x, Tensor) or x.is_cpu or not x.data_ptr() % _ALIGNMENT:
+        return x
+    span = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    return x.as_strided((span,), (1,)).clone().as_strided(x.shape, x.stride())
+
+
+class Backward(NamedTuple):
+    """A backward pass. The forward module returns what this needs after its own results."""
+
+    module: Module
+    #: Each input is one of the forward module's outputs, or with a format, the gradient for one.
+    inputs: tuple[tuple[int, torch.memory_format | None], ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Piece:
+    """A straight stretch of a graph, or a loop around one."""
+
+    module: Module
+    backward: Backward | None
+    results: int
+    #: As in `Wrapper`.
+    sizes: Sequence[int]
+    flagged: bool
+    suits_launcher: bool
+    #: For a loop, which takes the first condition before the inputs of its body.
+    carried: launcher.Carried | None
+
+    @property
+    def needs_inductor(self) -> bool:
+        return self.module.needs_inductor or (
+            self.backward is not None and self.backward.module.needs_inductor
+        )
+
+    def load(self) -> Program:
+        program, source, scope = self.module.load()
+
+        def launched() -> Program | None:
+            with suppress(NotStraight):
+                wrapper = Wrapper(source, scope, self.sizes, self.flagged)
+                return launcher.launch(wrapper, self.carried)
+            return None
+
+        if self.suits_launcher and (quicker := shortcuts.attempt("launcher", launched)):
+            return quicker
+        if self.backward is not None:
+            program = _differentiable(program, self.backward, self.results)
+        return program if self.carried is None else looping(program, len(self.carried))
+
+
+def join(block: Block) -> Program:
+    """A block of compiled pieces as one function."""
+    loaded: dict[Any, Program] = {
+        x.op: x.op.load() for x in block.all_nodes() if isinstance(x.op, Piece)
+    }
+    if [(list(x.args), x.result) for x in block.nodes] == [(block.params, block.results)]:
+        only = block.nodes[0]
+        if not is_operator(only.op):
+            program: Program = loaded.get(only.op) or only.op
+            return program
+    return Printer(types=False, replacements=loaded).write(block).function()
+
+
+def looping(body: Program, count: int) -> Program:
+    """A loop over a body whose first `count` inputs are the carry."""
+
+    def run(go: Tensor, *inputs: Tensor) -> Sequence[Tensor]:
+        captured = inputs[count:]
+        return primitives.while_loop(lambda *carry: body(*carry, *captured), go, inputs[:count])
+
+    return run
+
+
+def _differentiable(forward: Program, backward: Backward, count: int) -> Program:
+    pull_back = backward.module.load()[0]
+    saved = [i for i, memory_format in backward.inputs if memory_format is None]
+    constant = set(range(count)) - {i for i, x in backward.inputs if x is not None}
+
+    class Compiled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, *inputs: object) -> tuple[Tensor, ...]:
+            outputs = forward(*inputs)
+            kept = [outputs[i] for i in saved]
+            ctx.sizes = [None if isinstance(x, Tensor) else x for x in kept]
+            ctx.save_for_backward(*(x.detach() if isinstance(x, Tensor) else None for x in kept))
+            results = tuple(y.detach() for y in outputs[:count])
+            ctx.mark_non_differentiable(*(results[i] for i in constant))
+            return results
+
+        @staticmethod
+        def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, ...]:
+            pairs = zip(ctx.saved_tensors, ctx.sizes, strict=True)
+            kept = (size if tensor is None else tensor for tensor, size in pairs)
+            inputs = [
+                next(kept)
+                if layout is None
+                else grads[i].resolve_conj().resolve_neg().contiguous(memory_format=layout)
+                for i, layout in backward.inputs
+            ]
+            return tuple(pull_back(*inputs))
+
+    program: Program = Compiled.apply
+    return program

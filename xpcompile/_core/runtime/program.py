@@ -1,0 +1,124 @@
+"""Surrounds a compiled kernel with all that makes its run equal the plain call's, or undoes it."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import cache, partial
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from xpcompile._core.function.context import Replay
+from xpcompile._core.ir.blocks import Block
+from xpcompile._core.ir.dataflow import gradient_sources
+from xpcompile._core.ir.graph import Graph
+from xpcompile._core.ir.primitives import GuardFailure
+from xpcompile._core.ir.printer import to_function
+from xpcompile._core.runtime import shortcuts
+from xpcompile._core.runtime.generators import drawing_devices, generator_states, others_may_draw
+from xpcompile._core.runtime.surroundings import Settings, autocast_off
+
+#: Takes the inputs of a graph and returns its results, or raises `GuardFailure` with nothing changed.
+Program: TypeAlias = Callable[..., Sequence[Tensor]]
+
+
+def offering_arrays(program: Program, make: Callable[[], Program]) -> Program:
+    """`program`, with a way to `make` the form of it that `for_numpy` gives."""
+    vars(program)["for_numpy"] = cache(make)
+    return program
+
+
+def for_numpy(program: Program) -> Program:
+    """A form of it that may return NumPy's arrays for tensors, if that is quicker."""
+    make = getattr(program, "for_numpy", None)
+    return (make and shortcuts.attempt("launcher", make)) or program
+
+
+def assemble(graph: Graph, kernel: Program) -> Program:
+    """The program for a graph that has been through the passes, and compiled into `kernel`."""
+    program = _surround(graph, kernel)
+    if program is kernel or graph.views or graph.mutated or graph.tracked:
+        return program
+    return offering_arrays(program, lambda: _surround(graph, for_numpy(kernel)))
+
+
+def _surround(graph: Graph, kernel: Program) -> Program:
+    block, sources = graph.block, gradient_sources(graph)
+    random = drawing_devices(block)
+
+    def checking_flag(*inputs: object) -> Sequence[Tensor]:
+        results = kernel(*inputs)
+        if not results[0]:
+            raise GuardFailure
+        return results[1:]
+
+    program = without_autocast(checking_flag if graph.flagged else kernel)
+    results = block.results[graph.flagged :]
+    if any(result in sources for result in results):
+        from xpcompile._core.runtime.autograd import Differentiable  # Few jobs need it.
+
+        reach = [{block.params.index(x) for x in sources.get(y, ())} for y in results]
+        uncompiled = to_function(Block(block.params, block.nodes, results))
+        program = Differentiable(program, uncompiled, reach, graph.mutated, random)
+    if random and (graph.flagged or graph.tracked):
+        program = partial(_rewinding, program, random)
+    if graph.mutated:
+        program = partial(_writing_back, program, graph.mutated)
+    views = to_function(graph.views) if graph.views else None
+    if views or graph.conjugated or graph.constants:
+        program = partial(_adapted, program, graph, views)
+    return program
+
+
+def without_autocast(program: Program) -> Program:
+    """`program`, fit for calls with the present autocast settings."""
+
+    def run(*inputs: object) -> Sequence[Tensor]:
+        with autocast_off():
+            return program(*inputs)
+
+    return run if Settings.now().autocast else program
+
+
+def _rewinding(program: Program, devices: list[torch.device], *inputs: object) -> Sequence[Tensor]:
+    """The plain call that takes over from a failed run has to draw the same numbers."""
+    if others_may_draw():  # What they draw in the meantime would come a second time.
+        raise GuardFailure(Replay())
+    with ExitStack() as on_failure:
+        on_failure.callback(generator_states(devices))
+        results = program(*inputs)
+        on_failure.pop_all()
+    return results
+
+
+def _writing_back(program: Program, positions: Sequence[int], *inputs: Any) -> Sequence[Tensor]:
+    require_apart(positions, inputs)
+    results = program(*inputs)
+    for i, value in zip(positions, results[-len(positions) :], strict=True):
+        inputs[i].copy_(value)
+    return results[: -len(positions)]
+
+
+def require_apart(positions: Sequence[int], inputs: Sequence[Any]) -> None:
+    """The graph changes copies of the inputs at `positions`, which no other input would see."""
+    if any(_overlap(inputs[i], x) for i in positions for j, x in enumerate(inputs) if i != j):
+        raise GuardFailure(Replay())
+
+
+def _overlap(a: Tensor, b: object) -> bool:
+    def end(x: Tensor) -> int:
+        last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+        return x.data_ptr() + (last + 1) * x.element_size()
+
+    if not isinstance(b, Tensor) or not a.numel() or not b.numel():
+        return False
+    return a.data_ptr() < end(b) and b.data_ptr() < end(a)
+
+
+def _adapted(
+    program: Program, graph: Graph, views: Program | None, *given: Any
+) -> Sequence[Tensor]:
+    inputs = [*given, *graph.constants]
+    for i in graph.conjugated:
+        inputs[i] = inputs[i].conj()
+    return program(*inputs) if views is None else views(*inputs, *program(*inputs))

@@ -1,0 +1,35 @@
+"""The switch for the four shortcuts, which lean on the insides of torch for speed alone.
+
+``launcher`` calls Inductor's kernels directly, ``loader`` loads them without importing Inductor,
+``frames`` skips Dynamo's handling of a frame, and ``guards`` checks tensors in C++.
+"""
+
+import os
+from collections.abc import Callable
+from typing import Literal, TypeAlias, TypeVar
+
+from xpcompile._core.function.stats import logger
+from xpcompile._core.util import interrupts
+from xpcompile._core.util.errors import summary
+
+T = TypeVar("T")
+Shortcut: TypeAlias = Literal["launcher", "loader", "frames", "guards"]
+
+_unfit: set[Shortcut] = set()
+
+
+def is_on(name: Shortcut) -> bool:
+    return name not in _unfit and os.environ.get("XPCOMPILE_SHORTCUTS") not in ("0", "off")
+
+
+def attempt(name: Shortcut, make: Callable[[], T]) -> T | None:
+    """What `make` returns, or ``None`` for the long way. If it raises, that is the way for good."""
+    if not is_on(name):
+        return None
+    try:
+        return make()
+    except Exception as error:
+        interrupts.reraise(error)
+        _unfit.add(name)
+        logger.info("the %s shortcut does not fit this torch, and is off: %s", name, summary(error))
+        return None

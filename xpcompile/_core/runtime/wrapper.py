@@ -1,0 +1,233 @@
+"""Reads the Python that Inductor writes around its kernels, and rewrites it for the launcher."""
+
+import ast
+import functools
+import re
+from collections.abc import Container, Iterable, Sequence, Set
+from typing import Any, NamedTuple
+
+import torch
+
+from xpcompile._core.ir.expressions import Scope
+from xpcompile._core.ir.primitives import numpy_kernel, run_numpy
+from xpcompile._core.util.aliases import Function
+
+#: A graph keeps its temporaries between calls only if they take no more bytes than this.
+MAX_SCRATCH = 256 * 1024
+#: For how many sizes the views of a kept buffer are kept too.
+_REMEMBERED = 1024
+ALLOCATE, REINTERPRET, _KERNEL = "empty_strided_cpu", "reinterpret_tensor", "cpp_fused"
+_NUMPY_KERNEL = f"torch.ops.{numpy_kernel}"
+
+
+class NotStraight(Exception):
+    """The wrapper has control flow of its own, so it has to stay as it is."""
+
+
+def names_in(node: ast.AST) -> set[str]:
+    return {child.id for child in ast.walk(node) if isinstance(child, ast.Name)}
+
+
+def callee_of(node: ast.AST) -> str:
+    """The name that a call is made through, or a dot for anything longer."""
+    return getattr(node.func, "id", ".") if isinstance(node, ast.Call) else ""
+
+
+def find_call(source: str) -> ast.FunctionDef:
+    functions = (x for x in ast.walk(ast.parse(source)) if isinstance(x, ast.FunctionDef))
+    (call,) = (function for function in functions if function.name == "call")
+    return call
+
+
+class Lines(NamedTuple):
+    """Python for once and for each call, and an expression for each result."""
+
+    setup: list[str]
+    body: list[str]
+    returned: list[str]
+    #: The variables that stay the same from call to call.
+    fixed: set[str]
+    #: For each ``x`` that lies in ``kept_x`` whenever it fits, the condition for that.
+    rooms: dict[str, str]
+    #: The sizes that `setup` is for.
+    sizes: Sequence[str]
+
+    def lone_kernel(self) -> tuple[str, str] | None:
+        """The name and the operands of a kernel that does all the work, and sets the flag."""
+        work = [line for line in self.body if not line.startswith("del ")]
+        if len(work) != 1 or self.returned[0] != "flag[0]":
+            return None
+        call = re.fullmatch(rf"({_KERNEL}\w*)\(([\w, ]+)\)", work[0])
+        return call and (call[1], call[2])
+
+
+class Wrapper:
+    """The ``call`` function of a module that Inductor has generated.
+
+    `sizes` are the positions of the inputs that are integers. If the graph is `flagged`, its first
+    result comes out as a Python bool.
+    """
+
+    def __init__(self, source: str, scope: dict[str, Any], sizes: Sequence[int], flagged: bool):
+        call = find_call(source)
+        statements: list[Any] = call.body
+        *body, last = statements
+        if not all(isinstance(x, (ast.Assign, ast.Expr, ast.Delete)) for x in body):
+            raise NotStraight
+        # To go through torch's dispatcher would take longer than a small kernel of NumPy's.
+        self._texts = {x: ast.unparse(x).replace(_NUMPY_KERNEL, "run_numpy") for x in body}
+        has_inputs = body and self._texts[body[0]].endswith(" = args")
+        self.params = [name.id for name in body.pop(0).targets[0].elts] if has_inputs else []
+        self.body = [statement for statement in body if not self._is_about_inputs(statement)]
+        self.results: list[ast.expr] = last.value.elts
+        self.sizes, self.flagged, self.scope = list(sizes), flagged, scope
+        self.allocate: Function = scope[ALLOCATE]
+        assigned = (names_in(x.targets[0]) for x in body if isinstance(x, ast.Assign))
+        self.locals = {*self.params}.union(*assigned)
+
+    def _is_about_inputs(self, node: ast.stmt) -> bool:
+        checked = re.match(r"assert_size_stride\w*\((\w+),", self._texts[node])
+        return checked[1] in self.params if checked else self._texts[node] == "args.clear()"
+
+    def behind(self, results: Iterable[ast.expr]) -> set[str]:
+        """The variables that some results may be views of."""
+        found: set[str] = set().union(*map(names_in, results))
+        for node in reversed(self.body):
+            if isinstance(node, ast.Assign) and names_in(node.targets[0]) & found:
+                found |= names_in(node.value)
+        return found
+
+    def _blind(self, shown: list[ast.expr]) -> set[str]:
+        """The variables of which nothing is used but the address, as by a generated kernel."""
+        seen: set[str] = set().union(*map(names_in, shown))
+        for node in reversed(self.body):
+            value: Any = getattr(node, "value", node)
+            if callee_of(value).startswith(_KERNEL):
+                seen.update(*(names_in(x) for x in value.args if not isinstance(x, ast.Name)))
+            elif isinstance(node, ast.Assign) and isinstance(value, ast.Name):
+                seen |= names_in(value) if names_in(node.targets[0]) & seen else set()
+            elif not isinstance(node, ast.Delete) and callee_of(value) != REINTERPRET:
+                seen |= names_in(value)
+        return self._made_by(ALLOCATE, REINTERPRET) - seen
+
+    def _made_by(self, *callees: str) -> set[str]:
+        made = (x for x in self.body if isinstance(x, ast.Assign))
+        return {ast.unparse(x.targets[0]) for x in made if callee_of(x.value) in callees}
+
+    def lines(
+        self,
+        *,
+        keep_temporaries: bool,
+        keep_results: bool = False,
+        sizes: Sequence[str] = (),
+        any_shape: bool = False,
+    ) -> Lines:
+        """Sort the statements into those for once, given `sizes`, and those for each call.
+
+        With `any_shape`, a result that is kept need only start at the right address.
+        """
+        fresh = set() if keep_results else self.behind(self.results[self.flagged :])
+        fixed = set(sizes) if keep_temporaries else set()
+        setup, body, rooms = [], [], dict[str, str]()
+        shown = self.results[: self.flagged] if any_shape else self.results
+        blind, kept = set[str](), set[str]()
+        if keep_temporaries and not sizes:
+            blind = self._blind(shown)
+            kept = (blind | self._made_by(ALLOCATE)) - fresh
+        for node in self.body:
+            if isinstance(node, ast.Delete):
+                body += [f"del {name}" for name in names_in(node) - fixed]
+            elif keep_temporaries and self._is_fixed(node, fixed, fresh):
+                setup.append(self._texts[node])
+                fixed |= names_in(node)
+            elif isinstance(node, ast.Assign) and (name := ast.unparse(node.targets[0])) in kept:
+                if callee_of(node.value) == REINTERPRET:
+                    once, each = _without_viewing(name, node.value, rooms)
+                else:
+                    room = MAX_SCRATCH // (2 * len(kept))
+                    once, each, rooms[name] = _in_room(name, node.value, room, name in blind)
+                setup += once
+                body.append(each)
+            else:
+                body.append(self._texts[node])
+        returned = [ast.unparse(result) for result in self.results]
+        if self.flagged and names_in(self.results[0]) & self.locals <= fixed:
+            setup.append(f"flag = memoryview({returned[0]}.numpy().reshape(1))")
+            returned[0] = "flag[0]"
+        elif self.flagged:
+            returned[0] += ".item()"
+        return Lines(setup, body, returned, fixed, rooms, sizes)
+
+    def factory(self, lines: Lines, given_away: Set[str] = frozenset()) -> Function:
+        """``factory(allocate, *lines.sizes)`` gives a function of the inputs, for those sizes only.
+
+        Its ``renew()`` replaces the buffers that are `given_away`, and the views of them.
+        """
+        setup, body, returned, *_ = lines
+        renewed = _depending_on(given_away, setup)
+        source = [
+            f"def factory(allocate, {', '.join(lines.sizes)}):",
+            *(f"    {line.replace(ALLOCATE, 'allocate')}" for line in setup),
+            f"    def launch({', '.join(self.params)}):",
+            *(f"        {line}" for line in body),
+            f"        return ({''.join(result + ', ' for result in returned)})",
+            "    def renew():",
+            *(f"        nonlocal {name}; {line}" for name, line in renewed.items()),
+            "        return",
+            "    launch.renew = renew",
+            "    return launch",
+        ]
+        helpers = {"remembering": _remembering, "run_numpy": run_numpy}
+        return Scope({**self.scope, **helpers}).define(source)
+
+    def _is_fixed(self, node: ast.stmt, fixed: set[str], fresh: set[str]) -> bool:
+        """Whether a statement can run once for all the calls with the same sizes."""
+        if not isinstance(node, ast.Assign) or not names_in(node.value) & self.locals <= fixed:
+            return False
+        if callee_of(node.value) == ALLOCATE:
+            return not names_in(node.targets[0]) & fresh
+        return callee_of(node.value) in ("", REINTERPRET)
+
+
+def _depending_on(names: Set[str], assignments: Sequence[str]) -> dict[str, str]:
+    """By their targets, the lines that allocate some buffers, and those that use them."""
+    found: dict[str, str] = {}
+    for line in assignments:
+        target, *used = re.findall(r"\w+", line)
+        if (target in names and ALLOCATE in used) or not found.keys().isdisjoint(used):
+            found[target] = line
+    return found
+
+
+def _without_viewing(name: str, call: Any, kept: Container[str]) -> tuple[list[str], str]:
+    """For a view of which only the address is used: the lines for once, and that for each call."""
+    base, offset = ast.unparse(call.args[0]), ast.unparse(call.args[3])
+    if base.isidentifier() and offset == "0":
+        return [], f"{name} = {base}"
+    if base not in kept:
+        return [], f"{name} = {ast.unparse(call)}"
+    once = f"at_{name} = remembering({REINTERPRET}, kept_{base}, (1,), (1,))"
+    return [once], f"{name} = at_{name}({offset}) if {base} is kept_{base} else {ast.unparse(call)}"
+
+
+def _remembering(view: Function, *given: object) -> Function:
+    """``partial(view, *given)``, for views of a kept buffer. To look one up is much quicker."""
+    return functools.lru_cache(_REMEMBERED)(functools.partial(view, *given))
+
+
+def _in_room(name: str, call: Any, room: int, is_blind: bool) -> tuple[list[str], str, str]:
+    """For a temporary whose size varies. If it `is_blind`, nothing looks at its shape.
+
+    It gets `room` bytes once. Returns the lines for that, the line for each call, and the
+    condition under which it fits.
+    """
+    shape, strides = (map(ast.unparse, x.elts) for x in call.args[:2])
+    steps = [f"({n} - 1) * ({x})" for n, x in zip(shape, strides, strict=True) if n != "1"]
+    dtype = ast.unparse(call.args[2])
+    count = room // getattr(torch, dtype.removeprefix("torch.")).itemsize
+    fits = f"{' + '.join(steps) or 0} < {count}"
+    once, small = [f"kept_{name} = {ALLOCATE}(({count},), (1,), {dtype})"], f"kept_{name}"
+    if not is_blind:
+        once.append(f"view_{name} = remembering({REINTERPRET}, kept_{name})")
+        small = f"view_{name}({', '.join(map(ast.unparse, call.args[:2]))}, 0)"
+    return once, f"{name} = {small} if {fits} else {ast.unparse(call)}", fits

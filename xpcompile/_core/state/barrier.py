@@ -1,0 +1,263 @@
+"""A write barrier, for runs of a function that the user has not asked for.
+
+A trace may run a function a second time, or a branch that the call does not take. To undo what such
+a run has changed would lose what other threads have written in the meantime. So the run ends just
+before it would change an object that is older than itself.
+"""
+
+import dis
+import inspect
+import sys
+from collections import defaultdict, deque
+from collections.abc import Callable, Container, Iterator, Mapping
+from contextlib import contextmanager
+from types import (
+    CodeType,
+    FrameType,
+    MemberDescriptorType,
+    ModuleType,
+    SimpleNamespace,
+)
+from typing import Any, NoReturn
+
+import numpy as np
+
+from xpcompile._core.state import kinds
+from xpcompile._core.state.stores import METHOD, Kind, Store, stores
+from xpcompile._core.util import advice, interrupts
+from xpcompile._core.util.errors import Failure
+from xpcompile._core.util.hooks import refresh_locals
+from xpcompile._core.util.origin import stack_of
+from xpcompile._core.util.ownership import is_installed, is_own_file, is_rewritten, is_trusted
+
+CONTAINERS = (list, dict, set, deque, bytearray, np.ndarray)
+#: The functions in C that change an argument, which a profile hook is not shown.
+_WRITERS = frozenset(
+    "delattr delitem heapify heappop heappush heappushpop heapreplace iadd iconcat insort "
+    "insort_left insort_right setattr setitem".split()
+)
+#: The starts of the names of the parameters by which a caller lets a library change an argument.
+_PERMISSIONS = ("copy", "inplace", "out", "overwrite")
+#: Called by name, these change an object with no event for any hook.
+_SLOTS = frozenset({"__delattr__", "__delitem__", "__setattr__", "__setitem__"})
+_STORE_OPCODES = [dis.opmap[f"{a}_{b}"] for a in ("STORE", "DELETE") for b in ("ATTR", "SUBSCR")]
+
+
+class WriteBarrier:
+    """Has `refuse` end the run before a change.
+
+    Parameters
+    ----------
+    protected
+        By id, the objects that must not change, each with what the user calls it.
+    assigned
+        The names of the enclosing variables that must not be assigned.
+    is_array
+        Tells the arrays whose changes are traced, and so are left to the tracer.
+    """
+
+    def __init__(
+        self,
+        protected: Mapping[int, tuple[object, str]],
+        assigned: Container[str],
+        is_array: Callable[[object], bool],
+        refuse: Callable[[Failure], NoReturn],
+    ) -> None:
+        self._protected, self._assigned = protected, assigned
+        self._is_array, self._refuse = is_array, refuse
+        self._known, self._has_defaults = 0, False
+        #: By the id of each code that has run: the code, and whether to watch it. ``None`` is for a
+        #: library's, which is watched if it gets a protected object.
+        self._watches: dict[int, tuple[CodeType, bool | None]] = {}
+        #: While this is true, what runs is no part of the function.
+        self.is_lifted: Callable[[], bool] = lambda: False
+
+    @contextmanager
+    def raised(self) -> Iterator[None]:
+        """Watch this thread. A debugger or a coverage tool is set aside meanwhile."""
+        before = sys.gettrace()
+        is_ours = is_own_file(getattr(getattr(before, "__code__", None), "co_filename", ""))
+
+        def on_call(frame: FrameType, event: Any, arg: object) -> Any:
+            following = before(frame, event, arg) if before and is_ours else None
+            tracer = following
+            if self._is_watched(frame):
+                self._on_entry(frame)
+                tracer = self._tracer(frame, following)
+            if self._watches[id(frame.f_code)][1] is not False:
+                refresh_locals(frame)
+            return tracer
+
+        sys._getframe().f_trace_opcodes = True  # Python 3.12 has to be told beforehand.
+        try:
+            sys.settrace(on_call)
+            yield
+        finally:
+            sys.settrace(before)
+
+    def on_builtin(self, function: Any, frame: FrameType) -> None:
+        """Take in a call of a function that is written in C, from a profile hook."""
+        name, owner = function.__name__, getattr(function, "__self__", None)
+        if kinds.is_mutator(function):
+            self._require_new(owner, frame)
+        elif name == "at" and isinstance(owner, np.ufunc) and not is_trusted(frame):
+            self._require_no_arrays(frame)
+        elif name in _WRITERS and kinds.is_pure(function) and not is_trusted(frame):
+            self._stop(f"it calls {name}, maybe a side effect", frame)
+
+    def _is_watched(self, frame: FrameType) -> bool:
+        code = frame.f_code
+        if id(code) not in self._watches:
+            if is_own_file(code.co_filename):
+                watches: bool | None = False
+            elif not is_trusted(frame):
+                is_unseen = _passes_out(code) or not _SLOTS.isdisjoint(code.co_names)
+                watches = is_unseen or any(map(self._may_change, stores(code).values()))
+            else:
+                has_stores = any(x in code.co_code[::2] for x in _STORE_OPCODES)
+                watches = None if has_stores or _is_writer(code) or _permissions(code) else False
+            self._watches[id(code)] = code, watches
+        if (watches := self._watches[id(code)][1]) is False or self.is_lifted():
+            return False
+        is_exposed = watches or any(id(x) in self._protected for x in frame.f_locals.values())
+        return is_exposed and not interrupts.is_signal_handler(frame)
+
+    def _on_entry(self, frame: FrameType) -> None:
+        """Look for a change that is going to be made in C, where it would be too late."""
+        code, variables = frame.f_code, frame.f_locals
+        arguments = [variables.get(name) for name in code.co_varnames[: code.co_argcount]]
+        if not is_trusted(frame):
+            if _passes_out(code):
+                self._require_no_arrays(frame)
+            if _SLOTS.isdisjoint(code.co_names):
+                return
+            if code.co_varnames[:1] != ("self",):
+                self._stop("it calls a method such as __setattr__, maybe a side effect", frame)
+            changed = arguments[:1]
+        elif any(_permits(name, variables.get(name)) for name in _permissions(code)):
+            changed = [x for x in variables.values() if hasattr(type(x), "shape")]
+            if "overwrite" in " ".join(_permissions(code)) and any(map(self._is_array, changed)):
+                self._stop(f"it lets {code.co_name} overwrite an array", frame)
+        else:
+            changed = arguments[:1] if _is_writer(code) else []
+        for target in changed:
+            self._require_new(target, frame)
+
+    def _arrays(self) -> list[tuple[Any, str]]:
+        """More objects are protected as more functions are entered."""
+        return [x for x in self._protected.values() if isinstance(x[0], np.ndarray)]
+
+    def _require_no_arrays(self, frame: FrameType) -> None:
+        for _, label in self._arrays()[:1]:
+            self._stop(f"it has NumPy write to an array, which may be {label}", frame)
+
+    def _may_change(self, store: Store) -> bool:
+        if store.kind is Kind.CELL:
+            return store.target is not None and store.target[0] in self._assigned
+        if store.kind is Kind.LOOKUP and self._known != len(self._protected):
+            self._known, objects = len(self._protected), self._protected.values()
+            self._has_defaults = any(isinstance(x, defaultdict) for x, _ in objects)
+        return store.kind is not Kind.LOOKUP or self._has_defaults
+
+    def _tracer(self, frame: FrameType, following: Any) -> Any:
+        found = stores(frame.f_code)
+
+        def on_step(frame: FrameType, event: str, arg: object) -> Any:
+            if following is not None:
+                following(frame, event, arg)
+            if (
+                event == "opcode"
+                and (store := found.get(frame.f_lasti))
+                and self._may_change(store)
+            ):
+                self._check(store, frame)
+                refresh_locals(frame)
+            return on_step
+
+        frame.f_trace, frame.f_trace_opcodes = on_step, True
+        return on_step
+
+    def _check(self, store: Store, frame: FrameType) -> None:
+        is_users, path = not is_trusted(frame), store.target
+        if path is not None and METHOD in path:  # An array's methods give arrays.
+            owners = self._objects_at(path[: path.index(METHOD)], frame)
+            if owners and all(map(self._is_array, owners)):
+                return
+        if path is None or METHOD in path:
+            if is_users and store.kind in (Kind.ATTRIBUTE, Kind.ITEM):
+                self._stop("it changes the result of a call, maybe a side effect", frame)
+        elif store.kind in (Kind.GLOBAL, Kind.CELL):
+            if is_users:
+                self._stop(f"it changes {path[0]}, a side effect", frame)
+        else:
+            for target in self._objects_at(path, frame):
+                if store.kind is Kind.LOOKUP and not isinstance(target, defaultdict):
+                    continue
+                self._require_new(target, frame)
+                is_assigned = store.kind in (Kind.ATTRIBUTE, Kind.ITEM)
+                if is_users and is_assigned and not self._is_understood(target, frame):
+                    self._stop(f"it changes a {type(target).__name__}, maybe a side effect", frame)
+
+    def _objects_at(self, path: tuple[str | None, ...], frame: FrameType) -> list[Any]:
+        """All that a path may lead to. Where a step would run code, that ends at its owner."""
+        name, *steps = path
+        variables = frame.f_locals
+        found = [variables[name] if name in variables else frame.f_globals.get(str(name))]
+        for step in steps:
+            found = [x for owner in found for x in self._step(owner, step)]
+        return found
+
+    def _step(self, owner: Any, attribute: str | None) -> list[object]:
+        kind = type(owner)
+        if attribute is None and issubclass(kind, (tuple, list, deque, dict)):
+            return list(dict.values(owner) if issubclass(kind, dict) else owner)
+        if attribute is None or self._is_array(owner):
+            return [owner]
+        if attribute == "__dict__":
+            return [owner, getattr(owner, "__dict__", None)]
+        member = inspect.getattr_static(owner, attribute, None)
+        if type(member) is MemberDescriptorType:
+            return [getattr(owner, attribute, None)]
+        return [owner if hasattr(type(member), "__get__") else member]
+
+    def _require_new(self, target: Any, frame: FrameType) -> None:
+        if self._is_array(target):
+            return
+        known = self._protected.get(id(target))
+        if known is None and issubclass(type(target), (np.ndarray, np.void)):
+            known = next((x for x in self._arrays() if np.may_share_memory(target, x[0])), None)
+        if known is not None and not isinstance(target, (tuple, frozenset)):
+            self._stop(f"it changes {known[1].rstrip('.')}, a side effect", frame)
+
+    def _is_understood(self, target: object, frame: FrameType) -> bool:
+        """A library may hand out an object that is older than the call, and is not protected."""
+        kind = type(target)
+        if issubclass(kind, (type, ModuleType)):
+            return False
+        is_plain = issubclass(kind, (*CONTAINERS, SimpleNamespace)) or self._is_array(target)
+        return is_plain or not is_installed(kind) or not is_rewritten(frame.f_code)
+
+    def _stop(self, cause: str, frame: FrameType) -> NoReturn:
+        self._refuse(Failure(cause, advice.CALLBACK, stack_of(frame)))
+
+
+def _passes_out(code: CodeType) -> bool:
+    """Whether some call in it has the keyword ``out``."""
+    return any(type(names) is tuple and "out" in names for names in code.co_consts)
+
+
+def _is_writer(code: CodeType) -> bool:
+    is_method = code.co_varnames[:1] == ("self",)
+    return code.co_name in (kinds.MUTATORS if is_method else kinds.NUMPY_WRITERS)
+
+
+def _permissions(code: CodeType) -> list[str]:
+    parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    is_conversion = "array" in code.co_name or "astype" in code.co_name
+    return [] if is_conversion else [x for x in parameters if x.startswith(_PERMISSIONS)]
+
+
+def _permits(name: str, value: object) -> bool:
+    if name.startswith("copy"):
+        return value is False
+    return value is True or isinstance(value, np.ndarray)

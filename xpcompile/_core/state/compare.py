@@ -1,0 +1,97 @@
+"""Compares the result of a compiled call with that of a plain one."""
+
+import cmath
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from xpcompile._core.function.arguments import has_elements
+from xpcompile._core.util.aliases import Array
+from xpcompile._core.util.arrays import sample, to_compare
+
+_EPS = float(np.finfo(np.float64).eps)
+
+
+def assert_same(actual: object, expected: object, what: str, scale: float = 0.0) -> None:
+    """Types, dtypes and shapes must be equal, and values equal to rounding.
+
+    `scale` is the `magnitude` of the inputs. Where those cancel, a result is all rounding error.
+    """
+    _Comparison(scale).require_same(actual, expected, what)
+
+
+def magnitude(arrays: Iterable[Array]) -> float:
+    """The largest finite absolute value among floating-point arrays, or a sample of large ones."""
+    return max((_largest(_to_numpy(sample(x))) for x in arrays if _is_inexact(x)), default=0.0)
+
+
+class _Comparison:
+    def __init__(self, scale: float) -> None:
+        self._scale = scale
+        self._seen: set[int] = set()
+
+    def require_same(self, actual: Any, expected: object, what: str) -> None:
+        def require(ok: bool, quality: str, a: object, b: object) -> None:
+            if not ok:
+                raise AssertionError(f"Compiled, {what} has {quality} {a}, but plain it has {b}.")
+
+        require(actual.__class__ is expected.__class__, "type", type(actual), type(expected))
+        if has_elements(expected) or isinstance(expected, np.generic):
+            for quality in ("dtype", "shape", "device"):
+                a, b = (getattr(x, quality, None) for x in (actual, expected))
+                require(a == b, quality, a, b)
+            require(
+                actual is expected or self._close(actual, expected), "the value", actual, expected
+            )
+        elif isinstance(expected, (float, complex)):
+            # It may have been computed in single precision.
+            both_nan, slack = cmath.isnan(actual) and cmath.isnan(expected), 1e-6 * self._scale
+            same = both_nan or cmath.isclose(actual, expected, rel_tol=1e-5, abs_tol=slack)
+            require(same, "the value", actual, expected)
+        elif isinstance(expected, (bool, int, str, bytes)):
+            require(actual == expected, "the value", actual, expected)
+        elif actual is not expected and id(expected) not in self._seen:
+            self._seen.add(id(expected))
+            a, b = _items(actual), _items(expected)
+            require(list(a) == list(b), "the keys", list(a), list(b))
+            for key in b:
+                self.require_same(a[key], b[key], f"{what}[{key!r}]")
+
+    def _close(self, actual: Array, expected: Array) -> bool:
+        a, b = _to_numpy(actual), _to_numpy(expected)
+        if not _is_inexact(expected):
+            return all(np.array_equal(*pair) for pair in to_compare(a, b))
+        is_half = "float16" in str(expected.dtype)
+        eps = 2.5e-3 if is_half else float(np.finfo(b.dtype).eps)
+        # Half of the digits: rounding errors grow in a loop, and cancellation magnifies them.
+        largest = max((_largest(x) for _, x in to_compare(a, b)), default=0.0)
+        atol = eps**0.5 * largest + (4 if is_half else 100) * eps * self._scale
+        with np.errstate(all="ignore"):
+            return all(
+                np.allclose(*x, eps**0.5, atol + _EPS, equal_nan=True) for x in to_compare(a, b)
+            )
+
+
+def _items(value: object) -> dict[object, object]:
+    items: dict[object, object] = dict(enumerate(value)) if isinstance(value, (tuple, list)) else {}
+    items |= value if isinstance(value, Mapping) else {}
+    slots = {name: getattr(value, name, None) for name in getattr(type(value), "__slots__", ())}
+    return {**items, **slots, **getattr(value, "__dict__", {})}
+
+
+def _is_inexact(x: Array) -> bool:
+    return "float" in str(x.dtype) or "complex" in str(x.dtype)
+
+
+def _to_numpy(x: Array) -> Array:
+    is_half = "float16" in str(x.dtype)
+    if hasattr(x, "detach"):
+        return (x.detach().float() if is_half else x).numpy(force=True)
+    return np.asarray(x, np.float32 if is_half else None)
+
+
+def _largest(x: Array) -> float:
+    size = np.abs(x)
+    largest = float(np.max(size, initial=0))
+    return largest if np.isfinite(largest) else float(np.max(size, initial=0, where=size < np.inf))

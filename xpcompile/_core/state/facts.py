@@ -1,0 +1,157 @@
+"""One piece of Python state: how to fetch it, and how to tell that it has changed."""
+
+import gc
+import itertools
+import logging
+import pickle
+import random
+from collections import deque
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import wrapt
+
+from xpcompile._core.function.arguments import ATOMS
+from xpcompile._core.ir.expressions import Expression, Variable
+from xpcompile._core.ir.guards import Guard
+from xpcompile._core.state.kinds import CACHED
+from xpcompile._core.util import arrays
+
+ABSENT = object()
+#: The base class of wrapt's proxies.
+PROXY: type = getattr(wrapt, "BaseObjectProxy", wrapt.ObjectProxy)
+GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+
+
+class Pickled(NamedTuple):
+    """The contents of an object that is written in C."""
+
+    data: bytes
+
+
+def pickled(value: object) -> bytes:
+    """Return its pickle, with fingerprints for the data of arrays, which would be copied."""
+    buffers: list[pickle.PickleBuffer] = []
+    data = pickle.dumps(value, 5, buffer_callback=buffers.append)
+    return data + b"".join(arrays.fingerprint(np.frombuffer(x.raw(), np.uint8)) for x in buffers)
+
+
+def is_atom(value: object) -> bool:
+    return type(value) in ATOMS or isinstance(value, (np.number, np.bool_))
+
+
+def is_instance(value: object) -> bool:
+    """Whether `value` keeps attributes of its own, and is not a module, class or function."""
+    has_attributes = type(getattr(value, "__dict__", None)) is dict
+    return has_attributes and not isinstance(value, (ModuleType, FunctionType))
+
+
+def contents(value: object) -> object:
+    """A snapshot of what can change inside `value` itself, or ``None``."""
+    if isinstance(value, np.ndarray):
+        array = np.asarray(value)  # A masked array would leave out what it masks.
+        data = array.tolist() if array.dtype.hasobject else arrays.fingerprint(array)
+        return array.dtype, array.shape, data
+    if type(value) is FunctionType:
+        return {name for name in vars(value) if not name.startswith("__")}
+    if isinstance(value, logging.Logger):
+        return value.level
+    if type(value) is CACHED:
+        return value.cache_info().misses
+    if isinstance(value, (list, deque, dict, set, bytearray)):
+        return list(value)
+    if isinstance(value, torch.Generator):
+        return value.get_state().numpy().tobytes()
+    if isinstance(value, GENERATORS) and not isinstance(value, random.SystemRandom):
+        return pickle.dumps(value)
+    return None
+
+
+def cache_entries(cached: Any, count: int | None = None) -> list[tuple[object, object]]:
+    """The oldest keys and results of a function with a cache. Only the collector is told those."""
+    held = gc.get_referents(cached)
+    table = next(x for x in reversed(held) if type(x) is dict and x is not vars(cached))
+    keys = list(itertools.islice(table, count))
+    if cached.cache_parameters()["maxsize"] is None:
+        return [(key, table[key]) for key in keys]
+    # After its own class, it shows a key, a result and a class for each entry.
+    links = held[1 : 1 + 3 * len(table)]
+    results = dict(zip(map(id, links[::3]), links[1::3], strict=True))
+    return [(key, results[id(key)]) for key in keys]
+
+
+def is_cached_setting(cached: Any) -> bool:
+    """Whether all that a function with a cache holds is a number or text for no arguments."""
+    entries = cache_entries(cached) if cached.cache_info().currsize == 1 else []
+    return any(key == () and is_atom(result) for key, result in entries)
+
+
+def _same_object(a: object, b: object) -> bool:
+    return a is b or (type(a) is type(b) and is_atom(a) and repr(a) == repr(b))
+
+
+@dataclass
+class Slot:
+    """A place that holds a value and can be assigned."""
+
+    get: Callable[[], object]
+
+    @classmethod
+    def item(cls, mapping: Mapping[Any, object], key: object) -> "Slot":
+        return cls(lambda: mapping.get(key, ABSENT))
+
+    @classmethod
+    def variable(cls, variable: ContextVar[object]) -> "Slot":
+        return cls(lambda: variable.get(ABSENT))
+
+    @classmethod
+    def attribute(cls, owner: object, name: str) -> "Slot":
+        def get() -> object:
+            try:
+                return getattr(owner, name)
+            except (AttributeError, ValueError):
+                return ABSENT
+
+        return cls(get)
+
+
+@dataclass
+class Fact:
+    """The variable `name`, fetched by `source`, meets `conditions`."""
+
+    name: str
+    source: Expression
+    #: What the user calls it.
+    label: str
+    value: Any
+    slot: Slot | None = None
+    #: Whether a change may be for once: it is a cache, or the state of a library in a checkout.
+    of_library: bool = False
+    conditions: tuple[Expression, ...] = ()
+    contents: Any = None
+    children: int = 0
+
+    @property
+    def variable(self) -> Variable:
+        return Variable(self.name)
+
+    def guard(self) -> Guard:
+        return Guard(self.label.rstrip("."), self.conditions, self.name, self.source)
+
+    def is_rebound(self) -> bool:
+        return self.slot is not None and not _same_object(self.slot.get(), self.value)
+
+    def is_modified(self) -> bool:
+        before, value = self.contents, self.value
+        if isinstance(before, Pickled):
+            return before.data != pickled(value)
+        if isinstance(before, dict):  # A table, whose items have no facts of their own.
+            before, value = ([*x, *x.values()] for x in (before, value))
+        if isinstance(before, list):
+            return len(value) != len(before) or not all(map(_same_object, before, value))
+        return before is not None and before != contents(value)

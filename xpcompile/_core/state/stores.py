@@ -1,0 +1,115 @@
+"""Finds the instructions by which a function may change an object, and which object that is."""
+
+import dis
+import enum
+import functools
+from types import CodeType
+from typing import NamedTuple, TypeAlias
+
+from xpcompile._core.util.bytecode import stack_use
+from xpcompile._core.util.opcodes import instructions
+
+#: How to get at an object: a variable, then attributes, ``None`` for some item, or `METHOD`.
+Path: TypeAlias = tuple[str | None, ...]
+#: In a path: the result of some method.
+METHOD = "()"
+
+_VARIABLES = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_NAME")
+_NEVER_FALLS_THROUGH = ("JUMP_FORWARD", "JUMP_BACKWARD", "RAISE", "RERAISE", "RETURN")
+
+
+class Kind(enum.Enum):
+    GLOBAL = enum.auto()
+    #: An enclosing variable.
+    CELL = enum.auto()
+    ATTRIBUTE = enum.auto()
+    ITEM = enum.auto()
+    #: ``+=`` and its like.
+    OPERATOR = enum.auto()
+    #: ``x[key]``, which changes a ``defaultdict``.
+    LOOKUP = enum.auto()
+
+
+class Store(NamedTuple):
+    kind: Kind
+    #: ``None`` for an object that some call or operator has given.
+    target: Path | None
+
+
+#: By instruction: its kind, and how deep in the stack the object lies.
+_STORES = {
+    **dict.fromkeys(("STORE_ATTR", "DELETE_ATTR"), (Kind.ATTRIBUTE, 1)),
+    **dict.fromkeys(("STORE_SUBSCR", "DELETE_SUBSCR"), (Kind.ITEM, 2)),
+    "STORE_SLICE": (Kind.ITEM, 3),
+    "BINARY_SUBSCR": (Kind.LOOKUP, 2),
+}
+
+
+@functools.lru_cache(4096)
+def stores(code: CodeType) -> dict[int, Store]:
+    """Return them by each offset at which a frame that is about to run one may stand."""
+    found: dict[int, Store] = {}
+    stack: list[Path | None] = []
+    after_jumps: dict[int, list[Path | None]] = {}
+    falls_through = True
+    for instruction in instructions(code):
+        offset, name = instruction.offset, instruction.opname
+        for target in [x for x in after_jumps if x <= offset]:
+            other = after_jumps.pop(target)
+            stack, falls_through = _common(stack, other) if falls_through else other, True
+        if (store := _store(instruction, stack, code)) is not None:
+            found[offset] = store
+            while offset and dis.opname[code.co_code[offset - 2]] == "EXTENDED_ARG":
+                found[offset := offset - 2] = store
+        before, stack = stack, _after(instruction, stack)
+        if "JUMP" in name and "BACKWARD" not in name:
+            other = before if name.endswith("_OR_POP") else stack
+            after_jumps[instruction.argval] = _common(
+                after_jumps.get(instruction.argval, other), other
+            )
+        falls_through = not name.startswith(_NEVER_FALLS_THROUGH)
+    return found
+
+
+def _store(instruction: dis.Instruction, stack: list[Path | None], code: CodeType) -> Store | None:
+    name, variable = instruction.opname, instruction.argval
+    if name in _STORES:
+        kind, depth = _STORES[name]
+        return Store(kind, _peek(stack, depth))
+    if name == "BINARY_OP" and instruction.argrepr.endswith("="):
+        return Store(Kind.OPERATOR, _peek(stack, 2))
+    if name in ("STORE_GLOBAL", "DELETE_GLOBAL"):
+        return Store(Kind.GLOBAL, (variable,))
+    if name in ("STORE_DEREF", "DELETE_DEREF") and variable in code.co_freevars:
+        return Store(Kind.CELL, (variable,))
+    return None
+
+
+def _after(instruction: dis.Instruction, stack: list[Path | None]) -> list[Path | None]:
+    """The top of the stack after an instruction. What is not known is ``None``, or left out."""
+    name, depth = instruction.opname, instruction.arg or 0
+    if name == "COPY":
+        return [*stack, _peek(stack, depth)]
+    if name == "SWAP":
+        swapped = [None] * (depth - len(stack)) + stack
+        swapped[-1], swapped[-depth] = swapped[-depth], swapped[-1]
+        return swapped
+    pops, pushes = stack_use(instruction)
+    path: Path | None = None
+    if name in _VARIABLES:
+        path = (instruction.argval,)
+    elif name in ("LOAD_ATTR", "LOAD_METHOD") and (owner := _peek(stack, 1)):
+        path = (*owner, instruction.argval)
+    elif name in ("CALL", "CALL_KW") and len(callee := _peek(stack, pops) or ()) > 1:
+        path = (*callee[:-1], METHOD)
+    elif name in ("BINARY_SUBSCR", "BINARY_SLICE") and (owner := _peek(stack, pops)):
+        path = (*owner, None)
+    return stack[: max(len(stack) - pops, 0)] + [path] * pushes
+
+
+def _peek(stack: list[Path | None], depth: int) -> Path | None:
+    return stack[-depth] if len(stack) >= depth else None
+
+
+def _common(a: list[Path | None], b: list[Path | None]) -> list[Path | None]:
+    return [x if x == y else None for x, y in zip(a[::-1], b[::-1], strict=False)][::-1]

@@ -1,0 +1,415 @@
+"""Turns a Python value, and all that it holds, into facts.
+
+Each kind of value has a rule that says what can be read from it. An object with fields in C that
+has none is compared by its pickle. Failing that, it is `Values.opaque`.
+"""
+
+import contextvars
+import copy
+import enum
+import functools
+import gc
+import inspect
+import io
+import itertools
+import logging
+import marshal
+import math
+import operator
+import os
+import sys
+import threading
+import types
+import weakref
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Collection, Iterator
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+
+from xpcompile._core.control.engine import Engine
+from xpcompile._core.function.arguments import ATOMS, MAX_OBJECTS, too_many
+from xpcompile._core.function.budget import Meter
+from xpcompile._core.function.job import Shared
+from xpcompile._core.ir import expressions as ex
+from xpcompile._core.ir.guards import Guard
+from xpcompile._core.state import effects, kinds
+from xpcompile._core.state.facts import (
+    ABSENT,
+    GENERATORS,
+    PROXY,
+    Fact,
+    Pickled,
+    Slot,
+    cache_entries,
+    contents,
+    is_cached_setting,
+    pickled,
+)
+from xpcompile._core.state.kinds import CACHED
+from xpcompile._core.util import arrays, interrupts
+from xpcompile._core.util.errors import Failure
+from xpcompile._core.util.layouts import bases_in_c, slots_of
+from xpcompile._core.util.ownership import is_installed, is_trusted
+from xpcompile._ext.dynamic.proxies import NumberProxy
+from xpcompile._ext.dynamic.vectors import Floats
+
+Conditions: TypeAlias = tuple[ex.Expression, ...]
+
+_MAX_DEPTH = 100
+#: Longer tables of nothing but numbers and strings are compared in one step.
+_SHORT = 16
+#: For the `Meter`. A NumPy array is read a few times, to see whether the call changes it.
+_PRICE_OF_FACT, _PRICE_OF_BYTE = 1e-4, 2e-9
+
+_BY_VALUE = (np.dtype, torch.device, torch.Size)
+_BY_IDENTITY = (logging.Logger, io.IOBase, Engine, np.ufunc, type(os.environ), CodeType)
+_SCALARS = (int, float, complex, str, bytes)
+#: These show a dict that belongs to somebody else.
+_VIEWS = (types.MappingProxyType, *map(type, (vars().keys(), vars().values(), vars().items())))
+#: What Python's own classes keep outside any ``__dict__``, other than items.
+_FIELDS: dict[type, tuple[str, ...]] = {
+    MethodType: ("__func__", "__self__"),
+    functools.partial: ("func", "args", "keywords"),
+    property: ("fget",),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    CACHED: ("__wrapped__",),
+    slice: ("start", "stop", "step"),
+    deque: ("maxlen",),
+    defaultdict: ("default_factory",),
+}
+#: The classes with fields in C for which `Values._parts` has a rule.
+_UNDERSTOOD = {
+    *(*_FIELDS, *_SCALARS, *_VIEWS, tuple, list, dict, OrderedDict, set, frozenset),
+    *(np.ndarray, types.SimpleNamespace, threading.local, contextvars.ContextVar, weakref.ref),
+}
+
+
+def is_fixed_function(fn: FunctionType) -> bool:
+    """Whether `fn` is an installed package's own, rather than one that it made around something."""
+    # One that `functools.wraps` has made names the module of what it wraps.
+    is_own = is_installed(fn) and is_installed(sys.modules.get(fn.__module__ or "builtins", {}))
+    return is_own and ("<locals>" not in fn.__qualname__ or not fn.__closure__)
+
+
+class Values:
+    """A subclass follows functions, classes and modules. `meter` may raise `OutOfTime`."""
+
+    def __init__(
+        self, meter: Meter | None, loaded: Collection[int], *, protects_libraries: bool
+    ) -> None:
+        self.meter = meter or Meter()
+        #: The ids of the tensors that stand for NumPy arrays, or of what tensors are going to stand
+        #: for. Others see to their guards.
+        self.loaded = loaded
+        self.facts: list[Fact] = []
+        #: The objects of which only the identity is guarded, though they may hold more.
+        self.opaque: list[Fact] = []
+        self.locks: list[Fact] = []
+        self._by_id: dict[int, Fact] = {}
+        #: For a `WriteBarrier`: by id, each object of the user's with its label.
+        self.protected: dict[int, tuple[object, str]] = {}
+        #: That includes their state, unless a real call has had no effect on it. Then a change is
+        #: a cache that gets filled for tensors.
+        self.protects_libraries = protects_libraries
+        self._names = (f"v{i}" for i in itertools.count(1))
+        self._depth = 0
+        #: The objects that a lookup or ``is`` could tell apart, by their class or code.
+        self._alike: dict[object, list[Fact]] = defaultdict(list)
+
+    def fact_of(self, value: object) -> Fact | None:
+        return self._by_id.get(id(value))
+
+    def _function(self, fact: Fact) -> Conditions:
+        raise NotImplementedError
+
+    def _namespace(self, owner: ModuleType | type, *, is_named: bool = False) -> None:
+        """Follow the attributes that code names. A class that `is_named` is itself a value."""
+        raise NotImplementedError
+
+    def _distinctness(self) -> Iterator[Guard]:
+        """An object that comes up twice is guarded as being that one. This is the converse."""
+        for group in self._alike.values():
+            names = [fact.variable for fact in group if self.fact_of(fact.value) is fact]
+            if len(names) > 1:
+                yield Guard("which objects are the same", (ex.distinct(names),))
+
+    def _child(
+        self, fact: Fact, source: ex.Expression, value: object, label: str, slot: Slot | None = None
+    ) -> Fact:
+        fact.children += 1
+        child = Fact(f"{fact.name}_{fact.children}", source, label, value, slot, fact.of_library)
+        self._visit(child)
+        return child
+
+    def _attribute(self, parent: Fact, name: str, label: str | None = None) -> None:
+        value = getattr(parent.value, name)
+        self._child(
+            parent,
+            ex.attribute(parent.variable, name),
+            value,
+            label or parent.label or name.strip("_"),
+        )
+
+    def _computed(self, parent: Fact, fn: Any, *args: object) -> Fact:
+        """Visit ``fn(value, *args)``, which shows what is inside the value."""
+        source = ex.call(fn, parent.variable, *args)
+        return self._child(parent, source, fn(parent.value, *args), parent.label)
+
+    def _visit(self, fact: Fact) -> None:
+        if len(self.facts) > MAX_OBJECTS or self._depth > _MAX_DEPTH:
+            raise too_many()
+        is_array = type(fact.value) is np.ndarray
+        reading = arrays.bytes_in_memory(fact.value) * _PRICE_OF_BYTE if is_array else 0.0
+        self.meter.require(reading)
+        self.meter.charge(_PRICE_OF_FACT + reading)
+        self.facts.append(fact)
+        if earlier := self.fact_of(fact.value):
+            fact.conditions = (ex.same(fact.variable, earlier.variable),)
+            return
+        self._depth += 1
+        fact.conditions = self._leaf(fact) or self._open(fact)
+        self._depth -= 1
+
+    def _leaf(self, fact: Fact) -> Conditions:
+        """The conditions for a value that is not looked into, or none for one that is."""
+        variable, value = fact.variable, fact.value
+        kind = type(value)
+        if issubclass(kind, PROXY):
+            return ()
+        if issubclass(kind, NumberProxy):  # Its script has the rest.
+            return (ex.same(ex.call(type, variable), value.__class__),)
+        if value is None or kind is bool:
+            return (ex.same(variable, value),)
+        if kind is float and value == value:
+            sign = ex.equal(ex.call(math.copysign, 1, variable), math.copysign(1, value))
+            return (same_type(fact), ex.equal(variable, value), *([] if value else [sign]))
+        if kind in (int, str, bytes) or isinstance(value, _BY_VALUE):
+            return same_type(fact), ex.equal(variable, value)
+        if kind in (float, complex, range):
+            return same_type(fact), ex.equal(ex.call(repr, variable), repr(value))
+        if isinstance(value, np.generic):  # Its text depends on the print options.
+            same_dtype = ex.equal(ex.attribute(variable, "dtype"), value.dtype)
+            return (
+                same_type(fact),
+                same_dtype,
+                ex.equal(ex.method(variable, "tobytes"), value.tobytes()),
+            )
+        if isinstance(value, (ModuleType, type, enum.Enum)):
+            self._namespace(kind if isinstance(value, enum.Enum) else value, is_named=True)
+        if isinstance(value, type) and not all(map(kinds.is_pure_class, bases_in_c(value))):
+            self.opaque.append(fact)  # No hook sees that it is called.
+        is_fixed = (
+            isinstance(value, (*_BY_IDENTITY, ModuleType, type))
+            or (isinstance(value, enum.Enum) and not _has_mutable_parts(value))
+            or kind is Shared
+            or (kind is FunctionType and is_fixed_function(value))
+            or kind is type(np.sum)
+        )
+        if isinstance(value, logging.Logger):
+            fact.contents = contents(value)
+            return *_same_object(fact), ex.equal(ex.attribute(variable, "level"), value.level)
+        if value is sys.modules:
+            self.opaque.append(fact)
+        return _same_object(fact) if is_fixed or value is sys.modules else ()
+
+    def _open(self, fact: Fact) -> Conditions:
+        """Visit what a value holds, and return the conditions for the value itself."""
+        value = fact.value
+        kind = type(value)
+        if kind is not tuple or value:
+            self._by_id[id(value)] = fact
+        if self.protects_libraries or not fact.of_library:
+            self.protected[id(value)] = value, fact.label
+        if id(value) in self.loaded:
+            return ()
+        if kind is Floats:
+            self._alike[np.ndarray].append(fact)
+            for i, item in enumerate(value):
+                self._child(fact, ex.item(fact.variable, i), item, f"{fact.label}[{i}]")
+            same_shape = ex.equal(ex.attribute(fact.variable, "shape"), value.shape)
+            same_dtype = ex.equal(ex.attribute(fact.variable, "dtype"), value.dtype)
+            return ex.same(ex.call(type, fact.variable), np.ndarray), same_shape, same_dtype
+        if issubclass(kind, PROXY):
+            for part in ("__wrapped__", "_self_wrapper", "_self_instance"):
+                if hasattr(value, part):
+                    self._attribute(fact, part)
+            return (same_type(fact),)
+        if isinstance(value, torch.Tensor):  # The rest is checked for all tensors at once.
+            self._attribute(fact, "__dict__", f"{fact.label}.")
+            return ()
+        if kind not in (tuple, MethodType) and not fact.label.endswith("."):
+            self._alike[value.__code__ if kind is FunctionType else kind].append(fact)
+        if kind is FunctionType:
+            return self._function(fact)
+        if kind is not CACHED or _is_users(value.__wrapped__):
+            fact.contents = contents(value)
+        if isinstance(value, GENERATORS):
+            return (same_type(fact),)
+        if kind is bytearray:
+            return same_type(fact), ex.equal(fact.variable, bytes(value))
+        if kinds.is_bound_builtin(value):
+            self._attribute(fact, "__self__")
+            return same_type(fact), ex.equal(
+                ex.attribute(fact.variable, "__name__"), value.__name__
+            )
+        conditions = same_type(fact), *self._parts(fact)
+        if kind is not object and bases_in_c(kind) <= _UNDERSTOOD:
+            return conditions
+        return (*conditions, *self._in_c(fact))
+
+    def _parts(self, fact: Fact) -> Iterator[ex.Expression]:
+        """Visit the items and attributes of a value, and yield the conditions for its shape."""
+        variable, value, label = fact.variable, fact.value, fact.label
+        kind = type(value)
+        if isinstance(value, (tuple, list, deque, dict, set, frozenset)):
+            yield from self._items(fact)
+        elif isinstance(value, np.ndarray):
+            yield from self._array(fact)
+        elif isinstance(value, _SCALARS):
+            emit = next(base for base in _SCALARS if isinstance(value, base)).__repr__
+            yield ex.equal(ex.call(emit, variable), emit(value))
+        elif isinstance(value, _VIEWS):
+            self._computed(fact, _viewed)
+        elif isinstance(value, contextvars.ContextVar):
+            slot = Slot.variable(value)
+            self._child(fact, ex.method(variable, "get", ABSENT), slot.get(), label, slot)
+            yield ex.same(variable, value)
+        elif isinstance(value, weakref.ref):
+            self._child(fact, ex.call(variable), value(), label)
+        elif kind is CACHED and fact.contents is not None:
+            # A recording counts only if it has found all that it wanted, so later entries do not.
+            self._computed(fact, cache_entries, value.cache_info().currsize)
+            fact.of_library = True
+        elif kind is CACHED and is_cached_setting(value):
+            self._computed(fact, operator.call)
+        if kind in (tuple, list, dict):
+            return
+        for part in (name for base in kind.__mro__ for name in _FIELDS.get(base, ())):
+            self._attribute(fact, part)
+            if effects.is_impure(getattr(value, part)):  # No hook sees a call from C.
+                self.opaque.append(fact)
+        if kind in _FIELDS and kind is not functools.partial:
+            return
+        self._namespace(kind)
+        attributes = getattr(value, "__dict__", None)
+        if type(attributes) is dict and attributes is not value:
+            self._attribute(fact, "__dict__", f"{label}.")
+        for name in slots_of(kind):
+            slot, source = Slot.attribute(value, name), ex.call(getattr, variable, name, ABSENT)
+            self._child(fact, source, slot.get(), f"{label}.{name}", slot)
+
+    def _items(self, fact: Fact) -> Iterator[ex.Expression]:
+        variable, value, label = fact.variable, fact.value, fact.label
+        is_dict = isinstance(value, dict)
+        if not len(value):
+            yield ex.operation(
+                "not {}", variable if type(value) is dict else ex.call(len, variable)
+            )
+        elif len(value) > _SHORT and _is_table(value):
+            self.meter.charge(len(value) * _PRICE_OF_FACT / 100)
+            fact.contents = copy.copy(value) if is_dict else fact.contents
+            yield ex.equal(ex.call(_dump, variable), _dump(value))
+        elif len(value) > MAX_OBJECTS:
+            raise too_many()
+        elif isinstance(value, (set, frozenset)):
+            self._computed(fact, tuple)
+        elif is_dict:
+            # Equal keys may differ in type, or hold what can change. Strings are quicker.
+            are_names = {*map(type, value)} == {str}
+            if are_names:
+                yield ex.equal(ex.call(list, variable), list(value))
+            keys = None if are_names else self._computed(fact, tuple).variable
+            for i, (key, each) in enumerate(value.items()):
+                source = ex.item(variable, key if keys is None else ex.item(keys, i))
+                self._child(fact, source, each, _label_of(label, key), Slot.item(value, key))
+        else:
+            yield ex.equal(ex.call(len, variable), len(value))
+            for i, each in enumerate(value):
+                self._child(fact, ex.item(variable, i), each, f"{label}[{i}]")
+
+    def _array(self, fact: Fact) -> Iterator[ex.Expression]:
+        variable, value = fact.variable, fact.value
+        yield ex.equal(ex.attribute(variable, "strides"), value.strides)
+        if value.dtype.hasobject:
+            yield ex.equal(ex.attribute(variable, "dtype"), value.dtype)
+            yield ex.equal(ex.attribute(variable, "shape"), value.shape)
+            self._computed(fact, np.ndarray.tolist)
+        else:
+            yield ex.equal(ex.call(contents, variable), fact.contents)
+
+    def _in_c(self, fact: Fact) -> Conditions:
+        """The conditions for an object with fields in C that there is no rule for."""
+        value = fact.value
+        kind = type(value)
+        if hasattr(kind, "__next__"):
+            cause = f"it can advance the iterator {fact.label}"
+            raise Failure(cause, "Pass it the next item instead.")
+        if kinds.is_lock(value):
+            self.locks.append(fact)
+            return _same_object(fact)
+        is_routine = callable(value) and hasattr(value, "__name__")
+        is_constant = kind is object or kind.__module__ == "torch"
+        is_constant |= inspect.isdatadescriptor(value)
+        if not is_routine and not is_constant:
+            with interrupts.suppress(Exception):  # Its pickling hooks may raise anything.
+                fact.contents = Pickled(pickled(value))
+            if isinstance(fact.contents, Pickled):
+                self.meter.charge(len(fact.contents.data) * _PRICE_OF_BYTE)
+                return (ex.equal(ex.call(pickled, fact.variable), fact.contents.data),)
+        # What a function of Python's own does is seen when it is called.
+        is_watched = type(value) is types.BuiltinFunctionType
+        if not (is_constant or is_watched or (is_routine and kinds.is_pure(value))):
+            self.opaque.append(fact)
+        if not fact.children:
+            del self._by_id[id(value)]
+        return _same_object(fact)
+
+
+def same_type(fact: Fact) -> ex.Expression:
+    return ex.same(ex.call(type, fact.variable), type(fact.value))
+
+
+def _same_object(fact: Fact) -> Conditions:
+    """Guards must not keep the object alive, if that can be helped."""
+    try:
+        reference = weakref.ref(fact.value)
+    except TypeError:
+        return (ex.same(fact.variable, ex.Constant(fact.value)),)
+    is_alive = ex.operation("{} is not {}", fact.variable, ex.Constant(None))
+    return ex.same(fact.variable, ex.call(reference)), is_alive
+
+
+def _label_of(owner: str, key: object) -> str:
+    if owner.endswith("."):
+        return f"{owner}{key}"
+    return f"{owner}[{repr(key) if type(key) in ATOMS else '...'}]"
+
+
+def _is_users(fn: object) -> bool:
+    return type(fn) is FunctionType and not is_trusted(fn)
+
+
+def _has_mutable_parts(member: enum.Enum) -> bool:
+    return not is_installed(type(member)) and not all(
+        type(x) in ATOMS or isinstance(x, type) for x in vars(member).values()
+    )
+
+
+def _is_table(value: Any) -> bool:
+    """Whether it is a plain container of nothing but numbers and strings."""
+    items = itertools.chain(value, value.values()) if type(value) is dict else value
+    return type(value) in (tuple, list, dict) and {*map(type, items)} <= ATOMS
+
+
+def _dump(value: Any) -> bytes:
+    return marshal.dumps(value, 2)  # Later versions depend on reference counts.
+
+
+def _viewed(view: object) -> object:
+    """The mapping behind a view. Only the collector is told which that is."""
+    (mapping,) = gc.get_referents(view)
+    return mapping

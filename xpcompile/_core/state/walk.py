@@ -1,0 +1,335 @@
+"""The Python state that a call can reach, as facts that can be checked and compared.
+
+From the function and its arguments, the walk follows `values`, closures, and the globals that code
+names. `ownership` says how far it goes into each function. Those of a library that is not
+installed are followed as they run, since far more of it can be reached. For the rest, see
+`libraries`.
+"""
+
+import builtins
+import gc
+import re
+import sys
+import types
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+
+from xpcompile._core.function.arguments import ATOMS
+from xpcompile._core.function.budget import Meter
+from xpcompile._core.ir import expressions as ex
+from xpcompile._core.ir.guards import Guard, Names
+from xpcompile._core.state import absence, effects, kinds, speculation
+from xpcompile._core.state.facts import ABSENT, GENERATORS, Fact, Pickled, Slot, contents
+from xpcompile._core.state.libraries import LibraryNames, is_fixed
+from xpcompile._core.state.values import Conditions, Values, same_type
+from xpcompile._core.util import bytecode, origin
+from xpcompile._core.util.aliases import Array
+from xpcompile._core.util.ownership import (
+    Owner,
+    is_installed,
+    is_library,
+    is_own_file,
+    owner_of,
+    with_nested,
+)
+
+_DATA = (*ATOMS, tuple, list, dict, set, np.ndarray, torch.Tensor)
+#: With these, code can get at an attribute that it does not spell.
+_COMPUTING_NAMES = frozenset(
+    "__dict__ __getattribute__ attrgetter dir getattr getmembers hasattr methodcaller vars".split()
+)
+_GETTERS_OF_NAMES = ("attrgetter", "methodcaller")
+
+
+class State(Values):
+    """`follows_libraries` is for code that will not be seen running.
+
+    A run `is_blind` if no real call has shown that the same path changes nothing.
+    """
+
+    def __init__(
+        self,
+        *,
+        follows_libraries: bool = False,
+        is_blind: bool = False,
+        meter: Meter | None = None,
+        loaded: Collection[int] = (),
+    ) -> None:
+        super().__init__(meter, loaded, protects_libraries=is_blind)
+        self._follows_libraries = follows_libraries
+        #: The globals and enclosing variables that the reachable code assigns.
+        self.assigned: set[str] = set()
+        self._codes: set[CodeType] = set()
+        #: The functions of libraries that have been reached, but have not run.
+        self._deferred: set[CodeType] = set()
+        #: The user's functions, with their globals.
+        self._users: dict[CodeType, dict[str, object]] = {}
+        #: The names that those may look for, and go on without.
+        self._asked: set[str] = set()
+        # An attribute of a module or class is followed if any of the code spells its name.
+        self._attributes: set[str] = set()
+        #: Whether any code looks up attributes by a computed name, and whether the user's does.
+        self._computes_names = self._user_computes_names = False
+        self._namespaces: dict[int, tuple[ModuleType | type, set[str]]] = {}
+        self._globals: set[tuple[int, str, int]] = set()
+        self.libraries = LibraryNames(self._walk_into_library)
+
+    def add(self, source: ex.Expression, value: object, label: str) -> None:
+        self._visit(Fact(next(self._names), source, label, value))
+        self._follow_attributes()
+
+    def add_function(self, fn: object) -> None:
+        self.add(ex.Constant(fn), fn, "")
+
+    def enter(self, code: CodeType, seen: dict[str, object], owner: Owner) -> None:
+        """Take in a function that is starting to run and is not installed, unless it is known."""
+        scope = origin.true_globals(seen)
+        if code not in self._codes:
+            self._attributes.add(code.co_name)
+            self._follow_attributes()
+        if code in self._codes:
+            return
+        self._codes.add(code)
+        if set(code.co_freevars) - {"__class__"} and code not in self._deferred:
+            for fn in gc.get_referrers(code):
+                if type(fn) is FunctionType and not isinstance(fn.__globals__, origin.Overlay):
+                    self.add_function(fn)
+        module = sys.modules.get(scope.get("__name__", ""))
+        if code in self._deferred or getattr(module, "__dict__", None) is scope:
+            self._code(code, scope, owner, seen)
+            self._follow_attributes()
+
+    def guards(self) -> tuple[Guard, ...]:
+        """The facts, and that what is absent or distinct stays so."""
+        owners = [owner for owner, _ in self._namespaces.values()]
+        functions = [
+            x for x in self.facts if type(x.value) is FunctionType and x.contents is not None
+        ]
+        return (
+            *(fact.guard() for fact in self.facts),
+            *self._distinctness(),
+            *absence.of_attributes(owners, self._attributes, self._asked),
+            *absence.of_globals(self._users),
+            *(g for x in functions for g in absence.of_function(x.variable, x.value, self._asked)),
+        )
+
+    def require_understood(self, codes: Iterable[CodeType]) -> None:
+        """Raise if one of these functions names an opaque object."""
+        self._require_unnamed(self.opaque, codes)
+
+    def require_traceable(
+        self, code: CodeType, scope: dict[str, object], *, is_blind: bool
+    ) -> None:
+        """Raise if the user's `code`, which is about to run, may have an unseen effect."""
+        strings = (x.value for x in self.facts if type(x.value) is str)
+        effects.require_none_unseen(code, scope, strings)
+        if is_blind:
+            speculation.require_no_clean_up(code)
+        unprotected = [*filter(_changes_unseen, self.facts), *self.locks] if is_blind else []
+        self._require_unnamed([*self.opaque, *unprotected], with_nested(code))
+
+    def library_guards(self) -> list[Names]:
+        """Guard what installed code has read. This may add facts."""
+        classes = [x.value if isinstance(x.value, type) else type(x.value) for x in self.facts]
+        return self.libraries.finish(classes, self._attributes)
+
+    def _require_unnamed(self, facts: Iterable[Fact], codes: Iterable[CodeType]) -> None:
+        for fact in named_by(codes, facts):
+            raise kinds.not_understood(fact.label, fact.value)
+
+    def packages_in_use(self) -> Iterator[str]:
+        """The packages whose modules, classes, functions or instances the user's code can reach."""
+        for fact in self.facts if self._users else ():
+            value = fact.value
+            if type(value) not in ATOMS:
+                is_named = isinstance(value, type) or type(value) is FunctionType
+                home = (value if is_named else type(value)).__module__
+                yield str(value.__name__ if type(value) is ModuleType else home).partition(".")[0]
+
+    def labels(self) -> list[str]:
+        """What the user calls the things that are guarded, without all that is inside them."""
+        shallow = (x for x in self.facts if x.label and x.name.count("_") < 2)
+        return list(dict.fromkeys(fact.label.rstrip(".") for fact in shallow))
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        return {x.name: x.value for x in self.facts if isinstance(x.value, torch.Tensor)}
+
+    def arrays(self) -> list[Array]:
+        return [fact.value for fact in self.facts if isinstance(fact.value, np.ndarray)]
+
+    def around_loaded(self) -> set[int]:
+        """The ids of the `loaded` tensors, and of all that holds one."""
+        found, count = set(self.loaded), 0
+        while count < len(found):
+            count = len(found)
+            holders = {x.name.rpartition("_")[0] for x in self.facts if id(x.value) in found}
+            found.update(id(x.value) for x in self.facts if x.name in holders)
+        return found
+
+    def can_change(self, value: object) -> bool:
+        constant = tuple, FunctionType, MethodType, types.BuiltinMethodType
+        return id(value) in self._by_id and not isinstance(value, constant)
+
+    def changes(self) -> list[Fact]:
+        return [fact for fact in self.facts if fact.is_rebound() or fact.is_modified()]
+
+    def forget(self, fact: Fact, rebound: bool) -> None:
+        """Stop guarding the contents of a fact's value, or if `rebound`, the value altogether."""
+        inside = fact.name + "_"
+        if rebound or not isinstance(fact.value, dict):
+            self.facts = [other for other in self.facts if not other.name.startswith(inside)]
+        if rebound:
+            self.facts = [other for other in self.facts if other is not fact]
+        fact.conditions, fact.contents = (same_type(fact),), None
+        kept = set(map(id, self.facts))
+        self._by_id = {key: other for key, other in self._by_id.items() if id(other) in kept}
+        self.opaque = [other for other in self.opaque if id(other) in kept]
+
+    # Code
+
+    def _visit(self, fact: Fact) -> None:
+        if type(fact.value).__name__ in _GETTERS_OF_NAMES:
+            self._computes_names = self._user_computes_names = True
+        super()._visit(fact)
+
+    def _function(self, fact: Fact) -> Conditions:
+        variable, fn = fact.variable, fact.value
+        code, scope = fn.__code__, origin.true_globals(fn.__globals__)
+        same_code = ex.same(ex.attribute(variable, "__code__"), code)
+        if is_own_file(code.co_filename) and hasattr(fn, "__wrapped__"):
+            self._attribute(fact, "__wrapped__")
+            return (same_code,)
+        owner = owner_of(fn)
+        is_checkout = owner in (Owner.HELPER, Owner.CHECKOUT)
+        fact.of_library |= is_checkout and is_library(sys.modules.get(fn.__module__, {}))
+        for i, (name, cell) in enumerate(zip(code.co_freevars, fn.__closure__ or (), strict=True)):
+            slot = Slot.attribute(cell, "cell_contents")
+            if slot.get() is not ABSENT:
+                self._by_id.setdefault(id(cell), fact)
+                fetched = ex.item(ex.attribute(variable, "__closure__"), i)
+                self._child(fact, ex.attribute(fetched, "cell_contents"), slot.get(), name, slot)
+        if owner >= Owner.INSTALLED:
+            return (same_code,)
+        parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+        if fn.__defaults__:
+            defaults = ex.attribute(variable, "__defaults__")
+            named = zip(
+                reversed(parameters[: code.co_argcount]), fn.__defaults__[::-1], strict=False
+            )
+            for i, (name, value) in enumerate(named):
+                self._child(fact, ex.item(defaults, -1 - i), value, name)
+        for name, value in (fn.__kwdefaults__ or {}).items():
+            self._child(fact, ex.item(ex.attribute(variable, "__kwdefaults__"), name), value, name)
+        self._function_attributes(fact)
+        if is_checkout and not self._follows_libraries:
+            self._deferred.add(code)
+        else:
+            self._code(code, scope, owner, fn.__globals__)
+        return same_code, ex.same(ex.attribute(variable, "__globals__"), scope)
+
+    def _function_attributes(self, fact: Fact) -> None:
+        """Those that Python and xpcompile set are left out, and may come and go."""
+        fn, attributes = fact.value, ex.attribute(fact.variable, "__dict__")
+        fact.contents = contents(fn)
+        for name in list(vars(fn)):
+            if not name.startswith("__"):
+                slot, source = Slot.item(vars(fn), name), ex.method(attributes, "get", name, ABSENT)
+                self._child(fact, source, slot.get(), f"{fn.__name__}.{name}", slot)
+
+    def _code(
+        self,
+        code: CodeType,
+        scope: dict[str, object],
+        owner: Owner,
+        seen: dict[str, object] | None = None,
+    ) -> None:
+        """A twin has `seen` as its globals, where tensors stand for the arrays in `scope`."""
+        seen = seen if seen is not None and self.loaded else scope
+        self._codes.update(with_nested(code))
+        names = bytecode.names(code)
+        self._attributes |= names.attributes
+        self.assigned |= names.assigned
+        of_library = owner is not Owner.USER
+        if owner < Owner.CHECKOUT:
+            self._users[code] = scope
+            self._asked |= names.attributes if absence.is_asked_by(code) else set()
+        if not _COMPUTING_NAMES.isdisjoint((*names.globals, *names.attributes)):
+            self._computes_names = True
+            self._user_computes_names |= not of_library
+        for name in names.globals:
+            if name in scope or name in names.assigned:
+                home = scope if seen.get(name) is scope.get(name) else seen
+                self._global(scope, name, name, Slot.item(home, name), of_library)
+        self.libraries.add(vars(builtins), set(names.globals) - scope.keys())
+        for module in absence.imported_by(code, scope):
+            if sys.modules.get(module) is not None:
+                self._namespace(sys.modules[module])
+
+    # Modules and classes
+
+    def _global(
+        self, scope: Mapping[str, object], name: str, label: str, slot: Slot, of_library: bool
+    ) -> None:
+        if (key := (id(scope), name, id(slot.get()) if self.loaded else 0)) not in self._globals:
+            self._globals.add(key)
+            source = ex.method(scope, "get", name, ABSENT)
+            self._visit(Fact(next(self._names), source, label, slot.get(), slot, of_library))
+
+    def _walk_into_library(self, scope: Mapping[str, object], name: str, label: str) -> None:
+        self._global(scope, name, label, Slot.item(scope, name), True)
+
+    def _namespace(self, owner: ModuleType | type, *, is_named: bool = False) -> None:
+        for namespace in owner.__mro__ if isinstance(owner, type) else [owner]:
+            ends_at = Owner.PLATFORM if is_named else Owner.INSTALLED
+            if isinstance(namespace, ModuleType) or owner_of(namespace) < ends_at:
+                self._namespaces.setdefault(id(namespace), (namespace, set()))
+
+    def _wanted(self, owner: ModuleType | type) -> set[str]:
+        scope: Mapping[str, object] = vars(owner)
+        names = self._attributes & scope.keys()
+        if not self._computes_names or is_installed(owner):
+            return names
+        if is_library(owner):  # Its functions and classes show when they run.
+            return names | {n for n, x in scope.items() if type(x) in _DATA and n[:2] != "__"}
+        return names | {n for n in scope if self._user_computes_names and n[:2] != "__"}
+
+    def _follow_attributes(self) -> None:
+        while todo := [
+            (owner, done, sorted(names))
+            for owner, done in self._namespaces.values()
+            if (names := self._wanted(owner) - done)
+        ]:
+            for owner, done, ordered in todo:
+                done.update(ordered)
+                for name in ordered:
+                    self._follow(owner, name)
+
+    def _follow(self, owner: ModuleType | type, name: str) -> None:
+        scope: Mapping[str, Any] = vars(owner)
+        value = scope[name]
+        if is_installed(owner):
+            if isinstance(value, ModuleType):
+                self._namespace(value)
+            if name.startswith("__"):
+                return
+            if is_fixed(value) and not isinstance(value, (type, classmethod, staticmethod)):
+                return self.libraries.add(scope, {name})
+        label = f"{owner.__name__}.{name}"
+        self._global(scope, name, label, Slot.item(scope, name), is_library(owner))
+
+
+def named_by(codes: Iterable[CodeType], facts: Iterable[Fact]) -> list[Fact]:
+    """Return those of the facts whose variable or attribute one of the functions mentions."""
+    names = {x for c in codes for x in (*c.co_names, *c.co_freevars, *c.co_varnames)}
+    return [x for x in facts if re.sub(r".*\.", "", x.label.partition("[")[0]) in names]
+
+
+def _changes_unseen(fact: Fact) -> bool:
+    """Whether code in C may change the value, with no instruction or call that a barrier sees."""
+    of_mutables: tuple[object, ...] = None, object.__hash__
+    is_mutable = isinstance(fact.contents, Pickled) and type(fact.value).__hash__ in of_mutables
+    return is_mutable or isinstance(fact.value, GENERATORS)

@@ -1,0 +1,264 @@
+"""Control flow during a recording.
+
+A body or branch is first run speculatively, to record it: callbacks stay silent, and it ends before
+it would change anything. Then the construct runs for real, as plain Python, with recording paused.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from array_api_compat import torch as wrapped
+from torch import Tensor
+
+from xpcompile._core.control import carries
+from xpcompile._core.control.eager import EagerEngine, fail
+from xpcompile._core.control.engine import Branch, Step, match_branches
+from xpcompile._core.function import context
+from xpcompile._core.function.resolver import library_of
+from xpcompile._core.ir import primitives
+from xpcompile._core.ir.blocks import Block, tensors_in
+from xpcompile._core.ir.branches import convert, is_widened, join
+from xpcompile._core.ir.expressions import Constant, display
+from xpcompile._core.ir.template import Template
+from xpcompile._core.runtime.host import HostCall
+from xpcompile._core.state.facts import Fact, contents
+from xpcompile._core.state.walk import State
+from xpcompile._core.trace.failures import Abort, Passing, side_effect, warned
+from xpcompile._core.trace.monitor import Monitor
+from xpcompile._core.util import bytecode, compat, containers, interrupts
+from xpcompile._core.util.aliases import Args, Array, Function
+from xpcompile._core.util.errors import BranchMismatchError, Failure, summary
+
+T = TypeVar("T")
+
+
+class TracingEngine(EagerEngine):
+    xp = wrapped
+
+    def __init__(self, monitor: Monitor, deliver: Function) -> None:
+        """`deliver` turns a tensor into what a callback gets."""
+        super().__init__()
+        self.tracer, self.monitor, self.deliver = monitor.tracer, monitor, deliver
+        self._random = _numpy_generator()
+        self._has_callbacks = False
+
+    def knows(self, value: Array) -> bool:
+        return not self.tracer.active
+
+    def inlined(self, fn: Function) -> Function:
+        return self.tracer.inlined(fn)
+
+    def repeat(self, step: Step, go: Array, carry: list[Array]) -> list[Array] | None:
+        block, results = self._speculate(step, carry, self._is_true(go), is_loop=True)
+        with self.tracer.pause():
+            if block is not None and not all(map(carries.same_type, carry, results[1:])):
+                return None
+
+        def run() -> list[Array]:
+            again, state = go, carry
+            while again:
+                again, *state = step(*state)
+            return state
+
+        final = results[1:] if self.tracer.speculations else self.for_real(run)
+        return self._finish(primitives.while_loop, (block, go, carry), final)
+
+    def scan(self, step: Step, carry: list[Array], xs: list[Array]) -> list[Array]:
+        tracer, plain, count = self.tracer, super().scan, len(carry)
+        if not tracer.active:
+            return plain(step, carry, xs)
+        with tracer.pause():
+            row = [x[0] for x in xs]
+        block, results = self._speculate(step, [*carry, *row], True, is_loop=True)
+        if tracer.speculations:
+            with tracer.pause():
+                results[count:] = [y.expand(len(xs[0]), *y.shape) for y in results[count:]]
+        else:
+            results = self.for_real(lambda: plain(step, carry, xs))
+        return self._finish(primitives.scan, (block, carry, xs), results)
+
+    def choose(self, pred: Array, if_true: Branch, if_false: Branch) -> object:
+        tracer = self.tracer
+        is_true = self._is_true(pred)
+        first, this = self._speculate(if_true, [], is_true)
+        second, that = self._speculate(if_false, [], not is_true)
+        branch, speculated = (if_true, this) if is_true else (if_false, that)
+        if first is None or second is None:
+            return branch()
+        these, those, structure = match_branches(this, that)
+        with tracer.pause():
+            pairs = zip(these, those, strict=True)
+            likes = tracer.attempt(lambda: [join(a, b, pred.device) for a, b in pairs])
+        tracer.attempt(self._end, first, these)
+        tracer.attempt(self._end, second, those)
+        result = speculated if tracer.speculations else self.for_real(branch)
+        real = containers.leaves_like(structure, result)
+        if likes is None or real is None or tracer.failure is not None:
+            return result
+        with tracer.pause():
+            is_narrow = not tracer.speculations and any(map(is_widened, real, likes))
+        if is_narrow:
+            tracer.stop(Passing("its branches return different dtypes or shapes"))
+            return result
+        with tracer.pause():
+            wide = list(map(convert, real, likes))
+        results = self._finish(primitives.cond, (pred, first, second), wide)
+        return containers.unflatten(structure, results)
+
+    def expect(self, ok: Array) -> None:
+        self.tracer.attempt(self.tracer.append, primitives.expect, (ok,))
+
+    def check(self, ok: Array, message: str, error: type[BaseException]) -> None:
+        tracer = self.tracer
+        with tracer.pause():
+            failed = not tracer.speculations and not ok
+        if failed:
+            tracer.note_path(False)
+            tracer.stop(warned())
+            fail(message, error)
+        self.expect(ok)
+
+    def callback(self, fn: Function, args: Args) -> None:
+        tracer, plain = self.tracer, super().callback
+
+        def run() -> None:
+            with context.changed(engine=None):
+                plain(fn, args)
+
+        if not tracer.active:
+            return run()
+        self._has_callbacks = True
+        if library_of(context.CURRENT.get().xp) == "torch":  # A NumPy call is only watched.
+            with tracer.pause():
+                tracer.attempt(self._note_callback, fn, args)
+        if not tracer.speculations:
+            self.for_real(run)
+
+    def _note_callback(self, fn: Function, args: Args) -> None:
+        tracer = self.tracer
+        inputs: list[Tensor] = []
+        emit = functools.partial(tracer.emit, inputs=inputs, for_user=True)
+        callee = emit(fn, frozen=True)
+        spelled = [emit(arg, frozen=not tensors_in(containers.flatten(arg)[0])) for arg in args]
+        template = Template(display(tuple, (callee, display(tuple, spelled), display(dict, ()))))
+        tracer.add_host_call(HostCall("callback", template, convert=self.deliver), inputs, [])
+
+    def _is_true(self, test: Tensor) -> bool:
+        with self.tracer.pause():
+            return bool(test)
+
+    def _speculate(
+        self, fn: Function, params: Sequence[Tensor], is_taken: bool, *, is_loop: bool = False
+    ) -> tuple[Block | None, Any]:
+        """A block for `fn` and its result, or no block if the recording has stopped."""
+        tracer, block = self.tracer, Block()
+        if tracer.failure is not None:
+            return None, None
+        try:
+            with self._sandbox(fn, is_loop), tracer.cost.branch(is_taken), tracer.inside(block):
+                with tracer.pause():
+                    copies = [param.clone() for param in params]
+                    for copy in copies:
+                        tracer.add_param(copy, block)
+                result = fn(*copies)
+                if is_loop:
+                    tracer.attempt(self._end, block, result)
+        except BranchMismatchError:
+            raise
+        except Abort:
+            pass
+        except Exception as error:
+            interrupts.reraise(error)
+            tracer.stop(Failure(f"a loop or branch raises when it is traced ({summary(error)})"))
+        if tracer.failure is not None:
+            tracer.stop(tracer.failure)
+            return None, None
+        return block, result
+
+    def _end(self, block: Block, results: Sequence[object]) -> None:
+        with self.tracer.inside(block):
+            block.results = [self.tracer.value_of(result) for result in results]
+
+    @contextmanager
+    def _sandbox(self, fn: Function, is_loop: bool) -> Iterator[None]:
+        tracer, state = self.tracer, State(is_blind=True)
+        with self.monitor.watching(False), tracer.pause():
+            state.add_function(fn)
+            generator = _numpy_generator()
+        tracer.speculations.append(state)
+        tracer.looping += is_loop
+        try:
+            with self.monitor.watching(), self.monitor.protecting(state):
+                yield
+        finally:
+            tracer.speculations.pop()
+            tracer.looping -= is_loop
+        with tracer.pause():
+            changes = self._changes(state, generator)
+        if changes:
+            tracer.stop(side_effect(changes[0]))
+
+    def _changes(self, state: State, generator: Fact) -> list[Fact]:
+        # Unless the code mentions it, some other thread has drawn from NumPy's generator.
+        has_drawn = self.monitor.mentions_random and generator.is_modified()
+        return [*state.changes(), generator] if has_drawn else state.changes()
+
+    def for_real(self, run: Callable[[], T]) -> T:
+        """Run what has been recorded already. What changes in Python now is due to callbacks."""
+        tracer = self.tracer
+        if tracer.failure is not None:
+            return run()
+        with self.monitor.watching(False), tracer.pause():
+            if self._has_callbacks:
+                tracer.attempt(self.require_pure)
+            try:
+                # Twins may come with stand-ins, which cannot do without the interceptor.
+                aside = nullcontext() if tracer.clones else tracer.without_interceptor()
+                with compat.without_modes(), aside:
+                    result = run()
+            except Exception as error:
+                interrupts.reraise(error)
+                tracer.stop(Failure("it catches an exception from a loop, branch or callback"))
+                raise
+            if self._has_callbacks:
+                self._random = _numpy_generator()
+                for fact in tracer.state.changes():
+                    tracer.notes.volatile.append((fact.label, fact.is_rebound()))
+                    tracer.state.forget(fact, fact.is_rebound())
+        return result
+
+    def _finish(self, op: Function, args: Args, results: Sequence[Tensor]) -> list[Tensor]:
+        tracer = self.tracer
+        if tracer.failure is None:
+            with tracer.pause():
+                results = [x.clone(memory_format=torch.contiguous_format) for x in results]
+                tracer.attempt(lambda: tracer.bind(tracer.append(op, args), results))
+        return list(results)
+
+    def require_pure(self) -> None:
+        """Raise if the function has changed Python's state, or has read what a callback changes."""
+        if changes := self._changes(self.tracer.state, self._random):
+            raise _chief_effect(changes)
+        for label, is_rebound in self.tracer.notes.volatile:
+            name = label.partition("[")[0].rstrip(".").rpartition(".")[2]
+            reads = bytecode.loads if is_rebound and "[" not in label else bytecode.looks_into
+            if any(reads(code, name) for code in self.monitor.codes):
+                raise Failure(
+                    f"it reads {label}, which a callback changes",
+                    "Keep that value in the carry, or end the loop by raising from the callback.",
+                )
+
+
+def _chief_effect(changes: Sequence[Fact]) -> Failure:
+    """One of the user's goes before one of a library's, which may be for once."""
+    return side_effect(min(changes, key=lambda fact: fact.of_library))
+
+
+def _numpy_generator() -> Fact:
+    """NumPy's global generator. Unlike Python's and torch's, it draws without leaving a trace."""
+    generator = np.random.random.__self__  # type: ignore[attr-defined]
+    return Fact("", Constant(generator), "", generator, contents=contents(generator))

@@ -1,0 +1,230 @@
+"""Library code that hands a tensor's data to NumPy or C, where it cannot be followed.
+
+The smallest library function around such an escape that takes tensors and gives tensors becomes
+one opaque node of the graph, which calls it again.
+"""
+
+import inspect
+import sys
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from types import CodeType, FrameType, ModuleType
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from xpcompile._core.ir import primitives
+from xpcompile._core.ir.blocks import Block, tensors_in
+from xpcompile._core.ir.operators import is_inexact, same_data
+from xpcompile._core.state.facts import is_instance
+from xpcompile._core.state.templates import Call, make_function
+from xpcompile._core.trace.failures import Passing
+from xpcompile._core.trace.tracer import Tracer, holds
+from xpcompile._core.util import advice, bytecode
+from xpcompile._core.util.aliases import Args, Kwargs
+from xpcompile._core.util.containers import walk
+from xpcompile._core.util.errors import Failure
+from xpcompile._core.util.origin import Location, stack_of
+from xpcompile._core.util.ownership import is_library, is_trusted, package_of
+from xpcompile._ext.dynamic.proxies import is_number
+
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE
+#: What such a function may return beside tensors.
+_LABELS = (type(None), bool, str)
+
+
+class Kernels(NamedTuple):
+    """For a NumPy call: the functions of libraries that keep their kernel for NumPy."""
+
+    #: Gives the name of the function that is starting in a frame, if it is one of them.
+    find: Callable[[FrameType], str | None]
+    #: A step, which takes that name, the dtype of the result and the operands.
+    node: Callable[..., Tensor]
+
+
+@dataclass
+class _Entry:
+    """How things stood when a library function started."""
+
+    variables: Kwargs
+    nodes: int
+    reads: tuple[int, ...]
+    depth: int
+    #: Its name, if it keeps its kernel for NumPy.
+    kernel: str | None
+    #: Each container or ``__dict__`` among the variables, with a copy of it.
+    copies: list[tuple[Collection[object], Collection[object]]] = field(default_factory=list)
+
+
+class HostCallFinder:
+    def __init__(self, tracer: Tracer, fn: object) -> None:
+        self.tracer = tracer
+        #: The code of the function being compiled, which must not become a node.
+        self.own_codes = set()
+        while fn is not None:
+            callee = fn if hasattr(fn, "__code__") else type(fn).__call__
+            self.own_codes.add(getattr(callee, "__code__", None))
+            fn = getattr(fn, "__wrapped__", None) or getattr(fn, "func", None)
+        self._entries: dict[FrameType, _Entry] = {}
+        #: While data is at large: the frame that has to return before recording can go on.
+        self.open: FrameType | None = None
+        self._stack: list[Location] = []
+        self._exported: list[tuple[Tensor, Tensor]] = []
+        self._numpy_errors = np.geterr()
+        self.kernels: Kernels | None = None
+
+    def on_call(self, frame: FrameType) -> None:
+        if self.open is not None or frame.f_code.co_flags & _RESUMABLE:
+            return
+        tracer, variables = self.tracer, dict(frame.f_locals)
+        kernel = self.kernels and self.kernels.find(frame)
+        if kernel and tensors_in(variables):
+            self.open = frame
+            tracer.paused += 1
+        elif tracer.is_for_numpy and _enters_library(frame):
+            self._require_finite(tensors_in(variables))
+        nodes, depth = len(tracer.open[-1].nodes), len(tracer.open)
+        entry = self._entries[frame] = _Entry(variables, nodes, tracer.mark(), depth, kernel)
+        for name, value in variables.items():
+            if type(value) in (dict, list) and not tracer.state.fact_of(value):
+                variables[name] = value.copy()
+                if name != inspect.getargs(frame.f_code).varkw:
+                    entry.copies.append((value, variables[name]))
+            elif is_instance(value) and not isinstance(value, Tensor):
+                entry.copies.append((vars(value), vars(value).copy()))
+
+    def _require_finite(self, tensors: list[Tensor]) -> None:
+        """A library's code for torch may treat NaN or infinity otherwise than that for NumPy."""
+        tracer = self.tracer
+        for tensor in (x for x in tensors if is_inexact(x.dtype)):
+            if not (tracer.speculations or tracer.is_finite(tensor)):
+                raise Passing("it passes NaN or infinity to a library")
+            tracer.append(primitives.require_finite, (tensor,))
+
+    def _keep_kernel(self, name: str, frame: FrameType, entry: _Entry, result: object) -> None:
+        """Put one step in the place of what torch has computed for an elementwise function."""
+        assert self.kernels is not None
+        tracer, (_, more_args, more_kwargs) = self.tracer, inspect.getargs(frame.f_code)
+        args, kwargs = entry.variables.get(more_args or ""), entry.variables.get(more_kwargs or "")
+        is_simple = args and all(isinstance(x, Tensor) or is_number(x) for x in args)
+        if kwargs or not is_simple or not isinstance(result, Tensor):
+            raise Failure(f"it calls {name} in a way that only NumPy is known to get right")
+        node = tracer.append(self.kernels.node, (name, result.dtype, *(args or ())))
+        tracer.bind(node, result)
+        tracer.vary(node.result)
+        self._resume()
+
+    def _resume(self) -> None:
+        self.open = None
+        self._exported.clear()
+        self.tracer.paused -= 1
+
+    def export(self, tensor: Tensor, how: str) -> None:
+        """The data of `tensor` is about to leave torch."""
+        tracer = self.tracer
+        if self.open is None:
+            if how == "tolist" and tracer.is_constant(tensor):
+                return
+            frame = tracer.caller()
+            self._stack = stack_of(frame, tracer.entry)
+            self._wait_for(frame)
+            tracer.paused += 1
+        if tensor in tracer.values or tracer.state.fact_of(tensor):
+            self._exported.append((tensor, tensor.detach().clone()))
+
+    def _wait_for(self, frame: FrameType | None) -> None:
+        while frame is not None and frame is not self.tracer.entry:
+            if not is_library(frame) or frame.f_code in self.own_codes:
+                break
+            if frame in self._entries:
+                self.open = frame
+                return
+            frame = frame.f_back
+        remedy = f"{advice.USE_XP} {advice.KEEP_ARRAY}"
+        raise Failure("it converts a tensor to NumPy or to Python data", remedy, self._stack)
+
+    def on_return(self, frame: FrameType, result: object) -> None:
+        entry = self._entries.pop(frame, None)
+        if frame is not self.open or entry is None:
+            return
+        if entry.kernel:
+            self._keep_kernel(entry.kernel, frame, entry, result)
+        elif not self._close(frame, entry, result):
+            self._wait_for(frame.f_back)
+
+    def _close(self, frame: FrameType, entry: _Entry, result: object) -> bool:
+        """Make a node of a function that is returning, if no data gets out of it but in tensors."""
+        tracer, block = self.tracer, self.tracer.open[-1]
+        inner, outputs = Block([], block.nodes[entry.nodes :]), tensors_in(result)
+        made = {id(x) for node in inner.nodes for x in walk(node.result)}
+        written = (x.base for node in inner.all_nodes() for x in node.writes)
+        if (
+            not bytecode.is_returning(frame.f_code, frame.f_lasti)
+            or len(tracer.open) != entry.depth
+            or not all(isinstance(x, Tensor) or type(x) in _LABELS for x in walk(result))
+            or not all(_is_unchanged(now, before) for now, before in entry.copies)
+            or any(id(x) not in made and tracer.homes[x] is block for x in written)
+            or not all(same_data(now, before) for now, before in self._exported)
+            or any(_shares_memory(y, x) for y in outputs for x in tensors_in(entry.variables))
+            or any(y.requires_grad for y in outputs)
+            or any(node.effect for node in inner.all_nodes())  # It would draw twice.
+        ):
+            return False
+        try:
+            call = self._call(frame, entry.variables)
+            tracer.emit(call, [])
+        except Failure:
+            return False
+        tracer.forget_reads(entry.reads)
+        block.nodes[entry.nodes :] = [node for node in inner.nodes if node.op is not holds]
+        tracer.superseded.update(x for x in inner.nodes if x.result or x.writes)
+        name = f"{frame.f_globals['__name__']}.{frame.f_code.co_qualname}"
+        tracer.host_call(name, call, result)
+        self._resume()
+        return True
+
+    def _call(self, frame: FrameType, variables: Kwargs) -> Call:
+        """A function with its arguments, which does what `frame` did."""
+        code = frame.f_code
+        if not variables.keys() >= set(code.co_freevars) or bytecode.names(code).assigned:
+            raise Failure("it assigns to variables outside itself")
+        names, more_args, more_kwargs = inspect.getargs(code)
+        args = [variables[name] for name in names[: code.co_argcount]]
+        args += variables[more_args] if more_args else []
+        kwargs = {name: variables[name] for name in names[code.co_argcount :]}
+        kwargs |= variables[more_kwargs] if more_kwargs else {}
+        cells = tuple(variables[name] for name in code.co_freevars)
+        errors = {} if np.geterr() == self._numpy_errors else dict(np.geterr())
+        module = sys.modules[frame.f_globals["__name__"]]
+        return _call_again, (code, module, cells, errors, *args), kwargs
+
+
+def _enters_library(frame: FrameType) -> bool:
+    """Whether the user's code, or xpcompile for it, has called a library other than `xp`."""
+    caller = frame.f_back
+    is_called_by_user = caller is not None and (
+        not is_trusted(caller) or package_of(caller.f_globals) == "xpcompile"
+    )
+    return (
+        is_called_by_user
+        and is_trusted(frame)
+        and "array_api_compat" not in str(frame.f_globals.get("__name__"))
+    )
+
+
+def _call_again(
+    code: CodeType, module: ModuleType, cells: Args, errors: Kwargs, /, *args: object, **kw: object
+) -> object:
+    with np.errstate(**errors):
+        return make_function(code, vars(module), cells)(*args, **kw)
+
+
+def _is_unchanged(now: Collection[object], before: Collection[object]) -> bool:
+    now, before = ([*x, *x.values()] if isinstance(x, dict) else x for x in (now, before))
+    return len(now) == len(before) and all(a is b for a, b in zip(now, before, strict=True))
+
+
+def _shares_memory(a: Tensor, b: Tensor) -> bool:
+    storage = b.untyped_storage()
+    return bool(a.numel()) and 0 <= a.data_ptr() - storage.data_ptr() < storage.nbytes()

@@ -1,0 +1,207 @@
+"""Sees the calls of torch's Python API, for what never reaches the level of ATen operators."""
+
+import functools
+import sys
+from types import FrameType, FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from xpcompile._core.ir import primitives
+from xpcompile._core.ir.blocks import Value, tensors_in
+from xpcompile._core.ir.operators import CONSTRUCTORS, aten, is_position, pick_positions
+from xpcompile._core.trace.host_calls import HostCallFinder
+from xpcompile._core.trace.tracer import Tracer
+from xpcompile._core.trace.unwatched import unwatched
+from xpcompile._core.util import advice, bytecode, compat
+from xpcompile._core.util.aliases import Args, Function, Kwargs
+from xpcompile._core.util.bytecode import Use
+from xpcompile._core.util.containers import walk
+from xpcompile._core.util.errors import Failure, NeedsFirst
+from xpcompile._core.util.ownership import is_own_file
+
+_READS = ("__bool__", "is_nonzero", "__int__", "__index__", "__float__", "__complex__", "item")
+_EXPORTS = ("__array__", "numpy", "tolist", "__dlpack__", "data_ptr", "untyped_storage", "storage")
+_CONSTRUCTORS = (*CONSTRUCTORS, "new_tensor")
+_SIZES = ("shape", "size", "numel", "nelement", "__len__", "nbytes", "stride", "is_contiguous")
+_TEXT = ("__repr__", "__str__", "__format__")
+_AUTOGRAD = ("backward", "grad", "register_hook", "retain_grad", "requires_grad_")
+_INSIDES = ("__reduce_ex__", "__deepcopy__", "apply_", "map_", "map2_", "storage_offset", "__set__")
+#: What Python may learn about a tensor: the guards check it, or it is the same for all.
+_GUARDED = frozenset(
+    (
+        *_SIZES,
+        *"__contains__ __dir__ __hash__ allclose device dim dim_order dtype element_size equal "
+        "get_device is_complex is_conj is_cpu is_cuda is_floating_point is_inference is_meta "
+        "is_mkldnn is_mps is_neg is_nested is_quantized is_same_size is_signed is_sparse "
+        "is_sparse_csr is_xla is_xpu itemsize layout names ndim ndimension requires_grad "
+        "result_type type __dlpack_device__".split(),
+    )
+)
+_HISTORY = ("is_leaf", "grad_fn", "retains_grad")
+_USES_AUTOGRAD = "it uses autograd itself", "Differentiate the compiled function from outside."
+
+
+class Interceptor(TorchFunctionMode):
+    def __init__(self, tracer: Tracer, host_call_finder: HostCallFinder) -> None:
+        super().__init__()
+        self.tracer = tracer
+        self.host_call_finder = host_call_finder
+        #: Numbers read from tensors that go nowhere but into the result: the number, a copy of the
+        #: tensor, and whether the number is the whole result.
+        self.returned: list[tuple[complex, Value, bool]] = []
+
+    @unwatched
+    def __torch_function__(
+        self, func: Any, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
+        return self.intercept(func, args, kwargs or {})
+
+    def intercept(self, func: Any, args: Args, kwargs: Kwargs) -> object:
+        tracer = self.tracer
+        if tracer.overdue is not None and tracer.active:
+            tracer.stop(tracer.overdue)
+        name = getattr(func, "__name__", "")
+        if is_attribute := name == "__get__":
+            name = getattr(func.__self__, "__name__", "")
+        if name in _EXPORTS and (tracer.active or self.host_call_finder.open):
+            tracer.attempt(self.host_call_finder.export, args[0], name)
+        if not tracer.active:
+            if tracer.failure is not None and compat.dispatch_mode() is tracer:
+                tracer.leave()
+            return func(*args, **kwargs)
+        if compat.active_transform() is not None:
+            tracer.stop(NeedsFirst("it uses a torch.func transform"))
+        elif name in _READS:
+            return self._read(func, name, args[0])
+        elif name in _TEXT:
+            tracer.stop(Failure("it turns an array into text", advice.CALLBACK))
+        elif name in _INSIDES:
+            tracer.stop(Failure("it reaches into the insides of a tensor"))
+        elif name in _AUTOGRAD:
+            wanted = (*args[1:], *kwargs.values(), True)[0]
+            if name != "requires_grad_" or args[0].requires_grad != wanted:
+                tracer.stop(Failure(*_USES_AUTOGRAD))
+        elif name == "data":
+            return self._data(args[0])
+        elif name in _SIZES and args[0] in tracer.masks.selections:
+            frame = tracer.caller()
+            if not bytecode.compares_with_empty_tuple(frame.f_code, frame.f_lasti):
+                tracer.attempt(tracer.value_of, args[0])
+        elif name in _CONSTRUCTORS:
+            return self._construct(func, name, args, kwargs)
+        elif name in ("__getitem__", "__setitem__"):
+            return self._index(func, *args)
+        elif name == "tensor_split":
+            for sections in tensors_in((args[1:], kwargs)):
+                tracer.attempt(self.host_call_finder.export, sections, "tolist")
+        if type(func) is FunctionType:  # It may call the user's code.
+            result = sys.call_tracing(functools.partial(func, **kwargs), args)
+        else:
+            result = func(*args, **kwargs)
+        if name not in _GUARDED and _tells_python(name, is_attribute, args, result):
+            tracer.stop(Failure(f"it reads a tensor's {name}, which is not guarded"))
+        return result
+
+    def _data(self, tensor: Tensor) -> Tensor:
+        tracer = self.tracer
+        with tracer.pause():
+            data = tensor.data
+            if value := tracer.attempt(tracer.compute, aten.detach.default, tensor):
+                tracer.values[data] = value
+                tracer.aliased.add_data(value)
+        return data
+
+    def _read(self, func: Function, name: str, tensor: Tensor) -> object:
+        tracer = self.tracer
+        with tracer.pause():
+            value = func(tensor)
+            use = Use.COMPUTED_WITH if name == "__index__" else self._use(tracer.caller())
+            # Small integers and booleans cannot be found again by their identity.
+            if use is Use.RETURNED or (use is Use.PACKED and isinstance(value, (float, complex))):
+                tracer.attempt(self._keep_for_result, tensor, value, use is Use.RETURNED)
+            else:
+                tracer.attempt(tracer.read, tensor, value)
+        return value
+
+    def _keep_for_result(self, tensor: Tensor, value: complex, is_result: bool) -> None:
+        tracer = self.tracer
+        copy = tracer.compute(aten.clone.default, tracer.compute(aten.detach.default, tensor))
+        self.returned.append((value, copy, is_result))
+
+    def _use(self, frame: FrameType | None) -> Use:
+        """What happens to the value that `frame` is reading, there and in its callers."""
+        if self.tracer.speculations:
+            return Use.COMPUTED_WITH
+        uses = set()
+        while frame is not None and frame is not self.tracer.entry:
+            if not is_own_file(frame.f_code.co_filename) and Use.COMPUTED_WITH not in uses:
+                uses.add(bytecode.use_of_value(frame.f_code, frame.f_lasti))
+            frame = frame.f_back
+        return max(uses, default=Use.COMPUTED_WITH)
+
+    def _construct(self, func: Function, name: str, args: Args, kwargs: Kwargs) -> object:
+        tracer = self.tracer
+        data = (*args, *kwargs.values())[name == "new_tensor"]
+        if isinstance(data, Tensor):
+            return func(*args, **kwargs)
+        with tracer.pause():
+            result = func(*args, **kwargs)
+        if result.requires_grad:
+            tracer.stop(Failure(*_USES_AUTOGRAD))
+        if isinstance(data, (list, tuple)) and tensors_in(data):
+            return _stack(data, result).reshape(result.shape)
+        tracer.attempt(tracer.literal, result)
+        return result
+
+    def _index(self, func: Function, x: Tensor, index: object, *value: object) -> object:
+        items = index if isinstance(index, tuple) else (index,)
+        for item in items:
+            if isinstance(item, (list, tuple)):  # torch reads the tensors in it without a trace.
+                for tensor in tensors_in(item):
+                    self.tracer.attempt(self.host_call_finder.export, tensor, "tolist")
+        if any(map(is_position, walk(items))):
+            x, index = pick_positions(x, index, self._pick)
+        return func(x, index, *value)
+
+    def _pick(self, x: Tensor, axis: int, position: Tensor) -> Tensor:
+        tracer = self.tracer
+        with tracer.pause():
+            i, size = int(position), x.shape[axis]
+            if tracer.speculations and size:
+                i %= size
+            elif not -size <= i < size:
+                tracer.stop(Failure("it catches an IndexError", advice.CHECK))
+            picked = x.select(axis, i).unsqueeze(axis)
+            tracer.attempt(self._note_pick, x, axis, position, picked)
+        return picked
+
+    def _note_pick(self, x: Tensor, axis: int, position: Tensor, picked: Tensor) -> None:
+        tracer = self.tracer
+        # The view may be made again later, when the position has been changed in place.
+        fixed = tracer.compute(aten.clone.default, position)
+        node = tracer.append(primitives.pick, (tracer.detached(x), axis, fixed))
+        tracer.bind(node, picked)
+        tracer.mark_view(node)
+        tracer.vary(node.result)
+
+
+def _tells_python(name: str, is_attribute: bool, args: Args, result: object) -> bool:
+    """Whether torch has answered a question about a tensor other than with an operator."""
+    if not args or not isinstance(args[0], Tensor) or name in _EXPORTS:
+        return False
+    if name in _HISTORY:
+        return args[0].requires_grad
+    if is_attribute:
+        return name.startswith("_") or not isinstance(result, Tensor)
+    is_empty = isinstance(result, (tuple, list)) and not result
+    return not (result is None or result is NotImplemented or is_empty or tensors_in(result))
+
+
+def _stack(data: object, like: Tensor) -> Tensor:
+    """``torch.tensor(data)`` by way of operators, for data with tensors in it."""
+    if isinstance(data, (list, tuple)):
+        return torch.cat([_stack(item, like) for item in data])
+    return torch.as_tensor(data, dtype=like.dtype, device=like.device).detach().reshape(-1)

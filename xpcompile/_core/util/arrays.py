@@ -1,0 +1,69 @@
+"""Looks at an array without copying it. A view may have far more elements than memory has room."""
+
+import hashlib
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from xpcompile._core.util.aliases import Array
+
+#: No input is copied that takes more bytes than this.
+MAX_COPY = 8 * 2**20
+_CHUNK = 2**16
+
+
+def is_finite(array: Array) -> bool:
+    """Return whether a NumPy array has neither NaN nor an infinity."""
+    return array.dtype.kind not in "fc" or all(np.isfinite(x).all() for x in _chunks(array))
+
+
+def fingerprint(array: Array) -> bytes:
+    """Return bytes that change whenever an element of a NumPy array does."""
+    if array.nbytes <= _CHUNK:
+        return bytes(array.tobytes())
+    digest = hashlib.sha1(usedforsecurity=False)
+    for chunk in _chunks(array):
+        digest.update(chunk.tobytes())
+    return digest.digest()
+
+
+def _chunks(array: Array) -> Iterable[Array]:
+    flags: Any = ["external_loop", "buffered", "zerosize_ok"]
+    return np.nditer(_without_repeats(array), flags, buffersize=_CHUNK)
+
+
+def bytes_in_memory(array: Array) -> int:
+    return int(_without_repeats(array).nbytes)
+
+
+def _without_repeats(array: Array) -> Array:
+    """The memory under a view whose elements overlap, as in a broadcast or a sliding window."""
+    pairs = list(zip(array.shape, array.strides, strict=True))
+    span = sum((size - 1) * abs(stride) for size, stride in pairs) + array.itemsize
+    if not array.size or span >= array.nbytes:
+        return array
+    lowest = array[tuple(slice(-1, None) if stride < 0 else slice(1) for _, stride in pairs)]
+    return as_strided(lowest, (span // array.itemsize,), (array.itemsize,), writeable=False)
+
+
+def to_compare(a: Array, b: Array) -> Iterable[tuple[Array, Array]]:
+    """Return two NumPy arrays of one shape in small pieces, without what is the same memory."""
+    if a.__array_interface__ == b.__array_interface__:
+        return ()
+    if a.size <= _CHUNK:
+        return [(a, b)]
+    pairs = zip(a.strides, b.strides, strict=True)
+    index = tuple(slice(None if any(pair) else 1) for pair in pairs)
+    flags: Any = ["external_loop", "buffered"]
+    return ((x, y) for x, y in np.nditer([a[index], b[index]], flags, buffersize=_CHUNK))
+
+
+def sample(array: Array) -> Array:
+    """Return evenly spaced elements of an array of any library, about `_CHUNK` at most."""
+    shape, steps = array.shape, [1] * len(array.shape)
+    while math.prod(lengths := [-(-n // k) for n, k in zip(shape, steps, strict=True)]) > _CHUNK:
+        steps[lengths.index(max(lengths))] *= 2
+    return array[tuple(slice(None, None, k) for k in steps)] if max(steps, default=1) > 1 else array

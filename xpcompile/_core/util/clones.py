@@ -1,0 +1,141 @@
+"""Lets a rehearsal call something else in the place of a function, with nothing patched.
+
+It runs *twins* of the functions: the same code, with globals that give a substitute where a name is
+about to be called. A function that is called through such a global gets a twin too. Other threads
+see none of this. Code that is reached otherwise, as a method of an argument is, runs as it is.
+"""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Collection
+from types import CellType, FrameType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+from xpcompile._core.util import bytecode
+from xpcompile._core.util.aliases import Function
+from xpcompile._core.util.origin import Overlay
+from xpcompile._core.util.ownership import is_own_file, is_rewritten, is_trusted, users_function
+
+#: The attributes that are looked up between a variable and a call: ``("log",)`` in ``math.log(x)``.
+Chain = tuple[str, ...]
+
+
+class Clones:
+    """Makes twins of the user's functions."""
+
+    def __init__(self) -> None:
+        #: Given a function that the user's code is about to call, and its twin: what to call.
+        self.detour: Callable[[Any, Function], Function] | None = None
+        #: Given one of the user's functions: what to run in its place, or ``None`` for a twin.
+        self.rewrite: Callable[[FunctionType], Function | None] | None = None
+        #: By id: what has been met with its twin or substitute, and the other way round.
+        self._clones: dict[int, tuple[object, Any]] = {}
+        self._originals: dict[int, tuple[object, object]] = {}
+        self._scopes: dict[int, _Globals] = {}
+
+    def wants_clone(self, fn: FunctionType) -> bool:
+        """For a function that is not xpcompile's."""
+        return not is_trusted(fn)
+
+    def note_load(self, value: object, frame: FrameType) -> None:
+        """A twin has read a global, and not in order to call it."""
+
+    def original(self, value: object) -> object:
+        return self._originals.get(id(value), (value,))[0]
+
+    def keep(self, original: object, clone: Function) -> Function:
+        self._clones[id(original)] = self._originals[id(clone)] = original, clone
+        return clone
+
+    def clone(self, fn: Any) -> Any:
+        """What to call in the place of `fn`."""
+        if id(fn) in self._clones:
+            return self._clones[id(fn)][1]
+        if type(fn) is MethodType:
+            return self.keep(fn, MethodType(self.clone(fn.__func__), fn.__self__))
+        if type(fn) is functools.partial:
+            return self.keep(fn, functools.partial(self.clone(fn.func), *fn.args, **fn.keywords))
+        if type(fn) is not FunctionType or is_rewritten(fn.__code__):
+            return fn
+        if self.rewrite and users_function(fn) and (rewritten := self.rewrite(fn)):
+            return self.keep(fn, rewritten)
+        if type(fn.__globals__) is _Globals:
+            return fn
+        scope, is_own = fn.__globals__, is_own_file(fn.__code__.co_filename)
+        if vars(fn) if is_own else not self.wants_clone(fn):
+            return fn
+        if not is_own and id(scope) not in self._scopes:
+            self._scopes[id(scope)] = _Globals(scope, self)
+        old = fn.__closure__ or ()
+        chains = [self._chains(fn, name) for name in fn.__code__.co_freevars]
+        cells = tuple(
+            CellType() if cell != CellType() and (found or _holds_function(cell)) else cell
+            for cell, found in zip(old, chains, strict=True)
+        )
+        clone = FunctionType(fn.__code__, self._scopes.get(id(scope), scope), None, None, cells)
+        functools.update_wrapper(clone, fn)
+        clone.__dict__, clone.__defaults__ = vars(fn), fn.__defaults__
+        clone.__kwdefaults__ = fn.__kwdefaults__
+        self.keep(fn, clone)  # It may be in its own closure.
+        for cell, original, found in zip(cells, old, chains, strict=True):
+            if cell is not original:
+                value = original.cell_contents
+                cell.cell_contents = self.callee(value, found or [()], may_intercept=bool(found))
+        return clone
+
+    def _chains(self, fn: FunctionType, name: str) -> Collection[Chain]:
+        """For an enclosing variable that needs detours, and is used for nothing but calls."""
+        is_wanted = self.detour is not None and not is_trusted(fn)
+        return bytecode.callees_through(fn.__code__, name) if is_wanted else ()
+
+    def callee(self, value: object, chains: Collection[Chain], *, may_intercept: bool) -> object:
+        """What a variable should be, if it is called at the end of each of these chains."""
+        substitute: object
+        if not any(chains):
+            clone = self.clone(value)
+            substitute = self.detour(value, clone) if self.detour and may_intercept else clone
+        elif all(chain and _has_member(value, chain[0], may_intercept) for chain in chains):
+            members = {chain[0]: getattr(value, chain[0]) for chain in chains}
+            inner = {
+                name: self.callee(
+                    x, [c[1:] for c in chains if c[0] == name], may_intercept=may_intercept
+                )
+                for name, x in members.items()
+            }
+            is_same = all(inner[name] is x for name, x in members.items())
+            substitute = value if is_same else SimpleNamespace(**inner)
+        else:
+            return value
+        if may_intercept:
+            self._originals[id(substitute)] = value, substitute
+        return substitute
+
+
+def _has_member(owner: object, name: str, of_any_object: bool) -> bool:
+    """Whether an attribute can be looked up ahead of time, since that runs no property."""
+    if type(owner) is ModuleType:
+        return hasattr(owner, name)
+    member = inspect.getattr_static(owner, name, None) if of_any_object else None
+    return type(member) is FunctionType or not (member is None or hasattr(type(member), "__get__"))
+
+
+def _holds_function(cell: CellType) -> bool:
+    return type(cell.cell_contents) in (FunctionType, MethodType, functools.partial, type(len))
+
+
+class _Globals(Overlay):
+    def __init__(self, original: dict[str, Any], clones: Clones) -> None:
+        super().__init__(original)
+        self._clones = clones
+
+    def __getitem__(self, name: str) -> Any:
+        frame = sys._getframe(1)
+        if frame.f_globals is not self:
+            return super().__getitem__(name)
+        value = self.get(name) if name in self else frame.f_builtins[name]
+        if (chain := bytecode.callee_at(frame.f_code, frame.f_lasti)) is not None:
+            may_intercept = self._clones.detour is not None and not is_trusted(frame)
+            return self._clones.callee(value, [chain], may_intercept=may_intercept)
+        self._clones.note_load(value, frame)
+        return value

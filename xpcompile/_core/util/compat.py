@@ -1,0 +1,543 @@
+"""Every private name of torch that xpcompile uses, each with its reason.
+
+The names in `IMPORTS` are looked up on first use. So this module does not load Dynamo, and a name
+that has moved fails only the attempt that needs it. Objects from inside Dynamo stay behind the
+classes at the end.
+"""
+
+import functools
+import gc
+import importlib
+import inspect
+import os
+import pkgutil
+import sys
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from types import CellType, CodeType, FunctionType, MethodType, SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+from torch.autograd import forward_ad
+
+# Torch's guide to extending it has this class, but no public module does.
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from xpcompile._core.util.aliases import Args, Function, Kwargs
+
+IMPORTS = {
+    # A graph would bypass modes and transforms, and nothing public says whether one is active.
+    "dispatch_mode": "torch.utils._python_dispatch:_get_current_dispatch_mode",
+    "function_modes": "torch.overrides:_get_current_function_mode_stack",
+    "active_transform": "torch._C._functorch:peek_interpreter_stack",
+    # To look at real data in the middle of a trace.
+    "without_modes": "torch.utils._python_dispatch:_disable_current_modes",
+    # A backend has to use Dynamo's fake tensors, whose symbolic sizes need the Python kernels.
+    "detect_fake_mode": "torch._guards:detect_fake_mode",
+    "python_dispatcher": "torch._dispatch.python:enable_python_dispatcher",
+    # One backend hands a graph to another, with the meaning that `backend` and `mode` have.
+    "lookup_backend": "torch._dynamo:lookup_backend",
+    "mode_options": "torch._inductor:list_mode_options",
+    # Some defaults change answers, and `torch.compile` takes options for Inductor alone.
+    "dynamo_config": "torch._dynamo:config",
+    "functorch_config": "torch._functorch.config",
+    "inductor_config": "torch._inductor:config",
+    # Inductor caches a graph only if the passes that were added to it are of this class.
+    "InductorPass": "torch._inductor.custom_graph_pass:CustomGraphPass",
+    # The worker needs the modules that Inductor writes, of the backward pass too.
+    "compile_fx": "torch._inductor.compile_fx:compile_fx",
+    "compile_fx_inner": "torch._inductor.compile_fx:compile_fx_inner",
+    # Its precompiled headers lie in the shared temporary folder, whatever its cache folder is.
+    "codecache": "torch._inductor.codecache",
+    # For a second try when torch's disk cache is damaged.
+    "fresh_cache": "torch._inductor.utils:fresh_cache",
+    # Runs a compiled function if its guards hold, without compiling it again if they do not.
+    "run_only": "torch._dynamo:run",
+    # `dynamic=True` would make every size symbolic, and tie together those that happen to be equal.
+    "maybe_mark_dynamic": "torch._dynamo:maybe_mark_dynamic",
+    # Runs Python in the middle of Dynamo's trace. See `Frame`.
+    "comptime": "torch._dynamo.comptime:comptime",
+    # Dynamo reads a function's globals from the module that it first found under their name.
+    "cached_module": "torch._dynamo.symbolic_convert:_import_module",
+    # What the expressions in Dynamo's guards may call.
+    "guard_helpers": "torch._dynamo.guards:_get_closure_vars",
+    # Shortcut: guards in C++, where Python takes a microsecond for each tensor.
+    "GlobalStateGuard": "torch._C._dynamo.guards:GlobalStateGuard",
+    "TensorGuards": "torch._C._dynamo.guards:TensorGuards",
+    "dict_version": "torch._C._dynamo.guards:dict_version",
+    # Shortcut: Inductor's kernels look up this address in the environment when they are loaded.
+    "data_getter": "torch._C._dynamo.guards:_torchinductor_pyobject_tensor_data_ptr",
+    # Shortcut: a graph's guards and bytecode, without Dynamo's handling of the frame.
+    "cache_entries": "torch._C._dynamo.eval_frame:_debug_get_cache_entry_list",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in IMPORTS:
+        raise AttributeError(name)
+    globals()[name] = pkgutil.resolve_name(IMPORTS[name])
+    return globals()[name]
+
+
+_this = sys.modules[__name__]
+
+
+def require_essentials() -> None:
+    """Raise now for the names that are used around the user's own code, where it is too late."""
+    for name in ("dispatch_mode", "function_modes", "active_transform", "without_modes"):
+        getattr(_this, name)
+    is_special_call()
+
+
+# Operators
+
+#: An ATen overload, such as ``aten.add.Tensor``. Its class has no public name.
+Operator = Any
+#: Public functions turn into these operators, so they are what a dispatch mode sees.
+CAST = torch.ops.aten._to_copy.default
+CHECK_LINALG = torch.ops.aten._linalg_check_errors
+ASSERT = torch.ops.aten._assert_async
+#: The operators that return views, although their schemas do not say so.
+SILENT_VIEWS = (
+    torch.ops.aten._unsafe_view.default,
+    torch.ops.aten.unsafe_split.Tensor,
+    torch.ops.aten.unsafe_split_with_sizes.default,
+)
+#: The one operator whose operand Inductor computes only where a mask says so.
+MASKED_READ = torch.ops.aten._unsafe_masked_index.default
+
+
+def schema(op: Operator) -> torch.FunctionSchema:
+    """Nothing else says which arguments an operator changes."""
+    declared: torch.FunctionSchema = op._schema
+    return declared
+
+
+class DispatchMode(TorchDispatchMode):
+    """Sees every ATen operator that runs in this thread while it is entered."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Shielding the mode from Dynamo would import it, and slow every operator.
+
+
+# The state of torch
+
+
+def version(tensor: torch.Tensor) -> int:
+    """How often `tensor` has been changed in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def global_hooks() -> list[dict[int, Function]]:
+    """The hooks that apply to every ``nn.Module``. They can be registered, but not listed."""
+    scope = vars(torch.nn.modules.module)
+    return [x for name, x in scope.items() if name.startswith("_global_") and isinstance(x, dict)]
+
+
+def forward_mode_active() -> bool:
+    """The public way to tell asks each tensor in turn."""
+    return forward_ad._current_level >= 0
+
+
+def validates_distributions() -> bool:
+    """``torch.compile`` turns this off for good, and it has a setter only."""
+    return torch.distributions.Distribution._validate_args
+
+
+def has_loaded_dynamo() -> bool:
+    """Until then, none of the compiler's settings can have been changed but by the environment."""
+    return "torch._dynamo" in sys.modules
+
+
+#: What the modules that Inductor generates import.
+_INDUCTOR = "torch._inductor.select_algorithm"
+
+
+def has_loaded_inductor() -> bool:
+    return _INDUCTOR in sys.modules
+
+
+def load_inductor() -> None:
+    importlib.import_module(_INDUCTOR)
+
+
+def is_compiler_module(name: str) -> bool:
+    """Whether to import a module is to import Dynamo, Inductor or something as heavy."""
+    return name.startswith(("torch._dynamo", "torch._inductor", "sympy", "triton"))
+
+
+def stance() -> tuple[str, str | Function | None]:
+    """The stance and forced backend from ``torch.compiler.set_stance``, which has no getter."""
+    frames = sys.modules.get("torch._dynamo.eval_frame")
+    current = getattr(frames, "_stance", None)
+    return ("default", None) if current is None else (current.stance, current.backend)
+
+
+def is_special_call() -> bool:
+    """Whether forward mode or a stance may rule out a graph. Every warm call asks, hence inline."""
+    current = getattr(sys.modules.get("torch._dynamo.eval_frame"), "_stance", None)
+    return forward_ad._current_level >= 0 or (
+        current is not None and (current.stance == "force_eager" or current.backend is not None)
+    )
+
+
+def belongs_to_transforms(value: object) -> bool:
+    """Whether it is one of the functions in C++ that ``torch.func.grad`` and its like call."""
+    return getattr(value, "__module__", None) == "torch._C._functorch"
+
+
+def is_compiler_wrapper(module: str, code: CodeType) -> bool:
+    """Whether a frame is that of a function from ``torch.compile`` or ``compiler.disable``."""
+    return module.startswith("torch._dynamo") and "fn" in code.co_freevars
+
+
+def keep_headers_in(folder: str) -> None:
+    """Have Inductor keep its precompiled headers in `folder`, for which it has no setting."""
+    codecache = _this.codecache
+    # It remembers which headers it has built, and would not notice that they have been removed.
+    if folder != codecache._HEADER_DIR or not os.path.isdir(folder):
+        codecache._precompile_header.cache_clear()
+    codecache._HEADER_DIR, codecache._HEADER_LOCK_DIR = folder, os.path.join(folder, "locks")
+
+
+@contextmanager
+def configured(config: Any, values: Mapping[str, object]) -> Iterator[None]:
+    """Change one of the three configs for a while, leaving out the keys that this version lacks."""
+    with config.patch({key: value for key, value in values.items() if hasattr(config, key)}):
+        yield
+
+
+@contextmanager
+def hiding_floats(fake_mode: Any) -> Iterator[None]:
+    """Keep AOTAutograd from knowing of symbolic floats that are no longer in the graph.
+
+    torch 2.11 to 2.16 would have Dynamo start over with each of them as a constant.
+    """
+    shapes = fake_mode.shape_env
+    hints = shapes.backed_var_to_val if hasattr(shapes, "backed_var_to_val") else shapes.var_to_val
+    with ExitStack() as stack:
+        for symbol in [symbol for symbol in hints if not symbol.is_integer]:
+            stack.callback(hints.__setitem__, symbol, hints.pop(symbol))
+        yield
+
+
+def fixed_numbers(fake_mode: Any) -> tuple[bool, bool, frozenset[str]]:
+    """Whether the trace has needed the value of a symbolic size, and of anything from a float.
+
+    Last come all the equations between a symbolic number and a constant that it has assumed.
+    """
+    shapes = fake_mode.shape_env
+    fixed = [symbol for symbol, value in shapes.replacements.items() if value.is_number]
+    is_size = [".size()" in shapes.var_to_sources[symbol][0].name for symbol in fixed]
+    equations = [x.expr for x in shapes.guards if x.expr.is_Equality and x.expr.rhs.is_number]
+    symbols = {*fixed}.union(*(x.free_symbols for x in equations))
+    return any(is_size), not all(x.is_integer for x in symbols), frozenset(map(str, equations))
+
+
+def size_conditions(fake_mode: Any) -> tuple[list[str], dict[str, str]]:
+    """What the compile in progress assumes of its inputs' layouts, and where each symbol is from.
+
+    Both are Python, over the arguments by name: ``L['a0'].size()[1]``.
+    """
+    shapes = fake_mode.shape_env
+    tracked = list(shapes.tracked_fakes)
+    conditions = shapes.produce_guards(
+        [x.fake for x in tracked],
+        [x.source for x in tracked],
+        input_contexts=[x.symbolic_context for x in tracked],
+        ignore_static=False,
+    )
+    sources = {
+        str(symbol): found[0].name for symbol, found in shapes.var_to_sources.items() if found
+    }
+    # Torch has a symbol ready for the value of each 0-d float, which no recorded graph reads.
+    return [x for x in conditions if not x.startswith("not math.isnan(")], sources
+
+
+# For the shortcuts
+
+
+def announce_data_getter() -> None:
+    os.environ["_TORCHINDUCTOR_PYOBJECT_TENSOR_DATA_PTR"] = str(_this.data_getter)
+
+
+_FLAG_SETTERS = (
+    "_set_cu",
+    "_set_deterministic",
+    "_set_float32",
+    "_set_fp32",
+    "_set_mkldnn",
+    "_set_onednn",
+    "_set_sdp",
+)
+
+
+def sets_flag(builtin: Function) -> bool:
+    """Return whether a function in C chooses among kernels, as for ``torch.backends``."""
+    return builtin.__name__.startswith(_FLAG_SETTERS)
+
+
+def guarded_settings() -> str:
+    """Return the present values of all that the first function of `checks_in_cpp` compares."""
+    try:
+        return str(_this.GlobalStateGuard().__getstate__())
+    except (AttributeError, ImportError):  # Then that shortcut is off too.
+        return ""
+
+
+def checks_in_cpp(
+    examples: Sequence[torch.Tensor], shapes: list[Any], strides: list[Any]
+) -> tuple[Function, Function]:
+    """Functions that say if torch's settings are as now, and if tensors are like `examples`.
+
+    In `shapes` and `strides`, ``None`` stands for any value.
+    """
+    settings = _this.GlobalStateGuard().check
+    tensors = _this.TensorGuards(*examples, dynamic_dims_sizes=shapes, dynamic_dims_strides=strides)
+    if not (settings() is True and tensors.check(*examples) is True):
+        raise ValueError("The guards fail on what they were made of.")
+    return settings, tensors.check
+
+
+def generated_module(compiled: Function) -> tuple[str, dict[str, Any]]:
+    """The source and globals of the Python module that Inductor has written for `compiled`.
+
+    It lies under AOTAutograd's wrappers. Raises `LookupError` if there is none.
+    """
+    found: dict[int, Any] = {}
+    todo, seen = [compiled], set()
+    while todo:
+        value: Any = todo.pop()
+        if type(value).__name__ == "CompiledFxGraph":
+            found[id(value)] = value
+        elif id(value) not in seen and _may_hold_graph(value):
+            seen.add(id(value))
+            todo += gc.get_referents(value)
+    if len(found) != 1:
+        raise LookupError("Inductor's output is not to be found.")
+    (output,) = found.values()
+    return output.source_code, output.current_callable.__globals__
+
+
+def _may_hold_graph(value: object) -> bool:
+    if isinstance(value, dict):
+        return "__spec__" not in value  # A module's globals lead to everything.
+    wrappers = FunctionType, MethodType, CellType, tuple, functools.partial
+    return isinstance(value, wrappers) or type(value).__name__ == "SerializableCompiledFunction"
+
+
+def compiled_codes(entry: FunctionType) -> list[CodeType]:
+    """The bytecode that Dynamo has put in the place of `entry`'s."""
+    return [compiled.code for compiled in _this.cache_entries(entry.__code__)]
+
+
+def without_frame_handling(
+    entry: FunctionType, fn: Function, graph: Function, program: Function, miss: object
+) -> Function:
+    """What Dynamo would run for ``entry(fn, args, kwargs)``, with `program` in place of `graph`.
+
+    If the guards fail it returns `miss`.
+    """
+    (compiled,) = _this.cache_entries(entry.__code__)
+    manager = compiled.guard_manager
+    check = manager.root.check
+
+    def quicker(value: object) -> object:
+        if value is sys.modules["torch._dynamo.utils"]:  # Its wrappers take 2 us for each size.
+            direct = {"call_size": torch.Tensor.size, "call_stride": torch.Tensor.stride}
+            return SimpleNamespace(**vars(value) | direct)
+        return program if type(value) is FunctionType and inspect.unwrap(value) is graph else value
+
+    run = FunctionType(compiled.code, {name: quicker(x) for name, x in entry.__globals__.items()})
+
+    # The entry is gone after a reset, and once an object has died whose id is guarded. Up to torch
+    # 2.13 its guards know that, which is quicker than to list the entries.
+    knows_entry = getattr(manager, "cache_entry", None) is not None
+
+    def is_listed() -> bool:
+        return any(x.guard_manager is manager for x in _this.cache_entries(entry.__code__))
+
+    def call(args: Args, kwargs: Kwargs) -> object:
+        is_there = manager.cache_entry is not None if knows_entry else is_listed()
+        if is_there and check({"fn": fn, "args": args, "kwargs": kwargs}):
+            return run(fn, args, kwargs)
+        return miss
+
+    if not is_listed():
+        raise LookupError("The guards cannot be told from others.")
+    return call
+
+
+def failed_guard(entry: FunctionType, local: Mapping[str, object]) -> str | None:
+    """Dynamo's words for the first guard of `entry` that fails for these arguments."""
+    for compiled in _this.cache_entries(entry.__code__):
+        if compiled.code is not None:
+            for part in compiled.guard_manager.check_verbose(local).verbose_code_parts:
+                return str(part.partition("#")[0].strip())
+    return None
+
+
+# Inside Dynamo
+
+
+def as_float_source(source: str) -> str | None:
+    """The expression for a float, if `source` is that for the tensor that Dynamo passes it in."""
+    return source.removeprefix("___as_tensor") if source.startswith("___as_tensor(") else None
+
+
+class Frame:
+    """The frame that Dynamo is tracing, as a function given to `comptime` sees it."""
+
+    def __init__(self, context: Any) -> None:
+        # The context can read constants, but neither assign nor show sources and guards.
+        self._tx = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+        self._output = self._tx.output
+        self.graph: fx.Graph = context.graph()
+        self.graph_break: Callable[[str], None] = context.graph_break
+        #: What xpcompile remembers for the length of the trace.
+        self.notes: dict[str, Any] = vars(self._output).setdefault("xpcompile", {})
+        #: What the expressions of sources refer to.
+        self.scope = {"L": self._output.local_scope, "G": self._output.global_scope}
+
+    def __getitem__(self, name: str) -> "Traced":
+        return Traced(self._tx.symbolic_locals[name], self._output)
+
+    def __setitem__(self, name: str, value: "Traced | bool") -> None:
+        """Assign to a local variable. For a bool, it must hold one already."""
+        variables = self._tx.symbolic_locals
+        variables[name] = (
+            value.variable if isinstance(value, Traced) else variables[name].create(value)
+        )
+
+    def add_node(self, fn: Function, *args: object) -> None:
+        self._output.create_proxy("call_function", fn, args, {})
+
+    def interrupt(self, error: Exception) -> None:
+        """From any thread: end this trace before the next instruction of its innermost frame."""
+
+        def step() -> None:
+            raise error
+
+        if (innermost := self._output.current_tx) is not None:  # The trace may have just ended.
+            innermost.step = step
+
+    def graphs(self) -> list[fx.Graph]:
+        """That of the trace, and those of its loops and branches, with no node dropped yet."""
+        modules = self._output.nn_modules.values()
+        return [self.graph, *(x.graph for x in modules if isinstance(x, fx.GraphModule))]
+
+    def submodule(self, node: fx.Node) -> fx.GraphModule:
+        module: fx.GraphModule = self._output.nn_modules[node.target]
+        return module
+
+    def evaluate(self, source: str) -> object:
+        return eval(source, _this.guard_helpers(), self.scope)
+
+    def guarded_values(self) -> dict[str, object]:
+        """All that the guards look at, and what is on the way there, by its source."""
+        values: dict[str, object] = {}
+        for source in (x for guard in self._output.guards for x in _sources_of(guard) if x):
+            if source not in values:
+                try:
+                    values[source] = self.evaluate(source)
+                except _NOT_A_VALUE:
+                    values[source] = None  # It is absent, or no Python value.
+        return values
+
+    def drop_guards(self, sources: Collection[str]) -> None:
+        for guard in list(self._output.guards):
+            if any(source in sources for source in _sources_of(guard)):
+                self._output.guards.inner.remove(guard)
+
+    def codes(self) -> list[CodeType]:
+        """The functions that have been traced."""
+        return list(self._output.tracing_context.traced_code)
+
+    def returns_generator(self) -> bool:
+        return "Generator" in type(self._tx.symbolic_locals["result"]).__name__
+
+    def draws_in_python(self) -> bool:
+        return bool(self._output.random_calls)
+
+    def has_side_effects(self) -> bool:
+        """Whether an object has changed that is older than the call, other than torch's modes."""
+        return any(
+            type(variable.mutation_type).__name__.endswith("Existing")
+            and "ModeStack" not in type(variable).__name__
+            for variable in self._output.side_effects._get_modified_vars()
+        )
+
+
+#: Torch asserts when it is asked for a function mode, since a trace has set those aside.
+_NOT_A_VALUE = (
+    AssertionError,
+    AttributeError,
+    LookupError,
+    NameError,
+    SyntaxError,
+    TypeError,
+    ValueError,
+)
+
+
+def _sources_of(guard: Any) -> Iterator[str]:
+    source = guard.originating_source
+    while source is not None:
+        yield source.name
+        source = getattr(source, "base", None)
+
+
+class Traced(NamedTuple):
+    """A value in Dynamo's trace. Each method but `kind` returns ``None`` for other values."""
+
+    variable: Any
+    output: Any
+
+    def kind(self) -> type:
+        kind: type = self.variable.realize().python_type()
+        return kind
+
+    def source(self) -> str | None:
+        """The expression for a value that is older than the call. Asking adds no guard."""
+        return None if self.variable.source is None else str(self.variable.source.name)
+
+    def guard_identity(self, *, of_owner: bool) -> None:
+        """Guard on the id of a value with a source, or of the object that it is read from."""
+        source = self.variable.source.base if of_owner else self.variable.source
+        self.output.guards.add(source.make_guard(lambda builder, guard: builder.ID_MATCH(guard)))
+
+    def proxy(self) -> fx.Proxy | None:
+        """The node of a tensor or of a symbolic number."""
+        proxy = getattr(self.variable.realize(), "proxy", None)
+        return self.variable.as_proxy() if isinstance(proxy, fx.Proxy) else None
+
+    def constant(self) -> tuple[object] | None:
+        return (self.variable.as_python_constant(),) if self.variable.is_python_constant() else None
+
+    def items(self) -> dict[object, "Traced"]:
+        """The contents of a tuple, list or dict."""
+        items = self.variable.realize().items
+        if isinstance(items, dict):
+            return {
+                key.vt.as_python_constant(): Traced(item, self.output)
+                for key, item in items.items()
+            }
+        return {i: Traced(item, self.output) for i, item in enumerate(items)}
+
+    def method(self) -> tuple["Traced", str | FunctionType] | None:
+        """The instance of a bound method, with its function or, if that is in C, its name."""
+        variable = self.variable.realize()
+        member = getattr(variable, "fn", None) or getattr(variable, "name", None)
+        is_bound = hasattr(variable, "obj") and isinstance(member, (str, FunctionType))
+        return (Traced(variable.obj, self.output), member) if is_bound and member else None
+
+    def local_function(self) -> tuple[Any, ...] | None:
+        """The code, globals, cells and two kinds of defaults of a function from the trace."""
+        fn = self.variable.realize()
+        if not hasattr(fn, "kwdefaults"):
+            return None
+        cells = map(self.output.side_effects.load_cell, fn.closure.items if fn.closure else ())
+        defaults = (x and Traced(x, self.output) for x in (fn.defaults, fn.kwdefaults))
+        return fn.get_code(), fn.f_globals, [Traced(x, self.output) for x in cells], *defaults

@@ -1,0 +1,90 @@
+"""Where code stands in its source, and what it is called."""
+
+import functools
+import inspect
+import linecache
+import sys
+import traceback
+from collections.abc import Callable, Iterable
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+from xpcompile._core.util.ownership import is_own_file, is_users_file
+
+
+class Overlay(dict[str, Any]):
+    """A copy of a module's globals, which a function runs with in their place."""
+
+    def __init__(self, original: dict[str, Any]) -> None:
+        super().__init__(original)
+        self.original = true_globals(original)
+
+
+def true_globals(scope: dict[str, Any]) -> dict[str, Any]:
+    return scope.original if isinstance(scope, Overlay) else scope
+
+
+class Location(NamedTuple):
+    filename: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.filename}:{self.line}"
+
+    @property
+    def source(self) -> str:
+        return linecache.getline(self.filename, self.line).strip()
+
+    @property
+    def quoted(self) -> str:
+        return f"{self}: {self.source}" if self.source else str(self)
+
+
+def stack_of(frame: FrameType | None, stop: FrameType | None = None) -> list[Location]:
+    """The frames from `stop` (excluded) in to `frame`, outermost first."""
+    stack = []
+    while frame is not None and frame is not stop:
+        stack.append(Location(frame.f_code.co_filename, frame.f_lineno))
+        frame = frame.f_back
+    return stack[::-1]
+
+
+def places_in(error: BaseException) -> list[Location]:
+    """Those of its traceback, outermost first."""
+    frames = traceback.walk_tb(error.__traceback__)
+    return [Location(frame.f_code.co_filename, line) for frame, line in frames]
+
+
+def innermost_of_user(stack: Iterable[Location]) -> Location | None:
+    """The last of the user's own lines in a stack, preferring one whose source can be shown."""
+    theirs = [place for place in stack if is_users_file(place.filename)]
+    last = theirs[-1] if theirs else None
+    return next((place for place in reversed(theirs) if place.source), last)
+
+
+def code_of(fn: Callable[..., object]) -> CodeType | None:
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    code = getattr(inspect.unwrap(fn), "__code__", None)
+    return code if isinstance(code, CodeType) else None
+
+
+def definition_of(fn: Callable[..., object]) -> Location | None:
+    code = code_of(fn)
+    return Location(code.co_filename, code.co_firstlineno) if code else None
+
+
+def name_of(fn: object) -> str:
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    name = getattr(fn, "__qualname__", None) or getattr(fn, "__name__", type(fn).__qualname__)
+    return str(name).rpartition("<locals>.")[2]
+
+
+def caller_level() -> int:
+    """The ``stacklevel`` that makes a warning of the calling function point outside xpcompile."""
+    level = 1
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and is_own_file(frame.f_code.co_filename):
+        frame, level = frame.f_back, level + 1
+    return level

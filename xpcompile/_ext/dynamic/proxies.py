@@ -1,0 +1,202 @@
+"""What the function gets in the place of a number that is followed.
+
+It is no subclass of `int` or `float`, whose value C code would read without a trace. So each use
+comes through a method here, and a method either tells the follower what has been computed, or pins
+the number. `isinstance` takes it for the real thing, and `substitution` sees to `type`.
+"""
+
+import math
+import operator
+import sys
+from typing import Any, Protocol
+
+import numpy as np
+
+from xpcompile._core.dispatch.variation import Position
+from xpcompile._core.util import bytecode
+from xpcompile._core.util.aliases import Args, Function, Kwargs
+
+#: What the type of a NumPy scalar decides alone.
+_OF_TYPE = frozenset("dtype imag itemsize nbytes ndim shape size".split())
+_PURE_METHODS = frozenset("bit_count bit_length conjugate is_integer item".split())
+_PARTS = {name: operator.attrgetter(name) for name in ("real", "imag")}
+_PREDICATES = ("isfinite", "isinf", "isnan")
+_NUMPY_PROTOCOLS = ("__array__", "__array_function__", "__array_ufunc__")
+_OWN = frozenset({"__class__", "_xp", *_NUMPY_PROTOCOLS})
+
+#: By the name of its method, the text of each operator with two operands.
+BINARY = {
+    "add": "+",
+    "sub": "-",
+    "mul": "*",
+    "truediv": "/",
+    "floordiv": "//",
+    "mod": "%",
+    "pow": "**",
+    "lshift": "<<",
+    "rshift": ">>",
+    "and": "&",
+    "or": "|",
+    "xor": "^",
+    "eq": "==",
+    "ne": "!=",
+    "lt": "<",
+    "le": "<=",
+    "gt": ">",
+    "ge": ">=",
+}
+_OTHERS: dict[str, Function] = {
+    **{name: getattr(operator, name) for name in ("neg", "pos", "invert")},
+    **{name: getattr(math, name) for name in ("floor", "ceil", "trunc")},
+    "abs": abs,
+    "round": round,
+    "bool": bool,
+}
+#: Python insists that these return a real value.
+_SPECIALIZING: dict[str, Function] = {
+    **{kind.__name__: kind for kind in (int, complex, str, repr, format)},
+    "index": operator.index,
+    "reduce_ex": lambda value, protocol: (type(value), (value,)),
+}
+
+
+class Listener(Protocol):
+    """What a stand-in needs of the follower."""
+
+    has_ended: bool
+
+    def apply(self, fn: Function, *operands: Any) -> Any: ...
+    def specialize(self, number: "SymbolicNumber") -> Any: ...
+    def hash(self, number: "SymbolicNumber") -> int: ...
+    def with_other(self, fn: Function, a: object, b: object) -> object: ...
+    def with_numpy(self, fn: Function, args: Args, kwargs: Kwargs) -> object: ...
+
+
+class SymbolicNumber:
+    """What is known of a stand-in, which has no attributes of its own to show."""
+
+    def __init__(
+        self, symbolic: Listener, value: Any, name: str, origins: frozenset[Position]
+    ) -> None:
+        self.symbolic, self.value, self.origins = symbolic, value, origins
+        #: Its name in the script.
+        self.name = name
+        #: The function and the operands that it has come from.
+        self.made: tuple[Any, ...] = ()
+        #: What holds it in the graph, if it depends on the data. Then it has no name.
+        self.holder: Any = None
+        #: What it is known never to be below, if it is the counter of a loop.
+        self.least: int | None = None
+
+
+class NumberProxy:
+    _xp: SymbolicNumber
+
+    def __init__(self, number: SymbolicNumber) -> None:
+        self._xp = number
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._xp.value)
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in _OWN:
+            return object.__getattribute__(self, name)
+        number = self._xp
+        real = getattr(number.value, name)
+        if name in vars(NumberProxy):
+            return object.__getattribute__(self, name)
+        if name.startswith("__array"):  # NumPy would read the memory of one of its scalars.
+            raise AttributeError(name)
+        if name in _PARTS and isinstance(number.value, complex):
+            return number.symbolic.apply(_PARTS[name], self)
+        if name in ("real", "numerator"):
+            return self
+        if name in _PURE_METHODS:
+            return lambda: number.symbolic.apply(getattr(type(number.value), name), self)
+        if name not in _OF_TYPE:
+            number.symbolic.specialize(number)
+        return real
+
+    def __float__(self) -> float:
+        """Code that has no twin may still ask ``math.isnan`` without pinning the number."""
+        number, frame = self._xp, sys._getframe(1)
+        name, attribute = bytecode.unary_callee(frame.f_code, frame.f_lasti) or ("", "")
+        if attribute not in _PREDICATES or dict.get(frame.f_globals, name) is not math:
+            return float(number.symbolic.specialize(number))
+        bool(number.symbolic.apply(getattr(math, attribute), self))
+        return float(number.value)
+
+    def __hash__(self) -> int:
+        return self._xp.symbolic.hash(self._xp)
+
+    def __array__(self, dtype: Any = None, copy: object = None) -> Any:
+        return np.array(self._xp.symbolic.specialize(self._xp), dtype)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: object, **kwargs: object) -> Any:
+        fn = ufunc if method == "__call__" else getattr(ufunc, method)
+        return self._xp.symbolic.with_numpy(fn, args, kwargs)
+
+    def __array_function__(self, fn: Function, types: object, args: Args, kwargs: Kwargs) -> Any:
+        return self._xp.symbolic.with_numpy(fn, args, kwargs)
+
+
+def symbol_of(value: object) -> SymbolicNumber | None:
+    return value._xp if isinstance(value, NumberProxy) else None
+
+
+def is_data_dependent(value: object) -> bool:
+    """Whether `value` stands for a number that depends on the data."""
+    return isinstance(value, NumberProxy) and value._xp.holder is not None
+
+
+def value_of(value: Any) -> Any:
+    """The real value of what may be a stand-in. Nothing is noted."""
+    return value._xp.value if isinstance(value, NumberProxy) else value
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, (int, float, complex, np.number, np.bool_))
+
+
+def is_plain_number(value: object) -> bool:
+    """Whether it is a number of Python's or NumPy's. A subclass may have arithmetic of its own."""
+    kind = type(value_of(value))
+    return is_number(value) and kind.__module__ in ("builtins", "numpy")
+
+
+def _binary(fn: Function, *, is_reflected: bool) -> Function:
+    def method(self: NumberProxy, other: object) -> object:
+        symbolic, operands = self._xp.symbolic, (other, self) if is_reflected else (self, other)
+        if is_number(other):
+            return symbolic.apply(fn, *operands)
+        return symbolic.with_other(fn, *operands)
+
+    return method
+
+
+def _noting(fn: Function) -> Function:
+    return lambda self, *args: self._xp.symbolic.apply(fn, self, *args)
+
+
+def _specializing(fn: Function) -> Function:
+    def method(self: NumberProxy, *args: object) -> object:
+        result = fn(self._xp.value, *args)  # If it raises, it has asked only for the type.
+        self._xp.symbolic.specialize(self._xp)
+        return result
+
+    return method
+
+
+def _add_methods() -> None:
+    binary = {name: getattr(operator, f"__{name}__") for name in BINARY} | {"divmod": divmod}
+    for name, fn in binary.items():
+        setattr(NumberProxy, f"__{name}__", _binary(fn, is_reflected=False))
+        if hasattr(int, f"__r{name}__"):
+            setattr(NumberProxy, f"__r{name}__", _binary(fn, is_reflected=True))
+    for table, make in ((_OTHERS, _noting), (_SPECIALIZING, _specializing)):
+        for name, fn in table.items():
+            setattr(NumberProxy, f"__{name}__", make(fn))
+
+
+_add_methods()

@@ -1,0 +1,122 @@
+"""Lets Python code call `len`, `float`, `type`, `math.log` and their like on stand-ins.
+
+Those are written in C, and could only pin a number or tell its stand-in apart. So the twins that a
+rehearsal runs, of libraries' functions too, get substitutes for them. Code that has no twin pins
+what it cannot follow.
+"""
+
+import functools
+import math
+import operator
+import sys
+from collections.abc import Sized
+from types import FrameType, FunctionType
+from typing import Any
+
+import numpy as np
+
+from xpcompile._core.state.kinds import CACHED
+from xpcompile._core.util import bytecode
+from xpcompile._core.util.aliases import Function
+from xpcompile._core.util.clones import Clones
+from xpcompile._core.util.ownership import is_installed, is_trusted, package_of
+from xpcompile._ext.dynamic import integers
+from xpcompile._ext.dynamic.proxies import NumberProxy, is_number
+from xpcompile._ext.dynamic.symbolic import SymbolicTracer
+
+_OF_SEQUENCES = ("dist", "fsum", "prod", "sumprod")
+_MATH = [x for name, x in vars(math).items() if callable(x) and name not in _OF_SEQUENCES]
+_CONVERSIONS = (int, float, operator.index, np.int64, np.float64)
+#: What these do with a number, they do through its methods.
+_LEFT_ALONE = frozenset({"numpy", "torch", "jax", *sys.stdlib_module_names})
+
+
+class Substitution(Clones):
+    def __init__(self, symbolic: SymbolicTracer) -> None:
+        super().__init__()
+        self._symbolic = symbolic
+        tables = (
+            (_MATH, self._of_numbers),
+            (_CONVERSIONS, self._of_numbers),
+            ((max, min), self._extreme),
+            (integers.CONSTRUCTORS, self._new_array),
+            (integers.TAKE_SEQUENCES, self._of_sequence),
+            ((np.broadcast_shapes,), self._broadcast_shapes),
+        )
+        for functions, substitute in tables:
+            for fn in functions:
+                self.keep(fn, functools.partial(substitute, fn))
+        self.keep(len, symbolic.length)
+        self.keep(type, _type)
+        self.keep(set, _set)
+        self.keep(map, lambda fn, *items, **options: map(self.clone(fn), *items, **options))
+
+    def wants_clone(self, fn: FunctionType) -> bool:
+        return package_of(fn.__globals__) not in _LEFT_ALONE or not is_trusted(fn)
+
+    def note_load(self, value: object, frame: FrameType) -> None:
+        if value is type and not is_trusted(frame):  # The real one tells stand-ins apart.
+            self._symbolic.specialize_all()
+
+    def clone(self, fn: Any) -> Any:
+        if type(fn) is CACHED and is_installed(sys.modules.get(fn.__module__, {})):
+            return self.keep(fn, functools.partial(self._cached, fn))
+        return super().clone(fn)
+
+    # The substitutes
+
+    def _of_numbers(self, fn: Function, /, *args: object, **kwargs: object) -> object:
+        symbolic = self._symbolic
+        args = tuple(map(symbolic.read, args))
+        if kwargs or not args or not all(map(is_number, args)):
+            return fn(*args, **kwargs)
+        return symbolic.apply(fn, *args)
+
+    def _cached(self, fn: Function, /, *args: object, **kwargs: object) -> object:
+        """A library that caches a function says that its arguments alone decide the result."""
+        return fn(*args, **kwargs) if kwargs else self._symbolic.apply(fn, *args)
+
+    def _extreme(self, fn: Function, /, *args: object, **kwargs: object) -> object:
+        """Between floats it needs no guard. A size that is chosen by one stays simpler."""
+        if kwargs or len(args) < 2 or not all(isinstance(x, float) for x in args):
+            return fn(*args, **kwargs)
+        return self._symbolic.apply(fn, *args)
+
+    def _new_array(self, fn: Function, /, *args: object, **kwargs: object) -> object:
+        array = fn(*self._symbolic.specialized(args), **kwargs)
+        is_library = is_trusted(sys._getframe(1))
+        return integers.made(self._symbolic, array) if is_library else array
+
+    def _of_sequence(self, fn: Function, /, *args: object, **kwargs: object) -> object:
+        if not integers.has_proxies(args[:1]):
+            return fn(*args, **kwargs)
+        return self._symbolic.with_numpy(fn, args, kwargs)
+
+    def _broadcast_shapes(self, fn: Function, /, *shapes: object) -> object:
+        return (integers.broadcast_shapes if integers.has_proxies(shapes) else fn)(*shapes)
+
+
+def _type(*args: Any, **kwargs: Any) -> Any:
+    is_stand_in = len(args) == 1 and isinstance(args[0], (NumberProxy, integers.Items))
+    return args[0].__class__ if is_stand_in else type(*args, **kwargs)
+
+
+def _set(*args: Any) -> Sized:
+    """For ``len(set(lengths))``. Any other use of what it then gives raises."""
+    frame = sys._getframe(1)
+    is_counted = bytecode.is_passed_on(frame.f_code, frame.f_lasti)
+    if not (is_counted and args and type(args[0]) is not dict and integers.has_proxies(args)):
+        return set(*args)
+    distinct: list[object] = []
+    for item in args[0]:
+        if item not in distinct:
+            distinct.append(item)
+    return _Count(len(distinct))
+
+
+class _Count:
+    def __init__(self, count: int) -> None:
+        self._count = count
+
+    def __len__(self) -> int:
+        return self._count

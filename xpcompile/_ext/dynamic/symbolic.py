@@ -1,0 +1,274 @@
+"""Writes down what happens to the stand-ins of one call."""
+
+import operator
+import sys
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from xpcompile._core.dispatch.variation import DATA, DYNAMIC_TYPES, Position
+from xpcompile._core.ir.prologue import NumberPrologue, Specialization
+from xpcompile._core.util import interrupts
+from xpcompile._core.util.aliases import Args, Function, Kwargs
+from xpcompile._core.util.containers import transform
+from xpcompile._core.util.errors import Failure
+from xpcompile._core.util.origin import stack_of
+from xpcompile._core.util.ownership import is_own_file
+from xpcompile._ext.dynamic import arithmetic, integers
+from xpcompile._ext.dynamic.proxies import (
+    BINARY,
+    NumberProxy,
+    SymbolicNumber,
+    is_data_dependent,
+    is_number,
+    is_plain_number,
+    symbol_of,
+    value_of,
+)
+
+_SIGNS = {getattr(operator, f"__{name}__"): sign for name, sign in BINARY.items()}
+#: The type of their result depends on the values: ``2 ** -1``, ``(-1.0) ** 0.5``, ``max(1, 0.5)``.
+_OF_ANY_TYPE = (operator.pow, pow, max, min)
+_BOOLEANS = (bool, np.bool_)
+#: These ask only for the type of a scalar.
+_ABOUT_TYPES = (np.ndim, np.shape, np.size, np.iscomplexobj, np.isrealobj, np.result_type)
+
+
+class SymbolicTracer:
+    """A subclass says what happens where a stand-in meets an array."""
+
+    def __init__(self, entry: FrameType | None = None) -> None:
+        self.prologue = NumberPrologue()
+        #: The frame that makes the call.
+        self.entry = entry
+        #: The stand-ins for the numbers among the arguments.
+        self.arguments: list[SymbolicNumber] = []
+        #: Why the script does not hold. Raising that would let the function catch it.
+        self.failure: Failure | None = None
+        self.has_ended = False
+        #: The numbers that are about to be hashed in a way that tells nothing of their values.
+        self.unhashed: list[SymbolicNumber] = []
+        #: Whether comparing a held number gives a held boolean, for the graph to branch on.
+        #: Otherwise the outcome is guarded.
+        self.defers = False
+
+    @property
+    def active(self) -> bool:
+        """Otherwise stand-ins compute like their values, and nothing is noted."""
+        return not self.has_ended and self.failure is None
+
+    def end(self) -> None:
+        """Let go of the call's arrays. A stand-in that something still holds is a constant."""
+        vars(self).clear()
+        self.has_ended = True
+
+    def proxy(self, number: SymbolicNumber) -> Any:
+        return NumberProxy(number)
+
+    def argument(self, value: object, position: Position) -> Any:
+        name = f"p{position[0]}"
+        self.prologue.parameters.append(name)
+        self.prologue.samples[name] = value
+        self.arguments.append(SymbolicNumber(self, value, name, frozenset([position])))
+        return self.proxy(self.arguments[-1])
+
+    def define(self, text: str, value: object, origins: frozenset[Position], *made: object) -> Any:
+        """A stand-in for the number that `text` computes."""
+        number = SymbolicNumber(self, value, "", origins)
+        try:
+            number.name, number.made = self.prologue.define(text, value), made
+        except Failure as failure:
+            self.failure = failure
+        return self.proxy(number)
+
+    def from_data(self, value: object, holder: object) -> Any:
+        """A stand-in for a number that depends on the data, and that the graph has in `holder`."""
+        number = SymbolicNumber(self, value, "", frozenset([DATA]))
+        number.holder = holder
+        return self.proxy(number)
+
+    def loosened(self, value: Any) -> Any:
+        """A followed integer as a held one, so that comparing it adds no guard."""
+        if not (self.active and self.owns(value) and value.__class__ is int) or is_data_dependent(
+            value
+        ):
+            return value
+        holder = self.in_graph("pos", arithmetic.COUNT, (value,))
+        return value if holder is None else self.from_data(value_of(value), holder)
+
+    def require(self, text: str) -> None:
+        try:
+            self.prologue.add(text)
+        except Failure as failure:
+            self.failure = failure
+
+    def emit(self, value: object) -> str:
+        number = symbol_of(value)
+        return self.prologue.emit(value) if number is None else number.name
+
+    def apply(self, fn: Function, *operands: Any) -> Any:
+        """``fn(*operands)``, for a function that depends on nothing but those."""
+        if not self.active or not any(map(self.owns, operands)):
+            return fn(*map(value_of, operands))
+        if not all(map(is_plain_number, operands)):
+            return fn(*self.specialized(operands))
+        try:
+            result = fn(*map(value_of, operands))
+        except Exception as error:
+            interrupts.reraise(error)
+            if not (
+                self.defers and any(map(is_data_dependent, operands))
+            ):  # The function may catch it.
+                self.specialized(operands)
+                raise
+            # In a branch that is not taken, a held number may have any value.
+            result = fn(
+                *(x.__class__(1) if is_data_dependent(x) else value_of(x) for x in operands)
+            )
+        same = _unchanged_operand(fn, operands, result)
+        return self.note(fn, operands, result) if same is None else same
+
+    def note(self, fn: Function, operands: Args, result: Any) -> Any:
+        """What the function gets for the `result` of `apply`."""
+        if any(map(is_data_dependent, operands)):
+            return self._note_data_dependent(fn, operands, result)
+        spelled = list(map(self.emit, operands))
+        if fn in _SIGNS:
+            text = f" {_SIGNS[fn]} ".join(spelled)
+        else:
+            text = f"{self.prologue.emit(fn)}({', '.join(spelled)})"
+        origins = frozenset().union(*(x.origins for x in map(symbol_of, operands) if x))
+        is_conversion = fn is np.int64 or (isinstance(result, np.bool_) and fn in _SIGNS)
+        self.prologue.uses_numpy |= isinstance(result, np.generic) and not is_conversion
+        if type(result) in _BOOLEANS:
+            self.require(text if result else f"not ({text})")
+            return result
+        if type(result) is tuple and DYNAMIC_TYPES.issuperset(map(type, result)):
+            return tuple(self.define(f"{text}[{i}]", x, origins) for i, x in enumerate(result))
+        if type(result) not in (*DYNAMIC_TYPES, complex, np.complex128):
+            self.specialized(operands)
+            return result
+        proxy = self.define(text, result, origins, fn, *operands)
+        if fn in _OF_ANY_TYPE:
+            self.require(f"type({self.emit(proxy)}) is {self.prologue.emit(type(result))}")
+        return proxy
+
+    def _note_data_dependent(self, fn: Function, operands: Args, result: Any) -> Any:
+        if not arithmetic.is_exact(fn, list(map(value_of, operands)), result):
+            self.specialized(operands)
+            return result
+        if (known := _known_from_bound(fn, operands)) is not None:
+            return known
+        is_step = fn in (operator.add, operator.sub) and type(result) is int
+        is_count = is_step and any(type(x) is int and abs(x) == 1 for x in operands)
+        kind = arithmetic.COUNT if is_count else type(result).__name__
+        if (holder := self.in_graph(fn.__name__, kind, operands)) is None:
+            return result
+        proxy = self.from_data(result, holder)
+        is_decided = type(result) in _BOOLEANS and (fn is bool or not self.defers)
+        return self.specialize(proxy._xp) if is_decided else proxy
+
+    def owns(self, value: object) -> bool:
+        """A library may have kept a stand-in from an earlier call, which is a constant now."""
+        return isinstance(value, NumberProxy) and value._xp.symbolic is self
+
+    def specialize(self, number: SymbolicNumber) -> Any:
+        """The value of a number, which the graph then holds for alone."""
+        if self.active and number.holder is not None:
+            self.decide(number)
+        elif self.active:
+            name, value = number.name, number.value
+            is_zero = isinstance(value, (float, np.floating)) and not value
+            if value != value or is_zero or isinstance(value, complex):
+                text = f"repr(complex({name})) == {self.prologue.emit(repr(complex(value)))}"
+            else:
+                text = f"{name} == {self.prologue.emit(value)}"
+            frames = stack_of(sys._getframe(), self.entry)
+            stack = tuple(place for place in frames if not is_own_file(place.filename))
+            if (
+                len(self.prologue.specializations) < 2
+                or self.prologue.specializations[-1].text != text
+            ):
+                self.prologue.specializations.append(
+                    Specialization(name, text, number.origins, stack)
+                )
+        return number.value
+
+    def hash(self, number: SymbolicNumber) -> int:
+        if self.active and self.unhashed[:1] == [number]:
+            return hash(self.unhashed.pop(0).value)
+        return hash(self.specialize(number))
+
+    def specialized(self, value: object) -> Any:
+        """Arguments of a call, with the real thing for each stand-in."""
+
+        def real(leaf: Any) -> object:
+            if isinstance(leaf, NumberProxy):
+                return leaf._xp.symbolic.specialize(leaf._xp)
+            if type(leaf) is slice:
+                return slice(real(leaf.start), real(leaf.stop), real(leaf.step))
+            return np.asarray(leaf) if isinstance(leaf, integers.Items) else leaf
+
+        return transform(real, value) if integers.has_proxies(value) else value
+
+    def specialize_all(self) -> None:
+        """For code that may learn anything about any of the numbers."""
+        for number in self.arguments:
+            self.specialize(number)
+
+    # Arrays
+
+    def in_graph(self, name: str, kind: str, operands: Args) -> object:
+        """What holds the result of `arithmetic.compute`, or ``None`` if the graph is given up."""
+        raise NotImplementedError
+
+    def decide(self, number: SymbolicNumber) -> None:
+        """Python is about to get the value of a held number."""
+        raise NotImplementedError
+
+    def with_other(self, fn: Function, a: object, b: object) -> object:
+        """An operator between a stand-in and something that is no number."""
+        return NotImplemented
+
+    def with_numpy(self, fn: Function, args: Args, kwargs: Kwargs) -> object:
+        if fn in _ABOUT_TYPES:
+            return fn(*transform(integers.untraced_value, args), **kwargs)
+        if isinstance(fn, np.ufunc) and not kwargs and all(map(is_number, args)):
+            return self.apply(fn, *args)
+        result = integers.compute(self, fn, args, kwargs) if self.active else NotImplemented
+        return (
+            fn(*self.specialized(args), **self.specialized(kwargs))
+            if result is NotImplemented
+            else result
+        )
+
+    def length(self, value: Any) -> object:
+        """``len(value)``."""
+        return len(value)
+
+    def read(self, value: object) -> object:
+        """A stand-in for the number in `value` if that is a 0-d array, else `value` itself."""
+        return value
+
+
+def _known_from_bound(fn: Function, operands: Args) -> bool | None:
+    """The outcome of comparing a counter with a constant, if it is the same at every step."""
+    counter, other = symbol_of(operands[0]), operands[-1]
+    if counter is None or counter.least is None or type(other) is not int:
+        return None
+    is_above = counter.least > other and fn in (operator.eq, operator.ne, operator.gt, operator.le)
+    is_not_below = counter.least >= other and fn in (operator.ge, operator.lt)
+    return bool(fn(counter.least, other)) if is_above or is_not_below else None
+
+
+def _unchanged_operand(fn: Function, operands: Args, result: object) -> object:
+    """The operand that is the result whatever its value, if any. It keeps scripts short."""
+    first, last = operands[0], operands[-1]
+    if fn in (int, float) and first.__class__ is fn:
+        return first
+    if type(result) is not int or fn not in (operator.add, operator.mul):
+        return None
+    neutral = int(fn is operator.mul)
+    pairs = (first, last), (last, first)
+    return next((a for a, b in pairs if a.__class__ is type(b) is int and b == neutral), None)

@@ -1,0 +1,112 @@
+"""Follows small tensors that are made of followed integers, as in ``xp.sum(xp.asarray(shapes))``.
+
+Each has an array of stand-ins beside it. So Python can read a size from it that the script
+computes, with no operation of torch's before the graph.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from xpcompile._core.ir.blocks import tensors_in
+from xpcompile._core.ir.operators import aten, is_view, packet_of, packets
+from xpcompile._core.trace.notebook import Notebook
+from xpcompile._core.util.aliases import Args, Array, Function, Kwargs
+from xpcompile._core.util.compat import Operator
+from xpcompile._core.util.containers import transform
+from xpcompile._ext.dynamic.integers import MAX_ITEMS, has_proxies
+
+#: Beside views, these only move elements.
+_MOVING = packets("cat clone flip stack")
+#: Where torch's integers wrap around on the way, these still agree on a result that is in range.
+_ARITHMETIC: dict[Operator, Function] = {
+    aten.add.Tensor: np.add,
+    aten.sub.Tensor: np.subtract,
+    aten.mul.Tensor: np.multiply,
+    aten.neg.default: np.negative,
+    aten.sum.default: np.sum,
+    aten.prod.default: np.prod,
+    aten.cumsum.default: np.cumsum,
+    aten.sum.dim_IntList: lambda x, axes, keep=False: np.sum(
+        x, tuple(axes or ()) or None, keepdims=keep
+    ),
+}
+_ALONG_AXES = aten.cumsum.default, aten.sum.dim_IntList
+
+
+class IntegerTensors:
+    def __init__(self, tracer: Notebook) -> None:
+        self._tracer = tracer
+        self._items: Any = WeakIdKeyDictionary()
+        #: Whether all that has gone into the running call of torch's is known.
+        self.are_enough = False
+
+    def add(self, tensor: Tensor, number: object) -> None:
+        """For a 0-d tensor that has just been made of the stand-in for an `int`."""
+        self._items[tensor] = np.fromiter([number], object, 1).reshape(())
+
+    def number_in(self, tensor: Tensor) -> Any:
+        """``tensor.item()`` as a stand-in or a constant, or ``None`` if it is not known."""
+        return self._items[tensor].item() if tensor in self._items else None
+
+    def covers(self, tensors: list[Tensor]) -> bool:
+        """Whether their sizes are fixed, their elements known, and some of those followed."""
+        are_known = all(x in self._items or self._tracer.is_constant(x) for x in tensors)
+        return are_known and any(x in self._items for x in tensors)
+
+    @contextmanager
+    def following(self, arguments: object) -> Iterator[None]:
+        """For a call of torch's. Its operators do not tell which of their integers may change."""
+        is_known = self._items and self.covers(tensors_in(arguments))
+        self.are_enough = bool(is_known) and not has_proxies(arguments)
+        try:
+            yield
+        finally:
+            self.are_enough = False
+
+    def forget(self) -> None:
+        """Some tensor of integers is about to be changed, which any of these may be a view of."""
+        self._items.clear()
+
+    def note(self, op: Operator, args: Args, kwargs: Kwargs, result: object) -> None:
+        """For an operator that has just run."""
+        operands, results = tensors_in((args, kwargs)), tensors_in(result)
+        if not self.covers(operands) or not all(
+            x.dtype == torch.int64 and x.numel() <= MAX_ITEMS for x in (*operands, *results)
+        ):
+            return
+        if op in _ARITHMETIC and not kwargs and (operands[0].ndim or op not in _ALONG_AXES):
+            items = transform(lambda x: self._array(x) if isinstance(x, Tensor) else x, args)
+            with self._tracer.resumed():
+                found = [_ARITHMETIC[op](*items)]
+        elif (is_view(op) or packet_of(op) in _MOVING) and packet_of(op) is not aten.as_strided:
+            found = self._moved(op, args, kwargs)
+        else:
+            return
+        for tensor, array in zip(results, found, strict=True):
+            flat = array.flat if type(array) is np.ndarray else [array]
+            self._items[tensor] = np.fromiter(flat, object, tensor.numel()).reshape(tensor.shape)
+
+    def _array(self, tensor: Tensor) -> Array:
+        if tensor in self._items:
+            return self._items[tensor]
+        return np.array(tensor.tolist(), object).reshape(tensor.shape)
+
+    def _moved(self, op: Operator, args: Args, kwargs: Kwargs) -> list[Array]:
+        """The operator itself says where each element goes, on tensors of their numbers."""
+        pool: list[object] = []
+
+        def numbered(x: object) -> object:
+            if not isinstance(x, Tensor):
+                return x
+            pool.extend(self._array(x).flat)
+            return torch.arange(len(pool) - x.numel(), len(pool), device="cpu").reshape(x.shape)
+
+        results = tensors_in(op(*transform(numbered, args), **kwargs))
+        items = np.fromiter(pool, object, len(pool))
+        return [items[y.flatten().tolist()] for y in results]

@@ -1,0 +1,209 @@
+"""The steps that only a general recording has. Each is defined by what it does to real tensors."""
+
+import functools
+import math
+import operator
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from xpcompile._core.function import context
+from xpcompile._core.ir.blocks import Node, tensors_in
+from xpcompile._core.ir.operators import is_operator, pick_positions
+from xpcompile._core.ir.primitives import expect
+from xpcompile._core.util.aliases import Args, Function, Kwargs
+from xpcompile._ext.dynamic import arithmetic
+
+_OWNERS = ("Tensor", "", "fft", "linalg", "special", "nn.functional")
+
+# Calls of torch's Python API
+
+
+@functools.cache
+def find(name: str) -> Function:
+    """The function of torch with this name, such as ``"Tensor.reshape"``."""
+    found: Any = functools.reduce(getattr, filter(None, name.split(".")), torch)
+    return found  # type: ignore[no-any-return]
+
+
+def name_of(func: Any) -> str | None:
+    """What `find` takes for a function, if it is one of torch's own."""
+    if is_operator(func):
+        return f"ops.{func}" if func.namespace in ("aten", "xpcompile") else None
+    if getattr(func, "__name__", "") == "__get__":
+        return f"Tensor.{func.__self__.__name__}.__get__"
+    return _names().get(func)
+
+
+@functools.cache
+def _names() -> dict[object, str]:
+    names: dict[object, str] = {}
+    for path in _OWNERS:
+        owner: Any = find(path)
+        for scope in map(vars, getattr(owner, "__mro__", [owner])):
+            members = (name for name, x in scope.items() if callable(x) and isinstance(x, Hashable))
+            for name in sorted(members, key=lambda name: name.startswith("_")):
+                names.setdefault(getattr(owner, name), f"{path}.{name}".lstrip("."))
+    return names
+
+
+def call(name: str, args: Args, kwargs: Kwargs) -> tuple[Tensor, ...] | None:
+    """The tensors that a function returns. In an index, a dict is a slice and "..." is that."""
+    if name.endswith("etitem__"):
+        index = tuple(map(_index, args[1])) if type(args[1]) is tuple else _index(args[1])
+        args = *pick_positions(args[0], index, _narrow, _is_symbolic), *args[2:]
+    result = (_FOR_ANY_SIZE.get(name.removeprefix("Tensor.")) or find(name))(*args, **kwargs)
+    return (result,) if isinstance(result, Tensor) else tuple(tensors_in(result)) or None
+
+
+def direct(step: Node) -> Node:
+    """A step for real tensors, without the look-ups of `call` where those are not needed."""
+    if step.op is not call or step.writes or len(step.result or ()) != 1:
+        return step
+    name, args, kwargs = step.args
+    if name.endswith("etitem__"):
+        return step
+    return Node(_single, (find(name), *args), kwargs, step.result[0])
+
+
+def _single(fn: Function, /, *args: object, **kwargs: object) -> Tensor:
+    result = fn(*args, **kwargs)
+    return result if type(result) is Tensor else tensors_in(result)[0]
+
+
+def _take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
+    if dim is None:
+        return _take_along_dim(input.reshape(-1), indices.reshape(-1), 0)
+    input, indices = input.movedim(dim, -1), indices.movedim(dim, -1)
+    rows = torch.broadcast_tensors(input[..., :1], indices[..., :1])[0].shape[:-1]
+    # Gathering refuses a negative index, so the plain call gets to say what that means.
+    return (
+        input.expand(*rows, -1).gather(-1, indices.expand(*rows, -1)).movedim(-1, dim).contiguous()
+    )
+
+
+def _kron(input: Tensor, other: Tensor) -> Tensor:
+    rank = max(input.ndim, other.ndim)
+    a, b = ((1,) * (rank - x.ndim) + tuple(x.shape) for x in (input, other))
+    left = input.reshape([size for n in a for size in (n, 1)])
+    right = other.reshape([size for n in b for size in (1, n)])
+    return (left * right).reshape([m * n for m, n in zip(a, b, strict=True)])
+
+
+def _linspace(start: Any, end: Any, steps: int, **options: Any) -> Tensor:
+    dtype = options.get("dtype") or torch.get_default_dtype()
+    has_symbol = isinstance(steps, torch.SymInt) or bool(tensors_in((start, end)))
+    is_real = dtype.is_floating_point and not any(map(_is_complex, (start, end)))
+    if not (has_symbol and is_real and steps > 1) or options.get("out") is not None:
+        return torch.linspace(start, end, steps, **options)
+    i = torch.arange(steps, dtype=torch.float64, device=options.get("device"))
+    left = i.flip(0)
+    step = (end - start) / left[0]
+    return torch.where(i < left, start + step * i, end - step * left).to(dtype)
+
+
+def _is_complex(x: object) -> bool:
+    return x.is_complex() if isinstance(x, Tensor) else isinstance(x, complex)
+
+
+#: In torch 2.11 to 2.16, the C++ of these functions asks for the value of each size.
+_FOR_ANY_SIZE: dict[str, Function] = {
+    "take_along_dim": _take_along_dim,
+    "kron": _kron,
+    "linspace": _linspace,
+}
+
+
+def _is_symbolic(item: object) -> bool:
+    """Torch would ask for the value of such an index."""
+    return isinstance(item, torch.SymInt)
+
+
+def _narrow(x: Tensor, axis: int, position: int) -> Tensor:
+    return x.narrow(axis, position, 1)
+
+
+def _index(item: object) -> object:
+    if isinstance(item, dict):
+        return slice(item["start"], item["stop"], item["step"])
+    return ... if isinstance(item, str) else item
+
+
+def same_shape(a: Tensor, b: Tensor) -> None:
+    """A call has returned `b` itself, which for other sizes would have been broadcast."""
+    if a.shape != b.shape:
+        raise ValueError("The shapes differ.")
+
+
+# Sizes
+
+
+def note_size(name: str, x: Tensor, axis: int) -> None:
+    """Tell the compile in progress what size the script has this name for.
+
+    It is noted at once. Later, torch may spell it by a size that the script computes from it.
+    """
+    link: Any = context.CURRENT.get().link
+    if hasattr(link, "sizes"):
+        link.sizes.setdefault(name, str(x.shape[axis]))
+
+
+def length(x: Tensor, axis: int) -> int:
+    return x.shape[axis]
+
+
+def contiguous_results(fn: Function, args: Args, kwargs: Kwargs) -> list[Tensor]:
+    result = fn(*args, **kwargs)
+    return [x.contiguous() for x in (result if isinstance(result, tuple) else (result,))]
+
+
+def shaped_like(x: Tensor, like: Tensor) -> Tensor:
+    """A contiguous `x` has the same sizes, but under other names. This adds no guard on those."""
+    strides = [math.prod(like.shape[axis + 1 :]) for axis in range(like.ndim)]
+    return x.as_strided(like.shape, strides)
+
+
+#: Dynamo traces these on symbolic sizes, and so knows how one size relates to another.
+ON_SIZES = (operator.add, operator.sub, operator.mul, operator.neg, operator.floordiv, operator.mod)
+
+# Numbers that Python has read from the data. Each is a float64 tensor on the CPU, integers too.
+
+
+def read_number(x: Tensor) -> Tensor:
+    number = x.detach().reshape(()).to("cpu", torch.float64, copy=True)
+    if not x.is_floating_point():
+        expect(number.abs() < arithmetic.MAX_INTEGER)
+    return number
+
+
+def read_truth(x: Tensor) -> Tensor:
+    return x.detach().reshape(()).to("cpu", torch.bool, copy=True)
+
+
+def same_number(a: Tensor, b: Tensor) -> None:
+    expect(a == b)
+
+
+def compute_number(name: str, kind: str, *operands: Tensor | float) -> Tensor:
+    """Python's operation of this name, whose result is of the type named `kind`."""
+    tensors = [
+        x if isinstance(x, Tensor) else torch.full((), x, dtype=torch.float64, device="cpu")
+        for x in operands
+    ]
+    result: Tensor = arithmetic.compute(torch, _convert, expect, (name, kind), tensors)
+    return result
+
+
+def _convert(x: Tensor, dtype: str) -> Tensor:
+    return x.to(getattr(torch, dtype))
+
+
+def expect_as_for_scalar(base: Tensor, exponent: Tensor) -> None:
+    """That ``base ** exponent`` is what it would be if the exponent were a Python number."""
+    if exponent.is_floating_point():  # For a half, torch takes a root, which differs at these.
+        special = (base == -torch.inf) | (base == 0) & (1 / base < 0)
+        expect((exponent.abs() != 0.5) | ~special.any())
+    elif not exponent.is_complex():
+        expect(exponent >= 0)

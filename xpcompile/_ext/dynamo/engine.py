@@ -1,0 +1,123 @@
+"""Control flow while Dynamo traces, for xpcompile or for the user's own ``torch.compile``.
+
+Dynamo traces the engine's methods. What they give to `comptime` runs for real, in the midst of it.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from array_api_compat import torch as xp
+
+from xpcompile._core.backend import control
+from xpcompile._core.backend.compilation import DryRun
+from xpcompile._core.control.eager import fail_unless
+from xpcompile._core.control.engine import Branch, Engine, Step
+from xpcompile._core.function import context
+from xpcompile._core.ir import primitives
+from xpcompile._core.util import compat, containers
+from xpcompile._core.util.aliases import Args, Array, Function
+from xpcompile._ext.dynamo import inlined
+from xpcompile._ext.dynamo.callbacks import Callback
+from xpcompile._ext.dynamo.numbers import under_mode
+
+comptime = compat.comptime
+
+
+@dataclass
+class Reading(DryRun):
+    """The dry run in which xpcompile has Dynamo read a function."""
+
+    #: Whether to trace under `NumbersAsTensors`.
+    has_mode: bool = False
+    #: Called in the trace: before the function starts, and when it has returned.
+    start: Callable[[compat.Frame], None] = lambda frame: None
+    finish: Callable[[compat.Frame], None] = lambda frame: None
+
+
+def own_reading() -> Reading | None:
+    """``None`` inside the user's own ``torch.compile``."""
+    link = context.CURRENT.get().link
+    return link if isinstance(link, Reading) else None
+
+
+class DynamoEngine(Engine):
+    xp = xp
+
+    def repeat(self, step: Step, go: Array, carry: list[Array]) -> Any:
+        return _construct("while_loop", control.repeat, readable(step), go, carry)
+
+    def scan(self, step: Step, carry: list[Array], xs: list[Array]) -> Any:
+        return _construct("scan", control.scan, readable(step), carry, xs)
+
+    def choose(self, pred: Array, if_true: Branch, if_false: Branch) -> object:
+        return _construct("cond", control.cond, pred, readable(if_true), readable(if_false))
+
+    def expect(self, ok: Array) -> None:
+        if _is_own():
+            primitives.expect(ok)
+
+    def check(self, ok: Array, message: str, error: type[BaseException]) -> None:
+        if _is_own():
+            primitives.expect(ok)
+        else:  # There is no plain function to hand over to.
+            self.callback(fail_unless, (ok, message, error))
+
+    def callback(self, fn: Function, args: Args) -> None:
+        _construct("callback", _callback, fn, args)
+
+
+DYNAMO = DynamoEngine()
+
+
+def _is_own() -> bool:
+    answer = False
+    comptime(_answer_is_own)
+    return answer
+
+
+def _answer_is_own(context: object) -> None:
+    compat.Frame(context)["answer"] = own_reading() is not None
+
+
+def readable(fn: Function) -> Function:
+    """`fn` under the mode, if that is wanted. The body of a loop or branch does not inherit it."""
+    answer = False
+    comptime(_answer_has_mode)
+    return under_mode(fn) if answer else fn
+
+
+def _answer_has_mode(context: object) -> None:
+    reading = own_reading()  # The user's own trace could not be started again for want of it.
+    compat.Frame(context)["answer"] = reading is None or reading.has_mode
+
+
+def _construct(name: str, build: Function, *args: object) -> object:
+    """``build(*args)``. In the user's graph, the outermost construct is made self-contained."""
+    is_inlined = False
+    comptime(_enter)
+    if not is_inlined:
+        return build(*args)
+    # The first tensor holds a place for the flag.
+    tensors, structure, _ = control.capture(lambda: (torch.ones(()), build(*args)))
+    comptime(inlined.lower_last_capture)
+    return containers.unflatten(structure, tensors)[1]
+
+
+def _enter(context: object) -> None:
+    frame = compat.Frame(context)
+    if own_reading() is None and not frame.notes.get("is_inside"):
+        frame.notes["is_inside"] = frame["is_inlined"] = True
+
+
+def _callback(fn: Function, args: Args) -> None:
+    comptime(_add_callback)
+
+
+def _add_callback(context: object) -> None:
+    frame = compat.Frame(context)
+    callback = Callback(frame, is_own=own_reading() is not None)
+    callbacks = frame.notes.setdefault("callbacks", [])
+    frame.add_node(primitives.host_call, len(callbacks), callback.inputs, [])
+    callbacks.append(callback)

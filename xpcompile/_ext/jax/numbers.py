@@ -1,0 +1,244 @@
+"""Follows Python's numbers through a trace. One that meets an array becomes an input."""
+
+import struct
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from types import FrameType, SimpleNamespace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
+
+from xpcompile._core.dispatch.variation import Position
+from xpcompile._core.util import advice
+from xpcompile._core.util.aliases import Args
+from xpcompile._core.util.errors import Failure
+from xpcompile._core.util.hooks import profile_hook
+from xpcompile._core.util.origin import stack_of
+from xpcompile._ext.dynamic import arithmetic
+from xpcompile._ext.dynamic.integers import has_proxies
+from xpcompile._ext.dynamic.proxies import (
+    NumberProxy,
+    SymbolicNumber,
+    is_data_dependent,
+    is_number,
+    symbol_of,
+)
+from xpcompile._ext.dynamic.symbolic import SymbolicTracer
+
+#: Below this, an integer and its negative fit the 32 bits that JAX may give it.
+_MAX_INTEGER = 2**31
+_BITS = 22
+_SCALING = ("divide", "mul", "multiply", "truediv")
+_FUNCTIONS = SimpleNamespace(**vars(jnp), erf=jax.lax.erf, erfc=jax.lax.erfc, lgamma=jax.lax.lgamma)
+
+
+#: The parts of JAX whose functions compute with their arguments, rather than pass them on.
+_COMPUTING = tuple(f"jax._src.{x}" for x in "array core lax nn numpy random scipy".split())
+
+
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def _is_jax(frame: FrameType | None) -> bool:
+    return frame is not None and _module(frame).startswith("jax.")
+
+
+class _Leaf(NumberProxy):
+    """Most of JAX's functions ask for ``__jax_array__``."""
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """JAX itself would read the value of a ``float``, so it is told the truth."""
+        return type(self) if _is_jax(sys._getframe(2)) else type(self._xp.value)
+
+    def __getattr__(self, name: str) -> object:
+        number: Any = self._xp
+        if name == "__jax_array__":
+            return lambda: number.symbolic.array_for(number)
+        if name == "aval":  # It says that a Python number is weakly typed.
+            return jax.typeof(number.value)
+        raise AttributeError(name)
+
+
+class _Number(_Leaf):
+    """The others flatten it as a tree."""
+
+
+def _flatten(number: Any) -> tuple[list[Any], None]:
+    """Under ``jax.tree.map``, and as an argument that ``vmap`` passes on, it stays a number."""
+    frame = first = sys._getframe(1)
+    while frame.f_back and _module(frame).startswith(("jax.tree", "jax._src.tree")):
+        frame = frame.f_back
+    stays = frame is not first and (not _is_jax(frame) or "vmap" in frame.f_code.co_name)
+    return [_Leaf(number._xp) if stays else number.__jax_array__()], None
+
+
+jax.tree_util.register_pytree_node(_Number, _flatten, lambda _, leaves: leaves[0])
+
+
+@contextmanager
+def arrays_at_the_border(*, only_held: bool) -> Iterator[None]:
+    """Hand JAX's functions an array for each stand-in, for those that take nothing else.
+
+    This is entered under a `JaxMonitor`, whose hook it passes each event on to.
+    """
+
+    def as_array(value: Any) -> object:
+        if type(value) is tuple and has_proxies(value):
+            return tuple(map(as_array, value))
+        is_wanted = issubclass(type(value), _Leaf) and (is_data_dependent(value) or not only_held)
+        return value.__jax_array__() if is_wanted else value
+
+    monitor: Any = sys.getprofile()
+
+    def on_event(frame: FrameType, event: str, arg: object) -> None:
+        monitor(frame, event, arg)
+        if event == "call" and _module(frame).startswith(_COMPUTING) and not _is_jax(frame.f_back):
+            variables = frame.f_locals
+            for name in [name for name, x in variables.items() if has_proxies(x)]:
+                variables[name] = as_array(variables[name])
+
+    with profile_hook(on_event):
+        yield
+
+
+class JaxSymbolicTracer(SymbolicTracer):
+    """`inputs` are the arrays for some of the script's numbers, by their names."""
+
+    def __init__(self, inputs: Mapping[str, jax.Array]) -> None:
+        super().__init__()
+        self._inputs = inputs
+        #: The numbers that have met an array, and what the latest of them depends on.
+        self.wanted: dict[str, SymbolicNumber] = {}
+        self.latest: frozenset[Position] = frozenset()
+        #: What the integers depend on that JAX may cut to 32 bits, as arrays but not as numbers.
+        self.too_large: frozenset[Position] = frozenset()
+        #: Gets what has to be true of held numbers. Only rewritten code has those.
+        self.expect: Callable[[jax.Array], None] | None = None
+
+    def proxy(self, number: SymbolicNumber) -> Any:
+        return _Number(number)
+
+    def array_for(self, number: SymbolicNumber) -> jax.Array:
+        """A number that is no input yet is a constant, in a trace that only finds the inputs."""
+        if number.holder is not None:
+            return self._weak(number)
+        if not self.active:
+            return jnp.asarray(number.value)
+        is_integer = isinstance(number.value, (int, np.integer))
+        if is_integer and not abs(self.proxy(number)) < _MAX_INTEGER:
+            self.too_large |= number.origins
+            return jnp.asarray(self.specialize(number))
+        self.wanted[number.name], self.latest = number, number.origins
+        return (
+            self._inputs[number.name] if number.name in self._inputs else jnp.asarray(number.value)
+        )
+
+    # Numbers that depend on the data. They are float64 as in Python, whatever JAX's setting is.
+
+    def from_data(self, value: object, holder: object) -> Any:
+        """A trace has no values, so any one of its type has to do."""
+        return super().from_data(value.__class__(1), holder)  # type: ignore[call-arg]
+
+    def holder_for(self, value: Any) -> jax.Array:
+        number = symbol_of(value)
+        if number is not None and number.holder is not None:
+            holder: jax.Array = number.holder
+            return holder
+        if isinstance(value, (bool, np.bool_)):
+            return jnp.asarray(value)
+        if number is not None and isinstance(value, float) and not _has_doubles():
+            parts = [self.array_for(self.apply(_some_bits, value, i)._xp) for i in range(3)]
+            with jax.enable_x64(True):
+                bits = sum(x.astype(jnp.int64) << _BITS * i for i, x in enumerate(parts))
+                return jax.lax.bitcast_convert_type(bits, jnp.float64)
+        if number is not None and isinstance(value, int) and abs(value) >= _MAX_INTEGER:
+            value, number = self.specialize(number), None
+        array = value if number is None else self.array_for(number)
+        with jax.enable_x64(True):
+            return jnp.asarray(array, jnp.float64)
+
+    def _weak(self, number: SymbolicNumber) -> jax.Array:
+        """What JAX would make of the number itself."""
+        like, holder = jnp.asarray(number.value), number.holder
+        if like.dtype == jnp.int32 and self.expect is not None and number.least is None:
+            with jax.enable_x64(True):
+                self.expect(abs(holder) < _MAX_INTEGER)
+        return jax.lax.full_like(like, holder)
+
+    def in_graph(self, name: str, kind: str, operands: Args) -> object:
+        assert self.expect is not None
+        holders = list(map(self.holder_for, operands))
+        # XLA would divide through a reciprocal, fuse a product with a sum, and flush to zero.
+        is_scaling = name in _SCALING and kind.startswith("float")
+        with jax.enable_x64(True):
+            holders = jax.lax.optimization_barrier(holders) if is_scaling else holders
+            result = arithmetic.compute(_FUNCTIONS, jnp.astype, self.expect, (name, kind), holders)
+            if is_scaling:
+                self.expect((result != 0) | (holders[0] == 0) | (holders[-1] == 0))
+            return jax.lax.optimization_barrier(result) if is_scaling else result
+
+    def decide(self, number: SymbolicNumber) -> None:
+        stack = stack_of(sys._getframe())
+        cause = "Python needs the value of a number that depends on the data"
+        self.failure = Failure(cause, advice.KEEP_ARRAY, stack)
+        raise self.failure
+
+    def read(self, value: Any) -> object:
+        is_array = not is_number(value) and isinstance(value, jax.core.Tracer)
+        if self.expect is None or not is_array or value.ndim or jnp.iscomplexobj(value):
+            return value
+        sample = np.ones((), value.dtype).item()
+        with jax.enable_x64(True):
+            holder = value if type(sample) is bool else value.astype(jnp.float64)
+            if type(sample) is int:
+                self.expect(abs(holder) < arithmetic.MAX_INTEGER)
+        return self.from_data(sample, holder)
+
+
+def _has_doubles() -> bool:
+    return bool(jax.dtypes.canonicalize_dtype(float) == np.float64)
+
+
+def _some_bits(number: float, part: int) -> int:
+    """A float as three integers, since JAX would round it on its way in."""
+    return int.from_bytes(struct.pack(">d", number)) >> _BITS * part & (1 << _BITS) - 1
+
+
+def missed_refusals(jaxpr: Jaxpr, *, has_held: bool) -> int:
+    """How many operations would accept a traced number where JAX may refuse a Python one."""
+    inner = (x for equation in jaxpr.eqns for x in jaxprs_in_params(equation.params))
+    own = sum(_may_refuse(equation, has_held) for equation in jaxpr.eqns)
+    return own + sum(missed_refusals(x, has_held=has_held) for x in inner)
+
+
+def _may_refuse(equation: JaxprEqn, has_held: bool) -> bool:
+    """JAX raises for a number that is a negative exponent of integers, or does not fit a dtype."""
+    name = equation.primitive.name
+    if name == "shift_right_logical":  # A power of integers, by squaring.
+        return True
+    last: Any = equation.invars[-1] if equation.invars else None
+    if last is None or isinstance(last, Literal) or getattr(last.aval, "shape", None) != ():
+        return False
+    if name != "convert_element_type":
+        return bool(name == "pow" and last.aval.weak_type and last.aval.dtype.kind == "i")
+    old, new = last.aval.dtype, np.dtype(equation.params["new_dtype"])
+    if old.kind == "i":
+        return bool(new.kind == "u" or (new.kind == "i" and new.itemsize < 4))
+    is_holder = has_held and old == np.float64 and not last.aval.weak_type
+    return not is_holder and old.kind == "f" and new.kind in "biu"
+
+
+def float_dtypes(jaxpr: Jaxpr) -> set[object]:
+    """The precisions in which it computes with arrays that are no scalars."""
+    avals: list[Any] = [x.aval for equation in jaxpr.eqns for x in equation.outvars]
+    own = {
+        x.dtype for x in avals if getattr(x, "shape", ()) and jnp.issubdtype(x.dtype, jnp.inexact)
+    }
+    inner = (x for equation in jaxpr.eqns for x in jaxprs_in_params(equation.params))
+    return own.union(*map(float_dtypes, inner))

@@ -1,0 +1,260 @@
+"""Traces both ways out of a test that depends on the data, and merges what they leave."""
+
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from xpcompile._core.util import interrupts
+from xpcompile._ext.dynamic.proxies import is_data_dependent, is_number, value_of
+from xpcompile._ext.loops.effects import Snapshot
+from xpcompile._ext.loops.either import UNSET, Either, narrowed, options_of
+from xpcompile._ext.loops.frames import Tracing
+from xpcompile._ext.loops.nodes import JUMP, Names
+from xpcompile._ext.loops.signals import Bail, Escape
+from xpcompile._ext.loops.stage import Leaf, Traced, Truth
+from xpcompile._ext.loops.values import AbstractState, Place, is_same, is_tag, merged
+
+#: The hidden variable for what a branch of an expression gives.
+_VALUE = "its value"
+Action = Callable[[], Any]
+
+
+class Outcome(NamedTuple):
+    """One traced way: its block, and the variables that are live at its end."""
+
+    block: Any
+    variables: dict[str, Any]
+    value: Any
+
+
+def attempt(
+    tracing: Tracing,
+    action: Callable[[list[Leaf]], object],
+    params: Sequence[Leaf],
+    live: Names | None,
+    snapshot: Snapshot,
+    is_taken: bool,
+) -> Outcome | None:
+    """Trace `action`, and put the variables back. ``None`` if it ends in an exception."""
+    frame = tracing.frame
+    entry = frame.variables()
+
+    def traced(given: list[Leaf]) -> tuple[dict[str, Any], list[Leaf]]:
+        try:
+            with tracing.without_effects(snapshot):
+                value = action(given)
+                variables = frame.live_variables(live) | {_VALUE: value}
+                changed = _only(variables, changed_names(entry, [variables]))
+                leaves = tracing.kinds.abstract(changed, snapshot.reached).leaves
+            return variables, list(leaves.values())
+        except Bail:
+            return {}, []
+        except Exception as error:
+            interrupts.reraise(error)
+            if _is_pythons_own(error):
+                return {}, []
+            raise Escape(error) from None
+        finally:
+            frame.become(entry)
+
+    block, variables = tracing.stage.trace(traced, params, is_taken)
+    value = variables.pop(_VALUE, None)
+    return Outcome(block, variables, value) if variables else None
+
+
+def _is_pythons_own(error: Exception) -> bool:
+    """Whether the plain call would raise it too, as for a variable that has no value yet."""
+    is_about_none = isinstance(error, (AttributeError, TypeError)) and "NoneType" in str(error)
+    return is_about_none or isinstance(error, (NameError, ZeroDivisionError))
+
+
+def changed_names(entry: Mapping[str, object], ends: Iterable[Mapping[str, object]]) -> list[str]:
+    found = {name for end in ends for name, x in end.items() if x is not entry.get(name, UNSET)}
+    return sorted(found)
+
+
+def _only(variables: Mapping[str, object], names: Container[str]) -> dict[str, object]:
+    return {name: variables[name] for name in sorted(variables) if name in names}
+
+
+class Merger:
+    """Merges the variables called `names`, as several ways leave them."""
+
+    def __init__(self, tracing: Tracing, snapshot: Snapshot, names: Container[str]) -> None:
+        self._tracing, self._older, self._names = tracing, snapshot.reached, names
+
+    def abstract(self, variables: Mapping[str, object]) -> AbstractState:
+        return self._tracing.kinds.abstract(_only(variables, self._names), self._older)
+
+    def is_older(self, leaf: Leaf) -> bool:
+        """Whether a leaf has its value outside the blocks too."""
+        return id(leaf) in self._older or (is_number(leaf) and not is_data_dependent(leaf))
+
+    def filled(
+        self, abstract: AbstractState, whole: AbstractState, places: Sequence[Place]
+    ) -> list[Leaf]:
+        """A leaf for each place. Where `abstract` has none, nothing will read it."""
+        stage = self._tracing.stage
+
+        def blank(like: Leaf) -> Leaf:
+            if is_number(like):
+                return like.__class__(0)
+            return stage.blank(like, [x for x, _ in self._older.values()])
+
+        leaves = abstract.leaves
+        return [leaves[x] if x in leaves else blank(whole.leaves[x]) for x in places]
+
+    def for_real(
+        self, action: Action, live: Names | None, whole: AbstractState, places: Sequence[Place]
+    ) -> list[Leaf | None]:
+        tracing = self._tracing
+        value = tracing.for_real(action)
+        real = self.abstract(tracing.frame.live_variables(live) | {_VALUE: value})
+        for place, kinds in real.kinds.items():
+            if not kinds <= whole.kinds.get(place, kinds):
+                refuse_new_object(tracing, place[0])
+        return [value_of(real.leaves.get(place)) for place in places]
+
+    def finish(
+        self, whole: AbstractState, results: Mapping[Place, Leaf], others: Mapping[str, Any]
+    ) -> Any:
+        """Assign the merged variables, and those of `others` that are not among them."""
+        tracing = self._tracing
+        whole.leaves |= results
+        variables = {**others, **tracing.kinds.build(whole)}
+        value = variables.pop(_VALUE, None)
+        tracing.frame.become(variables)
+        tracing.has_merged = True
+        name_arrays(tracing, variables)
+        return value
+
+
+def refuse_new_object(tracing: Tracing, name: str) -> NoReturn:
+    cause = f"{name} gets a new object in a loop or branch that depends on the data"
+    tracing.refuse(cause, "Keep arrays and numbers in it, in containers of a fixed size.", name)
+
+
+def name_arrays(tracing: Tracing, variables: Mapping[str, object]) -> None:
+    for name, value in variables.items():
+        if tracing.stage.type_of(value) is not None:
+            tracing.stage.name(value, name)
+
+
+def has_say(place: Place, whole: AbstractState) -> bool:
+    """A tag has none if there is only one kind."""
+    return not is_tag(place) or len(whole.kinds[place[:-1]]) > 1
+
+
+def fork(
+    tracing: Tracing,
+    test: Truth,
+    if_true: Action,
+    if_false: Action,
+    live: Names | None = None,
+    *,
+    is_lopsided: bool = False,
+    is_users: bool = False,
+) -> Any:
+    """``if_true() if test else if_false()``. `live` is as for `Frame.live_variables`.
+
+    The branches that the user has written must agree in the dtypes and shapes of their arrays.
+    """
+    stage, frame = tracing.stage, tracing.frame
+    if tracing.knows(test):
+        return if_true() if value_of(test) else if_false()
+    entry, snapshot, snippet = frame.variables(), tracing.snapshot(), frame.snippet
+    is_true = bool(value_of(test))
+    if (first := attempt(tracing, lambda _: if_true(), [], live, snapshot, is_true)) is None:
+        stage.expect(negate(test))
+        return if_false()
+    if (second := attempt(tracing, lambda _: if_false(), [], live, snapshot, not is_true)) is None:
+        stage.expect(test)
+        return if_true()
+    ends = [end.variables | {_VALUE: end.value} for end in (first, second)]
+    merger = Merger(tracing, snapshot, changed_names(entry, ends))
+    a, b = map(merger.abstract, ends)
+    if is_users and ends[0][JUMP] is ends[1][JUMP] and (clash := tracing.kinds.clash(a, b)):
+        name = min(snippet.assigns, default=_VALUE) if clash[0] == _VALUE else clash[0]
+        cause = f"two branches give {name} a different {clash[1]}"
+        tracing.refuse(cause, "Give it the same dtype and shape in both.", clash[0])
+
+    def differs(place: Place) -> bool:
+        if place in a.leaves and place in b.leaves:
+            return not is_same(a.leaves[place], b.leaves[place])
+        return not merger.is_older(whole.leaves[place])
+
+    def for_real() -> list[Leaf | None]:
+        return merger.for_real(if_true if value_of(test) else if_false, live, whole, places)
+
+    whole = merged([a, b])
+    places = [place for place in whole.leaves if has_say(place, whole) and differs(place)]
+    name_arrays(tracing, entry)
+    these = Traced(first.block, merger.filled(a, whole, places))
+    those = Traced(second.block, merger.filled(b, whole, places))
+    results = stage.choose(test, (these, those), for_real, is_lopsided=is_lopsided)
+    frame.snippet = snippet
+    return merger.finish(whole, dict(zip(places, results, strict=True)), ends[0] | ends[1])
+
+
+def truth(tracing: Tracing, value: Any) -> Truth:
+    stage = tracing.stage
+    if type(value) is Either:
+        return split(tracing, value, lambda option: truth(tracing, option), None)
+    if stage.is_for_real:
+        return bool(value)
+    if is_data_dependent(value) and value.__class__ not in (bool, np.bool_):
+        value = value != 0
+    if is_data_dependent(value):
+        return stage.symbolic.from_data(bool(value_of(value)), value._xp.holder)
+    array = stage.type_of(value)
+    is_single = array is not None and all(size == 1 for size in array.shape)
+    return stage.truth(value) if is_single else bool(value)
+
+
+def negate(test: Truth) -> Truth:
+    return test == 0 if is_data_dependent(test) else not test
+
+
+def is_option(either: Either, option: object) -> Truth:
+    tag, by_key, _ = either._xp
+    return tag == next(key for key, x in by_key.items() if x is option)
+
+
+def is_running(jump: Any) -> Truth:
+    """Whether no jump is under way."""
+    is_open = type(jump) is Either and any(x is None for x in options_of(jump))
+    return is_option(jump, None) if is_open else jump is None
+
+
+def split(tracing: Tracing, either: Either, fn: Callable[[Any], object], live: Names | None) -> Any:
+    """`fn` of whichever option counts."""
+    first = options_of(either)[0]
+    rest = narrowed(either, lambda x: x is not first)
+
+    def on(value: object) -> object:
+        if value is UNSET:
+            raise Bail
+        return split(tracing, value, fn, live) if type(value) is Either else fn(value)
+
+    return fork(tracing, is_option(either, first), lambda: on(first), lambda: on(rest), live)
+
+
+def on_jump(
+    tracing: Tracing, jump: object, action: Action, live: Names | None, *, is_lopsided: bool = False
+) -> None:
+    """If `jump` is under way, or with ``None`` if none is: land, and run `action`."""
+    frame = tracing.frame
+    current = frame[JUMP]
+
+    def landing() -> None:
+        frame[JUMP] = None
+        action()
+
+    def passing() -> None:
+        frame[JUMP] = narrowed(current, lambda x: x is not jump)
+
+    if current is jump:
+        landing()
+    elif any(x is jump for x in options_of(current)):
+        fork(tracing, is_option(current, jump), landing, passing, live, is_lopsided=is_lopsided)

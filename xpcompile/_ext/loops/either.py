@@ -1,0 +1,76 @@
+"""The value of a variable that the data has decided on, or that has none.
+
+Where two paths leave different kinds of value, such as ``None`` and an array, the merged variable
+is an `Either`: all of them, and a held number that says which one counts.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from xpcompile._core.util.aliases import Function
+from xpcompile._core.util.errors import Failure
+from xpcompile._ext.dynamic.proxies import BINARY, value_of
+from xpcompile._ext.loops.signals import Refusal
+
+#: The value of a variable that has none.
+UNSET: Any = type("Unset", (), {})()
+
+
+class Either:
+    """The option whose key is `tag`. `split` calls a function on each, and merges the results."""
+
+    def __init__(self, tag: Any, options: dict[int, Any], split: Function) -> None:
+        self._xp = Alternatives(tag, options, split)
+
+    def __getattr__(self, name: str) -> object:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self._xp.split(self, operator.attrgetter(name))
+
+
+class Alternatives(NamedTuple):
+    tag: Any
+    by_key: dict[int, Any]
+    split: Function
+
+
+def options_of(value: object) -> list[Any]:
+    return list(value._xp.by_key.values()) if type(value) is Either else [value]
+
+
+def narrowed(either: Either, keep: Callable[[object], bool]) -> Any:
+    """For a path on which only some of the options are possible."""
+    tag, by_key, split = either._xp
+    kept = {key: x for key, x in by_key.items() if keep(x)}
+    return Either(tag, kept, split) if len(kept) > 1 else next(iter(kept.values()))
+
+
+def _add_methods() -> None:
+    def forwarding(fn: Function) -> Function:
+        return lambda self, *rest: self._xp.split(self, lambda x: fn(x, *rest))
+
+    def refusing(self: Either, *rest: object) -> None:
+        kinds = " and ".join(sorted({x.__class__.__name__ for x in options_of(self)}))
+        raise Refusal(Failure(f"the data decides between {kinds}, where Python needs one"))
+
+    for name in (*BINARY, "matmul"):
+        fn = getattr(operator, f"__{name}__")
+        setattr(Either, f"__{name}__", forwarding(fn))
+        if hasattr(np.ndarray, f"__r{name}__"):
+            setattr(Either, f"__r{name}__", forwarding(lambda x, y, fn=fn: fn(y, x)))
+    for name in ("neg", "pos", "abs", "invert", "getitem"):
+        setattr(Either, f"__{name}__", forwarding(getattr(operator, f"__{name}__")))
+    in_place = [f"i{name}" for name in BINARY if hasattr(np.ndarray, f"__i{name}__")]
+    for name in (*"bool contains float format hash index iter len repr str".split(), *in_place):
+        setattr(Either, f"__{name}__", refusing)
+
+
+_add_methods()
+
+
+def current_option(value: Any) -> Any:
+    """Return the option of an `Either` that the call at hand has, or else `value` itself."""
+    return value._xp.by_key.get(value_of(value._xp.tag), UNSET) if type(value) is Either else value

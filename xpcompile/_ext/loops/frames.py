@@ -1,0 +1,186 @@
+"""The state of one trace of rewritten code: its calls in progress, and their variables."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from types import CellType, FunctionType
+from typing import Any, NoReturn, TypeAlias
+
+from xpcompile._core.util import advice
+from xpcompile._core.util.aliases import Function
+from xpcompile._core.util.errors import Failure
+from xpcompile._core.util.origin import Location
+from xpcompile._ext.dynamic.proxies import is_data_dependent
+from xpcompile._ext.loops.effects import Snapshot, read_cell, write_cell
+from xpcompile._ext.loops.either import UNSET, options_of
+from xpcompile._ext.loops.nodes import JUMP, RESULT, Jump, Junction, Loop, Names, Snippet
+from xpcompile._ext.loops.signals import Bail, Refusal
+from xpcompile._ext.loops.stage import Stage, Truth
+from xpcompile._ext.loops.translation import Translated
+from xpcompile._ext.loops.values import Kinds
+
+#: By file and junction, the outcomes of each test. ``None`` is one that the data decides.
+Outcomes: TypeAlias = dict[tuple[str, Junction], set[bool | None]]
+
+
+class Frame:
+    """One call of `fn`. `collector` is a function that has all its variables in its closure."""
+
+    def __init__(
+        self, fn: FunctionType, program: Translated, collector: Any, snippets: Sequence[Function]
+    ) -> None:
+        self.fn, self.program, self.snippets = fn, program, snippets
+        names, cells = collector.__code__.co_freevars, collector.__closure__ or ()
+        self.cells: dict[str, CellType] = dict(zip(names, cells, strict=True))
+        self.arguments = tuple(self.variables().values())
+        self.cells[JUMP] = CellType(None)
+        #: What is running, and the line on which each variable was last assigned.
+        self.snippet = Snippet(-1, fn.__code__.co_firstlineno)
+        self.assigned_on: dict[str, int] = {}
+        #: The enclosing variables that are older than the trace, and are never assigned here.
+        self.foreign: set[str] = set()
+
+    def __getitem__(self, name: str) -> Any:
+        return read_cell(self.cells[name]) if name in self.cells else UNSET
+
+    def __setitem__(self, name: str, value: object) -> None:
+        if value is not self[name] and name not in self.foreign:
+            write_cell(self.cells.setdefault(name, CellType()), value)
+
+    def variables(self) -> dict[str, Any]:
+        return {name: self[name] for name in self.cells}
+
+    def become(self, variables: Mapping[str, object]) -> None:
+        """Any other variable is no longer needed, and loses its value."""
+        for name in {*self.cells, *variables}:
+            self[name] = variables.get(name, UNSET)
+
+    def live_variables(self, unless_jumping: Names | None) -> dict[str, Any]:
+        """Those that are still needed. ``None`` says that any may be."""
+        if unless_jumping is None:
+            return self.variables()
+        jumps: list[Jump | None] = options_of(self[JUMP])
+        names = self.program.always_live.union(
+            [JUMP], *(jump.live if jump else unless_jumping for jump in jumps)
+        )
+        return {name: self[name] for name in sorted(names)}
+
+    def place(self, name: str = "") -> Location:
+        """Where a variable was assigned, or else what is running."""
+        return Location(self.fn.__code__.co_filename, self.assigned_on.get(name, self.snippet.line))
+
+
+class Unrolling:
+    """The loops that Python has to run step by step, as one attempt after another finds out."""
+
+    _MAX_RETRIES = 4
+
+    def __init__(self) -> None:
+        self.loops: set[Loop] = set()
+        #: Those that the latest attempt has traced as loops, and the innermost in which it failed.
+        self.traced: set[Loop] = set()
+        self.blamed: Loop | None = None
+        self._retries = 0
+
+    def widen(self) -> bool:
+        """After a failure. False if there is nothing more to try.
+
+        Outside a loop, the cause may be a number that it computes, and that Python needs.
+        """
+        counting = {loop for loop in self.traced if not (loop.item and loop.has_exit)}
+        more = ({self.blamed} if self.blamed else counting) - self.loops
+        self.loops |= more
+        self.traced, self.blamed, self._retries = set(), None, self._retries + 1
+        return bool(more) and self._retries <= self._MAX_RETRIES
+
+
+class Tracing:
+    """`split` is that of each `Either`."""
+
+    def __init__(self, stage: Stage, unrolling: Unrolling, split: Function) -> None:
+        self.stage, self.unrolling = stage, unrolling
+        self.kinds = Kinds(stage, split)
+        self.frames: list[Frame] = []
+        #: One for the whole call, and one for each open block.
+        self.snapshots: list[Snapshot] = []
+        self.outcomes: Outcomes = {}
+        #: Whether any variables have been merged.
+        self.has_merged = False
+        #: Whether a loop is under way, whose number of steps no guard should depend on.
+        self.loosens = False
+
+    @property
+    def frame(self) -> Frame:
+        return self.frames[-1]
+
+    @property
+    def is_speculative(self) -> bool:
+        """Whether what runs now may not run in the plain call, or not just once."""
+        return len(self.snapshots) > 1 or self.stage.is_for_real
+
+    def knows(self, test: Truth) -> bool:
+        return self.stage.is_for_real or not is_data_dependent(test)
+
+    def note_outcome(self, junction: Junction | None, test: Truth) -> None:
+        if junction is not None and not self.stage.is_for_real:
+            key = self.frame.fn.__code__.co_filename, junction
+            self.outcomes.setdefault(key, set()).add(None if is_data_dependent(test) else test)
+
+    def stack(self, name: str = "") -> list[Location]:
+        return [*(frame.place() for frame in self.frames[:-1]), self.frame.place(name)]
+
+    def refuse(self, cause: str, remedy: str = "", variable: str = "") -> NoReturn:
+        raise Refusal(Failure(cause, remedy, self.stack(variable)))
+
+    def snapshot(self) -> Snapshot:
+        frame = self.frame
+        cells = frame.cells.items()
+        outside = () if self.snapshots else frame.fn.__code__.co_freevars
+        own = [cell for name, cell in cells if name not in outside]
+        # A result that nothing else holds is a new object, which may be merged with others.
+        held = {RESULT: frame.arguments, "its function": frame.fn}
+        return Snapshot(frame.variables() | held, own)
+
+    @contextmanager
+    def without_effects(self, snapshot: Snapshot) -> Iterator[None]:
+        self.snapshots.append(snapshot)
+        try:
+            yield
+        except (Bail, Exception):  # The trace may go on without this way.
+            self.require_no_effect()
+            raise
+        else:
+            self.require_no_effect()
+        finally:
+            self.snapshots.pop()
+
+    def require_no_effect(self, *, is_quick: bool = False) -> None:
+        if (
+            self.stage.is_for_real
+            or (found := self.snapshots[-1].changed(is_quick=is_quick)) is None
+        ):
+            return
+        name, changed = found
+        if not self.is_speculative:
+            self.refuse(f"it changes {name}, a side effect", advice.CALLBACK)
+        kind = type(changed).__name__
+        subject = f"the {kind} in {name}" if kind in ("list", "set", "deque") else name
+        instead = "Write into an array of the full size" if kind == "list" else "Use variables"
+        self.refuse(
+            f"it changes {subject} in a loop or branch that depends on the data",
+            f"{instead}, or hand the values to xpcompile.callback.",
+        )
+
+    @contextmanager
+    def loosening(self, loosens: bool) -> Iterator[None]:
+        before, self.loosens = self.loosens, loosens
+        try:
+            yield
+        finally:
+            self.loosens = before
+
+    def for_real(self, run: Callable[[], object]) -> object:
+        self.stage.is_for_real = True
+        try:
+            return run()
+        finally:
+            self.stage.is_for_real = False

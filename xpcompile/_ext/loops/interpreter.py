@@ -1,0 +1,174 @@
+"""Runs the statements of a rewritten function."""
+
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from xpcompile._ext.dynamic.proxies import is_number
+from xpcompile._ext.loops import branches, nodes
+from xpcompile._ext.loops.branches import fork, on_jump
+from xpcompile._ext.loops.either import UNSET, Either, narrowed, options_of
+from xpcompile._ext.loops.frames import Tracing
+from xpcompile._ext.loops.loops import Looping
+from xpcompile._ext.loops.nodes import JUMP, RESULT, RETURNED, Block, Names, Snippet, Statement
+from xpcompile._ext.loops.signals import Bail
+
+
+class Interpreter:
+    """For the innermost call."""
+
+    def __init__(self, tracing: Tracing) -> None:
+        self._tracing, self._frame = tracing, tracing.frame
+
+    def call(self) -> object:
+        self._block(self._frame.program.body)
+        self._return()
+        return self._frame[RESULT]
+
+    def _return(self) -> None:
+        tracing, frame = self._tracing, self._frame
+        current = frame[JUMP]
+        for jump, node in frame.program.returns:
+            if jump is current:
+                return self._statement(node)
+            if any(x is jump for x in options_of(current)):
+                break
+        else:
+            return
+
+        def others() -> None:
+            frame[JUMP] = narrowed(current, lambda x: x is not jump)
+            self._return()
+
+        this = functools.partial(self._statement, node)
+        fork(tracing, branches.is_option(current, jump), this, others, nodes.NOTHING, is_users=True)
+
+    def _block(self, block: Block) -> None:
+        for i, node in enumerate(block):
+            if self._frame[JUMP] is not None:
+                rest = functools.partial(self._block, block[i:])
+                return on_jump(self._tracing, None, rest, block[-1].after)
+            if isinstance(node, nodes.If):
+                if self._if(node, block[i + 1 :]):
+                    return
+            else:
+                self._statement(node)
+
+    def _statement(self, node: Statement) -> None:
+        frame = self._frame
+        match node:
+            case nodes.Simple(snippet=snippet, item=item):
+                self._evaluate(snippet, node.after, item and frame[item])
+            case nodes.Goto():
+                frame[JUMP] = node.jump
+            case nodes.Return():
+                frame[RESULT] = self._evaluate(node.value, nodes.NOTHING)
+                frame[JUMP], frame.assigned_on[RESULT] = RETURNED, node.line
+            case nodes.Raise(statement=statement):
+                # Only an exception that the data has no say in may be caught.
+                if statement is None or self._tracing.is_speculative:
+                    raise Bail
+                if any(frame[name] is UNSET for name in statement.needs):
+                    raise Bail
+                self._evaluate(statement, None)
+            case nodes.Loop():
+                self._loop(node)
+            case nodes.Compound():
+                self._evaluate(node.statement, None, functools.partial(self._inner, node))
+
+    def _if(self, node: nodes.If, following: Block) -> bool:
+        """Returns whether it has run what is `following` too, as part of one of its branches."""
+        test, ways = self._evaluate(node.test, None), [node.body, node.orelse]
+        self._tracing.note_outcome(node.junction, test)
+        jumps = list(map(nodes.always_jumps, ways))
+        takes_rest = bool(following) and any(jumps) and not self._tracing.knows(test)
+        if takes_rest:
+            ways = [x if ends else [*x, *following] for x, ends in zip(ways, jumps, strict=True)]
+        if_true, if_false = (functools.partial(self._block, way) for way in ways)
+        live = following[-1].after if takes_rest else node.after
+        fork(self._tracing, test, if_true, if_false, live, is_users=True)
+        return takes_rest
+
+    def _loop(self, loop: nodes.Loop) -> None:
+        tracing = self._tracing
+        header = functools.partial(self._evaluate, loop.header, None)
+        Looping(tracing, loop, header, self._block).execute()
+        if loop.orelse:
+            on_jump(tracing, loop.exhausted, lambda: self._block(loop.orelse), loop.after)
+        on_jump(tracing, loop.broken, lambda: None, loop.after)
+
+    def _inner(self, node: nodes.Compound, index: int) -> None:
+        """A bare ``except`` must not catch what ends a trace."""
+        error = sys.exception()
+        is_own = type(error).__module__.startswith("xpcompile.")
+        if error is not None and is_own and not isinstance(error, Exception):
+            raise error
+        self._block(node.blocks[index])
+
+    # Pieces
+
+    def _evaluate(self, snippet: Snippet, live: Names | None, argument: object = None) -> Any:
+        """Run a snippet, once for each kind of value that its variables may have."""
+        tracing, frame = self._tracing, self._frame
+        frame.snippet = snippet
+        tracing.stage.note_statement()
+        for name in sorted(snippet.needs) if tracing.has_merged else ():
+            if type(frame[name]) is Either:
+                self._require_value(name)
+            if (
+                type(frame[name]) is Either
+                and name in snippet.uses
+                and not self._is_operand(name, snippet)
+            ):
+                again = functools.partial(self._evaluate, snippet, live, argument)
+                return self._for_each_option(name, again, live)
+        if tracing.stage.is_for_real:
+            return frame.snippets[snippet.index](argument)
+        for name in snippet.reads if tracing.is_speculative else ():
+            if (
+                isinstance(frame[name], Iterator)
+                and id(frame[name]) in tracing.snapshots[-1].reached
+            ):
+                tracing.refuse(f"the data decides how far the iterator {name} is advanced")
+        originals = self._borrow(snippet)
+        value = frame.snippets[snippet.index](argument)
+        for name, (original, copy) in originals.items():
+            if frame[name] is copy and not tracing.stage.has_changed(copy):
+                frame[name] = original
+        frame.snippet = snippet
+        frame.assigned_on |= dict.fromkeys(snippet.assigns, snippet.line)
+        tracing.require_no_effect(is_quick=True)  # Here the line is known.
+        return value
+
+    def _is_operand(self, name: str, snippet: Snippet) -> bool:
+        """Whether it is enough that the operators of an `Either` run once for each option."""
+        stage, options = self._tracing.stage, options_of(self._frame[name])
+        return name in snippet.operands and all(is_number(x) or stage.type_of(x) for x in options)
+
+    def _require_value(self, name: str) -> None:
+        """Python would raise for a variable that has none."""
+        either = self._frame[name]
+        if any(x is UNSET for x in options_of(either)):
+            is_set = branches.negate(branches.is_option(either, UNSET))
+            if not self._tracing.knows(is_set):
+                self._tracing.stage.expect(is_set)
+            elif not is_set:
+                raise Bail
+            self._frame[name] = narrowed(either, lambda x: x is not UNSET)
+
+    def _for_each_option(self, name: str, action: Callable[[], object], live: Names | None) -> Any:
+        def narrowing(option: object) -> object:
+            self._frame[name] = option
+            return action()
+
+        return branches.split(self._tracing, self._frame[name], narrowing, live)
+
+    def _borrow(self, snippet: Snippet) -> dict[str, tuple[object, object]]:
+        """A block may not change an array from outside it, so the variable gets a copy."""
+        stage, frame, found = self._tracing.stage, self._frame, {}
+        for name in sorted(snippet.mutates):
+            if stage.type_of(array := frame[name]) and (copy := stage.borrow(array)) is not array:
+                frame[name], found[name] = copy, (array, copy)
+                stage.name(copy, name)
+        return found

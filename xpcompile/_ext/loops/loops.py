@@ -1,0 +1,172 @@
+"""Runs a loop in Python while nothing depends on the data, and traces the rest as one loop."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from xpcompile._ext.loops.branches import fork, on_jump
+from xpcompile._ext.loops.effects import Snapshot
+from xpcompile._ext.loops.either import current_option, options_of
+from xpcompile._ext.loops.fixed_point import FixedPoint
+from xpcompile._ext.loops.frames import Tracing
+from xpcompile._ext.loops.nodes import JUMP, Block, Loop
+from xpcompile._ext.loops.signals import Bail
+from xpcompile._ext.loops.stage import Leaf, Truth
+
+#: A loop of up to this many steps is unrolled, if it has a fixed count and no other way out.
+_SHORT = 8
+#: And one that cannot be traced as a loop may go on for this many after a test on the data.
+_MAX_GUARDED_STEPS = 64
+_END: Any = object()
+
+
+@dataclass(frozen=True)
+class Counting:
+    """A ``range`` whose ends may be stand-ins. That of ``itertools.count`` has no `stop`."""
+
+    start: Leaf
+    stop: Leaf
+    step: int
+
+    def __iter__(self) -> Iterator[int]:
+        if self.stop is None:
+            return itertools.count(int(self.start), self.step)
+        return iter(range(self.start, self.stop, self.step))
+
+    def is_short(self) -> bool:
+        is_fixed = type(self.start) is type(self.stop) is int
+        return is_fixed and len(range(self.start, self.stop, self.step)) <= _SHORT
+
+
+class Unshared(NamedTuple):
+    """An iterator that nothing but its loop can advance."""
+
+    items: Iterable[object]
+
+
+class Looping:
+    """One execution of a loop. `header` gives the iterable of a ``for``, or tests a ``while``."""
+
+    def __init__(
+        self, tracing: Tracing, loop: Loop, header: Callable[[], Any], run: Callable[[Block], None]
+    ) -> None:
+        self._tracing, self._frame, self._loop = tracing, tracing.frame, loop
+        self._header, self._run = header, run
+        self._is_unrolled = loop in tracing.unrolling.loops
+        self._counting: Counting | None = None
+
+    def execute(self) -> None:
+        """Leaves the jump that has ended the loop under way."""
+        if self._loop.item is None:
+            return self._while()
+        items = self._header()
+        is_short = type(items) is Counting and items.is_short() and not self._loop.has_exit
+        if type(items) is not Counting or is_short or self._is_unrolled:
+            return self._unrolled(items)
+        # Where it is a limit, the graph serves for 0 too. Elsewhere, knowing of one step is better.
+        loose = replace(items, stop=self._tracing.stage.symbolic.loosened(items.stop))
+        self._counting = loose if self._loop.has_exit else items
+        self._enter(self._count(items.start))
+        self._counting = loose
+        self.rest(peeled=0)
+
+    # One step
+
+    def _count(self, counter: Leaf) -> Truth:
+        assert self._counting is not None and self._loop.item is not None
+        stop, step = self._counting.stop, self._counting.step
+        self._frame[self._loop.item] = counter
+        return stop is None or (counter < stop if step > 0 else counter > stop)
+
+    def _enter(self, goes_on: Truth) -> None:
+        """The outcome of the header, and then the head of the body."""
+        loop = self._loop
+
+        def end() -> None:
+            self._frame[JUMP] = loop.exhausted
+
+        def head() -> None:
+            self._run(loop.head)
+
+        fork(self._tracing, goes_on, head, end, loop.live_in_tail, is_lopsided=True)
+
+    def step(self) -> None:
+        """From the start of the tail to the end of the next head."""
+        tracing = self._tracing
+        with tracing.loosening(not self._is_unrolled):
+            self._run(self._loop.tail)
+            on_jump(tracing, self._loop.continued, lambda: None, self._loop.continued.live)
+            on_jump(tracing, None, self._again, self._loop.live_in_tail, is_lopsided=True)
+
+    def _again(self) -> None:
+        if self._counting is None:
+            return self._enter(self._header())
+        self._enter(self._count(self._frame[self._loop.item or ""] + self._counting.step))
+
+    # In Python
+
+    def _while(self) -> None:
+        """A loop that has only counted so far may be computing a size, which Python needs."""
+        frame, stage = self._frame, self._tracing.stage
+        with self._tracing.loosening(self._loop.has_exit and not self._is_unrolled):
+            self._enter(self._header())
+        for steps in itertools.count(1):
+            if frame[JUMP] is not None:
+                break
+            self.step()
+            has_arrays = any(stage.type_of(frame[name]) for name in self._loop.assigns)
+            if (has_arrays or steps > _SHORT) and not self._is_unrolled:
+                break
+        self.rest(peeled=0)
+
+    def _unrolled(self, items: Any) -> None:
+        tracing, frame, loop = self._tracing, self._frame, self._loop
+        is_shared = isinstance(items, Iterator)
+        iterator = iter(items.items if type(items) is Unshared else items)
+        guarded = 0
+        while None in options_of(frame[JUMP]):
+            guarded += frame[JUMP] is not None
+            if is_shared and (guarded or tracing.is_speculative):
+                tracing.refuse("the data decides how far an iterator is advanced")
+            if guarded > _MAX_GUARDED_STEPS:
+                remedy = "Count with range, and index arrays with the counter."
+                tracing.refuse("a long loop over Python's objects depends on the data", remedy)
+            if (item := next(iterator, _END)) is _END:
+                return on_jump(tracing, None, lambda: self._enter(False), loop.live_in_tail)
+
+            def whole_step(item: object = item) -> None:
+                frame[loop.item or ""] = item
+                self._run([*loop.head, *loop.tail])
+                on_jump(tracing, loop.continued, lambda: None, loop.continued.live - {loop.item})
+
+            on_jump(tracing, None, whole_step, loop.continued.live - {loop.item})
+
+    def to_the_end(self) -> None:
+        """For real."""
+        self._frame[JUMP] = current_option(self._frame[JUMP])
+        while self._frame[JUMP] is None:
+            self.step()
+
+    # In the graph
+
+    def rest(self, peeled: int, older: Snapshot | None = None) -> None:
+        """All steps that remain. If some have been `peeled` off, `older` is from before those."""
+        tracing = self._tracing
+        if None not in options_of(self._frame[JUMP]):
+            return
+        if tracing.stage.is_for_real:
+            return self.to_the_end()
+        tracing.unrolling.traced.add(self._loop)
+        try:
+            FixedPoint(self, tracing, self._loop, older).trace(peeled)
+        except BaseException as error:
+            if not isinstance(error, Bail):
+                tracing.unrolling.blamed = tracing.unrolling.blamed or self._loop
+            raise
+
+    def least(self) -> tuple[str, int] | None:
+        """The counter, and what it is known never to be below."""
+        now = self._frame[self._loop.item or ""]
+        is_rising = self._counting is not None and self._counting.step > 0
+        return (self._loop.item or "", now) if is_rising and type(now) is int else None

@@ -1,0 +1,192 @@
+"""The control flow of a function as a tree, and which variables are still needed at each place.
+
+Everything between the control flow is a `Snippet`: a small function that shares its variables with
+all the others.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias
+
+Names: TypeAlias = frozenset[str]
+#: From a line and column up to another.
+Span: TypeAlias = tuple[tuple[int, int], tuple[int, int]]
+
+#: The hidden variables: the `Jump` that is under way, and what the function returns.
+JUMP, RESULT = "the way out", "the result"
+NOTHING: Names = frozenset()
+
+
+class Junction(NamedTuple):
+    """Where a test stands in the source, and the code that each outcome leads to."""
+
+    test: Span
+    if_true: Span | None
+    if_false: Span | None
+
+
+@dataclass(frozen=True)
+class Snippet:
+    #: Its place among the function's snippets.
+    index: int
+    line: int
+    #: The variables that it may read, is sure to read, and is sure to compute with.
+    reads: Names = NOTHING
+    needs: Names = NOTHING
+    uses: Names = NOTHING
+    #: Those that it has only as operands, as in ``x + 1`` and ``x < y``.
+    operands: Names = NOTHING
+    #: Those that it assigns, and those whose arrays it may change in place.
+    assigns: Names = NOTHING
+    mutates: Names = NOTHING
+    is_while_test: bool = False
+
+    def live_before(self, after: Names) -> Names:
+        return after - self.assigns | self.reads
+
+
+@dataclass(eq=False)
+class Jump:
+    """Where control is going. While one is under way, statements are skipped."""
+
+    #: The variables that are needed where it lands.
+    live: Names = NOTHING
+
+
+RETURNED = Jump(frozenset([RESULT]))
+
+
+@dataclass(eq=False)
+class Statement:
+    line: int
+    #: The variables that are needed before it, and after it if it does not jump.
+    before: Names = field(default=NOTHING, kw_only=True)
+    after: Names = field(default=NOTHING, kw_only=True)
+
+    def analyse(self) -> Names:
+        """`before`, given `after`."""
+        raise NotImplementedError
+
+
+Block: TypeAlias = Sequence[Statement]
+
+
+def analyse(block: Block, after: Names) -> Names:
+    """Fill in what is live around each node, and return what is at the start."""
+    for node in reversed(block):
+        node.after = after
+        after = node.before = node.analyse()
+    return after
+
+
+@dataclass(eq=False)
+class Simple(Statement):
+    snippet: Snippet
+    #: For the statement that assigns the target of a ``for``: the hidden variable with the item.
+    item: str | None = None
+
+    def analyse(self) -> Names:
+        return self.snippet.live_before(self.after) | ({self.item} if self.item else NOTHING)
+
+
+@dataclass(eq=False)
+class Goto(Statement):
+    """``break``, ``continue``, or a ``return`` whose value is computed at the end."""
+
+    jump: Jump
+
+    def analyse(self) -> Names:
+        return self.jump.live
+
+
+@dataclass(eq=False)
+class Return(Statement):
+    value: Snippet
+
+    def analyse(self) -> Names:
+        return self.value.reads
+
+
+@dataclass(eq=False)
+class Raise(Statement):
+    """Its variables are not live, since it runs only where nothing is being traced."""
+
+    #: ``None`` for an ``assert``.
+    statement: Snippet | None
+
+    def analyse(self) -> Names:
+        return NOTHING
+
+
+@dataclass(eq=False)
+class If(Statement):
+    test: Snippet
+    body: Block
+    orelse: Block
+    junction: Junction | None
+
+    def analyse(self) -> Names:
+        return self.test.live_before(
+            analyse(self.body, self.after) | analyse(self.orelse, self.after)
+        )
+
+
+@dataclass(eq=False)
+class Compound(Statement):
+    """``with``, ``try`` or ``match``. Python runs it, and calls back for its blocks."""
+
+    statement: Snippet
+    blocks: list[Block]
+    #: Whether it has one block, which always runs.
+    is_straight: bool
+
+    def analyse(self) -> Names:
+        inner = [analyse(block, self.after) for block in self.blocks]
+        return self.statement.reads.union(NOTHING if self.is_straight else self.after, *inner)
+
+
+@dataclass(eq=False)
+class Loop(Statement):
+    """One step is the header and the body. A graph's loop may cut that cycle elsewhere.
+
+    It runs ``header; head; while ...: tail; header; head``, where the body is ``head; tail``. So a
+    test near the top of the body can be the loop's own condition, which is quicker than a branch.
+    """
+
+    #: The test of a ``while``, or the iterable of a ``for``.
+    header: Snippet
+    #: For a ``for``, the hidden variable with the current item.
+    item: str | None
+    head: Block = ()
+    tail: Block = ()
+    orelse: Block = ()
+    broken: Jump = field(default_factory=Jump)
+    continued: Jump = field(default_factory=Jump)
+    #: The header has ended the loop. Without an ``else``, that is `broken`.
+    exhausted: Jump = field(default_factory=Jump)
+    #: The variables that the body assigns, and whether more than one test may end the loop.
+    assigns: Names = NOTHING
+    has_exit: bool = False
+
+    @property
+    def live_in_tail(self) -> Names:
+        return self.tail[0].before
+
+    def analyse(self) -> Names:
+        self.broken.live = self.after
+        self.exhausted.live = analyse(self.orelse, self.after)
+        top = self.exhausted.live | ({self.item} if self.item else NOTHING)
+        while True:
+            self.continued.live = top
+            inside = analyse([*self.head, *self.tail], top) | self.exhausted.live
+            more = top | (inside if self.item else self.header.live_before(inside))
+            if more == top:
+                return self.header.live_before(top - {self.item}) if self.item else top
+            top = more
+
+
+def always_jumps(block: Block) -> bool:
+    last = block[-1] if block else None
+    if isinstance(last, If):
+        return always_jumps(last.body) and always_jumps(last.orelse)
+    return isinstance(last, (Goto, Return, Raise))

@@ -1,0 +1,79 @@
+"""Gives a trace the rewritten form of each of the user's functions, and runs those."""
+
+import functools
+from collections.abc import Iterator
+from types import CellType, FunctionType
+
+from xpcompile._core.util import advice
+from xpcompile._core.util.aliases import Function
+from xpcompile._core.util.errors import Failure
+from xpcompile._ext.loops import branches
+from xpcompile._ext.loops.either import UNSET, Either
+from xpcompile._ext.loops.expressions import FLOW
+from xpcompile._ext.loops.frames import Frame, Tracing, Unrolling
+from xpcompile._ext.loops.interpreter import Interpreter
+from xpcompile._ext.loops.operations import Operations
+from xpcompile._ext.loops.signals import Escape, Refusal
+from xpcompile._ext.loops.stage import Stage
+from xpcompile._ext.loops.translation import program_of
+from xpcompile._ext.loops.values import replaced
+
+
+class Rewriting:
+    """One trace, in which the twins of the user's functions are their rewritten forms.
+
+    `finish` gets each `Either` in the result of the outermost call, and gives what is returned.
+    """
+
+    def __init__(self, stage: Stage, unrolling: Unrolling, finish: Function) -> None:
+        self.tracing = Tracing(stage, unrolling, self._split)
+        self._finish = finish
+        stage.clones.rewrite = self._rewritten
+
+    def _split(self, either: Either, fn: Function) -> object:
+        return branches.split(self.tracing, either, fn, None)
+
+    def _rewritten(self, fn: FunctionType) -> Function | None:
+        """``None`` for a helper that has to run as it is."""
+        try:
+            program = self.tracing.stage.aside(functools.partial(program_of, fn))
+        except Failure:
+            return None
+        cells = dict(zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True))
+        cells[FLOW] = CellType(Operations(self.tracing, self._run, fn, program))
+        closure = tuple(cells[name] for name in program.code.co_freevars)
+        made = FunctionType(program.code, fn.__globals__, fn.__name__, fn.__defaults__, closure)
+        made.__kwdefaults__ = fn.__kwdefaults__
+        return made
+
+    def _run(self, frame: Frame) -> object:
+        tracing = self.tracing
+        tracing.frames.append(frame)
+        try:
+            is_outermost = len(tracing.frames) == 1
+            snapshot = tracing.snapshot() if is_outermost else tracing.snapshots[0]
+            frame.foreign = {name for name, x in frame.cells.items() if snapshot.is_older(x)}
+            if not is_outermost:
+                return Interpreter(tracing).call()
+            for value, name in snapshot.reached.values():
+                if isinstance(value, Iterator):  # Nothing would see that coming.
+                    tracing.refuse(f"it may advance an iterator in {name}", advice.CALLBACK)
+            with tracing.without_effects(snapshot):
+                return self._finished(Interpreter(tracing).call())
+        except Escape as escape:
+            raise escape if len(tracing.frames) > 1 else escape.error from None
+        except Refusal as refusal:
+            refusal.failure.stack = refusal.failure.stack or tuple(tracing.stack())
+            raise
+        finally:
+            tracing.frames.pop()
+
+    def _finished(self, result: object) -> object:
+        def finish(either: Either) -> object:
+            tag, by_key, _ = either._xp
+            options = {key: self._finished(x) for key, x in by_key.items() if x is not UNSET}
+            if len(options) < len(by_key):
+                self.tracing.stage.expect(branches.negate(branches.is_option(either, UNSET)))
+            return self._finish(tag, options)
+
+        return replaced(result, lambda x: type(x) is Either, finish)

@@ -1,0 +1,298 @@
+"""Adds the loops and branches of rewritten code to a recording.
+
+As for `TracingEngine`, a block is recorded by a speculative run, and the outermost construct then
+runs for real, so that the rehearsal ends with a result to compare.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from types import FunctionType
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from xpcompile._core.ir import primitives
+from xpcompile._core.ir.blocks import FLAG, Block, Node, Spec, Value
+from xpcompile._core.ir.operators import aten, is_inexact
+from xpcompile._core.trace.engine import TracingEngine
+from xpcompile._core.trace.failures import Passing, warned
+from xpcompile._core.trace.unwatched import unwatched
+from xpcompile._core.util.aliases import Args, Function
+from xpcompile._core.util.errors import Failure
+from xpcompile._core.util.ownership import owner_of
+from xpcompile._ext.dynamic.proxies import is_number, symbol_of, value_of
+from xpcompile._ext.dynamic.tensors.symbolic import TorchSymbolicTracer
+from xpcompile._ext.loops.rewriting import Rewriting
+from xpcompile._ext.loops.signals import Bail, Refusal
+from xpcompile._ext.loops.stage import ArrayType, Choice, ForReal, Leaf, Stage, Traced, Truth
+from xpcompile._ext.loops.tensors import aliases
+from xpcompile._ext.loops.tensors.extension import RewritingRecorder, may_always_run, select
+
+T = TypeVar("T")
+#: For the `Meter`.
+_PRICE_OF_STATEMENT = 2e-4
+#: Where a trial is going to compare the graph with a plain call, no more than these run for real.
+_MAX_STATEMENTS = 1000
+
+
+class _TooLong(BaseException):
+    pass
+
+
+class Scalars(Protocol):
+    """Knows which tensors stand for NumPy's scalars."""
+
+    def stands_for(self, x: Tensor) -> type: ...
+    def as_scalar(self, x: Tensor) -> Tensor: ...
+
+
+class TorchStage(Stage):
+    """`scalars` is for a NumPy call."""
+
+    symbolic: TorchSymbolicTracer
+
+    def __init__(self, engine: TracingEngine, scalars: Scalars | None) -> None:
+        assert isinstance(engine.tracer, RewritingRecorder) and engine.tracer.clones
+        super().__init__(engine.tracer.symbolic, engine.tracer.clones)
+        self._engine, self._tracer, self._scalars = engine, engine.tracer, scalars
+        self._terms, self._statements = engine.tracer.terms, 0
+        #: How many values Python had read from the data when that was last real.
+        self._reads = 0
+        self._merges: set[Node] = set()
+        #: The values that hold numbers.
+        self._numbers: set[Value] = set()
+        self._names: dict[Value, str] = {}
+
+    def call(self, fn: Function, /, *args: object, **kwargs: object) -> object:
+        """Rehearse the call. An obstacle ends it in an `Abort`."""
+        tracer, terms = self._tracer, self._terms
+        finish = self._pinned if self._scalars else Choice
+        terms.outcomes = Rewriting(self, terms.unrolling, finish).tracing.outcomes
+        try:
+            return tracer.inlined(fn)(*args, **kwargs)
+        except Bail:
+            failure: Failure = Passing(warned().cause, warned().advice)
+        except Refusal as refusal:
+            failure = refusal.failure
+        tracer.stop(failure)
+        return None
+
+    def _pinned(self, tag: Leaf, options: dict[int, object]) -> object:
+        """The types in a NumPy call's result are those that the real call has returned."""
+        if not self._terms.has_result:
+            raise Refusal(Failure("the type of its result depends on a long loop"))
+        return options[int(tag)]
+
+    def aside(self, work: Callable[[], T]) -> T:
+        return unwatched(work)()
+
+    def note_start(self, fn: FunctionType) -> None:
+        if not self.is_for_real:
+            with self._tracer.pause():
+                enter = self._engine.monitor.enter
+                self._tracer.attempt(enter, fn.__code__, fn.__globals__, owner_of(fn))
+
+    def note_statement(self) -> None:
+        if self.is_for_real:
+            self._tracer.attempt(self._tracer.state.meter.charge, _PRICE_OF_STATEMENT)
+            self._statements += 1
+            if self._statements > _MAX_STATEMENTS and self._terms.has_trial:
+                raise _TooLong
+
+    # Arrays and numbers
+
+    def type_of(self, value: object) -> ArrayType | None:
+        if not isinstance(value, Tensor):
+            return None
+        with self._tracer.pause():
+            details: Any = value.device, self._scalars and self._scalars.stands_for(value)
+            return ArrayType(str(value.dtype).removeprefix("torch."), tuple(value.shape), details)
+
+    def truth(self, array: Tensor) -> Truth:
+        return self._tracer.truth(array)
+
+    def expect(self, ok: Truth) -> None:
+        if self._terms.has_result and not (self._tracer.speculations or value_of(ok)):
+            raise Bail
+        self._engine.expect(self._value(ok))
+
+    def blank(self, like: Tensor, neighbours: Sequence[object]) -> Tensor:
+        """A neighbour of the same type has its sizes, if those are left open."""
+        tracer, kind = self._tracer, self.type_of(like)
+        model = next((x for x in neighbours if self.type_of(x) == kind), None)
+        with tracer.pause():
+            options = {"dtype": like.dtype, "device": like.device}
+            if model is not None and like.ndim:
+                value = tracer.compute(aten.zeros_like.default, model)
+            else:
+                value = tracer.compute(aten.full.default, list(like.shape), 0, **options)
+            return self._tensor(torch.zeros_like(like), like, value)
+
+    def borrow(self, array: Tensor) -> Tensor:
+        tracer = self._tracer
+        is_scalar = self._scalars and self._scalars.stands_for(array) is np.generic
+        if is_scalar or len(tracer.open) == 1 or array in tracer.masks.selections:
+            return array
+        with tracer.pause():
+            if tracer.homes[self._value(array).base] is tracer.open[-1]:
+                return array
+            value = tracer.compute(aten.clone.default, array)
+            self._merges.add(tracer.open[-1].nodes[-1])
+            return self._tensor(array.clone(), array, value)
+
+    def has_changed(self, array: Tensor) -> bool:
+        return self._value(array).base in self._tracer.written
+
+    def name(self, array: Tensor, name: str) -> None:
+        if (value := self._tracer.values.get(array)) is not None:
+            self._names.setdefault(value.base, name)
+
+    def _tensor(self, tensor: Tensor, like: Tensor, value: Value) -> Tensor:
+        self._tracer.values[tensor], value.spec = value, Spec.of(tensor)
+        if self._scalars and self._scalars.stands_for(like) is np.generic:
+            self._scalars.as_scalar(tensor)
+        return tensor
+
+    def _value(self, leaf: Leaf) -> Any:
+        tracer, number = self._tracer, symbol_of(leaf)
+        if not is_number(leaf):
+            with tracer.pause():
+                return tracer.attempt(tracer.value_of, leaf)
+        if number is not None and number.symbolic is self.symbolic:
+            return self.symbolic.value_in_graph(number)
+        options = {"dtype": _spec_of(leaf).dtype, "device": FLAG.device}
+        return tracer.compute(aten.full.default, [], float(value_of(leaf)), **options)
+
+    def _leaf(self, sample: Leaf, value: Value) -> Leaf:
+        """A new leaf for `value`, with the data of `sample`."""
+        if is_number(sample):
+            value.spec = _spec_of(sample)
+            self._numbers.add(value)
+            return self.symbolic.from_data(value_of(sample), value)
+        with self._tracer.pause():
+            self._tracer.attempt(self._tracer.cost.admit, aten.clone.default, (sample,), {})
+            return self._tensor(sample.clone(memory_format=torch.contiguous_format), sample, value)
+
+    # Blocks
+
+    def trace(
+        self,
+        fn: Callable[[list[Leaf]], tuple[T, list[Leaf]]],
+        params: Sequence[Leaf],
+        is_taken: bool,
+    ) -> tuple[Block, T]:
+        tracer, block, size = self._tracer, Block(), self._tracer.size
+        tracer.speculations.append(tracer.state)
+        tracer.looping += 1
+        try:
+            with tracer.cost.branch(is_taken and self._terms.has_result), tracer.inside(block):
+                block.params = [tracer.new_value(None) for _ in params]
+                result, _ = fn(list(map(self._leaf, params, block.params)))
+        finally:
+            tracer.speculations.pop()
+            tracer.looping -= 1
+        tracer.size = size  # It counts once it is used.
+        return block, result
+
+    def _closed(self, traced: Traced) -> Block:
+        block: Block = traced.block
+        with self._tracer.inside(block):
+            block.results = list(map(self._value, traced.results))
+        self._tracer.size += sum(1 for _ in block.all_nodes())
+        return block
+
+    def choose(
+        self, test: Truth, sides: tuple[Traced, Traced], for_real: ForReal, *, is_lopsided: bool
+    ) -> list[Leaf]:
+        tracer, pred = self._tracer, self._value(test)
+        samples = list(sides[not value_of(test)].results)
+        if all(self._may_always_run(side, is_lopsided) for side in sides):
+            these, those = (self._spliced(self._closed(side)) for side in sides)
+            made = [tracer.append(select, (pred, *pair)) for pair in zip(these, those, strict=True)]
+            self._merges.update(made)
+            for step in made:
+                step.result = tracer.new_value(None)
+            return [self._leaf(x, step.result) for x, step in zip(samples, made, strict=True)]
+        # A branch with nothing but a check in it has to return something.
+        blocks = [self._closed(x._replace(results=x.results or [False])) for x in sides]
+        results = self._add(primitives.cond, (pred, *blocks), samples or [False], for_real)
+        return results[: len(samples)]
+
+    def _may_always_run(self, side: Traced, may_be_large: bool) -> bool:
+        """Whether running a block where it is not needed is harmless, and cheaper than a test."""
+        tracer, block = self._tracer, side.block
+        if block in tracer.delicate or (block in tracer.large and not may_be_large):
+            return False
+        # What is computed in vain may be NaN, which would get into the gradients.
+        tensors = [x for x in side.results if isinstance(x, Tensor)] if tracer.needs_grad else []
+        with tracer.pause():
+            values = [tracer.values.get(x) for x in tensors if is_inexact(x.dtype)]
+        if any(tracer.homes.get(value) is block for value in values):
+            return False
+        return all(map(may_always_run, block.nodes))
+
+    def _spliced(self, block: Block) -> list[Value]:
+        tracer, outer = self._tracer, self._tracer.open[-1]
+        outer.nodes += block.nodes
+        tracer.homes |= {x: outer for x, home in tracer.homes.items() if home is block}
+        if block in tracer.large:
+            tracer.large.add(outer)
+        return block.results
+
+    def repeat(
+        self, step: Traced, go: Truth, carry: Sequence[Leaf], for_real: ForReal
+    ) -> list[Leaf]:
+        tracer, body = self._tracer, self._closed(step)
+        body.params += [tracer.new_value(None, body) for _ in carry[len(body.params) :]]
+        args = body, self._value(go), list(map(self._value, carry))
+        return self._add(primitives.while_loop, args, step.results[1:], for_real)
+
+    def _add(
+        self, op: Function, args: Args, samples: Sequence[Leaf], for_real: ForReal
+    ) -> list[Leaf]:
+        tracer = self._tracer
+        step = tracer.append(op, args)
+        step.result = [tracer.new_value(None) for _ in samples]
+        self._merges.add(step)
+        if not tracer.speculations and self._terms.has_result:
+            self._require_no_conflict(())  # Before the construct can change an argument for real.
+            try:
+                real = dict(enumerate(self._engine.for_real(for_real)))
+            except _TooLong:
+                real, self._terms.has_result, self._reads = {}, False, len(tracer.notes.path)
+            samples = [x if real.get(i) is None else real[i] for i, x in enumerate(samples)]
+        return list(map(self._leaf, samples, step.result))
+
+    def finish(self) -> None:
+        """For a graph that has its results. Raises an `Failure`."""
+        tracer = self._tracer
+        self._require_no_conflict(tracer.root.results)
+        if not self._terms.has_result and len(tracer.notes.path) > self._reads:
+            raise Failure("Python reads from the data after a long loop")
+        for copy in aliases.copied_inputs(tracer.root, self._merges, self._numbers):
+            if copy.given is None:
+                raise Failure("it may return a view of an argument", "Return a copy.")
+            tracer.notes.may_return_input = True
+            tracer.append(aliases.expect_different, tuple(copy))
+
+    def _require_no_conflict(self, results: Iterable[Value]) -> None:
+        tracer = self._tracer
+        try:
+            if tracer.written:
+                aliases.require_no_conflict(tracer.root, self._merges, results)
+        except aliases.Conflict as conflict:
+            name, other = (self._names.get(x) for x in (conflict.changed, conflict.other))
+            if conflict.other in tracer.root.params:
+                cause = f"it changes {name or 'an array'} in place, and that may be an argument"
+            else:
+                also = other if other and other != name else "another name"
+                cause = (
+                    f"it changes {name or 'an array'} in place, and {also} may be the same array"
+                )
+            remedy = "Start from a copy, or write `x = x + y` for `x += y`."
+            raise Failure(cause, remedy, tracer.written.get(conflict.changed, ())) from None
+
+
+def _spec_of(number: Leaf) -> Spec:
+    return FLAG if isinstance(number, (bool, np.bool_)) else FLAG._replace(dtype=torch.float64)

@@ -1,0 +1,246 @@
+"""Takes variables apart into arrays and numbers, so that those of two paths can be merged."""
+
+import dataclasses
+import operator
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from xpcompile._core.function.arguments import ATOMS, MAX_DEPTH
+from xpcompile._core.util import containers
+from xpcompile._core.util.aliases import Function
+from xpcompile._core.util.errors import Failure
+from xpcompile._core.util.layouts import bases_in_c, slots_of
+from xpcompile._core.util.ownership import is_installed
+from xpcompile._ext.dynamic.arithmetic import DATA_DEPENDENT_TYPES, MAX_INTEGER
+from xpcompile._ext.dynamic.proxies import NumberProxy
+from xpcompile._ext.loops.either import Either, options_of
+from xpcompile._ext.loops.nodes import Jump
+from xpcompile._ext.loops.signals import Refusal
+from xpcompile._ext.loops.stage import ArrayType, Choice, Leaf, Stage
+
+#: A variable's name, and then a kind and an index for each step into a container.
+Place: TypeAlias = tuple[Any, ...]
+Test: TypeAlias = Callable[[object], bool]
+
+_TAG = "tag"
+#: The special methods that only make an instance, or that a dataclass or named tuple gets.
+_GENERATED = (
+    "delattr eq getnewargs getstate hash init new post_init replace repr setattr setstate".split()
+)
+
+
+class Kind(NamedTuple):
+    """What has to be the same for two values to take the same place in a graph."""
+
+    #: ``"array"``, ``"number"``, ``"container"`` or ``"constant"``.
+    sort: str
+    details: Hashable
+
+
+@dataclass
+class AbstractState:
+    """Some variables. A place has one or more kinds, each of which is known by a small integer."""
+
+    kinds: dict[Place, set[int]] = field(default_factory=dict)
+    #: By a place and a kind. The tag of each place is a leaf too.
+    leaves: dict[Place, Leaf] = field(default_factory=dict)
+
+    def of(self, names: Container[str]) -> dict[Place, set[int]]:
+        return {place: kinds for place, kinds in self.kinds.items() if place[0] in names}
+
+
+def merged(states: Iterable[AbstractState]) -> AbstractState:
+    """All of their kinds, with one of their leaves for each."""
+    whole = AbstractState()
+    for abstract in states:
+        whole.leaves = whole.leaves | abstract.leaves
+        for place, kinds in abstract.kinds.items():
+            whole.kinds[place] = whole.kinds.get(place, set()) | kinds
+    return whole
+
+
+def is_same(a: Leaf, b: Leaf) -> bool:
+    return a is b or (type(a) in DATA_DEPENDENT_TYPES and type(a) is type(b) and repr(a) == repr(b))
+
+
+def is_tag(place: Place) -> bool:
+    return place[-1] is _TAG
+
+
+class Kinds:
+    """The kinds that have come up in one trace."""
+
+    def __init__(self, stage: Stage, split: Function) -> None:
+        self._stage, self._split = stage, split
+        self._keys: dict[Kind, int] = {}
+        #: For each kind, itself and a value of it, unless it is that of a leaf.
+        self._samples: list[tuple[Kind, Any]] = []
+
+    def abstract(self, variables: Mapping[str, object], older: Container[int]) -> AbstractState:
+        """The mutable objects whose ids are `older` may have other names, so they stay whole."""
+        abstract, seen = AbstractState(), set[int]()
+
+        def add(place: Place, value: Any) -> None:
+            keys = abstract.kinds[place] = set()
+            for option in options_of(value):
+                key, items = self._look_up(option, older if len(place) < MAX_DEPTH else None)
+                keys.add(key)
+                if (sort := self._samples[key][0].sort) in ("array", "number"):
+                    abstract.leaves[*place, key] = option
+                elif sort == "container" and not _is_frozen(option) and id(option) in seen:
+                    raise Refusal(Failure(f"{place[0]} shares a container with another variable"))
+                seen.add(id(option))
+                for i, item in enumerate(items):
+                    add((*place, key, i), item)
+            abstract.leaves[*place, _TAG] = value._xp.tag if type(value) is Either else key
+
+        for name, value in variables.items():
+            add((name,), value)
+        return abstract
+
+    def key_of(self, constant: object) -> int:
+        return self._look_up(constant, None)[0]
+
+    def _look_up(self, value: Any, older: Container[int] | None) -> tuple[int, list[object]]:
+        kind, items, sample = value.__class__, [], value
+        if (array := self._stage.type_of(value)) is not None:
+            found, sample = Kind("array", array), None
+        elif kind in DATA_DEPENDENT_TYPES and not (kind in (int, np.int64) and _is_huge(value)):
+            found, sample = Kind("number", kind), None
+        elif kind in ATOMS or isinstance(value, (np.generic, np.dtype, range)):
+            value = sample = self._stage.symbolic.specialized(value)
+            found = Kind("constant", (kind, repr(value)))
+        elif (
+            older is None
+            or (id(value) in older and not _is_frozen(value))
+            or (parts := _parts(value)) is None
+        ):
+            found = Kind("constant", id(value))
+        else:
+            found, items = Kind("container", (kind, parts[0])), parts[1]
+        if found not in self._keys:
+            self._keys[found] = len(self._samples)
+            self._samples.append((found, sample))
+        return self._keys[found], items
+
+    def build(self, abstract: AbstractState) -> dict[str, Any]:
+        def value_at(place: Place) -> object:
+            options = {key: option((*place, key)) for key in sorted(abstract.kinds[place])}
+            if len(options) == 1:
+                return options.popitem()[1]
+            return Either(abstract.leaves[*place, _TAG], options, self._split)
+
+        def option(place: Place) -> object:
+            kind, sample = self._samples[place[-1]]
+            if kind.sort != "container":
+                return sample if kind.sort == "constant" else abstract.leaves[place]
+            count = len(_parts(sample)[1])  # type: ignore[index]
+            items = [value_at((*place, i)) for i in range(count)]
+            if _has_hidden_calls(type(sample)) and first_either(items) is not None:
+                raise Refusal(Failure(f"the data decides the kind of a field of {place[0]}"))
+            return _rebuilt(sample, items)
+
+        return {place[0]: value_at(place) for place in abstract.kinds if len(place) == 1}
+
+    def clash(self, first: AbstractState, second: AbstractState) -> tuple[str, str] | None:
+        """A variable whose array has another dtype or shape in each, and how they differ."""
+        for place in first.kinds.keys() & second.kinds.keys():
+            a, b = (set(self._array_types(x.kinds[place])) for x in (first, second))
+            for quality in ("shape", "dtype") if a and b else ():
+                ours, theirs = ({getattr(x, quality) for x in types} for types in (a, b))
+                if not (ours <= theirs or theirs <= ours):
+                    return place[0], f"{quality}: {min(ours - theirs)} and {min(theirs - ours)}"
+        return None
+
+    def _array_types(self, keys: set[int]) -> Iterator[ArrayType]:
+        details = (self._samples[key][0].details for key in keys)
+        return (x for x in details if isinstance(x, ArrayType))
+
+
+def _is_huge(number: Any) -> bool:
+    return not isinstance(number, NumberProxy) and abs(int(number)) >= MAX_INTEGER
+
+
+def _is_frozen(value: object) -> bool:
+    parameters = getattr(type(value), "__dataclass_params__", None)
+    return isinstance(value, tuple) or bool(parameters and parameters.frozen)
+
+
+def _parts(value: Any) -> tuple[Hashable, list[Any]] | None:
+    """The keys and the items of a container, or of an instance that is only a record."""
+    kind = type(value)
+    if not hasattr(value, "__dict__"):
+        parts = containers.children(value)
+        return parts and (tuple(parts[0]), list(parts[1]))
+    if kind is not SimpleNamespace and (callable(value) or not _is_record(kind)):
+        return None
+    items = dict(value) if isinstance(value, dict) else {}
+    attributes = {} if vars(value) is value else vars(value)
+    return (tuple(items), tuple(attributes)), [*items.values(), *attributes.values()]
+
+
+def _has_hidden_calls(kind: type) -> bool:
+    """Whether code of the user's may run on an instance without a call that is rewritten."""
+    members = (x for base in kind.__mro__ if not is_installed(base) for x in vars(base).items())
+    return any(
+        isinstance(x, property)
+        or (name.startswith("__") and name.strip("_") not in _GENERATED and callable(x))
+        for name, x in members
+    )
+
+
+def _is_record(kind: type) -> bool:
+    is_simple = bases_in_c(kind) <= {dict} and not slots_of(kind) and type(kind) is type
+    is_result = issubclass(kind, dict) or dataclasses.is_dataclass(kind)
+    is_users = not is_installed(kind)
+    return is_simple and (is_users or (is_result and kind is not Jump))
+
+
+def _rebuilt(sample: Any, items: list[object]) -> object:
+    kind, keys = type(sample), _parts(sample)[0]  # type: ignore[index]
+    assert isinstance(keys, tuple)
+    if not hasattr(sample, "__dict__"):
+        return containers.unflatten((kind, keys, (None,) * len(items)), items)
+    made = (dict if issubclass(kind, dict) else kind).__new__(kind)  # type: ignore[call-overload]
+    if vars(sample) is sample:
+        object.__setattr__(made, "__dict__", made)
+    if isinstance(made, dict):
+        dict.update(made, zip(keys[0], items, strict=False))
+    vars(made).update(zip(keys[1], items[len(keys[0]) :], strict=True))
+    return made
+
+
+def replaced(value: Any, is_wanted: Test, new: Function, around: tuple[int, ...] = ()) -> Any:
+    """`value` with ``new(x)`` for each `x` in it that `is_wanted`. All else stays itself."""
+    if is_wanted(value):
+        return new(value)
+    is_leaf = (
+        type(value) in ATOMS or isinstance(value, NumberProxy) or hasattr(type(value), "shape")
+    )
+    parts = None if is_leaf or id(value) in around or len(around) > MAX_DEPTH else _parts(value)
+    items = [replaced(x, is_wanted, new, (*around, id(value))) for x in parts[1]] if parts else []
+    return _rebuilt(value, items) if parts and any(map(operator.is_not, items, parts[1])) else value
+
+
+def chosen(result: object) -> object:
+    """The result of a rehearsal, with the option that counts for each `Choice`."""
+    return replaced(result, lambda x: type(x) is Choice, lambda x: chosen(x.options[int(x.tag)]))
+
+
+def found_in(value: object, is_wanted: Test) -> list[Any]:
+    found: list[object] = []
+
+    def note(item: object) -> object:
+        found.append(item)
+        return item
+
+    replaced(value, is_wanted, note)
+    return found
+
+
+def first_either(value: object) -> Either | None:
+    return next(iter(found_in(value, lambda x: type(x) is Either)), None)

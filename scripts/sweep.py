@@ -20,7 +20,6 @@ from torch.testing._internal.opinfo.core import BinaryUfuncInfo, UnaryUfuncInfo
 from torch.utils._pytree import tree_leaves, tree_map
 
 import xpcompile
-from xpcompile._core.dispatch.calls import Calls
 
 LENGTHS = (1, 3, 7, 8, 9, 15, 16, 17, 31, 32, 33, 40, 63, 65, 129)
 LAYOUTS = ("as given", "transposed", "sliced", "0-d")
@@ -246,7 +245,6 @@ def main():
     parser.add_argument("--samples", type=int, default=3, help="for each operator and dtype")
     parser.add_argument("--jobs", type=int, default=multiprocessing.cpu_count())
     options = parser.parse_args()
-    Calls.are_readable = False  # Record them, as the default settings do.
     torch.set_num_threads(1)
     # This loads Inductor, once for all the children.
     run_together(torch.sin, [Case((torch.ones(9), (), {}), torch.float32)])

@@ -16,7 +16,7 @@ import torch
 
 pytest.register_assert_rewrite("support")
 
-from support import Counter, force_recording, remove_timing  # noqa: E402
+from support import Counter, remove_timing, use_route  # noqa: E402
 
 hypothesis.settings.register_profile(
     "same every time",
@@ -89,9 +89,14 @@ def counter():
     return Counter()
 
 
-@pytest.fixture(params=["dynamo", "recording"])
+@pytest.fixture(params=["trace", "dynamo"])
 def route(request, monkeypatch):
-    """Each of torch's two routes in turn."""
-    if request.param == "recording":
-        force_recording(monkeypatch)
+    """The tracer, and then the last resort of a caller that waits."""
+    use_route(request.param, monkeypatch)
     return request.param
+
+
+@pytest.fixture
+def tracer_only(monkeypatch):
+    """A caller that waits has no last resort, and so compiles just what the default does."""
+    use_route("trace", monkeypatch)

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import textwrap
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -27,30 +28,42 @@ RESOLVER = "xpcompile._core.function.resolver"
 SHORTCUTS = "xpcompile._core.runtime.shortcuts"
 
 
-def force_recording(monkeypatch):
-    """Keep functions from Dynamo, so that they are recorded."""
-    monkeypatch.setattr("xpcompile._core.dispatch.calls.Calls.are_readable", False)
+def use_route(route, monkeypatch):
+    """Leave calls on tensors to the tracer alone, as the default does, or to Dynamo alone."""
+    from xpcompile._core.dispatch.configs import Configs
+    from xpcompile._core.dispatch.tensors import TensorFrontend
+
+    def with_dynamo(*args, **kwargs):
+        config = start(*args, **kwargs)
+        return replace(config, dynamo=config.dynamo is not False)
+
+    start = Configs.start
+    if route == "dynamo":
+        monkeypatch.setattr(Configs, "start", with_dynamo)
+    else:
+        monkeypatch.setattr(TensorFrontend, "has_last_resort", False)
 
 
-def forbid_recording(monkeypatch):
-    monkeypatch.delattr("xpcompile._core.dispatch.dispatcher.Dispatcher._record")
+def forbid_tracing(monkeypatch):
+    monkeypatch.delattr("xpcompile._core.dispatch.pipeline.Pipeline.trace")
 
 
 def set_clock(monkeypatch, clock):
     """Replace the clock by which ``when="hot"`` times plain calls."""
-    monkeypatch.setattr("xpcompile._api.target.time", SimpleNamespace(perf_counter=clock))
+    monkeypatch.setattr(
+        "xpcompile._core.dispatch.deferral.time", SimpleNamespace(perf_counter=clock)
+    )
 
 
 def remove_timing(assign=setattr):
-    """Lift the budget and the rests of ``when="auto"``, and make up the times of its trials."""
-    from xpcompile._core.dispatch import validation as trial
-    from xpcompile._core.function import backoff as pace
+    """Lift the budget and the backoff of ``when="auto"``, and make up the times of validations."""
+    from xpcompile._core.dispatch import backoff, validation
     from xpcompile._core.function import budget
 
-    knobs, timing = SimpleNamespace(graph_time=0.1), trial.Timing
+    knobs, timing = SimpleNamespace(graph_time=0.1), validation.Timing
     assign(budget.BUDGET, "available", lambda: 1e9)
-    assign(pace, "_REST", 0)
-    assign(trial, "Timing", lambda plain, graph: timing(1.0, knobs.graph_time))
+    assign(backoff, "_FACTOR", 0)
+    assign(validation, "Timing", lambda plain, graph: timing(1.0, knobs.graph_time))
     return knobs
 
 
@@ -113,7 +126,7 @@ class NotWhole(Exception):
 
 
 #: For the fixture `library`, where JAX does not apply.
-on_torch = pytest.mark.parametrize("library", ["dynamo", "recording", "numpy"], indirect=True)
+on_torch = pytest.mark.parametrize("library", ["torch", "numpy"], indirect=True)
 
 
 def slow(*values):
@@ -122,12 +135,9 @@ def slow(*values):
 
 
 #: For the fixture `route`, in a test of many generated programs.
-slow_on_dynamo = pytest.mark.parametrize("route", [slow("dynamo"), "recording"], indirect=True)
+slow_on_dynamo = pytest.mark.parametrize("route", ["trace", slow("dynamo")], indirect=True)
 
 IS_OLDEST_TORCH = torch.__version__ < "2.12"
-FIXES_FLOATS = pytest.mark.xfail(
-    IS_OLDEST_TORCH, strict=True, reason="Dynamo fixes the float in asarray, so it is recorded"
-)
 
 
 class Counter:

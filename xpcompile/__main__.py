@@ -7,9 +7,9 @@ from pathlib import Path
 from types import ModuleType
 
 from xpcompile._api.overview import report, wait
-from xpcompile._api.target import Process
 from xpcompile._core.cache import inductor_cache
 from xpcompile._core.cache.store import MAX_BYTES, Store
+from xpcompile._core.dispatch.deferral import Deferral
 
 
 def main() -> None:
@@ -59,7 +59,7 @@ def _run(argv: list[str]) -> None:
     # `runpy` would take the module away again before the script's threads and exit hooks have run.
     script = sys.modules["__main__"] = ModuleType("__main__")
     path = script.__file__ = os.path.abspath(argv[0])
-    Process.stop_putting_off()  # Even a short job on NumPy arrays is to leave its graphs.
+    Deferral.end_all()  # Even a short job on NumPy arrays is to leave its graphs.
     try:
         exec(compile(Path(path).read_bytes(), path, "exec"), vars(script))
     except SystemExit:

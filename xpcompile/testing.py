@@ -23,19 +23,19 @@ def assert_compiles(fn: Function, /, *args: object, **kwargs: object) -> None:
     >>> xpcompile.testing.assert_compiles(double, torch.ones(3))
     """
     __tracebackhide__ = True
-    trial = SideCall(fn, args, kwargs)
-    trial.warm_up()
-    if not trial.whole:
-        raise AssertionError(str(trial.report()))
-    compiled_arguments, plain_arguments = trial.arguments(), trial.arguments()
+    side = SideCall(fn, args, kwargs)
+    side.warm_up()
+    if not side.whole:
+        raise AssertionError(str(side.report()))
+    compiled_arguments, plain_arguments = side.arguments(), side.arguments()
     torch = sys.modules.get("torch")
     random_state = torch.get_rng_state() if torch else None
-    actual = trial.run(*compiled_arguments)
+    actual = side.run(*compiled_arguments)
     if torch:
         torch.set_rng_state(random_state)  # Both calls draw the same numbers.
     with context.changed(mode="off"):
-        expected = trial.job.plain(*plain_arguments, context.Replay(silent=True))
+        expected = side.job.plain(*plain_arguments, context.Replay(silent=True))
     assert_same(actual, expected, "the result")
-    named = trial.job.parameters.named
+    named = side.job.parameters.named
     for (name, a), (_, b) in zip(named(*compiled_arguments), named(*plain_arguments), strict=True):
         assert_same(a, b, f"the argument {name}")

@@ -3,7 +3,7 @@ import importlib
 import numpy as np
 import pytest
 import torch
-from support import assert_serves_new_calls, force_recording
+from support import assert_serves_new_calls
 
 from xpcompile import xp_compile
 
@@ -35,9 +35,7 @@ class Library:
         return fast
 
 
-@pytest.fixture(params=["dynamo", "recording", "numpy", "jax"])
-def library(request, monkeypatch, counter):
-    """Tensors on each of their routes, NumPy arrays through torch, and JAX arrays."""
-    if request.param == "recording":
-        force_recording(monkeypatch)
+@pytest.fixture(params=["torch", "numpy", "jax"])
+def library(request, tracer_only, counter):
+    """Tensors, NumPy arrays through torch, and JAX arrays."""
     return Library(request.param, counter)

@@ -157,8 +157,7 @@ def test_a_result_that_is_a_string_with_attributes():
 
 
 @pytest.mark.filterwarnings("ignore:Dynamo detected a call")  # From the plain loop.
-@pytest.mark.xfail(raises=FallbackWarning, reason="The recorder does not take torch's own loop")
-def test_torchs_while_loop_compiles_by_default():
+def test_torchs_while_loop_compiles_by_default(untimed, cache):
     def root(a, *, xp):
         def goes_on(x):
             return array_api_compat.array_namespace(x).linalg.vector_norm(x * x - a) > 1e-9

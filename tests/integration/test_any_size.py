@@ -20,7 +20,6 @@ from support import (
     plain,
     rand,
     run_python,
-    slow,
     warm,
 )
 
@@ -62,13 +61,13 @@ def test_sizes(library, name):
 
 
 @pytest.mark.parametrize("scalar", [0.5, math.nan, 3])
-def test_beside_an_array_without_axes(route, counter, scalar):
+def test_beside_an_array_without_axes(tracer_only, counter, scalar):
     fast, s = counter.compile(lambda x, s: x * s), torch.asarray(np.asarray(scalar))
     assert_serves_new_calls(fast, lambda k: (rand(new_size(k)), s + k), counter)
 
 
 @pytest.mark.xfail(IS_OLDEST_TORCH, reason="SciPy's asarray turns off requires_grad", strict=True)
-def test_gradients(route, counter):
+def test_gradients(tracer_only, counter):
     fast = counter.compile(lambda x: scipy.stats.zscore(x)[len(x) // 2] * math.log(len(x)))
     for k in range(10):
         x = rand(new_size(k)).requires_grad_()
@@ -76,7 +75,7 @@ def test_gradients(route, counter):
     assert counter.runs >= 6
 
 
-def test_layouts(route, counter):
+def test_layouts(tracer_only, counter):
     fast = counter.compile(lambda m: m.reshape(-1).cumsum(0) / len(m), strict=False)
     for n in range(3, 15):
         for m in (rand(n, 4), rand(4, n).mT, rand(2 * n, 4)[::2], rand(1, 4).expand(n, 4)):
@@ -84,14 +83,14 @@ def test_layouts(route, counter):
     assert counter.runs >= 20
 
 
-def test_lengths_that_have_only_happened_to_be_equal(route, counter):
+def test_lengths_that_have_only_happened_to_be_equal(tracer_only, counter):
     fast = counter.compile(lambda x, y: x.sum() / len(y) + y.mean() * len(x))
     for a, b in [*((n, n) for n in range(5, 12)), (20, 30), (31, 21), (40, 7), (9, 50), (1, 5)]:
         x, y = rand(a), rand(b)
         assert_same(fast(x, y), plain(fast, x, y))
 
 
-def test_lengths_that_do_not_match(route, counter):
+def test_lengths_that_do_not_match(tracer_only, counter):
     fast = counter.compile(lambda x, y: x + y)
     assert_serves_new_calls(fast, lambda k: (rand(new_size(k)), rand(new_size(k))), counter)
     with pytest.raises(RuntimeError, match="must match the size"):
@@ -113,7 +112,7 @@ PINS = {
 }
 
 
-@pytest.mark.parametrize("library", ["recording", "numpy"], indirect=True)
+@pytest.mark.parametrize("library", ["torch", "numpy"], indirect=True)
 @pytest.mark.parametrize("line", PINS)
 def test_a_size_that_is_pinned(library, line):
     fast = library.compile(PINS[line])
@@ -121,7 +120,7 @@ def test_a_size_that_is_pinned(library, line):
         assert_same(fast(library.normal(n, n)), PINS[line](library.normal(n, n)))
     warm(fast, library.normal(0, 12))
     assert_served(fast, library.normal(1, 12))
-    _, row = str(xpcompile.explain(fast, library.normal(0))).split("  pinned ")
+    _, row = str(xpcompile.explain(fast, library.normal(0))).split("  static ")
     assert line in row
 
 
@@ -147,7 +146,7 @@ def test_not_dynamic_keeps_a_graph_to_its_size(counter):
 # In the background
 
 
-@pytest.mark.parametrize("library", ["recording", "numpy"], indirect=True)
+@pytest.mark.parametrize("library", ["torch", "numpy"], indirect=True)
 def test_from_the_worker(library, cache, untimed):
     fast = auto(lambda x, mu: scipy.stats.ttest_1samp(x, mu), numpy="torch")
 
@@ -224,7 +223,7 @@ def _outcome(fn, *args):
         return type(error).__name__
 
 
-@pytest.mark.parametrize("library", [slow("dynamo"), "recording", "numpy"], indirect=True)
+@pytest.mark.parametrize("library", ["torch", "numpy"], indirect=True)
 @settings(max_examples=25)
 @given(ARRAYS, NUMBERS)
 def test_generated_programs(library, array, number):

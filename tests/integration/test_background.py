@@ -316,6 +316,7 @@ def test_what_implies_first(how, counter, request):
         "default", force_backend=counter if how == "stance" else None
     )
     with xpcompile.mode("strict" if how == "mode" else "on"), stance:
+        warm(fn, rand(3))
         assert_served(fn, rand(3))
 
 
@@ -349,14 +350,19 @@ def own_operator(x: torch.Tensor) -> torch.Tensor:
 own_operator.register_fake(torch.empty_like)
 
 
+def test_a_custom_operator_is_a_host_call(untimed, cache):
+    fn = auto(lambda x: own_operator(x) + 1)
+    for _ in range(2):  # The first call fills a cache of torch's.
+        warm_in_background(fn, rand(3))
+    assert_served(fn, rand(3))
+
+
 @pytest.mark.parametrize(
     "fn",
     [
         changes_state,
         lambda x: torch.func.vmap(torch.sin)(x),
         lambda x: torch.func.jacrev(torch.sin)(x),
-        lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)),
-        lambda x: own_operator(x),
     ],
 )
 def test_warning_and_explain_say_when_only_first_compiles(fn):

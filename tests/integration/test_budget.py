@@ -14,14 +14,14 @@ from support import assert_served, assert_whole, auto, rand, run_python, warm, w
 
 import xpcompile
 from xpcompile import FallbackWarning, explain, stats
-from xpcompile._api.target import Process
-from xpcompile._core.dispatch import background
-from xpcompile._core.function import backoff as pace
+from xpcompile._core.dispatch import backoff, overhead
+from xpcompile._core.dispatch.backoff import Backoff
+from xpcompile._core.dispatch.deferral import Deferral
+from xpcompile._core.dispatch.dispatcher import Dispatcher
 from xpcompile._core.function import budget, reasons
-from xpcompile._core.function.backoff import Backoff
 from xpcompile._core.trace import monitor
 from xpcompile._core.util import compat
-from xpcompile._core.util.errors import OutOfTime
+from xpcompile._core.util.errors import Failure
 
 TRACING, OVER_BUDGET = reasons.TRACING.cause, reasons.OVER_BUDGET.cause
 
@@ -36,9 +36,9 @@ def clock(monkeypatch):
 
 @pytest.fixture
 def own_budget(clock, monkeypatch):
-    monkeypatch.setattr(background, "BUDGET", budget.Budget())
-    monkeypatch.setattr(background, "_SERVING", weakref.WeakValueDictionary())  # They would pay in.
-    return background.BUDGET
+    monkeypatch.setattr(overhead, "BUDGET", budget.Budget())
+    monkeypatch.setattr(overhead, "_SERVING", weakref.WeakValueDictionary())  # They would pay in.
+    return overhead.BUDGET
 
 
 def test_idle_time_refills_only_the_reserve(clock, own_budget):
@@ -59,7 +59,7 @@ def test_meter_does_not_count_the_calls_own_time(clock):
         meter.charge(0.01)
     clock.now += 0.02
     assert meter.cost() == pytest.approx(0.03)
-    with pytest.raises(OutOfTime):
+    with pytest.raises(Failure, match="takes long"):
         meter.require(0.08)
 
 
@@ -73,8 +73,8 @@ def test_nothing_is_recorded_without_budget(own_budget):
 def test_calls_earn_while_a_function_rests(own_budget, monkeypatch):
     earned = []
     monkeypatch.setattr(own_budget, "earn", earned.append)
-    monkeypatch.setattr(pace, "_TOLERANCE", 0.0)
-    monkeypatch.setattr(pace, "_REST", 1e9)
+    monkeypatch.setattr(backoff, "_TOLERANCE", 0.0)
+    monkeypatch.setattr(backoff, "_FACTOR", 1e9)
     own_budget.spend(10)
     warm(auto(lambda x: x + 1), rand(3))
     assert len(earned) == 3
@@ -93,13 +93,13 @@ def test_a_quiet_rest_keeps_the_counts_and_the_modes(make, is_slower, untimed, c
         warm_in_background(compiled, x)
         for _ in range(50):
             compiled(x)
-    monkeypatch.setattr(pace, "_REST", 1e9)
-    monkeypatch.setattr(background, "QUICK", 1e9)
+    monkeypatch.setattr(backoff, "_FACTOR", 1e9)
+    monkeypatch.setattr(overhead, "QUICK", 1e9)
     for _ in range(1000):
         compiled(x)
     before = stats(compiled)
     with monkeypatch.context() as patch:
-        patch.setattr(background.Background, "_search", None)
+        patch.setattr(Dispatcher, "_dispatch", None)
         assert all(compiled(x).sum() == 6 for _ in range(10))
     after, why = stats(compiled), next(iter(before.plain_calls))
     assert (why == reasons.SLOWER.cause) == is_slower
@@ -111,7 +111,7 @@ def test_a_quiet_rest_keeps_the_counts_and_the_modes(make, is_slower, untimed, c
 
 
 def test_a_warm_up_that_the_budget_drags_out_warns_once(own_budget, untimed, monkeypatch):
-    monkeypatch.setattr(background, "_LONG_WARM_UP", 0.0)
+    monkeypatch.setattr(overhead, "_LONG_WARM_UP", 0.0)
     own_budget.spend(10)
     fn = auto(lambda x: x.tolist())
     with pytest.warns(FallbackWarning, match=reasons.LONG_WARM_UP.cause) as seen:
@@ -181,9 +181,9 @@ def test_the_budget_may_run_out_at_any_event(is_rehearsed, own_budget, cache, mo
 
     def charge(self, frame):
         nonlocal left
-        left -= self.recorder.aborts == is_rehearsed
+        left -= self.run.aborts == is_rehearsed
         if left == 0:
-            self.recorder.state.meter.allowance = -1.0
+            self.run.state.meter.allowance = -1.0
         return real_charge(self, frame)
 
     real_charge = monitor.Monitor._charge
@@ -196,7 +196,7 @@ def test_the_budget_may_run_out_at_any_event(is_rehearsed, own_budget, cache, mo
         compiled = xpcompile.xp_compile(
             lambda x: torch.atleast_1d(1 - x), when="auto", torch=options
         )
-        Process.stop_putting_off()
+        Deferral.end_all()
         assert compiled(torch.zeros(3)).tolist() == [1, 1, 1]
         assert not compat.function_modes() and compat.dispatch_mode() is None
         if left > 0:
@@ -206,7 +206,7 @@ def test_the_budget_may_run_out_at_any_event(is_rehearsed, own_budget, cache, mo
 
 @pytest.mark.parametrize("ending", ["no budget is left", "it meets an obstacle"])
 def test_the_rest_of_a_numpy_call_runs_untraced(ending, monkeypatch, cache):
-    monkeypatch.setattr(background, "BUDGET", budget.Budget())
+    monkeypatch.setattr(overhead, "BUDGET", budget.Budget())
     traced = []
 
     def fn(x):
@@ -241,22 +241,22 @@ def test_pinned_sizes_are_seldom_recorded(when, repeats, counter, untimed, cache
 
 
 def test_a_function_rests_once_waste_outweighs_gain():
-    pace = Backoff()
+    policy = Backoff()
     for _ in range(100):
-        pace.credit(9, 1e-3)
-        pace.debit(2e-3, reasons.GUARDS_FAIL, now=1.0)
-    assert pace.rests_until == 0
+        policy.credit(9, 1e-3)
+        policy.debit(2e-3, reasons.GUARDS_FAIL, now=1.0)
+    assert policy.until == 0
     for _ in range(10):
-        pace.debit(2e-3, reasons.GUARDS_FAIL, now=1.0)
-    assert pace.rests_until > 1.0 + 10 * 2e-3
+        policy.debit(2e-3, reasons.GUARDS_FAIL, now=1.0)
+    assert policy.until > 1.0 + 10 * 2e-3
 
 
 def test_torch_is_imported_for_numpy_only_once_the_calls_have_paid_for_it():
     run_python("""
         import gc, sys, types, numpy as np, xpcompile
-        from xpcompile._api import target
+        from xpcompile._core.dispatch import deferral
         ticks = iter(range(1000))
-        target.time = types.SimpleNamespace(perf_counter=lambda: 0.2 * next(ticks))
+        deferral.time = types.SimpleNamespace(perf_counter=lambda: 0.2 * next(ticks))
         fn = xpcompile.xp_compile(lambda x: x + 1, numpy="torch")
         for _ in range(5):
             fn(np.ones(3))

@@ -10,8 +10,7 @@ from support import ROOT, assert_served, auto, rand, run_python, warm, warm_in_b
 
 import xpcompile
 from xpcompile import stats
-from xpcompile._core.cache import compile_queue as courier
-from xpcompile._core.cache import inductor_cache, toolchain
+from xpcompile._core.cache import compile_queue, inductor_cache, request, toolchain
 
 SCRIPT = """
 import sys
@@ -119,13 +118,13 @@ class TestInOneProcess:
         ],
     )
     def test_another_version_or_processor_has_other_names(self, name, value, monkeypatch):
-        before = blueprint.environment()
+        before = request.environment()
         monkeypatch.setattr(name, value)
-        assert blueprint.environment.__wrapped__() != before
+        assert request.environment.__wrapped__() != before
 
     def test_another_environment_is_not_served(self, monkeypatch):
         assert compiles_for(torch.cos, rand(3)) == 1
-        monkeypatch.setattr(blueprint, "environment", lambda: "other")
+        monkeypatch.setattr(request, "environment", lambda: "other")
         with pytest.warns(xpcompile.FallbackWarning, match="another torch or xpcompile"):
             warm_in_background(auto(torch.cos), rand(3))
 
@@ -182,7 +181,7 @@ class TestInOneProcess:
         assert compiles_for(torch.cos, rand(3)) == 1
         (entry,) = cache.rglob("*.graph")
         entry.unlink()
-        monkeypatch.setattr(courier, "PATIENCE_SECONDS", 0.2)
+        monkeypatch.setattr(compile_queue, "PATIENCE_SECONDS", 0.2)
         with FileLock(entry.with_suffix(".lock")):
             assert compiles_for(torch.cos, rand(3)) == 1
 

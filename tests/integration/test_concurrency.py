@@ -58,7 +58,7 @@ def test_plain_call_while_another_thread_compiles(route):
 def test_mode_is_local_to_the_thread(counter):
     fn = counter.compile(lambda x: x + 1)
     with xpcompile.mode("off"), ThreadPoolExecutor(1) as pool:
-        pool.submit(fn, rand(2)).result()
+        pool.submit(warm, fn, rand(2)).result()
     assert counter.runs == 1
 
 

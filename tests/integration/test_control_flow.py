@@ -4,17 +4,15 @@ import array_api_compat
 import array_api_extra as xpx
 import numpy as np
 import pytest
-from support import Counter, assert_same, force_recording, plain, plain_runs
+from support import Counter, assert_same, plain, plain_runs
 
 import xpcompile
 from xpcompile import callback, check, cond, fori_loop, is_tracing, scan, while_loop
 
 
-@pytest.fixture(params=["numpy", "strict", "jax", "torch-dynamo", "torch-recording"])
-def xp(request, monkeypatch):
-    library, _, route = request.param.partition("-")
-    if route == "recording":
-        force_recording(monkeypatch)
+@pytest.fixture(params=["numpy", "strict", "jax", "torch"])
+def xp(request, tracer_only):
+    library = request.param
     module = pytest.importorskip(
         {"strict": "array_api_strict", "jax": "jax.numpy"}.get(library, library)
     )

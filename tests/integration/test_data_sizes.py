@@ -156,7 +156,7 @@ FROM_SHAPES = {
 }
 
 
-@pytest.mark.parametrize("library", ["recording", "numpy"], indirect=True)
+@pytest.mark.parametrize("library", ["torch", "numpy"], indirect=True)
 @pytest.mark.parametrize("name", FROM_SHAPES)
 def test_a_length_from_a_tensor_of_lengths(library, name):
     fast = library.check(FROM_SHAPES[name], lambda k: (library.normal(k, 10 + new_size(k)),))
@@ -164,7 +164,7 @@ def test_a_length_from_a_tensor_of_lengths(library, name):
     assert "prelude" not in script
 
 
-@pytest.mark.parametrize("library", ["recording"], indirect=True)
+@pytest.mark.parametrize("library", ["torch"], indirect=True)
 @pytest.mark.parametrize(
     "fn",
     [

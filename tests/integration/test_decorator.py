@@ -20,7 +20,7 @@ from support import (
     assert_same,
     assert_whole,
     check_compiles,
-    forbid_recording,
+    forbid_tracing,
     plain,
     rand,
     run_python,
@@ -82,7 +82,7 @@ def test_looks_in_self(counter):
 
     assert Model(np.ones(3)).total(2) == 6
     model = Model(rand(3))
-    model.total(2)
+    warm(model.total, 2)
     assert_whole(counter, model.total, 2)
 
 
@@ -98,15 +98,15 @@ def test_looks_in_self(counter):
 )
 def test_xp_in_any_position(fn, counter):
     compiled, x = counter.compile(fn), rand(3)
-    assert_same(compiled(x, 2.0), torch.sin(x) * 2)
-    assert_same(compiled(x, scale=3.0), torch.sin(x) * 3)
+    assert_same(warm(compiled, x, 2.0), torch.sin(x) * 2)
+    assert_same(warm(compiled, x, scale=3.0), torch.sin(x) * 3)
     assert counter.runs == 2
 
 
 def test_callers_xp_picks_the_library(counter):
     fn = counter.compile(lambda n, *, xp: xp.fori_loop(0, n, lambda i, s: (s + i,), (0,))[0])
     assert_same(fn(4), np.asarray(6))
-    assert_same(fn(4, xp=torch), torch.tensor(6))
+    assert_same(warm(fn, 4, xp=torch), torch.tensor(6))
     assert counter.runs == 1
     assert_same(fn(4, xp=np), np.asarray(6))
 
@@ -166,8 +166,8 @@ def test_kinds_of_callable(counter):
     x = rand(3)
     partial = counter.compile(functools.partial(lambda x, c, xp: xp.sin(x) * c, x))
     for call in (lambda: Tools.outside(x), lambda: Tools().inside(x), lambda: Tools.static(x)):
-        assert_same(call(), torch.sin(x) * 3)
-    assert_same(partial(3), torch.sin(x) * 3)
+        assert_same(warm(call), torch.sin(x) * 3)
+    assert_same(warm(partial, 3), torch.sin(x) * 3)
     assert counter.runs == 4
 
 
@@ -205,7 +205,7 @@ def test_bad_backend():
         xp_compile(lambda x: x + 1, torch={"backend": "nope"})(rand(2))
 
 
-def test_results_keep_their_types(route):
+def test_results_keep_their_types(tracer_only):
     def fn(x, *, xp):
         return Pair({"a": [x + 1, None], "b": "text"}, Box(xp.sum(x))), x.shape[0], 2.5
 
@@ -216,11 +216,11 @@ def test_twelve_functions_behind_one_decorator(counter):
     decorator = xp_compile(**counter.options)
     for k in range(12):
         fn = decorator(lambda x, k=k, *, xp: xp.sin(x) + k)
-        fn(rand(2))
+        warm(fn, rand(2))
         assert_whole(counter, fn, rand(2))
 
 
-def test_nested_functions_are_inlined(counter, route):
+def test_nested_functions_are_inlined(counter, tracer_only):
     inner = counter.compile(lambda x, xp: xp.cos(x))
 
     def outer(x):
@@ -230,7 +230,7 @@ def test_nested_functions_are_inlined(counter, route):
     assert not counter.graphs
 
 
-def test_nested_function_without_arrays_gets_numpy(route):
+def test_nested_function_without_arrays_gets_numpy(tracer_only):
     inner = xp_compile(lambda n, *, xp: len(xp.__name__) * (xp.__name__ == "numpy"))
     check_compiles(lambda x: x * inner(3) + inner(3, xp=torch), lambda: [rand(2)])
 
@@ -256,7 +256,7 @@ def test_wrapt_wrapper_is_not_skipped(counter):
         assert_whole(counter, compiled, rand(dtype=torch.float32))
 
 
-def test_replaced_method_is_noticed(counter, route):
+def test_replaced_method_is_noticed(counter, tracer_only):
     class Model:
         def step(self, x):
             return x + 1
@@ -284,7 +284,7 @@ def test_cache_is_not_skipped(counter):
 
 
 @pytest.mark.parametrize("strict", [False, True])
-def test_own_exception_arrives_unchanged(strict, counter, route):
+def test_own_exception_arrives_unchanged(strict, counter, tracer_only):
     calls = []
 
     def fn(x):
@@ -314,7 +314,7 @@ def test_fallback_warns_once_and_names_the_line(counter, monkeypatch):
     ) as seen:
         assert_same(fn(x), uncompilable(x))
     assert [warning.filename for warning in seen] == [__file__]
-    forbid_recording(monkeypatch)
+    forbid_tracing(monkeypatch)
     assert_same(fn(x), uncompilable(x))
     assert xpcompile.stats(fn).fallbacks == 2
 
@@ -327,7 +327,7 @@ def test_strict_raises_on_every_call(counter):
     assert_same(xp_compile(lambda x: np.median(x), strict=True)(np.ones(3)), np.float64(1))
 
 
-def test_side_effects_happen_once(counter, route):
+def test_side_effects_happen_once(counter, tracer_only):
     log = []
 
     def fn(x):
@@ -366,8 +366,9 @@ def test_inductor_under_w_error_leaves_torch_as_it_was():
             return xp.sin(x)
 
         for x in (torch.ones(3), torch.ones(3) * 1j, torch.ones(3, requires_grad=True) * 2):
-            torch.testing.assert_close(f(x), torch.sin(x))
-        assert xpcompile.stats(f).compiles == 3
+            for _ in range(3):
+                torch.testing.assert_close(f(x), torch.sin(x))
+        assert xpcompile.stats(f).compiles == xpcompile.stats(f).compiled_calls == 3
         assert torch._inductor.config.pattern_matcher
         assert torch._dynamo.config.trace_numpy
         assert not any(hasattr(pattern, "decide") for _, pattern, *_ in warnings.filters)
@@ -405,7 +406,7 @@ def test_mode_from_the_environment(counter, monkeypatch):
     fn(rand(2))
     assert not counter.graphs
     with xpcompile.mode("on"):
-        fn(rand(2))
+        warm(fn, rand(2))
     assert counter.runs == 1
     monkeypatch.setenv("XPCOMPILE_MODE", "never")
     with pytest.raises(ValueError, match=r"XPCOMPILE_MODE.*'never'"):

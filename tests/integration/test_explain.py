@@ -41,7 +41,7 @@ def line_of(fn, offset):
 
 def test_whole():
     report = explain(shifted, rand(3), scale=2.0)
-    assert (report.whole, report.route) == (True, "dynamo")
+    assert (report.whole, report.route) == (True, "trace")
     assert "2 operations" in str(report)
     assert all(name in str(report) for name in ("x", "scale", "OFFSET"))
 
@@ -69,10 +69,10 @@ def test_python_while():
     assert "x.ndim &lt; 2" in report._repr_html_()
 
 
-def test_if_raise_is_recorded_and_points_to_check():
+def test_if_raise_compiles_whole():
     report = explain(validating, torch.ones(3))
-    assert (report.whole, report.route) == (True, "recording")
-    assert all(part in str(report) for part in (line_of(validating, 1), "xpcompile.check"))
+    assert (report.whole, report.route) == (True, "trace")
+    assert "expect" in report.graph
 
 
 def test_library_calls():
@@ -116,7 +116,7 @@ def test_stats_and_clear(counter, route):
         stats(shifted)
 
 
-def test_recompile_names_a_global(counter, route, monkeypatch):
+def test_recompile_names_a_global(counter, tracer_only, monkeypatch):
     fn = counter.compile(shifted)
     warm(fn, rand(3), 2.0)
     monkeypatch.setitem(globals(), "OFFSET", 1j)

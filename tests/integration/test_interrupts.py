@@ -31,7 +31,7 @@ def test_an_interrupt_that_torch_swallows_comes_through():
         signal.signal(signal.SIGINT, handler)
 
 
-def test_a_profiler_written_in_python(route, counter):
+def test_a_profiler_written_in_python(tracer_only, counter):
     fast, x = counter.compile(lambda x: x.sin(), strict=False), torch.ones(2)
     fast(torch.ones(3))
     try:

@@ -104,7 +104,7 @@ def test_instances_are_inputs():
 
 def test_change_to_an_argument_runs_plain():
     fn, log = xp_compile(lambda x, log: log.append(1) or x), []
-    with pytest.warns(FallbackWarning, match="changes one of its arguments"):
+    with pytest.warns(FallbackWarning, match="changes log, a side effect"):
         fn(jnp.ones(2), log)
     assert log == [1]
 

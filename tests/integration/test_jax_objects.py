@@ -66,7 +66,7 @@ def test_the_order_of_a_defaultdict():
 def test_arguments_that_the_call_changes():
     noisy, rng = xp_compile(lambda x, r: x + r.normal()), np.random.default_rng(0)
     noting, seen = xp_compile(lambda x, s: (s.add(len(s)), x)), set()
-    with pytest.warns(FallbackWarning, match="changes one of its arguments"):
+    with pytest.warns(FallbackWarning, match="draws random numbers|changes s, a side effect"):
         draws = [float(noisy(jnp.zeros(()), rng)) for _ in range(2)]
         noting(jnp.ones(1), seen)
     assert draws == pytest.approx(np.random.default_rng(0).normal(size=2)) and seen == {0}

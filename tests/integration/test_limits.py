@@ -12,7 +12,6 @@ import pytest
 import torch
 from support import (
     COMPAT,
-    FIXES_FLOATS,
     SHORTCUTS,
     assert_same,
     assert_whole,
@@ -48,7 +47,7 @@ def test_long_python_loop(counter):
     assert not counter.graphs
 
 
-def test_long_loop_over_python_numbers(counter, monkeypatch):
+def test_long_loop_over_python_numbers(counter):
     def fn(x):
         total = 0
         for i in range(1000):
@@ -56,19 +55,17 @@ def test_long_loop_over_python_numbers(counter, monkeypatch):
                 total += i ^ j
         return x * total
 
-    monkeypatch.setattr("xpcompile._ext.dynamo.patience._SECONDS", 1.0)
     compiled, x = counter.compile(fn), torch.ones(1)
     warm(compiled, x)
     assert_whole(counter, compiled, x)
 
 
-@FIXES_FLOATS
-def test_changing_floats_share_a_graph_under_a_default_device(counter):
+def test_each_float_has_a_graph_under_a_default_device(counter):
     fn, x = counter.compile(lambda x, a, xp: x * xp.asarray(a)), torch.ones(2)
     with torch.device("cpu"):
-        for a in (1.5, 2.5, 3.5, 4.5):
-            assert fn(x, a).tolist() == [a, a]
-    assert (len(counter.graphs), counter.runs) == (2, 4)
+        for a in (1.5, 2.5):
+            assert warm(fn, x, a).tolist() == [a, a]
+    assert (len(counter.graphs), counter.runs) == (2, 2)
 
 
 @pytest.mark.parametrize("cyclic", [False, True])
@@ -183,7 +180,7 @@ def test_no_cpp_compiler(tmp_path):
 def test_cache_that_cannot_be_written(tmp_path):
     (tmp_path / "file").touch()
     done = run_python(PROGRAM, TORCHINDUCTOR_CACHE_DIR=str(tmp_path / "file" / "cache"))
-    assert (done.stdout.strip(), done.stderr.count("Warning")) == ("6", 1), done.stderr
+    assert (done.stdout.strip(), done.stderr.count("Warning")) == ("4", 1), done.stderr
     assert "FallbackWarning" in done.stderr
     assert "NotADirectoryError" in done.stderr
 
@@ -230,7 +227,7 @@ def test_private_name_that_is_needed_on_import_has_moved():
     done = run_python(
         f'import {COMPAT} as c; c.IMPORTS["comptime"] = "torch:gone"' + dedent(PROGRAM)
     )
-    assert (done.stdout.strip(), done.stderr.count("Warning")) == ("6", 1), done.stderr
+    assert (done.stdout.strip(), done.stderr.count("Warning")) == ("4", 1), done.stderr
     assert "FallbackWarning" in done.stderr
     assert "gone" in done.stderr
 
@@ -238,9 +235,8 @@ def test_private_name_that_is_needed_on_import_has_moved():
 @pytest.mark.parametrize(
     ("route", "name", "shortcut"),
     [
-        ("dynamo", "cache_entries", "frames"),
-        ("recording", "TensorGuards", "guards"),
-        ("recording", "GlobalStateGuard", "guards"),
+        ("trace", "TensorGuards", "guards"),
+        ("trace", "GlobalStateGuard", "guards"),
     ],
     indirect=["route"],
 )

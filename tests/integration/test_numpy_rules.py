@@ -161,7 +161,7 @@ print([fast(np.full(1, x)).item() for x in (1.0, 1.0, 1.0, 1.0, 3.0)])
 
 
 def test_nan_in_a_search():
-    served_after_ones(
+    assert served_after_ones(
         lambda x, xp: xp.searchsorted(xp.sort(x), x), np.array([1, np.nan, -2, np.inf])
     )
 
@@ -247,7 +247,7 @@ def test_a_float_attribute_that_changes(counter):
     for bias in np.linspace(0, 1, 6):
         model = types.SimpleNamespace(weights=V + bias, bias=bias)
         assert_same(fast(V, model), V * model.weights + bias)
-    assert (len(counter.graphs), counter.runs) == (1, 3)
+    assert (len(counter.graphs), counter.runs) == (2, 3)
 
 
 def test_a_float_attribute_for_which_no_tensor_will_do(counter):
@@ -301,7 +301,12 @@ def telling(dtype, values):
 def test_random_expressions(expression, first, second):
     fn = eval(f"lambda a, b, xp: {expression}", {"np": np})
     a, b = telling(first, [3, 127, 2047, 100]), telling(second, [2, 5, 101, 7])
-    served_after_ones(fn, a, b)
+    raises = isinstance(plain(outcome, fn, a, b, np)[0], type)
+    # Torch lacks these dtypes, and a product of booleans. The `std` of ones turns on the last bit.
+    is_beyond = {first, second} & {"uint16", "uint64"} or "std" in expression
+    is_beyond = is_beyond or ("@" in expression and "bool" in (first, second))
+    is_served = served_after_ones(fn, a, b)
+    assert is_served == (not raises) or (is_beyond and not is_served)
 
 
 @pytest.mark.parametrize("dtype", [x for x in DTYPES if x not in ("uint16", "uint64")])

@@ -1,11 +1,13 @@
 """The package as it is shipped: its wheel and its types."""
 
+import ast
+import collections
 import shutil
 import subprocess
 import sys
 import zipfile
 
-from support import ROOT
+from support import ROOT, run_python
 
 TYPED = """
 from typing import Any, assert_type
@@ -48,3 +50,29 @@ def test_wheel_is_complete(tmp_path):
     files = [*(ROOT / "xpcompile").rglob("*.py"), ROOT / "xpcompile" / "py.typed"]
     with zipfile.ZipFile(wheel) as archive:
         assert {path.relative_to(ROOT).as_posix() for path in files} <= set(archive.namelist())
+
+
+def test_no_two_classes_share_a_name():
+    trees = (ast.parse(path.read_text()) for path in (ROOT / "xpcompile").rglob("*.py"))
+    classes = (x for tree in trees for x in ast.walk(tree) if isinstance(x, ast.ClassDef))
+    names = collections.Counter(x.name.lstrip("_") for x in classes)
+    assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_the_dispatcher_and_a_trace_exist_without_torch():
+    run_python("""
+        import sys
+        import xpcompile._core.dispatch.dispatcher, xpcompile._core.trace.trace
+        assert "torch" not in sys.modules
+    """)
+
+
+def test_a_default_call_on_tensors_loads_no_extension():
+    run_python("""
+        import sys, torch, xpcompile
+        from support import served, remove_timing
+        remove_timing()
+        served(lambda x: x.sin() + 1, torch.ones(3))
+        loaded = {name for name in sys.modules if name.startswith("xpcompile._ext.")}
+        assert loaded == {"xpcompile._ext.loader"} and "torch._dynamo" not in sys.modules, loaded
+    """)

@@ -1,7 +1,9 @@
-"""The private names of torch stay few, and in one module.
+"""Torch's internals stay in one module, and the manual says how many there are.
 
-Source code does not say whose attribute something is. So a private attribute counts as torch's
-unless xpcompile defines it, or it is listed here as another library's.
+In that module everything counts that is not shown to be public or someone else's: each attribute,
+and each word in a string. Any other module may have no private name, and none of those strings.
+Source code does not say whose attribute something is, so there a private attribute counts as
+torch's unless xpcompile defines it, or it is listed here as Python's.
 """
 
 import ast
@@ -9,12 +11,21 @@ import pkgutil
 import re
 
 import pytest
+import torch
 from support import COMPAT, ROOT
 
-LIMIT = 40
 #: Of `sys`, of `os.environ` and of named tuples.
 PYTHONS = {"_getframe", "_current_frames", "_data"}
 PYTHONS |= {"_asdict", "_field_defaults", "_fields", "_make", "_replace"}
+#: The attributes of Python's own containers, modules, functions and errors that the one module uses.
+OF_PYTHON = set(
+    """abs add append cache_clear callback ceil co_freevars environ floor get get_referents
+    import_module isdir join mod modules partial path pop pow reduce removeprefix resolve_name
+    setdefault startswith endswith truediv trunc union values fromkeys FrameSummary""".split()
+)
+#: What torch documents, and the words in it that are xpcompile's own.
+PUBLIC = {"call_function", "default", "force_eager", "is_inference", "meta", "size", "target"}
+PUBLIC |= {"DynamoValue", "locks", "result", "sympy", "torch", "triton", "variable", "xpcompile"}
 LOOKUPS = {"getattr", "hasattr", "setattr", "delattr"}
 
 
@@ -89,12 +100,8 @@ def inherited(cls, from_torch):
 
 
 @pytest.fixture(scope="module")
-def used():
+def used(trees):
     """The private names of torch, by module."""
-    trees = {
-        ".".join(path.relative_to(ROOT).with_suffix("").parts): ast.parse(path.read_text())
-        for path in (ROOT / "xpcompile").rglob("*.py")
-    }
     own = {name for tree in trees.values() for name in assigned_names(ast.walk(tree))}
     return {module: names_of_torch(tree, own) for module, tree in trees.items()}
 
@@ -103,8 +110,78 @@ def test_all_are_in_one_module(used):
     assert {module: names for module, names in used.items() if names and module != COMPAT} == {}
 
 
-def test_there_are_few(used):
-    assert 0 < len(used[COMPAT]) <= LIMIT, sorted(used[COMPAT])
+def strings_in(tree):
+    """Those that are no docstrings, and no sentences for the user."""
+    docs = {id(node.value) for node in ast.walk(tree) if isinstance(node, ast.Expr)}
+    constants = (x for x in ast.walk(tree) if isinstance(x, ast.Constant) and id(x) not in docs)
+    return {x.value for x in constants if isinstance(x.value, str) and " " not in x.value}
+
+
+def is_public(node):
+    """Whether an attribute is spelled out from one of torch's modules, with no private part."""
+    parts = ast.unparse(node).split(".")
+    return parts[0] in ("torch", "fx") and not private(parts)
+
+
+def internals(tree):
+    """Every name, attribute, setting and string of torch's in a module, with or without a ``_``."""
+    nodes = list(ast.walk(tree))
+    tables = [x.value for x in tree.body if ast.unparse(x).startswith("IMPORTS = ")]
+    aliases = {key.value for table in tables for key in table.keys}
+    found = {
+        x.attr
+        for x in nodes
+        if isinstance(x, ast.Attribute) and not is_public(x)
+        if ast.unparse(x.value) not in ("self", "_this")
+    }
+    for text in strings_in(tree) - aliases:
+        # Of a dotted path, only the name at its end is used.
+        found.update(re.findall(r"[A-Za-z_]\w*", text)[-1:])
+    found |= {x.name for x in nodes if isinstance(x, ast.FunctionDef) and x.name[0] == "_"} & set(
+        dir(torch.utils._python_dispatch.TorchDispatchMode)
+    )
+    found |= {
+        path.rpartition(".")[2]
+        for x in nodes
+        for _, path in imports(x)
+        if "torch." in path and "._" in path
+    }
+    return {name for name in found - OF_PYTHON - PUBLIC if name[-2:] != "__"}
+
+
+@pytest.fixture(scope="module")
+def trees():
+    return {
+        ".".join(path.relative_to(ROOT).with_suffix("").parts): ast.parse(path.read_text())
+        for path in (ROOT / "xpcompile").rglob("*.py")
+    }
+
+
+def test_the_manual_has_their_number(trees):
+    found = internals(trees[COMPAT])
+    manual = " ".join((ROOT / "docs" / "architecture.md").read_text().split())
+    assert f"uses {len(found)} of torch's internals" in manual, (len(found), sorted(found))
+
+
+def test_none_stands_as_a_string_elsewhere(trees):
+    configs = (pkgutil.resolve_name(f"torch.{x}.config") for x in ("_dynamo", "_functorch"))
+    settings = {name for config in configs for name in config.get_config_copy()}
+    # A single word, such as "call", has other meanings too.
+    known = {x for x in internals(trees[COMPAT]) | settings if re.search("[a-z](_[a-z]|[A-Z])", x)}
+    known -= set(dir(float))
+    for module, tree in trees.items():
+        has_meta = re.search(r"\.meta(\[|\.get\()'(?!xpcompile)", ast.unparse(tree))
+        assert module == COMPAT or not (strings_in(tree) & known or has_meta), module
+
+
+def test_the_count_finds_each_spelling():
+    source = """
+IMPORTS = {"alias": "torch._dynamo:run"}
+def f(mode, node):
+    "A docstring."
+    return mode.shape_env, node.meta["val"], torch.Tensor, torch.ops.aten._to_copy, {}.get
+"""
+    assert internals(ast.parse(source)) == {"run", "shape_env", "val", "_to_copy"}
 
 
 @pytest.mark.parametrize(

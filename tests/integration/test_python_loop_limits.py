@@ -17,8 +17,8 @@ from support import assert_same, assert_served, plain, warm
 import xpcompile
 from xpcompile import FallbackWarning
 
-everywhere = pytest.mark.parametrize("library", ["recording", "numpy", "jax"], indirect=True)
-with_mutable_arrays = pytest.mark.parametrize("library", ["recording", "numpy"], indirect=True)
+everywhere = pytest.mark.parametrize("library", ["torch", "numpy", "jax"], indirect=True)
+with_mutable_arrays = pytest.mark.parametrize("library", ["torch", "numpy"], indirect=True)
 
 
 def messages(library, fn):
@@ -232,7 +232,7 @@ def test_an_effect_in_a_branch_that_is_not_taken_does_not_happen(library, effect
     assert "negative" not in caplog.messages
 
 
-@pytest.mark.parametrize("library", ["recording"], indirect=True)
+@pytest.mark.parametrize("library", ["torch"], indirect=True)
 def test_draws_before_a_loop_are_the_plain_calls(library):
     def fn(x):
         x = x + torch.rand(2, dtype=x.dtype)

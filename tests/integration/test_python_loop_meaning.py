@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 from support import plain
 
+from xpcompile import stats
+
 CASES = []
 
 
@@ -219,6 +221,17 @@ def either_deep_in_the_result(x):
     return {"a": {"b": {"c": {"d": [halve(x)[1] > 2 or None]}}}}
 
 
+#: Which of the last three calls a graph serves. Any case that is not here has to run plain.
+SERVED = {
+    "division_by_reciprocal": {"torch": "+++", "numpy": "+++", "jax": "+++"},
+    "either_deep_in_the_result": {"torch": "+++", "numpy": "+--", "jax": "+++"},
+    "negative_integer_power": {"torch": "+-+", "numpy": "+-+", "jax": "+-+"},
+    "subnormal_python_float": {"torch": "+++", "numpy": "+++"},
+    "walrus_in_chain": {"torch": "+--", "numpy": "+--"},
+    "walrus_in_comprehension": {"torch": "+--", "numpy": "+--"},
+}
+
+
 def outcome(fn, *args):
     try:
         result = fn(*args)
@@ -228,10 +241,14 @@ def outcome(fn, *args):
 
 
 @pytest.mark.filterwarnings("ignore::xpcompile.FallbackWarning")
-@pytest.mark.parametrize("library", ["recording", "numpy", "jax"], indirect=True)
+@pytest.mark.parametrize("library", ["torch", "numpy", "jax"], indirect=True)
 @pytest.mark.parametrize("fn", CASES)
 def test_same_answer_on_a_path_that_warm_up_has_not_taken(library, fn):
-    fast = library.compile(fn, strict=False)
+    fast, served = library.compile(fn, strict=False), []
     for first in (9.0, 9.0, 9.0, 9.0, 0.5, 3.0):
         x = library.array([first, 1.0, 2.0])
+        before = stats(fast).compiled_calls
         assert outcome(fast, x) == outcome(plain, fast, x), first
+        served.append(stats(fast).compiled_calls > before)
+    expected = SERVED.get(fn.__name__, {}).get(library.name, "---")
+    assert "".join("+" if x else "-" for x in served[-3:]) == expected

@@ -28,8 +28,7 @@ from support import (
 import xpcompile
 from xpcompile import callback, while_loop, xp_compile
 
-#: Dynamo gives up on all of these at once, so its route ends as that of a recording does.
-everywhere = pytest.mark.parametrize("library", ["recording", "numpy", "jax"], indirect=True)
+everywhere = pytest.mark.parametrize("library", ["torch", "numpy", "jax"], indirect=True)
 
 
 def cg(a, b, tol=1e-8, maxiter=1000, *, xp):
@@ -398,7 +397,7 @@ def test_one_graph_serves_all_paths(library, fn):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("library", ["recording"], indirect=True)
+@pytest.mark.parametrize("library", ["torch"], indirect=True)
 @pytest.mark.parametrize("fn", FUNCTIONS)
 def test_all_paths_on_inductor(library, fn):
     check_all_paths(library, Counter("inductor").compile(fn))

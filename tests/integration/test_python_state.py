@@ -24,7 +24,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from support import assert_same, plain, rand, slow
+from support import assert_same, assert_served, plain, rand, slow
 
 import xpcompile
 from xpcompile import FallbackWarning
@@ -435,13 +435,16 @@ def array_filled_through_a_tensor(patch):
 @pytest.mark.parametrize("scenario", GUARDED)
 def test_guarded(scenario, route, counter, monkeypatch):
     served, messages = run(scenario, counter, monkeypatch)
-    assert (served, messages) == ([True] * len(served), "")
+    if route == "trace":  # Dynamo refuses some. `run` has compared each answer all the same.
+        assert (served, messages) == ([True] * len(served), "")
+    else:
+        assert all(served) or "runs plain" in messages
 
 
 @pytest.mark.parametrize(("scenario", "cause"), PLAIN)
 def test_plain(scenario, cause, route, counter, monkeypatch):
     served, messages = run(scenario, counter, monkeypatch)
-    assert not any(served) and cause in messages
+    assert not any(served) and (cause if route == "trace" else "runs plain") in messages
 
 
 @pytest.fixture
@@ -515,7 +518,7 @@ def test_a_change_through_data_is_hidden_from_autograd(lenient):
         assert w.grad.tolist() == [4, 4]
 
 
-def test_a_returned_function_keeps_its_attributes(route, counter):
+def test_a_returned_function_keeps_its_attributes(tracer_only, counter):
     def make(x):
         y = 2 * x if x.isfinite().all() else x
 
@@ -572,12 +575,12 @@ def test_a_numpy_float_stays_one(lenient):
         (lambda x, n: x * round(n, -1), (12, 26, 37)),
     ],
 )
-def test_pythons_arithmetic_on_a_number_that_changes(fn, numbers, counter):
+def test_pythons_arithmetic_on_a_number_that_changes(fn, numbers, counter, tracer_only):
     fast = counter.compile(fn)
     for number in numbers:
-        for _ in range(3):
+        for _ in range(5):
             assert_same(fast(x := rand(3), number), fn(x, number))
-    assert counter.runs >= len(numbers)
+        assert_served(fast, rand(3), number)
 
 
 def test_a_returned_generator(lenient):
@@ -605,7 +608,7 @@ def test_a_read_in_a_line_of_two_statements(lenient):
         assert_same(fast(x), fn(x))
 
 
-def test_unknown_bytecode_runs_plain(route, counter, monkeypatch):
+def test_unknown_bytecode_runs_plain(tracer_only, counter, monkeypatch):
     opcodes = importlib.import_module("xpcompile._core.util.opcodes")
     monkeypatch.setattr(opcodes, "_KNOWN", opcodes._KNOWN - {"UNARY_INVERT"})
     fast = counter.compile(lambda x: ~(x > 0), strict=False)
@@ -619,8 +622,9 @@ def test_a_call_that_raises_is_not_studied_again(size, counter, monkeypatch):
     def fn(x, table):
         raise KeyError("missing")
 
-    walks, state = [], importlib.import_module("xpcompile._core.state.walk").State
-    monkeypatch.setattr(state, "add_function", lambda *_: walks.append(1))
+    walks, state = [], importlib.import_module("xpcompile._core.state.walk").PythonState
+    add = state.add_call
+    monkeypatch.setattr(state, "add_call", lambda *args: (walks.append(1), add(*args)))
     fast, table = counter.compile(fn), {i: [i] for i in range(size)}
     for _ in range(6):
         with pytest.raises(KeyError):

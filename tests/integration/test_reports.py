@@ -19,12 +19,12 @@ from support import assert_served, auto, rand, run_python, warm, warm_in_backgro
 
 import xpcompile
 from xpcompile import FallbackWarning, check, stats, wrap
-from xpcompile._core.function import backoff as pace
+from xpcompile._core.dispatch import backoff
+from xpcompile._core.dispatch.backoff import Backoff
 from xpcompile._core.function import reasons
-from xpcompile._core.function.backoff import Backoff
 
 
-def test_every_call_is_compiled_or_has_a_reason(counter, route):
+def test_every_call_is_compiled_or_has_a_reason(counter, tracer_only):
     def fn(x, *, xp):
         check(xp.all(x > 0), "not positive")
         return x * len(x.tolist()) if x.ndim == 2 else x + 1
@@ -38,14 +38,15 @@ def test_every_call_is_compiled_or_has_a_reason(counter, route):
         compiled(x)
     with pytest.warns(FallbackWarning):
         warm(compiled, torch.ones(2, 2))
-    found, recorded = stats(compiled), 2 if route == "recording" else 0
-    assert (found.calls, found.compiled_calls, found.fallbacks) == (14, 6 - recorded, 3)
+    found = stats(compiled)
+    assert (found.calls, found.compiled_calls, found.fallbacks) == (14, 4, 3)
     assert found.plain_calls == {
         "its array library has no compiler": 3,
         "it converts a tensor to NumPy or to Python data": 3,
+        "it is in warm-up, being traced": 2,
         "the guards of its graphs fail": 1,
         "compiling is switched off": 1,
-    } | ({"it is in warm-up, being recorded": recorded} if recorded else {})
+    }
 
 
 def test_stats_is_still_a_tuple_of_five():
@@ -224,7 +225,7 @@ def test_calls_that_are_not_looked_at_get_no_other_calls_reason(untimed, cache, 
     warm_in_background(fn, rand(3), False)
     assert_served(fn, rand(3), False)
     monkeypatch.setattr(Backoff, "credit", lambda *args: None)
-    monkeypatch.setattr(pace, "_REST", 1e9)
+    monkeypatch.setattr(backoff, "_FACTOR", 1e9)
     with pytest.warns(FallbackWarning):
         while reasons.BACKING_OFF.cause not in stats(fn).plain_calls:
             assert stats(fn).calls < 100_000

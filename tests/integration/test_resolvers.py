@@ -7,7 +7,17 @@ import numpy as np
 import pytest
 import torch
 from scipy._lib._array_api import is_torch_array, xp_vector_norm
-from support import RESOLVER, Counter, assert_same, check_compiles, plain, rand, run_python
+from support import (
+    RESOLVER,
+    Counter,
+    assert_same,
+    check_compiles,
+    plain,
+    rand,
+    run_python,
+    use_route,
+    warm,
+)
 
 import xpcompile
 from xpcompile import array_namespace, callback, check, cond, scan, while_loop, xp_compile
@@ -39,7 +49,7 @@ def test_compat_resolver_untouched(counter):
         return xp.sin(x)
 
     x = rand(3)
-    assert_same(fn(x), torch.sin(x))
+    assert_same(warm(fn, x), torch.sin(x))
     assert counter.runs == 1
 
 
@@ -94,7 +104,7 @@ def test_bare_torch_loop_fails_or_warns_until_it_is_decorated():
         cured = xpcompile.xp_compile(solve, strict=True, torch={"backend": "aot_eager"})
         torch.testing.assert_close(cured(x), x.sin().sin().sin())
         assert xpcompile.stats(cured).compiles == 1
-        assert xpcompile.explain(cured, x).route == "dynamo"
+        assert xpcompile.explain(cured, x).route == "trace"
     """)
     fails = torch.__version__ < "2.12" and array_api_compat.__version__.startswith("1.14")
     assert (done.stdout, done.stderr) == ("fails\n" if fails else "warns\n", "")
@@ -109,7 +119,8 @@ def test_bare_torch_loop_fails_or_warns_until_it_is_decorated():
         ("sklearn.externals.array_api_compat", "sklearn.externals.array_api_compat.torch"),
     ],
 )
-def test_resolver_in_a_trace_ends_in_the_list(resolver, namespace, counter):
+def test_resolver_under_dynamo_ends_in_the_list(resolver, namespace, counter, monkeypatch):
+    use_route("dynamo", monkeypatch)
     resolve = importlib.import_module(resolver).array_namespace
     traced = []
 

@@ -5,7 +5,7 @@ import math
 
 import pytest
 import torch
-from support import FIXES_FLOATS, Counter, assert_same, assert_whole, plain, rand, warm
+from support import Counter, assert_same, assert_whole, plain, rand, warm
 from torch.autograd import forward_ad
 
 import xpcompile
@@ -19,9 +19,7 @@ def f64(*values):
 
 
 @pytest.mark.main_path
-def test_changing_float_shares_a_graph(route, request):
-    if route == "dynamo":
-        request.applymarker(FIXES_FLOATS)
+def test_changing_float_shares_a_graph(tracer_only):
 
     def fn(x, c, *, xp):
         return (
@@ -136,7 +134,7 @@ def test_arguments_are_read_before_they_are_overwritten(with_loop):
     assert_same(actual, expected)
 
 
-def test_hooks_added_later(counter, route):
+def test_hooks_added_later(counter):
     layer, x = torch.nn.Linear(2, 1), torch.ones(2)
     fn = counter.compile(lambda x: layer(x))
     for register in (
@@ -160,7 +158,7 @@ def test_variance_does_not_fix_the_length(counter):
     fn = counter.compile(lambda x, xp: xp.std(x, axis=0))
     for n in range(3, 9):
         fn(rand(n))
-    assert (len(counter.graphs), counter.runs) == (2, 6)
+    assert (len(counter.graphs), counter.runs) == (2, 3)
 
 
 def test_conjugate_and_strided_arguments(route):
@@ -240,7 +238,7 @@ def test_no_grad_inside(counter, route):
     assert torch.autograd.grad(warm(counter.compile(fn), x).sum(), x)[0].tolist() == [2, 4]
 
 
-def test_custom_function_keeps_its_gradient(counter, route):
+def test_custom_function_keeps_its_gradient(counter):
     class Reversed(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: x * 1)
         backward = staticmethod(lambda ctx, grad: -grad)
@@ -286,7 +284,7 @@ class Network(torch.nn.Module):
 @pytest.mark.parametrize("backend", ["inductor", "aot_eager"])
 @pytest.mark.main_path
 def test_training(backend, route):
-    if (backend, route) == ("inductor", "recording"):
+    if (backend, route) == ("inductor", "trace"):
         pytest.skip("Both routes hand Inductor the same graph.")
     counter = Counter(backend)
 

@@ -1,9 +1,6 @@
 """The rewrites that only Inductor gets leave its answers as they are."""
 
-import math
-
 import pytest
-import torch
 from support import assert_served, rand, warm
 
 from xpcompile import cond, while_loop, xp_compile
@@ -13,12 +10,6 @@ def changes_one_of_two_copies(x):
     flat = x.t().reshape(-1)
     flat += 1
     return (flat * x.t().reshape(-1)).sum()
-
-
-def log_sum_exp(x):
-    top = x.amax(1)
-    shifted = (x - top[:, None]).exp().sum(1).log() + top
-    return torch.where(shifted.isfinite(), shifted, x.exp().sum(1).log())
 
 
 def test_copy_that_is_changed_is_not_shared():
@@ -50,13 +41,3 @@ def test_copy_from_a_branch_is_not_the_argument():
     x = rand(3)
     warm(fn, x)
     assert assert_served(fn, x).data_ptr() != x.data_ptr()
-
-
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_side_of_where_that_few_calls_choose(dynamic):
-    fn = xp_compile(log_sum_exp, strict=True, torch={"dynamic": dynamic})
-    warm(fn, rand(5, 19))
-    for rare in (0.0, math.inf, -math.inf, math.nan):
-        x = rand(5 + 2 * dynamic, 19)
-        x[1, 3] = x[2] = rare
-        assert_served(fn, x)

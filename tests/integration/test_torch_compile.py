@@ -9,10 +9,10 @@ from support import (
     Counter,
     assert_same,
     assert_whole,
-    force_recording,
     plain,
     rand,
     run_python,
+    use_route,
     warm,
 )
 
@@ -35,10 +35,9 @@ class Way:
         return x if self.name == "numpy" else torch.from_numpy(x)
 
 
-@pytest.fixture(params=["dynamo", "recording", "numpy"])
+@pytest.fixture(params=["dynamo", "trace", "numpy"])
 def way(request, monkeypatch):
-    if request.param == "recording":
-        force_recording(monkeypatch)
+    use_route(request.param, monkeypatch)
     return Way(request.param)
 
 
@@ -332,13 +331,14 @@ def loss(v, w):
 
 
 @pytest.mark.main_path
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")  # Forward mode uses it.
 @pytest.mark.parametrize("transform", [torch.func.grad, torch.func.jacrev, torch.func.hessian])
 def test_a_derivative_by_torch_func(transform):
     fn = xp_compile(lambda v, w: transform(loss)(v, w), when="first")
     for _ in range(3):
         v, w = rand(4), rand(4)
         assert_same(fn(v, w), transform(loss)(v, w))
-    assert xpcompile.stats(fn).compiled_calls == 3
+    assert xpcompile.stats(fn).compiled_calls == 2  # The first call has met the tracer's limit.
     w.requires_grad_()
     with warnings.catch_warnings(action="ignore", category=xpcompile.FallbackWarning):
         outcomes = fn(v, w), transform(loss)(v, w)

@@ -22,8 +22,7 @@ from support import (
 
 import xpcompile
 from xpcompile import FallbackWarning, stats
-from xpcompile._core.cache import compile_queue as courier
-from xpcompile._core.cache import process
+from xpcompile._core.cache import compile_queue, process
 
 pytestmark = pytest.mark.usefixtures("cache", "untimed")
 
@@ -38,7 +37,11 @@ def eventually(condition):
 
 def workers(parent=None):
     children = psutil.Process(parent).children()
-    return [x for x in children if not has_ended(x) and "worker.main" in " ".join(x.cmdline())]
+    return [
+        x
+        for x in children
+        if not has_ended(x) and "cache.worker import main" in " ".join(x.cmdline())
+    ]
 
 
 def has_ended(process):
@@ -52,8 +55,8 @@ def has_ended(process):
 def own_worker(monkeypatch):
     """The test's compiles go to a new worker. Gives a function that waits for that to start."""
     others = workers()
-    monkeypatch.setattr(courier, "_queue", courier._Queue())
-    monkeypatch.setattr(courier, "IDLE_SECONDS", 0.2)
+    monkeypatch.setattr(compile_queue, "_queue", compile_queue._Queue())
+    monkeypatch.setattr(compile_queue, "IDLE_SECONDS", 0.2)
     return lambda: eventually(lambda: [x for x in workers() if x not in others])[0]
 
 
@@ -127,7 +130,7 @@ def test_worker_that_cannot_be_started(own_worker, monkeypatch):
     ids=["no geteuid", "no killpg", "frozen", "embedded", "unknown executable"],
 )
 def test_one_warning_where_there_can_be_no_worker(change, cause, monkeypatch):
-    monkeypatch.setattr("xpcompile._core.util.stats.RunningStats.outages", set())
+    monkeypatch.setattr("xpcompile._core.function.stats.RunningStats.outages", set())
     change(monkeypatch)
     with pytest.warns(FallbackWarning, match=cause) as seen:
         for fn in (auto(torch.sin), auto(torch.tan)):

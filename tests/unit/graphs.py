@@ -3,10 +3,10 @@
 import torch
 
 from xpcompile._core.backend.builder import FxBuilder
-from xpcompile._core.ir.blocks import Spec
-from xpcompile._core.ir.graph import Graph
+from xpcompile._core.ir.blocks import Graph
 from xpcompile._core.ir.operators import is_operator
-from xpcompile._core.ir.printer import to_function
+from xpcompile._core.ir.printer import to_function, to_text
+from xpcompile._core.ir.specs import Spec
 
 
 def trace(fn, *examples):
@@ -43,3 +43,8 @@ def names(graph):
     """The operators and functions in a graph, at any depth."""
     nodes = graph.block.all_nodes()
     return [str(x.op).split(".")[1] if is_operator(x.op) else x.op.__name__ for x in nodes]
+
+
+def text(graph):
+    """Everything about a graph, in a form that can be compared."""
+    return to_text(graph.block), graph.flagged, graph.mutated, graph.views and to_text(graph.views)

@@ -1,7 +1,6 @@
 """The graph format: it prints, runs, compares and travels."""
 
 import math
-import pickle
 
 import pytest
 import torch
@@ -9,16 +8,16 @@ from graphs import halving, names, run, trace
 
 from xpcompile._core.backend.fx import Export
 from xpcompile._core.ir import primitives
-from xpcompile._core.ir.blocks import free_values, pruned
+from xpcompile._core.ir.blocks import Graph, free_values, pruned
 from xpcompile._core.ir.dataflow import gradient_sources
-from xpcompile._core.ir.graph import Graph
+from xpcompile._core.ir.printer import to_text
 
 pytestmark = pytest.mark.usefixtures("fake_mode")
 X = torch.tensor([4.0, 2.0], dtype=torch.float64)
 
 
 def test_prints_as_python():
-    assert str(trace(lambda _, x: x / x.sum(), X)).splitlines() == [
+    assert to_text(trace(lambda _, x: x / x.sum(), X).block).splitlines() == [
         "def graph(a0):",
         "    # a0: float64[2]",
         "    t1 = aten.sum.default(a0)  # float64[]",
@@ -29,8 +28,8 @@ def test_prints_as_python():
 
 def test_loop_prints_as_a_nested_function_and_runs():
     graph = trace(halving, X)
-    assert "    def block" in str(graph)
-    assert "= while_loop(block" in str(graph)
+    assert "    def block" in to_text(graph.block)
+    assert "= while_loop(block" in to_text(graph.block)
     assert run(graph, X)[0].tolist() == [0.5, 0.25]
 
 
@@ -45,24 +44,6 @@ def test_special_numbers_survive_printing(value):
 def test_operator_with_several_results():
     values, positions = run(trace(lambda _, x: x.sort(), X), X)
     assert (values.tolist(), positions.tolist()) == ([2, 4], [1, 0])
-
-
-def test_equal_if_they_compute_the_same():
-    graphs = [trace(lambda _, x, c=c: x * c, x) for c, x in ((2, X), (2, X + 1))]
-    assert graphs[0] == graphs[1]
-    assert len(set(graphs)) == 1
-    for c, x in ((3, X), (2.0, X), (2, X.float()), (2, X[:1]), (2, X.clone().requires_grad_())):
-        assert trace(lambda _, x, c=c: x * c, x) != graphs[0]
-    assert trace(lambda _, x: x * 2, torch.ones(4, dtype=X.dtype)[::2]) != graphs[0]
-
-
-def test_survives_pickling():
-    graph = trace(
-        lambda builder, x: halving(builder, x[1:], lambda v: primitives.expect(v[0] > 0)), X
-    )
-    copy = pickle.loads(pickle.dumps(graph))
-    assert (copy, copy.digest()) == (graph, graph.digest())
-    assert run(copy, X)[0].tolist() == [1]
 
 
 def test_body_captures_the_base_of_a_view():

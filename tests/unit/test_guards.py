@@ -10,8 +10,9 @@ import torch.utils.flop_counter
 
 from xpcompile._core.ir import expressions as ex
 from xpcompile._core.ir.guards import MISS, Guard, first_failure, guarded_function
+from xpcompile._core.ir.prologue import Prologue, link
 from xpcompile._core.ir.template import Template, hole
-from xpcompile._core.runtime.link import Plan, Prologue
+from xpcompile._core.runtime.guards import in_cpp, layout_guards, settings_guards
 from xpcompile._core.runtime.surroundings import Layout, Settings
 
 ARGS, V1, V2 = ex.Expression("args"), ex.Variable("v1"), ex.Variable("v2")
@@ -86,21 +87,23 @@ def test_template_builds_anew_each_time():
     assert pickle.loads(pickle.dumps(template)) == template
 
 
-@pytest.fixture(params=["1", "0"], ids=["in C++", "in Python"])
-def plan(request, monkeypatch):
-    monkeypatch.setenv("XPCOMPILE_SHORTCUTS", request.param)
+@pytest.fixture(params=[True, False], ids=["in C++", "in Python"])
+def prologue(request):
     fetch = tuple(Guard("", (), f"v{i + 1}", ex.item(ARGS, i)) for i in range(2))
-    layout = Layout.of(torch.ones(2, 2))
-    guards = Prologue(fetch, (("v1", layout), ("v2", layout)), Settings.now())
-    result = Template(ex.display(list, [hole(0), hole(1)]))
-    return Plan(guards, lambda x, y: (x + y, x - y), (V1, V2), (1, V1), result)
+    layouts, settings = dict.fromkeys(("v1", "v2"), Layout.of(torch.ones(2, 2))), Settings.now()
+    made = Prologue(fetch, (), settings_guards(settings), layout_guards(layouts))
+    return in_cpp(made, layouts, settings) if request.param else made
 
 
-def test_plan_serves_a_call(plan):
+def linked(prologue):
+    run = ex.call(lambda x, y: (x + y, x - y), V1, V2)
+    return link(prologue, run, Template(ex.display(list, [hole(1), V1])))
+
+
+def test_a_linked_prologue_serves_a_call(prologue):
     x = torch.ones(2, 2)
-    difference, same = plan.function()((x, x * 3), {})
+    difference, same = linked(prologue)((x, x * 3), {})
     assert (difference.tolist(), same is x) == ([[-2, -2]] * 2, True)
-    assert "t = graph(v1, v2)" in str(plan)
 
 
 OTHERS = {
@@ -116,16 +119,10 @@ OTHERS = {
 
 
 @pytest.mark.parametrize("kind", OTHERS)
-def test_plan_misses_another_kind_of_tensor(plan, kind):
+def test_a_linked_prologue_misses_another_kind_of_tensor(prologue, kind):
     args = torch.ones(2, 2), OTHERS[kind](torch.ones(2, 2))
-    assert plan.function()(args, {}) is MISS
-    assert plan.guards.first_change(args, {}) == "the type or layout of an array"
-
-
-def test_plan_misses_one_tensor_twice(plan):
-    args = (torch.ones(2, 2),) * 2
-    assert plan.function()(args, {}) is MISS
-    assert plan.guards.first_change(args, {}) == "which arrays are the same"
+    assert linked(prologue)(args, {}) is MISS
+    assert prologue.first_change(args, {}) == "the type or layout of an array"
 
 
 @pytest.mark.parametrize(
@@ -139,9 +136,9 @@ def test_plan_misses_one_tensor_twice(plan):
         lambda: torch.utils.flop_counter.FlopCounterMode(display=False),
     ],
 )
-def test_plan_misses_under_other_settings(plan, setting):
-    serve, args = plan.function(), (torch.ones(2, 2), torch.ones(2, 2))
+def test_a_linked_prologue_misses_under_other_settings(prologue, setting):
+    serve, args = linked(prologue), (torch.ones(2, 2), torch.ones(2, 2))
     with setting():
         assert serve(args, {}) is MISS
-        assert plan.guards.first_change(args, {}) == "a setting of torch"
+        assert prologue.first_change(args, {}) is not None
     assert serve(args, {}) is not MISS

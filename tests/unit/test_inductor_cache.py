@@ -6,7 +6,7 @@ import stat
 import pytest
 
 from xpcompile._core.cache import folders, inductor_cache
-from xpcompile._core.util.errors import Outage
+from xpcompile._core.util.errors import Failure
 
 
 @pytest.fixture
@@ -49,7 +49,7 @@ def test_one_that_others_can_write_is_passed_over(part, folder):
 def test_none_that_is_the_users_own(folder, monkeypatch):
     monkeypatch.setattr(folders, "user_roots", lambda: [folder.parent])
     monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
-    with pytest.raises(Outage, match="no private folder"):
+    with pytest.raises(Failure, match="no private folder"):
         inductor_cache.create()
 
 

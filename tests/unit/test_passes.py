@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from graphs import halving, names, run, trace
+from graphs import halving, names, run, text, trace
 
 from xpcompile._core.ir import primitives
 from xpcompile._core.ir.printer import to_function
@@ -50,11 +50,11 @@ def test_pass_returns_a_new_graph_and_leaves_the_old_one(position):
     graph = trace(everything, X, torch.tensor([1]), HALF)
     for earlier in pipeline.PASSES[:position]:
         graph = earlier(graph)
-    before = graph.digest()
+    before = text(graph)
     run_pass = pipeline.PASSES[position]
     is_idle = run_pass in (history.require_independent_results, singularity.expect_regular_matrices)
-    assert (run_pass(graph).digest() == before) == is_idle
-    assert graph.digest() == before
+    assert (text(run_pass(graph)) == before) == is_idle
+    assert text(graph) == before
 
 
 def test_pipeline_as_a_whole():
@@ -131,7 +131,7 @@ class TestSafety:
 
     def test_harmless_operations_stay(self):
         graph = trace(lambda _, x: (x / x, (x > 0).long() // 2, x.var()), X)
-        assert safety.expect_valid_operands(graph) == graph
+        assert text(safety.expect_valid_operands(graph)) == text(graph)
 
     def test_variance_that_warns(self):
         with pytest.raises(Failure, match="degrees of freedom"):
@@ -182,28 +182,6 @@ class TestRepeats:
 
     def test_constant_that_the_data_changes(self):
         assert "sqrt" in self.quickened(lambda _, x: x * torch.ones(()).add_(x[0]).sqrt())
-
-
-class TestUnchosen:
-    def graph(self, fn):
-        return speedups.quicken(trace(fn, torch.ones(2, 3)))
-
-    @pytest.mark.parametrize("signs", [(1, 1), (1, -1), (-1, -1)])
-    def test_side_that_is_seldom_chosen(self, signs):
-        def fn(_, x):
-            mask = x[:, 0] > 0
-            return torch.where(mask, x.cos().sum(1), x.exp().sum(1).log())
-
-        x, graph = (torch.rand(2, 3) + 1) * torch.tensor(signs)[:, None], self.graph(fn)
-        assert {"any", "all"} <= set(names(graph))
-        assert torch.equal(run(graph, x)[0], fn(None, x))
-
-    def test_work_that_is_needed_anyway(self):
-        def fn(_, x):
-            y = x.exp()
-            return torch.where(x[:, 0] > 0, y.sum(1), x[:, 1]), y
-
-        assert "any" not in names(self.graph(fn))
 
 
 class TestSpeedups:
@@ -326,7 +304,7 @@ class TestSpeedups:
 
     def test_not_with_gradients(self):
         graph = trace(lambda _, x: x.roll(1), X.clone().requires_grad_())
-        assert speedups.quicken(graph) == graph
+        assert text(speedups.quicken(graph)) == text(graph)
 
 
 class TestNumerics:
@@ -343,7 +321,7 @@ class TestNumerics:
 
     def test_repair_may_decline(self):
         graph = trace(lambda _, x: x**3, X)
-        assert numerics.repair(graph) == graph
+        assert text(numerics.repair(graph)) == text(graph)
 
     def test_gradient_is_the_originals(self):
         x = f64(0).requires_grad_()  # The repair of atanh has no slope there.

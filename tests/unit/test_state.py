@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from xpcompile._core.ir.guards import first_failure
-from xpcompile._core.state.walk import State
+from xpcompile._core.state.walk import PythonState
 from xpcompile._core.util.errors import Failure
 
 SOURCE = """
@@ -40,7 +40,7 @@ def script():
 
 
 def state_of(fn):
-    state = State()
+    state = PythonState()
     state.add_function(fn)
     return state
 

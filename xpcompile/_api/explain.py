@@ -10,7 +10,6 @@ from typing import Any
 
 from xpcompile._api.decorator import compiled_function_of, unbind, undecorated
 from xpcompile._api.function import CompiledFunction
-from xpcompile._api.libraries import compiler_for
 from xpcompile._core.function import context, reasons
 from xpcompile._core.function.arguments import arrays_in
 from xpcompile._core.function.options import Options
@@ -18,10 +17,13 @@ from xpcompile._core.function.resolver import library_of
 from xpcompile._core.util import containers, interrupts
 from xpcompile._core.util.advice import EXPLAIN
 from xpcompile._core.util.aliases import Args, Function, Kwargs
-from xpcompile._core.util.errors import CompileError, Failure, NeedsFirst
+from xpcompile._core.util.errors import CompileError, Failure, Hint
 
 #: A function is whole by its third call with a signature.
 WARM_UP = 3
+
+_READ_BY_DYNAMO = "Dynamo reads it as a last resort, since the tracer fails because"
+_LAST_RESORT = 'Only when="first" compiles it, with Dynamo. By default it runs plain because'
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class Report:
 
     #: Whether a warm call runs one graph, and none of the function's Python.
     whole: bool
-    #: ``"dynamo"``, ``"recording"``, ``"jax.jit"`` or ``"plain"``.
+    #: ``"trace"``, ``"dynamo"``, ``"jax.jit"`` or ``"plain"``.
     route: str
     _headline: str
     _rows: tuple[tuple[str, str], ...]
@@ -71,37 +73,13 @@ def explain(fn: Function, /, *args: object, **kwargs: object) -> Report:
     True
     """
     # Tracing finds the obstacles, so a slow backend would only keep the user waiting.
-    trial = SideCall(fn, args, kwargs, torch={"backend": "eager"})
+    side = SideCall(fn, args, kwargs, torch={"backend": "eager"})
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        trial.warm_up()
-        report = trial.report()
-        if trial.is_auto and report.route == "dynamo":
-            recorded = SideCall(fn, args, kwargs, only_records=True, torch={"backend": "eager"})
-            recorded.warm_up()
-            report = _under_auto(report, recorded)
-    if report.whole and (failure := trial.known_failure()) is not None:
-        trial.whole, trial.stats.failure = False, failure
-        return trial.report()
-    return report
-
-
-def _under_auto(report: Report, recorded: "SideCall") -> Report:
-    """``when="auto"`` has no use of Dynamo's reading, so `recorded` says what happens there."""
-    failure, graph = recorded.stats.failure, recorded.stats.graph
-    if recorded.whole and graph is not None and recorded.own is not None:
-        rows = dict(recorded.report()._rows)
-        return replace(
-            report, _rows=tuple((x, rows[x] if x == "guards" else y) for x, y in report._rows)
-        )
-    if recorded.whole or failure is None:
-        return report
-    if recorded.own is None:
-        note = f'Only when="first" compiles it. By default it runs plain because {failure.cause}.'
-        return replace(report, _rows=(("note", note), *report._rows))
-    recorded.stats.failure = NeedsFirst(failure.cause, failure.advice, failure.stack)
-    headline = f'{recorded.stats.name} is not compiled, but with when="first" it compiles whole.'
-    return replace(recorded.report(), _headline=headline)
+        side.warm_up()
+    if side.whole and (failure := side.known_failure()) is not None:
+        side.whole, side.stats.failure = False, failure
+    return side.report()
 
 
 def copied(value: object) -> Any:
@@ -130,8 +108,6 @@ class SideCall:
         fn: Function,
         args: Args,
         kwargs: Kwargs,
-        *,
-        only_records: bool = False,
         **overrides: Any,
     ) -> None:
         if not callable(fn):
@@ -141,20 +117,26 @@ class SideCall:
         if not inspect.isroutine(fn):
             fn = copied(fn)  # An nn.Module, say.
         options = self.own.options if self.own else Options()
-        self.is_auto = not options.compiles_in_call
+        self.is_auto = not options.waits
         options = replace(options, strict=True, when="first", **overrides)
-        self._runtime, self._given = CompiledFunction(fn, options), (args, kwargs)
-        target, self._args, self._kwargs = self._runtime.resolve(args, kwargs)
-        self.job, self.stats = target.job, target.job.stats
-        self.compiler = compiler_for(self.job, only_records=only_records)
+        self._function, self._given = CompiledFunction(fn, options), (args, kwargs)
+        self._dispatcher, self._args, self._kwargs = self._function.resolve(args, kwargs)
+        self.job, self.stats = self._dispatcher.job, self._function.stats
+        self._dispatcher.load()
         self.whole = False
 
     def known_failure(self) -> Failure | None:
-        """One that real calls like this have met, in the backend or the trial or over time."""
+        """One that real calls like this have met, in the backend or the side or over time."""
         if self.own is None:
             return None
-        target, args, kwargs = self.own.resolve(*self._given)
-        return target.compiler.known_failure(args, kwargs) if target.compiler else None
+        dispatcher, args, kwargs = self.own.resolve(*self._given)
+        failure = dispatcher.known_failure(args, kwargs)
+        # The last resort has been tried here, and the report says how that has gone.
+        return (
+            None
+            if self.stats.graph and self.stats.graph.why_not_traced and self.is_auto
+            else failure
+        )
 
     def arguments(self) -> tuple[Args, Kwargs]:
         """New copies of the arguments, without ``xp``."""
@@ -163,17 +145,16 @@ class SideCall:
 
     def run(self, args: Args, kwargs: Kwargs) -> object:
         """A call of the compiled function. Sets `whole` by whether the plain one had to run."""
-        assert self.compiler is not None
         before = self.stats.plain_runs
         with context.changed(mode="on", replay=context.Replay(silent=True)):
-            result = self.compiler.run(args, kwargs)
+            result = self._dispatcher.run(args, kwargs)
         self.whole = self.stats.plain_runs == before and self.stats.graph is not None
         return result
 
     def warm_up(self) -> None:
         try:
             for _ in range(WARM_UP + 1):
-                if self.compiler is not None and not self.whole:
+                if self._dispatcher.frontend is not None and not self.whole:
                     self.run(*self.arguments())
         except CompileError:
             if self.stats.failure is None:
@@ -182,12 +163,16 @@ class SideCall:
     def report(self) -> Report:
         stats = self.stats
         graph, failure = stats.graph, stats.failure
-        if self.whole and graph is not None:
+        # By default no call waits, so the last resort is not there.
+        is_elsewhere = self.whole and self.is_auto and self.own is not None
+        if only_first := (is_elsewhere and graph and graph.why_not_traced):
+            failure = only_first.copy(hint=Hint.NEEDS_WAITING)
+        elif self.whole and graph is not None:
             rows = [("route", graph.route), ("guards", _listed(graph.guards))]
             if graph.host_calls:
                 rows.append(("host calls", _listed(graph.host_calls)))
             remarks = (
-                ("note", "It is recorded because", graph.why_recorded),
+                ("note", _LAST_RESORT if self.is_auto else _READ_BY_DYNAMO, graph.why_not_traced),
                 ("paths", "Each needs a graph:", stats.not_rewritten),
             )
             for label, lead, why in remarks:
@@ -202,7 +187,7 @@ class SideCall:
             *places, advice = stats.details(failure)
             rows = [("cause", failure.cause), ("where", "\n".join(places))]
             rows += [] if advice == EXPLAIN else [("next step", advice)]
-        elif self.compiler is None:
+        elif self._dispatcher.frontend is None:
             library = library_of(self.job.xp)
             other = ", or use numpy='torch'" if library == "numpy" else ""
             advice = f"Pass torch or JAX arrays{other}."
@@ -210,7 +195,8 @@ class SideCall:
         else:
             rows = [("cause", "its graph does not apply to this data, or a check warns about it")]
         rows += [row for row in self._history() if rows[0][1] not in row[1]]
-        headline = f"{stats.name} is not compiled."
+        but = ', but with when="first" Dynamo compiles it whole' if only_first else ""
+        headline = f"{stats.name} is not compiled{but}."
         return Report(False, "plain", headline, (("route", "plain"), *rows))
 
     def _history(self) -> list[tuple[str, str]]:
@@ -227,7 +213,7 @@ class SideCall:
         ]
         if (why := stats.specialized) is not None:
             places = stats.details(why)[:-1]
-            rows.append(("pinned", "\n".join([f"Each value needs a graph: {why.cause}", *places])))
+            rows.append(("static", "\n".join([f"Each value needs a graph: {why.cause}", *places])))
         return rows
 
 

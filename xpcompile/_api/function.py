@@ -10,11 +10,12 @@ import numpy as np
 
 from xpcompile._api import transfer
 from xpcompile._api.control import active_engine
+from xpcompile._api.libraries import frontend_for
 from xpcompile._api.namespace import extend
-from xpcompile._api.target import Target
+from xpcompile._core.dispatch.dispatcher import Dispatcher
 from xpcompile._core.function import context, reasons
 from xpcompile._core.function.arguments import Parameters
-from xpcompile._core.function.job import Compiler, Job
+from xpcompile._core.function.job import Job
 from xpcompile._core.function.options import ENVIRONMENT, MODE_KEY, Options, current_mode
 from xpcompile._core.function.stats import RunningStats
 from xpcompile._core.util.aliases import Args, Function, Kwargs, Namespace
@@ -33,8 +34,8 @@ class CompiledFunction:
         self.parameters = Parameters(fn)
         self.stats = RunningStats(fn, options)
         self._token = token
-        self._targets: dict[Namespace, Target] = {}
-        #: The target by the type of each argument in turn, where those are enough to tell.
+        self._dispatchers: dict[Namespace, Dispatcher] = {}
+        #: The dispatcher by the type of each argument in turn, where those are enough to tell.
         self._by_types: dict[type | str | None, Any] = {}
         self._shortcuts = 0
         FUNCTIONS.add(self)
@@ -45,11 +46,12 @@ class CompiledFunction:
         return _restore, (self._token, self.fn, self.options)
 
     def clear(self) -> None:
-        self._targets, self._by_types, self._shortcuts = {}, {}, 0
+        self._dispatchers, self._by_types, self._shortcuts = {}, {}, 0
         self.stats.forget()
 
-    def compilers(self) -> list[Compiler]:
-        return [target.compiler for target in list(self._targets.values()) if target.compiler]
+    def dispatchers(self) -> list[Dispatcher]:
+        """Return one for each array library that the function has been called with."""
+        return list(self._dispatchers.values())
 
     def call(self, args: Args, kwargs: Kwargs) -> object:
         # This is most of what a NumPy call pays. Walking a tree is quicker than hashing a tuple.
@@ -60,28 +62,28 @@ class CompiledFunction:
             if kwargs:
                 for name in kwargs:
                     node = node[name][type(kwargs[name])]
-            target = node[None]
+            dispatcher = node[None]
         except KeyError:
-            target = None
-        if target is None:
-            target, args, kwargs = self.resolve(args, kwargs)
+            dispatcher = None
+        if dispatcher is None:
+            dispatcher, args, kwargs = self.resolve(args, kwargs)
         if _current() is not context.DEFAULT or MODE_KEY in ENVIRONMENT:
-            return self._call_in_context(target, args, kwargs)
-        if target.direct:
+            return self._call_in_context(dispatcher, args, kwargs)
+        if dispatcher.is_direct:
             self.stats.direct += 1
-            return target.fn(*args, **kwargs)
+            return dispatcher.fn(*args, **kwargs)
         self.stats.dispatched += 1
-        if (until := target.pace.quiet_until) and _now() < until:
-            return target.rest(args, kwargs)
-        return target.run(args, kwargs)
+        if (until := dispatcher.backoff.quiet_until) and _now() < until:
+            return dispatcher.run_quietly(args, kwargs)
+        return dispatcher.run(args, kwargs)
 
-    def _call_in_context(self, target: Target, args: Args, kwargs: Kwargs) -> object:
+    def _call_in_context(self, dispatcher: Dispatcher, args: Args, kwargs: Kwargs) -> object:
         if active_engine() is not None or _current().replay is not None:
-            return target.job.plain(args, kwargs)
+            return dispatcher.job.plain(args, kwargs)
         self.stats.dispatched += 1
         if current_mode() == "off":
-            return target.job.plain_because(reasons.SWITCHED_OFF, args, kwargs)
-        return target.run(args, kwargs)
+            return dispatcher.job.plain_because(reasons.SWITCHED_OFF, args, kwargs)
+        return dispatcher.run(args, kwargs)
 
     def inline(self, args: Args, kwargs: Kwargs) -> object:
         """The call as Dynamo sees it, inside another function that is being compiled."""
@@ -91,27 +93,27 @@ class CompiledFunction:
         xp = inlined.namespace(self.fn, given, (args, kwargs))
         return self.parameters.bind(xp)(*args, **kwargs)
 
-    def resolve(self, args: Args, kwargs: Kwargs) -> tuple[Target, Args, Kwargs]:
-        """The target that a call belongs to, and its arguments without ``xp``."""
+    def resolve(self, args: Args, kwargs: Kwargs) -> tuple[Dispatcher, Args, Kwargs]:
+        """The dispatcher that a call belongs to, and its arguments without ``xp``."""
         given, rest, keywords = self.parameters.split(args, kwargs)
         xp = extend(self._namespace(rest, keywords) if given is None else given)
-        target = self._targets.get(xp)
-        if target is None:
+        dispatcher = self._dispatchers.get(xp)
+        if dispatcher is None:
             fn = self.parameters.bind(xp)
             job = Job(self.parameters, xp, fn, self.options, self.stats, extend)
-            target = self._targets.setdefault(xp, Target(job))
+            dispatcher = self._dispatchers.setdefault(xp, Dispatcher(job, frontend_for))
         if rest is args and keywords is kwargs and self._shortcuts < _MAX_SHORTCUTS:
-            self._add_shortcut(target, args, kwargs)
-        return target, rest, keywords
+            self._add_shortcut(dispatcher, args, kwargs)
+        return dispatcher, rest, keywords
 
-    def _add_shortcut(self, target: Target, args: Args, kwargs: Kwargs) -> None:
+    def _add_shortcut(self, dispatcher: Dispatcher, args: Args, kwargs: Kwargs) -> None:
         if not self.parameters.types_decide((*args, *kwargs.values())):
             return
         self._shortcuts += 1
         node = self._by_types
         for key in (*map(type, args), *(x for k, v in kwargs.items() for x in (k, type(v)))):
             node = node.setdefault(key, {})
-        node[None] = target
+        node[None] = dispatcher
 
     def _namespace(self, args: Args, kwargs: Kwargs) -> Namespace:
         xp = self.parameters.only_namespace(args, kwargs)

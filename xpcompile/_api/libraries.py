@@ -6,46 +6,40 @@ import sys
 
 from xpcompile._core.control.eager import EAGER
 from xpcompile._core.control.engine import Engine
-from xpcompile._core.function.job import Compiler, Job, Unavailable
+from xpcompile._core.dispatch.frontend import Frontend, Why
+from xpcompile._core.function import reasons
+from xpcompile._core.function.job import Job
 from xpcompile._core.function.resolver import library_of
 from xpcompile._core.util import interrupts
-from xpcompile._core.util.advice import ForCaller
 from xpcompile._core.util.aliases import Namespace
-from xpcompile._core.util.errors import Failure, summary
+from xpcompile._core.util.errors import unloadable
 from xpcompile._core.util.ownership import find_helpers
 
 
-def compiler_for(job: Job, *, only_records: bool = False) -> Compiler | None:
-    """The compiler for the job's library, or ``None`` if that library just runs.
-
-    `only_records` keeps the function from Dynamo, as ``when="auto"`` does.
-    """
+def frontend_for(job: Job) -> Frontend | Why:
+    """Return the frontend for the job's array library, or why its calls have to run plain."""
     find_helpers()
     library = library_of(job.xp)
     try:
         if library == "jax.numpy":
-            from xpcompile._ext.jax.frontend import JaxCompiler
+            from xpcompile._ext.jax.frontend import JaxFrontend
 
-            return JaxCompiler(job)
+            return JaxFrontend(job)
         if library == "torch":
-            from xpcompile._core.dispatch.choice import dispatcher_for
+            from xpcompile._core.dispatch.tensors import TensorFrontend
+            from xpcompile._ext import loader
 
-            return dispatcher_for(job, only_records=only_records)
+            return TensorFrontend(job, loader)
         if library == "numpy" and job.options.numpy == "torch":
             _import_torch()
-            from xpcompile._core.dispatch.choice import dispatcher_for
-            from xpcompile._ext.numpy.frontend import NumpyCalls
+            from xpcompile._ext import loader
+            from xpcompile._ext.numpy.frontend import NumpyFrontend
 
-            return dispatcher_for(job, NumpyCalls(job))
+            return NumpyFrontend(job, loader)
     except (ImportError, AttributeError, OSError) as error:
         interrupts.reraise(error)
-        cause = f"the compiler of {library} cannot be loaded ({summary(error)})"
-        advice = (
-            "Upgrade xpcompile if this version of the library is newer than it, and check that "
-            "the compile cache can be written."
-        )
-        return Unavailable(job, Failure(cause, ForCaller(advice)))
-    return None
+        return unloadable(library, error)
+    return reasons.NO_COMPILER
 
 
 def _import_torch() -> None:

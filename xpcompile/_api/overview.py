@@ -4,7 +4,7 @@ import html
 from dataclasses import dataclass
 
 from xpcompile._api.function import FUNCTIONS, RETIRED
-from xpcompile._api.target import Process
+from xpcompile._core.dispatch.deferral import Deferral
 from xpcompile._core.function import pending
 from xpcompile._core.function.budget import BUDGET
 from xpcompile._core.function.stats import Stats
@@ -23,16 +23,18 @@ def wait(timeout: float | None = None) -> bool:
     >>> xpcompile.wait()
     True
     """
-    compilers = [compiler for function in list(FUNCTIONS) for compiler in function.compilers()]
-    for compiler in compilers:
-        compiler.start_waiting()
+    dispatchers = [
+        dispatcher for function in list(FUNCTIONS) for dispatcher in function.dispatchers()
+    ]
+    for dispatcher in dispatchers:
+        dispatcher.start_waiting()
     if not pending.wait(timeout):
         return False
     if timeout != 0:  # A program that only asks has not chosen to lose time.
-        for compiler in compilers:
-            compiler.finish_waiting()
+        for dispatcher in dispatchers:
+            dispatcher.finish_waiting()
         BUDGET.refill()
-        Process.stop_putting_off()
+        Deferral.end_all()
     return True
 
 
@@ -73,8 +75,8 @@ def report() -> Overview:
     >>> "1: its array library has no compiler" in str(xpcompile.report())
     True
     """
-    ledgers = {function.stats for function in list(FUNCTIONS)}.union(RETIRED.copy())
-    named = [(running.name, running.snapshot()) for running in ledgers]
+    accounts = {function.stats for function in list(FUNCTIONS)}.union(RETIRED.copy())
+    named = [(running.name, running.snapshot()) for running in accounts]
     named.sort(key=lambda pair: (-pair[1].calls, pair[0]))
     return Overview(tuple((name, *_cells(stats)) for name, stats in named if stats.calls))
 

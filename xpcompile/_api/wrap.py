@@ -19,8 +19,9 @@ from xpcompile._api.function import CompiledFunction
 from xpcompile._api.sharing import compiled_form
 from xpcompile._core.function.arguments import ATOMS
 from xpcompile._core.function.options import Options
+from xpcompile._core.state.kinds import is_written_in_c
 from xpcompile._core.util.aliases import Args, Function, Kwargs
-from xpcompile._core.util.layouts import is_written_in_c
+from xpcompile._core.util.clones import clone_function
 from xpcompile._core.util.ownership import is_library
 
 T = TypeVar("T")
@@ -220,9 +221,8 @@ def _call_of(cls: Any, call: FunctionType) -> FunctionType:
     """All of ``nn.Module`` share one ``__call__``. A copy gives a class its own name and counts."""
     if "__call__" in vars(cls) or compiled_function_of(call) or not is_library(call):
         return call
-    own = FunctionType(call.__code__, call.__globals__, None, call.__defaults__, call.__closure__)
-    own.__kwdefaults__, own.__qualname__ = call.__kwdefaults__, f"{cls.__qualname__}.__call__"
-    vars(own).update(vars(call))
+    own = clone_function(call)
+    own.__qualname__ = f"{cls.__qualname__}.__call__"
     return own
 
 

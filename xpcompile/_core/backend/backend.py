@@ -13,17 +13,15 @@ from xpcompile._core.backend.fx import Export
 from xpcompile._core.backend.inductor import LocalInductor
 from xpcompile._core.backend.portable import PortableInductor
 from xpcompile._core.backend.separation import SeparateResults
-from xpcompile._core.ir.blocks import Block
+from xpcompile._core.ir.blocks import Block, Graph
 from xpcompile._core.ir.dataflow import gradient_sources
-from xpcompile._core.ir.graph import Graph
-from xpcompile._core.passes.numerics import INDUCTOR_SETTINGS
-from xpcompile._core.runtime import autograd
+from xpcompile._core.passes.numerics.elementwise import INDUCTOR_SETTINGS
 from xpcompile._core.runtime.program import Program, assemble
 from xpcompile._core.runtime.surroundings import autocast_off
 from xpcompile._core.util import compat, interrupts
 from xpcompile._core.util.advice import ForCaller
 from xpcompile._core.util.aliases import Function
-from xpcompile._core.util.errors import Failure, NeedsFirst, Outage, summary
+from xpcompile._core.util.errors import Failure, Hint, summary
 
 T = TypeVar("T")
 
@@ -34,8 +32,8 @@ def build(graph: Graph, backend: str | Function, keywords: Mapping[str, Any]) ->
 
     def compile_export(export: Export) -> Program:
         # A cached graph would name functions by the numbers that they had in another process.
-        cache = {"enable_autograd_cache": False} if export.opaques else {}
-        with compat.configured(compat.functorch_config, autograd.SETTINGS | cache):
+        cache = compat.NO_AUTOGRAD_CACHE if export.opaques else {}
+        with compat.configured(compat.functorch_config, compat.AUTOGRAD_SETTINGS | cache):
             compiled = compat.lookup_backend(backend)(
                 export.module, export.example_inputs(), **({} if is_inductor else keywords)
             )
@@ -63,15 +61,18 @@ def build_portable(graph: Graph, backend: str | Function, keywords: Mapping[str,
 def _as_failure() -> Iterator[None]:
     try:
         yield
-    except NeedsFirst:
-        raise
     except Exception as error:
-        interrupts.reraise(error)
-        if _lacks_compiler(error):
+        interrupts.reraise(compat.inner_error(error))
+        if _needs_waiting(error):
+            raise
+        if compat.lacks_cpp_compiler(error):
             advice = "Install g++ or clang++, or point the environment variable CXX at one."
-            raise Outage("Inductor found no C++ compiler", ForCaller(advice)) from error
+            raise Failure(
+                "Inductor found no C++ compiler", ForCaller(advice), hint=Hint.OUTAGE
+            ) from error
         advice = "Try another backend with torch={'backend': ...}, or another version of torch."
-        raise Failure(f"the backend failed ({summary(error)})", ForCaller(advice)) from error
+        cause = f"the backend failed ({summary(error)})"
+        raise Failure(cause, ForCaller(advice), hint=Hint.BACKEND) from error
 
 
 @contextmanager
@@ -100,8 +101,8 @@ def _on_sound_cache(run_inductor: Callable[[], T]) -> T:
     try:
         return run_inductor()
     except Exception as error:  # The cache may be damaged, or not writable.
-        interrupts.reraise(error)
-        if isinstance(error, NeedsFirst) or _lacks_compiler(error):
+        interrupts.reraise(compat.inner_error(error))
+        if _needs_waiting(error) or compat.lacks_cpp_compiler(error):
             raise
     with (
         tempfile.TemporaryDirectory() as folder,  # Torch would leave its own behind after an error.
@@ -112,9 +113,5 @@ def _on_sound_cache(run_inductor: Callable[[], T]) -> T:
         return run_inductor()
 
 
-def _lacks_compiler(error: BaseException | None) -> bool:
-    while error is not None:
-        if "InvalidCxxCompiler" in f"{type(error).__name__} {error}":
-            return True
-        error = error.__cause__ or error.__context__
-    return False
+def _needs_waiting(error: Exception) -> bool:
+    return isinstance(error, Failure) and error.hint is Hint.NEEDS_WAITING

@@ -9,9 +9,10 @@ from torch import Tensor
 from xpcompile._core.backend import probe
 from xpcompile._core.backend.control import Samples, fresh, joined
 from xpcompile._core.ir import primitives
-from xpcompile._core.ir.blocks import Block, Like, Node, Spec, Value, like, tensors_in
+from xpcompile._core.ir.blocks import Block, Node, Value
 from xpcompile._core.ir.branches import convert, is_widened
 from xpcompile._core.ir.operators import LITERALS, find_operator, is_inexact, written_by
+from xpcompile._core.ir.specs import Like, Spec, like, tensors_in
 from xpcompile._core.passes.scalars import takes_tensor
 from xpcompile._core.passes.tracing import FakeTracer
 from xpcompile._core.util import compat
@@ -158,10 +159,10 @@ class FxBuilder(FakeTracer):
 
     def open_block(self, params: Sequence[Tensor]) -> list[Tensor]:
         self.open.append(Block())
-        stand_ins = self._placeholders([like(x) for x in params])
-        for x in stand_ins:
+        substitutes = self._placeholders([like(x) for x in params])
+        for x in substitutes:
             self.add_param(x, self.open[-1])
-        return [x.clone() for x in stand_ins]
+        return [x.clone() for x in substitutes]
 
     def close_while_loop(
         self, go: Tensor, carry: Sequence[Tensor], again: Tensor, new: Sequence[Tensor]

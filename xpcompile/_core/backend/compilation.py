@@ -6,7 +6,7 @@ graph must do neither. So the call that compiles is a *dry run*, in which the gr
 
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -17,32 +17,16 @@ from torch import fx
 from xpcompile._core.backend import backend, reader
 from xpcompile._core.backend.options import TorchOptions, call_torch_compile
 from xpcompile._core.function import context
-from xpcompile._core.ir.blocks import tensors_in
-from xpcompile._core.ir.graph import Graph
+from xpcompile._core.ir.blocks import Graph
+from xpcompile._core.ir.printer import to_text
+from xpcompile._core.ir.specs import tensors_in
 from xpcompile._core.passes import pipeline
-from xpcompile._core.runtime import shortcuts
 from xpcompile._core.runtime.program import Program
 from xpcompile._core.runtime.surroundings import require_ordinary
 from xpcompile._core.util import advice, compat, interrupts
 from xpcompile._core.util.aliases import Function
 from xpcompile._core.util.errors import Failure, summary
 from xpcompile._core.util.origin import Location
-
-_DYNAMO_SETTINGS = {
-    # Dynamo's imitation of NumPy has other dtypes and no warnings.
-    "trace_numpy": False,
-    "capture_scalar_outputs": True,
-    "capture_dynamic_output_shape_ops": False,
-    "do_not_emit_runtime_asserts": True,
-    "record_runtime_overhead": False,
-    "skip_nnmodule_hook_guards": False,
-    "specialize_float": False,
-    "suppress_errors": False,
-}
-
-
-class Unreadable(Failure):
-    """The function has not become one sound graph. No backend has been asked."""
 
 
 class Output(NamedTuple):
@@ -83,7 +67,7 @@ class Compilation:
     """The graph of `entry`, a function whose code and globals are used for nothing else.
 
     `account` is entered for as long as the user's backend works. `review` is called before that,
-    and an `Failure` from it makes the function `Unreadable`. `build` calls the backend.
+    and a `Failure` from it ends the compile. `build` calls the backend.
     """
 
     def __init__(
@@ -98,8 +82,7 @@ class Compilation:
         #: The graph as text, and its size, before the passes. There is none without operations.
         self.text, self.operations = "", 0
         self.program: Program = lambda *inputs: ()
-        #: What Dynamo calls in place of the graph.
-        self.callee: Function = self.program
+
         #: Calls `entry` the ordinary way, but as plain Python wherever torch would compile again.
         self.run: Function = entry
         self._options, self._account, self._review = options, account, review
@@ -112,7 +95,7 @@ class Compilation:
     def compile(self, dry_run: DryRun, *inputs: object) -> Any:
         """Trace and compile, in a `session`. Returns what `entry` does, or raises `Stopped`.
 
-        Raises `Unreadable`, or another `Failure` that no other way of tracing would get past.
+        Raises a `Failure`, which has a hint if the backend is to blame.
         """
         options, (stance, forced) = self._options, compat.stance()
         # These would have torch use another backend, or allow graph breaks. The dispatcher has
@@ -123,7 +106,7 @@ class Compilation:
             compat.cached_module.cache_clear()  # A module may have been imported anew.
             with (
                 torch.compiler.set_stance("default") if overrides else nullcontext(),
-                compat.configured(compat.dynamo_config, _DYNAMO_SETTINGS),
+                compat.configured(compat.dynamo_config, compat.DYNAMO_SETTINGS),
                 context.changed(link=dry_run),
             ):
                 self.run = compat.run_only(self.entry)
@@ -132,15 +115,15 @@ class Compilation:
                 )
                 return compiled(*inputs)
         except Exception as error:
-            interrupts.reraise(error)
+            interrupts.reraise(compat.inner_error(error))
             if isinstance(error, Stopped) or stance == "fail_on_recompile":
                 raise
             failure = self._refusal or _unreadable(error)
         finally:
             del ours.work, self._account, self._review, self._build
             # torch 2.16 prints an error if this dies late in the exit, as it would with `__main__`.
-            codes = shortcuts.attempt("frames", lambda: compat.compiled_codes(self.entry))
-            self.entry.__globals__["__compiled_codes__"] = codes
+            with suppress(AttributeError, ImportError):
+                self.entry.__globals__["__compiled_codes__"] = compat.compiled_codes(self.entry)
         raise failure
 
     def _compile_graph(
@@ -160,11 +143,10 @@ class Compilation:
             with self._account():
                 self.program = self._build(lowered, chosen, keywords)
         except Failure as failure:
-            self._refusal = failure.detached()
+            self._refusal = failure.copy()
             raise
-        self.text, self.operations = str(graph), graph.operations()
-        self.callee = _unless_dry(self.program, graph)
-        return self.callee
+        self.text, self.operations = to_text(graph.block), graph.operations()
+        return _unless_dry(self.program, graph)
 
 
 def _unless_dry(program: Program, graph: Graph) -> Function:
@@ -182,12 +164,13 @@ def _unless_dry(program: Program, graph: Graph) -> Function:
     return run
 
 
-def _unreadable(error: BaseException) -> Unreadable:
+def _unreadable(error: BaseException) -> Failure:
     cause: BaseException | None = error
     while cause is not None and not isinstance(cause, Failure):
-        cause = getattr(cause, "inner_exception", None) or cause.__cause__ or cause.__context__
-    stack = [Location(x.filename, x.lineno) for x in getattr(error, "real_stack", None) or ()]
+        inner = compat.inner_error(cause)
+        cause = cause.__cause__ or cause.__context__ if inner is cause else inner
+    stack = [Location(x.filename, x.lineno or 0) for x in compat.user_stack(error)]
     if cause is not None:
-        return Unreadable(cause.cause, cause.advice, cause.stack or stack)
-    reason = summary(getattr(error, "inner_exception", error)).partition(": ")[2]
-    return Unreadable(f"Dynamo cannot read it ({reason})", advice.for_control_flow(stack), stack)
+        return Failure(cause.cause, cause.advice, cause.stack or stack)
+    reason = summary(compat.inner_error(error)).partition(": ")[2]
+    return Failure(f"Dynamo cannot read it ({reason})", advice.for_control_flow(stack), stack)

@@ -21,9 +21,9 @@ from torch.compiler import allow_in_graph
 from xpcompile._core.control import carries
 from xpcompile._core.control.engine import Branch, branch_mismatch
 from xpcompile._core.ir import primitives
-from xpcompile._core.ir.blocks import Like
 from xpcompile._core.ir.branches import SCALAR_DTYPES, convert, join
 from xpcompile._core.ir.primitives import Body
+from xpcompile._core.ir.specs import Like
 from xpcompile._core.util import compat, containers
 
 #: For each result of a branch, a number of its type if it was a Python scalar, else ``None``.
@@ -156,10 +156,10 @@ def capture(fn: Callable[[], object]) -> tuple[list[Tensor], containers.Structur
 
 
 def _keep_outline(context: object) -> None:
-    frame = compat.Frame(context)
+    frame = compat.DynamoFrame(context)
     frame.notes["outline"] = frame["outline"]
 
 
 def _fetch_outline(context: object) -> None:
-    frame = compat.Frame(context)
+    frame = compat.DynamoFrame(context)
     frame["outline"] = frame.notes.pop("outline")

@@ -8,9 +8,10 @@ from torch import fx
 
 from xpcompile._core.backend.opaque import Opaque
 from xpcompile._core.ir import primitives
-from xpcompile._core.ir.blocks import FLAG, Block, Node, Spec, Value, captures, like
+from xpcompile._core.ir.blocks import Block, Node, Value, captures
 from xpcompile._core.ir.operators import aten, is_operator
-from xpcompile._core.ir.printer import SIZE_FUNCTIONS, to_function
+from xpcompile._core.ir.printer import to_function
+from xpcompile._core.ir.specs import FLAG, Spec, like
 from xpcompile._core.runtime.autograd import with_value
 from xpcompile._core.util import compat
 from xpcompile._core.util.aliases import Function
@@ -42,7 +43,7 @@ class Export:
                 for x in self.block.params
             ]
         for node, example in zip(self.module.graph.nodes, examples, strict=False):
-            node.meta["example_value"] = node.meta["val"] = example
+            compat.set_example(node, example)
         return examples
 
 
@@ -136,7 +137,7 @@ class _FxWriter:
             return leaf
         text = str(leaf)
         if text not in self.proxies:
-            self.proxies[text] = eval(text, dict(SIZE_FUNCTIONS), self.proxies)
+            self.proxies[text] = eval(text, dict(compat.SIZE_FUNCTIONS), self.proxies)
         return getattr(self.proxies[text], "node", self.proxies[text])
 
 

@@ -12,10 +12,10 @@ from dataclasses import replace
 
 from xpcompile._core.backend.fx import Export, runs_in_python
 from xpcompile._core.ir import primitives
-from xpcompile._core.ir.blocks import FLAG, Block, Node, Spec, Value, captures, uses_in, values_in
+from xpcompile._core.ir.blocks import Block, Graph, Node, Value, captures, uses_in, values_in
 from xpcompile._core.ir.dataflow import gradient_sources
-from xpcompile._core.ir.graph import Graph
 from xpcompile._core.ir.operators import aten
+from xpcompile._core.ir.specs import FLAG, Spec
 from xpcompile._core.passes.memory import on_copies
 from xpcompile._core.runtime import launcher, shortcuts
 from xpcompile._core.runtime.kernels import join, looping

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from xpcompile._core.function import context
 from xpcompile._core.ir import primitives
-from xpcompile._core.ir.blocks import Like, Size, like
 from xpcompile._core.ir.operators import is_real
 from xpcompile._core.ir.primitives import Body
+from xpcompile._core.ir.specs import Like, Size, like
 from xpcompile._core.runtime import host
 from xpcompile._core.runtime.autograd import gradients
 

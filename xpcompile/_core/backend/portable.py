@@ -16,12 +16,13 @@ from xpcompile._core.backend.fx import Export
 from xpcompile._core.backend.inductor import Inductor
 from xpcompile._core.ir.blocks import Block, Node, Value
 from xpcompile._core.ir.operators import aten, find_operator
-from xpcompile._core.runtime import autograd, shortcuts
+from xpcompile._core.runtime import shortcuts
 from xpcompile._core.runtime.kernels import Backward, Module, Piece, load_kernel
 from xpcompile._core.runtime.launcher import Carried
-from xpcompile._core.runtime.wrapper import ALLOCATE, REINTERPRET, find_call
+from xpcompile._core.runtime.wrapper import find_call
 from xpcompile._core.util import compat
-from xpcompile._core.util.errors import NeedsFirst
+from xpcompile._core.util.compat import ALLOCATE, REINTERPRET
+from xpcompile._core.util.errors import Failure, Hint
 
 _FORMATS = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
 
@@ -31,7 +32,7 @@ class PortableInductor(Inductor):
 
     def _compile(self, piece: Block, carried: Carried | None, *, flagged: bool) -> Piece:
         if compat.inductor_config.triton.cudagraphs and not self._is_on_cpu(piece):
-            raise NeedsFirst("its options ask for CUDA graphs")
+            raise Failure("its options ask for CUDA graphs", hint=Hint.NEEDS_WAITING)
         export = Export(self._owning_results(piece), self.tracked)
         passes: list[_Pass] = []
 
@@ -40,7 +41,7 @@ class PortableInductor(Inductor):
             return passes[-1].compile(inputs, options)
 
         # From its cache, AOTAutograd would not come back for the two passes.
-        settings = autograd.SETTINGS | {"enable_autograd_cache": False}
+        settings = compat.AUTOGRAD_SETTINGS | compat.NO_AUTOGRAD_CACHE
         with compat.configured(compat.functorch_config, settings):
             compat.compile_fx(export.module, export.example_inputs(), inner_compile=compile_pass)
         forward, *others = passes
@@ -48,7 +49,9 @@ class PortableInductor(Inductor):
         if len(forward.inputs) != len(piece.params) or not (
             others or len(forward.outputs) == count
         ):
-            raise NeedsFirst("Inductor calls its kernels in a way that cannot be stored")
+            raise Failure(
+                "Inductor calls its kernels in a way that cannot be stored", hint=Hint.NEEDS_WAITING
+            )
         backward = _backward(forward, *others) if others else None
         sizes, is_quick = self._size_positions(piece), self._suits_launcher(piece)
         return Piece(forward.generated, backward, count, sizes, flagged, is_quick, carried)
@@ -71,15 +74,18 @@ class _Pass:
     def __init__(self, module: fx.GraphModule) -> None:
         self._module = module
         nodes = module.graph.find_nodes(op="placeholder")
-        self.inputs = {node.name: dict(node.meta) for node in nodes}
+        self.inputs = [node.name for node in nodes]
+        #: By name, for each gradient among those: the output that it is for, and its layout.
+        self.gradients = {x.name: _gradient(x) for x in nodes if compat.is_gradient(x)}
         results: Any = module.graph.output_node().args[0]
         self.outputs = [getattr(x, "name", None) for x in results]
 
     def compile(self, inputs: list[object], options: dict[str, object]) -> object:
-        # Inductor writes no module for a pass without operations, as that of ``x + bias`` is,
-        # unless it is told that the result will be stored.
+        # That of ``x + bias`` has no operations, for instance.
         is_empty = not any(node.op.startswith("call") for node in self._module.graph.nodes)
-        with compat.configured(compat.functorch_config, {"bundled_autograd_cache": is_empty}):
+        with compat.configured(
+            compat.functorch_config, compat.MODULE_FOR_EMPTY_PASS if is_empty else {}
+        ):
             compiled = compat.compile_fx_inner(self._module, inputs, **options)
         source, scope = compat.generated_module(compiled)
         # A cache that has just been cleared fails this compile, and is no fault of the shortcut.
@@ -89,16 +95,19 @@ class _Pass:
         return compiled
 
 
+def _gradient(node: fx.Node) -> tuple[int, torch.memory_format]:
+    layout = next(x for x in _FORMATS if compat.example_of(node).is_contiguous(memory_format=x))
+    return compat.differentiated_output(node), layout
+
+
 def _backward(forward: _Pass, backward: _Pass) -> Backward:
     """What is saved has the same name in both graphs. Any other input is a result's gradient."""
     inputs: list[tuple[int, torch.memory_format | None]] = []
-    for name, meta in backward.inputs.items():
-        if name in forward.outputs:
-            last = len(forward.outputs) - 1 - forward.outputs[::-1].index(name)
-            inputs.append((last, None))
+    for name in backward.inputs:
+        if name in backward.gradients:
+            inputs.append(backward.gradients[name])
         else:
-            layout = next(x for x in _FORMATS if meta["val"].is_contiguous(memory_format=x))
-            inputs.append((meta["desc"].output.idx, layout))
+            inputs.append((len(forward.outputs) - 1 - forward.outputs[::-1].index(name), None))
     return Backward(backward.generated, tuple(inputs))
 
 
@@ -107,7 +116,7 @@ class _NeedsInductor(Exception):
 
 
 def _is_kernel(value: object) -> bool:
-    return type(value) is BuiltinFunctionType and value.__name__ == "kernel"
+    return type(value) is BuiltinFunctionType and value.__name__ == compat.KERNEL_FUNCTION
 
 
 def _library(kernel: BuiltinFunctionType) -> bytes:
@@ -138,16 +147,18 @@ def _without_inductor(
     """`Module.light`. The kernels for an accelerator are Inductor's own objects."""
     call = find_call(source)
     nodes = list(ast.walk(call))
-    if "call" not in scope or [x.arg for x in call.args.args] != ["self", "args"]:
+    if compat.ENTRY not in scope or [x.arg for x in call.args.args] != ["self", "args"]:
         return None
     if any(isinstance(x, ast.Name) and x.id == "self" for x in nodes):
         return None
     needed = {x.id: scope[x.id] for x in nodes if isinstance(x, ast.Name) and x.id in scope}
     needed |= {name: scope[name] for name in (ALLOCATE, REINTERPRET)}  # For the launcher.
-    if (externs := needed.get("extern_kernels")) is not None:  # Most are torch's own functions.
+    if (
+        externs := needed.get(compat.EXTERN_KERNELS)
+    ) is not None:  # Most are torch's own functions.
         attributes = (x for x in nodes if isinstance(x, ast.Attribute))
-        names = {x.attr for x in attributes if ast.unparse(x.value) == "extern_kernels"}
-        needed["extern_kernels"] = SimpleNamespace(**{x: getattr(externs, x) for x in names})
+        names = {x.attr for x in attributes if ast.unparse(x.value) == compat.EXTERN_KERNELS}
+        needed[compat.EXTERN_KERNELS] = SimpleNamespace(**{x: getattr(externs, x) for x in names})
     data = io.BytesIO()
     try:
         _ScopePickler(data, libraries).dump(needed)

@@ -8,8 +8,8 @@ call raises, or in another dtype.
 import torch
 from torch import Tensor
 
-from xpcompile._core.ir.blocks import tensors_in
 from xpcompile._core.ir.operators import by_name, is_seeded, is_view
+from xpcompile._core.ir.specs import tensors_in
 from xpcompile._core.util import compat, interrupts
 from xpcompile._core.util.aliases import Args, Kwargs
 from xpcompile._core.util.compat import Operator
@@ -21,7 +21,7 @@ _REFUSALS = ("not implemented for", "overflow", "not support", "dtype", "type")
 
 
 def require_real(op: Operator, args: Args, kwargs: Kwargs, fake: object) -> None:
-    """Raise an `Failure` unless the kernel takes such arguments, and gives `fake`'s dtypes."""
+    """Raise a `Failure` unless the kernel takes such arguments, and gives `fake`'s dtypes."""
     given = by_name(op, args, kwargs)
     has_size = tensors_in(args) or "size" in given
     if op.namespace != "aten" or is_view(op) or is_seeded(op) or not has_size:

@@ -12,10 +12,11 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 from xpcompile._core.backend import control
 from xpcompile._core.backend.builder import FxBuilder
 from xpcompile._core.ir import primitives
-from xpcompile._core.ir.blocks import Spec, Value
-from xpcompile._core.ir.graph import Graph
+from xpcompile._core.ir.blocks import Graph, Value
 from xpcompile._core.ir.operators import CONSTRUCTORS, is_inexact, pick_positions
+from xpcompile._core.ir.specs import Spec
 from xpcompile._core.runtime.surroundings import Settings
+from xpcompile._core.util import compat
 from xpcompile._core.util.aliases import Args, Function
 from xpcompile._core.util.errors import Failure
 
@@ -23,8 +24,6 @@ from xpcompile._core.util.errors import Failure
 _STATEFUL = "backward get_data_attr register_hook requires_grad_ retain_grad set_ set_data".split()
 #: The trace has these as formulas of torch's, which round integers otherwise than its kernels do.
 _INTERPOLATING = ("interpolate", "upsample_bi")
-#: How the names start of the changes to torch's state that Dynamo does not undo itself.
-_SWITCHES = ("enter_dual_level", "exit_dual_level", "saved_tensors_hooks", "set_")
 _BUILT = (
     *(*control.MARKERS, primitives.pick, primitives.operate, primitives.host_call),
     *(primitives.for_numpy, primitives.tolerate, primitives.require_finite),
@@ -59,7 +58,7 @@ def read(
     module: fx.GraphModule, conjugated: Collection[int] = (), *, has_fallback: bool = False
 ) -> Graph:
     """A float among the inputs becomes a 0-d tensor. `conjugated` is as in `Graph`."""
-    examples = [node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")]
+    examples = [compat.example_of(node) for node in module.graph.find_nodes(op="placeholder")]
     needs_grad = torch.is_grad_enabled() and any(getattr(x, "requires_grad", 0) for x in examples)
     builder = FxBuilder(needs_grad=needs_grad, has_fallback=has_fallback)
     inputs = [_add_input(builder, example) for example in examples]
@@ -68,7 +67,7 @@ def read(
     settings = Settings.now()
     with builder.tracing():
         inputs = [x.conj() if i in conjugated else x for i, x in enumerate(inputs)]
-        outputs = list(_Interpreter(module, builder).run(*inputs))
+        outputs = list(_GraphReader(module, builder).run(*inputs))
     if Settings.now() != settings:
         raise Failure("it changes a setting of torch")
     created = [y for y in outputs if y.requires_grad and all(y is not x for x in inputs)]
@@ -107,12 +106,12 @@ def _switch_back(failed: fx.Node) -> None:
     node: Any = failed.next
     while node.op != "output":
         is_switch = node.op == "call_function" and not node.all_input_nodes
-        if is_switch and name_of(node).startswith(_SWITCHES):
+        if is_switch and name_of(node).startswith(compat.SWITCHES):
             node.target(*node.args, **node.kwargs)
         node = node.next
 
 
-class _Interpreter(fx.Interpreter):
+class _GraphReader(fx.Interpreter):
     def __init__(self, module: fx.GraphModule, builder: FxBuilder) -> None:
         super().__init__(module)
         self.extra_traceback = False
@@ -132,7 +131,7 @@ class _Interpreter(fx.Interpreter):
             return self.builder.constant(value) if is_literal else value
         args: Args = self.fetch_args_kwargs_from_env(n)[0]
         name = name_of(n)
-        example: Any = n.meta.get("example_value")
+        example: Any = compat.example_of(n)
         if n.target in _BUILT:
             return getattr(self.builder, name)(*args)
         if name in _STATEFUL or n.target is setattr:
@@ -154,7 +153,7 @@ class _Interpreter(fx.Interpreter):
             return torch.full((), args[0], dtype=example.dtype, device=example.device)
         if name in ("getitem", "setitem"):
             return self._index(name, *args)
-        if getattr(n.target, "namespace", None) == "higher_order":
+        if getattr(n.target, "namespace", None) == compat.HIGHER_ORDER:
             return self._higher_order(name, args)
         return super().run_node(n)
 
@@ -180,7 +179,7 @@ class _Interpreter(fx.Interpreter):
         builder.floats[str(example)] = tensor
 
     def _function(self, module: fx.GraphModule, captured: Sequence[object]) -> Function:
-        return lambda *args: _Interpreter(module, self.builder).run(*args, *captured)
+        return lambda *args: _GraphReader(module, self.builder).run(*args, *captured)
 
     def _higher_order(self, name: str, args: Args) -> object:
         """torch's own control flow, which ends in the same blocks as xpcompile's."""
@@ -198,8 +197,8 @@ class _Interpreter(fx.Interpreter):
                 builder.close_block(is_branch=True)
             samples = [[None] * len(branch) for branch in results]
             return builder.close_cond(args[0].reshape(()).bool(), results, samples)
-        if name == "autograd_function_apply" and not builder.needs_grad:
+        if name == compat.CUSTOM_GRADIENT and not builder.needs_grad:
             return self._function(args[0], args[2:])()[0]
-        if name == "wrap" or (name == "tag_activation_checkpoint" and not builder.needs_grad):
+        if name == "wrap" or (name == compat.CHECKPOINT and not builder.needs_grad):
             return self._function(args[0], args[1:])()
         raise Failure(f"it uses torch's {name}")

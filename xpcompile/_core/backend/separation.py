@@ -26,10 +26,10 @@ class SeparateResults(compat.InductorPass):  # type: ignore[misc]
         results: list[Any] = list(output.args[0])
         # A backward pass may pass a gradient on as it is.
         inputs = graph.find_nodes(op="placeholder")
-        owners = {node for node in inputs if not node.name.startswith("tangents")}
+        owners = {node for node in inputs if not compat.is_gradient(node)}
         # Outputs that the user does not see are saved for the backward pass, which only reads.
-        for i in output.meta.get("user_visible_output_idxs", range(len(results))):
-            if isinstance(results[i], fx.Node) and hasattr(results[i].meta.get("val"), "stride"):
+        for i in compat.visible_outputs(output, len(results)):
+            if isinstance(results[i], fx.Node) and hasattr(compat.example_of(results[i]), "stride"):
                 *views, owner = _lineage(results[i])
                 if owner in owners:
                     with graph.inserting_before(output):

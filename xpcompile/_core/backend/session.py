@@ -10,6 +10,8 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
+from xpcompile._core.util import compat, interrupts
+from xpcompile._core.util.errors import Failure, unloadable
 from xpcompile._core.util.warning_filters import warning_filter
 
 
@@ -68,6 +70,22 @@ def session() -> Iterator[None]:
     expect_kernels()
     with _keeping_interrupts(), _Process.lock, _quiet():
         yield
+
+
+def require_compiler() -> None:
+    """Import Dynamo, or raise a `Failure`."""
+    if (failure := _import_dynamo()) is not None:
+        raise failure.copy()
+
+
+@functools.cache  # A second try would find its modules half imported.
+def _import_dynamo() -> Failure | None:
+    try:
+        compat.dynamo_config  # noqa: B018
+    except Exception as error:
+        interrupts.reraise(error)
+        return unloadable("torch", error)
+    return None
 
 
 def expect_kernels() -> None:

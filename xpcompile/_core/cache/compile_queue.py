@@ -18,7 +18,7 @@ from typing import NamedTuple
 import filelock
 
 from xpcompile._core.cache.future import GraphFuture, load
-from xpcompile._core.cache.process import Worker, WorkerLost
+from xpcompile._core.cache.process import Worker, lost
 from xpcompile._core.cache.store import Store
 from xpcompile._core.function import pending
 from xpcompile._core.util.advice import TRY_FIRST
@@ -50,7 +50,7 @@ class _Queue:
         self.tasks: deque[_Task] = deque()
         self.is_running = False
         self.worker: Worker | None = None
-        self.losses: list[WorkerLost] = []
+        self.losses: list[Failure] = []
 
     def add(self, task: _Task) -> None:
         with self.changed:
@@ -114,8 +114,8 @@ class _Queue:
             with self.changed:  # A fork must not come between a new socket and its owner.
                 worker = self.worker = self.worker or Worker(environ)
             answer = worker.compile(request)
-        except WorkerLost as loss:
-            self.losses.append(WorkerLost(loss.cause, loss.advice))
+        except Failure as loss:
+            self.losses.append(loss.copy())
             return self.losses[-1]
         self.losses.clear()
         return answer
@@ -137,14 +137,14 @@ def _claim(store: Store, name: str) -> Iterator[bool]:
 _queue = _Queue()
 
 
-def place(
+def submit(
     future: GraphFuture, request: bytes, environ: Mapping[str, str], store: Store, report: Report
 ) -> None:
     _queue.add(_Task(future, request, environ, store, report, time.monotonic()))
 
 
 def _at_exit() -> None:
-    _queue.losses = [WorkerLost("the process is ending")] * _MAX_LOSSES
+    _queue.losses = [lost("the process is ending")] * _MAX_LOSSES
     if _queue.worker is not None:
         _queue.worker.interrupt()
 

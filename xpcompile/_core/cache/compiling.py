@@ -10,14 +10,12 @@ import torch
 from xpcompile._core.backend import backend
 from xpcompile._core.backend.options import TorchOptions
 from xpcompile._core.backend.session import session
-from xpcompile._core.cache.pickling import dumps
-from xpcompile._core.cache.request import Request, environment
+from xpcompile._core.cache.request import Request, dumps, environment
 from xpcompile._core.cache.stored import StoredGraph
 from xpcompile._core.cache.toolchain import header_folder
-from xpcompile._core.ir.blocks import Block
-from xpcompile._core.ir.graph import Graph
+from xpcompile._core.ir.blocks import Block, Graph
 from xpcompile._core.runtime.program import Program
-from xpcompile._core.trace.graphs import CompiledGraph
+from xpcompile._core.trace.compiled import CompiledGraph
 from xpcompile._core.util import compat
 from xpcompile._core.util.advice import ForCaller
 from xpcompile._core.util.aliases import Function
@@ -25,7 +23,7 @@ from xpcompile._core.util.errors import Failure
 
 
 def compile_request(data: bytes) -> bytes:
-    """The pickle of a `StoredGraph` for that of a `Request`. Raises an `Failure`."""
+    """The pickle of a `StoredGraph` for that of a `Request`. Raises a `Failure`."""
     request: Request = pickle.loads(data)
     if request.environment != environment():
         raise Failure(

@@ -24,7 +24,7 @@ class GraphFuture:
     def graph(self) -> StoredGraph:
         assert self.outcome is not None
         if isinstance(self.outcome, Failure):
-            raise self.outcome.detached()
+            raise self.outcome.copy()
         return self.outcome
 
 

@@ -7,14 +7,15 @@ from collections.abc import Mapping
 from xpcompile._core.backend.options import STORABLE_BACKENDS, TorchOptions
 from xpcompile._core.cache import interpreter, request, toolchain
 from xpcompile._core.cache.future import GraphFuture, load
+from xpcompile._core.cache.request import dumps
 from xpcompile._core.cache.store import Store
 from xpcompile._core.cache.stored import StoredGraph
 from xpcompile._core.function.job import Job
 from xpcompile._core.function.stats import logger
 from xpcompile._core.trace.fitting import REFUSED, dynamic_axes
-from xpcompile._core.trace.route import Confirmed
+from xpcompile._core.trace.trace import Confirmed
 from xpcompile._core.util import compat, interrupts
-from xpcompile._core.util.errors import Failure, NeedsFirst, summary
+from xpcompile._core.util.errors import Failure, Hint, summary
 
 
 class GraphCache:
@@ -26,11 +27,11 @@ class GraphCache:
         self._unloadable: set[str] = set()
 
     def future(self, confirmed: Confirmed) -> GraphFuture:
-        """The graph for a recording, or one on order that may fit. Raises an `Failure`."""
+        """The graph for a recording, or one on order that may fit. Raises a `Failure`."""
         interpreter.require_support()
         trace, options, environ = confirmed.trace, self._options, os.environ.copy()
         chosen = options.backend, options.keywords, toolchain.variables(environ)
-        name = request.family_name(confirmed.structure, trace.layouts, chosen)
+        name = request.family_name(trace.structure, trace.layouts, chosen)
         family = self._families.setdefault(name, [])
         for lost in [x for x in family if not x.is_pending and x.outcome is None]:
             family.remove(lost)
@@ -48,7 +49,7 @@ class GraphCache:
         future = self._find_on_disk(confirmed, name, own_name, compiler)
         if future is None:
             future = GraphFuture(own_name, skips_cache=own_name in self._unloadable)
-            self._place(future, confirmed, environ)
+            self._submit(future, confirmed, environ)
         family.append(future)
         self._stats.graphs += 1
         return future
@@ -56,7 +57,7 @@ class GraphCache:
     def load(self, confirmed: Confirmed) -> GraphFuture:
         """Return the `future`, with its kernels loaded unless it is pending.
 
-        An entry of the cache that cannot be loaded is built again. Raises an `Failure`.
+        An entry of the cache that cannot be loaded is built again. Raises a `Failure`.
         """
         while not (future := self.future(confirmed)).is_pending:
             try:
@@ -74,15 +75,15 @@ class GraphCache:
         return future
 
     def refuse(self, name: str, failure: Failure) -> None:
-        for future in self._orders():
+        for future in self._futures():
             if future.name == name:
                 future.outcome = failure
 
     def import_what_is_needed(self) -> None:
-        if any(future.needs_inductor for future in self._orders()):
+        if any(future.needs_inductor for future in self._futures()):
             compat.load_inductor()
 
-    def _orders(self) -> list[GraphFuture]:
+    def _futures(self) -> list[GraphFuture]:
         return [future for family in list(self._families.values()) for future in family]
 
     def _find_on_disk(
@@ -103,25 +104,32 @@ class GraphCache:
                 return future
         return None
 
-    def _place(self, future: GraphFuture, confirmed: Confirmed, environ: Mapping[str, str]) -> None:
-        from xpcompile._core.cache import compile_queue as courier
-        from xpcompile._core.cache import pickling  # A full cache needs neither.
+    def _submit(
+        self, future: GraphFuture, confirmed: Confirmed, environ: Mapping[str, str]
+    ) -> None:
+        from xpcompile._core.cache import compile_queue
 
         trace, backend = confirmed.trace, self._options.backend
         if not isinstance(backend, str) or backend not in STORABLE_BACKENDS:
-            raise NeedsFirst("the worker cannot hand back what its backend makes")
-        parts = trace.graph, trace.layouts, trace.prologue.settings, dynamic_axes(trace)
+            raise Failure(
+                "the worker cannot hand back what its backend makes", hint=Hint.NEEDS_WAITING
+            )
+        parts = trace.graph, trace.layouts, trace.settings, dynamic_axes(trace)
         wanted = request.Request(*parts, backend, self._options.keywords, request.environment())
         try:
-            data = pickling.dumps(wanted)
+            data = dumps(wanted)
         except Exception as error:  # An option's own pickling hooks may raise anything.
             interrupts.reraise(error)
-            raise NeedsFirst(f"it cannot be sent to the worker ({summary(error)})") from None
+            raise Failure(
+                f"it cannot be sent to the worker ({summary(error)})", hint=Hint.NEEDS_WAITING
+            ) from None
         try:
             self._stats.hand_over(confirmed.arguments, confirmed.novelty)
-            courier.place(future, data, environ, Store(), self._report)
+            compile_queue.submit(future, data, environ, Store(), self._report)
         except RuntimeError as error:  # No thread can be started while Python shuts down.
-            raise NeedsFirst(f"it cannot be sent to the worker ({error})") from None
+            raise Failure(
+                f"it cannot be sent to the worker ({error})", hint=Hint.NEEDS_WAITING
+            ) from None
 
     def _report(self, seconds: float | None, has_failed: bool) -> None:
         if seconds is None:

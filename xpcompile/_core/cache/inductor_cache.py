@@ -13,7 +13,7 @@ from pathlib import Path
 
 from xpcompile._core.cache import folders
 from xpcompile._core.util.advice import ForCaller
-from xpcompile._core.util.errors import Outage
+from xpcompile._core.util.errors import Failure, Hint
 from xpcompile._core.util.interrupts import suppress
 
 MAX_BYTES = 2**30
@@ -27,7 +27,7 @@ def suits_inductor(path: str | Path) -> bool:
 
 
 def create() -> Path:
-    """Return the first of the possible folders that can be used, or raise an `Outage`."""
+    """Return the first of the possible folders that can be used, or raise a `Failure`."""
     for folder in _candidates():
         with suppress(OSError):
             folders.create(folder)
@@ -35,7 +35,7 @@ def create() -> Path:
             if os.access(folder, os.W_OK) and not forbids_loading:
                 return folder
     advice = "Point TMPDIR at a folder of your own that has no space in its path."
-    raise Outage("there is no private folder to compile in", ForCaller(advice))
+    raise Failure("there is no private folder to compile in", ForCaller(advice), hint=Hint.OUTAGE)
 
 
 def existing() -> list[Path]:

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from xpcompile._core.util.advice import TRY_FIRST
-from xpcompile._core.util.errors import Outage
+from xpcompile._core.util.errors import Failure, Hint
 
 _POSIX_FUNCTIONS = ("geteuid", "killpg", "register_at_fork", "setpriority")
 _FLAGS = {"isolated": "-I", "ignore_environment": "-E", "no_site": "-S", "no_user_site": "-s"}
@@ -21,13 +21,15 @@ main()
 
 
 def require_support() -> None:
-    """Raise an `Outage` if this process cannot have a worker, nor therefore a disk cache."""
+    """Raise a `Failure` if this process cannot have a worker, nor therefore a disk cache."""
     if not all(hasattr(os, name) for name in _POSIX_FUNCTIONS):
-        raise Outage("the worker needs a POSIX system", TRY_FIRST)
+        raise Failure("the worker needs a POSIX system", TRY_FIRST, hint=Hint.OUTAGE)
     # The executable of a frozen application, or of a program that embeds Python, is that program.
     is_python = "python" in Path(os.path.realpath(sys.executable or "/")).name.lower()
     if getattr(sys, "frozen", False) or not is_python:
-        raise Outage("the worker cannot be started without a Python executable", TRY_FIRST)
+        raise Failure(
+            "the worker cannot be started without a Python executable", TRY_FIRST, hint=Hint.OUTAGE
+        )
 
 
 def command() -> list[str]:

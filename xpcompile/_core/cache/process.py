@@ -13,7 +13,7 @@ import psutil
 from xpcompile._core.cache import interpreter, toolchain
 from xpcompile._core.cache.inductor_cache import suits_inductor
 from xpcompile._core.util.advice import TRY_FIRST
-from xpcompile._core.util.errors import Failure, Outage
+from xpcompile._core.util.errors import Failure, Hint
 
 #: On a core that it shares with a busy program, this gets the worker a thirtieth of the time.
 NICENESS = 15
@@ -23,8 +23,9 @@ STALL_SECONDS, MAX_PROCESSOR_SECONDS = 30.0, 600.0
 _RELEVANT = ("CC", "CUDA", "CXX", "DYLD_", "HOME", "LD_", "PATH", "TMPDIR", "XDG_CACHE_HOME")
 
 
-class WorkerLost(Outage):
-    """The process has crashed or hung, or could not be started."""
+def lost(cause: str) -> Failure:
+    """Return the failure for a worker that has crashed or hung, or could not be started."""
+    return Failure(cause, TRY_FIRST, hint=Hint.OUTAGE)
 
 
 def _setup(environ: Mapping[str, str]) -> object:
@@ -40,7 +41,7 @@ def _environment(environ: Mapping[str, str]) -> dict[str, str]:
 
 class Worker:
     def __init__(self, environ: Mapping[str, str]) -> None:
-        """Raises `WorkerLost`."""
+        """Raises a `Failure` if the worker is lost."""
         self._setup, self._directory = _setup(environ), interpreter.working_directory()
         self._connection, theirs = Pipe()
         try:
@@ -57,7 +58,7 @@ class Worker:
                 )
         except (OSError, TypeError, ValueError) as error:
             self._connection.close()
-            raise WorkerLost(f"the worker cannot be started ({error})", TRY_FIRST) from None
+            raise lost(f"the worker cannot be started ({error})") from None
         with suppress(OSError):  # Its priority may be lower already.
             os.setpriority(os.PRIO_PROCESS, self._process.pid, NICENESS)
 
@@ -67,7 +68,7 @@ class Worker:
         return is_running and self._setup == _setup(environ)
 
     def compile(self, request: bytes) -> bytes | Failure:
-        """Raises `WorkerLost`."""
+        """Raises a `Failure` if the worker is lost."""
         try:
             self._connection.send_bytes(request)
             self._await_answer()
@@ -76,7 +77,7 @@ class Worker:
             self.stop()
             code = self._process.returncode
             how = f"signal {-code}" if code < 0 else f"exit code {code}"
-            raise WorkerLost(f"the worker has crashed, with {how}", TRY_FIRST) from None
+            raise lost(f"the worker has crashed, with {how}") from None
         return answer
 
     def _await_answer(self) -> None:
@@ -89,7 +90,7 @@ class Worker:
                 last, progressed = used, now
             if now - progressed > STALL_SECONDS or used - first > MAX_PROCESSOR_SECONDS:
                 self.stop()
-                raise WorkerLost("the worker hangs", TRY_FIRST)
+                raise lost("the worker hangs")
 
     def _processor_time(self) -> float:
         total = 0.0

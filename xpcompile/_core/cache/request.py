@@ -7,6 +7,9 @@ these operations. So an entry cannot be stale.
 
 import functools
 import hashlib
+import io
+import pickle
+import pkgutil
 import platform
 import sys
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -17,7 +20,9 @@ from typing import Any, NamedTuple
 import torch
 
 from xpcompile._core.cache.toolchain import digest, processor
-from xpcompile._core.ir.graph import Graph
+from xpcompile._core.ir.blocks import Graph
+from xpcompile._core.ir.operators import find_operator, is_operator
+from xpcompile._core.ir.printer import Symbol
 from xpcompile._core.runtime.surroundings import Layout, Settings
 
 
@@ -65,3 +70,24 @@ def _modules(package: Traversable) -> Iterator[Traversable]:
             yield item
         elif item.name != "__pycache__" and item.is_dir():
             yield from _modules(item)
+
+
+# Pickling a graph for another process
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if is_operator(value):
+            return find_operator, (str(value),)
+        if isinstance(value, torch.SymInt):
+            return Symbol, (str(value),)
+        if isinstance(value, torch.memory_format):
+            # Pickle would look it up through any module that has imported torch, such as a script.
+            return pkgutil.resolve_name, (str(value),)
+        return NotImplemented
+
+
+def dumps(value: object) -> bytes:
+    data = io.BytesIO()
+    _Pickler(data).dump(value)
+    return data.getvalue()

@@ -8,14 +8,13 @@ from dataclasses import dataclass
 
 from xpcompile._core.backend.session import expect_kernels, session
 from xpcompile._core.cache.toolchain import cache_variables
-from xpcompile._core.ir.blocks import Block
-from xpcompile._core.ir.graph import Graph
+from xpcompile._core.ir.blocks import Block, Graph
 from xpcompile._core.runtime import kernels
 from xpcompile._core.runtime.program import Program, assemble
 from xpcompile._core.trace.fitting import Fitting
 from xpcompile._core.util import interrupts
 from xpcompile._core.util.advice import TRY_FIRST, ForCaller
-from xpcompile._core.util.errors import Outage, summary
+from xpcompile._core.util.errors import Failure, Hint, summary
 
 
 @dataclass(eq=False)
@@ -32,7 +31,7 @@ class StoredGraph:
 
     @functools.cached_property
     def program(self) -> Program:
-        """Raises an `Failure`."""
+        """Raises a `Failure`."""
         expect_kernels()
         try:
             with _workers_cache() if self.needs_inductor else nullcontext():
@@ -40,7 +39,9 @@ class StoredGraph:
         except Exception as error:
             interrupts.reraise(error)
             advice = ForCaller(f"{summary(error)}. {TRY_FIRST}")
-            raise Outage("kernels from the worker cannot be loaded", advice) from None
+            raise Failure(
+                "kernels from the worker cannot be loaded", advice, hint=Hint.OUTAGE
+            ) from None
 
 
 @contextmanager

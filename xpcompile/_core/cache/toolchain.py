@@ -68,7 +68,7 @@ def cache_variables() -> dict[str, str]:
     """Return the environment that has Inductor and Triton use the private folder.
 
     Inductor's own keys leave out the processor and much of the toolchain, and machines may share
-    a home folder. So each combination gets a folder of its own. Raises an `Outage`.
+    a home folder. So each combination gets a folder of its own. Raises a `Failure`.
     """
     environ = os.environ.copy()
     folder = _machine_folder() / digest(variables(environ), compiler(environ))

@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection
 
 from xpcompile._core.cache import inductor_cache
 from xpcompile._core.util.advice import TRY_FIRST
-from xpcompile._core.util.errors import Failure, NeedsFirst, Outage, summary
+from xpcompile._core.util.errors import Failure, summary
 
 
 def main() -> None:
@@ -26,7 +26,7 @@ def main() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(parent, requests), daemon=True).start()
-    with suppress(Outage):  # Each answer will report it.
+    with suppress(Failure):  # Each answer will report it.
         inductor_cache.trim(inductor_cache.create())
     while True:
         parent.send(_answer(requests.get()))
@@ -49,8 +49,6 @@ def _answer(request: bytes) -> bytes | Failure:
 
         return compile_request(request)
     except Failure as failure:
-        # Loading any other class of obstacle might import Dynamo in the parent.
-        kind = next(x for x in (NeedsFirst, Outage, Failure) if isinstance(failure, x))
-        return kind(failure.cause, failure.advice)
+        return failure.copy(stack=())
     except Exception as error:
         return Failure(f"the worker failed to compile it ({summary(error)})", TRY_FIRST)

@@ -1,6 +1,6 @@
-"""Serves the calls of one function on tensors: from a graph if one fits, else on the way to one.
+"""Decides what each call does: run a graph, run plain, or take a step towards a graph.
 
-`dispatcher` has what all calls go through. A graph comes from `foreground`, which compiles while
-the call waits, or from `background`, which asks the worker and holds a `trial`. Only the first of
-these imports Dynamo, so `choice` loads it when it is needed.
+Start at `dispatcher`. It looks for an executable, and otherwise acts on the state of the call's
+`entries`. `pipeline` has the steps from a trace to an executable, and `config` says what to try
+after a failure. All that depends on the array library is behind a `frontend`.
 """

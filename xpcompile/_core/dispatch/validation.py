@@ -6,22 +6,24 @@ effects happen. The graph then starts from the inputs and random state that the 
 
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from xpcompile._core.dispatch.timings import Timing
 from xpcompile._core.function import context
-from xpcompile._core.ir.blocks import Spec, tensors_in
-from xpcompile._core.ir.graph import Graph
-from xpcompile._core.ir.guards import MISS
-from xpcompile._core.ir.primitives import GuardFailure
+from xpcompile._core.ir.blocks import Graph
+from xpcompile._core.ir.guards import MISS, GuardFailure
+from xpcompile._core.ir.prologue import Serve
+from xpcompile._core.ir.specs import Spec, tensors_in
 from xpcompile._core.runtime import generators
-from xpcompile._core.runtime.link import Serve
 from xpcompile._core.runtime.program import Program, require_apart
 from xpcompile._core.state.compare import assert_same, magnitude
 from xpcompile._core.util import interrupts
+from xpcompile._core.util.advice import ForCaller
 from xpcompile._core.util.aliases import Args, Kwargs
+from xpcompile._core.util.errors import Failure
 from xpcompile._core.util.warning_filters import warning_filter
 
 #: A quick graph runs again for as long as this, since its first runs are much slower than later.
@@ -29,17 +31,6 @@ _WARM_UP_SECONDS, _MAX_RUNS = 2e-3, 6
 #: The very first may set up a library, such as that for FFTs. Up to this long, it is not counted.
 _SETTING_UP = 0.05
 _DATA_ERRORS = (ArithmeticError, LookupError, RuntimeError, ValueError)
-
-
-class Timing(NamedTuple):
-    """Seconds for two runs that agree."""
-
-    plain: float
-    graph: float
-
-
-class Differs(Exception):
-    """The graph has run to its end, or has raised, and the plain call has done something else."""
 
 
 class _Captured(Exception):
@@ -50,7 +41,7 @@ class Validation:
     """One call. `serving` makes what serves it of a program, and `program` runs `graph`."""
 
     def __init__(self, serving: Callable[[Program], Serve], graph: Graph, program: Program) -> None:
-        self._serve, self._program = serving(self._stand_in), program
+        self._serve, self._program = serving(self._capture), program
         self._mutated, self._random = graph.mutated, generators.drawing_devices(graph.block)
         #: The graph's inputs: the real ones, as they were before the call, and after the last run.
         self._real: Sequence[Any] = ()
@@ -81,7 +72,7 @@ class Validation:
         return result
 
     def judge(self, args: Args, kwargs: Kwargs, expected: object) -> Timing | None:
-        """``None`` if the graph is not for this data. Raises `Differs`."""
+        """``None`` if the graph is not for this data. Raises a `Failure` if it is wrong."""
         drawn = generators.states_of(self._random)
         times: list[float] = []
         with (
@@ -101,12 +92,12 @@ class Validation:
                     # On data that takes another path, an operator may raise before the flag tells.
                     if self._is_flagged and isinstance(error, _DATA_ERRORS):
                         return None
-                    raise Differs(f"it raises {type(error).__name__}: {error}") from None
+                    raise _wrong(f"it raises {type(error).__name__}: {error}") from None
                 times.append(self._clock() - started)
                 if actual is MISS:
                     return None
             if not all(map(torch.equal, drawn, generators.states_of(self._random))):
-                raise Differs("it draws other random numbers")
+                raise _wrong("it draws other random numbers")
             self._compare(actual, expected)
         return Timing(self._plain_seconds, min(times))
 
@@ -117,9 +108,9 @@ class Validation:
             for i in self._mutated:
                 assert_same(self._after[i], self._real[i].detach(), "a changed argument", scale)
         except AssertionError as error:
-            raise Differs(str(error)) from None
+            raise _wrong(str(error)) from None
 
-    def _stand_in(self, *inputs: object) -> Sequence[Tensor]:
+    def _capture(self, *inputs: object) -> Sequence[Tensor]:
         """The program of the plan. It first only takes the inputs, and later runs on those."""
         if self._before is None:
             require_apart(self._mutated, inputs)
@@ -144,3 +135,9 @@ class Validation:
 def _needs_another_run(times: Sequence[float]) -> bool:
     is_quick = sum(times[:1]) < _SETTING_UP and sum(times[1:]) < _WARM_UP_SECONDS
     return is_quick and len(times) < _MAX_RUNS
+
+
+def _wrong(difference: str) -> Failure:
+    detail = " ".join(difference.split())[:300].rstrip(".")
+    remedy = f"In its validation: {detail}. Rounding can do that, if the function magnifies it."
+    return Failure("its graph gives another answer than the plain call", ForCaller(remedy))

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from xpcompile._core.function import pending
-from xpcompile._core.util.errors import OutOfTime
+from xpcompile._core.util.errors import out_of_time
 
 #: Seconds that are there from the start, and that come back while the program does other things.
 _RESERVE = 0.25
@@ -82,19 +82,19 @@ class Meter:
         self._settled, self._since, self._charged = self.cost(), time.perf_counter(), charged
 
     def charge(self, seconds: float) -> None:
-        """For work that has been done. Raises `OutOfTime`."""
+        """For work that has been done. Raises once it is too much."""
         if self._charged is not None:
             self._charged += seconds
         self.require(0.0)
 
     def add(self, seconds: float) -> None:
-        """For work that is about to be done, and that no watcher will see. Raises `OutOfTime`."""
+        """For work that is about to be done, and that no watcher will see. Raises once it is too much."""
         self.require(seconds)
         self._settled += seconds
 
     def require(self, upcoming: float) -> None:
         if self.cost() + upcoming > self.allowance:
-            raise OutOfTime
+            raise out_of_time()
 
     def elapsed(self) -> float:
         return time.perf_counter() - self._created

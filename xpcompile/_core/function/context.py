@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from xpcompile._core.control.engine import Engine
 from xpcompile._core.util.aliases import Namespace
+
+if TYPE_CHECKING:
+    from xpcompile._core.control.engine import Engine
 
 
 @dataclass
@@ -40,7 +42,7 @@ class Context(NamedTuple):
     #: The namespace of the decorated call that is running plain.
     xp: Namespace = None
     #: The engine that is tracing or recording.
-    engine: Engine | None = None
+    engine: "Engine | None" = None
     replay: Replay | None = None
     #: How the graph that is running reaches Python. The library that runs it gives it a type.
     link: object = None

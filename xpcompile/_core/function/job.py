@@ -1,13 +1,12 @@
-"""One function on one array library, and the interface of what serves its calls."""
+"""One function on one array library, and how its plain calls are run and counted."""
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from types import FunctionType
 
 from xpcompile._core.function import context, reasons
 from xpcompile._core.function.arguments import Parameters, describe
-from xpcompile._core.function.backoff import Backoff
 from xpcompile._core.function.instances import Instance
 from xpcompile._core.function.options import Options
 from xpcompile._core.function.reasons import Reason
@@ -29,7 +28,6 @@ class Job:
     stats: RunningStats
     #: Makes the ``xp`` of another library.
     extend: Callable[[Namespace], Namespace]
-    pace: Backoff = field(default_factory=Backoff)
 
     @functools.cached_property
     def _usual_context(self) -> context.Context:
@@ -85,34 +83,3 @@ class Shared(list[Function]):
 
     def __reduce__(self) -> tuple[object, ...]:
         return tuple, ()  # A function that is pickled by value does not take them along.
-
-
-class Compiler:
-    """Runs the calls of a job."""
-
-    def __init__(self, job: Job) -> None:
-        self.job = job
-
-    def run(self, args: Args, kwargs: Kwargs) -> object:
-        raise NotImplementedError
-
-    def known_failure(self, args: Args, kwargs: Kwargs) -> Failure | None:
-        """What earlier calls have shown to rule out a graph for this one. It changes nothing."""
-        return None
-
-    def start_waiting(self) -> None:
-        """The user is about to wait: hand over what has been held back in case it is not needed."""
-
-    def finish_waiting(self) -> None:
-        """No compile is pending: do what would be too slow in a call."""
-
-
-class Unavailable(Compiler):
-    """Runs every call plain, because of `failure`."""
-
-    def __init__(self, job: Job, failure: Failure) -> None:
-        super().__init__(job)
-        self._obstacle = failure
-
-    def run(self, args: Args, kwargs: Kwargs) -> object:
-        return self.job.plain_because(self._obstacle, args, kwargs)

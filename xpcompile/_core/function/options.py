@@ -63,7 +63,7 @@ class Options:
         require_known(self.torch, _TORCH_KEYWORDS, "torch={...}")
 
     @property
-    def compiles_in_call(self) -> bool:
+    def waits(self) -> bool:
         """Whether these options have torch compile in the calling process, and not in a worker."""
         if self.when is None:
             return self.strict or self.torch.get("backend") is not None

@@ -28,13 +28,13 @@ CHANGES_INSTANCE = Reason("it changes its instance")
 UNFINISHED = Reason("the call was refused, or has not finished")
 
 TRACING = Reason(
-    "it is in warm-up, being recorded",
+    "it is in warm-up, being traced",
     "Its arguments or its path through the data keep changing. Let fewer of them vary.",
 )
 UNREPEATED = Reason(
     "its sizes, numbers or other arguments seldom repeat",
     "Each string and each length of a list needs a graph of its own: keep those fixed. So does a "
-    "size or number that xpcompile.explain(fn, *args) shows as pinned.",
+    "size or number that xpcompile.explain(fn, *args) shows as static.",
 )
 LONG_WARM_UP = Reason(
     "warming it up costs more than its calls have paid for",

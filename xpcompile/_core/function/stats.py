@@ -18,14 +18,7 @@ from xpcompile._core.function.options import Options, current_mode
 from xpcompile._core.function.reasons import Reason
 from xpcompile._core.util import advice, origin
 from xpcompile._core.util.aliases import Function
-from xpcompile._core.util.errors import (
-    CompileError,
-    Failure,
-    FallbackWarning,
-    NeedsFirst,
-    NoRoom,
-    Outage,
-)
+from xpcompile._core.util.errors import CompileError, Failure, FallbackWarning, Hint
 from xpcompile._core.util.ownership import is_own_file
 
 logger = logging.getLogger("xpcompile")
@@ -80,8 +73,8 @@ class Summary:
     host_calls: list[str] = field(default_factory=list)
     #: The graph as source code.
     text: str = ""
-    #: What kept Dynamo from reading the function, if it was recorded instead.
-    why_recorded: Failure | None = None
+    #: Why the tracer has failed, if Dynamo has read the function instead.
+    why_not_traced: Failure | None = None
 
 
 class RunningStats:
@@ -89,7 +82,7 @@ class RunningStats:
 
     #: Whether this process has waited for a compile of any function.
     has_compiled_in_call = False
-    #: The cause of each `Outage` that has been warned of since a compile last succeeded.
+    #: The cause of each outage that has been warned of since a compile last succeeded.
     outages: ClassVar[set[str]] = set()
 
     def __init__(self, fn: Function, options: Options) -> None:
@@ -135,7 +128,7 @@ class RunningStats:
         if self.graphs >= self.options.max_graphs:
             remedy = "Raise max_graphs, or see in xpcompile.stats(fn).recompiles what changes."
             cause = f"it has reached max_graphs={self.options.max_graphs}"
-            raise NoRoom(cause, advice.ForCaller(remedy))
+            raise Failure(cause, advice.ForCaller(remedy), hint=Hint.NO_ROOM)
 
     def hand_over(self, arguments: Mapping[str, str], otherwise: str) -> None:
         """Count a graph, whose cause is `otherwise` if no argument has changed."""
@@ -201,7 +194,7 @@ class RunningStats:
                 raise CompileError(self._message("cannot be compiled", why)) from None
             self.fallbacks += 1
             if not (is_expected or why.cause in self.warned or why.cause in RunningStats.outages):
-                if isinstance(why, Outage):
+                if why.hint is Hint.OUTAGE:
                     RunningStats.outages.add(why.cause)
                 self._warn("runs plain", why)
         elif why.advice and not is_expected and (lingering := self._lingering) is not None:
@@ -214,9 +207,9 @@ class RunningStats:
         stack = self.specialized.stack if self.specialized and why is reasons.UNREPEATED else ()
         self._warn("mostly runs plain", Failure(why.cause, advice.ForCaller(why.advice), stack))
 
-    def _warn(self, verdict: str, failure: Failure) -> None:
-        self.warned[failure.cause] = failure.detached()
-        message = self._message(verdict, failure)
+    def _warn(self, outcome: str, failure: Failure) -> None:
+        self.warned[failure.cause] = failure.copy()
+        message = self._message(outcome, failure)
         logger.info("%s", message)
         warnings.warn(message, FallbackWarning, stacklevel=origin.caller_level())
 
@@ -241,12 +234,12 @@ class RunningStats:
         remedy = advice.fitted(
             failure.advice, [*filter(None, [self.definition]), *_foreign(failure)]
         )
-        if isinstance(failure, NeedsFirst):
+        if failure.hint is Hint.NEEDS_WAITING:
             remedy = f"{advice.FIRST} {remedy}".strip()
         return remedy or advice.EXPLAIN
 
-    def _message(self, verdict: str, failure: Failure) -> str:
-        head = f"{self.name} {verdict} because {failure.cause}."
+    def _message(self, outcome: str, failure: Failure) -> str:
+        head = f"{self.name} {outcome} because {failure.cause}."
         return "\n  ".join([head, *self.details(failure)])
 
 

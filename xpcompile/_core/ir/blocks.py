@@ -6,53 +6,12 @@ leaves no generated code behind, and two graphs are cheap to compare.
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any
 
-import torch
-
-from xpcompile._core.ir.operators import find_operator, is_operator
-from xpcompile._core.util.compat import Operator
+from xpcompile._core.util.aliases import Array
 from xpcompile._core.util.containers import walk
-
-#: A length or stride. In a graph for many sizes it may be symbolic.
-Size: TypeAlias = int | torch.SymInt
-#: The shape, dtype and device of a contiguous tensor.
-Like: TypeAlias = tuple[list[Size], torch.dtype, torch.device]
-
-
-def like(x: "torch.Tensor | Spec") -> Like:
-    return list(x.shape), x.dtype, x.device
-
-
-def is_one(size: Size) -> bool:
-    """Unlike ``==``, this adds no guard on a symbolic size."""
-    return isinstance(size, int) and size == 1
-
-
-class Spec(NamedTuple):
-    """A tensor without its data."""
-
-    shape: tuple[Size, ...]
-    strides: tuple[Size, ...]
-    dtype: torch.dtype
-    device: torch.device
-    conjugated: bool = False
-
-    @classmethod
-    def of(cls, x: torch.Tensor) -> "Spec":
-        return cls(tuple(x.shape), x.stride(), x.dtype, x.device, x.is_conj())
-
-    def empty(self) -> torch.Tensor:
-        x = torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
-        return x.conj() if self.conjugated else x
-
-    def __str__(self) -> str:
-        return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}"
-
-
-FLAG = Spec((), (), torch.bool, torch.device("cpu"))
 
 
 class Value:
@@ -60,8 +19,8 @@ class Value:
 
     __slots__ = ("base", "spec", "view")
 
-    def __init__(self, spec: Spec | Size | None = None) -> None:
-        #: ``None`` in a recording, for what has been noted without being computed.
+    def __init__(self, spec: object = None) -> None:
+        #: A `Spec` or a `Size`, or ``None`` for what a trace has added without computing it.
         self.spec: Any = spec
         #: The value that owns the memory, and the step that made this view of it.
         self.base: Value = self
@@ -72,7 +31,7 @@ class Value:
 class Node:
     """``result = op(*args, **kwargs)``, where `op` is an operator or a Python function."""
 
-    op: Operator
+    op: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any] = field(default_factory=dict)
     #: A value, a sequence of values, or ``None``.
@@ -94,13 +53,6 @@ class Node:
         for block in self.blocks:
             yield from free_values(block)
 
-    def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"op": str(self.op) if is_operator(self.op) else self.op}
-
-    def __setstate__(self, state: dict[str, object]) -> None:
-        op = state["op"]
-        vars(self).update(state, op=find_operator(op) if isinstance(op, str) else op)
-
 
 @dataclass(eq=False)
 class Block:
@@ -111,7 +63,7 @@ class Block:
     @property
     def sizes(self) -> list[Value]:
         """The parameters that are integers. Any nested block may need any of them."""
-        return [param for param in self.params if not isinstance(param.spec, Spec | None)]
+        return [param for param in self.params if not isinstance(param.spec, tuple | None)]
 
     def all_nodes(self) -> Iterator[Node]:
         for node in self.nodes:
@@ -122,10 +74,6 @@ class Block:
 
 def values_in(value: object) -> Iterator[Value]:
     return (leaf for leaf in walk(value) if isinstance(leaf, Value))
-
-
-def tensors_in(value: object) -> list[torch.Tensor]:
-    return [leaf for leaf in walk(value) if isinstance(leaf, torch.Tensor)]
 
 
 def free_values(block: Block) -> list[Value]:
@@ -178,3 +126,30 @@ def pruned(block: Block, keep: Callable[[Node], bool] = lambda node: False) -> B
             for value in node.operands():
                 needed.update((value, value.base))
     return Block(list(block.params), kept[::-1], list(block.results))
+
+
+# Whole graphs
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """A block, and what is known about its inputs and results."""
+
+    block: Block
+    #: The parameters that require grad.
+    tracked: frozenset[Value] = frozenset()
+    #: Real tensors for the last parameters.
+    constants: tuple[Array, ...] = ()
+    #: The positions of the inputs that are lazy conjugates. The graph takes what they are views of.
+    conjugated: tuple[int, ...] = ()
+    #: For a NumPy call: the values that may be NaN or infinite, as `primitives.tolerate` has them.
+    tolerated: Mapping[Value, str] | None = None
+    #: Whether the first result says if the others count.
+    flagged: bool = False
+    #: The positions of the inputs whose new values are the last results.
+    mutated: tuple[int, ...] = ()
+    #: Makes the call's results of the inputs and the graph's results, if any of them are views.
+    views: Block | None = None
+
+    def operations(self) -> int:
+        return sum(1 for _ in self.block.all_nodes())

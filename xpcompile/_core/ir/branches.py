@@ -5,7 +5,7 @@ from torch import Tensor
 
 from xpcompile._core.control import carries
 from xpcompile._core.control.engine import unequal_shapes
-from xpcompile._core.ir.blocks import Like, tensors_in
+from xpcompile._core.ir.specs import Like, tensors_in
 from xpcompile._core.util.errors import Failure
 
 SCALAR_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.cdouble}

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from xpcompile._core.ir.blocks import Block, Node, Spec, Value, tensors_in, values_in
+from xpcompile._core.ir.blocks import Block, Node, Value, values_in
 from xpcompile._core.ir.operators import (
     aten,
     by_name,
@@ -22,11 +22,12 @@ from xpcompile._core.ir.operators import (
     packets,
     written_by,
 )
+from xpcompile._core.ir.specs import Spec, tensors_in
 from xpcompile._core.util import compat
 from xpcompile._core.util.aliases import Args, Kwargs
 from xpcompile._core.util.compat import Operator
 from xpcompile._core.util.containers import transform
-from xpcompile._core.util.errors import Failure, NeedsRewriting
+from xpcompile._core.util.errors import Failure, Hint
 
 MAX_OPERATIONS = 3000
 _DETACH = aten.detach.default
@@ -34,10 +35,11 @@ _STRIDING = frozenset(packets("as_strided as_strided_copy as_strided_scatter"))
 
 
 def too_large() -> Failure:
-    return NeedsRewriting(
+    return Failure(
         f"its graph would be too large: the limit is {MAX_OPERATIONS} operations",
         "A loop over Python's objects is unrolled. Count with range or use xpcompile.scan, and "
         "call a library's iterative solver outside the compiled function.",
+        hint=Hint.CONTROL_FLOW,
     )
 
 

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from typing import TypeAlias
 
 from xpcompile._core.ir import primitives
-from xpcompile._core.ir.blocks import Block, Node, Spec, Value, values_in
-from xpcompile._core.ir.graph import Graph
+from xpcompile._core.ir.blocks import Block, Graph, Node, Value, values_in
 from xpcompile._core.ir.operators import is_inexact, is_operator, packet_of, packets
+from xpcompile._core.ir.specs import Spec
 
 Sources: TypeAlias = dict[Value, frozenset[Value]]
 

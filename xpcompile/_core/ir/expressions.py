@@ -1,11 +1,13 @@
-"""The expressions that guards and result templates are made of.
+"""The one type of expression. Guards, arithmetic on sizes and result templates are all made of it.
 
-They can be compared and hashed, and each renders as the Python that computes it.
+Expressions can be compared, hashed and pickled, and each renders as the Python that computes it.
 
 >>> print(same(call(type, Variable("x")), float))
 type(x) is float
 """
 
+import ast
+import functools
 import keyword
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -14,13 +16,15 @@ from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
-import torch
 
-from xpcompile._core.function.arguments import ATOMS
-from xpcompile._core.ir.operators import same_data
+from xpcompile._core.function.arguments import ATOMS, has_elements
 from xpcompile._core.util.aliases import Function
+from xpcompile._core.util.arrays import same_data
 
 _NAMED = (type, FunctionType, BuiltinFunctionType, MethodType)
+
+#: The syntax that needs no parentheses as an operand.
+_PRIMARIES = (ast.Attribute, ast.Call, ast.Constant, ast.Name, ast.Subscript)
 
 
 class Scope:
@@ -34,7 +38,7 @@ class Scope:
         kind = type(value)
         is_short = (kind is str and len(value) < 80) or (kind in (int, float) and abs(value) < 1e80)
         if value is None or kind is bool or is_short:
-            return repr(value)
+            return f"({value!r})" if repr(value).startswith("-") else repr(value)
         if id(value) not in self._names:
             name = value.__qualname__ if issubclass(kind, _NAMED) else kind.__name__.lower()
             name = re.sub(r"\W", "", name.rpartition("<locals>.")[2].replace(".", "_"))
@@ -72,6 +76,12 @@ class Expression:
 
     def variables(self) -> Iterator[str]:
         return (name for operand in self.operands for name in operand.variables())
+
+    def substitute(self, new: Mapping["Expression", "Expression"]) -> "Expression":
+        """Return the expression with each part that is a key of `new` replaced by its value."""
+        if self in new or not self.operands:
+            return new.get(self, self)
+        return Expression(self.form, tuple(x.substitute(new) for x in self.operands))
 
 
 class Variable(Expression):
@@ -113,20 +123,23 @@ class Constant(Expression):
         a, b = self.value, other.value
         if a is b or isinstance(a, dict):  # A dict here is some module's globals.
             return a is b
-        if isinstance(a, (np.ndarray, torch.Tensor)):
+        if has_elements(a):
             if (a.dtype, a.shape) != (b.dtype, b.shape):
                 return False
-            return same_data(a, b) if isinstance(a, torch.Tensor) else a.tobytes() == b.tobytes()
+            return a.tobytes() == b.tobytes() if isinstance(a, np.ndarray) else same_data(a, b)
         if type(a) in ATOMS or isinstance(a, np.generic):
             return repr(a) == repr(b)  # Tells -0.0 from 0.0, and makes NaN equal to itself.
         return (a == b) is True
 
 
+def of(value: object) -> Expression:
+    """Return `value` itself if it is an expression, and otherwise a constant."""
+    return value if isinstance(value, Expression) else Constant(value)
+
+
 def operation(form: str, *operands: object) -> Expression:
-    """Here and below, an operand that is not an expression is a constant."""
-    return Expression(
-        form, tuple(x if isinstance(x, Expression) else Constant(x) for x in operands)
-    )
+    """Return an operation. Here and below, an operand that is not an expression is a constant."""
+    return Expression(form, tuple(map(of, operands)))
 
 
 def call(function: object, *args: object) -> Expression:
@@ -169,3 +182,27 @@ def display(kind: type, items: Iterable[object]) -> Expression:
     if kind is set and not items:
         return call(set)
     return operation(f"[{holes}]" if kind is list else "{{" + holes + "}}", *items)
+
+
+@functools.lru_cache(1024)
+def parse(text: str) -> Expression:
+    """Return the expression for Python source, in which each name becomes a `Variable`."""
+    return _from_syntax(ast.parse(text, mode="eval").body)
+
+
+def _from_syntax(node: ast.expr) -> Expression:
+    if isinstance(node, (ast.Name, ast.Constant)):
+        return Variable(node.id) if isinstance(node, ast.Name) else Constant(node.value)
+    operands: list[Expression] = []
+
+    class Holes(ast.NodeTransformer):
+        def visit(self, child: ast.AST) -> ast.AST:
+            if not isinstance(child, ast.expr):
+                return self.generic_visit(child)
+            # Holes are numbered, since `a if b else c` is not visited in the order of its text.
+            hole = f"{{{len(operands)}}}"
+            operands.append(_from_syntax(child))
+            is_primary = isinstance(child, _PRIMARIES)
+            return ast.Name(hole if is_primary else f"({hole})")
+
+    return Expression(ast.unparse(Holes().generic_visit(node)), tuple(operands))

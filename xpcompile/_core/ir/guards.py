@@ -10,6 +10,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from xpcompile._core.function.context import Replay
 from xpcompile._core.ir.expressions import Expression, Scope
 from xpcompile._core.util import interrupts
 
@@ -35,7 +36,7 @@ class Guard(NamedTuple):
             yield f"if not ({test}): return MISS"
 
 
-class Names(NamedTuple):
+class LibraryGuard(NamedTuple):
     """A guard on a library, which needs no argument."""
 
     guard: Guard
@@ -64,3 +65,14 @@ def first_failure(guards: Iterable[Guard], **variables: object) -> Guard | None:
             interrupts.reraise(error)
             return guard
     return None
+
+
+class GuardFailure(Exception):
+    """This run of a graph does not count, and the plain function has to take over.
+
+    With a `replay`, no other graph may be tried first.
+    """
+
+    def __init__(self, replay: Replay | None = None) -> None:
+        super().__init__("an index is out of bounds, or an integer is divided by zero")
+        self.replay = replay

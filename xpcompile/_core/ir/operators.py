@@ -103,11 +103,6 @@ def is_real(x: object) -> bool:
     return type(x) is torch.Tensor or type(x) is torch.nn.Parameter
 
 
-def same_data(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """For two tensors of one shape. NaN equals itself here."""
-    return bool(((a == b) | (a != a) & (b != b)).all())
-
-
 def is_inexact(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point or dtype.is_complex
 

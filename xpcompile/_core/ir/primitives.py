@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import operator
 import pkgutil
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -10,24 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from xpcompile._core.function.context import Replay
-from xpcompile._core.ir.blocks import Like
+from xpcompile._core.ir.guards import GuardFailure
 from xpcompile._core.ir.operators import find_operator, is_real
+from xpcompile._core.ir.specs import Like
 from xpcompile._core.util.aliases import Args, Function, Kwargs
 
 #: A block, as a function of its parameters.
 Body: TypeAlias = Callable[..., Sequence[Tensor]]
-
-
-class GuardFailure(Exception):
-    """This run of a graph does not count, and the plain function has to take over.
-
-    With a `replay`, no other graph may be tried first.
-    """
-
-    def __init__(self, replay: Replay | None = None) -> None:
-        super().__init__("an index is out of bounds, or an integer is divided by zero")
-        self.replay = replay
 
 
 def _expect(ok: Tensor) -> None:
@@ -145,3 +135,11 @@ def scan(body: Body, carry: Sequence[Tensor], xs: Sequence[Tensor]) -> list[Tens
         carry = results[: len(carry)]
         rows.append(results[len(carry) :])
     return [*carry, *(torch.stack(column) for column in zip(*rows, strict=True))]
+
+
+def length(x: Tensor, axis: int) -> int:
+    return x.shape[axis]
+
+
+#: Dynamo traces these on symbolic sizes, and so knows how one size relates to another.
+ON_SIZES = (operator.add, operator.sub, operator.mul, operator.neg, operator.floordiv, operator.mod)

@@ -9,33 +9,19 @@
         return (t2,)
 """
 
-import functools
 import itertools
 import math
-import operator
 from collections.abc import Mapping, Sequence
 
 import torch
 
-from xpcompile._core.ir.blocks import Block, Node, Spec, Value, values_in
+from xpcompile._core.ir.blocks import Block, Node, Value, values_in
 from xpcompile._core.ir.expressions import Scope
 from xpcompile._core.ir.operators import is_operator
+from xpcompile._core.ir.specs import Spec
+from xpcompile._core.util import compat
 from xpcompile._core.util.aliases import Function
 from xpcompile._core.util.containers import transform
-
-#: What the text of a symbolic size may call.
-SIZE_FUNCTIONS: dict[str, Function] = {
-    "Max": lambda *sizes: functools.reduce(torch.sym_max, sizes),
-    "Min": lambda *sizes: functools.reduce(torch.sym_min, sizes),
-    "Abs": operator.abs,
-    "CeilToInt": math.ceil,
-    "FloorToInt": math.floor,
-    "TruncToInt": math.trunc,
-    "ToFloat": torch.sym_float,
-    "PowByNatural": operator.pow,
-    **dict.fromkeys(("Mod", "PythonMod"), operator.mod),
-    **dict.fromkeys(("IntTrueDiv", "FloatTrueDiv"), operator.truediv),
-}
 
 
 class Symbol(str):
@@ -50,7 +36,7 @@ class Printer:
     def __init__(
         self, *, types: bool = True, replacements: Mapping[Function, Function] | None = None
     ) -> None:
-        self.scope = Scope({"torch": torch, "aten": torch.ops.aten, **SIZE_FUNCTIONS})
+        self.scope = Scope({"torch": torch, "aten": torch.ops.aten, **compat.SIZE_FUNCTIONS})
         self.lines: list[str] = []
         self._types = types
         self._replacements = replacements or {}
@@ -140,3 +126,8 @@ class Printer:
 def to_function(block: Block) -> Function:
     """The block as a Python function, which runs it operation by operation."""
     return Printer(types=False).write(block).function()
+
+
+def to_text(block: Block, *, types: bool = True) -> str:
+    """Return the block as Python source."""
+    return Printer(types=types).write(block).text()

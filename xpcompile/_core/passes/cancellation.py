@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 
 from xpcompile._core.ir import primitives
-from xpcompile._core.ir.blocks import Node, Value, is_one, values_in
+from xpcompile._core.ir.blocks import Graph, Node, Value, values_in
 from xpcompile._core.ir.dataflow import is_float
-from xpcompile._core.ir.graph import Graph
 from xpcompile._core.ir.operators import aten, by_name, is_operator, is_view, packet_of, packets
+from xpcompile._core.ir.specs import is_one
 from xpcompile._core.passes.tracing import map_nodes, trace_beside
 
 _SUMS = frozenset(packets("mean nansum sum"))

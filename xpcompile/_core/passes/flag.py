@@ -7,9 +7,9 @@ bad data ends soon, does no harm, and can be handed to the plain function.
 from dataclasses import replace
 
 from xpcompile._core.ir import primitives
-from xpcompile._core.ir.blocks import FLAG, Block, Node, Value, pruned
-from xpcompile._core.ir.graph import Graph
+from xpcompile._core.ir.blocks import Block, Graph, Node, Value, pruned
 from xpcompile._core.ir.operators import aten
+from xpcompile._core.ir.specs import FLAG
 from xpcompile._core.runtime import host
 from xpcompile._core.util import compat
 from xpcompile._core.util.compat import Operator

@@ -17,9 +17,8 @@ import torch
 from torch import Tensor
 
 from xpcompile._core.ir import primitives
-from xpcompile._core.ir.blocks import Block, Node, Value, is_one, values_in
+from xpcompile._core.ir.blocks import Block, Graph, Node, Value, values_in
 from xpcompile._core.ir.dataflow import is_float, sources_among
-from xpcompile._core.ir.graph import Graph
 from xpcompile._core.ir.operators import (
     aten,
     is_arithmetic,
@@ -28,6 +27,7 @@ from xpcompile._core.ir.operators import (
     packets,
     quick_sum,
 )
+from xpcompile._core.ir.specs import is_one
 from xpcompile._core.passes.repeats import written_in
 from xpcompile._core.passes.tracing import trace_beside
 from xpcompile._core.util.aliases import Function

@@ -7,15 +7,14 @@ Each result of a compiled call hangs on the call's inputs alone. So ``y.retain_g
 from collections.abc import Sequence
 
 from xpcompile._core.ir import primitives
-from xpcompile._core.ir.blocks import Block, Value, values_in
+from xpcompile._core.ir.blocks import Block, Graph, Value, values_in
 from xpcompile._core.ir.dataflow import gradient_sources, sources_among
-from xpcompile._core.ir.graph import Graph
 from xpcompile._core.ir.operators import aten
 from xpcompile._core.util.errors import Failure
 
 
 def require_independent_results(graph: Graph) -> Graph:
-    """The pass. It raises an `Failure`, or changes nothing."""
+    """The pass. It raises a `Failure`, or changes nothing."""
     tracked, block = gradient_sources(graph), graph.block
     results = [x for x in block.results if x in tracked and x.base not in block.params]
     if len(results) > 1 and _one_feeds_another(block, results):

@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from xpcompile._core.ir.blocks import Node, Spec, values_in
-from xpcompile._core.ir.graph import Graph
+from xpcompile._core.ir.blocks import Graph, Node, values_in
 from xpcompile._core.ir.operators import aten
+from xpcompile._core.ir.specs import Spec
 from xpcompile._core.passes.tracing import expand, map_nodes
 
 _AND, _OR, _XOR = torch.bitwise_and, torch.bitwise_or, torch.bitwise_xor

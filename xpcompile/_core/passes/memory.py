@@ -8,9 +8,8 @@ in ``t = a.clone(); a[:] = b; b[:] = t``.
 import collections
 from dataclasses import replace
 
-from xpcompile._core.ir.blocks import Block, Node, Value, pruned
+from xpcompile._core.ir.blocks import Block, Graph, Node, Value, pruned
 from xpcompile._core.ir.dataflow import gradient_sources
-from xpcompile._core.ir.graph import Graph
 from xpcompile._core.ir.operators import aten
 from xpcompile._core.util.errors import Failure
 

@@ -1,6 +1,6 @@
 """The passes, in the order in which every graph goes through them."""
 
-from xpcompile._core.ir.graph import Graph
+from xpcompile._core.ir.blocks import Graph
 from xpcompile._core.passes import (
     cancellation,
     flag,

@@ -7,8 +7,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from xpcompile._core.ir.blocks import Block, Node, Spec, Value, is_one, values_in
+from xpcompile._core.ir.blocks import Block, Node, Value, values_in
 from xpcompile._core.ir.operators import aten, is_operator, is_seeded
+from xpcompile._core.ir.specs import Spec, is_one
 from xpcompile._core.util import compat
 from xpcompile._core.util.containers import transform, walk
 

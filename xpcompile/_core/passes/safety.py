@@ -11,8 +11,7 @@ from typing import Any, TypeAlias
 import torch
 
 from xpcompile._core.ir import primitives
-from xpcompile._core.ir.blocks import Node
-from xpcompile._core.ir.graph import Graph
+from xpcompile._core.ir.blocks import Graph, Node
 from xpcompile._core.ir.operators import aten, is_inexact, is_mask, packet_of, packets
 from xpcompile._core.passes.tracing import expand, map_nodes, trace_beside
 from xpcompile._core.util import compat

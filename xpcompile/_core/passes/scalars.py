@@ -8,10 +8,10 @@ from collections.abc import Sequence
 import torch
 
 from xpcompile._core.ir import primitives
-from xpcompile._core.ir.blocks import tensors_in
-from xpcompile._core.ir.graph import Graph
+from xpcompile._core.ir.blocks import Graph
 from xpcompile._core.ir.operators import aten, find_operator, is_inexact, packets
 from xpcompile._core.ir.primitives import expect
+from xpcompile._core.ir.specs import tensors_in
 from xpcompile._core.passes.tracing import expand, map_nodes
 from xpcompile._core.util.aliases import Args, Kwargs
 from xpcompile._core.util.compat import Operator

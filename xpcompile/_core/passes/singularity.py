@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from xpcompile._core.ir import primitives
-from xpcompile._core.ir.blocks import Node, Value, values_in
-from xpcompile._core.ir.graph import Graph
+from xpcompile._core.ir.blocks import Graph, Node, Value, values_in
 from xpcompile._core.ir.operators import is_operator, quick_sum
 from xpcompile._core.passes.tracing import map_nodes, trace_beside
 from xpcompile._core.util.aliases import Function

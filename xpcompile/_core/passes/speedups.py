@@ -10,23 +10,21 @@ from torch import Tensor
 from xpcompile._core.ir import primitives
 from xpcompile._core.ir.blocks import (
     Block,
+    Graph,
     Node,
-    Spec,
     Value,
     free_values,
-    is_one,
     pruned,
     uses_in,
     values_in,
 )
-from xpcompile._core.ir.graph import Graph
 from xpcompile._core.ir.operators import aten, is_operator, is_view, packet_of, packets
+from xpcompile._core.ir.specs import Spec, is_one
 from xpcompile._core.passes.elements import merge_writes
 from xpcompile._core.passes.numerics.table import stored
 from xpcompile._core.passes.repeats import fold_constants, share_repeats
 from xpcompile._core.passes.rolls import slice_rolls
 from xpcompile._core.passes.tracing import expand, map_nodes
-from xpcompile._core.passes.unchosen import skip_unchosen
 from xpcompile._core.runtime import sorting
 
 #: With more threads than this, torch sorts many rows sooner than NumPy does with one.
@@ -40,7 +38,7 @@ def quicken(graph: Graph) -> Graph:
         return graph
     block = merge_writes(_without_idle_carries(pruned(graph.block)))
     block = pruned(share_repeats(fold_constants(block)))
-    graph = replace(graph, block=skip_unchosen(slice_rolls(block)))
+    graph = replace(graph, block=slice_rolls(block))
     blocks = [graph.block, *(block for node in graph.block.all_nodes() for block in node.blocks)]
     params = {param for block in blocks for param in block.params}
 
@@ -51,7 +49,7 @@ def quicken(graph: Graph) -> Graph:
     expanded = (x.args[0] for x in graph.block.all_nodes() if x.op is aten.expand.default)
     spread = {x.base for x in expanded if _is_column(x.spec) and not all(map(is_one, x.spec.shape))}
 
-    costly = _from_costly_steps(graph.block)
+    costly = _from_costly_nodes(graph.block)
 
     def quickened(node: Node) -> list[Node]:
         if not is_operator(node.op) or node.writes:
@@ -101,7 +99,7 @@ def _sorted(x: Tensor, dim: int = -1, descending: bool = False, stable: object =
     return sorting.sorted_rows(x.movedim(dim, -1)).movedim(-1, dim)
 
 
-def _from_costly_steps(block: Block) -> set[Value]:
+def _from_costly_nodes(block: Block) -> set[Value]:
     """The values that Inductor may compute by a division or the like wherever they are used."""
     found: set[Value] = set()
     for node in (x for x in block.all_nodes() if is_operator(x.op)):

@@ -7,10 +7,10 @@ from typing import TypeVar
 
 import torch
 
-from xpcompile._core.ir.blocks import Block, Node, Value, tensors_in, values_in
+from xpcompile._core.ir.blocks import Block, Graph, Node, Value, values_in
 from xpcompile._core.ir.builder import GraphBuilder
-from xpcompile._core.ir.graph import Graph
 from xpcompile._core.ir.operators import aten, decomposed, is_mask, packets
+from xpcompile._core.ir.specs import tensors_in
 from xpcompile._core.util import compat
 from xpcompile._core.util.aliases import Args, Function, Kwargs
 from xpcompile._core.util.compat import Operator
@@ -114,9 +114,9 @@ def expand(node: Node, fn: Function) -> list[Node]:
             renamed[new] = old
     for value in tracer.homes.keys() - fakes.keys():
         value.base = renamed.get(value.base, value.base)
-    for new_step in tracer.root.nodes:
-        parts = new_step.args, new_step.kwargs, new_step.result, new_step.writes
-        new_step.args, new_step.kwargs, new_step.result, new_step.writes = transform(
+    for new_node in tracer.root.nodes:
+        parts = new_node.args, new_node.kwargs, new_node.result, new_node.writes
+        new_node.args, new_node.kwargs, new_node.result, new_node.writes = transform(
             lambda x: renamed.get(x, x) if isinstance(x, Value) else x, parts
         )
     return tracer.root.nodes

@@ -10,15 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from xpcompile._core.runtime.wrapper import (
-    ALLOCATE,
-    REINTERPRET,
-    Lines,
-    Wrapper,
-    callee_of,
-    names_in,
-)
+from xpcompile._core.runtime.wrapper import Lines, Wrapper, callee_of, names_in
 from xpcompile._core.util.aliases import Array
+from xpcompile._core.util.compat import ALLOCATE, REINTERPRET
 
 #: A result with more elements is not worth a copy.
 MAX_COPIED = 8192

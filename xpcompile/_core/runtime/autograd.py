@@ -18,14 +18,6 @@ from xpcompile._core.runtime.generators import generator_states
 from xpcompile._core.runtime.surroundings import autocast_off
 from xpcompile._core.util import compat, interrupts
 
-#: For AOTAutograd, which builds the backward pass and checks the second of these when it runs.
-SETTINGS = {
-    # The backward pass must be compiled under the same settings as the forward one.
-    "force_non_lazy_backward_lowering": True,
-    # It may run more than once.
-    "donated_buffer": False,
-}
-
 
 class _WithValue(torch.autograd.Function):
     forward = staticmethod(lambda ctx, original, value: value.clone())
@@ -146,7 +138,10 @@ class _Tape:
     ) -> Sequence[Tensor | None]:
         self._grads[:] = map(given.get, range(len(self.flows)))
         leaves = [self.leaves[i] for i in wanted]
-        with host.recomputing(self.link), compat.configured(compat.functorch_config, SETTINGS):
+        with (
+            host.recomputing(self.link),
+            compat.configured(compat.functorch_config, compat.AUTOGRAD_SETTINGS),
+        ):
             found = torch.autograd.grad(self._root, leaves, retain_graph=True, allow_unused=True)
         self._grads.clear()
         return found

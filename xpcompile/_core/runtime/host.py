@@ -9,8 +9,8 @@ from torch import Tensor
 
 from xpcompile._core.function import context
 from xpcompile._core.ir import expressions as ex
-from xpcompile._core.ir.blocks import tensors_in
-from xpcompile._core.ir.primitives import GuardFailure
+from xpcompile._core.ir.guards import GuardFailure
+from xpcompile._core.ir.specs import tensors_in
 from xpcompile._core.ir.template import Template
 from xpcompile._core.util.containers import transform
 

@@ -50,9 +50,11 @@ def _import_kernel(library: bytes) -> Function:
     with tempfile.TemporaryDirectory(prefix="xpcompile-") as folder:
         path = Path(folder, "kernel.so")
         path.write_bytes(library)
-        spec = importlib.util.spec_from_file_location(f"{Path(folder).name}.kernel", path)
+        spec = importlib.util.spec_from_file_location(
+            f"{Path(folder).name}.{compat.KERNEL_FUNCTION}", path
+        )
         assert spec is not None
-        kernel: Function = importlib.util.module_from_spec(spec).kernel
+        kernel: Function = getattr(importlib.util.module_from_spec(spec), compat.KERNEL_FUNCTION)
         sys.modules.pop(spec.name, None)
     return kernel
 
@@ -80,7 +82,7 @@ class Module(NamedTuple):
         with compat.inductor_config.patch(_ONLY_LOADING):
             exec(self.source, scope)
         scope |= self.constants
-        call = scope["call"]
+        call = scope[compat.ENTRY]
         return lambda *inputs: call(list(map(_aligned, inputs))), self.source, scope
 
 
@@ -164,7 +166,7 @@ def _differentiable(forward: Program, backward: Backward, count: int) -> Program
     saved = [i for i, memory_format in backward.inputs if memory_format is None]
     constant = set(range(count)) - {i for i, x in backward.inputs if x is not None}
 
-    class Compiled(torch.autograd.Function):
+    class StoredPasses(torch.autograd.Function):
         @staticmethod
         def forward(ctx: Any, *inputs: object) -> tuple[Tensor, ...]:
             outputs = forward(*inputs)
@@ -187,5 +189,5 @@ def _differentiable(forward: Program, backward: Backward, count: int) -> Program
             ]
             return tuple(pull_back(*inputs))
 
-    program: Program = Compiled.apply
+    program: Program = StoredPasses.apply
     return program

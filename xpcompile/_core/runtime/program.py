@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 
 from xpcompile._core.function.context import Replay
-from xpcompile._core.ir.blocks import Block
+from xpcompile._core.ir.blocks import Block, Graph
 from xpcompile._core.ir.dataflow import gradient_sources
-from xpcompile._core.ir.graph import Graph
-from xpcompile._core.ir.primitives import GuardFailure
+from xpcompile._core.ir.guards import GuardFailure
 from xpcompile._core.ir.printer import to_function
 from xpcompile._core.runtime import shortcuts
 from xpcompile._core.runtime.generators import drawing_devices, generator_states, others_may_draw

@@ -1,7 +1,7 @@
-"""The switch for the four shortcuts, which lean on the insides of torch for speed alone.
+"""The switch for the three shortcuts, which lean on the insides of torch for speed alone.
 
 ``launcher`` calls Inductor's kernels directly, ``loader`` loads them without importing Inductor,
-``frames`` skips Dynamo's handling of a frame, and ``guards`` checks tensors in C++.
+and ``guards`` checks tensors in C++.
 """
 
 import os
@@ -13,7 +13,7 @@ from xpcompile._core.util import interrupts
 from xpcompile._core.util.errors import summary
 
 T = TypeVar("T")
-Shortcut: TypeAlias = Literal["launcher", "loader", "frames", "guards"]
+Shortcut: TypeAlias = Literal["launcher", "loader", "guards"]
 
 _unfit: set[Shortcut] = set()
 

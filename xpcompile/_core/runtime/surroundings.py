@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from xpcompile._core.ir.blocks import Spec
 from xpcompile._core.ir.operators import is_real
+from xpcompile._core.ir.specs import Spec
 from xpcompile._core.util import compat
 from xpcompile._core.util.advice import ForCaller
 from xpcompile._core.util.errors import Failure
@@ -88,7 +88,7 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "Layout":
-        """Raises an `Failure` for a tensor that no graph takes."""
+        """Raises a `Failure` for a tensor that no graph takes."""
         require_ordinary(tensor)
         return cls(type(tensor), Spec.of(tensor), tensor.requires_grad, tensor.is_inference())
 

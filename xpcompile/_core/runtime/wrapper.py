@@ -10,13 +10,14 @@ import torch
 
 from xpcompile._core.ir.expressions import Scope
 from xpcompile._core.ir.primitives import numpy_kernel, run_numpy
+from xpcompile._core.util import compat
 from xpcompile._core.util.aliases import Function
+from xpcompile._core.util.compat import ALLOCATE, KERNEL_PREFIX, REINTERPRET
 
 #: A graph keeps its temporaries between calls only if they take no more bytes than this.
 MAX_SCRATCH = 256 * 1024
 #: For how many sizes the views of a kept buffer are kept too.
 _REMEMBERED = 1024
-ALLOCATE, REINTERPRET, _KERNEL = "empty_strided_cpu", "reinterpret_tensor", "cpp_fused"
 _NUMPY_KERNEL = f"torch.ops.{numpy_kernel}"
 
 
@@ -35,7 +36,7 @@ def callee_of(node: ast.AST) -> str:
 
 def find_call(source: str) -> ast.FunctionDef:
     functions = (x for x in ast.walk(ast.parse(source)) if isinstance(x, ast.FunctionDef))
-    (call,) = (function for function in functions if function.name == "call")
+    (call,) = (function for function in functions if function.name == compat.ENTRY)
     return call
 
 
@@ -57,7 +58,7 @@ class Lines(NamedTuple):
         work = [line for line in self.body if not line.startswith("del ")]
         if len(work) != 1 or self.returned[0] != "flag[0]":
             return None
-        call = re.fullmatch(rf"({_KERNEL}\w*)\(([\w, ]+)\)", work[0])
+        call = re.fullmatch(rf"({KERNEL_PREFIX}\w*)\(([\w, ]+)\)", work[0])
         return call and (call[1], call[2])
 
 
@@ -86,7 +87,7 @@ class Wrapper:
         self.locals = {*self.params}.union(*assigned)
 
     def _is_about_inputs(self, node: ast.stmt) -> bool:
-        checked = re.match(r"assert_size_stride\w*\((\w+),", self._texts[node])
+        checked = re.match(rf"{compat.CHECK_LAYOUT}\w*\((\w+),", self._texts[node])
         return checked[1] in self.params if checked else self._texts[node] == "args.clear()"
 
     def behind(self, results: Iterable[ast.expr]) -> set[str]:
@@ -102,7 +103,7 @@ class Wrapper:
         seen: set[str] = set().union(*map(names_in, shown))
         for node in reversed(self.body):
             value: Any = getattr(node, "value", node)
-            if callee_of(value).startswith(_KERNEL):
+            if callee_of(value).startswith(KERNEL_PREFIX):
                 seen.update(*(names_in(x) for x in value.args if not isinstance(x, ast.Name)))
             elif isinstance(node, ast.Assign) and isinstance(value, ast.Name):
                 seen |= names_in(value) if names_in(node.targets[0]) & seen else set()

@@ -23,7 +23,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from xpcompile._core.state import kinds
-from xpcompile._core.state.stores import METHOD, Kind, Store, stores
+from xpcompile._core.state.stores import METHOD, StoreKind, StoreSite, stores
 from xpcompile._core.util import advice, interrupts
 from xpcompile._core.util.errors import Failure
 from xpcompile._core.util.hooks import refresh_locals
@@ -151,13 +151,13 @@ class WriteBarrier:
         for _, label in self._arrays()[:1]:
             self._stop(f"it has NumPy write to an array, which may be {label}", frame)
 
-    def _may_change(self, store: Store) -> bool:
-        if store.kind is Kind.CELL:
+    def _may_change(self, store: StoreSite) -> bool:
+        if store.kind is StoreKind.CELL:
             return store.target is not None and store.target[0] in self._assigned
-        if store.kind is Kind.LOOKUP and self._known != len(self._protected):
+        if store.kind is StoreKind.LOOKUP and self._known != len(self._protected):
             self._known, objects = len(self._protected), self._protected.values()
             self._has_defaults = any(isinstance(x, defaultdict) for x, _ in objects)
-        return store.kind is not Kind.LOOKUP or self._has_defaults
+        return store.kind is not StoreKind.LOOKUP or self._has_defaults
 
     def _tracer(self, frame: FrameType, following: Any) -> Any:
         found = stores(frame.f_code)
@@ -177,24 +177,24 @@ class WriteBarrier:
         frame.f_trace, frame.f_trace_opcodes = on_step, True
         return on_step
 
-    def _check(self, store: Store, frame: FrameType) -> None:
+    def _check(self, store: StoreSite, frame: FrameType) -> None:
         is_users, path = not is_trusted(frame), store.target
         if path is not None and METHOD in path:  # An array's methods give arrays.
             owners = self._objects_at(path[: path.index(METHOD)], frame)
             if owners and all(map(self._is_array, owners)):
                 return
         if path is None or METHOD in path:
-            if is_users and store.kind in (Kind.ATTRIBUTE, Kind.ITEM):
+            if is_users and store.kind in (StoreKind.ATTRIBUTE, StoreKind.ITEM):
                 self._stop("it changes the result of a call, maybe a side effect", frame)
-        elif store.kind in (Kind.GLOBAL, Kind.CELL):
+        elif store.kind in (StoreKind.GLOBAL, StoreKind.CELL):
             if is_users:
                 self._stop(f"it changes {path[0]}, a side effect", frame)
         else:
             for target in self._objects_at(path, frame):
-                if store.kind is Kind.LOOKUP and not isinstance(target, defaultdict):
+                if store.kind is StoreKind.LOOKUP and not isinstance(target, defaultdict):
                     continue
                 self._require_new(target, frame)
-                is_assigned = store.kind in (Kind.ATTRIBUTE, Kind.ITEM)
+                is_assigned = store.kind in (StoreKind.ATTRIBUTE, StoreKind.ITEM)
                 if is_users and is_assigned and not self._is_understood(target, frame):
                     self._stop(f"it changes a {type(target).__name__}, maybe a side effect", frame)
 

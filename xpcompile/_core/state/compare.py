@@ -1,16 +1,17 @@
-"""Compares the result of a compiled call with that of a plain one."""
+"""The one comparison of results: for validation, for a second trace, and for `assert_compiles`."""
 
 import cmath
-from collections.abc import Iterable, Mapping
+import functools
+from collections.abc import Iterable
+from types import MethodType
 from typing import Any
 
 import numpy as np
 
 from xpcompile._core.function.arguments import has_elements
+from xpcompile._core.state.objects import take_apart
 from xpcompile._core.util.aliases import Array
 from xpcompile._core.util.arrays import sample, to_compare
-
-_EPS = float(np.finfo(np.float64).eps)
 
 
 def assert_same(actual: object, expected: object, what: str, scale: float = 0.0) -> None:
@@ -19,6 +20,23 @@ def assert_same(actual: object, expected: object, what: str, scale: float = 0.0)
     `scale` is the `magnitude` of the inputs. Where those cancel, a result is all rounding error.
     """
     _Comparison(scale).require_same(actual, expected, what)
+
+
+def is_close(actual: Array, expected: Array, scale: float) -> bool:
+    """Return whether two arrays have one shape and equal values, to the rounding of `expected`."""
+    a, b = _to_numpy(actual), _to_numpy(expected)
+    if a.shape != b.shape:
+        return False
+    if not _is_inexact(expected):
+        return all(np.array_equal(*pair) for pair in to_compare(a, b))
+    is_half = "float16" in str(expected.dtype)
+    eps = 2.5e-3 if is_half else float(np.finfo(b.dtype).eps)
+    # A little over half of the digits must agree, since rounding errors grow in a loop and under
+    # cancellation. For float64 that is 2e-9, which is too tight for a step done in float32.
+    largest = max((_largest(x) for _, x in to_compare(a, b)), default=0.0)
+    atol = eps**0.55 * largest + (4 if is_half else 100) * eps * scale
+    with np.errstate(all="ignore"):
+        return all(np.allclose(*x, 0, atol, equal_nan=True) for x in to_compare(a, b))
 
 
 def magnitude(arrays: Iterable[Array]) -> float:
@@ -42,7 +60,10 @@ class _Comparison:
                 a, b = (getattr(x, quality, None) for x in (actual, expected))
                 require(a == b, quality, a, b)
             require(
-                actual is expected or self._close(actual, expected), "the value", actual, expected
+                actual is expected or is_close(actual, expected, self._scale),
+                "the value",
+                actual,
+                expected,
             )
         elif isinstance(expected, (float, complex)):
             # It may have been computed in single precision.
@@ -58,26 +79,16 @@ class _Comparison:
             for key in b:
                 self.require_same(a[key], b[key], f"{what}[{key!r}]")
 
-    def _close(self, actual: Array, expected: Array) -> bool:
-        a, b = _to_numpy(actual), _to_numpy(expected)
-        if not _is_inexact(expected):
-            return all(np.array_equal(*pair) for pair in to_compare(a, b))
-        is_half = "float16" in str(expected.dtype)
-        eps = 2.5e-3 if is_half else float(np.finfo(b.dtype).eps)
-        # Half of the digits: rounding errors grow in a loop, and cancellation magnifies them.
-        largest = max((_largest(x) for _, x in to_compare(a, b)), default=0.0)
-        atol = eps**0.5 * largest + (4 if is_half else 100) * eps * self._scale
-        with np.errstate(all="ignore"):
-            return all(
-                np.allclose(*x, eps**0.5, atol + _EPS, equal_nan=True) for x in to_compare(a, b)
-            )
-
 
 def _items(value: object) -> dict[object, object]:
-    items: dict[object, object] = dict(enumerate(value)) if isinstance(value, (tuple, list)) else {}
-    items |= value if isinstance(value, Mapping) else {}
-    slots = {name: getattr(value, name, None) for name in getattr(type(value), "__slots__", ())}
-    return {**items, **slots, **getattr(value, "__dict__", {})}
+    """Return the elements and the attributes of a value, by their positions, keys and names."""
+    if (parts := take_apart(value)) is None:
+        return {**getattr(value, "__dict__", {})}
+    (_, base, keys, attributes), items = parts
+    if base in (set, frozenset, functools.partial, MethodType):  # They have no order, or no data.
+        return {}
+    names = attributes or ()
+    return dict(zip([*(keys or range(len(items) - len(names))), *names], items, strict=True))
 
 
 def _is_inexact(x: Array) -> bool:

@@ -15,7 +15,7 @@ from xpcompile._core.util.errors import Failure
 from xpcompile._core.util.origin import Location
 from xpcompile._core.util.ownership import with_nested
 
-#: The cause and the advice of an `Failure`.
+#: The cause and the advice of a `Failure`.
 Effect: TypeAlias = tuple[str, str]
 
 PASS_IN = "Do that outside the function, and pass in the result."
@@ -104,7 +104,7 @@ def require_none_unseen(code: CodeType, scope: dict[str, object], strings: Itera
     ):
         raise Failure(*CLOCK, place)
     for path in bytecode.passed_on(code) if spelled & _CALLING else ():
-        function = _resolved(path, scope)
+        function = resolved(path, scope)
         is_method = function is None and len(path) > 1 and path[0] != "xp"
         if is_impure(function) or (is_method and path[-1] in kinds.MUTATORS):
             cause = f"it passes on {'.'.join(path)}, whose calls cannot be guarded"
@@ -122,7 +122,7 @@ def _may_parse_dates(spelled: Collection[str]) -> bool:
     return any(name.lower().startswith(_DATES) for name in spelled)
 
 
-def _resolved(path: tuple[str, ...], scope: dict[str, object]) -> Any:
+def resolved(path: tuple[str, ...], scope: dict[str, object]) -> Any:
     """What a global and its attributes name, as far as modules and ``sys.stdout`` tell."""
     value = scope.get(path[0], vars(sys.modules["builtins"]).get(path[0]))
     for name in path[1:]:

@@ -13,19 +13,14 @@ from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-import wrapt
 
 from xpcompile._core.function.arguments import ATOMS
 from xpcompile._core.ir.expressions import Expression, Variable
 from xpcompile._core.ir.guards import Guard
-from xpcompile._core.state.kinds import CACHED
+from xpcompile._core.state.kinds import CACHED, is_generator, torch_classes
 from xpcompile._core.util import arrays
 
 ABSENT = object()
-#: The base class of wrapt's proxies.
-PROXY: type = getattr(wrapt, "BaseObjectProxy", wrapt.ObjectProxy)
-GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 
 
 class Pickled(NamedTuple):
@@ -51,7 +46,7 @@ def is_instance(value: object) -> bool:
     return has_attributes and not isinstance(value, (ModuleType, FunctionType))
 
 
-def contents(value: object) -> object:
+def contents(value: Any) -> object:
     """A snapshot of what can change inside `value` itself, or ``None``."""
     if isinstance(value, np.ndarray):
         array = np.asarray(value)  # A masked array would leave out what it masks.
@@ -65,9 +60,9 @@ def contents(value: object) -> object:
         return value.cache_info().misses
     if isinstance(value, (list, deque, dict, set, bytearray)):
         return list(value)
-    if isinstance(value, torch.Generator):
+    if issubclass(type(value), torch_classes("Generator")):
         return value.get_state().numpy().tobytes()
-    if isinstance(value, GENERATORS) and not isinstance(value, random.SystemRandom):
+    if is_generator(value) and not isinstance(value, random.SystemRandom):
         return pickle.dumps(value)
     return None
 

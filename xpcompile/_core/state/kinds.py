@@ -4,14 +4,22 @@ These are lists of what is understood. The user's code may not use anything else
 """
 
 import functools
+import random
+import sys
 import types
 from collections.abc import Callable
 from types import ModuleType
+
+import numpy as np
+import wrapt
 
 from xpcompile._core.util.errors import Failure
 
 #: The class of a function with a cache.
 CACHED = type(functools.cache(int))
+
+#: The base class of wrapt's proxies.
+PROXY: type = getattr(wrapt, "BaseObjectProxy", wrapt.ObjectProxy)
 #: The packages whose functions in C depend on their arguments alone, or on settings with a getter.
 _PURE = frozenset(
     "abc bisect builtins cmath collections contextvars datetime decimal functools heapq itertools "
@@ -84,3 +92,63 @@ def not_understood(label: str, value: object) -> Failure:
         f"it uses {label}, a {type(value).__name__} whose state cannot be guarded",
         "Take what is needed out of it beforehand, and pass that in.",
     )
+
+
+def torch_classes(*names: str) -> tuple[type, ...]:
+    """Return some of torch's classes, or none if it is not imported and so has no instances."""
+    scope = getattr(sys.modules.get("torch"), "__dict__", {})
+    return tuple(scope[name] for name in names if name in scope)
+
+
+def is_tensor(value: object) -> bool:
+    return issubclass(type(value), torch_classes("Tensor"))
+
+
+def is_generator(value: object) -> bool:
+    """Return whether `value` is a generator of random numbers."""
+    classes = random.Random, np.random.RandomState, np.random.Generator, *torch_classes("Generator")
+    return isinstance(value, classes)
+
+
+def is_sealed(kind: type) -> bool:
+    """Return whether instances of a class are guarded by identity, and never looked into.
+
+    That goes for xpcompile's own, for torch's operators, which hold only caches, and for JAX's,
+    which are immutable, unless they are containers.
+    """
+    package = str(kind.__module__).partition(".")[0]
+    if package == "torch":
+        return hasattr(kind, "overloadpacket") or hasattr(kind, "overloads")
+    if package not in ("jax", "jaxlib", "xpcompile"):
+        return False
+    return not (issubclass(kind, (functools.partial, tuple)) or hasattr(kind, "tree_flatten"))
+
+
+# Where the instances of a class keep their fields
+
+
+_IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9
+
+
+def is_written_in_c(cls: type) -> bool:
+    return bool(cls.__flags__ & _IMMUTABLE_TYPE or not cls.__flags__ & _HEAP_TYPE)
+
+
+@functools.lru_cache(1024)
+def _adds_fields(cls: type) -> bool:
+    """Whether a class is written in C, and gives its instances more than its base does."""
+    sizes = {(x.__basicsize__, x.__itemsize__) for x in (cls, cls.__base__ or cls)}
+    # Some tools for extensions make classes that have the flags of one written in Python.
+    has_members = not vars(cls).keys().isdisjoint(("__slots__", "__dict__", "__weakref__"))
+    return len(sizes) > 1 and (is_written_in_c(cls) or not has_members)
+
+
+def bases_in_c(cls: type) -> set[type]:
+    """The classes to which an instance owes fields that are neither in a slot nor a dict."""
+    return {base for base in cls.__mro__ if _adds_fields(base)}
+
+
+def slots_of(cls: type) -> list[str]:
+    classes = [base for base in cls.__mro__ if "__slots__" in vars(base)]
+    members = [pair for base in classes for pair in vars(base).items()]
+    return [name for name, member in members if type(member) is types.MemberDescriptorType]

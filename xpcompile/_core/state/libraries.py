@@ -14,25 +14,23 @@ from types import BuiltinFunctionType, CodeType, FunctionType, MemberDescriptorT
 from typing import Any, TypeAlias
 
 import numpy as np
-import torch
 
 from xpcompile._core.function.arguments import ATOMS
 from xpcompile._core.ir import expressions as ex
-from xpcompile._core.ir.guards import Guard, Names
+from xpcompile._core.ir.guards import Guard, LibraryGuard
 from xpcompile._core.state.facts import is_cached_setting
-from xpcompile._core.state.kinds import CACHED
-from xpcompile._core.util.layouts import is_written_in_c
+from xpcompile._core.state.kinds import CACHED, is_sealed, is_written_in_c, torch_classes
 from xpcompile._core.util.ownership import Owner, owner_of
 
 Scope: TypeAlias = Mapping[str, object]
 #: By the id of a module's globals: those, and the names in its code that has run.
 NamesRead: TypeAlias = dict[int, tuple[Scope, set[str]]]
 
-_FIELD_OF_TUPLE = type(vars(Names)["guard"])
+_FIELD_OF_TUPLE = type(vars(LibraryGuard)["guard"])
 _FIXED = (
     *(*ATOMS, ModuleType, type, FunctionType, BuiltinFunctionType, CACHED, frozenset, property),
     *(staticmethod, classmethod, np.ufunc, np.generic, np.dtype, logging.Logger, enum.Enum),
-    *(MemberDescriptorType, type(np.sum), torch.dtype, re.Pattern, _FIELD_OF_TUPLE),
+    *(MemberDescriptorType, type(np.sum), re.Pattern, _FIELD_OF_TUPLE),
 )
 
 
@@ -68,7 +66,7 @@ class LibraryNames:
         """Guard those of `names` that a module has."""
         self._add(str(scope.get("__name__", "a class")), scope, names)
 
-    def finish(self, classes: Iterable[type], attributes: Collection[str]) -> list[Names]:
+    def finish(self, classes: Iterable[type], attributes: Collection[str]) -> list[LibraryGuard]:
         """`classes` are those that the user's code can reach, and `attributes` what it names."""
         for scope, names in self.read.values():
             self._add_module(scope, names, set())
@@ -84,16 +82,18 @@ class LibraryNames:
                 if len(cls.__mro__) > 2:  # A patch may hide what it inherits.
                     guards.append(_same_size(cls.__name__, vars(cls)))
         for label, getter in self._getters.values():
-            guards.append(Names(Guard(label, (ex.equal(ex.call(getter), getter()),)), None))
+            guards.append(LibraryGuard(Guard(label, (ex.equal(ex.call(getter), getter()),)), None))
         for label, scope, values in self._guarded.values():
             if values:
                 keys = [*values, *values][: max(len(values), 2)]  # One would not give a tuple.
                 found = ex.call(operator.itemgetter(*keys), scope)
                 same = ex.equal(found, tuple(map(values.get, keys)))
-                guards.append(Names(Guard(label, (same,)), _as_dict(scope)))
+                guards.append(LibraryGuard(Guard(label, (same,)), _as_dict(scope)))
         for label, table in self._tables.values():
             same = ex.equal(ex.Constant(table), table.copy())
-            guards.append(Names(Guard(label, (same,)), table if type(table) is dict else None))
+            guards.append(
+                LibraryGuard(Guard(label, (same,)), table if type(table) is dict else None)
+            )
         return guards
 
     def _add_module(self, scope: Scope, names: set[str], seen: set[int]) -> None:
@@ -123,8 +123,8 @@ class LibraryNames:
                     self._getters[id(value)] = f"{label}.{name}", value
 
 
-def _same_size(label: str, scope: Scope) -> Names:
-    return Names(Guard(label, (ex.equal(ex.call(len, scope), len(scope)),)), _as_dict(scope))
+def _same_size(label: str, scope: Scope) -> LibraryGuard:
+    return LibraryGuard(Guard(label, (ex.equal(ex.call(len, scope), len(scope)),)), _as_dict(scope))
 
 
 def _as_dict(scope: Scope) -> dict[Any, Any]:
@@ -147,7 +147,8 @@ def is_fixed(value: object) -> bool:
     kind = type(value)
     if kind is tuple:
         return all(map(is_fixed, value))  # type: ignore[call-overload]
-    return issubclass(kind, _FIXED) or kind is object or _is_installed_instance(value)
+    is_listed = issubclass(kind, (*_FIXED, *torch_classes("dtype"))) or kind is object
+    return is_listed or is_sealed(kind) or _is_installed_instance(value)
 
 
 def _is_installed_instance(value: object) -> bool:

@@ -14,7 +14,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from xpcompile._core.function.budget import Meter
-from xpcompile._core.util.errors import OutOfTime
+from xpcompile._core.util.errors import Failure, out_of_time
 from xpcompile._core.util.origin import Location
 from xpcompile._core.util.ownership import is_trusted
 
@@ -27,7 +27,7 @@ def _positions(code: CodeType) -> list[Any]:
     return list(code.co_positions())
 
 
-class Path:
+class BranchLog:
     """The steps from one instruction to the next that the user's functions have taken."""
 
     def __init__(self, meter: Meter, limit: float = math.inf) -> None:
@@ -79,7 +79,7 @@ class Path:
             return
         try:
             self._meter.charge(_BATCH * _PRICE_OF_EVENT)
-        except OutOfTime:
+        except Failure:
             self._is_cut_short = True
         if not self.is_whole and sys.gettrace() == self._on_call:
             sys.settrace(None)
@@ -102,13 +102,13 @@ class Path:
     def is_all_in_libraries(self) -> bool:
         return bool(self._is_users) and not any(x for _, x in self._is_users.values())
 
-    def parting_from(self, other: "Path") -> Location | None:
-        """Where it has taken a step that `other` has not. Raises `OutOfTime` if it cannot tell.
+    def parting_from(self, other: "BranchLog") -> Location | None:
+        """Where it has taken a step that `other` has not. Raises a `Failure` if it cannot tell.
 
         `other` may have more, since a recording goes through both branches of a `cond`.
         """
         if self._is_cut_short or other._is_cut_short:
-            raise OutOfTime
+            raise out_of_time()
         reached = {step[:2] for step in other._steps}
         own = (
             place for x, place in self._steps.items() if x[:2] in reached and x not in other._steps

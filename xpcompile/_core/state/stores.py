@@ -10,7 +10,7 @@ from xpcompile._core.util.bytecode import stack_use
 from xpcompile._core.util.opcodes import instructions
 
 #: How to get at an object: a variable, then attributes, ``None`` for some item, or `METHOD`.
-Path: TypeAlias = tuple[str | None, ...]
+AccessPath: TypeAlias = tuple[str | None, ...]
 #: In a path: the result of some method.
 METHOD = "()"
 
@@ -18,7 +18,7 @@ _VARIABLES = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_NAME")
 _NEVER_FALLS_THROUGH = ("JUMP_FORWARD", "JUMP_BACKWARD", "RAISE", "RERAISE", "RETURN")
 
 
-class Kind(enum.Enum):
+class StoreKind(enum.Enum):
     GLOBAL = enum.auto()
     #: An enclosing variable.
     CELL = enum.auto()
@@ -30,27 +30,27 @@ class Kind(enum.Enum):
     LOOKUP = enum.auto()
 
 
-class Store(NamedTuple):
-    kind: Kind
+class StoreSite(NamedTuple):
+    kind: StoreKind
     #: ``None`` for an object that some call or operator has given.
-    target: Path | None
+    target: AccessPath | None
 
 
 #: By instruction: its kind, and how deep in the stack the object lies.
 _STORES = {
-    **dict.fromkeys(("STORE_ATTR", "DELETE_ATTR"), (Kind.ATTRIBUTE, 1)),
-    **dict.fromkeys(("STORE_SUBSCR", "DELETE_SUBSCR"), (Kind.ITEM, 2)),
-    "STORE_SLICE": (Kind.ITEM, 3),
-    "BINARY_SUBSCR": (Kind.LOOKUP, 2),
+    **dict.fromkeys(("STORE_ATTR", "DELETE_ATTR"), (StoreKind.ATTRIBUTE, 1)),
+    **dict.fromkeys(("STORE_SUBSCR", "DELETE_SUBSCR"), (StoreKind.ITEM, 2)),
+    "STORE_SLICE": (StoreKind.ITEM, 3),
+    "BINARY_SUBSCR": (StoreKind.LOOKUP, 2),
 }
 
 
 @functools.lru_cache(4096)
-def stores(code: CodeType) -> dict[int, Store]:
+def stores(code: CodeType) -> dict[int, StoreSite]:
     """Return them by each offset at which a frame that is about to run one may stand."""
-    found: dict[int, Store] = {}
-    stack: list[Path | None] = []
-    after_jumps: dict[int, list[Path | None]] = {}
+    found: dict[int, StoreSite] = {}
+    stack: list[AccessPath | None] = []
+    after_jumps: dict[int, list[AccessPath | None]] = {}
     falls_through = True
     for instruction in instructions(code):
         offset, name = instruction.offset, instruction.opname
@@ -71,21 +71,23 @@ def stores(code: CodeType) -> dict[int, Store]:
     return found
 
 
-def _store(instruction: dis.Instruction, stack: list[Path | None], code: CodeType) -> Store | None:
+def _store(
+    instruction: dis.Instruction, stack: list[AccessPath | None], code: CodeType
+) -> StoreSite | None:
     name, variable = instruction.opname, instruction.argval
     if name in _STORES:
         kind, depth = _STORES[name]
-        return Store(kind, _peek(stack, depth))
+        return StoreSite(kind, _peek(stack, depth))
     if name == "BINARY_OP" and instruction.argrepr.endswith("="):
-        return Store(Kind.OPERATOR, _peek(stack, 2))
+        return StoreSite(StoreKind.OPERATOR, _peek(stack, 2))
     if name in ("STORE_GLOBAL", "DELETE_GLOBAL"):
-        return Store(Kind.GLOBAL, (variable,))
+        return StoreSite(StoreKind.GLOBAL, (variable,))
     if name in ("STORE_DEREF", "DELETE_DEREF") and variable in code.co_freevars:
-        return Store(Kind.CELL, (variable,))
+        return StoreSite(StoreKind.CELL, (variable,))
     return None
 
 
-def _after(instruction: dis.Instruction, stack: list[Path | None]) -> list[Path | None]:
+def _after(instruction: dis.Instruction, stack: list[AccessPath | None]) -> list[AccessPath | None]:
     """The top of the stack after an instruction. What is not known is ``None``, or left out."""
     name, depth = instruction.opname, instruction.arg or 0
     if name == "COPY":
@@ -95,7 +97,7 @@ def _after(instruction: dis.Instruction, stack: list[Path | None]) -> list[Path 
         swapped[-1], swapped[-depth] = swapped[-depth], swapped[-1]
         return swapped
     pops, pushes = stack_use(instruction)
-    path: Path | None = None
+    path: AccessPath | None = None
     if name in _VARIABLES:
         path = (instruction.argval,)
     elif name in ("LOAD_ATTR", "LOAD_METHOD") and (owner := _peek(stack, 1)):
@@ -107,9 +109,9 @@ def _after(instruction: dis.Instruction, stack: list[Path | None]) -> list[Path 
     return stack[: max(len(stack) - pops, 0)] + [path] * pushes
 
 
-def _peek(stack: list[Path | None], depth: int) -> Path | None:
+def _peek(stack: list[AccessPath | None], depth: int) -> AccessPath | None:
     return stack[-depth] if len(stack) >= depth else None
 
 
-def _common(a: list[Path | None], b: list[Path | None]) -> list[Path | None]:
+def _common(a: list[AccessPath | None], b: list[AccessPath | None]) -> list[AccessPath | None]:
     return [x if x == y else None for x, y in zip(a[::-1], b[::-1], strict=False)][::-1]

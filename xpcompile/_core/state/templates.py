@@ -3,63 +3,46 @@
 import enum
 import functools
 import sys
-from collections import OrderedDict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from types import (
-    CellType,
     CodeType,
     FunctionType,
-    MemberDescriptorType,
     MethodType,
     ModuleType,
-    SimpleNamespace,
 )
 from typing import Any
 
 import numpy as np
-import torch
 
 from xpcompile._core.control.engine import local_collector
+from xpcompile._core.function.arguments import ATOMS
 from xpcompile._core.ir import expressions as ex
-from xpcompile._core.ir.operators import is_operator
-from xpcompile._core.state.facts import PROXY, is_atom
-from xpcompile._core.state.kinds import is_bound_builtin
+from xpcompile._core.ir.template import Template
+from xpcompile._core.state.facts import is_atom
+from xpcompile._core.state.kinds import PROXY, is_bound_builtin, slots_of, torch_classes
+from xpcompile._core.state.objects import build, take_apart
 from xpcompile._core.state.values import is_fixed_function
-from xpcompile._core.state.walk import State
-from xpcompile._core.util import bytecode
+from xpcompile._core.state.walk import PythonState
+from xpcompile._core.util import bytecode, containers
 from xpcompile._core.util.aliases import Args, Function, Kwargs
+from xpcompile._core.util.clones import make_function
 from xpcompile._core.util.errors import Failure
-from xpcompile._core.util.layouts import bases_in_c, slots_of
 from xpcompile._core.util.origin import true_globals
 
 #: A function with its arguments.
-Call = tuple[Function, Args, Kwargs]
+Invocation = tuple[Function, Args, Kwargs]
 
 #: What a call may as well share with the one that was recorded.
 _SHARED = (
     *(type, CodeType, ModuleType, enum.Enum, range),
     *(type(...), type(NotImplemented), np.dtype, np.ufunc, np.generic),
-    *(torch.dtype, torch.device, torch.Size, torch.finfo, torch.iinfo),
 )
+_SHARED_IN_TORCH = ("dtype", "device", "Size", "finfo", "iinfo")
+#: A callback cannot gather values in these, so a copy of one does as well.
+_NEVER_COLLECTING = (tuple, frozenset, slice, MethodType, functools.partial)
 _MAX_DEPTH = 64
 _FUNCTION_FIELDS = ("__name__", "__qualname__", "__module__", "__doc__", "__annotations__")
-
-
-def make_function(
-    code: CodeType,
-    scope: dict[str, object],
-    cells: Sequence[object],
-    defaults: Args | None = None,
-    keyword_defaults: Kwargs | None = None,
-) -> FunctionType:
-    fn = FunctionType(code, scope, None, defaults, tuple(map(CellType, cells)))
-    fn.__kwdefaults__ = keyword_defaults
-    return fn
-
-
-def _partial(fn: Function, args: Args, keywords: Kwargs) -> Function:
-    return functools.partial(fn, *args, **keywords)
 
 
 def _with_attributes(owner: object, attributes: Kwargs) -> object:
@@ -68,29 +51,11 @@ def _with_attributes(owner: object, attributes: Kwargs) -> object:
     return owner
 
 
-def _instance(cls: Any, items: Args, attributes: Kwargs) -> object:
-    if issubclass(cls, tuple):
-        value = cls(items) if hasattr(cls, "n_fields") else tuple.__new__(cls, items)
-    elif issubclass(cls, dict):
-        base = OrderedDict if issubclass(cls, OrderedDict) else dict
-        value = base.__new__(cls)
-        for key, item in items:
-            base.__setitem__(value, key, item)
-    else:
-        value = object.__new__(cls)
-    for name, item in attributes.items():
-        if isinstance(getattr(cls, name, None), MemberDescriptorType):
-            object.__setattr__(value, name, item)
-        else:
-            vars(value)[name] = item
-    return value
-
-
 @dataclass
 class Emitter:
     """Spells values in terms of tensors, the variables of `state`, and constants."""
 
-    state: State
+    state: PythonState
     #: Spells a tensor, and any other object that it knows better, or returns ``None``.
     special: Callable[[object], ex.Expression | None]
     #: Refuse objects that the call has made and that can change, whose copy would not do.
@@ -108,7 +73,8 @@ class Emitter:
             return spelled
         if id(value) in self.built:
             return ex.Expression(self.built[id(value)][0])
-        if is_atom(value) or (isinstance(value, _SHARED) and not issubclass(type(value), PROXY)):
+        is_shared = isinstance(value, (*_SHARED, *torch_classes(*_SHARED_IN_TORCH)))
+        if is_atom(value) or (is_shared and not issubclass(type(value), PROXY)):
             return ex.Constant(value)
         if (fact := self.state.fact_of(value)) and id(value) not in self.rebuilt:
             return fact.variable
@@ -133,44 +99,30 @@ class Emitter:
         return self._each((part for pair in mapping.items() for part in pair), dict)
 
     def _build(self, value: Any) -> ex.Expression:
-        kind, emit = type(value), self.emit
+        kind = type(value)
         if kind is tuple:
             return self._each(value)
-        if kind is frozenset:
-            return ex.call(frozenset, self._each(value))
-        if kind is slice:
-            return ex.call(slice, emit(value.start), emit(value.stop), emit(value.step))
         if kind is FunctionType:
             return self._function(value)
-        if kind is MethodType:
-            return ex.call(MethodType, emit(value.__func__), emit(value.__self__))
-        if kind is functools.partial:
-            parts = emit(value.func), self._each(value.args), self._pairs(value.keywords)
-            return self._attributed(ex.call(_partial, *parts), vars(value))
         if is_bound_builtin(value):
-            return ex.call(getattr, emit(value.__self__), value.__name__)
-        if kind is object or is_operator(value) or _is_global(value):
+            return ex.call(getattr, self.emit(value.__self__), value.__name__)
+        parts = take_apart(value)
+        if kind is object or _is_global(value, is_opaque=parts is None):
             return ex.Constant(value)
-        if self.frozen and not isinstance(value, tuple):
+        if self.frozen and not isinstance(value, _NEVER_COLLECTING):
             raise local_collector(value)
         if kind is list or kind is set:
             return self._each(value, kind)
         if kind is dict:
             return self._pairs(value)
-        if kind is SimpleNamespace:
-            return self._attributed(ex.call(SimpleNamespace), vars(value))
         if kind is np.ndarray and not value.dtype.hasobject:
             return ex.method(value.copy("K"), "copy", "K")
-        if not _is_plain_class(kind):
+        if parts is None or not all(type(key) in ATOMS for key in parts[0].keys):
             raise Failure(
                 f"it returns or passes on a {kind.__name__}, which cannot be rebuilt",
                 "Return arrays, scalars, and containers or dataclasses of them.",
             )
-        items = value if isinstance(value, tuple) else ()
-        attributes = {name: getattr(value, name) for name in slots_of(kind) if hasattr(value, name)}
-        attributes |= getattr(value, "__dict__", {})
-        spelled = self._each(value.items() if isinstance(value, dict) else items)
-        return ex.call(_instance, kind, spelled, self._pairs(attributes))
+        return ex.call(build, parts[0], self._each(parts[1]))
 
     def _function(self, fn: FunctionType) -> ex.Expression:
         code = fn.__code__
@@ -189,27 +141,23 @@ class Emitter:
         made = ex.call(make_function, code, true_globals(fn.__globals__), *parts)
         blank = make_function(code, fn.__globals__, cells)
         changed = (x for x in _FUNCTION_FIELDS if getattr(fn, x) != getattr(blank, x))
-        return self._attributed(made, {name: getattr(fn, name) for name in changed} | vars(fn))
-
-    def _attributed(self, made: ex.Expression, attributes: Kwargs) -> ex.Expression:
+        attributes = {name: getattr(fn, name) for name in changed} | vars(fn)
         return ex.call(_with_attributes, made, self._pairs(attributes)) if attributes else made
 
 
-def _is_global(value: object) -> bool:
+def _is_global(value: object, *, is_opaque: bool) -> bool:
     """Whether `value` is a function written in C, or a singleton of its class's module."""
-    if callable(value) and not _is_plain_class(type(value)):
+    if callable(value) and is_opaque:
         return not issubclass(type(value), PROXY)
     module = sys.modules.get(type(value).__module__)
     return module is not None and any(value is other for other in vars(module).values())
 
 
-def _is_plain_class(cls: type) -> bool:
-    """Whether items and attributes are all there is to an instance."""
-    if hasattr(cls, "n_fields"):
-        return issubclass(cls, tuple)
-    if not bases_in_c(cls) <= {tuple, dict, OrderedDict}:
-        return False
-    try:
-        return issubclass(cls, (tuple, dict)) or object.__new__(cls) is not None
-    except TypeError:
-        return False
+def callback_template(
+    emit: Function, fn: Function, args: Args, is_array: Callable[[object], bool]
+) -> Template:
+    """Return the template of ``(fn, args, {})`` for a callback. `emit` takes ``frozen=``."""
+    callee = emit(fn, frozen=True)
+    # A container without arrays may be where the callback collects, so a copy would not do.
+    emitted = [emit(x, frozen=not any(map(is_array, containers.flatten(x)[0]))) for x in args]
+    return Template(ex.display(tuple, (callee, ex.display(tuple, emitted), ex.display(dict, ()))))

@@ -22,24 +22,19 @@ import threading
 import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Container, Iterator
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, TypeAlias
 
 import numpy as np
-import torch
 
-from xpcompile._core.control.engine import Engine
 from xpcompile._core.function.arguments import ATOMS, MAX_OBJECTS, too_many
 from xpcompile._core.function.budget import Meter
-from xpcompile._core.function.job import Shared
 from xpcompile._core.ir import expressions as ex
 from xpcompile._core.ir.guards import Guard
 from xpcompile._core.state import effects, kinds
 from xpcompile._core.state.facts import (
     ABSENT,
-    GENERATORS,
-    PROXY,
     Fact,
     Pickled,
     Slot,
@@ -48,13 +43,11 @@ from xpcompile._core.state.facts import (
     is_cached_setting,
     pickled,
 )
-from xpcompile._core.state.kinds import CACHED
+from xpcompile._core.state.kinds import CACHED, PROXY, bases_in_c, slots_of, torch_classes
+from xpcompile._core.state.objects import is_lookup_table
 from xpcompile._core.util import arrays, interrupts
 from xpcompile._core.util.errors import Failure
-from xpcompile._core.util.layouts import bases_in_c, slots_of
 from xpcompile._core.util.ownership import is_installed, is_trusted
-from xpcompile._ext.dynamic.proxies import NumberProxy
-from xpcompile._ext.dynamic.vectors import Floats
 
 Conditions: TypeAlias = tuple[ex.Expression, ...]
 
@@ -64,8 +57,7 @@ _SHORT = 16
 #: For the `Meter`. A NumPy array is read a few times, to see whether the call changes it.
 _PRICE_OF_FACT, _PRICE_OF_BYTE = 1e-4, 2e-9
 
-_BY_VALUE = (np.dtype, torch.device, torch.Size)
-_BY_IDENTITY = (logging.Logger, io.IOBase, Engine, np.ufunc, type(os.environ), CodeType)
+_BY_IDENTITY = (logging.Logger, io.IOBase, np.ufunc, type(os.environ), CodeType)
 _SCALARS = (int, float, complex, str, bytes)
 #: These show a dict that belongs to somebody else.
 _VIEWS = (types.MappingProxyType, *map(type, (vars().keys(), vars().values(), vars().items())))
@@ -95,16 +87,28 @@ def is_fixed_function(fn: FunctionType) -> bool:
     return is_own and ("<locals>" not in fn.__qualname__ or not fn.__closure__)
 
 
+class Placeholder:
+    """What a tracer passes in the place of a real object. It says how that one is guarded."""
+
+    def _guard(self, fact: Fact, state: "Values") -> Conditions:
+        """Visit what the placeholder holds, and return the conditions for the real object."""
+        raise NotImplementedError
+
+
 class Values:
-    """A subclass follows functions, classes and modules. `meter` may raise `OutOfTime`."""
+    """A subclass follows functions, classes and modules. `meter` may end the walk."""
 
     def __init__(
-        self, meter: Meter | None, loaded: Collection[int], *, protects_libraries: bool
+        self,
+        meter: Meter | None,
+        is_array: Callable[[object], bool],
+        unopened: Container[int],
+        *,
+        protects_libraries: bool,
+        makes_guards: bool,
     ) -> None:
-        self.meter = meter or Meter()
-        #: The ids of the tensors that stand for NumPy arrays, or of what tensors are going to stand
-        #: for. Others see to their guards.
-        self.loaded = loaded
+        self.meter, self.is_array, self.unopened = meter or Meter(), is_array, unopened
+        self._makes_guards = makes_guards
         self.facts: list[Fact] = []
         #: The objects of which only the identity is guarded, though they may hold more.
         self.opaque: list[Fact] = []
@@ -123,6 +127,18 @@ class Values:
     def fact_of(self, value: object) -> Fact | None:
         return self._by_id.get(id(value))
 
+    def variable_of(self, value: object) -> ex.Variable:
+        """Return what the guards call an object that has been reached."""
+        return self._by_id[id(value)].variable
+
+    def keep_distinct(self, fact: Fact, group: object) -> None:
+        """Guard that the value of `fact` stays another object than the others in its group."""
+        self._alike[group].append(fact)
+
+    def forget_identity(self, value: object) -> None:
+        """Let `value` have a fact of its own each time that it comes up, as a number does."""
+        del self._by_id[id(value)]
+
     def _function(self, fact: Fact) -> Conditions:
         raise NotImplementedError
 
@@ -137,7 +153,7 @@ class Values:
             if len(names) > 1:
                 yield Guard("which objects are the same", (ex.distinct(names),))
 
-    def _child(
+    def add_child(
         self, fact: Fact, source: ex.Expression, value: object, label: str, slot: Slot | None = None
     ) -> Fact:
         fact.children += 1
@@ -147,7 +163,7 @@ class Values:
 
     def _attribute(self, parent: Fact, name: str, label: str | None = None) -> None:
         value = getattr(parent.value, name)
-        self._child(
+        self.add_child(
             parent,
             ex.attribute(parent.variable, name),
             value,
@@ -157,12 +173,12 @@ class Values:
     def _computed(self, parent: Fact, fn: Any, *args: object) -> Fact:
         """Visit ``fn(value, *args)``, which shows what is inside the value."""
         source = ex.call(fn, parent.variable, *args)
-        return self._child(parent, source, fn(parent.value, *args), parent.label)
+        return self.add_child(parent, source, fn(parent.value, *args), parent.label)
 
     def _visit(self, fact: Fact) -> None:
         if len(self.facts) > MAX_OBJECTS or self._depth > _MAX_DEPTH:
             raise too_many()
-        is_array = type(fact.value) is np.ndarray
+        is_array = type(fact.value) is np.ndarray and not self.is_array(fact.value)
         reading = arrays.bytes_in_memory(fact.value) * _PRICE_OF_BYTE if is_array else 0.0
         self.meter.require(reading)
         self.meter.charge(_PRICE_OF_FACT + reading)
@@ -178,16 +194,16 @@ class Values:
         """The conditions for a value that is not looked into, or none for one that is."""
         variable, value = fact.variable, fact.value
         kind = type(value)
-        if issubclass(kind, PROXY):
+        if issubclass(kind, (PROXY, Placeholder)) or self.is_array(value):
             return ()
-        if issubclass(kind, NumberProxy):  # Its script has the rest.
-            return (ex.same(ex.call(type, variable), value.__class__),)
         if value is None or kind is bool:
             return (ex.same(variable, value),)
         if kind is float and value == value:
             sign = ex.equal(ex.call(math.copysign, 1, variable), math.copysign(1, value))
             return (same_type(fact), ex.equal(variable, value), *([] if value else [sign]))
-        if kind in (int, str, bytes) or isinstance(value, _BY_VALUE):
+        if kind in (int, str, bytes) or isinstance(
+            value, (np.dtype, *torch_classes("device", "Size"))
+        ):
             return same_type(fact), ex.equal(variable, value)
         if kind in (float, complex, range):
             return same_type(fact), ex.equal(ex.call(repr, variable), repr(value))
@@ -205,7 +221,7 @@ class Values:
         is_fixed = (
             isinstance(value, (*_BY_IDENTITY, ModuleType, type))
             or (isinstance(value, enum.Enum) and not _has_mutable_parts(value))
-            or kind is Shared
+            or kinds.is_sealed(kind)
             or (kind is FunctionType and is_fixed_function(value))
             or kind is type(np.sum)
         )
@@ -224,30 +240,26 @@ class Values:
             self._by_id[id(value)] = fact
         if self.protects_libraries or not fact.of_library:
             self.protected[id(value)] = value, fact.label
-        if id(value) in self.loaded:
+        if id(value) in self.unopened:
             return ()
-        if kind is Floats:
-            self._alike[np.ndarray].append(fact)
-            for i, item in enumerate(value):
-                self._child(fact, ex.item(fact.variable, i), item, f"{fact.label}[{i}]")
-            same_shape = ex.equal(ex.attribute(fact.variable, "shape"), value.shape)
-            same_dtype = ex.equal(ex.attribute(fact.variable, "dtype"), value.dtype)
-            return ex.same(ex.call(type, fact.variable), np.ndarray), same_shape, same_dtype
+        if issubclass(kind, Placeholder):
+            return kind._guard(value, fact, self)
         if issubclass(kind, PROXY):
             for part in ("__wrapped__", "_self_wrapper", "_self_instance"):
                 if hasattr(value, part):
                     self._attribute(fact, part)
             return (same_type(fact),)
-        if isinstance(value, torch.Tensor):  # The rest is checked for all tensors at once.
-            self._attribute(fact, "__dict__", f"{fact.label}.")
+        if self.is_array(value):  # Its type is left to the tracer.
+            if kinds.is_tensor(value):
+                self._attribute(fact, "__dict__", f"{fact.label}.")
             return ()
         if kind not in (tuple, MethodType) and not fact.label.endswith("."):
-            self._alike[value.__code__ if kind is FunctionType else kind].append(fact)
+            self.keep_distinct(fact, value.__code__ if kind is FunctionType else kind)
         if kind is FunctionType:
             return self._function(fact)
         if kind is not CACHED or _is_users(value.__wrapped__):
             fact.contents = contents(value)
-        if isinstance(value, GENERATORS):
+        if kinds.is_generator(value):
             return (same_type(fact),)
         if kind is bytearray:
             return same_type(fact), ex.equal(fact.variable, bytes(value))
@@ -257,7 +269,7 @@ class Values:
                 ex.attribute(fact.variable, "__name__"), value.__name__
             )
         conditions = same_type(fact), *self._parts(fact)
-        if kind is not object and bases_in_c(kind) <= _UNDERSTOOD:
+        if not self._makes_guards or (kind is not object and bases_in_c(kind) <= _UNDERSTOOD):
             return conditions
         return (*conditions, *self._in_c(fact))
 
@@ -276,10 +288,10 @@ class Values:
             self._computed(fact, _viewed)
         elif isinstance(value, contextvars.ContextVar):
             slot = Slot.variable(value)
-            self._child(fact, ex.method(variable, "get", ABSENT), slot.get(), label, slot)
+            self.add_child(fact, ex.method(variable, "get", ABSENT), slot.get(), label, slot)
             yield ex.same(variable, value)
         elif isinstance(value, weakref.ref):
-            self._child(fact, ex.call(variable), value(), label)
+            self.add_child(fact, ex.call(variable), value(), label)
         elif kind is CACHED and fact.contents is not None:
             # A recording counts only if it has found all that it wanted, so later entries do not.
             self._computed(fact, cache_entries, value.cache_info().currsize)
@@ -300,7 +312,7 @@ class Values:
             self._attribute(fact, "__dict__", f"{label}.")
         for name in slots_of(kind):
             slot, source = Slot.attribute(value, name), ex.call(getattr, variable, name, ABSENT)
-            self._child(fact, source, slot.get(), f"{label}.{name}", slot)
+            self.add_child(fact, source, slot.get(), f"{label}.{name}", slot)
 
     def _items(self, fact: Fact) -> Iterator[ex.Expression]:
         variable, value, label = fact.variable, fact.value, fact.label
@@ -309,7 +321,7 @@ class Values:
             yield ex.operation(
                 "not {}", variable if type(value) is dict else ex.call(len, variable)
             )
-        elif len(value) > _SHORT and _is_table(value):
+        elif is_lookup_table(value, _SHORT):
             self.meter.charge(len(value) * _PRICE_OF_FACT / 100)
             fact.contents = copy.copy(value) if is_dict else fact.contents
             yield ex.equal(ex.call(_dump, variable), _dump(value))
@@ -325,11 +337,11 @@ class Values:
             keys = None if are_names else self._computed(fact, tuple).variable
             for i, (key, each) in enumerate(value.items()):
                 source = ex.item(variable, key if keys is None else ex.item(keys, i))
-                self._child(fact, source, each, _label_of(label, key), Slot.item(value, key))
+                self.add_child(fact, source, each, _label_of(label, key), Slot.item(value, key))
         else:
             yield ex.equal(ex.call(len, variable), len(value))
             for i, each in enumerate(value):
-                self._child(fact, ex.item(variable, i), each, f"{label}[{i}]")
+                self.add_child(fact, ex.item(variable, i), each, f"{label}[{i}]")
 
     def _array(self, fact: Fact) -> Iterator[ex.Expression]:
         variable, value = fact.variable, fact.value
@@ -365,7 +377,7 @@ class Values:
         if not (is_constant or is_watched or (is_routine and kinds.is_pure(value))):
             self.opaque.append(fact)
         if not fact.children:
-            del self._by_id[id(value)]
+            self.forget_identity(value)
         return _same_object(fact)
 
 
@@ -397,12 +409,6 @@ def _has_mutable_parts(member: enum.Enum) -> bool:
     return not is_installed(type(member)) and not all(
         type(x) in ATOMS or isinstance(x, type) for x in vars(member).values()
     )
-
-
-def _is_table(value: Any) -> bool:
-    """Whether it is a plain container of nothing but numbers and strings."""
-    items = itertools.chain(value, value.values()) if type(value) is dict else value
-    return type(value) in (tuple, list, dict) and {*map(type, items)} <= ATOMS
 
 
 def _dump(value: Any) -> bytes:

@@ -10,24 +10,25 @@ import builtins
 import gc
 import re
 import sys
-import types
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from types import CodeType, FunctionType, ModuleType
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from xpcompile._core.function.arguments import ATOMS
 from xpcompile._core.function.budget import Meter
+from xpcompile._core.function.job import Job
 from xpcompile._core.ir import expressions as ex
-from xpcompile._core.ir.guards import Guard, Names
+from xpcompile._core.ir.guards import Guard, LibraryGuard
 from xpcompile._core.state import absence, effects, kinds, speculation
-from xpcompile._core.state.facts import ABSENT, GENERATORS, Fact, Pickled, Slot, contents
+from xpcompile._core.state.facts import ABSENT, Fact, Pickled, Slot, contents
 from xpcompile._core.state.libraries import LibraryNames, is_fixed
 from xpcompile._core.state.values import Conditions, Values, same_type
-from xpcompile._core.util import bytecode, origin
-from xpcompile._core.util.aliases import Array
+from xpcompile._core.util import bytecode, interrupts, origin
+from xpcompile._core.util.aliases import Args, Array, Kwargs
+from xpcompile._core.util.errors import Failure
 from xpcompile._core.util.ownership import (
     Owner,
     is_installed,
@@ -37,29 +38,64 @@ from xpcompile._core.util.ownership import (
     with_nested,
 )
 
-_DATA = (*ATOMS, tuple, list, dict, set, np.ndarray, torch.Tensor)
+_DATA = (*ATOMS, tuple, list, dict, set, np.ndarray)
 #: With these, code can get at an attribute that it does not spell.
 _COMPUTING_NAMES = frozenset(
     "__dict__ __getattribute__ attrgetter dir getattr getmembers hasattr methodcaller vars".split()
 )
 _GETTERS_OF_NAMES = ("attrgetter", "methodcaller")
 
+#: The variables from which a call's guards start.
+ARGS, KWARGS = ex.Variable("args"), ex.Variable("kwargs")
 
-class State(Values):
-    """`follows_libraries` is for code that will not be seen running.
 
-    A run `is_blind` if no real call has shown that the same path changes nothing.
+class Change(NamedTuple):
+    """Something that has changed, by the name that the user has for it."""
+
+    label: str
+    #: Whether it has been assigned, rather than changed inside.
+    is_rebound: bool
+
+    def is_read_by(self, codes: Iterable[CodeType]) -> bool:
+        """Return whether the bytecode of some function shows that it depends on the change."""
+        name = self.label.partition("[")[0].rstrip(".").rpartition(".")[2]
+        is_variable = self.is_rebound and "[" not in self.label
+        reads = bytecode.loads if is_variable else bytecode.looks_into
+        return any(reads(code, name) for code in codes)
+
+
+class PythonState(Values):
+    """The objects that some roots lead to, each as a `Fact` that can be guarded and compared.
+
+    Parameters
+    ----------
+    is_array
+        Tells the arrays that are traced. Their types and data are not guarded here.
+    unopened
+        The ids of objects and closure cells that someone else looks after.
+    follows_libraries
+        Whether to follow a library's functions at once, for code that will not be seen running.
+    is_speculative
+        Whether the state is for a run that no real call has shown to change nothing.
+    makes_guards
+        False if it is only to see what is there and what changes. Then it accepts any object.
+    meter
+        Ends the walk when its time is up.
     """
 
     def __init__(
         self,
         *,
+        is_array: Callable[[object], bool] = kinds.is_tensor,
+        unopened: Container[int] = (),
         follows_libraries: bool = False,
-        is_blind: bool = False,
+        is_speculative: bool = False,
+        makes_guards: bool = True,
         meter: Meter | None = None,
-        loaded: Collection[int] = (),
     ) -> None:
-        super().__init__(meter, loaded, protects_libraries=is_blind)
+        super().__init__(
+            meter, is_array, unopened, protects_libraries=is_speculative, makes_guards=makes_guards
+        )
         self._follows_libraries = follows_libraries
         #: The globals and enclosing variables that the reachable code assigns.
         self.assigned: set[str] = set()
@@ -77,6 +113,7 @@ class State(Values):
         self._namespaces: dict[int, tuple[ModuleType | type, set[str]]] = {}
         self._globals: set[tuple[int, str, int]] = set()
         self.libraries = LibraryNames(self._walk_into_library)
+        self._shape: list[Guard] = []
 
     def add(self, source: ex.Expression, value: object, label: str) -> None:
         self._visit(Fact(next(self._names), source, label, value))
@@ -84,6 +121,16 @@ class State(Values):
 
     def add_function(self, fn: object) -> None:
         self.add(ex.Constant(fn), fn, "")
+
+    def add_call(self, job: Job, args: Args, kwargs: Kwargs, source: object = None) -> None:
+        """Add the function and the arguments of a call. Guards start from `source`, if given."""
+        for i, (label, value) in enumerate(job.parameters.named(args, kwargs)):
+            self.add(ex.item(ARGS, i) if i < len(args) else ex.item(KWARGS, label), value, label)
+        fn = job.parameters.fn
+        self.add(ex.Constant(fn if source is None else source), fn, "")
+        count, names = ex.call(len, ARGS), ex.call(list, KWARGS)
+        shape = ex.equal(count, len(args)), ex.equal(names, list(kwargs))
+        self._shape = [Guard("the number of arguments", shape)]
 
     def enter(self, code: CodeType, seen: dict[str, object], owner: Owner) -> None:
         """Take in a function that is starting to run and is not installed, unless it is known."""
@@ -109,9 +156,14 @@ class State(Values):
         functions = [
             x for x in self.facts if type(x.value) is FunctionType and x.contents is not None
         ]
+        # An array that has come up before is guarded as being that one.
+        arrays = [x.variable for x in self.traced_arrays()]
+        distinct = (ex.distinct(arrays),) if len(arrays) > 1 else ()
         return (
+            *self._shape,
             *(fact.guard() for fact in self.facts),
             *self._distinctness(),
+            Guard("which arrays are the same", distinct),
             *absence.of_attributes(owners, self._attributes, self._asked),
             *absence.of_globals(self._users),
             *(g for x in functions for g in absence.of_function(x.variable, x.value, self._asked)),
@@ -122,23 +174,25 @@ class State(Values):
         self._require_unnamed(self.opaque, codes)
 
     def require_traceable(
-        self, code: CodeType, scope: dict[str, object], *, is_blind: bool
+        self, code: CodeType, scope: dict[str, object], *, is_speculative: bool
     ) -> None:
         """Raise if the user's `code`, which is about to run, may have an unseen effect."""
         strings = (x.value for x in self.facts if type(x.value) is str)
         effects.require_none_unseen(code, scope, strings)
-        if is_blind:
+        if is_speculative:
             speculation.require_no_clean_up(code)
-        unprotected = [*filter(_changes_unseen, self.facts), *self.locks] if is_blind else []
+        unprotected = [*filter(_changes_unseen, self.facts), *self.locks] if is_speculative else []
         self._require_unnamed([*self.opaque, *unprotected], with_nested(code))
 
-    def library_guards(self) -> list[Names]:
+    def library_guards(self) -> list[LibraryGuard]:
         """Guard what installed code has read. This may add facts."""
         classes = [x.value if isinstance(x.value, type) else type(x.value) for x in self.facts]
         return self.libraries.finish(classes, self._attributes)
 
     def _require_unnamed(self, facts: Iterable[Fact], codes: Iterable[CodeType]) -> None:
         for fact in named_by(codes, facts):
+            if kinds.is_generator(fact.value):
+                raise Failure(*effects.RANDOM)
             raise kinds.not_understood(fact.label, fact.value)
 
     def packages_in_use(self) -> Iterator[str]:
@@ -155,24 +209,29 @@ class State(Values):
         shallow = (x for x in self.facts if x.label and x.name.count("_") < 2)
         return list(dict.fromkeys(fact.label.rstrip(".") for fact in shallow))
 
-    def tensors(self) -> dict[str, torch.Tensor]:
-        return {x.name: x.value for x in self.facts if isinstance(x.value, torch.Tensor)}
+    def tensors(self) -> dict[str, Array]:
+        """Return the traced arrays by their variables. One may have several."""
+        return {x.name: x.value for x in self.facts if self.is_array(x.value)}
+
+    def traced_arrays(self) -> list[Fact]:
+        """Return the first fact of each traced array."""
+        return [x for x in self.facts if self.is_array(x.value) and not x.conditions]
+
+    def user_codes(self) -> Mapping[CodeType, dict[str, object]]:
+        """Return the code of the user's functions that have been reached, with their globals."""
+        return self._users
 
     def arrays(self) -> list[Array]:
         return [fact.value for fact in self.facts if isinstance(fact.value, np.ndarray)]
 
-    def around_loaded(self) -> set[int]:
-        """The ids of the `loaded` tensors, and of all that holds one."""
-        found, count = set(self.loaded), 0
+    def holders_of(self, ids: Iterable[int]) -> set[int]:
+        """Return these ids, with those of all the objects that hold one of theirs."""
+        found, count = set(ids), 0
         while count < len(found):
             count = len(found)
             holders = {x.name.rpartition("_")[0] for x in self.facts if id(x.value) in found}
             found.update(id(x.value) for x in self.facts if x.name in holders)
         return found
-
-    def can_change(self, value: object) -> bool:
-        constant = tuple, FunctionType, MethodType, types.BuiltinMethodType
-        return id(value) in self._by_id and not isinstance(value, constant)
 
     def changes(self) -> list[Fact]:
         return [fact for fact in self.facts if fact.is_rebound() or fact.is_modified()]
@@ -188,6 +247,12 @@ class State(Values):
         kept = set(map(id, self.facts))
         self._by_id = {key: other for key, other in self._by_id.items() if id(other) in kept}
         self.opaque = [other for other in self.opaque if id(other) in kept]
+
+    def forget_changes(self, changes: Iterable[Change]) -> None:
+        """Stop guarding what callbacks have changed in some other run of the same call."""
+        is_rebound = dict(changes)
+        for fact in [fact for fact in self.facts if fact.label in is_rebound]:
+            self.forget(fact, is_rebound[fact.label])
 
     # Code
 
@@ -208,10 +273,10 @@ class State(Values):
         fact.of_library |= is_checkout and is_library(sys.modules.get(fn.__module__, {}))
         for i, (name, cell) in enumerate(zip(code.co_freevars, fn.__closure__ or (), strict=True)):
             slot = Slot.attribute(cell, "cell_contents")
-            if slot.get() is not ABSENT:
-                self._by_id.setdefault(id(cell), fact)
+            self._by_id.setdefault(id(cell), fact)
+            if slot.get() is not ABSENT and id(cell) not in self.unopened:
                 fetched = ex.item(ex.attribute(variable, "__closure__"), i)
-                self._child(fact, ex.attribute(fetched, "cell_contents"), slot.get(), name, slot)
+                self.add_child(fact, ex.attribute(fetched, "cell_contents"), slot.get(), name, slot)
         if owner >= Owner.INSTALLED:
             return (same_code,)
         parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
@@ -221,9 +286,11 @@ class State(Values):
                 reversed(parameters[: code.co_argcount]), fn.__defaults__[::-1], strict=False
             )
             for i, (name, value) in enumerate(named):
-                self._child(fact, ex.item(defaults, -1 - i), value, name)
+                self.add_child(fact, ex.item(defaults, -1 - i), value, name)
         for name, value in (fn.__kwdefaults__ or {}).items():
-            self._child(fact, ex.item(ex.attribute(variable, "__kwdefaults__"), name), value, name)
+            self.add_child(
+                fact, ex.item(ex.attribute(variable, "__kwdefaults__"), name), value, name
+            )
         self._function_attributes(fact)
         if is_checkout and not self._follows_libraries:
             self._deferred.add(code)
@@ -238,7 +305,7 @@ class State(Values):
         for name in list(vars(fn)):
             if not name.startswith("__"):
                 slot, source = Slot.item(vars(fn), name), ex.method(attributes, "get", name, ABSENT)
-                self._child(fact, source, slot.get(), f"{fn.__name__}.{name}", slot)
+                self.add_child(fact, source, slot.get(), f"{fn.__name__}.{name}", slot)
 
     def _code(
         self,
@@ -248,7 +315,7 @@ class State(Values):
         seen: dict[str, object] | None = None,
     ) -> None:
         """A twin has `seen` as its globals, where tensors stand for the arrays in `scope`."""
-        seen = seen if seen is not None and self.loaded else scope
+        seen = seen if seen is not None and self.unopened else scope
         self._codes.update(with_nested(code))
         names = bytecode.names(code)
         self._attributes |= names.attributes
@@ -274,7 +341,7 @@ class State(Values):
     def _global(
         self, scope: Mapping[str, object], name: str, label: str, slot: Slot, of_library: bool
     ) -> None:
-        if (key := (id(scope), name, id(slot.get()) if self.loaded else 0)) not in self._globals:
+        if (key := (id(scope), name, id(slot.get()) if self.unopened else 0)) not in self._globals:
             self._globals.add(key)
             source = ex.method(scope, "get", name, ABSENT)
             self._visit(Fact(next(self._names), source, label, slot.get(), slot, of_library))
@@ -294,7 +361,7 @@ class State(Values):
         if not self._computes_names or is_installed(owner):
             return names
         if is_library(owner):  # Its functions and classes show when they run.
-            return names | {n for n, x in scope.items() if type(x) in _DATA and n[:2] != "__"}
+            return names | {n for n, x in scope.items() if _is_data(x) and n[:2] != "__"}
         return names | {n for n in scope if self._user_computes_names and n[:2] != "__"}
 
     def _follow_attributes(self) -> None:
@@ -332,4 +399,18 @@ def _changes_unseen(fact: Fact) -> bool:
     """Whether code in C may change the value, with no instruction or call that a barrier sees."""
     of_mutables: tuple[object, ...] = None, object.__hash__
     is_mutable = isinstance(fact.contents, Pickled) and type(fact.value).__hash__ in of_mutables
-    return is_mutable or isinstance(fact.value, GENERATORS)
+    return is_mutable or kinds.is_generator(fact.value)
+
+
+def _is_data(value: object) -> bool:
+    return type(value) in _DATA or kinds.is_tensor(value)
+
+
+@contextmanager
+def noting_changes(job: Job, args: Args, kwargs: Kwargs) -> Iterator[list[Change]]:
+    """Yield a list, and fill it with what an unwatched run of the call inside has changed."""
+    state, changes = PythonState(makes_guards=False), list[Change]()
+    with interrupts.suppress(Exception):  # The trace will report it.
+        state.add_call(job, args, kwargs)
+    yield changes
+    changes += [Change(fact.label, fact.is_rebound()) for fact in state.changes()]

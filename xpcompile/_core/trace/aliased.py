@@ -8,7 +8,7 @@ autograd's back.
 from torch import Tensor
 
 from xpcompile._core.ir.blocks import Value
-from xpcompile._core.ir.operators import same_data
+from xpcompile._core.util.arrays import same_data
 from xpcompile._core.util.errors import Failure
 
 _COPY = "Copy it, as with xp.asarray(a, copy=True)."

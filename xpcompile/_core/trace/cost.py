@@ -6,8 +6,8 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from xpcompile._core.ir.blocks import tensors_in
 from xpcompile._core.ir.operators import aten, by_name, is_view, packet_of, packets
+from xpcompile._core.ir.specs import tensors_in
 from xpcompile._core.trace.masks import is_elementwise
 from xpcompile._core.util.aliases import Args, Kwargs
 from xpcompile._core.util.compat import Operator
@@ -47,7 +47,7 @@ class CostLimit:
             self._untaken -= not is_taken
 
     def admit(self, op: Operator, args: Args, kwargs: Kwargs) -> None:
-        """Take in an operator that is about to run. Raises an `Failure`."""
+        """Take in an operator that is about to run. Raises a `Failure`."""
         steps, is_bound = _steps(op, args, kwargs)
         if not self._untaken:
             self._largest = max(self._largest, 0 if is_bound else steps)

@@ -20,18 +20,20 @@ from xpcompile._core.control.engine import Branch, Step, match_branches
 from xpcompile._core.function import context
 from xpcompile._core.function.resolver import library_of
 from xpcompile._core.ir import primitives
-from xpcompile._core.ir.blocks import Block, tensors_in
+from xpcompile._core.ir.blocks import Block
 from xpcompile._core.ir.branches import convert, is_widened, join
-from xpcompile._core.ir.expressions import Constant, display
-from xpcompile._core.ir.template import Template
+from xpcompile._core.ir.expressions import Constant
 from xpcompile._core.runtime.host import HostCall
+from xpcompile._core.state import kinds
 from xpcompile._core.state.facts import Fact, contents
-from xpcompile._core.state.walk import State
-from xpcompile._core.trace.failures import Abort, Passing, side_effect, warned
+from xpcompile._core.state.templates import callback_template
+from xpcompile._core.state.walk import Change, PythonState
 from xpcompile._core.trace.monitor import Monitor
-from xpcompile._core.util import bytecode, compat, containers, interrupts
+from xpcompile._core.trace.run import Abort, side_effect, warned
+from xpcompile._core.trace.tracer import Tracer
+from xpcompile._core.util import compat, containers, interrupts
 from xpcompile._core.util.aliases import Args, Array, Function
-from xpcompile._core.util.errors import BranchMismatchError, Failure, summary
+from xpcompile._core.util.errors import BranchMismatchError, Failure, Hint, summary
 
 T = TypeVar("T")
 
@@ -39,22 +41,23 @@ T = TypeVar("T")
 class TracingEngine(EagerEngine):
     xp = wrapped
 
-    def __init__(self, monitor: Monitor, deliver: Function) -> None:
-        """`deliver` turns a tensor into what a callback gets."""
+    def __init__(self, tracer: Tracer, monitor: Monitor) -> None:
         super().__init__()
-        self.tracer, self.monitor, self.deliver = monitor.tracer, monitor, deliver
+        self.tracer, self.monitor = tracer, monitor
+        #: Turns a tensor into what a callback gets.
+        self.deliver: Function = Tensor.detach
         self._random = _numpy_generator()
         self._has_callbacks = False
 
     def knows(self, value: Array) -> bool:
-        return not self.tracer.active
+        return not self.tracer.run.active
 
     def inlined(self, fn: Function) -> Function:
         return self.tracer.inlined(fn)
 
     def repeat(self, step: Step, go: Array, carry: list[Array]) -> list[Array] | None:
         block, results = self._speculate(step, carry, self._is_true(go), is_loop=True)
-        with self.tracer.pause():
+        with self.tracer.run.pause():
             if block is not None and not all(map(carries.same_type, carry, results[1:])):
                 return None
 
@@ -64,18 +67,18 @@ class TracingEngine(EagerEngine):
                 again, *state = step(*state)
             return state
 
-        final = results[1:] if self.tracer.speculations else self.for_real(run)
+        final = results[1:] if self.tracer.run.speculations else self.for_real(run)
         return self._finish(primitives.while_loop, (block, go, carry), final)
 
     def scan(self, step: Step, carry: list[Array], xs: list[Array]) -> list[Array]:
         tracer, plain, count = self.tracer, super().scan, len(carry)
-        if not tracer.active:
+        if not tracer.run.active:
             return plain(step, carry, xs)
-        with tracer.pause():
+        with tracer.run.pause():
             row = [x[0] for x in xs]
         block, results = self._speculate(step, [*carry, *row], True, is_loop=True)
-        if tracer.speculations:
-            with tracer.pause():
+        if tracer.run.speculations:
+            with tracer.run.pause():
                 results[count:] = [y.expand(len(xs[0]), *y.shape) for y in results[count:]]
         else:
             results = self.for_real(lambda: plain(step, carry, xs))
@@ -90,35 +93,37 @@ class TracingEngine(EagerEngine):
         if first is None or second is None:
             return branch()
         these, those, structure = match_branches(this, that)
-        with tracer.pause():
+        with tracer.run.pause():
             pairs = zip(these, those, strict=True)
-            likes = tracer.attempt(lambda: [join(a, b, pred.device) for a, b in pairs])
-        tracer.attempt(self._end, first, these)
-        tracer.attempt(self._end, second, those)
-        result = speculated if tracer.speculations else self.for_real(branch)
+            likes = tracer.run.attempt(lambda: [join(a, b, pred.device) for a, b in pairs])
+        tracer.run.attempt(self._end, first, these)
+        tracer.run.attempt(self._end, second, those)
+        result = speculated if tracer.run.speculations else self.for_real(branch)
         real = containers.leaves_like(structure, result)
-        if likes is None or real is None or tracer.failure is not None:
+        if likes is None or real is None or tracer.run.failure is not None:
             return result
-        with tracer.pause():
-            is_narrow = not tracer.speculations and any(map(is_widened, real, likes))
+        with tracer.run.pause():
+            is_narrow = not tracer.run.speculations and any(map(is_widened, real, likes))
         if is_narrow:
-            tracer.stop(Passing("its branches return different dtypes or shapes"))
+            tracer.run.stop(
+                Failure("its branches return different dtypes or shapes", hint=Hint.OTHER_CALL)
+            )
             return result
-        with tracer.pause():
+        with tracer.run.pause():
             wide = list(map(convert, real, likes))
         results = self._finish(primitives.cond, (pred, first, second), wide)
         return containers.unflatten(structure, results)
 
     def expect(self, ok: Array) -> None:
-        self.tracer.attempt(self.tracer.append, primitives.expect, (ok,))
+        self.tracer.run.attempt(self.tracer.append, primitives.expect, (ok,))
 
     def check(self, ok: Array, message: str, error: type[BaseException]) -> None:
         tracer = self.tracer
-        with tracer.pause():
-            failed = not tracer.speculations and not ok
+        with tracer.run.pause():
+            failed = not tracer.run.speculations and not ok
         if failed:
-            tracer.note_path(False)
-            tracer.stop(warned())
+            tracer.run.note_path(False)
+            tracer.run.stop(warned())
             fail(message, error)
         self.expect(ok)
 
@@ -129,26 +134,24 @@ class TracingEngine(EagerEngine):
             with context.changed(engine=None):
                 plain(fn, args)
 
-        if not tracer.active:
+        if not tracer.run.active:
             return run()
         self._has_callbacks = True
         if library_of(context.CURRENT.get().xp) == "torch":  # A NumPy call is only watched.
-            with tracer.pause():
-                tracer.attempt(self._note_callback, fn, args)
-        if not tracer.speculations:
+            with tracer.run.pause():
+                tracer.run.attempt(self._note_callback, fn, args)
+        if not tracer.run.speculations:
             self.for_real(run)
 
     def _note_callback(self, fn: Function, args: Args) -> None:
         tracer = self.tracer
         inputs: list[Tensor] = []
         emit = functools.partial(tracer.emit, inputs=inputs, for_user=True)
-        callee = emit(fn, frozen=True)
-        spelled = [emit(arg, frozen=not tensors_in(containers.flatten(arg)[0])) for arg in args]
-        template = Template(display(tuple, (callee, display(tuple, spelled), display(dict, ()))))
+        template = callback_template(emit, fn, args, kinds.is_tensor)
         tracer.add_host_call(HostCall("callback", template, convert=self.deliver), inputs, [])
 
     def _is_true(self, test: Tensor) -> bool:
-        with self.tracer.pause():
+        with self.tracer.run.pause():
             return bool(test)
 
     def _speculate(
@@ -156,26 +159,28 @@ class TracingEngine(EagerEngine):
     ) -> tuple[Block | None, Any]:
         """A block for `fn` and its result, or no block if the recording has stopped."""
         tracer, block = self.tracer, Block()
-        if tracer.failure is not None:
+        if tracer.run.failure is not None:
             return None, None
         try:
             with self._sandbox(fn, is_loop), tracer.cost.branch(is_taken), tracer.inside(block):
-                with tracer.pause():
+                with tracer.run.pause():
                     copies = [param.clone() for param in params]
                     for copy in copies:
                         tracer.add_param(copy, block)
                 result = fn(*copies)
                 if is_loop:
-                    tracer.attempt(self._end, block, result)
+                    tracer.run.attempt(self._end, block, result)
         except BranchMismatchError:
             raise
         except Abort:
             pass
         except Exception as error:
             interrupts.reraise(error)
-            tracer.stop(Failure(f"a loop or branch raises when it is traced ({summary(error)})"))
-        if tracer.failure is not None:
-            tracer.stop(tracer.failure)
+            tracer.run.stop(
+                Failure(f"a loop or branch raises when it is traced ({summary(error)})")
+            )
+        if tracer.run.failure is not None:
+            tracer.run.stop(tracer.run.failure)
             return None, None
         return block, result
 
@@ -185,24 +190,24 @@ class TracingEngine(EagerEngine):
 
     @contextmanager
     def _sandbox(self, fn: Function, is_loop: bool) -> Iterator[None]:
-        tracer, state = self.tracer, State(is_blind=True)
-        with self.monitor.watching(False), tracer.pause():
+        tracer, state = self.tracer, PythonState(is_speculative=True)
+        with self.monitor.watching(False), tracer.run.pause():
             state.add_function(fn)
             generator = _numpy_generator()
-        tracer.speculations.append(state)
-        tracer.looping += is_loop
+        tracer.run.speculations.append(state)
+        tracer.run.looping += is_loop
         try:
             with self.monitor.watching(), self.monitor.protecting(state):
                 yield
         finally:
-            tracer.speculations.pop()
-            tracer.looping -= is_loop
-        with tracer.pause():
+            tracer.run.speculations.pop()
+            tracer.run.looping -= is_loop
+        with tracer.run.pause():
             changes = self._changes(state, generator)
         if changes:
-            tracer.stop(side_effect(changes[0]))
+            tracer.run.stop(side_effect(changes))
 
-    def _changes(self, state: State, generator: Fact) -> list[Fact]:
+    def _changes(self, state: PythonState, generator: Fact) -> list[Fact]:
         # Unless the code mentions it, some other thread has drawn from NumPy's generator.
         has_drawn = self.monitor.mentions_random and generator.is_modified()
         return [*state.changes(), generator] if has_drawn else state.changes()
@@ -210,11 +215,11 @@ class TracingEngine(EagerEngine):
     def for_real(self, run: Callable[[], T]) -> T:
         """Run what has been recorded already. What changes in Python now is due to callbacks."""
         tracer = self.tracer
-        if tracer.failure is not None:
+        if tracer.run.failure is not None:
             return run()
-        with self.monitor.watching(False), tracer.pause():
+        with self.monitor.watching(False), tracer.run.pause():
             if self._has_callbacks:
-                tracer.attempt(self.require_pure)
+                tracer.run.attempt(self.require_pure)
             try:
                 # Twins may come with stand-ins, which cannot do without the interceptor.
                 aside = nullcontext() if tracer.clones else tracer.without_interceptor()
@@ -222,40 +227,33 @@ class TracingEngine(EagerEngine):
                     result = run()
             except Exception as error:
                 interrupts.reraise(error)
-                tracer.stop(Failure("it catches an exception from a loop, branch or callback"))
+                tracer.run.stop(Failure("it catches an exception from a loop, branch or callback"))
                 raise
             if self._has_callbacks:
                 self._random = _numpy_generator()
-                for fact in tracer.state.changes():
-                    tracer.notes.volatile.append((fact.label, fact.is_rebound()))
-                    tracer.state.forget(fact, fact.is_rebound())
+                for fact in tracer.run.state.changes():
+                    tracer.run.notes.volatile.append(Change(fact.label, fact.is_rebound()))
+                    tracer.run.state.forget(fact, fact.is_rebound())
         return result
 
     def _finish(self, op: Function, args: Args, results: Sequence[Tensor]) -> list[Tensor]:
         tracer = self.tracer
-        if tracer.failure is None:
-            with tracer.pause():
+        if tracer.run.failure is None:
+            with tracer.run.pause():
                 results = [x.clone(memory_format=torch.contiguous_format) for x in results]
-                tracer.attempt(lambda: tracer.bind(tracer.append(op, args), results))
+                tracer.run.attempt(lambda: tracer.bind(tracer.append(op, args), results))
         return list(results)
 
     def require_pure(self) -> None:
         """Raise if the function has changed Python's state, or has read what a callback changes."""
-        if changes := self._changes(self.tracer.state, self._random):
-            raise _chief_effect(changes)
-        for label, is_rebound in self.tracer.notes.volatile:
-            name = label.partition("[")[0].rstrip(".").rpartition(".")[2]
-            reads = bytecode.loads if is_rebound and "[" not in label else bytecode.looks_into
-            if any(reads(code, name) for code in self.monitor.codes):
+        if changes := self._changes(self.tracer.run.state, self._random):
+            raise side_effect(changes)
+        for change in self.tracer.run.notes.volatile:
+            if change.is_read_by(self.monitor.codes):
                 raise Failure(
-                    f"it reads {label}, which a callback changes",
+                    f"it reads {change.label}, which a callback changes",
                     "Keep that value in the carry, or end the loop by raising from the callback.",
                 )
-
-
-def _chief_effect(changes: Sequence[Fact]) -> Failure:
-    """One of the user's goes before one of a library's, which may be for once."""
-    return side_effect(min(changes, key=lambda fact: fact.of_library))
 
 
 def _numpy_generator() -> Fact:

@@ -1,152 +1,165 @@
-"""Connects a compiled graph to the recordings that it serves."""
-
-from __future__ import annotations
+"""Connects a compiled graph to the traces that it serves."""
 
 import functools
 import math
-import re
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 
-from xpcompile._core.dispatch.variation import LARGE, Position
 from xpcompile._core.ir import expressions as ex
+from xpcompile._core.ir.expressions import Expression
 from xpcompile._core.ir.guards import Guard
-from xpcompile._core.ir.printer import SIZE_FUNCTIONS, Printer
-from xpcompile._core.runtime.link import Plan
+from xpcompile._core.ir.numbers import LARGE, Position
+from xpcompile._core.ir.printer import to_text
+from xpcompile._core.ir.prologue import Prologue, Serve, link, source_of
+from xpcompile._core.ir.template import hole
+from xpcompile._core.runtime import host, shortcuts
+from xpcompile._core.runtime.guards import in_cpp
 from xpcompile._core.runtime.program import Program, for_numpy
-from xpcompile._core.trace.trace import Trace
-
-if TYPE_CHECKING:
-    from xpcompile._ext.dynamic.tensors.inputs import DynamicInputs
+from xpcompile._core.trace.trace import DynamicInputs, Trace
+from xpcompile._core.util import compat
 
 REFUSED = "its graph does not accept the sizes that it was compiled for"
-OPERATOR_SPECIALIZES = "one of its operators needs the very value of a size or number that changes"
-#: What the script's results are kept for, if they depend on sizes and integers alone.
-_REMEMBERED = 4096
-#: Graphs for any size are judged together up to this many elements.
+
+#: Dynamic graphs are validated together up to this many elements.
 _SMALL = 4096
-_EXTENT = re.compile(r"L\['a(\d+)'\]\.(size|stride|storage_offset)\(\)(?:\[(\d+)\])?")
-_EQUATION = re.compile(r"(?:torch.sym_float\()?(\w+)\)? == [\d.]+")
-_GIVEN = ex.Variable("given")
+#: What Dynamo's expressions may call.
+_FUNCTIONS = {"math": math, "torch": torch, **compat.SIZE_FUNCTIONS}
 
 
-def size_class(elements: int) -> int:
-    """Within a class, the number of elements varies by a factor of 4 at most."""
-    return int(elements).bit_length() // 2
+def size_class(*elements: int) -> int:
+    """Return the class of the largest of some sizes. Within one, they vary by a factor of 4."""
+    return int(max(elements)).bit_length() // 2
 
 
-_SCOPE = {"math": math, "torch": torch, "size_class": size_class, **SIZE_FUNCTIONS}
-
-
-def outline(trace: Trace) -> Hashable:
-    """Equal for recordings that one graph may serve."""
-    text = Printer(types=False).write(trace.graph.block).text()
-    layouts, settings = trace.layouts, trace.prologue.settings
+def structure_of(trace: Trace) -> Hashable:
+    """Return a value that is equal for the traces that one compiled graph may serve."""
+    text, layouts = to_text(trace.graph.block, types=False), trace.layouts
     if trace.dynamic is None:
-        return text, tuple(layouts), settings
+        return text, tuple(layouts), trace.settings
     loose = [
-        layout.loosened(*([type(x) is str for x in part] for part in extent))
+        layout.loosened(*([isinstance(x, Expression) for x in part] for part in extent))
         for layout, extent in zip(layouts, trace.dynamic.extents, strict=True)
     ]
-    return text, tuple(loose), settings, any(math.prod(x.spec.shape) >= LARGE for x in layouts)
+    is_large = any(math.prod(x.spec.shape) >= LARGE for x in layouts)
+    return text, tuple(loose), trace.settings, is_large
 
 
 def dynamic_axes(trace: Trace) -> tuple[tuple[int, int], ...]:
-    """The sizes that a graph should leave open, as the index of an input and an axis."""
+    """Return the sizes that are dynamic, each as the index of an input and an axis."""
     extents = trace.dynamic.extents if trace.dynamic else ()
     return tuple(
         (i, axis)
         for i, (sizes, _) in enumerate(extents)
         for axis, size in enumerate(sizes)
-        if type(size) is str
+        if isinstance(size, Expression)
     )
 
 
 class Fitting(NamedTuple):
-    """What a compile has found out. Its texts are over the inputs: ``L['a0'].size()[1] - 1``."""
+    """What a compile has found out. Its expressions are Dynamo's: ``L['a0'].size()[1] - 1``."""
 
-    #: For each input of the program, its position among the recording's, or the text of a size.
-    fed: Sequence[int | str]
-    #: For each result of the recording, ``(position,)`` if it is an input, else its position.
+    #: For each input of the program, its position among those of the trace, or else a size.
+    inputs: Sequence[int | Expression]
+    #: For each result of the trace, ``(position,)`` if it is an input, else its position.
     results: Sequence[tuple[int] | int]
     #: What Dynamo's guards ask of the sizes.
-    conditions: Sequence[str] = ()
-    #: By its name in the script, each size that Python has asked for.
-    sizes: Mapping[str, str] = {}
+    conditions: Sequence[Expression] = ()
+    #: Each size that Python has asked for, by its name in the prologue.
+    sizes: Mapping[str, Expression] = {}
     #: The numbers of elements of the graph's tensors.
-    bulks: Sequence[str] = ()
+    elements: Sequence[Expression] = ()
 
     def fits(self, trace: Trace) -> bool:
-        """For a recording with the `outline` that the graph was compiled for."""
-        if (general := trace.dynamic) is None:
+        """Return whether the graph holds for the sizes of a trace with the same structure."""
+        if trace.dynamic is None:
             return True
-        samples = general.prologue.samples
-        tests = [*self.conditions, *(f"{x} == {name}" for name, x in self.sizes.items())]
+        names, samples = _names_in(trace.dynamic), trace.dynamic.prologue.samples
         try:
-            return all(eval(_spelled(x, general), dict(_SCOPE), samples) for x in tests)
+            tests = (x.substitute(names).evaluate(samples) for x in self.conditions)
+            sizes = ((x.substitute(names).evaluate(samples), n) for n, x in self.sizes.items())
+            return all(tests) and all(size == samples[name] for size, name in sizes)
         except (ArithmeticError, LookupError, NameError):
             return False
 
-    def fixed(self, trace: Trace) -> frozenset[Position]:
-        """What was left open, but some operator has needed the value of."""
-        if (general := trace.dynamic) is None:
+    def specialized(self, trace: Trace) -> frozenset[Position]:
+        """Return the dynamic sizes and numbers whose values some operator has needed."""
+        if trace.dynamic is None:
             return frozenset()
-        found = (_EQUATION.fullmatch(_spelled(x, general)) for x in self.conditions)
-        return frozenset().union(*(general.origins.get(x[1], ()) for x in found if x))
+        names, found = _names_in(trace.dynamic), set[Position]()
+        for condition in self.conditions:
+            if condition.form == "{0} == {1}" and isinstance(condition.operands[1], ex.Constant):
+                size = condition.operands[0]
+                size = size.operands[1] if size.operands[:1] == (_AS_FLOAT,) else size
+                found.update(trace.dynamic.origins.get(size.substitute(names).form, ()))
+        return frozenset(found)
 
-    def plan(
+    def link(
         self, trace: Trace, program: Program, admits: Callable[[int], bool] | None = None
-    ) -> Plan:
-        """A graph for any size serves only the values of `size_class` that `admits` accepts."""
-        general, texts = trace.dynamic, list[str]()
+    ) -> Serve:
+        """Return the function that serves calls like the trace's with `program`.
 
-        def given(text: str) -> ex.Expression:
-            assert general is not None
-            texts.append(_spelled(text, general))
-            return ex.item(_GIVEN, len(texts) - 1)
+        A dynamic graph serves only the calls whose `size_class` `admits` accepts. The settings of
+        the trace must be the present ones.
+        """
+        program = for_numpy(program) if trace.notes.is_for_numpy else program
+        prologue, run, _ = self._parts(trace, program, admits)
+        quicker = functools.partial(in_cpp, prologue, trace.guarded, trace.settings)
+        return link(shortcuts.attempt("guards", quicker) or prologue, run, trace.epilogue)
 
-        def source(position: int) -> ex.Expression:
-            own = trace.inputs[position]
-            return given(general.made[own.form]) if general and own.form in general.made else own
+    def source(self, trace: Trace, program: Program) -> str:
+        """Return the function of `link` as Python, for people to read."""
+        prologue, run, numbers = self._parts(trace, program, None)
+        lines = source_of(prologue, run, trace.epilogue, ex.Scope({"graph": program}))
+        return "\n".join([numbers, "", *lines]).lstrip()
 
-        fed = tuple(given(x) if isinstance(x, str) else source(x) for x in self.fed)
-        outputs = tuple(y if isinstance(y, int) else source(y[0]) for y in self.results)
-        order = None if outputs == tuple(range(len(outputs))) else outputs
-        program = for_numpy(program) if trace.prologue.loads else program
-        parts = program, fed, order, trace.epilogue, trace.host_calls
-        if general is None:
-            return Plan(trace.prologue, *parts)
-        guards = [Guard("", (), name, given(name)) for name in _numbers_in(trace, general)]
+    def _parts(
+        self, trace: Trace, program: Program, admits: Callable[[int], bool] | None
+    ) -> tuple[Prologue, Expression, str]:
+        """Return the whole prologue, the call of the graph, and the source of the arithmetic."""
+        notes, dynamic = trace.notes, trace.dynamic
+        sizes = {f"size_{i}": x for i, x in enumerate(self.inputs) if isinstance(x, Expression)}
+        inputs = [
+            notes.inputs[x] if isinstance(x, int) else ex.Variable(f"size_{i}")
+            for i, x in enumerate(self.inputs)
+        ]
+        run = host.linked(notes.host_calls, program, *inputs)
+        if list(self.results) != list(range(len(self.results))):
+            # The graph returns each tensor once, and no input.
+            picked = (hole(y) if isinstance(y, int) else notes.inputs[y[0]] for y in self.results)
+            run = ex.operation("(t := {}, {})[1]", run, ex.display(tuple, picked))
+        if dynamic is None:
+            return trace.prologue, run, ""
+
+        names = _names_in(dynamic)
+        templates = trace.epilogue, *(call.template for call in notes.host_calls)
+        needed = [*run.variables(), *(name for x in templates for name in x.variables)]
+        wanted = {name: x.substitute(names) for name, x in sizes.items()}
+        wanted |= {name: dynamic.made[name] for name in needed if name in dynamic.made}
+        wanted |= {name: ex.Variable(name) for name in needed if name in dynamic.prologue.samples}
+        admission = []
         if admits is not None:
-            bulk = given(f"size_class(max({', '.join([str(_SMALL), '0', *self.bulks])}))")
-            guards.append(Guard("the class of sizes", (ex.call(admits, bulk),)))
-        conditions = [_spelled(x, general) for x in self.conditions]
-        known = {name: _spelled(text, general) for name, text in self.sizes.items()}
-        prologue = general.prologue.program(known, conditions)
-        numbers = prologue.function(texts, _SCOPE)
-        if general.is_discrete:
-            numbers = functools.lru_cache(_REMEMBERED)(numbers)
-        holds = ex.operation("{} is not None", _GIVEN)
-        run = Guard("a size or number", (holds,), _GIVEN.form, ex.call(numbers, *general.arguments))
-        return Plan(trace.prologue, *parts, (run, *guards), "\n".join(prologue.source(texts)))
+            elements = (x.substitute(names) for x in self.elements)
+            wanted[_SIZE_CLASS.form] = ex.call(size_class, _SMALL, *elements)
+            admission = [Guard("the class of sizes", (ex.call(admits, _SIZE_CLASS),))]
+        guards, source = dynamic.prologue.link(
+            wanted,
+            {name: x.substitute(names) for name, x in self.sizes.items()},
+            (x.substitute(names) for x in self.conditions),
+            is_cached=dynamic.is_discrete,
+        )
+        return trace.prologue._replace(numbers=(*guards, *admission)), run, source
 
 
-def _numbers_in(trace: Trace, general: DynamicInputs) -> Iterator[str]:
-    """The numbers of the script that the result and the host calls need."""
-    templates = trace.epilogue, *(call.template for call in trace.host_calls)
-    names = dict.fromkeys(name for template in templates for name in template.variables)
-    return (name for name in names if name in general.prologue.samples)
+_AS_FLOAT, _SIZE_CLASS = ex.parse("torch.sym_float"), ex.Variable("size_class_0")
 
 
-def _spelled(text: str, general: DynamicInputs) -> str:
-    """One of Dynamo's expressions, in the names of the script."""
-
-    def extent(found: re.Match[str]) -> str:
-        index, kind, axis = found.groups()
-        if kind == "storage_offset":  # Kernels start from the address of the first element.
-            return "0"
-        return str(general.extents[int(index)][kind == "stride"][int(axis)])
-
-    return _EXTENT.sub(extent, text)
+def _names_in(dynamic: DynamicInputs) -> dict[Expression, Expression]:
+    """Return what each name in Dynamo's expressions is in terms of the trace's prologue."""
+    names: dict[str, object] = dict(_FUNCTIONS)
+    for i, (sizes, strides) in enumerate(dynamic.extents):
+        names |= {f"L['a{i}'].size()[{axis}]": x for axis, x in enumerate(sizes)}
+        names |= {f"L['a{i}'].stride()[{axis}]": x for axis, x in enumerate(strides)}
+        names[f"L['a{i}'].storage_offset()"] = 0  # Kernels get the address of the first element.
+    return {ex.parse(text): ex.of(x) for text, x in names.items()}

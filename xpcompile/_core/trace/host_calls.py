@@ -14,20 +14,23 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
+from xpcompile._core.function.numbers import is_number
 from xpcompile._core.ir import primitives
-from xpcompile._core.ir.blocks import Block, tensors_in
-from xpcompile._core.ir.operators import is_inexact, same_data
+from xpcompile._core.ir.blocks import Block
+from xpcompile._core.ir.operators import is_inexact
+from xpcompile._core.ir.specs import tensors_in
 from xpcompile._core.state.facts import is_instance
-from xpcompile._core.state.templates import Call, make_function
-from xpcompile._core.trace.failures import Passing
-from xpcompile._core.trace.tracer import Tracer, holds
+from xpcompile._core.state.templates import Invocation
+from xpcompile._core.trace.reads import holds
+from xpcompile._core.trace.tracer import Tracer
 from xpcompile._core.util import advice, bytecode
 from xpcompile._core.util.aliases import Args, Kwargs
+from xpcompile._core.util.arrays import same_data
+from xpcompile._core.util.clones import make_function
 from xpcompile._core.util.containers import walk
-from xpcompile._core.util.errors import Failure
+from xpcompile._core.util.errors import Failure, Hint
 from xpcompile._core.util.origin import Location, stack_of
 from xpcompile._core.util.ownership import is_library, is_trusted, package_of
-from xpcompile._ext.dynamic.proxies import is_number
 
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE
 #: What such a function may return beside tensors.
@@ -44,12 +47,12 @@ class Kernels(NamedTuple):
 
 
 @dataclass
-class _Entry:
+class _Start:
     """How things stood when a library function started."""
 
     variables: Kwargs
     nodes: int
-    reads: tuple[int, ...]
+    forget_reads: Callable[[], None]
     depth: int
     #: Its name, if it keeps its kernel for NumPy.
     kernel: str | None
@@ -66,7 +69,7 @@ class HostCallFinder:
             callee = fn if hasattr(fn, "__code__") else type(fn).__call__
             self.own_codes.add(getattr(callee, "__code__", None))
             fn = getattr(fn, "__wrapped__", None) or getattr(fn, "func", None)
-        self._entries: dict[FrameType, _Entry] = {}
+        self._starts: dict[FrameType, _Start] = {}
         #: While data is at large: the frame that has to return before recording can go on.
         self.open: FrameType | None = None
         self._stack: list[Location] = []
@@ -81,13 +84,13 @@ class HostCallFinder:
         kernel = self.kernels and self.kernels.find(frame)
         if kernel and tensors_in(variables):
             self.open = frame
-            tracer.paused += 1
-        elif tracer.is_for_numpy and _enters_library(frame):
+            tracer.run.paused += 1
+        elif tracer.run.notes.is_for_numpy and _enters_library(frame):
             self._require_finite(tensors_in(variables))
         nodes, depth = len(tracer.open[-1].nodes), len(tracer.open)
-        entry = self._entries[frame] = _Entry(variables, nodes, tracer.mark(), depth, kernel)
+        entry = self._starts[frame] = _Start(variables, nodes, tracer.checkpoint(), depth, kernel)
         for name, value in variables.items():
-            if type(value) in (dict, list) and not tracer.state.fact_of(value):
+            if type(value) in (dict, list) and not tracer.run.state.fact_of(value):
                 variables[name] = value.copy()
                 if name != inspect.getargs(frame.f_code).varkw:
                     entry.copies.append((value, variables[name]))
@@ -98,11 +101,11 @@ class HostCallFinder:
         """A library's code for torch may treat NaN or infinity otherwise than that for NumPy."""
         tracer = self.tracer
         for tensor in (x for x in tensors if is_inexact(x.dtype)):
-            if not (tracer.speculations or tracer.is_finite(tensor)):
-                raise Passing("it passes NaN or infinity to a library")
+            if not (tracer.run.speculations or tracer.is_finite(tensor)):
+                raise Failure("it passes NaN or infinity to a library", hint=Hint.OTHER_CALL)
             tracer.append(primitives.require_finite, (tensor,))
 
-    def _keep_kernel(self, name: str, frame: FrameType, entry: _Entry, result: object) -> None:
+    def _keep_kernel(self, name: str, frame: FrameType, entry: _Start, result: object) -> None:
         """Put one step in the place of what torch has computed for an elementwise function."""
         assert self.kernels is not None
         tracer, (_, more_args, more_kwargs) = self.tracer, inspect.getargs(frame.f_code)
@@ -118,7 +121,7 @@ class HostCallFinder:
     def _resume(self) -> None:
         self.open = None
         self._exported.clear()
-        self.tracer.paused -= 1
+        self.tracer.run.paused -= 1
 
     def export(self, tensor: Tensor, how: str) -> None:
         """The data of `tensor` is about to leave torch."""
@@ -126,18 +129,18 @@ class HostCallFinder:
         if self.open is None:
             if how == "tolist" and tracer.is_constant(tensor):
                 return
-            frame = tracer.caller()
-            self._stack = stack_of(frame, tracer.entry)
+            frame = tracer.run.caller()
+            self._stack = stack_of(frame, tracer.run.entry)
             self._wait_for(frame)
-            tracer.paused += 1
-        if tensor in tracer.values or tracer.state.fact_of(tensor):
+            tracer.run.paused += 1
+        if tensor in tracer.values or tracer.run.state.fact_of(tensor):
             self._exported.append((tensor, tensor.detach().clone()))
 
     def _wait_for(self, frame: FrameType | None) -> None:
-        while frame is not None and frame is not self.tracer.entry:
+        while frame is not None and frame is not self.tracer.run.entry:
             if not is_library(frame) or frame.f_code in self.own_codes:
                 break
-            if frame in self._entries:
+            if frame in self._starts:
                 self.open = frame
                 return
             frame = frame.f_back
@@ -145,7 +148,7 @@ class HostCallFinder:
         raise Failure("it converts a tensor to NumPy or to Python data", remedy, self._stack)
 
     def on_return(self, frame: FrameType, result: object) -> None:
-        entry = self._entries.pop(frame, None)
+        entry = self._starts.pop(frame, None)
         if frame is not self.open or entry is None:
             return
         if entry.kernel:
@@ -153,7 +156,7 @@ class HostCallFinder:
         elif not self._close(frame, entry, result):
             self._wait_for(frame.f_back)
 
-    def _close(self, frame: FrameType, entry: _Entry, result: object) -> bool:
+    def _close(self, frame: FrameType, entry: _Start, result: object) -> bool:
         """Make a node of a function that is returning, if no data gets out of it but in tensors."""
         tracer, block = self.tracer, self.tracer.open[-1]
         inner, outputs = Block([], block.nodes[entry.nodes :]), tensors_in(result)
@@ -176,7 +179,7 @@ class HostCallFinder:
             tracer.emit(call, [])
         except Failure:
             return False
-        tracer.forget_reads(entry.reads)
+        entry.forget_reads()
         block.nodes[entry.nodes :] = [node for node in inner.nodes if node.op is not holds]
         tracer.superseded.update(x for x in inner.nodes if x.result or x.writes)
         name = f"{frame.f_globals['__name__']}.{frame.f_code.co_qualname}"
@@ -184,7 +187,7 @@ class HostCallFinder:
         self._resume()
         return True
 
-    def _call(self, frame: FrameType, variables: Kwargs) -> Call:
+    def _call(self, frame: FrameType, variables: Kwargs) -> Invocation:
         """A function with its arguments, which does what `frame` did."""
         code = frame.f_code
         if not variables.keys() >= set(code.co_freevars) or bytecode.names(code).assigned:

@@ -10,16 +10,18 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from xpcompile._core.ir import primitives
-from xpcompile._core.ir.blocks import Value, tensors_in
+from xpcompile._core.ir.blocks import Value
 from xpcompile._core.ir.operators import CONSTRUCTORS, aten, is_position, pick_positions
+from xpcompile._core.ir.specs import tensors_in
+from xpcompile._core.trace.extension import Proceed
 from xpcompile._core.trace.host_calls import HostCallFinder
 from xpcompile._core.trace.tracer import Tracer
-from xpcompile._core.trace.unwatched import unwatched
 from xpcompile._core.util import advice, bytecode, compat
 from xpcompile._core.util.aliases import Args, Function, Kwargs
 from xpcompile._core.util.bytecode import Use
 from xpcompile._core.util.containers import walk
-from xpcompile._core.util.errors import Failure, NeedsFirst
+from xpcompile._core.util.errors import Failure, Hint
+from xpcompile._core.util.hooks import unwatched
 from xpcompile._core.util.ownership import is_own_file
 
 _READS = ("__bool__", "is_nonzero", "__int__", "__index__", "__float__", "__complex__", "item")
@@ -52,78 +54,81 @@ class Interceptor(TorchFunctionMode):
         #: Numbers read from tensors that go nowhere but into the result: the number, a copy of the
         #: tensor, and whether the number is the whole result.
         self.returned: list[tuple[complex, Value, bool]] = []
+        self._proceed: Proceed = self._intercept
+        for extension in reversed(tracer.extensions):
+            self._proceed = functools.partial(extension.intercept, self._proceed)
 
     @unwatched
     def __torch_function__(
         self, func: Any, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
-        return self.intercept(func, args, kwargs or {})
+        return self._proceed(func, args, kwargs or {})
 
-    def intercept(self, func: Any, args: Args, kwargs: Kwargs) -> object:
+    def _intercept(self, func: Any, args: Args, kwargs: Kwargs) -> object:
         tracer = self.tracer
-        if tracer.overdue is not None and tracer.active:
-            tracer.stop(tracer.overdue)
+        if tracer.run.overdue is not None and tracer.run.active:
+            tracer.run.stop(tracer.run.overdue)
         name = getattr(func, "__name__", "")
         if is_attribute := name == "__get__":
             name = getattr(func.__self__, "__name__", "")
-        if name in _EXPORTS and (tracer.active or self.host_call_finder.open):
-            tracer.attempt(self.host_call_finder.export, args[0], name)
-        if not tracer.active:
-            if tracer.failure is not None and compat.dispatch_mode() is tracer:
+        if name in _EXPORTS and (tracer.run.active or self.host_call_finder.open):
+            tracer.run.attempt(self.host_call_finder.export, args[0], name)
+        if not tracer.run.active:
+            if tracer.run.failure is not None and compat.dispatch_mode() is tracer:
                 tracer.leave()
             return func(*args, **kwargs)
         if compat.active_transform() is not None:
-            tracer.stop(NeedsFirst("it uses a torch.func transform"))
+            tracer.run.stop(Failure("it uses a torch.func transform", hint=Hint.NEEDS_WAITING))
         elif name in _READS:
             return self._read(func, name, args[0])
         elif name in _TEXT:
-            tracer.stop(Failure("it turns an array into text", advice.CALLBACK))
+            tracer.run.stop(Failure("it turns an array into text", advice.CALLBACK))
         elif name in _INSIDES:
-            tracer.stop(Failure("it reaches into the insides of a tensor"))
+            tracer.run.stop(Failure("it reaches into the insides of a tensor"))
         elif name in _AUTOGRAD:
             wanted = (*args[1:], *kwargs.values(), True)[0]
             if name != "requires_grad_" or args[0].requires_grad != wanted:
-                tracer.stop(Failure(*_USES_AUTOGRAD))
+                tracer.run.stop(Failure(*_USES_AUTOGRAD))
         elif name == "data":
             return self._data(args[0])
         elif name in _SIZES and args[0] in tracer.masks.selections:
-            frame = tracer.caller()
+            frame = tracer.run.caller()
             if not bytecode.compares_with_empty_tuple(frame.f_code, frame.f_lasti):
-                tracer.attempt(tracer.value_of, args[0])
+                tracer.run.attempt(tracer.value_of, args[0])
         elif name in _CONSTRUCTORS:
             return self._construct(func, name, args, kwargs)
         elif name in ("__getitem__", "__setitem__"):
             return self._index(func, *args)
         elif name == "tensor_split":
             for sections in tensors_in((args[1:], kwargs)):
-                tracer.attempt(self.host_call_finder.export, sections, "tolist")
+                tracer.run.attempt(self.host_call_finder.export, sections, "tolist")
         if type(func) is FunctionType:  # It may call the user's code.
             result = sys.call_tracing(functools.partial(func, **kwargs), args)
         else:
             result = func(*args, **kwargs)
         if name not in _GUARDED and _tells_python(name, is_attribute, args, result):
-            tracer.stop(Failure(f"it reads a tensor's {name}, which is not guarded"))
+            tracer.run.stop(Failure(f"it reads a tensor's {name}, which is not guarded"))
         return result
 
     def _data(self, tensor: Tensor) -> Tensor:
         tracer = self.tracer
-        with tracer.pause():
+        with tracer.run.pause():
             data = tensor.data
-            if value := tracer.attempt(tracer.compute, aten.detach.default, tensor):
+            if value := tracer.run.attempt(tracer.compute, aten.detach.default, tensor):
                 tracer.values[data] = value
                 tracer.aliased.add_data(value)
         return data
 
     def _read(self, func: Function, name: str, tensor: Tensor) -> object:
         tracer = self.tracer
-        with tracer.pause():
+        with tracer.run.pause():
             value = func(tensor)
-            use = Use.COMPUTED_WITH if name == "__index__" else self._use(tracer.caller())
+            use = Use.COMPUTED_WITH if name == "__index__" else self._use(tracer.run.caller())
             # Small integers and booleans cannot be found again by their identity.
             if use is Use.RETURNED or (use is Use.PACKED and isinstance(value, (float, complex))):
-                tracer.attempt(self._keep_for_result, tensor, value, use is Use.RETURNED)
+                tracer.run.attempt(self._keep_for_result, tensor, value, use is Use.RETURNED)
             else:
-                tracer.attempt(tracer.read, tensor, value)
+                tracer.run.attempt(tracer.reads.read, tensor, value)
         return value
 
     def _keep_for_result(self, tensor: Tensor, value: complex, is_result: bool) -> None:
@@ -133,10 +138,11 @@ class Interceptor(TorchFunctionMode):
 
     def _use(self, frame: FrameType | None) -> Use:
         """What happens to the value that `frame` is reading, there and in its callers."""
-        if self.tracer.speculations:
+        # A rewritten statement returns to the interpreter, which may do anything with the value.
+        if self.tracer.run.speculations or self.tracer.run.is_speculative:
             return Use.COMPUTED_WITH
         uses = set()
-        while frame is not None and frame is not self.tracer.entry:
+        while frame is not None and frame is not self.tracer.run.entry:
             if not is_own_file(frame.f_code.co_filename) and Use.COMPUTED_WITH not in uses:
                 uses.add(bytecode.use_of_value(frame.f_code, frame.f_lasti))
             frame = frame.f_back
@@ -147,13 +153,13 @@ class Interceptor(TorchFunctionMode):
         data = (*args, *kwargs.values())[name == "new_tensor"]
         if isinstance(data, Tensor):
             return func(*args, **kwargs)
-        with tracer.pause():
+        with tracer.run.pause():
             result = func(*args, **kwargs)
         if result.requires_grad:
-            tracer.stop(Failure(*_USES_AUTOGRAD))
+            tracer.run.stop(Failure(*_USES_AUTOGRAD))
         if isinstance(data, (list, tuple)) and tensors_in(data):
             return _stack(data, result).reshape(result.shape)
-        tracer.attempt(tracer.literal, result)
+        tracer.run.attempt(tracer.literal, result)
         return result
 
     def _index(self, func: Function, x: Tensor, index: object, *value: object) -> object:
@@ -161,21 +167,21 @@ class Interceptor(TorchFunctionMode):
         for item in items:
             if isinstance(item, (list, tuple)):  # torch reads the tensors in it without a trace.
                 for tensor in tensors_in(item):
-                    self.tracer.attempt(self.host_call_finder.export, tensor, "tolist")
+                    self.tracer.run.attempt(self.host_call_finder.export, tensor, "tolist")
         if any(map(is_position, walk(items))):
-            x, index = pick_positions(x, index, self._pick)
+            x, index = pick_positions(x, index, self.pick)
         return func(x, index, *value)
 
-    def _pick(self, x: Tensor, axis: int, position: Tensor) -> Tensor:
+    def pick(self, x: Tensor, axis: int, position: Tensor) -> Tensor:
         tracer = self.tracer
-        with tracer.pause():
+        with tracer.run.pause():
             i, size = int(position), x.shape[axis]
-            if tracer.speculations and size:
+            if tracer.run.speculations and size:
                 i %= size
             elif not -size <= i < size:
-                tracer.stop(Failure("it catches an IndexError", advice.CHECK))
+                tracer.run.stop(Failure("it catches an IndexError", advice.CHECK))
             picked = x.select(axis, i).unsqueeze(axis)
-            tracer.attempt(self._note_pick, x, axis, position, picked)
+            tracer.run.attempt(self._note_pick, x, axis, position, picked)
         return picked
 
     def _note_pick(self, x: Tensor, axis: int, position: Tensor, picked: Tensor) -> None:

@@ -5,17 +5,18 @@
 the selection for real, and then that number is a size which only a general recording leaves open.
 """
 
+from __future__ import annotations
+
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from xpcompile._core.ir.blocks import Block, Like, Value, tensors_in
+from xpcompile._core.ir.blocks import Block, Value
 from xpcompile._core.ir.operators import (
     aten,
     is_arithmetic,
@@ -25,14 +26,17 @@ from xpcompile._core.ir.operators import (
     written_by,
 )
 from xpcompile._core.ir.primitives import expect, tolerate
-from xpcompile._core.trace.notebook import Notebook
+from xpcompile._core.ir.specs import Like, tensors_in
+from xpcompile._core.trace.extension import Finish
 from xpcompile._core.util import compat
 from xpcompile._core.util.aliases import Args, Kwargs
 from xpcompile._core.util.compat import Operator
 from xpcompile._core.util.containers import transform
 
-Finish = Callable[[Any], None]
-#: In the path of a recording, in place of a count: the graph is for masks that are all true.
+if TYPE_CHECKING:
+    from xpcompile._core.trace.tracer import Tracer
+
+#: In the path of a trace, in place of a count: the graph is for masks that are all true.
 ALL = "all"
 
 # Steps of a recording. An axis is counted from the end, so that broadcasting leaves it alone.
@@ -121,12 +125,12 @@ class Selection:
     axis: int
     block: Block
     #: For one that shares the memory of another: that one, and the operators that lead from it.
-    owner: "Selection | None" = None
+    owner: Selection | None = None
     views: tuple[Operator, ...] = ()
 
 
 class Masks:
-    def __init__(self, tracer: Notebook) -> None:
+    def __init__(self, tracer: Tracer) -> None:
         self.tracer = tracer
         self.selections: Any = WeakIdKeyDictionary()
 
@@ -136,7 +140,7 @@ class Masks:
         if selection is None:
             return None
         tracer, owner = self.tracer, selection.owner or selection
-        with tracer.inside(owner.block), tracer.pause():
+        with tracer.inside(owner.block), tracer.run.pause():
             found = self._find(owner.mask, owner.data, tensor.shape[owner.axis])
             whole = tracer.compute(select, owner.full, found, owner.axis)
             for other, each in list(self.selections.items()):
@@ -184,12 +188,12 @@ class Masks:
     def _find(self, mask: Value, real: Tensor, count: int) -> Value:
         tracer = self.tracer
         like: Like = [count, real.ndim], torch.int64, real.device
-        if found := tracer.before_graph((Tensor.nonzero, (mask,), {}), [like]):
+        if found := tracer.hoist((Tensor.nonzero, (mask,), {}), [like]):
             return found[0]
         if count and count == real.numel() and real.ndim == 1:  # As when no value is missing.
-            tracer.note_path(ALL)
+            tracer.run.note_path(ALL)
             return tracer.compute(all_positions, mask)
-        tracer.note_path(count)
+        tracer.run.note_path(count)
         return tracer.compute(positions, mask, count)
 
     def _select(self, x: Tensor, mask: Tensor, axis: int, result: Tensor) -> None:
@@ -259,7 +263,11 @@ class Masks:
 
         def finish(result: Tensor) -> None:
             selections[result] = made
-            if tracer.is_for_numpy and is_inexact(result.dtype) and is_arithmetic(op, kwargs):
+            if (
+                tracer.run.notes.is_for_numpy
+                and is_inexact(result.dtype)
+                and is_arithmetic(op, kwargs)
+            ):
                 # NumPy does not compute the entries that are left out, so those may be anything.
                 tracer.append(tolerate, (value, "divide over invalid"))
                 if not ignored_errors():

@@ -1,48 +1,49 @@
-"""Notes the ATen operations of a real call, and each value that Python reads from them."""
+"""Builds a graph of the ATen operations of a running call."""
 
-from collections.abc import Collection
-from contextlib import nullcontext
-from types import FrameType
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from xpcompile._core.ir import primitives
-from xpcompile._core.ir.blocks import Like, Node, Value, like, tensors_in, values_in
-from xpcompile._core.ir.expressions import Expression
-from xpcompile._core.ir.operators import LITERALS, aten, decomposed, draws, is_inexact, written_by
+from xpcompile._core.ir.blocks import Node, Value, values_in
+from xpcompile._core.ir.builder import GraphBuilder
+from xpcompile._core.ir.expressions import Constant, Expression
+from xpcompile._core.ir.operators import (
+    LITERALS,
+    aten,
+    decomposed,
+    draws,
+    is_inexact,
+    is_operator,
+    is_seeded,
+    is_view,
+    written_by,
+)
+from xpcompile._core.ir.specs import Like, Spec, like, tensors_in
 from xpcompile._core.ir.template import Template, hole
 from xpcompile._core.passes import safety
 from xpcompile._core.runtime.generators import others_may_draw, rewinding
 from xpcompile._core.runtime.host import HostCall, outline
 from xpcompile._core.state.effects import RANDOM
-from xpcompile._core.state.templates import Call, Emitter
-from xpcompile._core.state.walk import State
+from xpcompile._core.state.templates import Emitter, Invocation
+from xpcompile._core.trace.aliased import AliasedBuffers
 from xpcompile._core.trace.cost import CostLimit
-from xpcompile._core.trace.masks import Finish, Masks, ignored_errors
-from xpcompile._core.trace.notebook import Notebook
-from xpcompile._core.trace.unwatched import unwatched
-from xpcompile._core.util import advice, bytecode, interrupts
+from xpcompile._core.trace.extension import Extension, Finish
+from xpcompile._core.trace.masks import Masks, ignored_errors
+from xpcompile._core.trace.reads import Reads
+from xpcompile._core.trace.run import Run
+from xpcompile._core.util import advice, arrays, compat, interrupts
 from xpcompile._core.util.aliases import Args, Function, Kwargs
 from xpcompile._core.util.clones import Clones
 from xpcompile._core.util.compat import Operator
-from xpcompile._core.util.errors import Failure, NeedsFirst, NeedsRewriting
-from xpcompile._core.util.origin import stack_of
-from xpcompile._core.util.ownership import is_library, is_trusted
-
-
-def holds(x: Tensor, value: complex) -> None:
-    """A step: `x` still has the value that Python read."""
-    x = x.reshape(())
-    if isinstance(value, bool):
-        primitives.expect(x.bool() if value else ~x.bool())
-    elif isinstance(value, (float, complex)):
-        same = x.isnan() if value != value else x == value
-        primitives.expect(same & (1 / x == 1 / torch.full_like(x, value)) if value == 0 else same)
-    else:
-        primitives.expect((x.trunc() if x.is_floating_point() else x) == value)
+from xpcompile._core.util.errors import Failure, Hint
+from xpcompile._core.util.hooks import unwatched
+from xpcompile._core.util.ownership import is_trusted
 
 
 def copies(inputs: list[Tensor], orders: list[list[int]]) -> list[Tensor]:
@@ -60,31 +61,151 @@ _PRICE_OF_OPERATION = 4e-4
 _PRIMITIVE: set[Operator] = set()
 
 
-class Tracer(Notebook):
-    def __init__(self, state: State, entry: FrameType, *, needs_grad: bool) -> None:
-        super().__init__(state, entry, needs_grad=needs_grad)
-        self.masks = Masks(self)
-        #: Those of the functions, if the call runs on twins.
+class Tracer(GraphBuilder):
+    """A dispatch mode that adds a node for each operator, while the operator runs on real data."""
+
+    def __init__(
+        self,
+        run: Run,
+        extensions: Sequence[Extension],
+        *,
+        needs_grad: bool,
+    ) -> None:
+        super().__init__(needs_grad=needs_grad)
+        #: The extensions stand in the order in which they see a call.
+        self.run, self.extensions = run, extensions[::-1]
+        self.masks, self.reads = Masks(self), Reads(self)
+        self.aliased, self.cost = AliasedBuffers(), CostLimit()
+        #: Makes the clones of functions that the run calls, if an extension needs any.
         self.clones: Clones | None = None
-        #: What the user's own code has read, by the place of the read.
-        self._outcomes: dict[object, object] = {}
-        #: The ids of the inputs that are copies, made for a rehearsal to change.
-        self.scratch: Collection[int] = ()
-        self.cost = CostLimit()
+        #: The nodes of functions that have become host calls. They count only if others need them.
+        self.superseded: set[Node] = set()
+        self._constants: set[Value] = set()
+        self._modes: list[Any] = []
+
+    # Entering and leaving
+
+    @contextmanager
+    def tracing(self, interceptor: TorchFunctionMode) -> Iterator[None]:
+        """Enter this mode and the interceptor, for the call of the function."""
+        had_cache = torch.is_autocast_cache_enabled()
+        torch.set_autocast_cache_enabled(False)  # A cast from the cache would look like a constant.
+        try:
+            modes: list[Any] = [self, interceptor]
+            for mode in modes:
+                self._modes.append(mode)
+                mode.__enter__()
+            with self.run.running():
+                yield
+        finally:
+            self.leave()
+            torch.set_autocast_cache_enabled(had_cache)
+
+    @contextmanager
+    def without_interceptor(self) -> Iterator[None]:
+        """For a long stretch of a pause. Under it, a small operation takes thrice as long."""
+        with ExitStack() as stack:
+            for top in compat.function_modes()[-1:]:
+                if any(top is mode for mode in self._modes):
+                    top.__exit__(None, None, None)
+                    stack.callback(top.__enter__)
+            yield
+
+    def leave(self) -> bool:
+        """Get out of the way of a call that is no longer recorded. False if that has to wait."""
+        on_top = (compat.dispatch_mode(), *compat.function_modes()[-1:])
+        for mode in [mode for mode in self._modes if any(mode is top for top in on_top)]:
+            self._modes.remove(mode)
+            mode.__exit__(None, None, None)
+        return not self._modes
+
+    # Where tensors come from
+
+    def value_of(self, leaf: object) -> Any:
+        for extension in self.extensions:
+            leaf = extension.concrete(leaf)
+        return super().value_of(leaf)
 
     def unknown(self, tensor: Tensor) -> Value:
-        return self.masks.materialise(tensor) or super().unknown(tensor)
+        """Make an input of a tensor that is older than the call."""
+        if selection := self.masks.materialise(tensor):
+            return selection
+        fact, notes = self.run.state.fact_of(tensor), self.run.notes
+        notes.inputs.append(Constant(tensor) if fact is None else fact.variable)
+        if fact is None:
+            notes.unguarded.append(tensor)
+        value = self.add_param(tensor, self.root)
+        self._note_special(tensor, value)
+        return value
 
     def writable(self, tensor: Tensor) -> Value:
-        value = self.value_of(tensor)
-        if self.is_retrace and value.base in self.root.params:
-            inputs = self.state.tensors().values()
+        value, state = self.value_of(tensor), self.run.state
+        if self.run.retrace and value.base in self.root.params:
+            inputs = state.tensors().values()
             given = next((x for x in inputs if self.values.get(x) is value.base), None)
-            if id(given) not in self.scratch:
-                fact = self.state.fact_of(given)
+            if id(given) not in self.run.retrace.scratch:
+                fact = state.fact_of(given)
                 name = fact.label if fact else "an array from outside it"
                 raise Failure(f"it changes {name} in place", "Change a copy instead.")
-        return super().writable(tensor)
+        value = super().writable(tensor)
+        for extension in self.extensions:
+            extension.on_write(value)
+        return value
+
+    def _note_special(self, tensor: Tensor, value: Value) -> None:
+        """A NumPy call's graph for finite data needs fewer checks, so other data get another."""
+        if self.run.notes.is_for_numpy and not self.is_finite(tensor):
+            self.root.nodes.append(Node(primitives.tolerate, (value, "")))
+            self.run.note_path("not finite")
+
+    def is_finite(self, tensor: Tensor) -> bool:
+        with self.run.pause(), compat.without_modes():
+            return arrays.is_finite(tensor.numpy(force=True))
+
+    def literal(self, tensor: Tensor) -> None:
+        """Note a tensor that was made from Python or NumPy data."""
+        with self.run.pause():
+            if tensor.nbytes > arrays.MAX_COPY:
+                cause = "it makes a large tensor of other data, which a graph would copy"
+                raise Failure(cause, "Convert it once, outside the function.")
+            if tensor.ndim == 0:
+                options = {"dtype": tensor.dtype, "device": tensor.device}
+                value = self.compute(aten.full.default, [], tensor.item(), **options)
+            else:
+                self.run.notes.inputs.append(Constant(tensor.detach().clone()))
+                self.root.params.append(self.new_value(Spec.of(tensor), self.root))
+                self._note_special(tensor, self.root.params[-1])
+                value = self.compute(aten.clone.default, self.root.params[-1])
+            if self._is_aliased(tensor):
+                self.aliased.add_array(value, tensor)
+        self.values[tensor] = value
+        self._constants.add(value)
+
+    def _is_aliased(self, tensor: Tensor) -> bool:
+        """A library is trusted with the arrays that it has made itself."""
+        if tensor.untyped_storage().resizable():
+            return False
+        if not is_trusted(self.run.caller()):
+            return True
+        return tensor.is_cpu and any(
+            np.may_share_memory(tensor.numpy(), x) for x in self.run.state.arrays()
+        )
+
+    def is_constant(self, tensor: Tensor) -> bool:
+        """Whether the signature of the call alone decides the data of `tensor`."""
+        value = self.values.get(tensor)
+        return value is not None and value.base in self._constants
+
+    def vary(self, value: Value) -> None:
+        self._constants.discard(value.base)
+
+    def propagate(self, node: Node) -> None:
+        """What is computed from constants alone is one too."""
+        if not node.effect and all(value.base in self._constants for value in node.operands()):
+            self._constants.update(values_in(node.result))
+        else:
+            for value in node.writes:
+                self.vary(value)
 
     # Operators
 
@@ -93,13 +214,13 @@ class Tracer(Notebook):
         self, op: Operator, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
         kwargs = kwargs or {}
-        if not self.active or op.namespace in ("prim", "profiler"):
-            if self.failure is None and draws(op, args, kwargs):  # The graph would not know.
-                self.stop(Failure(*RANDOM))
-            if self.failure is None and self.aborts:
+        if not self.run.active or op.namespace in ("prim", "profiler"):
+            if self.run.failure is None and draws(op, args, kwargs):  # The graph would not know.
+                self.run.stop(Failure(*RANDOM))
+            if self.run.failure is None and self.run.aborts:
                 for tensor in written_by(op, args, kwargs):
-                    if tensor in self.values or self.state.fact_of(tensor):
-                        self.attempt(self.writable, tensor)
+                    if tensor in self.values or self.run.state.fact_of(tensor):
+                        self.run.attempt(self.writable, tensor)
             return op(*args, **kwargs)
         if op not in _PRIMITIVE:
             with self:
@@ -107,35 +228,46 @@ class Tracer(Notebook):
             if result is not NotImplemented:
                 return result
             _PRIMITIVE.add(op)
-        with self.pause():
-            finish = self.attempt(self._begin, op, args, kwargs)
+        with self.run.pause():
+            finish = self.run.attempt(self._begin_all, op, args, kwargs)
             try:
-                is_idle_draw = self.speculations and draws(op, args, kwargs)
+                is_idle_draw = self.run.speculations and draws(op, args, kwargs)
                 with rewinding(_devices(args, kwargs)) if is_idle_draw else nullcontext():
                     result = op(*self._harmless(op, args, kwargs), **kwargs)
             except Exception as error:
                 interrupts.reraise(error)
                 nodes = self.open[-1].nodes
                 if finish is None or not isinstance(error, NotImplementedError):
-                    self.stop(Failure(f"it catches an error from {op}", advice.CHECK))
+                    self.run.stop(Failure(f"it catches an error from {op}", advice.CHECK))
                 elif nodes and nodes[-1].op is op:
                     nodes.pop()
                 raise
             if finish is not None:
-                self.attempt(finish, result)
+                self.run.attempt(finish, result)
         return result
 
     def _harmless(self, op: Operator, args: Args, kwargs: Kwargs) -> Args:
         """A speculative run may have data that the program would never let through."""
-        rule = safety.RULES.get(op.overloadpacket) if self.speculations else None
+        rule = safety.RULES.get(op.overloadpacket) if self.run.speculations else None
         operands = list(args)
         if rule is not None:
-            self.attempt(rule, lambda ok: None, operands, kwargs)
+            self.run.attempt(rule, lambda ok: None, operands, kwargs)
         return tuple(operands)
+
+    def _begin_all(self, op: Operator, args: Args, kwargs: Kwargs) -> Finish:
+        """Show an operator to the extensions and to `_begin`. Returns what to do with its result."""
+        others = [finish for x in self.extensions if (finish := x.on_operator(op, args, kwargs))]
+        own = self._begin(op, args, kwargs)
+
+        def finish_all(result: object) -> None:
+            for finish in (own, *others):
+                finish(result)
+
+        return finish_all if others else own
 
     def _begin(self, op: Operator, args: Args, kwargs: Kwargs) -> Finish:
         """Look at an operator before it runs. Returns what to do with its result."""
-        self.state.meter.charge(_PRICE_OF_OPERATION)
+        self.run.state.meter.charge(_PRICE_OF_OPERATION)
         self.cost.admit(op, args, kwargs)
         if op in LITERALS:
             return self.literal
@@ -145,16 +277,20 @@ class Tracer(Notebook):
                 if any(tensor is x for x in written_by(op, args, kwargs)):
                     self.aliased.require_writable(value)
         if torch.Tag.data_dependent_output in op.tags and len(args) == 1:
-            return lambda value: self.read(args[0], value)
+            return lambda value: self.reads.read(args[0], value)
         is_random = draws(op, args, kwargs)
         if is_random and any(isinstance(x, torch.Generator) for x in (*args, *kwargs.values())):
             raise Failure("it draws from a generator of its own", "Use torch's default generator.")
-        if is_random and self.speculations and others_may_draw():  # It has to be rewound.
+        # A draw that does not count has to be rewound, which another thread must not notice.
+        is_forbidden = self.run.retrace and not self.run.retrace.may_draw
+        if is_random and (is_forbidden or (self.run.speculations and others_may_draw())):
             raise Failure(*RANDOM)
         if op in (aten.equal.default, aten.allclose.default):
-            return lambda outcome: self._compared(op, args, kwargs, outcome)
+            return lambda outcome: self.reads.compare(op, args, kwargs, outcome)
         if not is_random and (finish := self.masks.begin(op, args, kwargs)):
             return finish
+        if op.namespace not in ("aten", "prims", "xpcompile"):
+            return self._custom(op, args, kwargs)
         if torch.Tag.dynamic_output_shape in op.tags and op is not aten.index.Tensor:
             return lambda result: self._on_host(op, args, kwargs, result)
         if torch.Tag.data_dependent_output in op.tags:
@@ -172,34 +308,46 @@ class Tracer(Notebook):
 
     def tolerate(self, result: object) -> None:
         """For what a NumPy call has just computed: note which errors are ignored there, if any."""
-        if self.active and (ignored := ignored_errors()):
-            with self.pause():
+        if self.run.active and (ignored := ignored_errors()):
+            with self.run.pause():
                 for x in tensors_in(result):
                     if is_inexact(x.dtype) and x not in self.masks.selections:
-                        self.attempt(self.append, primitives.tolerate, (x, ignored))
-
-    def _compared(self, op: Operator, args: Args, kwargs: Kwargs, outcome: bool) -> None:
-        if op is aten.allclose.default:
-            same = self.compute(aten.isclose.default, *args, **kwargs)
-        elif args[0].shape == args[1].shape:
-            same = self.compute(aten.eq.Tensor, *args)
-        else:
-            return
-        self._note_branch(self.caller(), outcome)
-        self.specialize(self.compute(aten.all.default, same), outcome)
+                        self.run.attempt(self.append, primitives.tolerate, (x, ignored))
 
     def _on_host(self, op: Operator, args: Args, kwargs: Kwargs, result: object) -> None:
         """An operator whose result's shape depends on the data runs outside the kernels."""
         if self.needs_grad and any(x.requires_grad for x in tensors_in((args, kwargs))):
             raise Failure(f"it needs gradients through {op}, whose shape depends on the data")
         results = tensors_in(result)
-        inputs = self.before_graph((op, args, kwargs), list(map(like, results)))
+        inputs = self.hoist((op, args, kwargs), list(map(like, results)))
         if inputs is None:
             self.host_call(str(op), (op, args, kwargs), result)
             if all(x.is_contiguous() for x in results):
                 return
             inputs = list(map(self.value_of, results))
+        self._restore_layouts(inputs, results)
+
+    def _custom(self, op: Operator, args: Args, kwargs: Kwargs) -> Finish:
+        """Make a host call of an operator that someone has registered. The worker lacks those."""
+        schema, operands = compat.schema(op), tensors_in((args, kwargs))
+        is_tracked = self.needs_grad and any(x.requires_grad for x in operands)
+        if is_tracked or schema.is_mutable or not schema.returns or is_view(op) or is_seeded(op):
+            cause = f"it uses the operator {op}, which does more than compute a result"
+            raise Failure(cause, hint=Hint.NEEDS_WAITING)
+
+        def finish(result: object) -> None:
+            self.host_call(str(op), (op, args, kwargs), result)
+            self._restore_layouts(list(map(self.value_of, tensors_in(result))), tensors_in(result))
+
+        return finish
+
+    def _restore_layouts(self, inputs: list[Value], results: list[Tensor]) -> None:
+        """Let `results` stand for copies of contiguous `inputs`, each in its own order of axes."""
         self.bind(self.append(copies, (inputs, [list(x.dim_order()) for x in results])), results)
+
+    def hoist(self, call: Invocation, likes: list[Like]) -> list[Value] | None:
+        """Return inputs for the results of a call, if an extension has the prologue make it."""
+        return next(filter(None, (x.hoist(call, likes) for x in self.extensions)), None)
 
     # Calls to Python
 
@@ -218,45 +366,64 @@ class Tracer(Notebook):
 
         def special(item: object) -> Expression | None:
             if not isinstance(item, Tensor):
-                return self.emit_special(item, place, emitter.emit)
-            if frozen and (fact := self.state.fact_of(item)):
-                return fact.source if id(item) in self.state.loaded else fact.variable
+                return self.emit_other(item, place, emitter.emit)
+            if frozen and (fact := state.fact_of(item)):
+                return fact.source if id(item) in state.unopened else fact.variable
             return hole(place(item))
 
-        rebuilt = () if for_user else self.state.around_loaded()
-        emitter = Emitter(self.state, special, frozen, rebuilt)
+        state = self.run.state
+        loaded = (id(x.value) for x in state.facts if id(x.value) in state.unopened)
+        rebuilt = () if for_user else state.holders_of(loaded)
+        emitter = Emitter(state, special, frozen, rebuilt)
         return emitter.emit(value)
 
-    def emit_special(self, item: object, place: Function, emit: Function) -> Expression | None:
-        """For what only a rehearsal has. `place` gives the hole for a value."""
-        original = self.clones.original(item) if self.clones else item
-        return None if original is item else emit(original)
+    def emit_other(self, item: object, place: Function, emit: Function) -> Expression | None:
+        """Return the part of a template for an operator, a clone or an extension's own object."""
+        if is_operator(item):
+            return Constant(item)
+        if self.clones and (original := self.clones.original(item)) is not item:
+            expression: Expression = emit(original)
+            return expression
+        return next(filter(None, (x.emit(item, place, emit) for x in self.extensions)), None)
 
     def inlined(self, fn: Function) -> Function:
         """What to run for a function whose call is part of the recording."""
         return self.clones.clone(fn) if self.clones else fn
 
-    def note_users_call(self, frame: FrameType) -> None:
-        """One of the user's own functions is starting."""
-
-    def host_call(self, name: str, made: Call, result: object, *, for_user: bool = False) -> None:
+    def host_call(
+        self, name: str, made: Invocation, result: object, *, for_user: bool = False
+    ) -> None:
         """Add a call that has been `made`, and must give results like `result` again."""
         inputs: list[Tensor] = []
         template = Template(self.emit(made, inputs, for_user=for_user))
-        expected, likes = self.host_outline(inputs, result)
+        # A size of a result is taken to be that of an input. Each run checks whether it is.
+        sizes = {n: x for each in self.extensions for n, x in each.result_sizes(inputs).items()}
+        expected = outline(result, {n: of for n, (of, _) in sizes.items()})
+        likes: list[Like] = [
+            ([sizes[n][1]() if n in sizes else n for n in y.shape], y.dtype, y.device)
+            for y in tensors_in(result)
+        ]
         node = self.add_host_call(HostCall(name, template, expected), inputs, likes)
         self.bind(node, tensors_in(result))
-        self.note_path(expected)
-
-    def host_outline(self, inputs: list[Any], result: object) -> tuple[tuple[object], list[Like]]:
-        """What a host call has to return, and the types of the tensors in that."""
-        return outline(result), [like(y) for y in tensors_in(result)]
+        self.run.note_path(expected)
 
     def add_host_call(self, call: HostCall, inputs: list[Tensor], likes: list[Like]) -> Node:
-        calls = self.notes.host_calls
+        calls = self.run.notes.host_calls
         node = self.append(primitives.host_call, (len(calls), inputs, likes))
         calls.append(call)
         return node
+
+    def checkpoint(self) -> Callable[[], None]:
+        """Return a function that forgets what Python has learnt from the data from now on."""
+        notes, count = self.run.notes, len(self.run.notes.path)
+        others = [extension.checkpoint() for extension in self.extensions]
+
+        def forget() -> None:
+            del notes.path[count:], notes.reads[count:]
+            for other in others:
+                other()
+
+        return forget
 
     def drop_superseded(self) -> None:
         needed, kept = {x.base for x in values_in(self.root.results)}, []
@@ -266,54 +433,6 @@ class Tracer(Notebook):
                 kept.append(node)
                 needed.update(x.base for x in node.operands())
         self.root.nodes = kept[::-1]
-
-    # Values that Python reads
-
-    def read(self, tensor: Tensor, value: complex) -> None:
-        """Python has read `value` from a tensor, and may do anything with it."""
-        if not self.is_constant(tensor):
-            self.decide(self.value_of(tensor), value, is_input=bool(self.state.fact_of(tensor)))
-
-    def decide(self, holder: Value, value: complex, *, is_input: bool = False) -> None:
-        """The graph is to hold only while `holder` has this value."""
-        frame, notes = self.caller(), self.notes
-        is_users = not is_library(frame)
-        self._note_branch(frame, value)
-        if is_users or (notes.is_rewritten and not is_trusted(frame)):
-            self._judge(holder, value, frame)
-        # Another call would hardly have the same float, unless it is a count or a setting.
-        is_count = not is_users and isinstance(value, float) and value.is_integer()
-        if isinstance(value, (float, complex)) and not is_count and not is_input:
-            stack, cause = (
-                stack_of(frame, self.entry),
-                "it computes in Python with the value of an array",
-            )
-            remedy = advice.for_control_flow(stack) or advice.KEEP_ARRAY
-            failure = (NeedsFirst if is_users else Failure)(cause, remedy, stack)
-            if isinstance(value, complex):
-                raise failure
-            notes.float_read = notes.float_read or failure
-        else:
-            self.specialize(holder, value)
-
-    def _note_branch(self, frame: FrameType, outcome: complex) -> None:
-        self.notes.user_branches |= isinstance(outcome, int) and not is_trusted(frame)
-
-    def _judge(self, holder: Value, value: complex, frame: FrameType) -> None:
-        """Refuse the reads in the user's code whose guard could hardly ever hold."""
-        remedy = advice.for_control_flow(stack_of(frame, self.entry))
-        if self.looping and self.homes[holder] is not self.root:
-            cause = "the body of a loop reads the value of an array in Python"
-            raise NeedsRewriting(cause, remedy or advice.KEEP_ARRAY)
-        code, line = frame.f_code, frame.f_lineno
-        repeats = isinstance(value, bool) and line in bytecode.lines_in_loops(code)
-        if repeats and self._outcomes.setdefault((id(frame), code, line), value) != value:
-            cause = "a Python loop depends on the values in an array"
-            raise NeedsRewriting(cause, remedy or advice.WHILE)
-
-    def specialize(self, value: Value, outcome: object) -> None:
-        self.append(holds, (value, outcome))
-        self.note_path(outcome)
 
 
 def _devices(args: Args, kwargs: Kwargs) -> list[torch.device]:

@@ -1,4 +1,1 @@
-"""What every other package builds on: errors, options, containers, the resolver and counts.
-
-It imports no other package of xpcompile, and no array library but NumPy.
-"""
+"""Tools for Python's code and containers, and the private names of torch. They hold no policy."""

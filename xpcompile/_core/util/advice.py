@@ -14,7 +14,7 @@ BRANCH = "Write the branch with xpcompile.cond(pred, true_fn, false_fn) or xp.wh
 CALLBACK = "Move it out of the function, or do it in xpcompile.callback(fn, *args)."
 KEEP_ARRAY = "Keep the value as an array, or hand it to xpcompile.callback(fn, *args)."
 USE_XP = "Use the functions of xp, not those of NumPy."
-FIRST = 'Only when="first" may compile that: it lets a call wait while Dynamo reads the source.'
+FIRST = 'Only when="first" may compile that: a call that waits has Dynamo as a last resort.'
 EXPLAIN = "xpcompile.explain(fn, *args) tells more."
 
 

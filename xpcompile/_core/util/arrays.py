@@ -67,3 +67,8 @@ def sample(array: Array) -> Array:
     while math.prod(lengths := [-(-n // k) for n, k in zip(shape, steps, strict=True)]) > _CHUNK:
         steps[lengths.index(max(lengths))] *= 2
     return array[tuple(slice(None, None, k) for k in steps)] if max(steps, default=1) > 1 else array
+
+
+def same_data(a: Array, b: Array) -> bool:
+    """Return whether two arrays of one shape and library are equal, with NaN equal to NaN."""
+    return bool(((a == b) | (a != a) & (b != b)).all())

@@ -246,7 +246,7 @@ def callees_through(code: CodeType, name: str) -> set[tuple[str, ...]]:
     return set() if None in found else {x for x in found if x is not None}
 
 
-def _uses_of_globals(code: CodeType) -> Iterator[tuple[tuple[str, ...], bool]]:
+def uses_of_globals(code: CodeType) -> Iterator[tuple[tuple[str, ...], bool]]:
     """Each global with the attributes that are read from it, and whether the last is called."""
     for inner in with_nested(code):
         found = instructions(inner)
@@ -259,7 +259,7 @@ def _uses_of_globals(code: CodeType) -> Iterator[tuple[tuple[str, ...], bool]]:
 @functools.lru_cache(_CACHED)
 def passed_on(code: CodeType) -> list[tuple[str, ...]]:
     """Return the globals, with their attributes, that `code` uses other than to call them."""
-    return [path for path, is_called in _uses_of_globals(code) if not is_called]
+    return [path for path, is_called in uses_of_globals(code) if not is_called]
 
 
 @functools.lru_cache(_CACHED)
@@ -273,7 +273,7 @@ def called(code: CodeType) -> frozenset[str]:
         if x.opname == "LOAD_METHOD" or (x.opname == "LOAD_ATTR" and has_flag and (x.arg or 0) & 1)
     )
     return frozenset(
-        [*methods, *(path[-1] for path, is_called in _uses_of_globals(code) if is_called)]
+        [*methods, *(path[-1] for path, is_called in uses_of_globals(code) if is_called)]
     )
 
 

@@ -8,12 +8,20 @@ see none of this. Code that is reached otherwise, as a method of an argument is,
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Collection
-from types import CellType, FrameType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from collections.abc import Callable, Collection, Sequence
+from types import (
+    CellType,
+    CodeType,
+    FrameType,
+    FunctionType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
 
 from xpcompile._core.util import bytecode
-from xpcompile._core.util.aliases import Function
+from xpcompile._core.util.aliases import Args, Function, Kwargs
 from xpcompile._core.util.origin import Overlay
 from xpcompile._core.util.ownership import is_own_file, is_rewritten, is_trusted, users_function
 
@@ -21,12 +29,42 @@ from xpcompile._core.util.ownership import is_own_file, is_rewritten, is_trusted
 Chain = tuple[str, ...]
 
 
+def clone_function(
+    fn: Any,
+    *,
+    code: CodeType | None = None,
+    scope: dict[str, Any] | None = None,
+    cells: tuple[CellType, ...] | None = None,
+) -> FunctionType:
+    """Return a new function like `fn`, with other code, globals or closure cells if given."""
+    scope = fn.__globals__ if scope is None else scope
+    closure = fn.__closure__ if cells is None else cells
+    clone = FunctionType(code or fn.__code__, scope, fn.__name__, fn.__defaults__, closure)
+    clone.__kwdefaults__, clone.__qualname__ = fn.__kwdefaults__, fn.__qualname__
+    clone.__module__, clone.__doc__ = fn.__module__, fn.__doc__
+    vars(clone).update(vars(fn))
+    return clone
+
+
+def make_function(
+    code: CodeType,
+    scope: dict[str, object],
+    cells: Sequence[object],
+    defaults: Args | None = None,
+    keyword_defaults: Kwargs | None = None,
+) -> FunctionType:
+    """Return a function whose closure has new cells with these contents."""
+    fn = FunctionType(code, scope, None, defaults, tuple(map(CellType, cells)))
+    fn.__kwdefaults__ = keyword_defaults
+    return fn
+
+
 class Clones:
     """Makes twins of the user's functions."""
 
     def __init__(self) -> None:
         #: Given a function that the user's code is about to call, and its twin: what to call.
-        self.detour: Callable[[Any, Function], Function] | None = None
+        self.intercept: Callable[[Any, Function], Function] | None = None
         #: Given one of the user's functions: what to run in its place, or ``None`` for a twin.
         self.rewrite: Callable[[FunctionType], Function | None] | None = None
         #: By id: what has been met with its twin or substitute, and the other way round.
@@ -73,10 +111,7 @@ class Clones:
             CellType() if cell != CellType() and (found or _holds_function(cell)) else cell
             for cell, found in zip(old, chains, strict=True)
         )
-        clone = FunctionType(fn.__code__, self._scopes.get(id(scope), scope), None, None, cells)
-        functools.update_wrapper(clone, fn)
-        clone.__dict__, clone.__defaults__ = vars(fn), fn.__defaults__
-        clone.__kwdefaults__ = fn.__kwdefaults__
+        clone = clone_function(fn, scope=self._scopes.get(id(scope)), cells=cells)
         self.keep(fn, clone)  # It may be in its own closure.
         for cell, original, found in zip(cells, old, chains, strict=True):
             if cell is not original:
@@ -86,7 +121,7 @@ class Clones:
 
     def _chains(self, fn: FunctionType, name: str) -> Collection[Chain]:
         """For an enclosing variable that needs detours, and is used for nothing but calls."""
-        is_wanted = self.detour is not None and not is_trusted(fn)
+        is_wanted = self.intercept is not None and not is_trusted(fn)
         return bytecode.callees_through(fn.__code__, name) if is_wanted else ()
 
     def callee(self, value: object, chains: Collection[Chain], *, may_intercept: bool) -> object:
@@ -94,7 +129,7 @@ class Clones:
         substitute: object
         if not any(chains):
             clone = self.clone(value)
-            substitute = self.detour(value, clone) if self.detour and may_intercept else clone
+            substitute = self.intercept(value, clone) if self.intercept and may_intercept else clone
         elif all(chain and _has_member(value, chain[0], may_intercept) for chain in chains):
             members = {chain[0]: getattr(value, chain[0]) for chain in chains}
             inner = {
@@ -135,7 +170,7 @@ class _Globals(Overlay):
             return super().__getitem__(name)
         value = self.get(name) if name in self else frame.f_builtins[name]
         if (chain := bytecode.callee_at(frame.f_code, frame.f_lasti)) is not None:
-            may_intercept = self._clones.detour is not None and not is_trusted(frame)
+            may_intercept = self._clones.intercept is not None and not is_trusted(frame)
             return self._clones.callee(value, [chain], may_intercept=may_intercept)
         self._clones.note_load(value, frame)
         return value

@@ -1,20 +1,22 @@
-"""Every private name of torch that xpcompile uses, each with its reason.
+"""All of torch's internals that xpcompile uses, each with its reason.
 
-The names in `IMPORTS` are looked up on first use. So this module does not load Dynamo, and a name
-that has moved fails only the attempt that needs it. Objects from inside Dynamo stay behind the
-classes at the end.
+That is private names, but also attributes, settings and strings that torch does not document. The
+names in `IMPORTS` are looked up on first use. So this module does not load Dynamo, and a name that
+has moved fails only the attempt that needs it.
 """
 
 import functools
 import gc
 import importlib
-import inspect
+import math
+import operator
 import os
 import pkgutil
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from types import CellType, CodeType, FunctionType, MethodType, SimpleNamespace
+from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -24,7 +26,7 @@ from torch.autograd import forward_ad
 # Torch's guide to extending it has this class, but no public module does.
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from xpcompile._core.util.aliases import Args, Function, Kwargs
+from xpcompile._core.util.aliases import Function
 
 IMPORTS = {
     # A graph would bypass modes and transforms, and nothing public says whether one is active.
@@ -56,7 +58,7 @@ IMPORTS = {
     "run_only": "torch._dynamo:run",
     # `dynamic=True` would make every size symbolic, and tie together those that happen to be equal.
     "maybe_mark_dynamic": "torch._dynamo:maybe_mark_dynamic",
-    # Runs Python in the middle of Dynamo's trace. See `Frame`.
+    # Runs Python in the middle of Dynamo's trace. See `DynamoFrame`.
     "comptime": "torch._dynamo.comptime:comptime",
     # Dynamo reads a function's globals from the module that it first found under their name.
     "cached_module": "torch._dynamo.symbolic_convert:_import_module",
@@ -68,7 +70,7 @@ IMPORTS = {
     "dict_version": "torch._C._dynamo.guards:dict_version",
     # Shortcut: Inductor's kernels look up this address in the environment when they are loaded.
     "data_getter": "torch._C._dynamo.guards:_torchinductor_pyobject_tensor_data_ptr",
-    # Shortcut: a graph's guards and bytecode, without Dynamo's handling of the frame.
+    # torch 2.16 prints an error if the bytecode of a graph dies late in the exit.
     "cache_entries": "torch._C._dynamo.eval_frame:_debug_get_cache_entry_list",
 }
 
@@ -104,8 +106,6 @@ SILENT_VIEWS = (
     torch.ops.aten.unsafe_split.Tensor,
     torch.ops.aten.unsafe_split_with_sizes.default,
 )
-#: The one operator whose operand Inductor computes only where a mask says so.
-MASKED_READ = torch.ops.aten._unsafe_masked_index.default
 
 
 def schema(op: Operator) -> torch.FunctionSchema:
@@ -202,6 +202,31 @@ def keep_headers_in(folder: str) -> None:
     codecache._HEADER_DIR, codecache._HEADER_LOCK_DIR = folder, os.path.join(folder, "locks")
 
 
+# Settings. Those of Inductor are public, as the `options` of `torch.compile`.
+
+DYNAMO_SETTINGS = {
+    # Dynamo's imitation of NumPy has other dtypes and no warnings.
+    "trace_numpy": False,
+    "capture_scalar_outputs": True,
+    "capture_dynamic_output_shape_ops": False,
+    "do_not_emit_runtime_asserts": True,
+    "record_runtime_overhead": False,
+    "skip_nnmodule_hook_guards": False,
+    "specialize_float": False,
+    "suppress_errors": False,
+}
+#: For AOTAutograd, which builds the backward pass and checks the second of these when it runs.
+AUTOGRAD_SETTINGS = {
+    # The backward pass must be compiled under the same settings as the forward one.
+    "force_non_lazy_backward_lowering": True,
+    # It may run more than once.
+    "donated_buffer": False,
+}
+NO_AUTOGRAD_CACHE = {"enable_autograd_cache": False}
+#: Inductor writes no module for a pass without operations, unless told that it will be stored.
+MODULE_FOR_EMPTY_PASS = {"bundled_autograd_cache": True}
+
+
 @contextmanager
 def configured(config: Any, values: Mapping[str, object]) -> Iterator[None]:
     """Change one of the three configs for a while, leaving out the keys that this version lacks."""
@@ -223,17 +248,29 @@ def hiding_floats(fake_mode: Any) -> Iterator[None]:
         yield
 
 
-def fixed_numbers(fake_mode: Any) -> tuple[bool, bool, frozenset[str]]:
-    """Whether the trace has needed the value of a symbolic size, and of anything from a float.
-
-    Last come all the equations between a symbolic number and a constant that it has assumed.
-    """
+def fixed_numbers(fake_mode: Any) -> tuple[bool, bool]:
+    """Return whether the trace has needed the value of a symbolic size, and that of a float."""
     shapes = fake_mode.shape_env
     fixed = [symbol for symbol, value in shapes.replacements.items() if value.is_number]
     is_size = [".size()" in shapes.var_to_sources[symbol][0].name for symbol in fixed]
     equations = [x.expr for x in shapes.guards if x.expr.is_Equality and x.expr.rhs.is_number]
     symbols = {*fixed}.union(*(x.free_symbols for x in equations))
-    return any(is_size), not all(x.is_integer for x in symbols), frozenset(map(str, equations))
+    return any(is_size), not all(x.is_integer for x in symbols)
+
+
+#: What the text of a symbolic size may call.
+SIZE_FUNCTIONS: dict[str, Function] = {
+    "Max": lambda *sizes: functools.reduce(torch.sym_max, sizes),
+    "Min": lambda *sizes: functools.reduce(torch.sym_min, sizes),
+    "Abs": operator.abs,
+    "CeilToInt": math.ceil,
+    "FloorToInt": math.floor,
+    "TruncToInt": math.trunc,
+    "ToFloat": torch.sym_float,
+    "PowByNatural": operator.pow,
+    **dict.fromkeys(("Mod", "PythonMod"), operator.mod),
+    **dict.fromkeys(("IntTrueDiv", "FloatTrueDiv"), operator.truediv),
+}
 
 
 def size_conditions(fake_mode: Any) -> tuple[list[str], dict[str, str]]:
@@ -256,7 +293,67 @@ def size_conditions(fake_mode: Any) -> tuple[list[str], dict[str, str]]:
     return [x for x in conditions if not x.startswith("not math.isnan(")], sources
 
 
+# Errors of the compiler
+
+
+def inner_error(error: BaseException) -> BaseException:
+    """Return the exception that Dynamo or Inductor has wrapped in `error`, or else that itself."""
+    inner = getattr(error, "inner_exception", None)
+    return error if inner is None else inner_error(inner)
+
+
+def user_stack(error: BaseException) -> Sequence[traceback.FrameSummary]:
+    """Return where in the traced code Dynamo has failed."""
+    return getattr(error, "real_stack", None) or ()
+
+
+def lacks_cpp_compiler(error: BaseException | None) -> bool:
+    while error is not None:
+        if "InvalidCxxCompiler" in f"{type(error).__name__} {error}":
+            return True
+        error = error.__cause__ or error.__context__
+    return False
+
+
+# The nodes of Dynamo's and AOTAutograd's graphs
+
+#: The namespace of torch's control flow, and its operators that only differentiate otherwise.
+HIGHER_ORDER = "higher_order"
+CUSTOM_GRADIENT, CHECKPOINT = "autograd_function_apply", "tag_activation_checkpoint"
+#: How the names start of the changes to torch's state that Dynamo does not undo after a failure.
+SWITCHES = ("enter_dual_level", "exit_dual_level", "saved_tensors_hooks", "set_")
+
+
+def example_of(node: fx.Node) -> Any:
+    """Return the fake tensor or symbolic number that a node has given, if any."""
+    return node.meta.get("example_value", node.meta.get("val"))
+
+
+def set_example(node: fx.Node, example: object) -> None:
+    node.meta["example_value"] = node.meta["val"] = example
+
+
+def visible_outputs(output: fx.Node, count: int) -> Iterable[int]:
+    """Return the positions of the outputs that are not just saved for the backward pass."""
+    positions: Iterable[int] = output.meta.get("user_visible_output_idxs", range(count))
+    return positions
+
+
+def is_gradient(placeholder: fx.Node) -> bool:
+    return placeholder.name.startswith("tangents")
+
+
+def differentiated_output(placeholder: fx.Node) -> int:
+    """Return the position of the forward output whose gradient an input of a backward pass is."""
+    return int(placeholder.meta["desc"].output.idx)
+
+
 # For the shortcuts
+
+#: What the Python that Inductor generates calls its entry point, helpers and kernels.
+ENTRY, ALLOCATE, REINTERPRET = "call", "empty_strided_cpu", "reinterpret_tensor"
+CHECK_LAYOUT, EXTERN_KERNELS = "assert_size_stride", "extern_kernels"
+KERNEL_PREFIX, KERNEL_FUNCTION = "cpp_fused", "kernel"
 
 
 def announce_data_getter() -> None:
@@ -333,52 +430,6 @@ def compiled_codes(entry: FunctionType) -> list[CodeType]:
     return [compiled.code for compiled in _this.cache_entries(entry.__code__)]
 
 
-def without_frame_handling(
-    entry: FunctionType, fn: Function, graph: Function, program: Function, miss: object
-) -> Function:
-    """What Dynamo would run for ``entry(fn, args, kwargs)``, with `program` in place of `graph`.
-
-    If the guards fail it returns `miss`.
-    """
-    (compiled,) = _this.cache_entries(entry.__code__)
-    manager = compiled.guard_manager
-    check = manager.root.check
-
-    def quicker(value: object) -> object:
-        if value is sys.modules["torch._dynamo.utils"]:  # Its wrappers take 2 us for each size.
-            direct = {"call_size": torch.Tensor.size, "call_stride": torch.Tensor.stride}
-            return SimpleNamespace(**vars(value) | direct)
-        return program if type(value) is FunctionType and inspect.unwrap(value) is graph else value
-
-    run = FunctionType(compiled.code, {name: quicker(x) for name, x in entry.__globals__.items()})
-
-    # The entry is gone after a reset, and once an object has died whose id is guarded. Up to torch
-    # 2.13 its guards know that, which is quicker than to list the entries.
-    knows_entry = getattr(manager, "cache_entry", None) is not None
-
-    def is_listed() -> bool:
-        return any(x.guard_manager is manager for x in _this.cache_entries(entry.__code__))
-
-    def call(args: Args, kwargs: Kwargs) -> object:
-        is_there = manager.cache_entry is not None if knows_entry else is_listed()
-        if is_there and check({"fn": fn, "args": args, "kwargs": kwargs}):
-            return run(fn, args, kwargs)
-        return miss
-
-    if not is_listed():
-        raise LookupError("The guards cannot be told from others.")
-    return call
-
-
-def failed_guard(entry: FunctionType, local: Mapping[str, object]) -> str | None:
-    """Dynamo's words for the first guard of `entry` that fails for these arguments."""
-    for compiled in _this.cache_entries(entry.__code__):
-        if compiled.code is not None:
-            for part in compiled.guard_manager.check_verbose(local).verbose_code_parts:
-                return str(part.partition("#")[0].strip())
-    return None
-
-
 # Inside Dynamo
 
 
@@ -387,7 +438,7 @@ def as_float_source(source: str) -> str | None:
     return source.removeprefix("___as_tensor") if source.startswith("___as_tensor(") else None
 
 
-class Frame:
+class DynamoFrame:
     """The frame that Dynamo is tracing, as a function given to `comptime` sees it."""
 
     def __init__(self, context: Any) -> None:
@@ -401,14 +452,14 @@ class Frame:
         #: What the expressions of sources refer to.
         self.scope = {"L": self._output.local_scope, "G": self._output.global_scope}
 
-    def __getitem__(self, name: str) -> "Traced":
-        return Traced(self._tx.symbolic_locals[name], self._output)
+    def __getitem__(self, name: str) -> "DynamoValue":
+        return DynamoValue(self._tx.symbolic_locals[name], self._output)
 
-    def __setitem__(self, name: str, value: "Traced | bool") -> None:
+    def __setitem__(self, name: str, value: "DynamoValue | bool") -> None:
         """Assign to a local variable. For a bool, it must hold one already."""
         variables = self._tx.symbolic_locals
         variables[name] = (
-            value.variable if isinstance(value, Traced) else variables[name].create(value)
+            value.variable if isinstance(value, DynamoValue) else variables[name].create(value)
         )
 
     def add_node(self, fn: Function, *args: object) -> None:
@@ -445,11 +496,6 @@ class Frame:
                 except _NOT_A_VALUE:
                     values[source] = None  # It is absent, or no Python value.
         return values
-
-    def drop_guards(self, sources: Collection[str]) -> None:
-        for guard in list(self._output.guards):
-            if any(source in sources for source in _sources_of(guard)):
-                self._output.guards.inner.remove(guard)
 
     def codes(self) -> list[CodeType]:
         """The functions that have been traced."""
@@ -489,7 +535,7 @@ def _sources_of(guard: Any) -> Iterator[str]:
         source = getattr(source, "base", None)
 
 
-class Traced(NamedTuple):
+class DynamoValue(NamedTuple):
     """A value in Dynamo's trace. Each method but `kind` returns ``None`` for other values."""
 
     variable: Any
@@ -516,22 +562,22 @@ class Traced(NamedTuple):
     def constant(self) -> tuple[object] | None:
         return (self.variable.as_python_constant(),) if self.variable.is_python_constant() else None
 
-    def items(self) -> dict[object, "Traced"]:
+    def items(self) -> dict[object, "DynamoValue"]:
         """The contents of a tuple, list or dict."""
         items = self.variable.realize().items
         if isinstance(items, dict):
             return {
-                key.vt.as_python_constant(): Traced(item, self.output)
+                key.vt.as_python_constant(): DynamoValue(item, self.output)
                 for key, item in items.items()
             }
-        return {i: Traced(item, self.output) for i, item in enumerate(items)}
+        return {i: DynamoValue(item, self.output) for i, item in enumerate(items)}
 
-    def method(self) -> tuple["Traced", str | FunctionType] | None:
+    def method(self) -> tuple["DynamoValue", str | FunctionType] | None:
         """The instance of a bound method, with its function or, if that is in C, its name."""
         variable = self.variable.realize()
         member = getattr(variable, "fn", None) or getattr(variable, "name", None)
         is_bound = hasattr(variable, "obj") and isinstance(member, (str, FunctionType))
-        return (Traced(variable.obj, self.output), member) if is_bound and member else None
+        return (DynamoValue(variable.obj, self.output), member) if is_bound and member else None
 
     def local_function(self) -> tuple[Any, ...] | None:
         """The code, globals, cells and two kinds of defaults of a function from the trace."""
@@ -539,5 +585,5 @@ class Traced(NamedTuple):
         if not hasattr(fn, "kwdefaults"):
             return None
         cells = map(self.output.side_effects.load_cell, fn.closure.items if fn.closure else ())
-        defaults = (x and Traced(x, self.output) for x in (fn.defaults, fn.kwdefaults))
-        return fn.get_code(), fn.f_globals, [Traced(x, self.output) for x in cells], *defaults
+        defaults = (x and DynamoValue(x, self.output) for x in (fn.defaults, fn.kwdefaults))
+        return fn.get_code(), fn.f_globals, [DynamoValue(x, self.output) for x in cells], *defaults

@@ -24,7 +24,7 @@ def reraise(error: BaseException) -> None:
     while cause is not None:
         if is_interrupt(cause):
             raise cause
-        cause = cause.__cause__ or getattr(cause, "inner_exception", None)
+        cause = cause.__cause__
 
 
 @contextlib.contextmanager

@@ -49,7 +49,7 @@ _KNOWN = frozenset(
 
 @functools.lru_cache(4096)
 def instructions(code: CodeType) -> tuple[dis.Instruction, ...]:
-    """Raises an `Failure` for one that is not known. The halves of one share its offset."""
+    """Raises a `Failure` for one that is not known. The halves of one share its offset."""
     found = tuple(x for each in dis.get_instructions(code) for x in _spelled_out(each))
     for instruction in found:
         if instruction.opname not in _KNOWN:

@@ -4,14 +4,17 @@ Each is an array of objects underneath. NumPy's loops for objects use Python's o
 stand-ins in it note their own arithmetic and comparisons.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from xpcompile._core.ir import expressions as ex
+from xpcompile._core.state.facts import Fact
+from xpcompile._core.state.values import Conditions, Placeholder, Values
 from xpcompile._core.util.aliases import Args, Array, Function, Kwargs
 from xpcompile._core.util.containers import transform, walk
-from xpcompile._ext.dynamic.proxies import Listener, NumberProxy, symbol_of, value_of
+from xpcompile._ext.dynamic.proxies import NumberProxy, SymbolicProtocol, symbol_of, value_of
 
 #: Larger arrays do not hold shapes.
 MAX_ITEMS = 64
@@ -45,19 +48,27 @@ CONSTRUCTORS = (np.empty, np.full, np.ones, np.zeros)
 TAKE_SEQUENCES = tuple(_ON_OBJECTS)
 
 
-class Items:
+class ArrayProxy(Placeholder):
     """Stands in for a small array. What a subclass does not follow pins all the items."""
 
     _dtype: type
     __class__ = np.ndarray  # type: ignore[assignment]
     __hash__ = None  # type: ignore[assignment]
 
-    def __init__(self, symbolic: Listener, items: Array) -> None:
+    def __init__(self, symbolic: SymbolicProtocol, items: Array) -> None:
         self._symbolic, self._items = symbolic, items
 
     def _values(self) -> Array:
         items = self._items
         return np.array([value_of(x) for x in items.flat], self._dtype).reshape(items.shape)
+
+    def _guard(self, fact: Fact, state: Values) -> Conditions:
+        state.keep_distinct(fact, np.ndarray)
+        for i, item in enumerate(self._items.flat):
+            state.add_child(fact, ex.item(fact.variable, i), item, f"{fact.label}[{i}]")
+        same_shape = ex.equal(ex.attribute(fact.variable, "shape"), self._items.shape)
+        same_dtype = ex.equal(ex.attribute(fact.variable, "dtype"), np.dtype(self._dtype))
+        return ex.same(ex.call(type, fact.variable), np.ndarray), same_shape, same_dtype
 
     def __array__(self, dtype: Any = None, copy: object = None) -> Array:
         """It cannot be a view, so from now on neither of the two may change."""
@@ -104,7 +115,7 @@ class Items:
         raise NotImplementedError
 
 
-class Integers(Items):
+class Integers(ArrayProxy):
     _dtype = np.int64
 
     def __getitem__(self, index: Any) -> object:
@@ -129,7 +140,7 @@ def _add_operators() -> None:
     for name, ufunc in _OPERATORS.items():
         for prefix, method in methods(ufunc).items():
             if hasattr(np.ndarray, f"__{prefix}{name}__"):
-                setattr(Items, f"__{prefix}{name}__", method)
+                setattr(ArrayProxy, f"__{prefix}{name}__", method)
 
 
 _add_operators()
@@ -139,23 +150,23 @@ def has_proxies(value: object) -> bool:
     return any(
         has_proxies((x.start, x.stop, x.step))
         if type(x) is slice
-        else isinstance(x, (NumberProxy, Items))
+        else isinstance(x, (NumberProxy, ArrayProxy))
         for x in walk(value)
     )
 
 
 def untraced_value(leaf: object) -> object:
     """The real thing for a stand-in of either kind. Nothing is noted."""
-    return leaf._values() if isinstance(leaf, Items) else value_of(leaf)
+    return leaf._values() if isinstance(leaf, ArrayProxy) else value_of(leaf)
 
 
-def made(symbolic: Listener, array: Array) -> object:
+def made(symbolic: SymbolicProtocol, array: Array) -> object:
     """A new array, or a stand-in for it if a shape may be about to be written into it."""
     is_for_shapes = array.dtype == np.int64 and array.ndim and array.size <= MAX_ITEMS
     return Integers(symbolic, array.astype(object)) if is_for_shapes else array
 
 
-def compute(symbolic: Listener, fn: Function, args: Args, kwargs: Kwargs) -> object:
+def compute(symbolic: SymbolicProtocol, fn: Function, args: Args, kwargs: Kwargs) -> object:
     """``fn(*args, **kwargs)`` with its integers symbol_of, or `NotImplemented`."""
     if fn not in _ON_OBJECTS or not kwargs.keys() <= {"axis", "keepdims", "dtype"}:
         return NotImplemented
@@ -203,7 +214,7 @@ def _boxed(item: object) -> Array:
     return box
 
 
-def _objects(symbolic: Listener, value: Any) -> Array | None:
+def _objects(symbolic: SymbolicProtocol, value: Any) -> Array | None:
     """An array of Python's integers and their stand-ins, or ``None`` for any other data."""
     if type(value) is Integers:
         return value._items
@@ -224,7 +235,25 @@ def _leaves(leaf: Any) -> list[object]:
     return list((leaf._items if type(leaf) is Integers else np.asarray(leaf)).flat)
 
 
-def _wrapped(symbolic: Listener, result: Any) -> object:
+def _wrapped(symbolic: SymbolicProtocol, result: Any) -> object:
     if type(result) is np.ndarray:
         return Integers(symbolic, result)
     return symbolic.apply(np.int64, result)
+
+
+class Floats(ArrayProxy):
+    """A short vector of parameters, as ``minimize`` passes it beside tensors or JAX arrays."""
+
+    _dtype = np.float64
+
+    def __getitem__(self, index: Any) -> object:
+        found = self._items[index]
+        return Floats(self._symbolic, found) if type(found) is np.ndarray else found
+
+
+def packed(vector: Array, items: Sequence[object]) -> object:
+    """`vector`, or what stands in for it if some of its `items` are stand-ins."""
+    number = next(filter(None, map(symbol_of, items)), None)
+    if number is None:
+        return vector
+    return Floats(number.symbolic, np.fromiter(items, object, len(items)))

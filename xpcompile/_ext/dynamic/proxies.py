@@ -12,7 +12,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from xpcompile._core.dispatch.variation import Position
+from xpcompile._core.function.numbers import is_number
+from xpcompile._core.ir import expressions as ex
+from xpcompile._core.ir.numbers import Position
+from xpcompile._core.state.facts import Fact
+from xpcompile._core.state.values import Conditions, Placeholder, Values
 from xpcompile._core.util import bytecode
 from xpcompile._core.util.aliases import Args, Function, Kwargs
 
@@ -60,7 +64,7 @@ _SPECIALIZING: dict[str, Function] = {
 }
 
 
-class Listener(Protocol):
+class SymbolicProtocol(Protocol):
     """What a stand-in needs of the follower."""
 
     has_ended: bool
@@ -76,7 +80,7 @@ class SymbolicNumber:
     """What is known of a stand-in, which has no attributes of its own to show."""
 
     def __init__(
-        self, symbolic: Listener, value: Any, name: str, origins: frozenset[Position]
+        self, symbolic: SymbolicProtocol, value: Any, name: str, origins: frozenset[Position]
     ) -> None:
         self.symbolic, self.value, self.origins = symbolic, value, origins
         #: Its name in the script.
@@ -89,11 +93,16 @@ class SymbolicNumber:
         self.least: int | None = None
 
 
-class NumberProxy:
+class NumberProxy(Placeholder):
     _xp: SymbolicNumber
 
     def __init__(self, number: SymbolicNumber) -> None:
         self._xp = number
+
+    def _guard(self, fact: Fact, state: Values) -> Conditions:
+        return (
+            ex.same(ex.call(type, fact.variable), self.__class__),
+        )  # The prologue has the rest.
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -153,10 +162,6 @@ def is_data_dependent(value: object) -> bool:
 def value_of(value: Any) -> Any:
     """The real value of what may be a stand-in. Nothing is noted."""
     return value._xp.value if isinstance(value, NumberProxy) else value
-
-
-def is_number(value: object) -> bool:
-    return isinstance(value, (int, float, complex, np.number, np.bool_))
 
 
 def is_plain_number(value: object) -> bool:

@@ -15,13 +15,14 @@ from typing import Any
 
 import numpy as np
 
+from xpcompile._core.function.numbers import is_number
 from xpcompile._core.state.kinds import CACHED
 from xpcompile._core.util import bytecode
 from xpcompile._core.util.aliases import Function
 from xpcompile._core.util.clones import Clones
 from xpcompile._core.util.ownership import is_installed, is_trusted, package_of
 from xpcompile._ext.dynamic import integers
-from xpcompile._ext.dynamic.proxies import NumberProxy, is_number
+from xpcompile._ext.dynamic.proxies import NumberProxy
 from xpcompile._ext.dynamic.symbolic import SymbolicTracer
 
 _OF_SEQUENCES = ("dist", "fsum", "prod", "sumprod")
@@ -97,8 +98,8 @@ class Substitution(Clones):
 
 
 def _type(*args: Any, **kwargs: Any) -> Any:
-    is_stand_in = len(args) == 1 and isinstance(args[0], (NumberProxy, integers.Items))
-    return args[0].__class__ if is_stand_in else type(*args, **kwargs)
+    is_proxy = len(args) == 1 and isinstance(args[0], (NumberProxy, integers.ArrayProxy))
+    return args[0].__class__ if is_proxy else type(*args, **kwargs)
 
 
 def _set(*args: Any) -> Sized:

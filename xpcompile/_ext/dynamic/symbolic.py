@@ -2,13 +2,19 @@
 
 import operator
 import sys
+from collections.abc import Iterable, Mapping
 from types import FrameType
 from typing import Any
 
 import numpy as np
 
-from xpcompile._core.dispatch.variation import DATA, DYNAMIC_TYPES, Position
-from xpcompile._core.ir.prologue import NumberPrologue, Specialization
+from xpcompile._core.function.numbers import DYNAMIC_TYPES, is_number, is_vector
+from xpcompile._core.ir import expressions as ex
+from xpcompile._core.ir.expressions import Expression
+from xpcompile._core.ir.numbers import DATA, NumberPrologue, Position, Specialization
+from xpcompile._core.ir.template import hole
+from xpcompile._core.state.objects import Tree
+from xpcompile._core.state.walk import PythonState
 from xpcompile._core.util import interrupts
 from xpcompile._core.util.aliases import Args, Function, Kwargs
 from xpcompile._core.util.containers import transform
@@ -16,12 +22,12 @@ from xpcompile._core.util.errors import Failure
 from xpcompile._core.util.origin import stack_of
 from xpcompile._core.util.ownership import is_own_file
 from xpcompile._ext.dynamic import arithmetic, integers
+from xpcompile._ext.dynamic.integers import ArrayProxy, packed
 from xpcompile._ext.dynamic.proxies import (
     BINARY,
     NumberProxy,
     SymbolicNumber,
     is_data_dependent,
-    is_number,
     is_plain_number,
     symbol_of,
     value_of,
@@ -66,18 +72,44 @@ class SymbolicTracer:
     def proxy(self, number: SymbolicNumber) -> Any:
         return NumberProxy(number)
 
-    def argument(self, value: object, position: Position) -> Any:
-        name = f"p{position[0]}"
-        self.prologue.parameters.append(name)
+    def with_proxies(
+        self,
+        tree: Tree,
+        call: tuple[Args, Kwargs],
+        positions: Iterable[Position],
+        others: Mapping[int, object] = {},
+    ) -> tuple[Args, Kwargs]:
+        """Return a call with proxies for the numbers at some positions, and `others` for more leaves.
+
+        `tree` is that of the `unpacked` arguments.
+        """
+        args, kwargs = call
+        numbers = sorted(i for i, axis in positions if axis is None)
+        values = tree.with_leaves(
+            {**others, **{i: self._argument(tree.leaves[i], i) for i in numbers}}
+        )
+        pairs = zip((*args, *kwargs.values()), values, strict=True)
+        values = [packed(x, y) if is_vector(x) and x is not y else y for x, y in pairs]
+        return tuple(values[: len(args)]), dict(zip(kwargs, values[len(args) :], strict=True))
+
+    def _argument(self, value: object, index: int) -> Any:
+        name = f"p{index}"
         self.prologue.samples[name] = value
-        self.arguments.append(SymbolicNumber(self, value, name, frozenset([position])))
+        self.arguments.append(SymbolicNumber(self, value, name, frozenset([(index, None)])))
         return self.proxy(self.arguments[-1])
 
-    def define(self, text: str, value: object, origins: frozenset[Position], *made: object) -> Any:
-        """A stand-in for the number that `text` computes."""
+    def find_parameters(self, state: PythonState) -> None:
+        """Give the prologue its parameters, now that the guards have variables for the proxies."""
+        facts = (fact for fact in state.facts if self.owns(fact.value))
+        self.prologue.parameters |= {fact.value._xp.name: fact.variable for fact in facts}
+
+    def define(
+        self, expression: Expression, value: object, origins: frozenset[Position], *made: object
+    ) -> Any:
+        """A stand-in for the number that `expression` computes."""
         number = SymbolicNumber(self, value, "", origins)
         try:
-            number.name, number.made = self.prologue.define(text, value), made
+            number.name, number.made = self.prologue.define(expression, value), made
         except Failure as failure:
             self.failure = failure
         return self.proxy(number)
@@ -97,15 +129,23 @@ class SymbolicTracer:
         holder = self.in_graph("pos", arithmetic.COUNT, (value,))
         return value if holder is None else self.from_data(value_of(value), holder)
 
-    def require(self, text: str) -> None:
+    def require(self, form: str, *operands: object) -> None:
+        """Add a guard, such as ``"{} > 1"``, on some numbers, proxies or expressions."""
         try:
-            self.prologue.add(text)
+            self.prologue.add(ex.operation(form, *map(expression_of, operands)))
         except Failure as failure:
             self.failure = failure
 
-    def emit(self, value: object) -> str:
-        number = symbol_of(value)
-        return self.prologue.emit(value) if number is None else number.name
+    def emit(self, item: object, place: Function) -> Expression | None:
+        """Return the part of a template for a proxy. `place` gives the position of a holder."""
+        if isinstance(item, ArrayProxy):
+            return ex.method(np.array(item), "copy")
+        number = symbol_of(item)
+        if number is None or not self.owns(item):
+            return None if number is None else ex.Constant(number.value)
+        if number.holder is None:
+            return ex.Variable(number.name)
+        return ex.call(type(number.value), ex.method(hole(place(number.holder)), "item"))
 
     def apply(self, fn: Function, *operands: Any) -> Any:
         """``fn(*operands)``, for a function that depends on nothing but those."""
@@ -133,25 +173,24 @@ class SymbolicTracer:
         """What the function gets for the `result` of `apply`."""
         if any(map(is_data_dependent, operands)):
             return self._note_data_dependent(fn, operands, result)
-        spelled = list(map(self.emit, operands))
-        if fn in _SIGNS:
-            text = f" {_SIGNS[fn]} ".join(spelled)
-        else:
-            text = f"{self.prologue.emit(fn)}({', '.join(spelled)})"
+        parts = list(map(expression_of, operands))
+        made = (
+            ex.operation(f"{{}} {_SIGNS[fn]} {{}}", *parts) if fn in _SIGNS else ex.call(fn, *parts)
+        )
         origins = frozenset().union(*(x.origins for x in map(symbol_of, operands) if x))
         is_conversion = fn is np.int64 or (isinstance(result, np.bool_) and fn in _SIGNS)
         self.prologue.uses_numpy |= isinstance(result, np.generic) and not is_conversion
         if type(result) in _BOOLEANS:
-            self.require(text if result else f"not ({text})")
+            self.require("{}" if result else "not ({})", made)
             return result
         if type(result) is tuple and DYNAMIC_TYPES.issuperset(map(type, result)):
-            return tuple(self.define(f"{text}[{i}]", x, origins) for i, x in enumerate(result))
+            return tuple(self.define(ex.item(made, i), x, origins) for i, x in enumerate(result))
         if type(result) not in (*DYNAMIC_TYPES, complex, np.complex128):
             self.specialized(operands)
             return result
-        proxy = self.define(text, result, origins, fn, *operands)
+        proxy = self.define(made, result, origins, fn, *operands)
         if fn in _OF_ANY_TYPE:
-            self.require(f"type({self.emit(proxy)}) is {self.prologue.emit(type(result))}")
+            self.require("type({}) is {}", proxy, type(result))
         return proxy
 
     def _note_data_dependent(self, fn: Function, operands: Args, result: Any) -> Any:
@@ -178,21 +217,19 @@ class SymbolicTracer:
         if self.active and number.holder is not None:
             self.decide(number)
         elif self.active:
-            name, value = number.name, number.value
+            variable, value = ex.Variable(number.name), number.value
             is_zero = isinstance(value, (float, np.floating)) and not value
-            if value != value or is_zero or isinstance(value, complex):
-                text = f"repr(complex({name})) == {self.prologue.emit(repr(complex(value)))}"
+            if value != value or is_zero or isinstance(value, complex):  # `==` misjudges these.
+                condition = ex.equal(
+                    ex.call(repr, ex.call(complex, variable)), repr(complex(value))
+                )
             else:
-                text = f"{name} == {self.prologue.emit(value)}"
+                condition = ex.equal(variable, value)
             frames = stack_of(sys._getframe(), self.entry)
             stack = tuple(place for place in frames if not is_own_file(place.filename))
-            if (
-                len(self.prologue.specializations) < 2
-                or self.prologue.specializations[-1].text != text
-            ):
-                self.prologue.specializations.append(
-                    Specialization(name, text, number.origins, stack)
-                )
+            made = self.prologue.specializations
+            if len(made) < 2 or made[-1].condition != condition:
+                made.append(Specialization(number.name, condition, number.origins, stack))
         return number.value
 
     def hash(self, number: SymbolicNumber) -> int:
@@ -208,7 +245,7 @@ class SymbolicTracer:
                 return leaf._xp.symbolic.specialize(leaf._xp)
             if type(leaf) is slice:
                 return slice(real(leaf.start), real(leaf.stop), real(leaf.step))
-            return np.asarray(leaf) if isinstance(leaf, integers.Items) else leaf
+            return np.asarray(leaf) if isinstance(leaf, integers.ArrayProxy) else leaf
 
         return transform(real, value) if integers.has_proxies(value) else value
 
@@ -272,3 +309,9 @@ def _unchanged_operand(fn: Function, operands: Args, result: object) -> object:
     neutral = int(fn is operator.mul)
     pairs = (first, last), (last, first)
     return next((a for a, b in pairs if a.__class__ is type(b) is int and b == neutral), None)
+
+
+def expression_of(value: object) -> Expression:
+    """Return what the prologue calls a proxy, or else the value as an expression."""
+    number = symbol_of(value)
+    return ex.of(value) if number is None else ex.Variable(number.name)

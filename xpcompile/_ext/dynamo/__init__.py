@@ -1,4 +1,5 @@
-"""Has Dynamo read the function's own source: for xpcompile, or inside the user's ``torch.compile``.
+"""Has Dynamo read a function's source, where the tracer is not in charge.
 
-The dispatcher enters at `route`, and the public control flow at `engine`.
+That happens inside the user's own ``torch.compile``, where control flow goes to `engine`, and as a
+last resort for a caller that waits, where the dispatcher enters at `reader`.
 """

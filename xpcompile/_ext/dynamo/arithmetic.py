@@ -12,7 +12,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_symbols, has_free_unbacked_symbols
 
 from xpcompile._core.backend.reader import FLOAT_OPERATIONS, name_of
-from xpcompile._core.util import bytecode
+from xpcompile._core.util import bytecode, compat
 from xpcompile._core.util.errors import Failure
 from xpcompile._core.util.ownership import is_installed
 from xpcompile._ext.dynamic.arithmetic import MAX_INTEGER
@@ -27,14 +27,12 @@ def require_exact(graphs: Iterable[fx.Graph], codes: Iterable[CodeType]) -> None
     nodes = [node for graph in graphs for node in graph.nodes]
     _require_small_integers(nodes)
     for node in nodes:
-        result = node.meta.get("example_value")
+        result = compat.example_of(node)
         has_symbols |= isinstance(result, _SYMBOLIC)
         if node.op not in ("call_function", "call_method") or not isinstance(result, _SYMBOLIC):
             continue
         name = name_of(node).removeprefix("sym_")
-        kinds = {
-            type(x.meta.get("example_value") if isinstance(x, fx.Node) else x) for x in node.args
-        }
+        kinds = {type(compat.example_of(x) if isinstance(x, fx.Node) else x) for x in node.args}
         if name in ("max", "min"):  # Python returns one of the two, in its own type.
             is_exact = kinds <= {float, torch.SymFloat} or torch.SymFloat is not type(result)
         elif name == "round":  # torch takes `round(n, -1)` for `n`.
@@ -51,7 +49,7 @@ def require_exact(graphs: Iterable[fx.Graph], codes: Iterable[CodeType]) -> None
 
 def _require_small_integers(nodes: list[fx.Node]) -> None:
     """A kernel's integers wrap around, and Python's do not. Comparing them adds a guard."""
-    values = {node: node.meta.get("example_value") for node in nodes}
+    values = {node: compat.example_of(node) for node in nodes}
     sizes = free_symbols([x for x in values.values() if isinstance(x, torch.Tensor)])
     for node, x in values.items():
         if isinstance(x, torch.SymInt) and not has_free_unbacked_symbols(x):
@@ -68,6 +66,6 @@ def _may_raise(name: str, node: fx.Node) -> bool:
 def _reaches_tensor(node: fx.Node) -> bool:
     """Dynamo drops any other arithmetic, and with it the error that Python would raise."""
     return any(
-        not isinstance(user.meta.get("example_value"), _SYMBOLIC) or _reaches_tensor(user)
+        not isinstance(compat.example_of(user), _SYMBOLIC) or _reaches_tensor(user)
         for user in node.users
     )

@@ -1,7 +1,7 @@
-"""Finds, on each call, the function and arguments of a callback that Dynamo has traced past.
+"""Finds the function and arguments of a callback inside the user's own ``torch.compile``.
 
-The callback may be another object on every call, or a lambda that only exists in the trace. So it
-is kept as a template over the call's own arguments and globals, and the graph's tensors.
+The callback may be a lambda that only exists in Dynamo's trace. So it is kept as a template over
+the graph's tensors, and over objects whose identity Dynamo guards.
 """
 
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
@@ -10,20 +10,20 @@ import torch
 from torch import fx
 
 from xpcompile._core.function.arguments import ATOMS
-from xpcompile._core.ir.expressions import Constant, Expression, Source, call, display, method
+from xpcompile._core.ir.expressions import Constant, Expression, call, display, method
 from xpcompile._core.ir.template import Template, hole
 from xpcompile._core.runtime.host import HostCall
-from xpcompile._core.state.templates import make_function
-from xpcompile._core.util import bytecode, compat
-from xpcompile._core.util.compat import Frame, Traced
+from xpcompile._core.util import bytecode
+from xpcompile._core.util.clones import make_function
+from xpcompile._core.util.compat import DynamoFrame, DynamoValue
 from xpcompile._core.util.errors import Failure
 
 
 class Callback:
-    """`is_own` says that xpcompile runs the graph, and so can tell it the call's arguments."""
+    """One call of `xpcompile.callback`, whose frame Dynamo is tracing."""
 
-    def __init__(self, frame: Frame, *, is_own: bool) -> None:
-        self._frame, self._is_own = frame, is_own
+    def __init__(self, frame: DynamoFrame) -> None:
+        self._frame = frame
         #: What the graph must deliver: tensors and symbolic numbers.
         self.inputs: list[fx.Proxy] = []
         fn = self._emit(frame["fn"], is_argument=False)
@@ -31,13 +31,7 @@ class Callback:
         parts = fn, display(tuple, args), display(dict, ())
         self.call = HostCall("callback", Template(display(tuple, parts)))
 
-    def sample(self) -> tuple[object, ...]:
-        """The function and the arguments in the call that is being traced."""
-        tensors = [torch.zeros(())] * len(self.inputs)
-        fn, args, _ = self.call.template.build(tensors, self._frame.scope)
-        return fn, *args
-
-    def _emit(self, value: Traced, *, is_argument: bool) -> Expression:
+    def _emit(self, value: DynamoValue, *, is_argument: bool) -> Expression:
         source = value.source()
         if source is not None:
             real = self._frame.evaluate(source)
@@ -68,9 +62,8 @@ class Callback:
             return Constant(*constant)
         raise Failure("a callback uses an object that the function itself creates")
 
-    def _existing(self, value: Traced, source: str, real: object) -> Expression:
-        if self._is_own:
-            return Source(source, helpers=compat.guard_helpers())
+    def _existing(self, value: DynamoValue, source: str, real: object) -> Expression:
+
         # The user's graph is compiled for this very object. A method is a new one on each access.
         is_method = source.endswith(f".{getattr(real, '__name__', None)}")
         value.guard_identity(of_owner=is_method and hasattr(real, "__self__"))

@@ -18,6 +18,7 @@ from xpcompile._core.function import context
 from xpcompile._core.ir import primitives
 from xpcompile._core.util import compat, containers
 from xpcompile._core.util.aliases import Args, Array, Function
+from xpcompile._core.util.errors import Failure
 from xpcompile._ext.dynamo import inlined
 from xpcompile._ext.dynamo.callbacks import Callback
 from xpcompile._ext.dynamo.numbers import under_mode
@@ -29,11 +30,9 @@ comptime = compat.comptime
 class Reading(DryRun):
     """The dry run in which xpcompile has Dynamo read a function."""
 
-    #: Whether to trace under `NumbersAsTensors`.
-    has_mode: bool = False
     #: Called in the trace: before the function starts, and when it has returned.
-    start: Callable[[compat.Frame], None] = lambda frame: None
-    finish: Callable[[compat.Frame], None] = lambda frame: None
+    start: Callable[[compat.DynamoFrame], None] = lambda frame: None
+    finish: Callable[[compat.DynamoFrame], None] = lambda frame: None
 
 
 def own_reading() -> Reading | None:
@@ -46,13 +45,13 @@ class DynamoEngine(Engine):
     xp = xp
 
     def repeat(self, step: Step, go: Array, carry: list[Array]) -> Any:
-        return _construct("while_loop", control.repeat, readable(step), go, carry)
+        return _construct("while_loop", control.repeat, under_mode(step), go, carry)
 
     def scan(self, step: Step, carry: list[Array], xs: list[Array]) -> Any:
-        return _construct("scan", control.scan, readable(step), carry, xs)
+        return _construct("scan", control.scan, under_mode(step), carry, xs)
 
     def choose(self, pred: Array, if_true: Branch, if_false: Branch) -> object:
-        return _construct("cond", control.cond, pred, readable(if_true), readable(if_false))
+        return _construct("cond", control.cond, pred, under_mode(if_true), under_mode(if_false))
 
     def expect(self, ok: Array) -> None:
         if _is_own():
@@ -78,19 +77,7 @@ def _is_own() -> bool:
 
 
 def _answer_is_own(context: object) -> None:
-    compat.Frame(context)["answer"] = own_reading() is not None
-
-
-def readable(fn: Function) -> Function:
-    """`fn` under the mode, if that is wanted. The body of a loop or branch does not inherit it."""
-    answer = False
-    comptime(_answer_has_mode)
-    return under_mode(fn) if answer else fn
-
-
-def _answer_has_mode(context: object) -> None:
-    reading = own_reading()  # The user's own trace could not be started again for want of it.
-    compat.Frame(context)["answer"] = reading is None or reading.has_mode
+    compat.DynamoFrame(context)["answer"] = own_reading() is not None
 
 
 def _construct(name: str, build: Function, *args: object) -> object:
@@ -106,7 +93,7 @@ def _construct(name: str, build: Function, *args: object) -> object:
 
 
 def _enter(context: object) -> None:
-    frame = compat.Frame(context)
+    frame = compat.DynamoFrame(context)
     if own_reading() is None and not frame.notes.get("is_inside"):
         frame.notes["is_inside"] = frame["is_inlined"] = True
 
@@ -116,8 +103,10 @@ def _callback(fn: Function, args: Args) -> None:
 
 
 def _add_callback(context: object) -> None:
-    frame = compat.Frame(context)
-    callback = Callback(frame, is_own=own_reading() is not None)
+    if own_reading() is not None:
+        raise Failure("it has a callback, which only the tracer can compile")
+    frame = compat.DynamoFrame(context)
+    callback = Callback(frame)
     callbacks = frame.notes.setdefault("callbacks", [])
     frame.add_node(primitives.host_call, len(callbacks), callback.inputs, [])
     callbacks.append(callback)

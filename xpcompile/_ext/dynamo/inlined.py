@@ -14,9 +14,10 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from xpcompile._core.backend import control, reader
 from xpcompile._core.backend.fx import Export
 from xpcompile._core.ir import primitives
-from xpcompile._core.ir.blocks import FLAG, Block, Node, Value
+from xpcompile._core.ir.blocks import Block, Graph, Node, Value
 from xpcompile._core.ir.dataflow import gradient_sources
-from xpcompile._core.ir.graph import Graph
+from xpcompile._core.ir.guards import GuardFailure
+from xpcompile._core.ir.specs import FLAG
 from xpcompile._core.passes import flag, safety, scalars
 from xpcompile._core.passes.tracing import map_nodes
 from xpcompile._core.runtime import host
@@ -30,7 +31,7 @@ _CALLED: list[object] = []
 
 def lower_last_capture(context: object) -> None:
     """For `comptime`: have the last ``wrap`` in the graph call the lowered form of its body."""
-    frame = compat.Frame(context)
+    frame = compat.DynamoFrame(context)
     graph, frame.notes["is_inside"] = frame.graph, False
     node = graph.find_nodes(op="call_function", target=control.wrap)[-1]
     body, *inputs = node.args
@@ -62,7 +63,7 @@ def _self_contained(graph: Graph, nodes: list[fx.Node]) -> Function:
     export = Export(graph.block, gradient_sources(graph))
     _CALLED.extend(export.opaques)
     # torch's operators refuse inputs that share memory.
-    examples = [node.meta["example_value"] for node in nodes]
+    examples = [compat.example_of(node) for node in nodes]
     tensors = {i: x for i, x in enumerate(examples) if isinstance(x, Tensor)}
     owners = {StorageWeakRef(x.untyped_storage()): i for i, x in tensors.items()}
     shared = tensors.keys() - owners.values()
@@ -76,7 +77,7 @@ def _self_contained(graph: Graph, nodes: list[fx.Node]) -> Function:
         ok = torch.ones((), dtype=torch.bool, device="cpu") if ok is None else ok
         literals = map(torch.ops.aten.lift_fresh_copy, graph.constants)
         results = export.module(ok, *(operand(i, x) for i, x in enumerate(inputs)), *literals)
-        compat.ASSERT(results[0], str(primitives.GuardFailure()))
+        compat.ASSERT(results[0], str(GuardFailure()))
         return results
 
     return construct

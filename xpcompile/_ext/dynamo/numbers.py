@@ -1,8 +1,8 @@
 """Keeps Dynamo from asking for the value of a number that the graph can take as an input.
 
 In torch 2.11 to 2.16, ``x[i]`` with a computed 0-d `i` ends the trace, and ``asarray(c)`` costs a
-graph for every `c`. The mode here mends both, though in 2.11 only the first. Dynamo takes two to
-three times as long under it, so it is entered only where it may be needed.
+graph for every `c`. The mode here mends both, though in 2.11 only the first. Dynamo cannot
+read all of torch's Python under a mode, so it is entered only for loops and branches.
 """
 
 from collections.abc import Callable
@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from xpcompile._core.backend.reader import FIXED_NUMBER
 from xpcompile._core.ir import primitives
 from xpcompile._core.ir.operators import pick_positions
 from xpcompile._core.util.aliases import Args, Function, Kwargs
@@ -36,7 +35,7 @@ class NumbersAsTensors(TorchFunctionMode):
 
 
 def under_mode(fn: Callable[..., T]) -> Callable[..., T]:
-    """`fn`, with the mode entered. Call this outside any loop's body."""
+    """Return `fn` under the mode. Call this outside a loop's body, which does not inherit it."""
     with NumbersAsTensors():  # Only after that does Dynamo let a body enter a mode.
         pass
 
@@ -45,8 +44,3 @@ def under_mode(fn: Callable[..., T]) -> Callable[..., T]:
             return fn(*args, **kwargs)
 
     return run
-
-
-def is_needed(cause: str) -> bool:
-    """Whether a trace without the mode has failed for want of it."""
-    return cause == FIXED_NUMBER or "Could not extract specialized integer" in cause

@@ -13,8 +13,8 @@ _SECONDS = 10.0
 
 
 @contextmanager
-def limited(frame: compat.Frame) -> Iterator[None]:
-    """Have Dynamo raise an `Failure` if it is still reading bytecode when the time is up."""
+def limited(frame: compat.DynamoFrame) -> Iterator[None]:
+    """Have Dynamo raise a `Failure` if it is still reading bytecode when the time is up."""
     deadline, done = time.process_time() + _SECONDS, threading.Event()
 
     def watch() -> None:

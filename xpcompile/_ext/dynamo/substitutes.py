@@ -13,6 +13,7 @@ import torch
 
 from xpcompile._core.function.resolver import resolve_by_list
 from xpcompile._core.util.aliases import Function
+from xpcompile._core.util.clones import clone_function
 
 _HELPERS = {"array_api_compat", "array_api_extra"}
 _done: set[str] = set()
@@ -24,14 +25,14 @@ def substitute_resolvers() -> None:
     for name in copies:
         wrapped = importlib.import_module(f"{name}.torch")
         original = sys.modules[name].array_namespace
-        _substitute(original, _resolver(_twin(original), wrapped))
+        _substitute(original, _resolver(_with_globals(original), wrapped))
     for name in _new_modules():
         _done.add(name)
         for fn in list(vars(sys.modules[name]).values()):
             if type(fn) is FunctionType and fn.__module__ == name:
                 names = fn.__code__.co_names
                 if "math" in names and "isnan" in names:
-                    _substitute(fn, _twin(fn, math=_MATH))
+                    _substitute(fn, _with_globals(fn, math=_MATH))
 
 
 def _new_modules() -> list[str]:
@@ -46,13 +47,11 @@ def _substitute(original: Function, substitute: Function) -> None:
         return
 
 
-def _twin(fn: FunctionType, **names: object) -> FunctionType:
+def _with_globals(fn: FunctionType, **names: object) -> FunctionType:
     """The same code as another function, with `names` changed among its globals."""
     # Given a `__name__`, Dynamo would look for the globals in that module.
     scope = {name: x for name, x in fn.__globals__.items() if name != "__name__"} | names
-    clone = FunctionType(fn.__code__, scope if names else fn.__globals__, None, fn.__defaults__)
-    clone.__kwdefaults__ = fn.__kwdefaults__
-    return clone
+    return clone_function(fn, scope=scope if names else None)
 
 
 def _resolver(original: Function, wrapped: ModuleType) -> Function:

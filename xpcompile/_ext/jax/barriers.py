@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
 #: For an operation, those that XLA merges it with when they make its operands.
 _MERGED = {
@@ -23,19 +23,12 @@ _MERGED = {
 _GATHERED = ({"add", "sub"}, {"mul", "div"})
 
 
-def as_written(fn: Callable[..., Any], *inputs: object) -> Any:
-    """``fn(*inputs)`` under a trace, with the barriers."""
-    closed, shapes = jax.make_jaxpr(fn, return_shape=True)(*inputs)
-    results = jaxpr_as_fun(_fenced(closed))(*inputs)
-    return jax.tree.unflatten(jax.tree.structure(shapes), results)
-
-
-def _fenced(value: Any) -> Any:
-    """A jaxpr with barriers, or a parameter of an operation with such jaxprs in it."""
+def fenced(value: Any) -> Any:
+    """Return a jaxpr with barriers. `value` may also be any parameter of an operation."""
     if type(value) is tuple:
-        return tuple(map(_fenced, value))
+        return tuple(map(fenced, value))
     if isinstance(value, ClosedJaxpr) and value.jaxpr is not value:
-        return value.replace(jaxpr=_fenced(value.jaxpr))
+        return value.replace(jaxpr=fenced(value.jaxpr))
     if not isinstance(value, Jaxpr):
         return value
     makers: dict[object, JaxprEqn] = {}
@@ -54,7 +47,7 @@ def _fenced(value: Any) -> Any:
             if is_merged or (i and is_constant(x) and _divides_sum(equation, makers)):
                 equations.append(_barrier(x))
                 (operands[i],) = equations[-1].outvars
-        params = {name: _fenced(x) for name, x in equation.params.items()}
+        params = {name: fenced(x) for name, x in equation.params.items()}
         equations.append(equation.replace(invars=operands, params=params))
         makers |= dict.fromkeys(equation.outvars, equation)
         if all(map(is_constant, equation.invars)):

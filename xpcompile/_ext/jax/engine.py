@@ -1,6 +1,7 @@
 """Control flow on JAX arrays that are being traced."""
 
 import functools
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -14,14 +15,21 @@ from xpcompile._core.control import carries
 from xpcompile._core.control.eager import EagerEngine, fail_unless
 from xpcompile._core.control.engine import Branch, Step, match_branches, unequal_shapes
 from xpcompile._core.function import context
+from xpcompile._core.ir.template import Template
+from xpcompile._core.state.objects import Tree
+from xpcompile._core.state.templates import callback_template
 from xpcompile._core.util import containers
-from xpcompile._core.util.aliases import Args, Array, DType, Function
+from xpcompile._core.util.aliases import Args, Array, DType, Function, Kwargs
 from xpcompile._core.util.errors import Failure
-from xpcompile._ext.jax.values import Outline
+from xpcompile._ext.dynamic.proxies import is_data_dependent
+from xpcompile._ext.jax.arguments import is_array, is_tracer, may_hold_arrays
 
 T = TypeVar("T")
 #: The state of a scan: whether every check has passed, and the carry.
 _Scanned = tuple[Array, list[Array]]
+
+
+_MAX_SEARCHED = 1024
 
 
 class _Widens(Exception):
@@ -110,22 +118,31 @@ class InlineEngine(EagerEngine):
         self.callback(fail_unless, (ok, message, error))
 
     def callback(self, fn: Function, args: Args) -> None:
-        outline = Outline(())
-        build = outline.builder((fn, args), keep=True)
-        if not outline.arrays and not is_staging():
+        tree = Tree((fn, args), _may_hold_tracers)
+        traced = {i: x for i, x in enumerate(tree.leaves) if is_tracer(x) or is_data_dependent(x)}
+        if not traced and not is_staging():
             return super().callback(fn, args)
+        arrays = [x if is_tracer(x) else x._xp.holder for x in traced.values()]
+        converters = {i: jnp.asarray if is_tracer(x) else x.__class__ for i, x in traced.items()}
 
-        def deliver(*arrays: Array) -> None:
-            fn, args = build([jnp.asarray(x) for x in arrays], ())
+        def deliver(*values: Array) -> None:
+            pairs = zip(converters.items(), values, strict=True)
+            fn, args = tree.with_leaves({i: convert(x) for (i, convert), x in pairs})
             fn(*args)
 
-        if any(map(_is_abstract, outline.arrays)) or is_staging():
-            jax.debug.callback(deliver, *outline.arrays, ordered=True)
+        if any(map(_is_abstract, arrays)) or is_staging():
+            jax.debug.callback(deliver, *arrays, ordered=True)
         else:
-            deliver(*(x.to_concrete_value() for x in outline.arrays))
+            deliver(*(x.to_concrete_value() for x in arrays))
 
 
 INLINE = InlineEngine()
+
+
+def _may_hold_tracers(value: object) -> bool:
+    """A long container is where the callback collects, and is not searched on every call."""
+    is_long = isinstance(value, (list, dict, deque)) and len(value) > _MAX_SEARCHED
+    return not is_long and may_hold_arrays(value)
 
 
 def _type_of(leaf: object) -> object:
@@ -150,9 +167,9 @@ def _join(a: Array, b: Array) -> tuple[DType, Sequence[int]]:
     return jnp.result_type(a, b), shape
 
 
-#: The objects and the replay of each running call, by its serial number. This is a call's link to
-#: its callbacks, which JAX may deliver on other threads.
-RUNS: dict[int, tuple[Sequence[object], context.Replay]] = {}
+#: By the serial number of each running call: the variables of its prologue, and its replay. This is
+#: how callbacks find their call, since JAX may deliver them on other threads.
+RUNS: dict[int, tuple[Kwargs, context.Replay]] = {}
 
 
 class TraceEngine(InlineEngine):
@@ -160,14 +177,14 @@ class TraceEngine(InlineEngine):
 
     prefers_scan, has_fallback = False, True
 
-    def __init__(self, run: Array, objects: Sequence[object], clone: Function | None) -> None:
+    def __init__(self, serial: Array, emit: Function) -> None:
+        """`serial` is the tracer for the number of the run, and `emit` makes parts of templates."""
         super().__init__()
-        self.run, self.objects, self._twin = run, objects, clone
-        #: The followed numbers that callbacks get, as for an `Outline`.
-        self.numbers: list[str] = []
-        self.flagged = self.has_callbacks = False
-        #: The containers that callbacks use, by their id.
-        self.collectors: dict[int, object] = {}
+        self._serial, self._emit = serial, emit
+        #: Gives what to run in the place of a function, if proxies call for clones.
+        self.clone: Function = lambda fn: fn
+        self.flagged = False
+        self.callbacks: list[Template] = []
 
     def under(self, ok: Array, fn: Callable[..., T], *args: object) -> tuple[Array, T]:
         outer, self.ok = self.ok, ok
@@ -181,7 +198,8 @@ class TraceEngine(InlineEngine):
         self.ok = ok
 
     def inlined(self, fn: Function) -> Function:
-        return self._twin(fn) if self._twin else fn
+        clone: Function = self.clone(fn)
+        return clone
 
     def knows(self, value: Array) -> bool:
         return False
@@ -194,25 +212,27 @@ class TraceEngine(InlineEngine):
         self.expect(ok)
 
     def callback(self, fn: Function, args: Args) -> None:
-        outline = Outline(self.objects, self.numbers)
-        build = outline.builder((fn, args), keep=True)
+        arrays: list[Array] = []
+        template = callback_template(
+            functools.partial(self._emit, arrays=arrays), fn, args, is_array
+        )
 
-        def deliver(ok: Array, serial: Array, *arrays: Array) -> np.bool_:
+        def deliver(ok: Array, serial: Array, *values: Array) -> np.bool_:
             if not np.asarray(ok):
                 return np.False_
-            objects, replay = RUNS[int(np.asarray(serial))]
+            variables, replay = RUNS[int(np.asarray(serial))]
             if replay.silent:
                 return np.True_
             replay.delivered += 1
             try:
-                fn, args = build(arrays, objects)
+                fn, args, _ = template.build(values, variables)
                 fn(*args)
             except BaseException as error:  # JAX would log it, and raise another in its place.
                 replay.error = error
                 return np.False_
             return np.True_
 
-        self.flagged = self.has_callbacks = True
-        self.collectors |= outline.containers
+        self.flagged = True
+        self.callbacks.append(template)
         flag = jax.ShapeDtypeStruct((), bool)
-        self.ok = io_callback(deliver, flag, self.ok, self.run, *outline.arrays, ordered=True)
+        self.ok = io_callback(deliver, flag, self.ok, self._serial, *arrays, ordered=True)

@@ -1,61 +1,59 @@
-"""Traces a function in its rewritten form, as part of the user's own ``jit`` or ``vmap``."""
+"""Runs a call as a part of the user's own ``jit``, ``grad`` or ``vmap``."""
 
-import functools
-from types import FunctionType
 from typing import Any, NoReturn
 
-from xpcompile._core.function import context
+from xpcompile._core.dispatch.config import Config, next_config
+from xpcompile._core.function import context, reasons
 from xpcompile._core.function.job import Job
 from xpcompile._core.util import interrupts
 from xpcompile._core.util.aliases import Args, Kwargs
-from xpcompile._core.util.errors import Failure, summary
+from xpcompile._core.util.errors import Failure
+from xpcompile._core.util.ownership import users_function
 from xpcompile._ext.dynamic.proxies import is_data_dependent
-from xpcompile._ext.dynamic.substitution import Substitution
-from xpcompile._ext.jax.dependencies import Dependencies
-from xpcompile._ext.jax.engine import InlineEngine, TraceEngine
-from xpcompile._ext.jax.monitor import JaxMonitor
-from xpcompile._ext.jax.numbers import JaxSymbolicTracer, arrays_at_the_border
-from xpcompile._ext.jax.stage import JaxStage
-from xpcompile._ext.loops.attempts import with_retries
+from xpcompile._ext.jax.engine import InlineEngine, TraceEngine, is_staging
+from xpcompile._ext.jax.numbers import JaxSymbolicTracer
+from xpcompile._ext.jax.trace import NEEDS_DATA, WatchedCall, explained
 from xpcompile._ext.loops.frames import Unrolling
-from xpcompile._ext.loops.rewriting import Rewriting
-from xpcompile._ext.loops.signals import Bail, Refusal
+from xpcompile._ext.loops.stage import Refusal
 from xpcompile._ext.loops.values import replaced
 
 
-class _Engine(TraceEngine):
-    """It keeps a flag, but there is no call of xpcompile's for callbacks to find."""
+class _InlinedEngine(TraceEngine):
+    """Keeps a flag, but has no call of xpcompile's for callbacks to find."""
 
     has_fallback = False
     check, callback = InlineEngine.check, InlineEngine.callback
 
 
-def inline_rewritten(job: Job, fn: FunctionType, args: Args, kwargs: Kwargs) -> object:
-    """Numbers that depend on the data come back as arrays. Raises an `Failure`."""
-    return with_retries(fn, functools.partial(_attempt, job, args, kwargs))
-
-
-def _attempt(job: Job, args: Args, kwargs: Kwargs, unrolling: Unrolling) -> object:
-    symbolic = JaxSymbolicTracer({})
-    clones = Substitution(symbolic)
-    engine = _Engine(None, (), clones.clone)
-    Rewriting(JaxStage(engine, symbolic, clones, has_gradients=True), unrolling, _refuse_choice)
-    monitor = JaxMonitor(Dependencies((job.parameters.fn, args, kwargs), None))
+def inline(job: Job, args: Args, kwargs: Kwargs) -> object:
+    """Run the function as it is written, or else with its loops and branches rewritten."""
     try:
-        with (
-            context.changed(engine=engine, xp=job.xp),
-            monitor.watching(),
-            arrays_at_the_border(only_held=True),
-        ):
-            result = engine.inlined(job.fn)(*args, **kwargs)
-        if symbolic.failure is not None:
-            raise symbolic.failure
+        with context.changed(engine=InlineEngine() if is_staging() else None):
+            return job.plain_because(reasons.TRANSFORMED, args, kwargs)
+    except NEEDS_DATA as error:
+        if users_function(job.parameters.fn) is not None:
+            try:
+                return _rewritten(job, args, kwargs, Config(loops=True, all_numbers=False))
+            except Failure as failure:
+                error.add_note(f"xpcompile cannot trace it either, because {failure.cause}.")
+        raise
+
+
+def _rewritten(job: Job, args: Args, kwargs: Kwargs, config: Config) -> object:
+    """Return the result, with arrays for the numbers that depend on the data."""
+    symbolic, unrolling = JaxSymbolicTracer({}), Unrolling(config.unrolled)
+    try:
+        call = WatchedCall(job, args, kwargs, symbolic)
+        engine = _InlinedEngine(None, call.emit)
+        result = call.run(engine, unrolling, _refuse_choice)
         result = replaced(result, is_data_dependent, lambda x: symbolic.array_for(x._xp))
-    except Refusal as refusal:
-        raise refusal.failure from None
-    except (Bail, Exception) as error:
+    except Exception as error:
         interrupts.reraise(error)
-        raise Failure(f"JAX cannot trace it ({summary(error)})") from None
+        failure = unrolling.diagnose(job.parameters.fn, explained(error))
+        retry = next_config(config, failure)
+        if retry is None or not (retry.is_at_once and retry.config.loops):
+            raise failure from None
+        return _rewritten(job, args, kwargs, retry.config)
     finally:
         symbolic.end()
     if engine.flagged:

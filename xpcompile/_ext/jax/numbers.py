@@ -12,7 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
-from xpcompile._core.dispatch.variation import Position
+from xpcompile._core.function.numbers import is_number
+from xpcompile._core.ir.numbers import SPECIALIZED, Position
 from xpcompile._core.util import advice
 from xpcompile._core.util.aliases import Args
 from xpcompile._core.util.errors import Failure
@@ -20,13 +21,7 @@ from xpcompile._core.util.hooks import profile_hook
 from xpcompile._core.util.origin import stack_of
 from xpcompile._ext.dynamic import arithmetic
 from xpcompile._ext.dynamic.integers import has_proxies
-from xpcompile._ext.dynamic.proxies import (
-    NumberProxy,
-    SymbolicNumber,
-    is_data_dependent,
-    is_number,
-    symbol_of,
-)
+from xpcompile._ext.dynamic.proxies import NumberProxy, SymbolicNumber, symbol_of
 from xpcompile._ext.dynamic.symbolic import SymbolicTracer
 
 #: Below this, an integer and its negative fit the 32 bits that JAX may give it.
@@ -34,7 +29,6 @@ _MAX_INTEGER = 2**31
 _BITS = 22
 _SCALING = ("divide", "mul", "multiply", "truediv")
 _FUNCTIONS = SimpleNamespace(**vars(jnp), erf=jax.lax.erf, erfc=jax.lax.erfc, lgamma=jax.lax.lgamma)
-
 
 #: The parts of JAX whose functions compute with their arguments, rather than pass them on.
 _COMPUTING = tuple(f"jax._src.{x}" for x in "array core lax nn numpy random scipy".split())
@@ -82,17 +76,18 @@ jax.tree_util.register_pytree_node(_Number, _flatten, lambda _, leaves: leaves[0
 
 
 @contextmanager
-def arrays_at_the_border(*, only_held: bool) -> Iterator[None]:
-    """Hand JAX's functions an array for each stand-in, for those that take nothing else.
+def passing_arrays_to_jax() -> Iterator[None]:
+    """Replace each proxy by its array as it enters one of JAX's functions.
 
-    This is entered under a `JaxMonitor`, whose hook it passes each event on to.
+    Indexing and most of ``jax.lax`` take nothing but arrays and real numbers, and JAX has no public
+    way to register another type. So a profile hook assigns to the parameters of the starting frame.
+    It passes each event on to the `Monitor`, under which this has to be entered.
     """
 
     def as_array(value: Any) -> object:
         if type(value) is tuple and has_proxies(value):
             return tuple(map(as_array, value))
-        is_wanted = issubclass(type(value), _Leaf) and (is_data_dependent(value) or not only_held)
-        return value.__jax_array__() if is_wanted else value
+        return value.__jax_array__() if issubclass(type(value), _Leaf) else value
 
     monitor: Any = sys.getprofile()
 
@@ -116,8 +111,6 @@ class JaxSymbolicTracer(SymbolicTracer):
         #: The numbers that have met an array, and what the latest of them depends on.
         self.wanted: dict[str, SymbolicNumber] = {}
         self.latest: frozenset[Position] = frozenset()
-        #: What the integers depend on that JAX may cut to 32 bits, as arrays but not as numbers.
-        self.too_large: frozenset[Position] = frozenset()
         #: Gets what has to be true of held numbers. Only rewritten code has those.
         self.expect: Callable[[jax.Array], None] | None = None
 
@@ -130,11 +123,12 @@ class JaxSymbolicTracer(SymbolicTracer):
             return self._weak(number)
         if not self.active:
             return jnp.asarray(number.value)
-        is_integer = isinstance(number.value, (int, np.integer))
+        self.latest, is_integer = number.origins, isinstance(number.value, (int, np.integer))
+        # JAX may cut such an integer to 32 bits as an array, but not as a number.
         if is_integer and not abs(self.proxy(number)) < _MAX_INTEGER:
-            self.too_large |= number.origins
-            return jnp.asarray(self.specialize(number))
-        self.wanted[number.name], self.latest = number, number.origins
+            self.failure = Failure(SPECIALIZED)
+            raise self.failure
+        self.wanted[number.name] = number
         return (
             self._inputs[number.name] if number.name in self._inputs else jnp.asarray(number.value)
         )
@@ -210,14 +204,14 @@ def _some_bits(number: float, part: int) -> int:
     return int.from_bytes(struct.pack(">d", number)) >> _BITS * part & (1 << _BITS) - 1
 
 
-def missed_refusals(jaxpr: Jaxpr, *, has_held: bool) -> int:
+def missed_refusals(jaxpr: Jaxpr, *, is_rewritten: bool) -> int:
     """How many operations would accept a traced number where JAX may refuse a Python one."""
     inner = (x for equation in jaxpr.eqns for x in jaxprs_in_params(equation.params))
-    own = sum(_may_refuse(equation, has_held) for equation in jaxpr.eqns)
-    return own + sum(missed_refusals(x, has_held=has_held) for x in inner)
+    own = sum(_may_refuse(equation, is_rewritten) for equation in jaxpr.eqns)
+    return own + sum(missed_refusals(x, is_rewritten=is_rewritten) for x in inner)
 
 
-def _may_refuse(equation: JaxprEqn, has_held: bool) -> bool:
+def _may_refuse(equation: JaxprEqn, is_rewritten: bool) -> bool:
     """JAX raises for a number that is a negative exponent of integers, or does not fit a dtype."""
     name = equation.primitive.name
     if name == "shift_right_logical":  # A power of integers, by squaring.
@@ -230,7 +224,7 @@ def _may_refuse(equation: JaxprEqn, has_held: bool) -> bool:
     old, new = last.aval.dtype, np.dtype(equation.params["new_dtype"])
     if old.kind == "i":
         return bool(new.kind == "u" or (new.kind == "i" and new.itemsize < 4))
-    is_holder = has_held and old == np.float64 and not last.aval.weak_type
+    is_holder = is_rewritten and old == np.float64 and not last.aval.weak_type
     return not is_holder and old.kind == "f" and new.kind in "biu"
 
 

@@ -5,12 +5,13 @@ from typing import Any, Literal
 
 import jax
 
-from xpcompile._core.function.arguments import arrays_in
 from xpcompile._core.function.job import Job
 from xpcompile._core.function.options import require_known
-from xpcompile._ext.jax.values import Arguments
+from xpcompile._core.state.objects import Tree
+from xpcompile._core.util.aliases import Args, Array, Kwargs
+from xpcompile._ext.jax.arguments import may_hold_arrays
 
-BY_PARAMETER = (
+_BY_PARAMETER = (
     *("static_argnums", "static_argnames", "donate_argnums", "donate_argnames"),
     *("in_shardings", "out_shardings"),
 )
@@ -20,55 +21,59 @@ def validate(job: Job) -> None:
     """Raise what ``jax.jit`` would."""
     require_known(job.options.jax, list(inspect.signature(jax.jit).parameters)[1:], "jax={...}")
 
-    def proxy() -> None:
+    def stub() -> None:
         pass
 
-    vars(proxy)["__signature__"] = job.parameters.signature
-    jax.jit(proxy, **job.options.jax)
+    vars(stub)["__signature__"] = job.parameters.signature
+    jax.jit(stub, **job.options.jax)
 
 
-def _named(job: Job, given: Arguments, option: str) -> list[bool]:
-    """For each argument, whether ``<option>_argnums`` or ``<option>_argnames`` has it."""
+def arguments_in(
+    job: Job, args: Args, kwargs: Kwargs, option: Literal["static", "donate"]
+) -> list[int]:
+    """Return the positions of the arguments that ``<option>_argnums`` or ``_argnames`` names."""
 
     def listed(kind: str) -> list[Any]:
         value = job.options.jax.get(f"{option}_{kind}")
         return [] if value is None else [value] if isinstance(value, (int, str)) else list(value)
 
-    count, parameters = len(given.args), job.parameters.names
+    count, parameters = len(args), job.parameters.names
     numbers = [i + count if i < 0 else i for i in listed("argnums")]
     names = [*listed("argnames"), *(parameters[i] for i in numbers if 0 <= i < len(parameters))]
-    named = enumerate(job.parameters.named(given.args, given.kwargs))
-    return [name in names or (i < count and i in numbers) for i, (name, _) in named]
+    named = enumerate(job.parameters.named(args, kwargs))
+    return [i for i, (name, _) in named if name in names or (i < count and i in numbers)]
 
 
-def positions(job: Job, given: Arguments, option: Literal["static", "donate"]) -> list[int]:
-    """Those of the static numbers, or of the donated arrays."""
-    found: list[int] = []
-    start, named = 0, job.parameters.named(given.args, given.kwargs)
-    for is_named, (_, value) in zip(_named(job, given, option), named, strict=True):
-        contents = Arguments((value,), {}, given.captured)
-        count = len(contents.numbers if option == "static" else contents.arrays)
-        if is_named:
-            found += range(start, start + count)
-        start += count
-    return found
+def for_jit(
+    job: Job, args: Args, kwargs: Kwargs, arrays: list[Array], count: int, *, may_donate: bool
+) -> Kwargs:
+    """Return the keywords for a function of `count` inputs, of which `arrays` are the first."""
+    given, values = job.options.jax, [*args, *kwargs.values()]
+    keywords = {name: x for name, x in given.items() if name not in _BY_PARAMETER}
+    if may_donate and (positions := arguments_in(job, args, kwargs, "donate")):
+        donated = set(map(id, Tree([values[i] for i in positions], may_hold_arrays).leaves))
+        keywords["donate_argnums"] = [i for i, x in enumerate(arrays) if id(x) in donated]
+    if "in_shardings" in given:
+        static, wanted = arguments_in(job, args, kwargs, "static"), given["in_shardings"]
+        dynamic = tuple(x for i, x in enumerate(args) if i not in static)
+        shardings = _spread(tuple(wanted) if type(wanted) is list else wanted, dynamic, arrays)
+        keywords["in_shardings"] = (*shardings, *[None] * (count - len(arrays)))
+    return keywords
 
 
-def in_shardings(job: Job, given: Arguments) -> list[object]:
-    """One for each of the call's arrays."""
-    pairs = zip(given.args, _named(job, given, "static"), strict=False)
-    dynamic = tuple(value for value, is_static in pairs if not is_static)
-    wanted = job.options.jax["in_shardings"]
-    return spread(tuple(wanted) if type(wanted) is list else wanted, dynamic, given.arrays)
+def out_shardings(job: Job, result: object, arrays: list[Array]) -> list[object]:
+    """Return a sharding for each of the arrays in a result."""
+    wanted = job.options.jax.get("out_shardings")
+    return [None] * len(arrays) if wanted is None else _spread(wanted, result, arrays)
 
 
-def spread(shardings: object, tree: object, arrays: list[jax.Array]) -> list[object]:
-    """For each of `arrays`, the one of `shardings` at or above its place in `tree`."""
+def _spread(shardings: object, tree: object, arrays: list[Array]) -> list[object]:
+    """Return for each of `arrays` the one of `shardings` at or above its place in `tree`."""
     found: dict[int, list[object]] = {}
 
     def assign(sharding: object, part: object) -> None:
-        for array in arrays_in(part, through_objects=True):
-            found.setdefault(id(array), []).append(sharding)
+        for leaf in Tree(part, may_hold_arrays).leaves:
+            found.setdefault(id(leaf), []).append(sharding)
 
     jax.tree.map(assign, shardings, tree, is_leaf=lambda x: x is None)
     return [(found.get(id(x)) or [None]).pop(0) for x in arrays]

@@ -1,9 +1,6 @@
 """Traces the loops and branches of rewritten code with ``lax.while_loop`` and ``lax.cond``."""
 
-import logging
-import sys
 from collections.abc import Callable, Sequence
-from types import ModuleType
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -12,30 +9,19 @@ import numpy as np
 from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, jaxpr_as_fun, jaxprs_in_params
 
-from xpcompile._core.util import advice
+from xpcompile._core.function.numbers import is_number
+from xpcompile._core.trace.monitor import Monitor
 from xpcompile._core.util.aliases import Array, Function
 from xpcompile._core.util.clones import Clones
-from xpcompile._core.util.errors import Failure
-from xpcompile._core.util.origin import name_of
-from xpcompile._core.util.ownership import is_installed
-from xpcompile._ext.dynamic.proxies import is_data_dependent, is_number
+from xpcompile._ext.dynamic.proxies import is_data_dependent
 from xpcompile._ext.jax.engine import TraceEngine
 from xpcompile._ext.jax.numbers import JaxSymbolicTracer
-from xpcompile._ext.loops.signals import Refusal
 from xpcompile._ext.loops.stage import ArrayType, ForReal, Leaf, Stage, Traced, Truth
 
 T = TypeVar("T")
-#: The packages whose functions may be traced once in the place of many calls, or of none.
-_PURE = frozenset(
-    "array_api_compat array_api_extra builtins chex cmath collections copy dataclasses equinox "
-    "flax functools itertools jax jaxlib math ml_dtypes numpy operator optax scipy sklearn types "
-    "typing xpcompile".split()
-)
-_LEVELS = {"debug": logging.DEBUG, "info": logging.INFO}
-_IMPURE = ("numpy.random", "builtins.input", "builtins.open", "numpy.save")
 
 
-class _Block(NamedTuple):
+class _TracedBlock(NamedTuple):
     """A function of the flag and the parameters, which returns the flag and some leaves."""
 
     jaxpr: ClosedJaxpr
@@ -49,17 +35,12 @@ class JaxStage(Stage):
     symbolic: JaxSymbolicTracer
 
     def __init__(
-        self,
-        engine: TraceEngine,
-        symbolic: JaxSymbolicTracer,
-        clones: Clones,
-        *,
-        has_gradients: bool = False,
+        self, engine: TraceEngine, symbolic: JaxSymbolicTracer, clones: Clones, monitor: Monitor
     ) -> None:
-        super().__init__(symbolic, clones)
+        super().__init__(symbolic, clones, monitor)
         self._engine = engine
-        #: What is computed in vain may be NaN, which would get into the gradients.
-        self._may_speculate = not has_gradients
+        #: What is computed in vain may be NaN, which would get into the user's own gradients.
+        self._may_speculate = engine.has_fallback
         symbolic.expect = engine.expect
 
     def type_of(self, value: object) -> ArrayType | None:
@@ -78,20 +59,10 @@ class JaxStage(Stage):
         zero = np.zeros((), like.dtype).item() if is_weak else jnp.zeros((), like.dtype)
         return jnp.full(like.shape, zero)
 
-    def vetted(self, fn: Function, clone: Function) -> Function:
-        """Nothing watches what a call does here, so only what is known to be pure may be called."""
-        owner, name = getattr(fn, "__self__", None), getattr(fn, "__name__", "")
+    def adapted(self, fn: Function, clone: Function) -> Function:
+        owner = getattr(fn, "__self__", None)
         if isinstance(owner, jax.core.Tracer) and fn == owner.item and owner.size == 1:
             return lambda: self.symbolic.read(owner.reshape(()))
-        if isinstance(owner, logging.Logger) and not owner.isEnabledFor(_LEVELS.get(name, 100)):
-            return clone
-        is_method = owner is not None and not isinstance(owner, ModuleType)
-        module = str(type(owner).__module__ if is_method else getattr(fn, "__module__", None))
-        module = type(fn).__module__ if module == "None" else module
-        is_users = not is_installed(sys.modules.get(module, {}))
-        is_known = is_users or module.lstrip("_").partition(".")[0] in _PURE
-        if not is_known or f"{module}.{name_of(fn)}".startswith(_IMPURE):
-            raise Refusal(Failure(f"it calls {name_of(fn)}, maybe a side effect", advice.CALLBACK))
         return clone
 
     # Blocks
@@ -122,7 +93,7 @@ class JaxStage(Stage):
         was_flagged, engine.flagged = engine.flagged, False
         jaxpr = jax.make_jaxpr(traced)(np.True_, *samples)
         is_flagged, engine.flagged = engine.flagged, was_flagged
-        return _Block(jaxpr, found[1], is_flagged), found[0]
+        return _TracedBlock(jaxpr, found[1], is_flagged), found[0]
 
     def _resume(self, ok: Array, *used: Traced) -> None:
         if any(traced.block.is_flagged for traced in used):
@@ -130,7 +101,7 @@ class JaxStage(Stage):
             self._engine.resume(ok)
 
     def _run(self, traced: Traced, ok: Array, *params: Array) -> list[Array]:
-        block: _Block = traced.block
+        block: _TracedBlock = traced.block
         count = len(block.jaxpr.in_avals) - 1
         ok, *made = jaxpr_as_fun(block.jaxpr)(ok, *params[:count])
         known = block.leaves

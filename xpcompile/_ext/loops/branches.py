@@ -5,14 +5,14 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from xpcompile._core.function.numbers import is_number
 from xpcompile._core.util import interrupts
-from xpcompile._ext.dynamic.proxies import is_data_dependent, is_number, value_of
-from xpcompile._ext.loops.effects import Snapshot
+from xpcompile._ext.dynamic.proxies import is_data_dependent, value_of
 from xpcompile._ext.loops.either import UNSET, Either, narrowed, options_of
-from xpcompile._ext.loops.frames import Tracing
+from xpcompile._ext.loops.frames import LoopTracer
 from xpcompile._ext.loops.nodes import JUMP, Names
-from xpcompile._ext.loops.signals import Bail, Escape
-from xpcompile._ext.loops.stage import Leaf, Traced, Truth
+from xpcompile._ext.loops.snapshot import Snapshot
+from xpcompile._ext.loops.stage import Bail, Escape, Leaf, Traced, Truth
 from xpcompile._ext.loops.values import AbstractState, Place, is_same, is_tag, merged
 
 #: The hidden variable for what a branch of an expression gives.
@@ -20,7 +20,7 @@ _VALUE = "its value"
 Action = Callable[[], Any]
 
 
-class Outcome(NamedTuple):
+class TracedWay(NamedTuple):
     """One traced way: its block, and the variables that are live at its end."""
 
     block: Any
@@ -29,13 +29,13 @@ class Outcome(NamedTuple):
 
 
 def attempt(
-    tracing: Tracing,
+    tracing: LoopTracer,
     action: Callable[[list[Leaf]], object],
     params: Sequence[Leaf],
     live: Names | None,
     snapshot: Snapshot,
     is_taken: bool,
-) -> Outcome | None:
+) -> TracedWay | None:
     """Trace `action`, and put the variables back. ``None`` if it ends in an exception."""
     frame = tracing.frame
     entry = frame.variables()
@@ -60,7 +60,7 @@ def attempt(
 
     block, variables = tracing.stage.trace(traced, params, is_taken)
     value = variables.pop(_VALUE, None)
-    return Outcome(block, variables, value) if variables else None
+    return TracedWay(block, variables, value) if variables else None
 
 
 def _is_pythons_own(error: Exception) -> bool:
@@ -81,7 +81,7 @@ def _only(variables: Mapping[str, object], names: Container[str]) -> dict[str, o
 class Merger:
     """Merges the variables called `names`, as several ways leave them."""
 
-    def __init__(self, tracing: Tracing, snapshot: Snapshot, names: Container[str]) -> None:
+    def __init__(self, tracing: LoopTracer, snapshot: Snapshot, names: Container[str]) -> None:
         self._tracing, self._older, self._names = tracing, snapshot.reached, names
 
     def abstract(self, variables: Mapping[str, object]) -> AbstractState:
@@ -130,12 +130,12 @@ class Merger:
         return value
 
 
-def refuse_new_object(tracing: Tracing, name: str) -> NoReturn:
+def refuse_new_object(tracing: LoopTracer, name: str) -> NoReturn:
     cause = f"{name} gets a new object in a loop or branch that depends on the data"
     tracing.refuse(cause, "Keep arrays and numbers in it, in containers of a fixed size.", name)
 
 
-def name_arrays(tracing: Tracing, variables: Mapping[str, object]) -> None:
+def name_arrays(tracing: LoopTracer, variables: Mapping[str, object]) -> None:
     for name, value in variables.items():
         if tracing.stage.type_of(value) is not None:
             tracing.stage.name(value, name)
@@ -147,7 +147,7 @@ def has_say(place: Place, whole: AbstractState) -> bool:
 
 
 def fork(
-    tracing: Tracing,
+    tracing: LoopTracer,
     test: Truth,
     if_true: Action,
     if_false: Action,
@@ -197,7 +197,7 @@ def fork(
     return merger.finish(whole, dict(zip(places, results, strict=True)), ends[0] | ends[1])
 
 
-def truth(tracing: Tracing, value: Any) -> Truth:
+def truth(tracing: LoopTracer, value: Any) -> Truth:
     stage = tracing.stage
     if type(value) is Either:
         return split(tracing, value, lambda option: truth(tracing, option), None)
@@ -227,7 +227,9 @@ def is_running(jump: Any) -> Truth:
     return is_option(jump, None) if is_open else jump is None
 
 
-def split(tracing: Tracing, either: Either, fn: Callable[[Any], object], live: Names | None) -> Any:
+def split(
+    tracing: LoopTracer, either: Either, fn: Callable[[Any], object], live: Names | None
+) -> Any:
     """`fn` of whichever option counts."""
     first = options_of(either)[0]
     rest = narrowed(either, lambda x: x is not first)
@@ -241,7 +243,12 @@ def split(tracing: Tracing, either: Either, fn: Callable[[Any], object], live: N
 
 
 def on_jump(
-    tracing: Tracing, jump: object, action: Action, live: Names | None, *, is_lopsided: bool = False
+    tracing: LoopTracer,
+    jump: object,
+    action: Action,
+    live: Names | None,
+    *,
+    is_lopsided: bool = False,
 ) -> None:
     """If `jump` is under way, or with ``None`` if none is: land, and run `action`."""
     frame = tracing.frame

@@ -6,24 +6,32 @@ is an `Either`: all of them, and a held number that says which one counts.
 
 import operator
 from collections.abc import Callable
+from types import CellType
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from xpcompile._core.state.facts import Fact
+from xpcompile._core.state.values import Conditions, Placeholder, Values
 from xpcompile._core.util.aliases import Function
 from xpcompile._core.util.errors import Failure
 from xpcompile._ext.dynamic.proxies import BINARY, value_of
-from xpcompile._ext.loops.signals import Refusal
+from xpcompile._ext.loops.stage import Refusal
 
 #: The value of a variable that has none.
 UNSET: Any = type("Unset", (), {})()
 
 
-class Either:
+class Either(Placeholder):
     """The option whose key is `tag`. `split` calls a function on each, and merges the results."""
 
     def __init__(self, tag: Any, options: dict[int, Any], split: Function) -> None:
         self._xp = Alternatives(tag, options, split)
+
+    def _guard(self, fact: Fact, state: Values) -> Conditions:
+        for option in (self._xp.tag, *options_of(self)):
+            state.add_child(fact, fact.variable, option, fact.label)
+        return ()  # It never outlives a trace.
 
     def __getattr__(self, name: str) -> object:
         if name.startswith("_"):
@@ -74,3 +82,17 @@ _add_methods()
 def current_option(value: Any) -> Any:
     """Return the option of an `Either` that the call at hand has, or else `value` itself."""
     return value._xp.by_key.get(value_of(value._xp.tag), UNSET) if type(value) is Either else value
+
+
+def read_cell(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return UNSET
+
+
+def write_cell(cell: CellType, value: object) -> None:
+    if value is UNSET:
+        del cell.cell_contents
+    else:
+        cell.cell_contents = value

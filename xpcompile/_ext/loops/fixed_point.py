@@ -5,13 +5,12 @@ from typing import Protocol
 
 from xpcompile._ext.dynamic.proxies import symbol_of
 from xpcompile._ext.loops import branches
-from xpcompile._ext.loops.branches import Merger, Outcome, on_jump
-from xpcompile._ext.loops.effects import Snapshot
+from xpcompile._ext.loops.branches import Merger, TracedWay, on_jump
 from xpcompile._ext.loops.either import current_option, narrowed
-from xpcompile._ext.loops.frames import Tracing
+from xpcompile._ext.loops.frames import LoopTracer
 from xpcompile._ext.loops.nodes import JUMP, Loop, Names
-from xpcompile._ext.loops.signals import Bail
-from xpcompile._ext.loops.stage import Leaf, Traced, Truth
+from xpcompile._ext.loops.snapshot import Snapshot
+from xpcompile._ext.loops.stage import Bail, Leaf, Traced, Truth
 from xpcompile._ext.loops.values import AbstractState, Place, is_same, merged
 
 #: How often a step is run before the loop, and how often it is traced, for the types to settle.
@@ -31,7 +30,7 @@ class FixedPoint:
     """Each variable that a step changes, and that is needed later, becomes part of the carry."""
 
     def __init__(
-        self, looping: Steps, tracing: Tracing, loop: Loop, older: Snapshot | None
+        self, looping: Steps, tracing: LoopTracer, loop: Loop, older: Snapshot | None
     ) -> None:
         self._looping, self._loop = looping, loop
         self._tracing, self._frame = tracing, tracing.frame
@@ -72,7 +71,7 @@ class FixedPoint:
 
     def _attempt(
         self, whole: AbstractState, first: AbstractState, params: list[Place]
-    ) -> Outcome | None:
+    ) -> TracedWay | None:
         tracing, least = self._tracing, self._looping.least()
 
         def step(leaves: list[Leaf]) -> Truth:
@@ -108,7 +107,7 @@ class FixedPoint:
         on_jump(self._tracing, None, step_and_rest, self._loop.live_in_tail)
 
     def _close(
-        self, outcome: Outcome, states: tuple[AbstractState, ...], params: list[Place]
+        self, outcome: TracedWay, states: tuple[AbstractState, ...], params: list[Place]
     ) -> None:
         (first, last, whole), merger, stage = states, self._merger, self._tracing.stage
         running = self._tracing.kinds.key_of(None)

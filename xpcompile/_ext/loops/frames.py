@@ -1,28 +1,29 @@
 """The state of one trace of rewritten code: its calls in progress, and their variables."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from types import CellType, FunctionType
 from typing import Any, NoReturn, TypeAlias
 
 from xpcompile._core.util import advice
 from xpcompile._core.util.aliases import Function
-from xpcompile._core.util.errors import Failure
+from xpcompile._core.util.errors import Failure, Hint
 from xpcompile._core.util.origin import Location
+from xpcompile._core.util.ownership import users_function
 from xpcompile._ext.dynamic.proxies import is_data_dependent
-from xpcompile._ext.loops.effects import Snapshot, read_cell, write_cell
-from xpcompile._ext.loops.either import UNSET, options_of
+from xpcompile._ext.loops.either import UNSET, options_of, read_cell, write_cell
 from xpcompile._ext.loops.nodes import JUMP, RESULT, Jump, Junction, Loop, Names, Snippet
-from xpcompile._ext.loops.signals import Bail, Refusal
-from xpcompile._ext.loops.stage import Stage, Truth
-from xpcompile._ext.loops.translation import Translated
+from xpcompile._ext.loops.snapshot import Snapshot
+from xpcompile._ext.loops.stage import Bail, Refusal, Stage, Truth
+from xpcompile._ext.loops.translation import Translated, program_of
 from xpcompile._ext.loops.values import Kinds
 
 #: By file and junction, the outcomes of each test. ``None`` is one that the data decides.
 Outcomes: TypeAlias = dict[tuple[str, Junction], set[bool | None]]
 
 
-class Frame:
+class CallFrame:
     """One call of `fn`. `collector` is a function that has all its variables in its closure."""
 
     def __init__(
@@ -69,37 +70,34 @@ class Frame:
         return Location(self.fn.__code__.co_filename, self.assigned_on.get(name, self.snippet.line))
 
 
+@dataclass
 class Unrolling:
-    """The loops that Python has to run step by step, as one attempt after another finds out."""
+    """The loops that Python runs step by step in one trace, and those that may be to blame."""
 
-    _MAX_RETRIES = 4
+    loops: Container[Hashable]
+    #: Those that have been traced as loops, and the innermost in which the trace has failed.
+    traced: set[Loop] = field(default_factory=set)
+    blamed: Loop | None = None
 
-    def __init__(self) -> None:
-        self.loops: set[Loop] = set()
-        #: Those that the latest attempt has traced as loops, and the innermost in which it failed.
-        self.traced: set[Loop] = set()
-        self.blamed: Loop | None = None
-        self._retries = 0
-
-    def widen(self) -> bool:
-        """After a failure. False if there is nothing more to try.
-
-        Outside a loop, the cause may be a number that it computes, and that Python needs.
-        """
+    def diagnose(self, fn: object, failure: Failure) -> Failure:
+        """Return a failure of the rewritten `fn`, with the loops that might work unrolled."""
+        try:
+            if function := users_function(fn):
+                program_of(function)
+        except Failure as unwritten:  # So it has run as it is, and has failed for that.
+            failure = unwritten.copy() if failure.hint is Hint.CONTROL_FLOW else failure
+        # Outside a loop, the cause may be a number that one computes, and that Python needs.
         counting = {loop for loop in self.traced if not (loop.item and loop.has_exit)}
-        more = ({self.blamed} if self.blamed else counting) - self.loops
-        self.loops |= more
-        self.traced, self.blamed, self._retries = set(), None, self._retries + 1
-        return bool(more) and self._retries <= self._MAX_RETRIES
+        return failure.blaming(loops=frozenset([self.blamed] if self.blamed else counting))
 
 
-class Tracing:
+class LoopTracer:
     """`split` is that of each `Either`."""
 
     def __init__(self, stage: Stage, unrolling: Unrolling, split: Function) -> None:
         self.stage, self.unrolling = stage, unrolling
         self.kinds = Kinds(stage, split)
-        self.frames: list[Frame] = []
+        self.frames: list[CallFrame] = []
         #: One for the whole call, and one for each open block.
         self.snapshots: list[Snapshot] = []
         self.outcomes: Outcomes = {}
@@ -109,7 +107,7 @@ class Tracing:
         self.loosens = False
 
     @property
-    def frame(self) -> Frame:
+    def frame(self) -> CallFrame:
         return self.frames[-1]
 
     @property
@@ -132,13 +130,11 @@ class Tracing:
         raise Refusal(Failure(cause, remedy, self.stack(variable)))
 
     def snapshot(self) -> Snapshot:
+        """Return a snapshot of what the variables of the innermost call lead to."""
         frame = self.frame
-        cells = frame.cells.items()
-        outside = () if self.snapshots else frame.fn.__code__.co_freevars
-        own = [cell for name, cell in cells if name not in outside]
         # A result that nothing else holds is a new object, which may be merged with others.
         held = {RESULT: frame.arguments, "its function": frame.fn}
-        return Snapshot(frame.variables() | held, own)
+        return Snapshot(self.stage.run.state, frame.variables() | held, frame.cells.values())
 
     @contextmanager
     def without_effects(self, snapshot: Snapshot) -> Iterator[None]:
@@ -159,7 +155,7 @@ class Tracing:
             or (found := self.snapshots[-1].changed(is_quick=is_quick)) is None
         ):
             return
-        name, changed = found
+        name, changed = found.label.rstrip("."), found.value
         if not self.is_speculative:
             self.refuse(f"it changes {name}, a side effect", advice.CALLBACK)
         kind = type(changed).__name__

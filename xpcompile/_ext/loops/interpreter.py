@@ -5,20 +5,20 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from xpcompile._ext.dynamic.proxies import is_number
+from xpcompile._core.function.numbers import is_number
 from xpcompile._ext.loops import branches, nodes
 from xpcompile._ext.loops.branches import fork, on_jump
 from xpcompile._ext.loops.either import UNSET, Either, narrowed, options_of
-from xpcompile._ext.loops.frames import Tracing
+from xpcompile._ext.loops.frames import LoopTracer
 from xpcompile._ext.loops.loops import Looping
-from xpcompile._ext.loops.nodes import JUMP, RESULT, RETURNED, Block, Names, Snippet, Statement
-from xpcompile._ext.loops.signals import Bail
+from xpcompile._ext.loops.nodes import JUMP, RESULT, RETURNED, Names, Snippet, Statement, Suite
+from xpcompile._ext.loops.stage import Bail
 
 
 class Interpreter:
     """For the innermost call."""
 
-    def __init__(self, tracing: Tracing) -> None:
+    def __init__(self, tracing: LoopTracer) -> None:
         self._tracing, self._frame = tracing, tracing.frame
 
     def call(self) -> object:
@@ -44,7 +44,7 @@ class Interpreter:
         this = functools.partial(self._statement, node)
         fork(tracing, branches.is_option(current, jump), this, others, nodes.NOTHING, is_users=True)
 
-    def _block(self, block: Block) -> None:
+    def _block(self, block: Suite) -> None:
         for i, node in enumerate(block):
             if self._frame[JUMP] is not None:
                 rest = functools.partial(self._block, block[i:])
@@ -77,7 +77,7 @@ class Interpreter:
             case nodes.Compound():
                 self._evaluate(node.statement, None, functools.partial(self._inner, node))
 
-    def _if(self, node: nodes.If, following: Block) -> bool:
+    def _if(self, node: nodes.If, following: Suite) -> bool:
         """Returns whether it has run what is `following` too, as part of one of its branches."""
         test, ways = self._evaluate(node.test, None), [node.body, node.orelse]
         self._tracing.note_outcome(node.junction, test)

@@ -6,13 +6,12 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from xpcompile._ext.loops.branches import fork, on_jump
-from xpcompile._ext.loops.effects import Snapshot
 from xpcompile._ext.loops.either import current_option, options_of
 from xpcompile._ext.loops.fixed_point import FixedPoint
-from xpcompile._ext.loops.frames import Tracing
-from xpcompile._ext.loops.nodes import JUMP, Block, Loop
-from xpcompile._ext.loops.signals import Bail
-from xpcompile._ext.loops.stage import Leaf, Truth
+from xpcompile._ext.loops.frames import LoopTracer
+from xpcompile._ext.loops.nodes import JUMP, Loop, Suite
+from xpcompile._ext.loops.snapshot import Snapshot
+from xpcompile._ext.loops.stage import Bail, Leaf, Truth
 
 #: A loop of up to this many steps is unrolled, if it has a fixed count and no other way out.
 _SHORT = 8
@@ -49,7 +48,11 @@ class Looping:
     """One execution of a loop. `header` gives the iterable of a ``for``, or tests a ``while``."""
 
     def __init__(
-        self, tracing: Tracing, loop: Loop, header: Callable[[], Any], run: Callable[[Block], None]
+        self,
+        tracing: LoopTracer,
+        loop: Loop,
+        header: Callable[[], Any],
+        run: Callable[[Suite], None],
     ) -> None:
         self._tracing, self._frame, self._loop = tracing, tracing.frame, loop
         self._header, self._run = header, run

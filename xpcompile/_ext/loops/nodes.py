@@ -68,10 +68,10 @@ class Statement:
         raise NotImplementedError
 
 
-Block: TypeAlias = Sequence[Statement]
+Suite: TypeAlias = Sequence[Statement]
 
 
-def analyse(block: Block, after: Names) -> Names:
+def analyse(block: Suite, after: Names) -> Names:
     """Fill in what is live around each node, and return what is at the start."""
     for node in reversed(block):
         node.after = after
@@ -121,8 +121,8 @@ class Raise(Statement):
 @dataclass(eq=False)
 class If(Statement):
     test: Snippet
-    body: Block
-    orelse: Block
+    body: Suite
+    orelse: Suite
     junction: Junction | None
 
     def analyse(self) -> Names:
@@ -136,7 +136,7 @@ class Compound(Statement):
     """``with``, ``try`` or ``match``. Python runs it, and calls back for its blocks."""
 
     statement: Snippet
-    blocks: list[Block]
+    blocks: list[Suite]
     #: Whether it has one block, which always runs.
     is_straight: bool
 
@@ -157,9 +157,9 @@ class Loop(Statement):
     header: Snippet
     #: For a ``for``, the hidden variable with the current item.
     item: str | None
-    head: Block = ()
-    tail: Block = ()
-    orelse: Block = ()
+    head: Suite = ()
+    tail: Suite = ()
+    orelse: Suite = ()
     broken: Jump = field(default_factory=Jump)
     continued: Jump = field(default_factory=Jump)
     #: The header has ended the loop. Without an ``else``, that is `broken`.
@@ -185,7 +185,7 @@ class Loop(Statement):
             top = more
 
 
-def always_jumps(block: Block) -> bool:
+def always_jumps(block: Suite) -> bool:
     last = block[-1] if block else None
     if isinstance(last, If):
         return always_jumps(last.body) and always_jumps(last.orelse)

@@ -4,7 +4,7 @@ import itertools
 import operator
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from types import FunctionType, MethodType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -18,12 +18,11 @@ from xpcompile._core.util.ownership import is_rewritten, users_function
 from xpcompile._ext.dynamic.proxies import NumberProxy, is_data_dependent
 from xpcompile._ext.loops import branches
 from xpcompile._ext.loops.branches import fork
-from xpcompile._ext.loops.effects import Snapshot, is_setter, read_cell
-from xpcompile._ext.loops.either import UNSET, Either, options_of
-from xpcompile._ext.loops.frames import Frame, Tracing
+from xpcompile._ext.loops.either import UNSET, Either, options_of, read_cell
+from xpcompile._ext.loops.frames import CallFrame, LoopTracer
 from xpcompile._ext.loops.loops import Counting, Unshared
-from xpcompile._ext.loops.signals import Bail
-from xpcompile._ext.loops.stage import Truth
+from xpcompile._ext.loops.snapshot import Snapshot
+from xpcompile._ext.loops.stage import Bail, Truth
 from xpcompile._ext.loops.substitutes import substitute
 from xpcompile._ext.loops.translation import Translated
 from xpcompile._ext.loops.values import first_either, found_in, replaced
@@ -33,17 +32,17 @@ Invoke = Callable[[Function, Args, Kwargs], Any]
 
 
 class Operations:
-    """For the code of one function. `run` takes the `Frame` of a call, and gives its result."""
+    """For the code of one function. `run` takes the `CallFrame` of a call, and gives its result."""
 
     def __init__(
-        self, tracing: Tracing, run: Function, fn: FunctionType, program: Translated
+        self, tracing: LoopTracer, run: Function, fn: FunctionType, program: Translated
     ) -> None:
         self._run, self._fn, self._program = run, fn, program
         self._tracing, self._stage = tracing, tracing.stage
 
     def run(self, collector: Function, snippets: Sequence[Function]) -> object:
         self._stage.note_start(self._fn)
-        return self._run(Frame(self._fn, self._program, collector, snippets))
+        return self._run(CallFrame(self._fn, self._program, collector, snippets))
 
     # Tests
 
@@ -136,7 +135,7 @@ class Operations:
 
             def with_option(option: object) -> object:
                 call = replaced((fn, args, kwargs), lambda x: x is either, lambda _: option)
-                before = Snapshot({"": call})
+                before = Snapshot(stage.run.state, {"": call})
                 result = self.call(invoke, self.callee(call[0]), *call[1], **call[2])
                 if before.changed():  # It may be a copy.
                     tracing.refuse(
@@ -149,7 +148,7 @@ class Operations:
             return result
         if tracing.has_merged and any(map(_closes_over_either, (fn, *args, *kwargs.values()))):
             tracing.refuse(f"{name_of(fn)} may see a variable whose kind the data decides")
-        return invoke(stage.vetted(fn, callee), args, kwargs)
+        return invoke(stage.adapted(fn, callee), args, kwargs)
 
     def _require_no_output(self, fn: object, args: Args, kwargs: Kwargs) -> None:
         """NumPy writes to its output arguments in C, where no write barrier sees that."""
@@ -190,3 +189,14 @@ def _closes_over_either(fn: object) -> bool:
     """One that only may have no value does no harm: any use of that fails."""
     cells = fn.__closure__ or () if type(fn) is FunctionType else ()
     return any(sum(x is not UNSET for x in options_of(read_cell(cell))) > 1 for cell in cells)
+
+
+#: How the names of the functions start by which libraries change their settings.
+_SETTERS = ("set_", "seterr", "setswitch", "seed", "manual_seed", "use_")
+
+
+def is_setter(fn: object) -> bool:
+    is_method = not isinstance(getattr(fn, "__self__", None), ModuleType | None)
+    if any(fn is x for x in (operator.setitem, operator.delitem, setattr, delattr)):
+        return True
+    return name_of(fn).startswith("Config.update" if is_method else _SETTERS)  # That is JAX's.

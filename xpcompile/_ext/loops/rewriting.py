@@ -1,20 +1,18 @@
 """Gives a trace the rewritten form of each of the user's functions, and runs those."""
 
-import functools
-from collections.abc import Iterator
 from types import CellType, FunctionType
 
-from xpcompile._core.util import advice
 from xpcompile._core.util.aliases import Function
+from xpcompile._core.util.clones import clone_function
 from xpcompile._core.util.errors import Failure
+from xpcompile._core.util.hooks import unwatched
 from xpcompile._ext.loops import branches
 from xpcompile._ext.loops.either import UNSET, Either
 from xpcompile._ext.loops.expressions import FLOW
-from xpcompile._ext.loops.frames import Frame, Tracing, Unrolling
+from xpcompile._ext.loops.frames import CallFrame, LoopTracer, Unrolling
 from xpcompile._ext.loops.interpreter import Interpreter
 from xpcompile._ext.loops.operations import Operations
-from xpcompile._ext.loops.signals import Escape, Refusal
-from xpcompile._ext.loops.stage import Stage
+from xpcompile._ext.loops.stage import Escape, Refusal, Stage
 from xpcompile._ext.loops.translation import program_of
 from xpcompile._ext.loops.values import replaced
 
@@ -26,7 +24,7 @@ class Rewriting:
     """
 
     def __init__(self, stage: Stage, unrolling: Unrolling, finish: Function) -> None:
-        self.tracing = Tracing(stage, unrolling, self._split)
+        self.tracing = LoopTracer(stage, unrolling, self._split)
         self._finish = finish
         stage.clones.rewrite = self._rewritten
 
@@ -36,29 +34,23 @@ class Rewriting:
     def _rewritten(self, fn: FunctionType) -> Function | None:
         """``None`` for a helper that has to run as it is."""
         try:
-            program = self.tracing.stage.aside(functools.partial(program_of, fn))
+            program = unwatched(program_of)(fn)
         except Failure:
             return None
         cells = dict(zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True))
         cells[FLOW] = CellType(Operations(self.tracing, self._run, fn, program))
         closure = tuple(cells[name] for name in program.code.co_freevars)
-        made = FunctionType(program.code, fn.__globals__, fn.__name__, fn.__defaults__, closure)
-        made.__kwdefaults__ = fn.__kwdefaults__
-        return made
+        return clone_function(fn, code=program.code, cells=closure)
 
-    def _run(self, frame: Frame) -> object:
+    def _run(self, frame: CallFrame) -> object:
         tracing = self.tracing
         tracing.frames.append(frame)
         try:
-            is_outermost = len(tracing.frames) == 1
-            snapshot = tracing.snapshot() if is_outermost else tracing.snapshots[0]
-            frame.foreign = {name for name, x in frame.cells.items() if snapshot.is_older(x)}
-            if not is_outermost:
+            state = tracing.stage.run.state
+            frame.foreign = {name for name, cell in frame.cells.items() if state.fact_of(cell)}
+            if len(tracing.frames) > 1:
                 return Interpreter(tracing).call()
-            for value, name in snapshot.reached.values():
-                if isinstance(value, Iterator):  # Nothing would see that coming.
-                    tracing.refuse(f"it may advance an iterator in {name}", advice.CALLBACK)
-            with tracing.without_effects(snapshot):
+            with tracing.without_effects(tracing.snapshot()):
                 return self._finished(Interpreter(tracing).call())
         except Escape as escape:
             raise escape if len(tracing.frames) > 1 else escape.error from None

@@ -5,8 +5,13 @@ from dataclasses import dataclass
 from types import FunctionType
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
+from xpcompile._core.ir import expressions as ex
+from xpcompile._core.ir.expressions import Expression
+from xpcompile._core.trace.monitor import Monitor
 from xpcompile._core.util.aliases import Array, Function
 from xpcompile._core.util.clones import Clones
+from xpcompile._core.util.errors import Failure
+from xpcompile._core.util.ownership import owner_of
 from xpcompile._ext.dynamic.symbolic import SymbolicTracer
 
 T = TypeVar("T")
@@ -43,8 +48,8 @@ class Choice:
 class Stage:
     """A trace, to which loops and branches are added. Its follower holds their numbers."""
 
-    def __init__(self, symbolic: SymbolicTracer, clones: Clones) -> None:
-        self.symbolic, self.clones = symbolic, clones
+    def __init__(self, symbolic: SymbolicTracer, clones: Clones, monitor: Monitor) -> None:
+        self.symbolic, self.clones, self._monitor, self.run = symbolic, clones, monitor, monitor.run
         symbolic.defers = True
         #: Whether a construct that has been traced is running again, as plain Python.
         self.is_for_real = False
@@ -102,16 +107,42 @@ class Stage:
 
     # Calls
 
-    def aside(self, work: Callable[[], T]) -> T:
-        """Do what is no part of the call, and takes long under watch."""
-        return work()
-
     def note_start(self, fn: FunctionType) -> None:
-        """The rewritten form of `fn` is starting."""
+        """Tell the monitor that `fn` is starting, since that only sees its rewritten form."""
+        if not self.is_for_real:
+            with self.run.pause():
+                self.run.attempt(self._monitor.enter, fn.__code__, fn.__globals__, owner_of(fn))
 
-    def vetted(self, fn: Function, clone: Function) -> Function:
-        """What rewritten code is to call for `fn`, which is not rewritten. Raises a `Refusal`."""
+    def adapted(self, fn: Function, clone: Function) -> Function:
+        """Return what rewritten code is to call for `fn`, which is not rewritten."""
         return clone
 
     def note_statement(self) -> None:
-        """Raises an `Failure` if time is up."""
+        """Raises a `Failure` if time is up."""
+
+
+def emit_choice(choice: Choice, emit: Function) -> Expression:
+    """Return the part of a template that picks one of the options."""
+    options = [part for key, x in choice.options.items() for part in (key, emit(x))]
+    return ex.item(ex.display(dict, options), emit(choice.tag))
+
+
+# Exceptions that leave rewritten code, and that the user's handlers do not catch
+
+
+class Refusal(BaseException):
+    """Python's meaning cannot be kept. No ``except Exception`` of the user's may catch this."""
+
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+
+
+class Escape(BaseException):
+    """Takes an exception from a traced block past the user's handlers. Only some calls raise it."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
+class Bail(BaseException):
+    """This way leads to a ``raise`` or a warning. A call that takes it is left to plain Python."""

@@ -10,27 +10,28 @@ from collections.abc import Sequence
 from types import GeneratorType
 from typing import Any
 
+from xpcompile._core.function.numbers import is_number
 from xpcompile._core.util.aliases import Function
-from xpcompile._ext.dynamic.proxies import is_data_dependent, is_number
+from xpcompile._ext.dynamic.proxies import is_data_dependent
 from xpcompile._ext.loops.branches import fork, negate, truth
-from xpcompile._ext.loops.frames import Tracing
+from xpcompile._ext.loops.frames import LoopTracer
 from xpcompile._ext.loops.stage import Truth
 
 
-def _has_data(tracing: Tracing, values: Sequence[object]) -> bool:
+def _has_data(tracing: LoopTracer, values: Sequence[object]) -> bool:
     return any(is_data_dependent(x) or tracing.stage.type_of(x) for x in values)
 
 
-def _is_vector(tracing: Tracing, value: object) -> bool:
+def _is_vector(tracing: LoopTracer, value: object) -> bool:
     array = tracing.stage.type_of(value)
     return array is not None and len(array.shape) == 1 and array.shape[0] > 0
 
 
-def _bool(tracing: Tracing, *args: object) -> object:
+def _bool(tracing: LoopTracer, *args: object) -> object:
     return truth(tracing, *args) if len(args) == 1 else NotImplemented
 
 
-def _extreme(beats: Function, method: str, tracing: Tracing, *args: Any) -> object:
+def _extreme(beats: Function, method: str, tracing: LoopTracer, *args: Any) -> object:
     if len(args) == 1 and _is_vector(tracing, args[0]):
         # With a NaN, Python's result depends on the order.
         if is_data_dependent(has_no_nan := truth(tracing, (args[0] == args[0]).all())):
@@ -48,7 +49,7 @@ def _extreme(beats: Function, method: str, tracing: Tracing, *args: Any) -> obje
     return functools.reduce(better, items)
 
 
-def _quantified(is_all: bool, tracing: Tracing, *args: Any) -> Truth:
+def _quantified(is_all: bool, tracing: LoopTracer, *args: Any) -> Truth:
     """``all`` or ``any``."""
     items: Any = args[0] if len(args) == 1 else None
     if _is_vector(tracing, items):
@@ -71,7 +72,7 @@ def _quantified(is_all: bool, tracing: Tracing, *args: Any) -> Truth:
     return is_all
 
 
-def _isclose(tracing: Tracing, *args: Any, rel_tol: Any = 1e-9, abs_tol: Any = 0.0) -> Truth:
+def _isclose(tracing: LoopTracer, *args: Any, rel_tol: Any = 1e-9, abs_tol: Any = 0.0) -> Truth:
     symbolic = tracing.stage.symbolic
     numbers = list(map(symbolic.read, args))
     is_understood = len(args) == 2 and all(map(is_number, (*numbers, rel_tol, abs_tol)))
@@ -96,7 +97,7 @@ _SUBSTITUTES: dict[int, Function] = {
 }
 
 
-def substitute(tracing: Tracing, fn: object, /, *args: object, **kwargs: object) -> object:
+def substitute(tracing: LoopTracer, fn: object, /, *args: object, **kwargs: object) -> object:
     if (
         id(fn) not in _SUBSTITUTES
         or tracing.stage.is_for_real

@@ -25,7 +25,7 @@ from xpcompile._core.util.origin import Location
 from xpcompile._core.util.ownership import REWRITTEN, with_nested
 from xpcompile._ext.loops import nodes, source, syntax
 from xpcompile._ext.loops.expressions import FLOW, Expressions, fill
-from xpcompile._ext.loops.nodes import Block, Junction, Names, Snippet
+from xpcompile._ext.loops.nodes import Junction, Names, Snippet, Suite
 
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 #: These would see the variables of a snippet, and not those of the function.
@@ -36,7 +36,7 @@ _PARAMETER = "__argument__"
 @dataclass(frozen=True)
 class Translated:
     code: CodeType
-    body: Block
+    body: Suite
     #: Each ``return`` whose value is computed after the body, with the jump to it.
     returns: Sequence[tuple[nodes.Jump, nodes.Return]]
     #: The tests inside expressions.
@@ -50,13 +50,13 @@ _REMEMBERED = 512
 
 
 def program_of(fn: FunctionType) -> Translated:
-    """Raises an `Failure`."""
+    """Raises a `Failure`."""
     key = fn.__code__.co_filename, fn.__code__
     if len(_PROGRAMS) >= _REMEMBERED and key not in _PROGRAMS:
         _PROGRAMS.clear()
     program = _PROGRAMS.get(key) or _PROGRAMS.setdefault(key, _translated(fn))
     if isinstance(program, Failure):
-        raise program.detached()
+        raise program.copy()
     return program
 
 
@@ -70,7 +70,7 @@ def _translated(fn: FunctionType) -> Translated | Failure:
         else:
             return _Translator(code, definition).program()
     except Failure as failure:
-        return failure.detached()
+        return failure.copy()
     except Exception as error:  # Syntax that is newer than this module, say.
         interrupts.reraise(error)
         why = f"cannot be rewritten ({summary(error)})"
@@ -212,7 +212,7 @@ class _Translator:
             holders = [(x, "body") for x in (statement, *statement.handlers)]
             holders += [(statement, "orelse")] if statement.orelse else []
         before, self._in_compound = self._in_compound, True
-        blocks: list[Block] = [self._block(getattr(*holder)) for holder in holders]
+        blocks: list[Suite] = [self._block(getattr(*holder)) for holder in holders]
         self._in_compound = before
         for holder, name in holders:
             setattr(holder, name, [])

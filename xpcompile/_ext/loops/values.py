@@ -1,7 +1,6 @@
 """Takes variables apart into arrays and numbers, so that those of two paths can be merged."""
 
 import dataclasses
-import operator
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from types import SimpleNamespace
@@ -10,17 +9,16 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from xpcompile._core.function.arguments import ATOMS, MAX_DEPTH
-from xpcompile._core.util import containers
+from xpcompile._core.state import objects
+from xpcompile._core.state.kinds import bases_in_c, slots_of
+from xpcompile._core.state.objects import Tree, is_container, take_apart
 from xpcompile._core.util.aliases import Function
 from xpcompile._core.util.errors import Failure
-from xpcompile._core.util.layouts import bases_in_c, slots_of
 from xpcompile._core.util.ownership import is_installed
 from xpcompile._ext.dynamic.arithmetic import DATA_DEPENDENT_TYPES, MAX_INTEGER
 from xpcompile._ext.dynamic.proxies import NumberProxy
 from xpcompile._ext.loops.either import Either, options_of
-from xpcompile._ext.loops.nodes import Jump
-from xpcompile._ext.loops.signals import Refusal
-from xpcompile._ext.loops.stage import ArrayType, Choice, Leaf, Stage
+from xpcompile._ext.loops.stage import ArrayType, Choice, Leaf, Refusal, Stage
 
 #: A variable's name, and then a kind and an index for each step into a container.
 Place: TypeAlias = tuple[Any, ...]
@@ -33,7 +31,7 @@ _GENERATED = (
 )
 
 
-class Kind(NamedTuple):
+class ValueKind(NamedTuple):
     """What has to be the same for two values to take the same place in a graph."""
 
     #: ``"array"``, ``"number"``, ``"container"`` or ``"constant"``.
@@ -76,9 +74,9 @@ class Kinds:
 
     def __init__(self, stage: Stage, split: Function) -> None:
         self._stage, self._split = stage, split
-        self._keys: dict[Kind, int] = {}
-        #: For each kind, itself and a value of it, unless it is that of a leaf.
-        self._samples: list[tuple[Kind, Any]] = []
+        self._keys: dict[ValueKind, int] = {}
+        #: For each kind: itself, and the value of a constant or the length of a container.
+        self._samples: list[tuple[ValueKind, Any]] = []
 
     def abstract(self, variables: Mapping[str, object], older: Container[int]) -> AbstractState:
         """The mutable objects whose ids are `older` may have other names, so they stay whole."""
@@ -108,20 +106,22 @@ class Kinds:
     def _look_up(self, value: Any, older: Container[int] | None) -> tuple[int, list[object]]:
         kind, items, sample = value.__class__, [], value
         if (array := self._stage.type_of(value)) is not None:
-            found, sample = Kind("array", array), None
+            found, sample = ValueKind("array", array), None
         elif kind in DATA_DEPENDENT_TYPES and not (kind in (int, np.int64) and _is_huge(value)):
-            found, sample = Kind("number", kind), None
+            found, sample = ValueKind("number", kind), None
         elif kind in ATOMS or isinstance(value, (np.generic, np.dtype, range)):
             value = sample = self._stage.symbolic.specialized(value)
-            found = Kind("constant", (kind, repr(value)))
+            found = ValueKind("constant", (kind, repr(value)))
         elif (
             older is None
             or (id(value) in older and not _is_frozen(value))
-            or (parts := _parts(value)) is None
+            or not _is_mergeable(value)
+            or (parts := take_apart(value)) is None
         ):
-            found = Kind("constant", id(value))
+            found = ValueKind("constant", id(value))
         else:
-            found, items = Kind("container", (kind, parts[0])), parts[1]
+            found, items = ValueKind("container", parts[0]), parts[1]
+            sample = len(items)
         if found not in self._keys:
             self._keys[found] = len(self._samples)
             self._samples.append((found, sample))
@@ -138,11 +138,11 @@ class Kinds:
             kind, sample = self._samples[place[-1]]
             if kind.sort != "container":
                 return sample if kind.sort == "constant" else abstract.leaves[place]
-            count = len(_parts(sample)[1])  # type: ignore[index]
-            items = [value_at((*place, i)) for i in range(count)]
-            if _has_hidden_calls(type(sample)) and first_either(items) is not None:
+            recipe: Any = kind.details
+            items = [value_at((*place, i)) for i in range(sample)]
+            if _has_hidden_calls(recipe.kind) and first_either(items) is not None:
                 raise Refusal(Failure(f"the data decides the kind of a field of {place[0]}"))
-            return _rebuilt(sample, items)
+            return objects.build(recipe, items)
 
         return {place[0]: value_at(place) for place in abstract.kinds if len(place) == 1}
 
@@ -170,17 +170,12 @@ def _is_frozen(value: object) -> bool:
     return isinstance(value, tuple) or bool(parameters and parameters.frozen)
 
 
-def _parts(value: Any) -> tuple[Hashable, list[Any]] | None:
-    """The keys and the items of a container, or of an instance that is only a record."""
+def _is_mergeable(value: object) -> bool:
+    """Return whether `value` is a container, or an instance that is only a record."""
     kind = type(value)
-    if not hasattr(value, "__dict__"):
-        parts = containers.children(value)
-        return parts and (tuple(parts[0]), list(parts[1]))
-    if kind is not SimpleNamespace and (callable(value) or not _is_record(kind)):
-        return None
-    items = dict(value) if isinstance(value, dict) else {}
-    attributes = {} if vars(value) is value else vars(value)
-    return (tuple(items), tuple(attributes)), [*items.values(), *attributes.values()]
+    if not kind.__dictoffset__:
+        return is_container(value)
+    return kind is SimpleNamespace or (not callable(value) and _is_record(kind))
 
 
 def _has_hidden_calls(kind: type) -> bool:
@@ -197,49 +192,22 @@ def _is_record(kind: type) -> bool:
     is_simple = bases_in_c(kind) <= {dict} and not slots_of(kind) and type(kind) is type
     is_result = issubclass(kind, dict) or dataclasses.is_dataclass(kind)
     is_users = not is_installed(kind)
-    return is_simple and (is_users or (is_result and kind is not Jump))
+    return is_simple and (is_users or is_result)
 
 
-def _rebuilt(sample: Any, items: list[object]) -> object:
-    kind, keys = type(sample), _parts(sample)[0]  # type: ignore[index]
-    assert isinstance(keys, tuple)
-    if not hasattr(sample, "__dict__"):
-        return containers.unflatten((kind, keys, (None,) * len(items)), items)
-    made = (dict if issubclass(kind, dict) else kind).__new__(kind)  # type: ignore[call-overload]
-    if vars(sample) is sample:
-        object.__setattr__(made, "__dict__", made)
-    if isinstance(made, dict):
-        dict.update(made, zip(keys[0], items, strict=False))
-    vars(made).update(zip(keys[1], items[len(keys[0]) :], strict=True))
-    return made
+def replaced(value: object, is_wanted: Test, new: Function) -> Any:
+    """Return `value` with ``new(x)`` for each `x` in it that `is_wanted`. All else stays itself."""
+    tree = Tree(value, _is_mergeable)
+    return tree.with_leaves({i: new(x) for i, x in enumerate(tree.leaves) if is_wanted(x)})
 
 
-def replaced(value: Any, is_wanted: Test, new: Function, around: tuple[int, ...] = ()) -> Any:
-    """`value` with ``new(x)`` for each `x` in it that `is_wanted`. All else stays itself."""
-    if is_wanted(value):
-        return new(value)
-    is_leaf = (
-        type(value) in ATOMS or isinstance(value, NumberProxy) or hasattr(type(value), "shape")
-    )
-    parts = None if is_leaf or id(value) in around or len(around) > MAX_DEPTH else _parts(value)
-    items = [replaced(x, is_wanted, new, (*around, id(value))) for x in parts[1]] if parts else []
-    return _rebuilt(value, items) if parts and any(map(operator.is_not, items, parts[1])) else value
+def found_in(value: object, is_wanted: Test) -> list[Any]:
+    return list(filter(is_wanted, Tree(value, _is_mergeable).leaves))
 
 
 def chosen(result: object) -> object:
     """The result of a rehearsal, with the option that counts for each `Choice`."""
     return replaced(result, lambda x: type(x) is Choice, lambda x: chosen(x.options[int(x.tag)]))
-
-
-def found_in(value: object, is_wanted: Test) -> list[Any]:
-    found: list[object] = []
-
-    def note(item: object) -> object:
-        found.append(item)
-        return item
-
-    replaced(value, is_wanted, note)
-    return found
 
 
 def first_either(value: object) -> Either | None:

@@ -1,54 +1,69 @@
 """Puts tensors in the place of a call's NumPy arrays, over the same memory where that can be.
 
-A call that is recorded gets copies of its containers, with tensors in them. A call that is served
-needs none: its guards fetch each array from the real arguments, and then load it.
+A call that is traced gets copies of its containers, instances and functions, with tensors in them.
+A call that is served needs no copies: its guards fetch each array, and then load it as a tensor.
 """
 
-import copy
 import functools
-from types import SimpleNamespace
+from collections.abc import Container
+from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from xpcompile._core.function.arguments import ATOMS, MAX_DEPTH, arrays_in, too_deep
+from xpcompile._core.dispatch.config import Config
+from xpcompile._core.function.arguments import MAX_DEPTH, arrays_in
 from xpcompile._core.ir import expressions as ex
 from xpcompile._core.ir.guards import Guard
 from xpcompile._core.state.facts import Fact, is_instance
-from xpcompile._core.util import containers, interrupts
+from xpcompile._core.state.objects import LeafPlace, Tree, is_container
+from xpcompile._core.util import interrupts
 from xpcompile._core.util.advice import ForCaller
 from xpcompile._core.util.aliases import Args, Array, DType, Function, Kwargs
 from xpcompile._core.util.arrays import MAX_COPY
 from xpcompile._core.util.errors import Failure
-from xpcompile._ext.numpy.captures import CALLABLES, reaches_arrays, twin_of
+from xpcompile._core.util.ownership import is_own_file, is_trusted
 from xpcompile._ext.numpy.dtypes import TORCH_DTYPES
 from xpcompile._ext.numpy.tables import is_table, table_as_array
 
-#: Arrays are looked for inside this many instances, one within the other.
-_MAX_OWNERS = 4
 _WRITEABLE, _READ_ONLY = "writeable", "read-only"
 
 
-class Extras(NamedTuple):
-    """Which other arguments become tensors too, beside pandas' tables."""
+#: The names in ``Config.conversions``. Each switches one conversion from its default:
+#: lists of numbers stay lists,
+KEEP_LISTS = "lists"
+#: NumPy's scalars among the arguments become tensors,
+CONVERT_SCALARS = "scalars"
+#: an instance's floats stay constants although they differ from one fit to the next,
+KEEP_ATTRIBUTES = "attributes"
+#: and the pandas objects that functions and instances hold stay what they are.
+KEEP_HELD_TABLES = "tables"
 
-    lists: bool = True
-    numpy_scalars: bool = False
-    #: The arrays that functions hold. Otherwise those are constants, guarded by their contents.
-    captured: bool = True
-    #: The tables that functions and instances hold, until that has been of no use.
-    held_tables: bool = True
-    #: The names of those attributes that become tensors if they are NumPy's floats.
-    attributes: frozenset[str] = frozenset()
+_CALLABLES = FunctionType, MethodType, functools.partial
 
-    def as_arrays(self, values: list[Any]) -> list[Any]:
-        values = [_table_as_array_or_itself(x) if is_table(x) else x for x in values]
-        values = _with_lists_as_arrays(values) if self.lists else values
-        if self.numpy_scalars:
-            return [np.array(x) if isinstance(x, np.number) else x for x in values]
-        return values
+
+def as_arrays(values: list[Any], conversions: Container[str]) -> list[Any]:
+    """Return some arguments, with an array for each one that stands for an array."""
+    values = [_table_as_array_or_itself(x) if is_table(x) else x for x in values]
+    values = values if KEEP_LISTS in conversions else _with_lists_as_arrays(values)
+    if CONVERT_SCALARS in conversions:
+        return [np.array(x) if isinstance(x, np.number) else x for x in values]
+    return values
+
+
+class ChangingFloats:
+    """Finds the attributes whose floats differ between calls, as after a fit. Those are data."""
+
+    def __init__(self) -> None:
+        self._first: dict[str, object] = {}
+        self._changed: set[str] = set()
+
+    def has_changed(self, name: str, value: object) -> bool:
+        if self._first.setdefault(name, value) != value:
+            self._changed.add(name)
+        return name in self._changed
 
 
 class Origin(NamedTuple):
@@ -73,96 +88,79 @@ class Origin(NamedTuple):
 
 
 class Converted:
-    """A call with tensors for its arrays. Raises an `Failure` if torch cannot take one."""
+    """A call with tensors for its arrays. Raises a `Failure` if torch cannot take one."""
 
-    def __init__(self, fn: Function, args: Args, kwargs: Kwargs, extras: Extras) -> None:
-        #: By the id of each tensor.
+    def __init__(
+        self, fn: Function, args: Args, kwargs: Kwargs, config: Config, floats: ChangingFloats
+    ) -> None:
+        self._config, self._floats = config, floats
+        #: What each tensor stands for, by its id.
         self.origins: dict[int, Origin] = {}
-        #: The tensors that stand for lists of numbers.
+        #: The tensors that stand for lists of numbers, and the arrays behind all tensors.
         self.lists: list[Tensor] = []
-        #: The arrays behind them, and whether a function has held any of those.
         self.arrays: list[Array] = []
-        self.has_captured = False
-        #: The tables, by the id of their tensors.
+        #: The pandas objects, by the id of their tensors.
         self.tables: dict[int, Any] = {}
-        self.has_held_tables = False
-        #: What each instance or function that has been copied was, by the id of the copy.
-        self.originals: dict[int, object] = {}
-        #: By their names, the attributes that are NumPy's floats.
-        self.floats: dict[str, object] = {}
-        self._extras = extras
-        #: By the id of the original, so that what is there twice stays one thing.
-        self._done: dict[int, object] = {}
+        #: The ones of ``Config.conversions`` that would leave something unconverted.
+        self.optional: set[str] = set()
+        #: By the id of the original, so that an array that is there twice stays one.
+        self._tensors: dict[int, Tensor] = {}
+
         given = [*args, *kwargs.values()]
-        values = [
-            self._convert(x, 0, 0) if x is array else self._tensor(x, array)
-            for x, array in zip(given, extras.as_arrays(given), strict=True)
-        ]
+        pairs = zip(given, as_arrays(given, config.conversions), strict=True)
+        values = [x if x is array else self._tensor(x, array) for x, array in pairs]
+        tree = Tree((values, fn if config.captured else None), self._opens, with_globals=True)
+        leaves = map(self._leaf, tree.leaves, tree.places)
+        values, clone = tree.with_leaves(dict(enumerate(leaves)))
+        self.fn: Function = clone if config.captured else fn
         self.args = tuple(values[: len(args)])
         self.kwargs = dict(zip(kwargs, values[len(args) :], strict=True))
-        self.fn: Any = self._convert(fn, 0, 1) if extras.captured else fn
-        self.has_captured |= self.fn is not fn
+        #: What each object that has been copied was, by the id of the copy.
+        self.originals = tree.originals
+        #: Whether a function has held any of the arrays.
+        self.has_captured = self.fn is not fn or any(
+            type(x) in _CALLABLES for x in tree.originals.values()
+        )
 
-    def _tensor(self, value: object, array: Array) -> object:
-        if id(value) not in self._done:
-            tensor = _to_tensor(array)
-            self._done[id(value)] = tensor
+    def _opens(self, value: object) -> bool:
+        if type(value) in _CALLABLES:
+            is_users = type(value) is not FunctionType or not (
+                is_trusted(value) or is_own_file(value.__code__.co_filename)
+            )
+            return self._config.captured and is_users
+        if is_instance(value) and not isinstance(value, (tuple, dict, Tensor, np.ndarray)):
+            return not is_table(value) and has_arrays(value, in_objects=True)
+        return is_container(value)
+
+    def _leaf(self, value: Any, place: LeafPlace) -> object:
+        conversions = self._config.conversions
+        if isinstance(value, np.ndarray):
+            # An estimator keeps its labels in an array too, which may be of strings.
+            is_numeric = value.dtype.kind in "biufc" and type(value) is np.ndarray
+            return self._tensor(value, value) if is_numeric or not place.is_captured else value
+        is_held_table = place.is_captured and is_table(value)
+        if is_held_table and KEEP_HELD_TABLES not in conversions:
+            if (array := table_as_array(value)) is not None:
+                self.optional.add(KEEP_HELD_TABLES)
+                return self._tensor(value, array)
+        elif (
+            place.attribute is not None
+            and isinstance(value, np.floating)
+            and KEEP_ATTRIBUTES not in conversions
+            and self._floats.has_changed(place.attribute, value)
+        ):
+            self.optional.add(KEEP_ATTRIBUTES)
+            return self._tensor(value, np.asarray(value))
+        return value
+
+    def _tensor(self, value: object, array: Array) -> Tensor:
+        if id(value) not in self._tensors:
+            tensor = self._tensors[id(value)] = _to_tensor(array)
             self.arrays.append(array)
             self.origins[id(tensor)] = Origin(type(value), array.dtype, _layout_of(array))
             self.lists += [tensor] if type(value) is list else []
             self.tables |= {id(tensor): value} if is_table(value) else {}
-        return self._done[id(value)]
-
-    def _convert(self, value: Any, depth: int, owners: int) -> object:
-        """`value` itself if it holds no array. `owners` counts the objects around it."""
-        if type(value) in ATOMS or id(value) in self._done:
-            return self._done.get(id(value), value)
-        if isinstance(value, np.ndarray):
-            is_label = owners and (value.dtype.kind not in "biufc" or type(value) is not np.ndarray)
-            return value if is_label else self._tensor(value, value)
-        if depth > MAX_DEPTH:
-            raise too_deep()
-        may_be_table = owners and self._extras.held_tables and is_table(value)
-        if may_be_table and (array := table_as_array(value)) is not None:
-            self.has_held_tables = True
-            return self._tensor(value, array)
-        if type(value) in CALLABLES:
-            is_wanted = self._extras.captured and reaches_arrays(value)
-            return self._function(value, depth) if is_wanted else value
-        if is_instance(value) and not isinstance(value, (tuple, dict)):
-            is_wanted = owners <= _MAX_OWNERS and has_arrays(value, in_objects=True)
-            return self._instance(value, depth, owners) if is_wanted else value
-        keys, old = containers.children(value) or ((), ())
-        items = [self._convert(x, depth + 1, owners) for x in old]
-        if any(x is not y for x, y in zip(items, old, strict=True)):
-            structure = type(value), keys, (None,) * len(items)
-            self._done[id(value)] = containers.unflatten(structure, items)
-        return self._done.get(id(value), value)
-
-    def _function(self, fn: object, depth: int) -> object:
-        self.has_captured = True
-        convert = functools.partial(self._convert, depth=depth + 1, owners=1)
-        keep = functools.partial(self._done.__setitem__, id(fn))
-        keep(clone := twin_of(fn, convert, keep))
-        self.originals[id(clone)] = fn
-        return clone
-
-    def _instance(self, value: object, depth: int, owners: int) -> object:
-        """A fitted estimator, say."""
-        kind = type(value)
-        is_simple = kind.__new__ is object.__new__ and not hasattr(kind, "__slots__")
-        clone = self._done[id(value)] = object.__new__(kind) if is_simple else copy.copy(value)
-        self.originals[id(clone)] = value
-        owners += not hasattr(kind, "__dataclass_fields__")
-        attributes = {name: self._convert(x, depth + 1, owners) for name, x in vars(value).items()}
-        floats = {name: x for name, x in attributes.items() if isinstance(x, np.floating)}
-        self.floats |= floats
-        for name in floats.keys() & self._extras.attributes:
-            attributes[name] = self._tensor(floats[name], np.asarray(floats[name]))
-        if clone is not value:
-            vars(clone).clear()
-            vars(clone).update(attributes)
-        return clone
+        return self._tensors[id(value)]
 
 
 def _load(value: object, dtype: DType, layout: object) -> Tensor:

@@ -19,11 +19,11 @@ from torch import Tensor
 from xpcompile._core.ir import expressions as ex
 from xpcompile._core.state.kinds import is_getter
 from xpcompile._core.trace.tracer import Tracer
-from xpcompile._core.trace.unwatched import unwatched
 from xpcompile._core.util import containers
 from xpcompile._core.util.aliases import Args, Array, Function, Kwargs
 from xpcompile._core.util.arrays import fingerprint
 from xpcompile._core.util.errors import Failure
+from xpcompile._core.util.hooks import unwatched
 from xpcompile._core.util.origin import name_of
 from xpcompile._core.util.ownership import is_trusted
 from xpcompile._core.util.warning_filters import warning_filter
@@ -55,22 +55,22 @@ class NumpyHostCalls:
         if not _is_of_library(fn):
             return clone
 
-        def detour(*args: object, **kwargs: object) -> object:
+        def watched(*args: object, **kwargs: object) -> object:
             if not any(isinstance(x, Tensor) for x in self._leaves(fn, args, kwargs)):
                 return clone(*args, **kwargs)
-            was_recording, has_failed = tracer.failure is None, True
+            was_tracing, has_failed = tracer.run.failure is None, True
             try:
                 if _identity(fn) in self._on_numpy:
                     result = self._call(tracer, fn, args, kwargs)
                 else:
                     result = clone(*args, **kwargs)
-                has_failed = tracer.failure is not None
+                has_failed = tracer.run.failure is not None
                 return result
             finally:
-                self._failures += [_identity(fn)] if was_recording and has_failed else []
+                self._failures += [_identity(fn)] if was_tracing and has_failed else []
 
-        vars(detour)["__wrapped__"] = fn
-        return detour
+        vars(watched)["__wrapped__"] = fn
+        return watched
 
     @staticmethod
     @unwatched
@@ -79,20 +79,20 @@ class NumpyHostCalls:
 
     @unwatched
     def _call(self, tracer: Tracer, fn: Function, args: Args, kwargs: Kwargs) -> object:
-        is_recording = tracer.active
+        is_tracing = tracer.run.active
         leaves, structure = containers.flatten(_without_partials(fn, args, kwargs))
         owner = getattr(leaves[0], "__self__", None) if type(leaves[0]) is MethodType else None
-        if tracer.notes.is_rewritten and id(owner) in tracer.state.protected:
-            tracer.stop(Failure(f"it calls {name_of(fn)} in a loop, maybe a side effect"))
+        if tracer.run.is_speculative and id(owner) in tracer.run.state.protected:
+            tracer.run.stop(Failure(f"it calls {name_of(fn)} in a loop, maybe a side effect"))
         errors = dict(np.geterr().items() - self._errors.items())
-        with tracer.pause(), self._semantics.suspended():
+        with tracer.run.pause(), self._semantics.suspended():
             forms = tuple(map(self._form, leaves))
             real = [x.clone() if isinstance(x, Tensor) else self._real(x) for x in leaves]
             result, parts = _call_on_numpy(structure, forms, errors, real)
             for kind, part in itertools.pairwise(parts):
                 if isinstance(part, Tensor) and kind is not np.ndarray:
                     self._semantics.as_scalar(part)
-            if is_recording:
+            if is_tracing:
                 for leaf in leaves:
                     _require_lasting(tracer, leaf)
                 call = _parts_of_call, (structure, forms, errors, leaves), dict[str, object]()

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from xpcompile._core.ir.blocks import tensors_in
+from xpcompile._core.ir.specs import tensors_in
 from xpcompile._ext.numpy import dtypes
 
 

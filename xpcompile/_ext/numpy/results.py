@@ -13,8 +13,7 @@ from xpcompile._core.ir.template import Template
 from xpcompile._core.runtime.array_results import MAX_COPIED
 from xpcompile._core.state.facts import is_instance
 from xpcompile._core.state.templates import Emitter
-from xpcompile._core.state.walk import State
-from xpcompile._core.trace.trace import ARGS, KWARGS
+from xpcompile._core.state.walk import ARGS, KWARGS, PythonState
 from xpcompile._core.util.aliases import Args, Array, DType, Kwargs
 from xpcompile._core.util.errors import Failure
 
@@ -31,7 +30,7 @@ def numbers_of(result: object, given: Sequence[object] = ()) -> list[Array]:
         numbers.append(number)
         return ex.Constant(None)
 
-    _spelled(result, collect, given)
+    _emitted(result, collect, given)
     return numbers
 
 
@@ -49,17 +48,17 @@ def template_of(
     call: tuple[Args, Kwargs],
     inputs: list[Array],
     numbers: list[Array],
-    rehearsed: Template,
+    retraced: Template,
     *,
     has_many_paths: bool,
 ) -> Template:
-    """For the `result` of a call whose rehearsal has returned `numbers`, as `rehearsed` spells.
+    """For the `result` of a call whose rehearsal has returned `numbers`, as `retraced` spells.
 
     If its graph `has_many_paths`, only some of them may end in a view of a temporary array.
     """
     expected, values = numbers_of(result), to_numpy(numbers)
     sources = {id(x): source for source, x in _arguments(call)}
-    (listed,) = rehearsed.expression.operands
+    (listed,) = retraced.expression.operands
     indices, other = iter(range(len(numbers))), "C" if has_many_paths else "K"
 
     def finish(wanted: Array) -> ex.Expression:
@@ -86,10 +85,10 @@ def template_of(
         sources[id(wanted)] = ex.Expression(f"a{i}")  # It is in the result twice.
         return ex.operation(f"(a{i} := {{}})", made)
 
-    return Template(_spelled(result, finish))
+    return Template(_emitted(result, finish))
 
 
-def _spelled(
+def _emitted(
     result: object, number: Callable[[Array], ex.Expression], given: Sequence[object] = ()
 ) -> ex.Expression:
     def special(item: object) -> ex.Expression | None:
@@ -103,7 +102,7 @@ def _spelled(
             raise Failure(f"it returns the {type(item).__name__} that it has been given")
         return None
 
-    return Emitter(State(), special, prefix="r").emit(result)
+    return Emitter(PythonState(), special, prefix="r").emit(result)
 
 
 def _shares(array: Array, others: list[Array]) -> bool:

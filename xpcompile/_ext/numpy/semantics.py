@@ -20,18 +20,18 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from xpcompile._core.ir import expressions as ex
-from xpcompile._core.ir.blocks import tensors_in
 from xpcompile._core.ir.guards import Guard
 from xpcompile._core.ir.operators import CONSTRUCTORS, is_inexact
-from xpcompile._core.trace.failures import Passing
-from xpcompile._core.trace.unwatched import unwatched
+from xpcompile._core.ir.specs import tensors_in
 from xpcompile._core.util import bytecode
 from xpcompile._core.util.aliases import Args, Function, Kwargs
 from xpcompile._core.util.containers import transform, walk
-from xpcompile._core.util.errors import Failure
+from xpcompile._core.util.errors import Failure, Hint, Suspects
+from xpcompile._core.util.hooks import unwatched
 from xpcompile._core.util.ownership import is_trusted
 from xpcompile._ext.dynamic.proxies import symbol_of, value_of
 from xpcompile._ext.numpy import dtypes, grids, indexing, kernels
+from xpcompile._ext.numpy.conversion import KEEP_LISTS
 from xpcompile._ext.numpy.ufuncs import Elementwise
 
 #: These compute in the dtype that NumPy's namesake returns.
@@ -100,10 +100,6 @@ def raises_on_overflow() -> bool:
     return _raises_under(_settings())
 
 
-class UsesList(Passing):
-    """The user's code has treated a list as one, and so may not get a tensor in its place."""
-
-
 class NumpySemantics(TorchFunctionMode):
     """`lists` are the tensors that stand for lists of numbers."""
 
@@ -137,7 +133,8 @@ class NumpySemantics(TorchFunctionMode):
         if name in CONSTRUCTORS and args:
             return self._construct(func, name, args, kwargs)
         if self._lists.intersection(map(id, walk(args))) and not _is_called_by_library():
-            raise UsesList("it computes with the items of a list")
+            suspects = Suspects(conversion=KEEP_LISTS)
+            raise Failure("it computes with the items of a list", "", (), Hint.OTHER_CALL, suspects)
         args = transform(
             lambda x: torch.tensor(np.array(x)) if x.__class__ is np.ndarray else x, args
         )
@@ -198,7 +195,9 @@ def _compute(func: Function, name: str, args: Args, kwargs: Kwargs) -> Any:
     if name in _UNLIKE:
         raise Failure(f"torch's {name.removeprefix('linalg_')} {_UNLIKE[name]}")
     if name in _NEED_NUMBERS and not all(x.isfinite().all() for x in tensors[:1]):
-        raise Passing(f"it passes NaN or infinity to {name}")  # The read becomes a guard.
+        raise Failure(
+            f"it passes NaN or infinity to {name}", hint=Hint.OTHER_CALL
+        )  # The read becomes a guard.
     if name in ("max", "min") and len(args) + len(kwargs) > 1 and not _is_called_by_library():
         func = getattr(torch, f"a{name}")  # Along an axis, torch's adds the positions.
     if name == "linspace" and not has_dtype and tensors:

@@ -14,7 +14,7 @@ from xpcompile._core.function.budget import Meter
 from xpcompile._core.ir import expressions as ex
 from xpcompile._core.ir.guards import Guard
 from xpcompile._core.state.facts import Fact
-from xpcompile._core.state.paths import Path
+from xpcompile._core.state.paths import BranchLog
 from xpcompile._core.util.advice import ForCaller
 from xpcompile._core.util.aliases import Array
 from xpcompile._core.util.containers import walk
@@ -52,7 +52,7 @@ def _headings(table: Any) -> list[object]:
     return [table.name] if table.ndim == 1 else table.columns.tolist()
 
 
-class PathThroughTables(Path):
+class TableAccessLog(BranchLog):
     """Also sees what a call does with the `tables` among its arguments."""
 
     def __init__(self, meter: Meter, tables: list[Any]) -> None:

@@ -4,9 +4,8 @@ from dataclasses import replace
 
 import torch
 
-from xpcompile._core.ir.blocks import Node, Value, values_in
+from xpcompile._core.ir.blocks import Graph, Node, Value, values_in
 from xpcompile._core.ir.dataflow import gradient_sources
-from xpcompile._core.ir.graph import Graph
 from xpcompile._core.ir.operators import is_operator, out_of_place, written_by
 from xpcompile._core.passes.numerics import reductions  # noqa: F401  # It fills the table.
 from xpcompile._core.passes.numerics.elementwise import INDUCTOR_SETTINGS

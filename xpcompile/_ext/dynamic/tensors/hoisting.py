@@ -10,71 +10,88 @@ What the script has computed anyway is an input of the graph too, so that no ste
 
 from collections import defaultdict
 from collections.abc import Container, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
+from xpcompile._core.ir import expressions as ex
 from xpcompile._core.ir import primitives
-from xpcompile._core.ir.blocks import Block, Node, Spec, Value, free_values, like, pruned, values_in
+from xpcompile._core.ir.blocks import Block, Node, Value, free_values, pruned, values_in
+from xpcompile._core.ir.expressions import Expression
+from xpcompile._core.ir.numbers import NumberPrologue
 from xpcompile._core.ir.operators import is_inexact
 from xpcompile._core.ir.printer import to_function
-from xpcompile._core.ir.prologue import NumberPrologue
+from xpcompile._core.ir.specs import Spec, like
 from xpcompile._core.passes.repeats import written_in
-from xpcompile._core.trace.notebook import Notebook
+from xpcompile._core.trace.tracer import Tracer
 from xpcompile._core.util.aliases import Function
 from xpcompile._core.util.containers import transform
 from xpcompile._ext.dynamic.tensors import ops
 from xpcompile._ext.dynamic.tensors.inputs import PrologueInputs
 
 
+@dataclass(frozen=True)
+class _Hoisted:
+    """The function for some hoisted nodes. Two traces are compared without looking into it."""
+
+    #: Its place in the prologue, which tells it from the others there.
+    line: int
+    run: Function = field(compare=False)
+
+    def __call__(self, *args: object) -> object:
+        return self.run(*args)
+
+
 class HoistedNodes:
-    def __init__(self, tracer: Notebook, prologue: NumberPrologue, feeds: PrologueInputs) -> None:
-        self._tracer, self._prologue, self._feeds = tracer, prologue, feeds
+    def __init__(self, tracer: Tracer, prologue: NumberPrologue, inputs: PrologueInputs) -> None:
+        self._tracer, self._prologue, self._inputs = tracer, prologue, inputs
         #: How the script spells each value that it has computed.
-        self._texts: dict[Value, str] = {}
+        self._known: dict[Value, Expression] = {}
 
     @property
     def are_used(self) -> bool:
-        return bool(self._texts)
+        return bool(self._known)
 
-    def run(self, last: Node) -> list[str] | None:
-        """Have the script run a step that the graph does not have, and all that leads to it.
+    def run(self, last: Node) -> list[Expression] | None:
+        """Have the prologue run a node that the graph does not have, and all that leads to it.
 
-        Returns the texts of its results, or ``None`` if that cannot be done.
+        Returns the expressions for its results, or ``None`` if that cannot be done.
         """
-        root, feeds = self._tracer.root, self._feeds
+        root = self._tracer.root
         written = written_in(root)
-        known = {x: text for x, text in self._texts.items() if x not in written and not x.view}
+        known = {x: found for x, found in self._known.items() if x not in written and not x.view}
         todo = [x for x in root.nodes if not _gives_only(x, known)]
         block = pruned(Block([], [*todo, last], list(values_in(last.result))))
         inputs = free_values(block)
         for node in block.nodes:
             if node.blocks or node.effect or any(x.base in inputs for x in node.writes):
                 return None
-        operands = [known.get(x) or feeds.emit_input(x) for x in inputs]
-        if not any(map(self._prologue.varies, operands)):
+        operands = [known.get(x) or self._inputs.input(x) for x in inputs]
+        if not any(name for x in operands for name in x.variables()):
             return None
         results = list(dict.fromkeys(values_in([x.result for x in block.nodes])))
         run, variables = self._function(Block(inputs, block.nodes, results))
-        operands[:0] = map(feeds.emit_variable, variables)
-        text = f"{self._prologue.emit(run)}({', '.join(operands)})"
-        name = self._prologue.define(text, [x.spec for x in results])
-        self._texts |= {x: f"{name}[{i}]" for i, x in enumerate(results)}
-        return [self._texts[x] for x in block.results]
+        call = ex.call(
+            _Hoisted(len(self._prologue.lines), run),
+            *map(self._inputs.variable, variables),
+            *operands,
+        )
+        name = self._prologue.define(call, [x.spec for x in results])
+        self._known |= {x: ex.item(ex.Variable(name), i) for i, x in enumerate(results)}
+        return [self._known[x] for x in block.results]
 
     def _function(self, block: Block) -> tuple[Function, list[str]]:
         """It takes some variables that its host calls need, and then the block's parameters."""
-        calls, steps_to_run = self._tracer.notes.host_calls, []
+        calls, nodes = self._tracer.run.notes.host_calls, []
         variables: dict[str, Value] = defaultdict(Value)
         for node in block.nodes:
             if node.op is primitives.host_call:
                 call, inputs = calls[node.args[0]], node.args[1]
                 named = {name: variables[name] for name in call.template.variables}
-                steps_to_run.append(replace(node, op=call.perform, args=(inputs, named)))
+                nodes.append(replace(node, op=call.perform, args=(inputs, named)))
             else:
-                steps_to_run.append(ops.direct(node))
-        run = to_function(Block([*variables.values(), *block.params], steps_to_run, block.results))
-        run.__name__ = "prelude"
+                nodes.append(ops.direct(node))
+        run = to_function(Block([*variables.values(), *block.params], nodes, block.results))
         return run, list(variables)
 
     def hand_over(self) -> None:
@@ -84,8 +101,8 @@ class HoistedNodes:
         data of their results, so they are pruned after the trace.
         """
         root = self._tracer.root
-        written = written_in(root) if self._texts else ()
-        fit = {x for x in self._texts if x not in written and self._may_be_input(x)}
+        written = written_in(root) if self._known else ()
+        fit = {x for x in self._known if x not in written and self._may_be_input(x)}
         root.nodes = [
             new
             for node in root.nodes
@@ -108,11 +125,14 @@ class HoistedNodes:
         return not is_differentiable and _sample(spec).stride() == spec.strides
 
     def _input(self, value: Value) -> Value:
-        text, shape = self._texts[value], value.spec.shape
-        sizes = [f"{text}.shape[{axis}]" if size > 1 else size for axis, size in enumerate(shape)]
-        tests = [f"{text}.shape[{axis}] == {size}" for axis, size in enumerate(shape) if size < 2]
-        self._prologue.add(" and ".join([f"{text}.is_contiguous()", *tests]))
-        return self._feeds.computed(text, _sample(value.spec), sizes)
+        computed, sizes = self._known[value], list[object]()
+        self._prologue.add(ex.method(computed, "is_contiguous"))
+        for axis, size in enumerate(value.spec.shape):
+            actual = ex.item(ex.attribute(computed, "shape"), axis)
+            sizes.append(actual if size > 1 else size)
+            if size <= 1:  # These change how an operator behaves, so they stay constants.
+                self._prologue.add(ex.equal(actual, size))
+        return self._inputs.computed(computed, _sample(value.spec), sizes)
 
 
 def _gives_only(node: Node, values: Container[Value]) -> bool:

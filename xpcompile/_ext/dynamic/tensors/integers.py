@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from xpcompile._core.ir.blocks import tensors_in
 from xpcompile._core.ir.operators import aten, is_view, packet_of, packets
-from xpcompile._core.trace.notebook import Notebook
+from xpcompile._core.ir.specs import tensors_in
+from xpcompile._core.trace.tracer import Tracer
 from xpcompile._core.util.aliases import Args, Array, Function, Kwargs
 from xpcompile._core.util.compat import Operator
 from xpcompile._core.util.containers import transform
@@ -40,7 +40,7 @@ _ALONG_AXES = aten.cumsum.default, aten.sum.dim_IntList
 
 
 class IntegerTensors:
-    def __init__(self, tracer: Notebook) -> None:
+    def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
         self._items: Any = WeakIdKeyDictionary()
         #: Whether all that has gone into the running call of torch's is known.
@@ -82,7 +82,7 @@ class IntegerTensors:
             return
         if op in _ARITHMETIC and not kwargs and (operands[0].ndim or op not in _ALONG_AXES):
             items = transform(lambda x: self._array(x) if isinstance(x, Tensor) else x, args)
-            with self._tracer.resumed():
+            with self._tracer.run.resumed():
                 found = [_ARITHMETIC[op](*items)]
         elif (is_view(op) or packet_of(op) in _MOVING) and packet_of(op) is not aten.as_strided:
             found = self._moved(op, args, kwargs)

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import operator
 from collections.abc import Hashable
 from typing import Any
 
@@ -10,9 +9,10 @@ import torch
 from torch import Tensor
 
 from xpcompile._core.function import context
-from xpcompile._core.ir.blocks import Node, tensors_in
+from xpcompile._core.ir.blocks import Node
 from xpcompile._core.ir.operators import is_operator, pick_positions
 from xpcompile._core.ir.primitives import expect
+from xpcompile._core.ir.specs import tensors_in
 from xpcompile._core.util.aliases import Args, Function, Kwargs
 from xpcompile._ext.dynamic import arithmetic
 
@@ -150,10 +150,6 @@ def note_size(name: str, x: Tensor, axis: int) -> None:
         link.sizes.setdefault(name, str(x.shape[axis]))
 
 
-def length(x: Tensor, axis: int) -> int:
-    return x.shape[axis]
-
-
 def contiguous_results(fn: Function, args: Args, kwargs: Kwargs) -> list[Tensor]:
     result = fn(*args, **kwargs)
     return [x.contiguous() for x in (result if isinstance(result, tuple) else (result,))]
@@ -164,9 +160,6 @@ def shaped_like(x: Tensor, like: Tensor) -> Tensor:
     strides = [math.prod(like.shape[axis + 1 :]) for axis in range(like.ndim)]
     return x.as_strided(like.shape, strides)
 
-
-#: Dynamo traces these on symbolic sizes, and so knows how one size relates to another.
-ON_SIZES = (operator.add, operator.sub, operator.mul, operator.neg, operator.floordiv, operator.mod)
 
 # Numbers that Python has read from the data. Each is a float64 tensor on the CPU, integers too.
 

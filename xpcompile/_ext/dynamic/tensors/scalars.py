@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from xpcompile._core.ir import primitives
-from xpcompile._core.ir.blocks import tensors_in
+from xpcompile._core.ir.specs import tensors_in
 from xpcompile._core.util.aliases import Args, Function, Kwargs
 from xpcompile._core.util.containers import transform
 from xpcompile._ext.dynamic.arithmetic import MAX_INTEGER
@@ -37,7 +37,7 @@ def as_tensor(symbolic: TorchSymbolicTracer, number: object, like: Tensor) -> Te
         wide = torch.empty((), dtype=torch.float64, device=like.device)
         parts = (as_tensor(symbolic, x, wide) for x in (number.real, number.imag))
         return torch.complex(*parts).to(like.dtype)
-    with tracer.pause():
+    with tracer.run.pause():
         tensor = torch.zeros((), **options).copy_(torch.tensor(known.value, dtype=torch.float64))
     operands: Args = "aten.full.default", (1,), ([], symbolic.value_in_graph(known)), options
     tracer.bind(tracer.append(primitives.operate, operands), tensor)
@@ -81,7 +81,7 @@ def with_tensors(
     operands = {key: given[key] for key in keys if key in given}
     if len(operands) < len(keys) or not any(map(symbolic.owns, operands.values())):
         return args, kwargs
-    with symbolic.tracer.pause():
+    with symbolic.tracer.run.pause():
         dtype = args[0].dtype if stem in _WRITES else _promoted([*operands.values()])
         like = torch.empty((), dtype=dtype, device=tensors[0].device)
     numbers = {key: x for key, x in operands.items() if not isinstance(x, Tensor)}

@@ -9,13 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from xpcompile._core.dispatch.variation import DATA, LARGE, Position, numbers_among, with_leaves
+from xpcompile._core.dispatch.config import Config
+from xpcompile._core.function.numbers import numbers_among, unpacked
 from xpcompile._core.ir import expressions as ex
 from xpcompile._core.ir import primitives
-from xpcompile._core.ir.blocks import Like, Node, Spec, Value
-from xpcompile._core.ir.prologue import UNKNOWN
-from xpcompile._core.state.templates import Call
-from xpcompile._core.trace.terms import Terms
+from xpcompile._core.ir.blocks import Node, Value
+from xpcompile._core.ir.expressions import Expression
+from xpcompile._core.ir.numbers import DATA, LARGE, UNKNOWN, Position
+from xpcompile._core.ir.specs import Like, Spec, tensors_in
+from xpcompile._core.state.objects import Tree
+from xpcompile._core.state.templates import Invocation
+from xpcompile._core.trace.trace import DynamicInputs, Extent
 from xpcompile._core.trace.tracer import Tracer
 from xpcompile._core.util import bytecode, containers
 from xpcompile._core.util.aliases import Args, Function, Kwargs
@@ -23,12 +27,11 @@ from xpcompile._core.util.ownership import is_trusted
 from xpcompile._ext.dynamic.arithmetic import MAX_INTEGER
 from xpcompile._ext.dynamic.proxies import NumberProxy, SymbolicNumber, symbol_of, value_of
 from xpcompile._ext.dynamic.substitution import Substitution
-from xpcompile._ext.dynamic.symbolic import SymbolicTracer
+from xpcompile._ext.dynamic.symbolic import SymbolicTracer, expression_of
 from xpcompile._ext.dynamic.tensors import ops
 from xpcompile._ext.dynamic.tensors.hoisting import HoistedNodes
-from xpcompile._ext.dynamic.tensors.inputs import DynamicInputs, PrologueInputs
+from xpcompile._ext.dynamic.tensors.inputs import PrologueInputs
 from xpcompile._ext.dynamic.tensors.integers import IntegerTensors
-from xpcompile._ext.dynamic.vectors import is_vector, packed, unpacked
 
 _CONVERSIONS = (int, np.int64, operator.index, operator.pos, np.int64.item)
 
@@ -47,28 +50,18 @@ class _Float(NumberProxy, torch.SymFloat):
 
 
 class TorchSymbolicTracer(SymbolicTracer):
-    """Follows what is at `positions` among the arguments. The recorder is attached later.
-
-    One that `all_numbers` follows the other numbers too, but pins those that become a size.
-    With `terms`, the function runs in its rewritten form.
-    """
+    """Traces the sizes and numbers that `config` makes dynamic. The tracer is attached later."""
 
     tracer: Tracer
-    feeds: PrologueInputs
+    inputs: PrologueInputs
     hoisted: HoistedNodes
     integers: IntegerTensors
 
-    def __init__(
-        self,
-        positions: frozenset[Position],
-        *,
-        dynamic_reads: bool,
-        all_numbers: bool = False,
-        terms: Terms | None = None,
-    ) -> None:
+    def __init__(self, config: Config) -> None:
         super().__init__()
-        self._all_numbers, self._other_numbers = all_numbers, frozenset[Position]()
-        self.positions, self.dynamic_reads, self.terms = positions, dynamic_reads, terms
+        self._config, self.dynamic_reads = config, bool(config.reads or config.loops)
+        #: The numbers that are dynamic though they have not yet varied. As a size, one is static.
+        self._other_numbers: frozenset[Position] = frozenset()
         self.substitution = Substitution(self)
         #: What the shape of any tensor made from now on may depend on.
         self.size_origins: frozenset[Position] = frozenset()
@@ -80,7 +73,7 @@ class TorchSymbolicTracer(SymbolicTracer):
 
     @property
     def active(self) -> bool:
-        return super().active and self.tracer.active
+        return super().active and self.tracer.run.active
 
     def proxy(self, number: SymbolicNumber) -> Any:
         return (_Int if isinstance(number.value, (int, np.integer)) else _Float)(number)
@@ -88,30 +81,22 @@ class TorchSymbolicTracer(SymbolicTracer):
     # The arguments
 
     def substituted(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
-        given = [*args, *kwargs.values()]
-        values = unpacked(given)
-        self._leaves = containers.flatten(values)[0]
-        if self._all_numbers:
-            self._other_numbers = numbers_among(self._leaves) - self.positions
-        numbers = sorted(i for i, axis in self.positions | self._other_numbers if axis is None)
-        values = with_leaves(
-            values, {i: self.argument(self._leaves[i], (i, None)) for i in numbers}
-        )
-        values = [
-            packed(x, y) if is_vector(x) and x is not y else y
-            for x, y in zip(given, values, strict=True)
-        ]
-        return tuple(values[: len(args)]), dict(zip(kwargs, values[len(args) :], strict=True))
+        """Return the arguments with proxies for their dynamic numbers."""
+        config, tree = self._config, Tree(unpacked([*args, *kwargs.values()]))
+        self._leaves = tree.leaves
+        if config.loops and config.all_numbers:
+            self._other_numbers = numbers_among(tree.leaves) - config.varying - config.static
+        return self.with_proxies(tree, (args, kwargs), config.dynamic | self._other_numbers)
 
     def attach(self, tracer: Tracer) -> None:
         """Start, now that the guards have names for the arguments."""
-        self.tracer, self.entry = tracer, tracer.entry
-        given = {x.value._xp.name: x.variable for x in tracer.state.facts if self.owns(x.value)}
-        self.feeds = PrologueInputs(tracer, self.prologue, given)
-        self.hoisted = HoistedNodes(tracer, self.prologue, self.feeds)
+        self.tracer, self.entry = tracer, tracer.run.entry
+        self.find_parameters(tracer.run.state)
+        self.inputs = PrologueInputs(tracer, self.prologue)
+        self.hoisted = HoistedNodes(tracer, self.prologue, self.inputs)
         self.integers = IntegerTensors(tracer)
         free: dict[int, dict[int, Position]] = {}
-        for i, axis in sorted(x for x in self.positions if x[1] is not None):
+        for i, axis in sorted(x for x in self._config.dynamic if x[1] is not None):
             assert axis is not None
             free.setdefault(id(self._leaves[i]), {})[axis] = i, axis
             self.size_origins |= {(i, axis)}
@@ -120,14 +105,15 @@ class TorchSymbolicTracer(SymbolicTracer):
 
     def _make_sizes_dynamic(self, tensor: Tensor, axes: dict[int, Position]) -> None:
         """Its strides have to be dense in the same order as now, or else the very same."""
-        fact = self.tracer.state.fact_of(tensor)
+        fact = self.tracer.run.state.fact_of(tensor)
         assert fact is not None
-        shape = self.feeds.parameter(f"{fact.name}_shape", ex.attribute(fact.variable, "shape"))
+        shape = self.inputs.parameter(f"{fact.name}_shape", ex.attribute(fact.variable, "shape"))
         sizes: list[Any] = list(tensor.shape)
         for axis, position in axes.items():
-            made = ops.length, tensor, axis
-            sizes[axis] = self.define(f"{shape}[{axis}]", sizes[axis], frozenset([position]), *made)
-            self.require(f"{self.emit(sizes[axis])} > 1")
+            made = primitives.length, tensor, axis
+            size = ex.item(shape, axis)
+            sizes[axis] = self.define(size, sizes[axis], frozenset([position]), *made)
+            self.require("{} > 1", sizes[axis])
         bool(math.prod(sizes) < LARGE)
         strides: list[Any] = list(tensor.stride())
         dense: Any = 1
@@ -136,8 +122,8 @@ class TorchSymbolicTracer(SymbolicTracer):
                 strides[axis], dense = dense, dense * sizes[axis]
             if symbol_of(strides[axis]):
                 source = ex.method(fact.variable, "stride")
-                actual = self.feeds.parameter(f"{fact.name}_stride", source)
-                self.require(f"{actual}[{axis}] == {self.emit(strides[axis])}")
+                actual = self.inputs.parameter(f"{fact.name}_stride", source)
+                self.require("{} == {}", ex.item(actual, axis), strides[axis])
         self._extents[id(tensor)] = sizes, strides
 
     def dynamic_axes(self, tensor: Tensor) -> tuple[list[bool], list[bool]]:
@@ -149,15 +135,25 @@ class TorchSymbolicTracer(SymbolicTracer):
         self.specialized([sizes for sizes, _ in self._extents.values()])
         super().specialize_all()
 
+    def specialize_now(self, value: object) -> Any:
+        """Return `specialized`, even while the tracer is paused for its own work."""
+        with self.tracer.run.resumed():
+            return self.specialized(value)
+
+    def specialize_shapes(self, value: object) -> None:
+        """Make the sizes of all the tensors in `value` static."""
+        with self.tracer.run.resumed():
+            self.specialized([self.shape_of(x) for x in tensors_in(value)])
+
     # Sizes
 
     def shape_of(self, tensor: Tensor) -> torch.Size:
         tracer = self.tracer
         if id(tensor) in self._extents:
             return torch.Size(self._extents[id(tensor)][0])
-        with tracer.pause():
+        with tracer.run.pause():
             real = tensor.shape
-            if not real or tracer.state.fact_of(tensor) or tracer.is_constant(tensor):
+            if not real or tracer.run.state.fact_of(tensor) or tracer.is_constant(tensor):
                 return real
             value = tracer.value_of(tensor)
         if not self.size_origins:
@@ -168,8 +164,8 @@ class TorchSymbolicTracer(SymbolicTracer):
         return self._shapes[value]
 
     def _measure(self, value: Value, axis: int, size: int) -> Any:
-        number = self.define(UNKNOWN, size, self.size_origins, ops.length, value, axis)
-        self.tracer.append(ops.note_size, (self.emit(number), value, axis))
+        number = self.define(UNKNOWN, size, self.size_origins, primitives.length, value, axis)
+        self.tracer.append(ops.note_size, (number._xp.name, value, axis))
         return size if size <= 1 and number == size else number
 
     def note_set_of_shapes(self, frame: FrameType, shape: torch.Size) -> None:
@@ -202,8 +198,8 @@ class TorchSymbolicTracer(SymbolicTracer):
             return self.size_in_graph(known)
         self.size_origins |= number.origins
         fn, *operands = number.made or (None,)
-        if fn is ops.length:
-            with tracer.pause():
+        if fn is primitives.length:
+            with tracer.run.pause():
                 value = tracer.value_of(operands[0])
             if tracer.homes[value] in tracer.open:
                 return tracer.compute(fn, value, operands[1])
@@ -212,10 +208,16 @@ class TorchSymbolicTracer(SymbolicTracer):
                 return self.size_in_graph(operands[0])
             is_division = fn in (operator.floordiv, operator.mod)
             is_simple = not is_division or (not symbol_of(operands[1]) and operands[1] > 0)
-            if fn in ops.ON_SIZES and is_simple and (fn is not operator.mul or abs(proxy) < 2**62):
+            if (
+                fn in primitives.ON_SIZES
+                and is_simple
+                and (fn is not operator.mul or abs(proxy) < 2**62)
+            ):
                 return tracer.compute(fn, *map(self.size_in_graph, operands))
         if proxy < -1:
-            positive = self.define(f"-{number.name}", -number.value, number.origins)
+            positive = self.define(
+                ex.operation("-{}", expression_of(proxy)), -number.value, number.origins
+            )
             return tracer.compute(operator.neg, self._size_input(positive))
         if proxy > 1 and proxy < MAX_INTEGER:
             return self._size_input(proxy)
@@ -224,46 +226,46 @@ class TorchSymbolicTracer(SymbolicTracer):
     def _size_input(self, proxy: Any) -> Value:
         """The length of an empty tensor, which is how Dynamo is told that it is symbolic."""
         size = self.apply(int, proxy)
-        empty, value = self.feeds.empty(self.emit(size), value_of(size))
+        empty, value = self.inputs.empty(size._xp.name, value_of(size))
         self._extents[id(empty)] = [size, 0], [1, 1]
-        return self.tracer.compute(ops.length, value, 0)
+        return self.tracer.compute(primitives.length, value, 0)
 
     # Sizes from the data. One has to be known before the graph starts, so the script computes it.
 
-    def _run_first(self, op: Function, args: Args, result: object) -> list[str] | None:
+    def _run_first(self, op: Function, args: Args, result: object) -> list[Expression] | None:
         tracer = self.tracer
         if not self.dynamic_reads or tracer.open[-1] is not tracer.root:
             return None
-        with tracer.pause():
+        with tracer.run.pause():
             node = Node(op, containers.transform(tracer.value_of, args), {}, result)
         return self.hoisted.run(node)
 
     def _size_from_data(self, holder: Value, value: int) -> Any:
         """A stand-in that the script has, or ``None``. The graph expects to find the same."""
         if holder not in self._sizes_from_data:
-            if (texts := self._run_first(int, (holder,), Value())) is None:
+            if (hoisted := self._run_first(int, (holder,), Value())) is None:
                 return None
-            known = self.define(texts[0], value, self.size_origins | {DATA})
+            known = self.define(hoisted[0], value, self.size_origins | {DATA})
             self.tracer.append(ops.same_number, (holder, self.value_in_graph(known._xp)))
             self._sizes_from_data[holder] = known
         return self._sizes_from_data[holder]
 
-    def before_graph(self, call: Call, likes: list[Like]) -> list[Value] | None:
-        """As `Notebook.before_graph`."""
-        with self.tracer.pause():
+    def hoist(self, call: Invocation, likes: list[Like]) -> list[Value] | None:
+        """As `Extension.hoist`."""
+        with self.tracer.run.pause():
             samples = primitives.blanks(likes)
             results = [Value(Spec.of(x)) for x in samples]
-        if (texts := self._run_first(ops.contiguous_results, call, results)) is None:
+        if (hoisted := self._run_first(ops.contiguous_results, call, results)) is None:
             return None
         self.size_origins |= {DATA}
         inputs = []
-        for text, sample, (shape, _, _) in zip(texts, samples, likes, strict=True):
+        for result, sample, (shape, _, _) in zip(hoisted, samples, likes, strict=True):
             lengths = (
-                self.define(f"{text}.shape[{axis}]", size, self.size_origins)
+                self.define(ex.item(ex.attribute(result, "shape"), axis), size, self.size_origins)
                 for axis, size in enumerate(shape)
             )
             sizes = [n if n > 1 else int(n == 1) for n in lengths]
-            inputs.append(self.feeds.computed(text, sample, sizes))
+            inputs.append(self.inputs.computed(result, sample, sizes))
         return inputs
 
     # Numbers in the graph
@@ -274,8 +276,8 @@ class TorchSymbolicTracer(SymbolicTracer):
             held: Value = number.holder
             return held
         if isinstance(number.value, (int, np.integer)):
-            self.require(f"abs({number.name}) < {MAX_INTEGER}")
-        return self.feeds.number(number.name)
+            self.require("abs({}) < {}", ex.Variable(number.name), MAX_INTEGER)
+        return self.inputs.number(number.name)
 
     def read(self, value: Any) -> object:
         is_read = self.active and isinstance(value, Tensor)
@@ -287,35 +289,32 @@ class TorchSymbolicTracer(SymbolicTracer):
             values = [self.value_in_graph(x._xp) if self.owns(x) else float(x) for x in operands]
             return self.tracer.compute(ops.compute_number, name, kind, *values)
 
-        return self.tracer.attempt(compute)
+        return self.tracer.run.attempt(compute)
 
     def decide(self, number: SymbolicNumber) -> None:
         value = number.value.item() if isinstance(number.value, np.generic) else number.value
-        self.tracer.attempt(self.tracer.decide, number.holder, value)
+        self.tracer.run.attempt(self.tracer.reads.decide, number.holder, value)
 
     # The end
 
     def finish(self) -> dict[str, Tensor]:
         """As `PrologueInputs.finish`."""
         self.hoisted.hand_over()
-        return self.feeds.finish()
+        return self.inputs.finish()
 
-    def dynamic_inputs(self, fed: list[Tensor]) -> DynamicInputs:
+    def dynamic_inputs(self, inputs: list[Tensor]) -> DynamicInputs:
+        """Return what the finished trace needs to know, given the graph's inputs."""
         origins: dict[str, frozenset[Position]] = {}
 
-        def spelled(size: Any) -> int | str:
+        def extent(size: Any) -> Extent:
             if (number := symbol_of(size)) is None:
-                return size if isinstance(size, str) else int(size)
+                return size if isinstance(size, Expression) else int(size)
             origins[number.name] = number.origins
-            return number.name
+            return ex.Variable(number.name)
 
-        known = self._extents | self.feeds.extents
-        extents = [known.get(id(x), (x.shape, x.stride())) for x in fed]
-        names = [(tuple(map(spelled, a)), tuple(map(spelled, b))) for a, b in extents]
-        arguments, made = self.feeds.arguments(), self.feeds.texts
-        is_discrete = not self.hoisted.are_used and all(
-            type(x.value) is int for x in self.arguments
-        )
-        return DynamicInputs(
-            self.positions, self.prologue, arguments, names, made, origins, is_discrete
-        )
+        known = self._extents | self.inputs.extents
+        layouts = [known.get(id(x), (x.shape, x.stride())) for x in inputs]
+        extents = [(tuple(map(extent, a)), tuple(map(extent, b))) for a, b in layouts]
+        are_integers = all(type(x.value) is int for x in self.arguments)
+        is_discrete = are_integers and not self.hoisted.are_used
+        return DynamicInputs(self.prologue, extents, self.inputs.made, origins, is_discrete)

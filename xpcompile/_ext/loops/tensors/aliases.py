@@ -17,7 +17,7 @@ from xpcompile._core.ir.blocks import Block, Node, Value, values_in
 from xpcompile._core.ir.operators import aten
 from xpcompile._ext.dynamic.tensors import ops
 
-_READ_NO_DATA = (primitives.tolerate, ops.length, ops.note_size, aten.zeros_like.default)
+_READ_NO_DATA = (primitives.tolerate, primitives.length, ops.note_size, aten.zeros_like.default)
 
 
 class Conflict(Exception):
@@ -58,7 +58,7 @@ class _Memory:
 
 def require_no_conflict(root: Block, merges: Set[Node], results: Iterable[Value]) -> None:
     """`merges` are the steps whose results are their operands in Python. Raises a `Conflict`."""
-    analysis = _Analysis(root, merges)
+    analysis = _AliasAnalysis(root, merges)
     analysis.read(analysis.block(root, _Memory()), results)
 
 
@@ -112,7 +112,7 @@ def _ways(node: Node) -> list[Iterable[tuple[Value, Value]]]:
     return [zip(*pair, strict=True) for pair in pairs]
 
 
-class _Analysis:
+class _AliasAnalysis:
     def __init__(self, root: Block, merges: Set[Node]) -> None:
         self._inputs = set(root.params)
         self._ways = {x: [{a: b.base for a, b in way} for way in _ways(x)] for x in merges}

@@ -1,132 +1,139 @@
-"""The recorder and the interceptor of a rehearsal of rewritten code."""
+"""Adds Python's loops and branches to a trace on tensors."""
 
-import sys
-from types import FrameType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from xpcompile._core.ir import expressions as ex
-from xpcompile._core.ir import primitives
-from xpcompile._core.ir.blocks import Block, Node, Value, tensors_in
-from xpcompile._core.ir.operators import draws, is_view, packet_of, packets
-from xpcompile._core.passes import safety
-from xpcompile._core.state.effects import RANDOM
-from xpcompile._core.trace import masks
+from xpcompile._core.dispatch.config import Config
+from xpcompile._core.function.job import Job
+from xpcompile._core.ir.blocks import Value
+from xpcompile._core.ir.expressions import Expression
+from xpcompile._core.ir.specs import tensors_in
+from xpcompile._core.state.effects import WARNS
+from xpcompile._core.state.paths import BranchLog
+from xpcompile._core.trace.engine import TracingEngine
+from xpcompile._core.trace.extension import Extension, Proceed
+from xpcompile._core.trace.interceptor import Interceptor
 from xpcompile._core.util.aliases import Args, Function, Kwargs
-from xpcompile._core.util.bytecode import Use
 from xpcompile._core.util.compat import Operator
-from xpcompile._core.util.errors import Failure
-from xpcompile._core.util.origin import Location, stack_of
+from xpcompile._core.util.errors import Failure, Hint
+from xpcompile._core.util.origin import Location
 from xpcompile._core.util.ownership import is_rewritten
-from xpcompile._ext.dynamic import arithmetic
 from xpcompile._ext.dynamic.proxies import is_data_dependent
-from xpcompile._ext.dynamic.tensors import ops, scalars
-from xpcompile._ext.dynamic.tensors.extension import GeneralInterceptor, GeneralRecorder
-from xpcompile._ext.loops.stage import Choice, Truth
-
-#: Beside the elementwise ones and views: operators that accept any data, and are quick.
-_TOTAL = frozenset(
-    packets(
-        "_to_copy addmm addmv all amax amin any argmax argmin bmm cat clone dot full full_like "
-        "linalg_vector_norm logsumexp max mean min mm mv ones ones_like roll scalar_tensor stack "
-        "sum vdot zeros zeros_like"
-    )
-)
+from xpcompile._ext.dynamic.tensors import scalars
+from xpcompile._ext.dynamic.tensors.symbolic import TorchSymbolicTracer
+from xpcompile._ext.loops.frames import Outcomes, Unrolling
+from xpcompile._ext.loops.rewriting import Rewriting
+from xpcompile._ext.loops.stage import Bail, Choice, Refusal, emit_choice
+from xpcompile._ext.loops.tensors.stage import Scalars, TorchStage
+from xpcompile._ext.loops.tensors.torch_control import TorchControlFlow
+from xpcompile._ext.loops.values import chosen
 
 
-class RewritingRecorder(GeneralRecorder):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        assert self.symbolic.terms is not None
-        self.terms, self.notes.is_rewritten = self.symbolic.terms, True
-        #: By the value that owns the memory: where it was last changed in place.
-        self.written: dict[Value, list[Location]] = {}
-        #: The blocks that may not run unless they are chosen, and those with more than scalars.
-        self.delicate: set[Block] = set()
-        self.large: set[Block] = set()
+class LoopsExtension(Extension):
+    """Runs the user's functions in their rewritten form. It needs a `DynamicExtension` below it."""
 
-    def writable(self, tensor: Tensor) -> Value:
-        value = super().writable(tensor)
-        self.written[value.base] = stack_of(sys._getframe(), self.entry)
-        self.delicate.add(self.open[-1])
-        return value
+    is_speculative = True
 
-    def _begin(self, op: Operator, args: Args, kwargs: Kwargs) -> masks.Finish:
-        if draws(op, args, kwargs) and not self.terms.may_draw:
-            raise Failure(*RANDOM)
-        packet, tensors = packet_of(op), tensors_in((args, kwargs))
-        is_total = packet in _TOTAL or is_view(op) or masks.is_elementwise(op)
-        is_guarded = packet in safety.RULES and not all(x.is_floating_point() for x in tensors)
-        if is_guarded or not is_total:
-            self.delicate.add(self.open[-1])
-        if any(x.ndim for x in tensors):
-            self.large.add(self.open[-1])
-        return super()._begin(op, args, kwargs)
+    def __init__(self, job: Job, config: Config, symbolic: TorchSymbolicTracer) -> None:
+        self._fn, self._symbolic, self._may_cut = job.parameters.fn, symbolic, config.cuts_loops
+        self._unrolling = Unrolling(config.unrolled)
+        #: For a NumPy call: which tensors stand for NumPy's scalars.
+        self.scalars: Scalars | None = None
+        #: Whether the result is a true one. After a loop has been cut short, only its types are.
+        self.has_result = True
+        self._outcomes: Outcomes = {}
+        self._stage: TorchStage | None = None
 
-    def truth(self, tensor: Tensor) -> Truth:
-        with self.pause():
-            value = bool(tensor)
-            if self.is_constant(tensor):
-                return value
-            holder = self.attempt(self.compute, ops.read_truth, tensor)
-        return self.symbolic.from_data(value, holder)
+    def attach(self, interceptor: Interceptor, engine: TracingEngine) -> None:
+        self._interceptor, self._tracer = interceptor, interceptor.tracer
+        stage = self._stage = TorchStage(
+            engine, self._symbolic, self.scalars, may_cut=self._may_cut
+        )
+        self._hazards, self._truth = stage.hazards, stage.truth
+        finish = stage.specialized if self.scalars else Choice
+        self._outcomes = Rewriting(stage, self._unrolling, finish).tracing.outcomes
+        rules = TorchControlFlow(engine, stage.clones)
+        stage.clones.keep(torch.while_loop, rules.while_loop)
+        stage.clones.keep(torch.cond, rules.cond)
 
-    def emit_special(self, item: object, place: Function, emit: Function) -> ex.Expression | None:
-        if type(item) is not Choice:
-            return super().emit_special(item, place, emit)
-        options = [part for key, x in item.options.items() for part in (key, emit(x))]
-        return ex.item(ex.display(dict, options), emit(item.tag))
+    def around(self, fn: Function) -> Function:
+        clone, run = self._tracer.inlined(fn), self._tracer.run
 
+        def rewritten(*args: object, **kwargs: object) -> object:
+            try:
+                return clone(*args, **kwargs)
+            except Bail:
+                failure = Failure(*WARNS, hint=Hint.OTHER_CALL)
+            except Refusal as refusal:
+                failure = refusal.failure
+            run.stop(failure)
+            return None
 
-def may_always_run(node: Node) -> bool:
-    """For a step in a block that is not `delicate`."""
-    if node.op is ops.compute_number:
-        return not arithmetic.expects(*node.args[:2])
-    return node.op in _HARMLESS or getattr(node.op, "namespace", "") == "aten"
+        return rewritten
 
-
-def select(test: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    """A step: a ``cond`` whose branches have both been computed."""
-    return torch.where(test, a, b).contiguous()
-
-
-_HARMLESS = (
-    *(select, ops.call, ops.read_truth, ops.same_shape, ops.note_size, ops.length),
-    *(*ops.ON_SIZES, primitives.operate, primitives.tolerate),
-)
-
-
-class RewritingInterceptor(GeneralInterceptor):
-    tracer: RewritingRecorder
-
-    def _use(self, frame: FrameType | None) -> Use:
-        """What a piece returns goes to the interpreter, which may do anything with it."""
-        return Use.COMPUTED_WITH
-
-    def _special(
-        self, func: Function, name: str, args: Args, kwargs: Kwargs, has_numbers: bool
-    ) -> object:
-        if name in ("__getitem__", "__setitem__") and has_numbers:
-            items = args[1] if type(args[1]) is tuple else (args[1],)
-            if any(map(_is_data_dependent_position, items)):
-                with self.tracer.pause():
-                    like = torch.empty((), dtype=torch.int64, device="cpu")
-                index = tuple(
-                    scalars.as_tensor(self.symbolic, x, like)
-                    if _is_data_dependent_position(x)
-                    else x
-                    for x in items
-                )
-                return self.__torch_function__(func, (), (args[0], index, *args[2:]), kwargs)
-        if name in ("allclose", "equal") and is_rewritten(self.tracer.caller().f_code):
-            with self:
+    def intercept(self, proceed: Proceed, func: Function, args: Args, kwargs: Kwargs) -> object:
+        name, run = getattr(func, "__name__", ""), self._tracer.run
+        if run.active and name in ("__getitem__", "__setitem__"):
+            args = args[0], self._index(args[1]), *args[2:]
+        elif run.active and name in ("allclose", "equal") and is_rewritten(run.caller().f_code):
+            with self._interceptor:  # A mode is off while it handles a call.
                 same = _all_alike(name, *args, **kwargs)
             if same is not None:
-                return self.tracer.truth(same)
-        return super()._special(func, name, args, kwargs, has_numbers)
+                return self._truth(same)
+        return proceed(func, args, kwargs)
+
+    def _index(self, index: Any) -> object:
+        """Return an index with a 0-d tensor for each position that depends on the data."""
+        items = index if type(index) is tuple else (index,)
+        if not any(map(_is_data_dependent_position, items)):
+            return index
+        with self._tracer.run.pause():
+            like = torch.empty((), dtype=torch.int64, device="cpu")
+        return tuple(
+            scalars.as_tensor(self._symbolic, x, like) if _is_data_dependent_position(x) else x
+            for x in items
+        )
+
+    def on_operator(self, op: Operator, args: Args, kwargs: Kwargs) -> None:
+        self._hazards.on_operator(op, tensors_in((args, kwargs)))
+
+    def on_write(self, value: Value) -> None:
+        self._hazards.on_write(value)
+
+    def emit(self, item: object, place: Function, emit: Function) -> Expression | None:
+        return emit_choice(item, emit) if type(item) is Choice else None
+
+    def finish(self) -> dict[str, Tensor]:
+        assert self._stage is not None
+        self._stage.finish()
+        return {}
+
+    def comparable(self, result: object) -> tuple[object] | None:
+        return (chosen(result),) if self.has_result else None
+
+    def diagnose(self, failure: Failure) -> Failure:
+        if not self.has_result and failure.hint is not Hint.OUT_OF_TIME:
+            return failure.copy(hint=Hint.CUT_SHORT)
+        return self._unrolling.diagnose(self._fn, failure)
+
+    def other_branch(self, path: BranchLog) -> Location | None:
+        """Return a test that the data has had no say in, and on which `path` went the other way."""
+        for (filename, junction), seen in self._outcomes.items():
+            if seen in ({True}, {False}):
+                taken, other = junction[1:] if True in seen else junction[:0:-1]
+                is_missed = path.is_whole and path.has_been(filename, junction.test)
+                is_missed = is_missed and taken is not None and not path.has_been(filename, taken)
+                if path.has_been(filename, other) if other else is_missed:
+                    return Location(filename, junction.test[0][0])
+        return None
+
+    def close(self) -> None:
+        if self._stage is not None:
+            self.has_result = self._stage.has_result
+            vars(self._stage).clear()
 
 
 def _all_alike(

@@ -5,29 +5,26 @@ runs for real, so that the rehearsal ends with a result to compare.
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from types import FunctionType
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from xpcompile._core.function.numbers import is_number
 from xpcompile._core.ir import primitives
-from xpcompile._core.ir.blocks import FLAG, Block, Node, Spec, Value
+from xpcompile._core.ir.blocks import Block, Node, Value
 from xpcompile._core.ir.operators import aten, is_inexact
+from xpcompile._core.ir.specs import FLAG, Spec
 from xpcompile._core.trace.engine import TracingEngine
-from xpcompile._core.trace.failures import Passing, warned
-from xpcompile._core.trace.unwatched import unwatched
 from xpcompile._core.util.aliases import Args, Function
 from xpcompile._core.util.errors import Failure
-from xpcompile._core.util.ownership import owner_of
-from xpcompile._ext.dynamic.proxies import is_number, symbol_of, value_of
+from xpcompile._ext.dynamic.proxies import symbol_of, value_of
+from xpcompile._ext.dynamic.tensors import ops
 from xpcompile._ext.dynamic.tensors.symbolic import TorchSymbolicTracer
-from xpcompile._ext.loops.rewriting import Rewriting
-from xpcompile._ext.loops.signals import Bail, Refusal
-from xpcompile._ext.loops.stage import ArrayType, Choice, ForReal, Leaf, Stage, Traced, Truth
+from xpcompile._ext.loops.stage import ArrayType, Bail, ForReal, Leaf, Refusal, Stage, Traced, Truth
 from xpcompile._ext.loops.tensors import aliases
-from xpcompile._ext.loops.tensors.extension import RewritingRecorder, may_always_run, select
+from xpcompile._ext.loops.tensors.hazards import Hazards, may_always_run, select
 
 T = TypeVar("T")
 #: For the `Meter`.
@@ -48,15 +45,23 @@ class Scalars(Protocol):
 
 
 class TorchStage(Stage):
-    """`scalars` is for a NumPy call."""
+    """`scalars` is for a NumPy call. If it `may_cut`, a long loop is not run to its end."""
 
     symbolic: TorchSymbolicTracer
 
-    def __init__(self, engine: TracingEngine, scalars: Scalars | None) -> None:
-        assert isinstance(engine.tracer, RewritingRecorder) and engine.tracer.clones
-        super().__init__(engine.tracer.symbolic, engine.tracer.clones)
+    def __init__(
+        self,
+        engine: TracingEngine,
+        symbolic: TorchSymbolicTracer,
+        scalars: Scalars | None,
+        *,
+        may_cut: bool,
+    ) -> None:
+        super().__init__(symbolic, symbolic.substitution, engine.monitor)
         self._engine, self._tracer, self._scalars = engine, engine.tracer, scalars
-        self._terms, self._statements = engine.tracer.terms, 0
+        self.hazards, self._may_cut, self._statements = Hazards(engine.tracer), may_cut, 0
+        #: False once a long loop has been cut short. Values then have the right types, and no more.
+        self.has_result = True
         #: How many values Python had read from the data when that was last real.
         self._reads = 0
         self._merges: set[Node] = set()
@@ -64,40 +69,17 @@ class TorchStage(Stage):
         self._numbers: set[Value] = set()
         self._names: dict[Value, str] = {}
 
-    def call(self, fn: Function, /, *args: object, **kwargs: object) -> object:
-        """Rehearse the call. An obstacle ends it in an `Abort`."""
-        tracer, terms = self._tracer, self._terms
-        finish = self._pinned if self._scalars else Choice
-        terms.outcomes = Rewriting(self, terms.unrolling, finish).tracing.outcomes
-        try:
-            return tracer.inlined(fn)(*args, **kwargs)
-        except Bail:
-            failure: Failure = Passing(warned().cause, warned().advice)
-        except Refusal as refusal:
-            failure = refusal.failure
-        tracer.stop(failure)
-        return None
-
-    def _pinned(self, tag: Leaf, options: dict[int, object]) -> object:
+    def specialized(self, tag: Leaf, options: dict[int, object]) -> object:
         """The types in a NumPy call's result are those that the real call has returned."""
-        if not self._terms.has_result:
+        if not self.has_result:
             raise Refusal(Failure("the type of its result depends on a long loop"))
         return options[int(tag)]
 
-    def aside(self, work: Callable[[], T]) -> T:
-        return unwatched(work)()
-
-    def note_start(self, fn: FunctionType) -> None:
-        if not self.is_for_real:
-            with self._tracer.pause():
-                enter = self._engine.monitor.enter
-                self._tracer.attempt(enter, fn.__code__, fn.__globals__, owner_of(fn))
-
     def note_statement(self) -> None:
         if self.is_for_real:
-            self._tracer.attempt(self._tracer.state.meter.charge, _PRICE_OF_STATEMENT)
+            self.run.attempt(self.run.state.meter.charge, _PRICE_OF_STATEMENT)
             self._statements += 1
-            if self._statements > _MAX_STATEMENTS and self._terms.has_trial:
+            if self._statements > _MAX_STATEMENTS and self._may_cut:
                 raise _TooLong
 
     # Arrays and numbers
@@ -105,15 +87,20 @@ class TorchStage(Stage):
     def type_of(self, value: object) -> ArrayType | None:
         if not isinstance(value, Tensor):
             return None
-        with self._tracer.pause():
+        with self.run.pause():
             details: Any = value.device, self._scalars and self._scalars.stands_for(value)
             return ArrayType(str(value.dtype).removeprefix("torch."), tuple(value.shape), details)
 
     def truth(self, array: Tensor) -> Truth:
-        return self._tracer.truth(array)
+        with self.run.pause():
+            value = bool(array)
+            if self._tracer.is_constant(array):
+                return value
+            holder = self.run.attempt(self._tracer.compute, ops.read_truth, array)
+        return self.symbolic.from_data(value, holder)
 
     def expect(self, ok: Truth) -> None:
-        if self._terms.has_result and not (self._tracer.speculations or value_of(ok)):
+        if self.has_result and not (self.run.speculations or value_of(ok)):
             raise Bail
         self._engine.expect(self._value(ok))
 
@@ -121,7 +108,7 @@ class TorchStage(Stage):
         """A neighbour of the same type has its sizes, if those are left open."""
         tracer, kind = self._tracer, self.type_of(like)
         model = next((x for x in neighbours if self.type_of(x) == kind), None)
-        with tracer.pause():
+        with self.run.pause():
             options = {"dtype": like.dtype, "device": like.device}
             if model is not None and like.ndim:
                 value = tracer.compute(aten.zeros_like.default, model)
@@ -134,7 +121,7 @@ class TorchStage(Stage):
         is_scalar = self._scalars and self._scalars.stands_for(array) is np.generic
         if is_scalar or len(tracer.open) == 1 or array in tracer.masks.selections:
             return array
-        with tracer.pause():
+        with self.run.pause():
             if tracer.homes[self._value(array).base] is tracer.open[-1]:
                 return array
             value = tracer.compute(aten.clone.default, array)
@@ -142,7 +129,7 @@ class TorchStage(Stage):
             return self._tensor(array.clone(), array, value)
 
     def has_changed(self, array: Tensor) -> bool:
-        return self._value(array).base in self._tracer.written
+        return self._value(array).base in self.hazards.written
 
     def name(self, array: Tensor, name: str) -> None:
         if (value := self._tracer.values.get(array)) is not None:
@@ -157,8 +144,8 @@ class TorchStage(Stage):
     def _value(self, leaf: Leaf) -> Any:
         tracer, number = self._tracer, symbol_of(leaf)
         if not is_number(leaf):
-            with tracer.pause():
-                return tracer.attempt(tracer.value_of, leaf)
+            with self.run.pause():
+                return self.run.attempt(tracer.value_of, leaf)
         if number is not None and number.symbolic is self.symbolic:
             return self.symbolic.value_in_graph(number)
         options = {"dtype": _spec_of(leaf).dtype, "device": FLAG.device}
@@ -170,8 +157,8 @@ class TorchStage(Stage):
             value.spec = _spec_of(sample)
             self._numbers.add(value)
             return self.symbolic.from_data(value_of(sample), value)
-        with self._tracer.pause():
-            self._tracer.attempt(self._tracer.cost.admit, aten.clone.default, (sample,), {})
+        with self.run.pause():
+            self.run.attempt(self._tracer.cost.admit, aten.clone.default, (sample,), {})
             return self._tensor(sample.clone(memory_format=torch.contiguous_format), sample, value)
 
     # Blocks
@@ -183,15 +170,15 @@ class TorchStage(Stage):
         is_taken: bool,
     ) -> tuple[Block, T]:
         tracer, block, size = self._tracer, Block(), self._tracer.size
-        tracer.speculations.append(tracer.state)
-        tracer.looping += 1
+        self.run.speculations.append(self.run.state)
+        self.run.looping += 1
         try:
-            with tracer.cost.branch(is_taken and self._terms.has_result), tracer.inside(block):
+            with tracer.cost.branch(is_taken and self.has_result), tracer.inside(block):
                 block.params = [tracer.new_value(None) for _ in params]
                 result, _ = fn(list(map(self._leaf, params, block.params)))
         finally:
-            tracer.speculations.pop()
-            tracer.looping -= 1
+            self.run.speculations.pop()
+            self.run.looping -= 1
         tracer.size = size  # It counts once it is used.
         return block, result
 
@@ -222,11 +209,11 @@ class TorchStage(Stage):
     def _may_always_run(self, side: Traced, may_be_large: bool) -> bool:
         """Whether running a block where it is not needed is harmless, and cheaper than a test."""
         tracer, block = self._tracer, side.block
-        if block in tracer.delicate or (block in tracer.large and not may_be_large):
+        if block in self.hazards.delicate or (block in self.hazards.large and not may_be_large):
             return False
         # What is computed in vain may be NaN, which would get into the gradients.
         tensors = [x for x in side.results if isinstance(x, Tensor)] if tracer.needs_grad else []
-        with tracer.pause():
+        with self.run.pause():
             values = [tracer.values.get(x) for x in tensors if is_inexact(x.dtype)]
         if any(tracer.homes.get(value) is block for value in values):
             return False
@@ -236,8 +223,8 @@ class TorchStage(Stage):
         tracer, outer = self._tracer, self._tracer.open[-1]
         outer.nodes += block.nodes
         tracer.homes |= {x: outer for x, home in tracer.homes.items() if home is block}
-        if block in tracer.large:
-            tracer.large.add(outer)
+        if block in self.hazards.large:
+            self.hazards.large.add(outer)
         return block.results
 
     def repeat(
@@ -255,31 +242,31 @@ class TorchStage(Stage):
         step = tracer.append(op, args)
         step.result = [tracer.new_value(None) for _ in samples]
         self._merges.add(step)
-        if not tracer.speculations and self._terms.has_result:
+        if not self.run.speculations and self.has_result:
             self._require_no_conflict(())  # Before the construct can change an argument for real.
             try:
                 real = dict(enumerate(self._engine.for_real(for_real)))
             except _TooLong:
-                real, self._terms.has_result, self._reads = {}, False, len(tracer.notes.path)
+                real, self.has_result, self._reads = {}, False, len(self.run.notes.path)
             samples = [x if real.get(i) is None else real[i] for i, x in enumerate(samples)]
         return list(map(self._leaf, samples, step.result))
 
     def finish(self) -> None:
-        """For a graph that has its results. Raises an `Failure`."""
+        """For a graph that has its results. Raises a `Failure`."""
         tracer = self._tracer
         self._require_no_conflict(tracer.root.results)
-        if not self._terms.has_result and len(tracer.notes.path) > self._reads:
+        if not self.has_result and len(self.run.notes.path) > self._reads:
             raise Failure("Python reads from the data after a long loop")
         for copy in aliases.copied_inputs(tracer.root, self._merges, self._numbers):
             if copy.given is None:
                 raise Failure("it may return a view of an argument", "Return a copy.")
-            tracer.notes.may_return_input = True
+            self.run.notes.may_return_input = True
             tracer.append(aliases.expect_different, tuple(copy))
 
     def _require_no_conflict(self, results: Iterable[Value]) -> None:
         tracer = self._tracer
         try:
-            if tracer.written:
+            if self.hazards.written:
                 aliases.require_no_conflict(tracer.root, self._merges, results)
         except aliases.Conflict as conflict:
             name, other = (self._names.get(x) for x in (conflict.changed, conflict.other))
@@ -291,7 +278,7 @@ class TorchStage(Stage):
                     f"it changes {name or 'an array'} in place, and {also} may be the same array"
                 )
             remedy = "Start from a copy, or write `x = x + y` for `x += y`."
-            raise Failure(cause, remedy, tracer.written.get(conflict.changed, ())) from None
+            raise Failure(cause, remedy, self.hazards.written.get(conflict.changed, ())) from None
 
 
 def _spec_of(number: Leaf) -> Spec:

@@ -1,0 +1,44 @@
+"""When the timings of a trial admit a graph."""
+
+import pytest
+
+from xpcompile._core.dispatch.timings import Timing, ValidationResult
+from xpcompile._core.function import reasons
+
+
+def judge(*microseconds, is_last=False):
+    verdict = ValidationResult("graph")
+    for plain, graph in microseconds:
+        assert verdict.gain is verdict.refusal is None, "settled too early"
+        verdict.weigh(Timing(plain * 1e-6, graph * 1e-6), is_last=is_last)
+    return verdict
+
+
+def test_clear_win_needs_one_timing():
+    assert judge((10_000, 1000)).gain > 0
+
+
+def test_close_race_goes_by_the_best_of_three():
+    assert judge((1000, 1200), (1500, 900), (1100, 950)).gain == pytest.approx(100e-6)
+
+
+def test_one_timing_does_where_the_budget_allows_no_more():
+    assert judge((1000, 900), is_last=True).gain == pytest.approx(100e-6)
+
+
+def test_tiny_call_that_is_slow_only_in_its_trial():
+    assert judge((150, 30), (5, 30), (3, 30)).refusal is reasons.SLOWER
+
+
+@pytest.mark.parametrize(("graph", "is_admitted"), [(30, True), (45, False)])
+def test_tiny_call_needs_a_margin(graph, is_admitted):
+    verdict = judge(*[(50, graph)] * (32 if is_admitted else 3))
+    assert (verdict.gain is not None, verdict.refusal is None) == (is_admitted, is_admitted)
+
+
+def test_quick_call_that_warms_up_late():
+    assert judge(*[(101, 63)] * 12, (20, 63)).refusal is reasons.SLOWER
+
+
+def test_wide_win_over_a_quick_call_needs_few_timings():
+    assert judge(*[(200, 20)] * 3).gain == pytest.approx(180e-6)

@@ -1,0 +1,122 @@
+"""A trace whose graph is on its way from the worker, or has yet to pass its validation."""
+
+import functools
+import math
+from collections.abc import Hashable, Iterable
+from typing import NoReturn
+
+from xpcompile._core.cache.graphs import GraphCache
+from xpcompile._core.dispatch.config import Config
+from xpcompile._core.dispatch.frontend import Executable
+from xpcompile._core.dispatch.timings import ValidationResult
+from xpcompile._core.dispatch.validation import Validation
+from xpcompile._core.ir.blocks import Value, values_in
+from xpcompile._core.ir.numbers import Position
+from xpcompile._core.ir.prologue import Serve
+from xpcompile._core.runtime.program import for_numpy
+from xpcompile._core.runtime.surroundings import Settings
+from xpcompile._core.trace.fitting import size_class
+from xpcompile._core.trace.trace import Confirmed
+from xpcompile._core.util import compat
+from xpcompile._core.util.aliases import Args, Kwargs
+from xpcompile._core.util.errors import Failure
+
+
+class Candidate:
+    """A dynamic graph stays a candidate, for the classes of sizes that have not come yet.
+
+    `results` holds the outcome of each validation of the function, by graph and class of sizes.
+    """
+
+    def __init__(
+        self,
+        confirmed: Confirmed,
+        config: Config,
+        cache: GraphCache,
+        results: dict[Hashable, ValidationResult],
+    ) -> None:
+        self.trace, self.config, self.future = confirmed.trace, config, cache.future(confirmed)
+        self._confirmed, self._cache, self._results = confirmed, cache, results
+        #: Runs the guards, and raises `_GuardsHold` if they hold. It is there once the graph is.
+        self._probe: Serve | None = None
+        self._size_class: Hashable = None
+        self._admitted: set[Hashable] = set()
+        self._executable: Executable | None = None
+
+    @property
+    def is_loaded(self) -> bool:
+        return self._probe is not None
+
+    @property
+    def needs_import(self) -> bool:
+        """Whether loading the graph is going to import Inductor."""
+        return self.future.needs_inductor and not compat.has_loaded_inductor()
+
+    def has_present_settings(self) -> bool:
+        return self.trace.settings == Settings.now()
+
+    def load(self) -> frozenset[Position]:
+        """Load the graph, unless it turns out that another is needed. Raises a `Failure`.
+
+        Returns the dynamic sizes and numbers whose values the compile has needed after all.
+        """
+        self.future = self._cache.load(self._confirmed)
+        if self.future.is_pending:  # The graph that it has waited for does not fit.
+            return frozenset()
+        self._graph = self.future.graph()
+        # The inputs alone may be mostly weights, or say nothing of a size that an integer gives.
+        block = self.trace.graph.block
+        made = [x for node in block.all_nodes() for x in values_in(node.result) if x.base is x]
+        self._size_class = _class_of(block.params), _class_of(made)
+        self._probe = self._graph.fitting.link(self.trace, _stop, self._note_class)
+        return self._graph.fitting.specialized(self.trace)
+
+    def _note_class(self, size_class: int) -> bool:
+        self._size_class = size_class
+        return True
+
+    def result_for(self, args: Args, kwargs: Kwargs) -> ValidationResult | None:
+        """Return how the validation stands for a call, or ``None`` if the graph is not for it."""
+        assert self._probe is not None
+        try:
+            self._probe(args, kwargs)
+        except _GuardsHold:
+            key = self.future.name, self._size_class
+            if self._size_class not in self._admitted:
+                return self._results.setdefault(key, ValidationResult(*key))
+        return None
+
+    def validation(self) -> Validation:
+        link = functools.partial(self._graph.fitting.link, self.trace)
+        program = self._graph.program
+        program = for_numpy(program) if self.trace.notes.is_for_numpy else program
+        return Validation(link, self._graph.lowered, program)
+
+    def admit(self, result: ValidationResult) -> Executable:
+        """Return the executable, which serves the sizes of `result` from now on."""
+        assert result.gain is not None
+        self._admitted.add(result.size_class)
+        if self._executable is None:
+            graph, cost = self._graph, min(timing.graph for timing in result.timings)
+            serve = graph.fitting.link(self.trace, graph.program, self._admitted.__contains__)
+            self._executable = Executable(serve, result.gain, cost, self.future.name)
+        return self._executable
+
+    def refuse(self, failure: Failure) -> None:
+        """Rule the graph out for every trace, and for the sizes too on which it has passed."""
+        self._cache.refuse(self.future.name, failure)
+        for result in list(self._results.values()):
+            if result.name == self.future.name:
+                result.refusal = failure
+
+
+class _GuardsHold(Exception):
+    """The guards have held."""
+
+
+def _stop(*inputs: object) -> NoReturn:
+    raise _GuardsHold
+
+
+def _class_of(values: Iterable[Value]) -> int:
+    return size_class(sum(math.prod(x.spec.shape) for x in values if x.spec))

@@ -1,0 +1,159 @@
+"""How a call is traced, and the one function that says what to try after a failure."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from xpcompile._core.ir.numbers import DATA, Position
+from xpcompile._core.util.errors import Failure, Hint, Suspects
+
+#: No more loops than this are unrolled to get past failures.
+_MAX_UNROLLED = 8
+#: How often rounding may give a rewritten loop one step more than the real call.
+_MAX_OTHER_RESULTS = 2
+
+
+@dataclass(frozen=True)
+class Config:
+    """How to trace a call. ``None`` means not yet needed, and ``False`` that it has failed."""
+
+    #: The sizes and numbers that have differed between calls.
+    varying: frozenset[Position] = frozenset()
+    #: The sizes and numbers that have to stay constants all the same.
+    static: frozenset[Position] = frozenset()
+    #: Whether numbers that Python reads from arrays stay in the graph. A constant is quicker.
+    reads: bool | None = None
+    #: Whether Python's loops and branches are rewritten into those of the graph.
+    loops: bool | None = None
+    #: False if the function is a library's, whose loops are left as they are.
+    is_rewritable: bool = True
+    #: With `loops`: those that are unrolled, whether every number among the arguments is dynamic,
+    #: and whether a long loop may be cut short because a validation is going to check the result.
+    unrolled: frozenset[Hashable] = frozenset()
+    all_numbers: bool = True
+    cuts_loops: bool = True
+    #: The arguments that calls change in place, of which a retrace needs copies.
+    copied: frozenset[int] = frozenset()
+    #: For NumPy input: whether captured arrays are inputs, the library functions that are host
+    #: calls, and the kinds of value that are converted otherwise than usual.
+    captured: bool = True
+    host_calls: frozenset[Hashable] | None = None
+    conversions: frozenset[str] = frozenset()
+    #: Whether Dynamo reads the source instead. It is ``False`` unless the caller waits.
+    dynamo: bool | None = False
+    #: How many calls in a row have had a failure that may be for once.
+    doubts: int = 0
+
+    @property
+    def dynamic(self) -> frozenset[Position]:
+        """The sizes and numbers that the graph is to take as inputs."""
+        return self.varying - self.static
+
+    def for_other_calls(self) -> "Config":
+        """Return what holds for the function as a whole, and not just for one signature."""
+        return replace(
+            _most_general(self),
+            varying=frozenset(),
+            reads=self.reads,
+            loops=self.loops or None,
+            dynamo=False,
+        )
+
+
+class Retry(NamedTuple):
+    """What to try next."""
+
+    config: Config
+    #: Whether to try it on the same call. Otherwise that runs plain, and the next one tries.
+    is_at_once: bool = True
+
+
+def next_config(config: Config, failure: Failure) -> Retry | None:
+    """Return what to try after `config` has met `failure`, or ``None`` to stay plain for good.
+
+    Each retry on the same call gives something up, or switches on what was ``None``. So a series of
+    them ends.
+    """
+    hint, suspects = failure.hint, failure.suspects
+    if config.dynamo or hint in (Hint.OUTAGE, Hint.NO_ROOM):
+        return None
+
+    # The failure may be this call's alone.
+    if hint in (Hint.OUT_OF_TIME, Hint.OTHER_CALL):
+        copied, conversions = config.copied | suspects.arguments, _conversions(config, suspects)
+        return Retry(replace(config, copied=copied, conversions=conversions), is_at_once=False)
+    is_rounding = hint is Hint.OTHER_RESULT and config.loops and config.doubts < _MAX_OTHER_RESULTS
+    if is_rounding or (hint is Hint.CHANGES_STATE and not config.doubts):
+        return Retry(replace(config, doubts=config.doubts + 1), is_at_once=False)
+
+    # The failure asks for a feature.
+    if hint is Hint.CONTROL_FLOW and config.loops is None and config.is_rewritable:
+        return Retry(replace(config, loops=True))
+    if hint is Hint.READS_DATA and config.reads is None and not config.loops:
+        return Retry(replace(config, reads=True))
+    if hint is Hint.CUT_SHORT and config.cuts_loops:
+        return Retry(replace(config, cuts_loops=False))
+
+    # A feature may be to blame, unless the function as such is.
+    if hint not in (Hint.CHANGES_STATE, Hint.NEEDS_WAITING):
+        if less := _less_general(config, failure):
+            return Retry(less)
+        if retry := _with_other_inputs(config, suspects):
+            return retry
+
+    # The last resort. It would not mend the backend.
+    if config.dynamo is None and hint is not Hint.BACKEND:
+        return Retry(replace(config, dynamo=True))
+    return None
+
+
+def _less_general(config: Config, failure: Failure) -> Config | None:
+    """Give up the feature that is most likely to be at fault, if any is left."""
+    positions, loops = failure.suspects.positions, failure.suspects.loops
+    if not positions <= config.static:
+        reads = False if DATA in positions else config.reads
+        return replace(config, static=config.static | positions, reads=reads)
+    if failure.hint is Hint.UNSTABLE:  # Only the sizes may have made two traces differ.
+        return replace(config, static=config.varying) if config.dynamic else None
+    if config.loops:
+        if not loops <= config.unrolled and len(config.unrolled) < _MAX_UNROLLED:
+            return replace(config, unrolled=config.unrolled | loops)
+        # After a failure of the backend, each further try would cost a compile.
+        if (config.dynamic or config.all_numbers) and failure.hint is not Hint.BACKEND:
+            return replace(config, static=config.varying, all_numbers=False, unrolled=frozenset())
+        return replace(_most_general(config), loops=False, reads=config.reads)
+    if config.dynamic:
+        return replace(config, static=config.varying)
+    return replace(config, reads=False) if config.reads else None
+
+
+def _with_other_inputs(config: Config, suspects: Suspects) -> Retry | None:
+    """Change how a NumPy call gets to tensors. All that was given up is then tried again."""
+    fresh = replace(_most_general(config), captured=True)
+    if suspects.captured and config.captured and config.host_calls is None:
+        return Retry(replace(fresh, captured=False))
+    if suspects.callees is not None:
+        if config.host_calls is None:  # The first try only finds out which function fails.
+            return Retry(replace(fresh, host_calls=frozenset()))
+        for callee in (x for x in suspects.callees if x not in config.host_calls):
+            return Retry(replace(fresh, host_calls=config.host_calls | {callee}))
+    if (conversions := _conversions(config, suspects)) != config.conversions:
+        return Retry(replace(fresh, host_calls=None, conversions=conversions), is_at_once=False)
+    return None
+
+
+def _most_general(config: Config) -> Config:
+    """Take back all that `_less_general` may have given up."""
+    return replace(
+        config,
+        static=frozenset(),
+        reads=config.reads or None,
+        loops=None if config.loops is None else True,
+        unrolled=frozenset(),
+        all_numbers=True,
+        doubts=0,
+    )
+
+
+def _conversions(config: Config, suspects: Suspects) -> frozenset[str]:
+    return config.conversions | set(filter(None, [suspects.conversion]))

@@ -1,0 +1,86 @@
+"""Puts off loading a compiler, for as long as a function's calls have not paid for that."""
+
+import sys
+import time
+from weakref import WeakKeyDictionary
+
+from xpcompile._core.function import context, reasons
+from xpcompile._core.function.budget import BUDGET
+from xpcompile._core.function.job import Job
+from xpcompile._core.function.options import current_mode
+from xpcompile._core.function.reasons import Reason
+from xpcompile._core.function.resolver import library_of
+from xpcompile._core.function.stats import LINGERING, RunningStats
+from xpcompile._core.util.aliases import Args, Kwargs
+from xpcompile._core.util.origin import code_of
+
+#: The seconds that an import of torch is taken to cost.
+_IMPORTING_TORCH = 1.3
+#: Once so many closures or partials in a row have had only a few calls, the next start out plain.
+_MANY_IN_A_ROW, _FEW_CALLS = 32, 8
+#: By its code: the stats of the function that was made last, and how many before it were unused.
+_last_made: WeakKeyDictionary[object, tuple[RunningStats, int]] = WeakKeyDictionary()
+
+
+class Deferral:
+    """Runs the first calls of one function on one array library, which are plain and cheap."""
+
+    #: The seconds of all plain NumPy calls that would have gone through torch, were it imported.
+    _numpy_seconds = 0.0
+
+    def __init__(self, job: Job) -> None:
+        self._job, self._library, self._seconds = job, library_of(job.xp), 0.0
+        self._is_auto = self._library in ("numpy", "torch") and not job.options.waits
+        self._throwaways = _count_throwaways(job) if self._is_auto else 0
+
+    @classmethod
+    def end_all(cls) -> None:
+        """Put nothing off any longer, since the program has chosen to wait for its graphs."""
+        cls._numpy_seconds = _IMPORTING_TORCH
+        _last_made.clear()
+
+    def reason(self) -> Reason | None:
+        """Return why the compiler is not to be loaded for this call, if so."""
+        if self._job.options.when == "hot":
+            # To compile once the plain calls have cost as much as a compile is never more than
+            # twice as slow as the better of never compiling and compiling at once.
+            return reasons.NOT_WORTH_COMPILING if self._seconds < self._compile_cost() else None
+        if not self._is_auto or current_mode() == "strict":
+            return None
+        # Setting up a compiler takes longer than many a call, and no budget has a say in that.
+        if self._throwaways >= _MANY_IN_A_ROW and self._job.stats.dispatched <= _FEW_CALLS:
+            return reasons.MADE_ANEW
+        is_paid_for = Deferral._numpy_seconds >= _IMPORTING_TORCH or "torch" in sys.modules
+        return None if is_paid_for else reasons.NOT_WORTH_IMPORTING
+
+    def plain(self, why: Reason, args: Args, kwargs: Kwargs) -> object:
+        """Run a call plain, and count its time."""
+        stats, started = self._job.stats, time.perf_counter()
+        try:
+            result = self._job.plain_because(why, args, kwargs)
+        finally:
+            seconds = time.perf_counter() - started
+            self._seconds += seconds
+            # Inside another compiled function, the call around this one counts it.
+            if why is reasons.NOT_WORTH_IMPORTING and context.CURRENT.get().xp is None:
+                Deferral._numpy_seconds += seconds
+                BUDGET.earn(seconds)
+        if why is reasons.MADE_ANEW and self._throwaways == LINGERING and stats.dispatched == 1:
+            stats.warn_of_lingering(why)
+        return result
+
+    def _compile_cost(self) -> float:
+        """Return the seconds of a compile with a warm disk cache. The first loads Inductor."""
+        if self._library == "jax.numpy":
+            return 0.1
+        return 1.5 if RunningStats.has_compiled_in_call else 4.0
+
+
+def _count_throwaways(job: Job) -> int:
+    """Return how many functions with this one's code have just been made, and hardly been used."""
+    key = code_of(job.parameters.fn) or type(job.parameters.fn)
+    last, count = _last_made.get(key, (None, 0))
+    is_unused = last is not None and last.dispatched <= _FEW_CALLS and not last.graphs
+    count = count + 1 if is_unused else 0
+    _last_made[key] = job.stats, count
+    return count

@@ -1,0 +1,185 @@
+"""What is known about each kind of call to one function.
+
+Every signature has an entry. Once calls turn up that differ only in sizes or numbers, they also
+share a dynamic entry, whose graphs take what has differed as inputs.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from xpcompile._core.dispatch.config import Config
+from xpcompile._core.dispatch.frontend import Executable, Frontend, Why
+from xpcompile._core.dispatch.history import History
+from xpcompile._core.function.arguments import has_elements, signature_of
+from xpcompile._core.function.numbers import numbers_among
+from xpcompile._core.ir.numbers import Position
+from xpcompile._core.state.objects import Tree
+from xpcompile._core.util import advice
+from xpcompile._core.util.errors import Failure
+
+if TYPE_CHECKING:
+    from xpcompile._core.dispatch.candidates import Candidate
+
+_MAX_SIGNATURES, _MAX_SHARED = 256, 32
+
+
+class State(enum.Enum):
+    """What happens to a call of an entry, if no executable serves it."""
+
+    #: Nothing is known. The call is traced, if the signature seems worth that.
+    COLD = enum.auto()
+    #: There is a trace. The call is traced too, and if the two agree, their graph is compiled.
+    TRACED = enum.auto()
+    #: The graph is with the worker, or is not yet loaded. The call runs plain.
+    COMPILING = enum.auto()
+    #: The graph is there. It runs beside the plain call, to prove right and quicker.
+    VALIDATING = enum.auto()
+    #: Executables serve the entry. This call has other data or state, and is traced for another.
+    READY = enum.auto()
+    #: Nothing is left to try. The call runs plain, and says why.
+    PLAIN = enum.auto()
+
+
+@dataclass(eq=False)
+class Entry:
+    """The calls with one signature, or those that differ only at `positions`."""
+
+    positions: frozenset[Position] = frozenset()
+    variation: Variation | None = None
+    #: How its next call is traced, if that is known better than for the function as a whole.
+    config: Config | None = None
+    history: History = field(default_factory=History)
+    #: The graphs that wait for the worker or for a validation, and those that serve.
+    candidates: list[Candidate] = field(default_factory=list)
+    executables: list[Executable] = field(default_factory=list)
+    #: Whether the last validation was on data for another path, so that a trace is due.
+    took_other_path: bool = False
+    #: Why it is plain for good, and which of scikit-learn's switches were off when that was found.
+    why_plain: Why | None = None
+    switches: str = ""
+    #: The failures for which `config` has given up dynamic sizes, loops, and the tracer.
+    why_static: Failure | None = None
+    why_not_rewritten: Failure | None = None
+    why_not_traced: Failure | None = None
+    #: For a dynamic entry: how many calls in a row it has been of no use to, and how many more are
+    #: to pass it by.
+    setbacks: int = 0
+    calls_to_skip: int = 0
+
+    def add(self, executable: Executable, limit: int) -> None:
+        """Put an executable first, and keep no more than `limit`."""
+        if executable not in self.executables:
+            self.executables = [executable, *self.executables[: limit - 1]]
+
+    def give_up(self, why: Why) -> None:
+        self.why_plain, self.switches = why, advice.switches_to_set()
+
+    def set_back(self) -> None:
+        """Note a failure, which may be for some sizes only. The entry tries ever more rarely."""
+        self.setbacks += 1
+        self.calls_to_skip = 2**self.setbacks if self.setbacks > 2 else 0
+
+
+class Variation:
+    """The calls that differ only in sizes and numbers, and which of those have differed."""
+
+    def __init__(self, first: dict[Position, Hashable], *, all_vary: bool) -> None:
+        self._first = first
+        self._varying = set(first) if all_vary else set()
+        #: The positions at which each value needs a graph of its own.
+        self.specialized: set[Position] = set()
+
+    def dynamic(self, values: dict[Position, Hashable]) -> frozenset[Position]:
+        """Take note of a call, and return the positions that a graph for it should take."""
+        self._varying.update(key for key, value in values.items() if value != self._first[key])
+        # A size of 0 or 1 changes how an operator behaves.
+        special = {key for key, value in values.items() if key[1] is not None and value in (0, 1)}
+        return frozenset(self._varying - self.specialized - special)
+
+
+class Entries:
+    """All the entries of one function on one array library."""
+
+    def __init__(self, frontend: Frontend) -> None:
+        self._frontend = frontend
+        self._exact: dict[Hashable, Entry] = {}
+        self._dynamic: dict[Hashable, Entry] = {}
+        self._variations: dict[Hashable, Variation] = {}
+        #: The entries whose executables may serve other signatures too.
+        self.shared: list[Entry] = []
+
+    def all(self) -> list[Entry]:
+        return [*self._exact.copy().values(), *self._dynamic.copy().values()]
+
+    def known(self, signature: Hashable) -> Entry | None:
+        """Return the entry of a signature, unless a switch has been set since it failed."""
+        entry = self._exact.get(signature)
+        is_outdated = entry and entry.switches and entry.switches != advice.switches_to_set()
+        return None if is_outdated else entry
+
+    def exact(self, signature: Hashable) -> Entry:
+        """Return the entry of a signature, which may be new."""
+        if (entry := self.known(signature)) is None:
+            self._exact.pop(signature, None)
+            entry = _add(self._exact, signature, Entry())
+        return entry
+
+    def dynamic(
+        self, tree: Tree, mode: Hashable, static: frozenset[Position] = frozenset()
+    ) -> Entry | None:
+        """Return the dynamic entry for some arguments, if any of their sizes or numbers vary.
+
+        `mode` is what else tells calls apart. The positions in `static` do not count.
+        """
+        if self._frontend.dynamic is False:
+            return None
+        outline, values = _split(tree, with_sizes=self._frontend.has_dynamic_sizes)
+        if (variation := self._variations.get((outline, mode))) is None:
+            if len(self._variations) >= _MAX_SIGNATURES:
+                self._variations.clear()
+            variation = Variation(values, all_vary=bool(self._frontend.dynamic))
+            self._variations[outline, mode] = variation
+        if not (positions := variation.dynamic(values) - static):
+            return None
+        key = outline, mode, positions, *(x for at, x in values.items() if at not in positions)
+        entry = self._dynamic.get(key) or _add(self._dynamic, key, Entry(positions))
+        entry.variation = variation
+        return entry
+
+    def share(self, entry: Entry) -> None:
+        """Have every call try the executables of `entry`, whatever its signature."""
+        if entry not in self.shared:
+            self.shared = [entry, *self.shared[: _MAX_SHARED - 1]]
+
+
+def _add(entries: dict[Hashable, Entry], key: Hashable, entry: Entry) -> Entry:
+    if len(entries) >= _MAX_SIGNATURES:  # The oldest go, and first those without a graph.
+        oldest = sorted(entries.copy().items(), key=lambda x: _has_graph(x[1]))
+        for old, _ in oldest[: _MAX_SIGNATURES // 4]:
+            entries.pop(old, None)
+    return entries.setdefault(key, entry)
+
+
+def _has_graph(entry: Entry) -> bool:
+    return bool(entry.executables or entry.history.confirmed)
+
+
+def _split(tree: Tree, *, with_sizes: bool) -> tuple[Hashable, dict[Position, Hashable]]:
+    """Return the signature of some arguments without their sizes and numbers, and those."""
+    numbers = numbers_among(tree.leaves)
+    outline: list[object] = [tree.structure]
+    values: dict[Position, Hashable] = {}
+    for i, leaf in enumerate(tree.leaves):
+        if (i, None) in numbers:
+            outline.append(type(leaf))
+            values[i, None] = signature_of(leaf)
+        elif with_sizes and has_elements(leaf):
+            outline.append((type(leaf), leaf.dtype, len(leaf.shape)))
+            values.update(((i, axis), size) for axis, size in enumerate(leaf.shape))
+        else:
+            outline.append(signature_of(leaf))
+    return tuple(outline), values

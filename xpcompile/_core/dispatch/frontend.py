@@ -1,0 +1,149 @@
+"""What the dispatcher needs from an array library."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, TypeAlias
+
+from xpcompile._core.dispatch.config import Config
+from xpcompile._core.dispatch.prospects import Prospects, prospects_of
+from xpcompile._core.function.budget import Meter
+from xpcompile._core.function.context import Replay
+from xpcompile._core.function.job import Job
+from xpcompile._core.function.reasons import Reason
+from xpcompile._core.ir.guards import MISS
+from xpcompile._core.ir.numbers import Position
+from xpcompile._core.ir.prologue import Serve
+from xpcompile._core.state.objects import Tree
+from xpcompile._core.trace.trace import Confirmed, Trace
+from xpcompile._core.util.aliases import Args, Kwargs
+from xpcompile._core.util.errors import Failure
+
+if TYPE_CHECKING:
+    from xpcompile._core.dispatch.candidates import Candidate
+
+#: Why a call runs plain. Only a `Failure` is a fallback, which warns or raises.
+Why: TypeAlias = Reason | Failure
+
+
+@dataclass(eq=False, slots=True)
+class Executable:
+    """A compiled graph, linked with a prologue and an epilogue."""
+
+    serve: Serve
+    #: The seconds that it is thought to save on each call, and those that it takes, if known.
+    gain: float
+    cost: float = 0.0
+    #: The name of the graph in the disk cache, if it is from there.
+    name: str = ""
+    #: Whether it covers all paths through the data, so that a false flag calls for no other graph.
+    has_all_paths: bool = False
+    #: The dynamic sizes and numbers whose values the compile has needed after all.
+    specialized: frozenset[Position] = frozenset()
+
+
+class Attempt:
+    """The traces of one call, each under another `Config`."""
+
+    #: What the real call has returned, if the attempt has begun by running that.
+    result: object = MISS
+
+    def trace(self, config: Config) -> Trace | Executable:
+        """Return a trace, or raise a `Failure`.
+
+        A compiler that needs no real call needs no second trace either, and gives the executable.
+        """
+        raise NotImplementedError
+
+    def explained(self, failure: Failure) -> Why:
+        """Return what to tell the user, when nothing is left to try after `failure`."""
+        return failure
+
+
+class Frontend:
+    """Traces and compiles one function for one array library."""
+
+    #: Whether sizes may be dynamic as well as numbers, and the ``dynamic`` of ``torch.compile``.
+    has_dynamic_sizes = True
+    dynamic: bool | None = None
+    #: Whether Dynamo may be shown the function.
+    has_last_resort = False
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        #: The dispatcher sets this, to hear when the library has dropped all its graphs.
+        self.on_reset: Callable[[], None] = lambda: None
+
+    # The state of the library
+
+    def is_bypassed(self) -> bool:
+        """Return whether `why_plain` has to be asked. Each warm call asks this, so it is quick."""
+        raise NotImplementedError
+
+    def why_plain(self) -> Why | None:
+        """Return why no call may run a graph just now, if so."""
+        raise NotImplementedError
+
+    def always_waits(self) -> bool:
+        """Return whether the library's own settings have calls wait for their graphs."""
+        raise NotImplementedError
+
+    def may_compile(self, *, is_new: bool) -> bool:
+        """Return whether a call that no graph serves may lead to one. `is_new` if none has tried."""
+        return True
+
+    # Calls
+
+    def tree(self, args: Args, kwargs: Kwargs, config: Config) -> Tree:
+        """Return the arguments, taken apart down to the leaves that a `Position` counts."""
+        raise NotImplementedError
+
+    def signature(self, args: Args, kwargs: Kwargs, config: Config) -> Hashable:
+        """Return a key that is equal for calls that are likely to be alike, or a `Reason`."""
+        raise NotImplementedError
+
+    def mode(self) -> Hashable:
+        """Return what else tells calls apart, however their sizes differ."""
+        return None
+
+    def why_unfit(self, args: Args, kwargs: Kwargs) -> Why | None:
+        """Return why this very call cannot be traced, though one with its signature might."""
+        return None
+
+    def plain(self, why: Why, args: Args, kwargs: Kwargs, replay: Replay | None) -> object:
+        """Run a call plain, and count it."""
+        return self.job.plain_because(why, args, kwargs, replay)
+
+    # The way to a graph
+
+    @functools.cached_property
+    def prospects(self) -> Prospects:
+        return prospects_of(self.job.parameters.fn)
+
+    def needs_real_call(self, config: Config) -> bool:
+        """Return whether an attempt begins by running the call."""
+        return False
+
+    def attempt(
+        self, args: Args, kwargs: Kwargs, config: Config, meter: Meter, *, waits: bool
+    ) -> Attempt:
+        """Begin to trace a call. If the real call raises, so does this."""
+        raise NotImplementedError
+
+    def lock(self) -> AbstractContextManager[object]:
+        """Return the lock under which a caller waits for a compile."""
+        raise NotImplementedError
+
+    def compile(self, confirmed: Confirmed) -> Executable:
+        """Compile a trace while the caller waits. Raises a `Failure`."""
+        raise NotImplementedError
+
+    def request(self, confirmed: Confirmed, config: Config) -> Candidate:
+        """Ask the disk cache or the worker for a trace's graph. Raises a `Failure`."""
+        raise NotImplementedError
+
+    def finish_waiting(self) -> None:
+        """Do what would be too slow in a call, now that the user has waited for all compiles."""

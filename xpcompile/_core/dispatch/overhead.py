@@ -1,0 +1,120 @@
+"""Keeps what one function spends on anything but its calls within the bound on time."""
+
+import time
+from collections.abc import Callable
+from weakref import WeakValueDictionary
+
+from xpcompile._core.dispatch.backoff import Backoff
+from xpcompile._core.dispatch.frontend import Why
+from xpcompile._core.dispatch.timings import QUICK
+from xpcompile._core.function import context, reasons
+from xpcompile._core.function.budget import BUDGET, Meter
+from xpcompile._core.function.job import Job
+from xpcompile._core.util.errors import Failure
+
+#: The seconds that the first trace of a function is expected to take.
+_FIRST_TRACE = 0.02
+#: After so many seconds of calls that the budget has held up, a function says so.
+_LONG_WARM_UP = 5.0
+#: To time a call of fewer seconds than this for the budget would slow it much.
+_TINY = 2e-5
+
+
+class Overhead:
+    """The account of one function with the process's `BUDGET`, and its `Backoff`.
+
+    It is for calls that do not wait. A caller that waits has chosen to lose time.
+    """
+
+    def __init__(self, job: Job) -> None:
+        self._job, self._stats, self.backoff = job, job.stats, Backoff()
+        #: What the next trace is expected to cost, in seconds.
+        self.trace_cost = _FIRST_TRACE
+        #: The calls that had been served at the last `credit`, and what the latest has saved.
+        self._credited, self._gain = 0, 0.0
+        self._seconds_over_budget = 0.0
+
+    # Gains
+
+    def note_served(self, gain: float) -> None:
+        """Note that an executable with this gain serves the next calls."""
+        self.credit()
+        self._gain = gain
+
+    def note_ready(self) -> None:
+        """Note a new executable, which the next call should find."""
+        _SERVING[id(self)] = self
+        self.backoff.wake()
+
+    def credit(self) -> None:
+        """Pay in what graphs have saved since the last time. A warm call has no time for that."""
+        calls, self._credited = self._stats.compiled - self._credited, self._stats.compiled
+        self.backoff.credit(calls, self._gain)
+        BUDGET.save(calls * self._gain)
+
+    def earn(self, plain_seconds: float) -> None:
+        if context.CURRENT.get().xp is None:  # Otherwise the call around this one counts it.
+            BUDGET.earn(plain_seconds)
+
+    # Costs
+
+    def available(self) -> float:
+        """Return the seconds that are left in the budget."""
+        for reference in _SERVING.valuerefs():
+            if (overhead := reference()) is not None:
+                overhead.credit()
+        return BUDGET.available()
+
+    def spend(self, seconds: float) -> None:
+        BUDGET.spend(seconds)
+        self._stats.saved -= seconds
+
+    def note_trace(self, meter: Meter, *, has_trace: bool, is_out_of_time: bool) -> None:
+        """Pay for a traced call, and learn what the next one will cost."""
+        cost = meter.cost()
+        self.spend(cost)
+        self.earn(meter.elapsed() - cost)
+        if is_out_of_time:  # By doubling, all attempts in vain cost less than the last one.
+            self.trace_cost = 2 * max(meter.allowance, self.trace_cost)
+        elif has_trace:
+            self.trace_cost = min(cost, meter.allowance)
+
+    def refill(self) -> None:
+        """Let the next trace go ahead, for a program that has chosen to wait."""
+        BUDGET.refill(2 * self.trace_cost)
+
+    # Plain calls
+
+    def run_plain(self, plain: Callable[[Why], object], why: Why, since: float) -> object:
+        """Return ``plain(why)``, for a call whose search for a graph began at the time `since`."""
+        if why is reasons.OVER_BUDGET and self._seconds_over_budget > _LONG_WARM_UP:
+            why = reasons.LONG_WARM_UP
+        started = time.perf_counter()
+        try:
+            return plain(why)
+        finally:
+            ended, waste = time.perf_counter(), started - since
+            if why is reasons.OVER_BUDGET:
+                self._seconds_over_budget += ended - started
+            self._stats.saved -= waste
+            self.credit()
+            is_quiet = self._may_skip_bookkeeping(why, ended - started)
+            self.backoff.debit(waste, self._for_later_calls(why), ended, is_quiet)
+            self.earn(ended - started)
+
+    def _for_later_calls(self, why: Why) -> Why:
+        """Return the reason to give for the calls that a backoff does not look at."""
+        is_lasting = isinstance(why, Failure) or why is reasons.SLOWER
+        has_others = self._stats.compiled or not self._stats.warned.keys() <= {why.cause}
+        return reasons.BACKING_OFF if is_lasting and has_others else why
+
+    def _may_skip_bookkeeping(self, why: Why, seconds: float) -> bool:
+        """Return whether later plain calls may skip timing and warnings."""
+        # The reason for a library's method depends on what the call does to its instance.
+        if not isinstance(why, Failure) or self._job.is_library_method:
+            return why is reasons.SLOWER or (why is reasons.COMPILING and seconds < _TINY)
+        return seconds < QUICK and why.cause in self._stats.warned
+
+
+#: The accounts of the functions that have an executable.
+_SERVING: WeakValueDictionary[int, Overhead] = WeakValueDictionary()

@@ -1,0 +1,451 @@
+"""The steps that take an entry from one `State` to the next.
+
+::
+
+    trace(call, config)  -> Trace | Failure      COLD -> TRACED, until two traces agree
+    compile(trace)       -> a graph              COMPILING; here, or in the worker
+    link(trace, graph)   -> Executable
+    validate(executable) -> accept | refuse      VALIDATING -> READY; skipped if the caller waits
+
+Each failure goes to `next_config`, and once that has nothing left, the entry is PLAIN.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import threading
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import TYPE_CHECKING, NamedTuple
+
+from xpcompile._core.dispatch.calls import Call, Done, FailedRun, Outcome
+from xpcompile._core.dispatch.config import Config
+from xpcompile._core.dispatch.configs import Configs
+from xpcompile._core.dispatch.entries import Entries, Entry, State
+from xpcompile._core.dispatch.frontend import Attempt, Executable, Frontend, Why
+from xpcompile._core.dispatch.history import MAX_PATHS, Admission
+from xpcompile._core.dispatch.overhead import Overhead
+from xpcompile._core.dispatch.timings import QUICK, Timing, ValidationResult
+from xpcompile._core.function import reasons
+from xpcompile._core.function.budget import Meter
+from xpcompile._core.function.reasons import Reason
+from xpcompile._core.function.resolver import library_of
+from xpcompile._core.ir.guards import GuardFailure
+from xpcompile._core.ir.numbers import Position
+from xpcompile._core.trace.trace import Confirmed, Trace
+from xpcompile._core.util import interrupts
+from xpcompile._core.util.aliases import Args, Kwargs
+from xpcompile._core.util.errors import Failure, Hint, summary, unloadable
+
+if TYPE_CHECKING:
+    from xpcompile._core.dispatch.candidates import Candidate
+
+#: How many signatures are traced at first sight, with and without waiting, before one has to pay.
+_MAX_UNPAID_WAITING, _MAX_UNPAID = 16, 4
+#: After so many plain calls, a function can wait a few more to see whether its signatures repeat.
+_WELL_USED = 100
+#: The seconds of tracing that are not risked again on a signature whose calls raise.
+_COSTLY = 0.1
+#: The seconds for importing Inductor, where a graph cannot be loaded without.
+_IMPORTING_INDUCTOR = 3.0
+
+
+class NextStep(NamedTuple):
+    """The state of `entry` for one call, and what goes with it."""
+
+    state: State
+    entry: Entry
+    #: Why the call runs plain, in the states `COMPILING` and `PLAIN`.
+    why: Why | None = None
+    #: What is validated, and how that stands for the sizes of the call.
+    validated: tuple[Candidate, ValidationResult] | None = None
+
+
+class Pipeline:
+    """The entries of one function, and the way from each to an executable."""
+
+    def __init__(self, frontend: Frontend, overhead: Overhead) -> None:
+        self.frontend, self._overhead = frontend, overhead
+        self._job, self._stats = frontend.job, frontend.job.stats
+        self.entries, self.admission = Entries(frontend), Admission()
+        self._configs = Configs(frontend)
+        #: It grows with each new executable, so that a thread sees what another has compiled.
+        self.version = 0
+        self._max_unpaid = 0 if self._stats.dispatched > _WELL_USED else _MAX_UNPAID
+        #: The trace that was last compiled, and the first one, for as long as it is the only one.
+        self._last: Trace | None = None
+        self._only: tuple[Confirmed, Config] | None = None
+        self._has_traced = False
+        #: Guards the entries for the calls that do not wait.
+        self._lock = threading.Lock()
+
+    # States
+
+    def entry_of(self, call: Call) -> Entry | Why:
+        """Return the entry of a call's signature, or why no graph may serve it."""
+        try:
+            signature = self.frontend.signature(call.args, call.kwargs, self._configs.latest)
+        except Failure as failure:
+            return failure.copy()
+        if type(signature) is Reason:
+            return signature
+        # A caller that waits has a last resort, and no validation. So its entries are others.
+        return self.entries.exact((signature, self.frontend.mode(), call.waits))
+
+    def next_step(self, own: Entry, call: Call) -> NextStep:
+        """Return the state for a call, which is that of its `own` entry or of a dynamic one."""
+        if own.why_plain is not None:
+            return NextStep(State.PLAIN, own, own.why_plain)
+        # No call waits for another thread, which may be the one that has made this call.
+        if not self._lock.acquire(blocking=False):
+            return NextStep(State.COLD if call.waits else State.COMPILING, own, reasons.OVER_BUDGET)
+        try:
+            entry = own if own.history.confirmed else self._dynamic_entry(call) or own
+            is_trace_due, entry.took_other_path = entry.took_other_path, False
+            for candidate in () if is_trace_due else entry.candidates:
+                if why := self._load(own, entry, candidate, call):
+                    return NextStep(State.PLAIN if own.why_plain else State.COMPILING, entry, why)
+                if candidate.is_loaded and (result := candidate.result_for(call.args, call.kwargs)):
+                    return NextStep(State.VALIDATING, entry, validated=(candidate, result))
+        finally:
+            self._lock.release()
+        if entry.history.unconfirmed:
+            return NextStep(State.TRACED, entry)
+        return NextStep(State.READY if entry.executables else State.COLD, entry)
+
+    def _dynamic_entry(self, call: Call, static: frozenset[Position] = frozenset()) -> Entry | None:
+        args, kwargs, frontend = call.args, call.kwargs, self.frontend
+        mode = *kwargs, *map(type, (*args, *kwargs.values())), frontend.mode(), call.waits
+        try:
+            tree = frontend.tree(args, kwargs, self._configs.latest)
+            entry = self.entries.dynamic(tree, mode, static)
+        except Failure:  # The arguments are too many to take apart, which the trace will report.
+            return None
+        if entry is not None and entry.calls_to_skip and not static:
+            entry.calls_to_skip -= 1
+            return None
+        return entry
+
+    def known_failure(self, args: Args, kwargs: Kwargs) -> Failure | None:
+        """Return what earlier calls have shown to rule out a graph for this one."""
+        key = self.frontend.signature(args, kwargs, self._configs.latest), self.frontend.mode()
+        for entry in filter(None, (self.entries.known((*key, waits)) for waits in (False, True))):
+            if isinstance(entry.why_plain, Failure) and not entry.executables:
+                return entry.why_plain
+        last = self._stats.failure
+        return last if last and last.hint is Hint.OUTAGE and not self._stats.compiled else None
+
+    # Tracing
+
+    def trace(self, own: Entry, entry: Entry, call: Call) -> Outcome:
+        """Trace a call for `entry`, if that is worth it, and compile the trace once it is sure."""
+        frontend, history = self.frontend, entry.history
+        if own.history.has_raised:
+            result = frontend.plain(reasons.RAISES, call.args, call.kwargs, None)
+            own.history.has_raised = False
+            return Done(result)
+        if not frontend.may_compile(is_new=not (history.unconfirmed or call.failed_run)):
+            return reasons.GUARDS_FAIL if call.failed_run else reasons.SWITCHED_OFF
+        config = self._configs.start(entry, call)
+        if not frontend.needs_real_call(config):
+            return self._trace_without_call(own, entry, call, config)
+        allowance = math.inf if call.waits else self._overhead.available()
+        if allowance < self._overhead.trace_cost:
+            return reasons.OVER_BUDGET
+        max_unpaid = _MAX_UNPAID_WAITING if call.waits else self._max_unpaid
+        not_now = self.admission.why_not(history, max_unpaid)
+        if why := not_now or frontend.why_unfit(call.args, call.kwargs):
+            return why
+        with interrupts.from_finalizers():
+            return Done(self._trace_real_call(own, entry, call, config, Meter(allowance)))
+
+    def _trace_without_call(self, own: Entry, entry: Entry, call: Call, config: Config) -> Outcome:
+        """Compile before the call, as JAX and Dynamo do, so that the new executable serves it."""
+        if why := self.frontend.why_unfit(call.args, call.kwargs):
+            return why
+        if call.has_compiled:  # Another thread has changed something, or the guards never hold.
+            own.history.doubts += 1
+            if own.history.doubts > 1:
+                own.give_up(entry.why_not_traced or Failure("the guards of its graph never hold"))
+            return own.why_plain or reasons.GUARDS_FAIL
+        with self.frontend.lock():
+            if self.version != call.version:
+                return None
+            meter, call.has_compiled = Meter(), True
+            attempt = self.frontend.attempt(call.args, call.kwargs, config, meter, waits=True)
+            failure = self._try_configs(own, entry, call, attempt, config)
+            self._stats.saved -= meter.cost()
+        return None if failure is None else own.why_plain or reasons.TRACING
+
+    def _trace_real_call(
+        self, own: Entry, entry: Entry, call: Call, config: Config, meter: Meter
+    ) -> object:
+        """Run the call under the tracer, account for it, and return its result."""
+        reason = reasons.GUARDS_FAIL if call.failed_run else reasons.TRACING
+        self._stats.plain_calls[reason.cause] += 1
+        instance, has_returned, failure = self._job.instance(call.args), False, None
+        try:
+            attempt = self.frontend.attempt(call.args, call.kwargs, config, meter, waits=call.waits)
+            has_returned = True
+            failure = self._try_configs(own, entry, call, attempt, config)
+        finally:
+            own.history.has_raised = not has_returned and meter.cost() > _COSTLY
+            is_late = failure is not None and failure.hint is Hint.OUT_OF_TIME
+            entry.history.fruitless -= is_late
+            if call.waits:
+                self._stats.saved -= meter.cost()
+            else:
+                has_trace = has_returned and failure is None
+                self._overhead.note_trace(meter, has_trace=has_trace, is_out_of_time=is_late)
+        self._stats.failure = failure
+        why = own.why_plain if failure and own.why_plain else reason
+        self._stats.recount(reason, why)
+        self._stats.tell(why, instance)
+        return attempt.result
+
+    def _try_configs(
+        self, own: Entry, entry: Entry, call: Call, attempt: Attempt, config: Config
+    ) -> Failure | None:
+        """Try one config after another on a call. This is the only loop of retries.
+
+        Returns the last failure, unless one of them has succeeded.
+        """
+        while True:
+            try:
+                outcome = attempt.trace(config)
+                target = self._target(own, entry, call, config)
+                self._accept(outcome, entry, target, call, config)
+            except Failure as error:
+                failure = error.copy()
+            except (
+                ImportError,
+                AttributeError,
+                OSError,
+            ) as error:  # Most of it loads on first use.
+                interrupts.reraise(error)
+                failure = unloadable(library_of(self._job.xp), error)
+            else:
+                self._configs.note_success(entry, target, config)
+                return None
+            retry = self._configs.after_failure(entry, config, failure)
+            if retry is None or not retry.is_at_once:
+                break
+            config = retry.config
+
+        if failure.hint is not Hint.OUT_OF_TIME:
+            entry.set_back()
+        # What only some data leads to counts as a failed guard, and no more.
+        if retry is None and (not call.failed_run or entry.history.doubts >= 2):
+            entry.executables = [] if call.failed_run else entry.executables
+            why = attempt.explained(self._configs.to_report(entry, config, failure))
+            own.give_up(self._with_advice(why, call))
+        return failure
+
+    def _target(self, own: Entry, entry: Entry, call: Call, config: Config) -> Entry:
+        """Return the entry that a trace is for. That is `entry`, unless less has become dynamic."""
+        if config.dynamic == entry.positions:
+            return entry
+        return (self._dynamic_entry(call, config.static) if config.dynamic else None) or own
+
+    def _with_advice(self, why: Why, call: Call) -> Why:
+        """Point to ``when="first"`` if, and only if, that has a way which has not been tried."""
+        hints = Hint.NEEDS_WAITING, Hint.CHANGES_STATE, Hint.READS_DATA
+        if not isinstance(why, Failure) or why.hint not in hints:
+            return why
+        may_help = self.frontend.has_last_resort and not call.waits
+        return why.copy(hint=Hint.NEEDS_WAITING if may_help else Hint.NONE)
+
+    # Compiling
+
+    def _accept(
+        self, outcome: Trace | Executable, entry: Entry, target: Entry, call: Call, config: Config
+    ) -> None:
+        """Take in a trace that `entry` has led to, and that is for `target`. Raises a `Failure`."""
+        if isinstance(outcome, Executable):
+            if self._stats.graph is not None:
+                self._stats.graph.why_not_traced = entry.why_not_traced
+            self.entries.share(target)
+            return self._install(target, outcome, self._job.options.max_graphs)
+        trace, history, args, kwargs = outcome, target.history, call.args, call.kwargs
+        with self.frontend.lock() if call.waits else self._lock:
+            history.require_general_enough(trace, config)
+            is_sure = history.confirms(trace, args, kwargs, has_failed=bool(call.failed_run))
+            is_first, self._has_traced, self._only = not self._has_traced, True, None
+            if not (is_sure or is_first):
+                return None
+            confirmed = Confirmed(
+                trace, self._job.describe(args, kwargs), self._novelty(trace, call)
+            )
+            if not is_sure and not call.waits:
+                self._only = confirmed, config
+                return None
+            try:
+                self._compile(confirmed, target, config, waits=call.waits, is_sure=is_sure)
+            except Failure:
+                history.unconfirmed = []
+                raise
+        return None
+
+    def _compile(
+        self, confirmed: Confirmed, entry: Entry, config: Config, *, waits: bool, is_sure: bool
+    ) -> None:
+        """Compile a trace, or ask for its graph.
+
+        A caller that waits has its very first trace compiled at once, though that serves only once
+        it `is_sure`. So the time, and any error of the backend, come where they are expected.
+        """
+        if waits:
+            executable = self.frontend.compile(confirmed)
+            if not is_sure:
+                return
+            self._install(entry, executable, MAX_PATHS)
+            self._note_graph(entry, config, executable.specialized)
+        else:
+            candidate = self.frontend.request(confirmed, config)
+            entry.candidates = [candidate, *entry.candidates[: MAX_PATHS - 1]]
+        self._last, entry.setbacks = confirmed.trace, 0
+        entry.history.accept(confirmed.trace)
+
+    def request_only_trace(self) -> None:
+        """Ask for the graph of a function that has been traced once. `wait` is often called so."""
+        only, self._only = self._only, None
+        if only is not None and self._lock.acquire(timeout=1):
+            with ExitStack() as stack, suppress(Failure):  # The next call meets it again.
+                stack.callback(self._lock.release)
+                self.frontend.request(*only)
+
+    def _novelty(self, trace: Trace, call: Call) -> str:
+        """Return why a trace needs another graph, if its arguments do not tell."""
+        if self._last and (changed := self._last.prologue.first_change(call.args, call.kwargs)):
+            return f"{changed} changed"
+        is_same_path = self._last is None or self._last.notes.path == trace.notes.path
+        return "an earlier graph was of no use" if is_same_path else "the data took another path"
+
+    def _load(self, own: Entry, entry: Entry, candidate: Candidate, call: Call) -> Why | None:
+        """Load a candidate's graph if it has come. Returns why the call has to run plain, if so."""
+        if candidate.future.is_pending:
+            return reasons.COMPILING
+        if candidate.is_loaded or not candidate.has_present_settings():
+            return None
+        if self._overhead.available() < (_IMPORTING_INDUCTOR if candidate.needs_import else 0):
+            return reasons.OVER_BUDGET
+        started = time.perf_counter()
+        try:
+            specialized = candidate.load()
+        except Failure as error:
+            failure = error.copy()
+            entry.candidates, entry.history.confirmed, entry.history.unconfirmed = [], [], []
+            retry = self._configs.after_failure(entry, candidate.config, failure)
+            if retry is None:
+                own.give_up(self._configs.to_report(entry, candidate.config, failure))
+            entry.config = retry and retry.config
+            return own.why_plain or reasons.COMPILING
+        finally:
+            self._overhead.spend(seconds := time.perf_counter() - started)
+            call.started += seconds  # It is paid for, and so is no waste.
+        if not candidate.is_loaded:
+            return reasons.COMPILING
+        self._note_graph(entry, candidate.config, specialized)
+        return None
+
+    def _note_graph(self, entry: Entry, config: Config, specialized: frozenset[Position]) -> None:
+        if config.dynamic or config.loops:  # It may serve other signatures.
+            self.entries.share(entry)
+        if specialized:
+            cause = "one of its operators needs the very value of a size or number that changes"
+            self._configs.specialize(entry, specialized, Failure(cause))
+
+    def _install(self, entry: Entry, executable: Executable, limit: int) -> None:
+        entry.add(executable, limit)
+        self.version += 1
+
+    def note_plain_success(self, own: Entry, run: FailedRun) -> None:
+        """Drop a graph for all paths if it has raised, and the plain call then has not."""
+        if run.executable.has_all_paths and not isinstance(run.error, GuardFailure):
+            self._drop(lambda x: x is run.executable)
+            own.give_up(failure := Failure(f"its compiled graph failed ({summary(run.error)})"))
+            self._stats.recount(reasons.GUARDS_FAIL, failure)
+            self._stats.tell(failure)
+
+    def _drop(self, is_wrong: Callable[[Executable], bool]) -> list[Entry]:
+        """Remove some executables, and return the entries that have had them."""
+        entries = [entry for entry in self.entries.all() if any(map(is_wrong, entry.executables))]
+        for entry in entries:
+            entry.executables = [x for x in entry.executables if not is_wrong(x)]
+        return entries
+
+    # Validating
+
+    def validate(self, step: NextStep, call: Call) -> Outcome:
+        """Run the call plain and the graph beside it, until it is known whether that may serve."""
+        assert step.validated is not None
+        entry, (candidate, result) = step.entry, step.validated
+        if result.refusal is not None:
+            return result.refusal
+        if result.gain is not None:  # Another trace has had the same graph.
+            self._admit(entry, candidate, result)
+            return None
+        plain = functools.partial(
+            self._job.plain_because, reasons.VALIDATING, call.args, call.kwargs
+        )
+        if result.is_about_quick_calls:  # The graph beside such a call would slow it.
+            started = time.perf_counter()
+            value = plain()
+            timing = result.timings[-1]._replace(plain=time.perf_counter() - started)
+            self._weigh(step, timing, is_last=False)
+            return Done(value)
+        if result.attempts and self._overhead.available() < 0:
+            return reasons.OVER_BUDGET
+        validation = candidate.validation()
+        if validation.would_disturb():
+            return reasons.SHARED_GENERATOR
+        if not validation.admits(call.args, call.kwargs):
+            return reasons.GUARDS_FAIL
+        with interrupts.from_finalizers():
+            result.attempts += 1
+            value = validation.time_plain(plain)
+            self._judge(step, functools.partial(validation.judge, call.args, call.kwargs, value))
+        return Done(value)
+
+    def _judge(self, step: NextStep, judge: Callable[[], Timing | None]) -> None:
+        """Run the graph for a call that has just run plain, and act on how that goes."""
+        assert step.validated is not None
+        entry, (candidate, result) = step.entry, step.validated
+        started = time.perf_counter()
+        try:
+            timing = judge()
+        except Failure as error:
+            failure = error.copy()
+        else:
+            seconds = time.perf_counter() - started
+            if result.attempts > 1:  # The first validation of a graph comes on top of the budget.
+                self._overhead.spend(seconds)
+            else:
+                self._stats.saved -= seconds
+            entry.took_other_path = timing is None
+            if timing is None:
+                return self._stats.tell(reasons.GUARDS_FAIL)
+            is_last = self._overhead.available() < seconds and timing.plain >= QUICK
+            return self._weigh(step, timing, is_last=is_last)
+        candidate.refuse(failure)
+        for other in (entry, *self._drop(lambda x: x.name == candidate.future.name)):
+            other.give_up(failure)
+        self._configs.specialize(entry, entry.positions, failure)
+        self._stats.recount(reasons.VALIDATING, failure)
+        return self._stats.tell(failure)
+
+    def _weigh(self, step: NextStep, timing: Timing, *, is_last: bool) -> None:
+        assert step.validated is not None
+        candidate, result = step.validated
+        self._overhead.earn(timing.plain)
+        result.weigh(timing, is_last=is_last)
+        if result.gain is not None and candidate in step.entry.candidates:
+            self._admit(step.entry, candidate, result)
+
+    def _admit(self, entry: Entry, candidate: Candidate, result: ValidationResult) -> None:
+        if candidate.trace.dynamic is None:
+            entry.candidates = [other for other in entry.candidates if other is not candidate]
+        self._install(entry, candidate.admit(result), MAX_PATHS)
+        self._overhead.note_ready()

@@ -1,0 +1,43 @@
+"""Which of a call's arguments count as numbers, so that a graph may take them as inputs."""
+
+from collections.abc import Sequence
+from typing import Any, TypeGuard
+
+import numpy as np
+
+from xpcompile._core.util import containers
+from xpcompile._core.util.aliases import Array
+
+DYNAMIC_TYPES = frozenset({int, float, np.int64, np.float64, np.float32})
+
+
+#: More numbers than this are data in a list, which stays part of the signature.
+_MAX_NUMBERS = 32
+
+
+def numbers_among(leaves: Sequence[object]) -> frozenset[tuple[int, None]]:
+    """Return the positions of the leaves that may be dynamic."""
+    found = [(i, None) for i, leaf in enumerate(leaves) if type(leaf) in DYNAMIC_TYPES]
+    return frozenset(found if len(found) <= _MAX_NUMBERS else ())
+
+
+_MAX_ITEMS = 16
+
+
+def is_vector(value: object) -> TypeGuard[Array]:
+    if type(value) is not np.ndarray:
+        return False
+    return value.ndim == 1 and value.size <= _MAX_ITEMS and value.dtype == np.float64
+
+
+def unpacked(arguments: list[Any]) -> list[Any]:
+    """Return the arguments with a tuple for each short vector, unless that is too many numbers."""
+    ids = [id(x) for x in arguments if is_vector(x)]
+    if not ids or len(set(ids)) < len(ids):  # One that is given twice has to stay one object.
+        return arguments
+    tuples = [tuple(x) if id(x) in ids else x for x in arguments]
+    return tuples if numbers_among(containers.flatten(tuples)[0]) else arguments
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, (int, float, complex, np.number, np.bool_))

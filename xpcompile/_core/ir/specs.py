@@ -1,0 +1,51 @@
+"""The types of the tensors in a graph."""
+
+from typing import NamedTuple, TypeAlias
+
+import torch
+
+from xpcompile._core.util.containers import walk
+
+#: A length or stride. In a graph for many sizes it may be symbolic.
+Size: TypeAlias = int | torch.SymInt
+
+
+#: The shape, dtype and device of a contiguous tensor.
+Like: TypeAlias = tuple[list[Size], torch.dtype, torch.device]
+
+
+def like(x: "torch.Tensor | Spec") -> Like:
+    return list(x.shape), x.dtype, x.device
+
+
+def is_one(size: Size) -> bool:
+    """Unlike ``==``, this adds no guard on a symbolic size."""
+    return isinstance(size, int) and size == 1
+
+
+class Spec(NamedTuple):
+    """A tensor without its data."""
+
+    shape: tuple[Size, ...]
+    strides: tuple[Size, ...]
+    dtype: torch.dtype
+    device: torch.device
+    conjugated: bool = False
+
+    @classmethod
+    def of(cls, x: torch.Tensor) -> "Spec":
+        return cls(tuple(x.shape), x.stride(), x.dtype, x.device, x.is_conj())
+
+    def empty(self) -> torch.Tensor:
+        x = torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
+        return x.conj() if self.conjugated else x
+
+    def __str__(self) -> str:
+        return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}"
+
+
+FLAG = Spec((), (), torch.bool, torch.device("cpu"))
+
+
+def tensors_in(value: object) -> list[torch.Tensor]:
+    return [leaf for leaf in walk(value) if isinstance(leaf, torch.Tensor)]

@@ -1,0 +1,64 @@
+"""The guards on tensors and on torch's settings, in Python and, as a shortcut, in C++."""
+
+from collections.abc import Mapping
+
+import torch
+
+from xpcompile._core.ir import expressions as ex
+from xpcompile._core.ir.guards import MISS, Guard, LibraryGuard, guarded_function
+from xpcompile._core.ir.prologue import Prologue
+from xpcompile._core.runtime.surroundings import Layout, Settings
+from xpcompile._core.util import compat
+
+
+def settings_guards(settings: Settings) -> tuple[Guard, ...]:
+    return _settings_guards(ex.call(settings.hold))
+
+
+def layout_guards(tensors: Mapping[str, Layout]) -> tuple[Guard, ...]:
+    """Return the guards for some variables, each of which holds a tensor with this layout."""
+    return _layout_guards(*(ex.call(x.admits, ex.Variable(name)) for name, x in tensors.items()))
+
+
+def in_cpp(prologue: Prologue, tensors: Mapping[str, Layout], settings: Settings) -> Prologue:
+    """Return an equivalent prologue that runs quicker. `settings` must be the present ones."""
+    layouts = tensors.values()
+    check_settings, check_tensors = compat.checks_in_cpp(
+        [x.example() for x in layouts],
+        [list(x.spec.shape) for x in layouts],
+        [list(x.spec.strides) for x in layouts],
+    )
+    if settings.default_device is None:  # Otherwise a mode is active, which C++ does not look at.
+        has_mode = ex.call(torch.overrides.has_torch_function_unary, None)
+        checks = _settings_guards(ex.call(check_settings), ex.same(has_mode, False))
+        prologue = prologue._replace(settings=checks)
+    arrays = _layout_guards(ex.call(check_tensors, *map(ex.Variable, tensors)))
+    return prologue._replace(libraries=_by_versions(prologue.libraries), arrays=arrays)
+
+
+def _settings_guards(*conditions: ex.Expression) -> tuple[Guard, ...]:
+    return (Guard("a setting of torch", conditions),)
+
+
+def _layout_guards(*conditions: ex.Expression) -> tuple[Guard, ...]:
+    return (Guard("the type or layout of an array", conditions),)
+
+
+def _by_versions(libraries: tuple[LibraryGuard, ...]) -> tuple[LibraryGuard, ...]:
+    """Skip the guards on dicts for as long as none of those dicts has changed."""
+    on_dicts, scope = [x for x in libraries if x.scope is not None], ex.Scope()
+    if not on_dicts:
+        return libraries
+    check = scope.define(guarded_function((x.guard for x in on_dicts), ["return None"], scope))
+    dicts, version = list({id(x): x for _, x in on_dicts}.values()), compat.dict_version
+    checked: list[int] = []
+
+    def hold() -> bool:
+        nonlocal checked
+        if (versions := [*map(version, dicts)]) != checked and check((), {}) is MISS:
+            return False
+        checked = versions
+        return True
+
+    combined = LibraryGuard(Guard("a library", (ex.call(hold),)), None)
+    return combined, *(x for x in libraries if x.scope is None)

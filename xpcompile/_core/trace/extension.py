@@ -1,0 +1,113 @@
+"""The points at which an extension takes part in a trace. The core itself needs none of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from types import FrameType
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from torch import Tensor
+
+from xpcompile._core.ir.blocks import Value
+from xpcompile._core.ir.expressions import Expression
+from xpcompile._core.ir.specs import Like
+from xpcompile._core.runtime.host import SizeOf
+from xpcompile._core.state.templates import Invocation
+from xpcompile._core.trace.trace import Trace
+from xpcompile._core.util.aliases import Args, Function, Kwargs
+from xpcompile._core.util.compat import Operator
+from xpcompile._core.util.errors import Failure
+
+if TYPE_CHECKING:
+    from xpcompile._core.trace.engine import TracingEngine
+    from xpcompile._core.trace.interceptor import Interceptor
+
+#: Takes in the result of an operator that has just run.
+Finish: TypeAlias = Callable[[Any], None]
+#: Carries out a call of torch's Python API, given the function and its arguments.
+Proceed: TypeAlias = Callable[[Function, Args, Kwargs], Any]
+
+
+class Extension:
+    """Adds a feature to one trace. Each method does nothing unless it is overridden.
+
+    Extensions stack: of several, the last is the first to see a call.
+    """
+
+    #: Whether it runs code that the real call has not, such as both sides of a branch.
+    is_speculative = False
+
+    # Before the call
+
+    def arguments(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+        """Return the arguments that the function is to get."""
+        return args, kwargs
+
+    def attach(self, interceptor: Interceptor, engine: TracingEngine) -> None:
+        """Take hold of the tracer, now that the prologue has variables for the arguments."""
+
+    def around(self, fn: Function) -> Function:
+        """Return what to call in the place of the function."""
+        return fn
+
+    # During the call
+
+    def intercept(self, proceed: Proceed, func: Function, args: Args, kwargs: Kwargs) -> object:
+        """Carry out a call of torch's Python API."""
+        return proceed(func, args, kwargs)
+
+    def on_operator(self, op: Operator, args: Args, kwargs: Kwargs) -> Finish | None:
+        """Look at an ATen operator before it runs, and maybe ask for its result."""
+
+    def on_write(self, value: Value) -> None:
+        """Take in that a value is about to be changed in place."""
+
+    def on_user_call(self, frame: FrameType) -> None:
+        """Take in that one of the user's own functions is starting."""
+
+    def concrete(self, operand: object) -> object:
+        """Return the real thing for an operand of a node that may be a proxy."""
+        return operand
+
+    def emit(self, item: object, place: Function, emit: Function) -> Expression | None:
+        """Return the part of a template for one of the extension's own objects.
+
+        `place` gives the position of a `Value` among the template's arrays.
+        """
+
+    def hoist(self, call: Invocation, likes: list[Like]) -> list[Value] | None:
+        """Have the prologue make a call whose results have data-dependent sizes, if it can.
+
+        Returns inputs for those results, whose types are `likes` just now.
+        """
+
+    def result_sizes(self, inputs: list[Any]) -> Mapping[object, tuple[SizeOf, Callable[[], Any]]]:
+        """Return the dynamic sizes that a host call's results may share with its inputs.
+
+        They are keyed by their present values. Each comes with a way to get it into the graph.
+        """
+        return {}
+
+    def checkpoint(self) -> Callable[[], None]:
+        """Return a function that forgets what Python has learnt from now on."""
+        return lambda: None
+
+    # After the call
+
+    def finish(self) -> dict[str, Tensor]:
+        """Complete the graph, which has its results. Returns more inputs by their variables."""
+        return {}
+
+    def amend(self, trace: Trace, inputs: list[Tensor]) -> None:
+        """Complete the trace."""
+
+    def comparable(self, result: object) -> tuple[object] | None:
+        """Return the call's result as the real call has it, or ``None`` if it is made up."""
+        return (result,)
+
+    def diagnose(self, failure: Failure) -> Failure:
+        """Return a failure of the trace, with what the extension knows about its cause."""
+        return failure
+
+    def close(self) -> None:
+        """Let go of the call's arrays, however the trace has ended."""

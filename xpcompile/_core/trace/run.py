@@ -1,0 +1,160 @@
+"""One run of a function under the tracer: whether it is being traced just now, and why not."""
+
+import sys
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from types import FrameType
+from typing import NamedTuple, TypeVar
+
+from xpcompile._core.state import effects
+from xpcompile._core.state.facts import Fact
+from xpcompile._core.state.walk import Change, PythonState
+from xpcompile._core.trace.trace import Notes
+from xpcompile._core.util import advice, interrupts
+from xpcompile._core.util.errors import Failure, Hint, as_failure
+from xpcompile._core.util.origin import stack_of
+from xpcompile._core.util.ownership import is_own_file
+
+T = TypeVar("T")
+
+
+class Abort(BaseException):
+    """Ends a run that the user has not asked for, before it does anything that cannot be undone."""
+
+
+class _Pause:
+    """A context manager. One from `contextlib` would take a tenth of a recording's time."""
+
+    def __init__(self, run: "Run") -> None:
+        self.run = run
+
+    def __enter__(self) -> None:
+        self.run.paused += 1
+
+    def __exit__(self, *exception: object) -> None:
+        self.run.paused -= 1
+
+
+class Retrace(NamedTuple):
+    """Marks a run that is not the user's own call, and so must end before any effect."""
+
+    #: What callbacks have changed in the real call.
+    volatile: Sequence[Change]
+    #: The ids of the inputs that are copies, which the run may change.
+    scratch: Collection[int] = ()
+    #: Whether torch's generators are going to be rewound, so that the run may draw from them.
+    may_draw: bool = False
+    #: The function that guards are to look at, if a clone of it runs.
+    function: object = None
+
+
+class Run:
+    """What all the parts of a tracer share. It knows no array library.
+
+    Parameters
+    ----------
+    state
+        The Python objects that the call can reach.
+    entry
+        The frame that makes the call.
+    retrace
+        ``None`` for the user's own call. Any other run is ended by a failure.
+    is_speculative
+        Whether no real call has shown that the run's path has no effects.
+    """
+
+    def __init__(
+        self, state: PythonState, entry: FrameType, retrace: Retrace | None, *, is_speculative: bool
+    ) -> None:
+        self.state, self.entry, self.notes = state, entry, Notes()
+        self.retrace, self.is_retrace = retrace, retrace is not None
+        self.is_speculative = is_speculative
+        self.failure: Failure | None = None
+        #: A failure that is going to end the run at its next use of the array library.
+        self.overdue: Failure | None = None
+        #: How many reasons there are not to trace just now.
+        self.paused = 0
+        #: For each loop body or branch that is being traced, the state that it must not change.
+        self.speculations: list[PythonState] = []
+        #: How many of those are the body of a loop.
+        self.looping = 0
+        self._is_running = False
+
+    @property
+    def active(self) -> bool:
+        return not self.paused and self.failure is None
+
+    @property
+    def aborts(self) -> bool:
+        """Whether `stop` ends what is running."""
+        return bool(self.speculations) or (self.is_retrace and self._is_running)
+
+    def pause(self) -> "_Pause":
+        return _Pause(self)
+
+    @contextmanager
+    def resumed(self) -> Iterator[None]:
+        paused, self.paused = self.paused, 0
+        try:
+            yield
+        finally:
+            self.paused = paused
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Mark the call of the function. A retrace that aborts just ends."""
+        self._is_running = True
+        try:
+            with suppress(*[Abort] * self.is_retrace):
+                yield
+        finally:
+            self._is_running = False
+
+    def stop(self, failure: Failure, frame: FrameType | None = None) -> None:
+        """Give up tracing. The call goes on as a plain one, unless this run `aborts`."""
+        if self.failure is None:
+            stack = failure.stack or stack_of(frame or sys._getframe(), self.entry)
+            # A warning that comes after a look at the data is probably about that data.
+            is_about_data = failure.hint is Hint.WARNS and self.notes.path
+            hint = Hint.OTHER_CALL if is_about_data else failure.hint
+            self.failure = failure.copy(stack=stack, hint=hint)
+            self.state.meter.is_abandoned = True
+        if self.aborts:
+            raise Abort
+
+    def attempt(self, note: Callable[..., T], *args: object) -> T | None:
+        """Take a note, unless that meets an obstacle."""
+        try:
+            return note(*args) if self.failure is None else None
+        except Exception as error:
+            interrupts.reraise(error)
+            self.stop(as_failure(error))
+            return None
+
+    def caller(self) -> FrameType:
+        """The innermost frame that is neither xpcompile's nor torch's."""
+        frame = sys._getframe()
+        while frame.f_back is not None and frame is not self.entry:
+            module = frame.f_globals.get("__name__", "")
+            if not (is_own_file(frame.f_code.co_filename) or module.partition(".")[0] == "torch"):
+                break
+            frame = frame.f_back
+        return frame
+
+    def note_path(self, outcome: object) -> None:
+        """Note something that Python has learnt from the data."""
+        self.notes.path.append(repr(outcome))
+        self.notes.reads.append(stack_of(self.caller(), self.entry))
+
+
+def warned() -> Failure:
+    return Failure(*effects.WARNS, hint=Hint.WARNS)
+
+
+def side_effect(changes: Sequence[Fact]) -> Failure:
+    """Return the failure for a run that has made these changes. It names the user's first."""
+    fact = min(changes, key=lambda fact: fact.of_library)
+    if isinstance(fact.contents, bytes):  # The state of a generator.
+        return Failure(*effects.RANDOM)
+    cause = f"it changes {fact.label.rstrip('.')}, a side effect"
+    return Failure(cause, advice.CALLBACK, hint=Hint.CHANGES_STATE)

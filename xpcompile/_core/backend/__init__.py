@@ -1,5 +1,5 @@
 """The call of ``torch.compile``, and the backend that it is given.
 
-The front ends enter at `compilation`. The backend turns Dynamo's graph into xpcompile's (`reader`),
-runs the passes, and hands the result to Inductor or to the user's own backend.
+Start at `compilation`, which makes that call. Its backend turns Dynamo's FX graph into xpcompile's
+(`reader`), runs the passes, and hands the result to Inductor or the user's own backend (`backend`).
 """

@@ -27,7 +27,10 @@ T = TypeVar("T")
 
 
 def build(graph: Graph, backend: str | Function, keywords: Mapping[str, Any]) -> Program:
-    """`keywords` are the ``mode`` or ``options`` that ``torch.compile`` passes to a backend."""
+    """Compile a graph for this process, or raise a `Failure`.
+
+    `keywords` are the ``mode`` or ``options`` that ``torch.compile`` passes to a backend.
+    """
     is_inductor = backend == "inductor"
 
     def compile_export(export: Export) -> Program:
@@ -39,6 +42,7 @@ def build(graph: Graph, backend: str | Function, keywords: Mapping[str, Any]) ->
             )
         if not callable(compiled):
             raise TypeError(f"The backend returned {compiled!r}, which is not callable.")
+        # The default argument keeps the opaque functions alive for as long as the program is.
         return lambda *inputs, alive=export.opaques: compiled(*inputs)
 
     with _as_failure(), _settings(keywords if is_inductor else {}):
@@ -50,7 +54,10 @@ def build(graph: Graph, backend: str | Function, keywords: Mapping[str, Any]) ->
 
 
 def build_portable(graph: Graph, backend: str | Function, keywords: Mapping[str, Any]) -> Block:
-    """The graph's block for `kernels.join`. The only other backend that can be stored is eager."""
+    """Compile a graph into a block that another process can load with `kernels.join`.
+
+    Besides Inductor, only the eager backend can be stored, and that needs no compiling.
+    """
     if backend != "inductor":
         return graph.block
     with _as_failure(), _settings(keywords):
@@ -59,6 +66,7 @@ def build_portable(graph: Graph, backend: str | Function, keywords: Mapping[str,
 
 @contextmanager
 def _as_failure() -> Iterator[None]:
+    """Turn an error of the backend into a `Failure` with advice."""
     try:
         yield
     except Exception as error:
@@ -77,6 +85,7 @@ def _as_failure() -> Iterator[None]:
 
 @contextmanager
 def _settings(keywords: Mapping[str, Any]) -> Iterator[None]:
+    """Apply xpcompile's settings for Inductor, and the user's `keywords` over them."""
     # Kernels are built for a number of threads, which torch 2.11 leaves out of its cache keys.
     settings = INDUCTOR_SETTINGS | {"cpp.threads": torch.get_num_threads()}
     settings["post_grad_custom_post_pass"] = SeparateResults()
@@ -98,6 +107,7 @@ def _settings(keywords: Mapping[str, Any]) -> Iterator[None]:
 
 
 def _on_sound_cache(run_inductor: Callable[[], T]) -> T:
+    """Call `run_inductor`, and if that fails, try once more with an empty temporary cache."""
     try:
         return run_inductor()
     except Exception as error:  # The cache may be damaged, or not writable.

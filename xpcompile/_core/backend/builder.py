@@ -1,4 +1,4 @@
-"""Builds a graph of what the `reader` runs: operators, changing floats, positions and blocks."""
+"""Builds a graph from what `reader` runs: operators, dynamic floats, slices and blocks."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -22,7 +22,7 @@ from xpcompile._core.util.containers import transform, walk
 
 
 class _Pick(NamedTuple):
-    """A slice at a position that is a tensor. The graph has a copy, in step with its source."""
+    """A slice at a position that is a tensor. The graph has a copy, kept equal to its source."""
 
     copy: Tensor
     source: Tensor
@@ -31,23 +31,27 @@ class _Pick(NamedTuple):
 
 
 class FxBuilder(FakeTracer):
-    """The methods that are named after a primitive or a marker stand in for it."""
+    """The tracer that builds xpcompile's graph while Dynamo's FX graph runs on fake tensors.
+
+    For a primitive, or a marker of `control`, the reader calls the method of the same name.
+    `has_fallback` is false inside the user's own ``torch.compile``, where no plain function can
+    take over.
+    """
 
     def __init__(self, *, needs_grad: bool, has_fallback: bool = True) -> None:
-        """Inside the user's own ``torch.compile``, no plain function can take over."""
         super().__init__(needs_grad=needs_grad)
         self._has_fallback = has_fallback
         self.constants: list[Tensor] = []
         #: The tensor that holds each symbolic float, by its text.
         self.floats: dict[str, Tensor] = {}
-        #: As in `Graph`.
+        #: Becomes `Graph.tolerated`.
         self.tolerated: dict[Value, str] | None = None
         self._picks: list[_Pick] = []
         self._is_writing_through = False
         self._branches: list[Block] = []
 
     def constant(self, real: Tensor) -> Tensor:
-        """A fake tensor for data that is written in the function itself."""
+        """Return a fake tensor for data that is written in the function itself."""
         with compat.without_modes():
             literal = real.item() if real.ndim == 0 else None
         if literal is not None:
@@ -72,10 +76,10 @@ class FxBuilder(FakeTracer):
             self._write_through(written_by(op, args, kwargs))
         return result
 
-    # Floats that change from call to call
+    # Dynamic floats
 
     def float_tensor(self, x: float | torch.SymFloat) -> Tensor:
-        """A number as a 0-d float64 tensor."""
+        """Return a number as a 0-d float64 tensor. A symbolic one that has none is specialized."""
         if isinstance(x, torch.SymFloat):
             tensor = self.floats.get(str(x))
             if tensor is not None and self.homes[self.values[tensor]] in self.open:
@@ -84,13 +88,14 @@ class FxBuilder(FakeTracer):
         return torch.full((), x, dtype=torch.float64, device="cpu")
 
     def _with_floats(self, op: Operator, args: Args, kwargs: Kwargs) -> object:
+        """Trace an operator on symbolic floats, and pass them as tensors where it allows that."""
         dtypes = [tensor.dtype for tensor in tensors_in(args)]
         floats = [
             i
             for i, arg in enumerate(args)
             if isinstance(arg, torch.SymFloat) and takes_tensor(op, i, dtypes)
         ]
-        # Asking for the value of any other adds a guard, so another value gets another graph.
+        # Any other is specialized: asking for its value adds a guard.
         args, kwargs = transform(
             lambda x: _SYMBOLIC[type(x)](x) if type(x) in _SYMBOLIC else x,
             ([self.float_tensor(x) if i in floats else x for i, x in enumerate(args)], kwargs),
@@ -124,6 +129,7 @@ class FxBuilder(FakeTracer):
         self._is_writing_through = True
         waiting = [x for x in self._picks if self.homes[self.values[x.copy]] in self.open]
         changed = [self.value_of(tensor).base for tensor in written]
+        # The list grows in this loop, since each update is a change too.
         for base in changed:
             for pick in list(waiting):
                 if self.values[pick.copy] is base:
@@ -190,6 +196,7 @@ class FxBuilder(FakeTracer):
         blocks, self._branches = self._branches[-2:], self._branches[:-2]
         for block, tensors, kinds in zip(blocks, results, samples, strict=True):
             self.open.append(block)
+            # The plain call would give a result of another type, so it takes over in this branch.
             if self._has_fallback and any(
                 is_widened(x if kind is None else kind, like)
                 for x, kind, like in zip(tensors, kinds, likes, strict=True)
@@ -208,7 +215,7 @@ class FxBuilder(FakeTracer):
         return results
 
     def _placeholders(self, likes: Sequence[Like]) -> list[Tensor]:
-        """New contiguous tensors. They require grad because some decompositions ask."""
+        """Return new contiguous tensors. They require grad because some decompositions ask."""
 
         def make() -> list[Tensor]:
             tensors = primitives.blanks(likes)

@@ -1,4 +1,4 @@
-"""One call of ``torch.compile``, for one graph. Both front ends compile through this.
+"""One call of ``torch.compile``, for a printed graph or for a function that Dynamo reads.
 
 Compiling is kept apart from running. It takes a lock and silences warnings, and the first run of a
 graph must do neither. So the call that compiles is a *dry run*, in which the graph does not start.
@@ -30,30 +30,34 @@ from xpcompile._core.util.origin import Location
 
 
 class Output(NamedTuple):
-    """What a dry run has in place of one of the graph's results."""
+    """A placeholder that a dry run gets for one of the graph's results."""
 
     position: int
 
 
 class Stopped(Exception):
-    """Ends a dry run before Dynamo's bytecode gets to the side effects that follow the graph."""
+    """Raised to end a dry run before Dynamo's bytecode applies the side effects after the graph."""
 
 
 @dataclass
 class DryRun:
-    """The `link` of the context while a function is called only to see what it would do."""
+    """A call that compiles a graph but does not run it. It is the context's `link` meanwhile."""
 
     #: Whether to raise `Stopped` at the graph, rather than go on with `Output`s.
     stops: bool
-    #: What the graph would have got.
+    #: The inputs that the graph would have been called with.
     inputs: Sequence[object] = ()
-    #: The text of each symbolic size that a recording has asked about, by the name that it gave.
+    #: The text of each symbolic size that the trace has asked about, by the name that it gave.
     sizes: dict[str, str] = field(default_factory=dict, kw_only=True)
 
 
 @dataclass(eq=False)
 class _Backend:
-    """What ``torch.compile`` gets. torch keeps it until a reset, so it must hold nothing after."""
+    """The backend that ``torch.compile`` is given.
+
+    torch keeps it until a reset, so `work` is deleted after the compile, lest it keep the graph
+    alive.
+    """
 
     work: Function
     reset: Callable[[], None]
@@ -64,10 +68,10 @@ class _Backend:
 
 
 class Compilation:
-    """The graph of `entry`, a function whose code and globals are used for nothing else.
+    """The compile of `entry`, a function whose code and globals are used for nothing else.
 
-    `account` is entered for as long as the user's backend works. `review` is called before that,
-    and a `Failure` from it ends the compile. `build` calls the backend.
+    `build` calls the user's backend, inside the context that `account` returns. `review` is called
+    before that, and may end the compile by raising a `Failure`.
     """
 
     def __init__(
@@ -79,7 +83,7 @@ class Compilation:
         build: Callable[[Graph, str | Function, Mapping[str, Any]], Program] = backend.build,
     ) -> None:
         self.entry = entry
-        #: The graph as text, and its size, before the passes. There is none without operations.
+        #: The graph's text and size before the passes. Both stay empty if it has no operations.
         self.text, self.operations = "", 0
         self.program: Program = lambda *inputs: ()
 
@@ -87,15 +91,17 @@ class Compilation:
         self.run: Function = entry
         self._options, self._account, self._review = options, account, review
         self._build = build
+        #: The backend's failure, kept here because Dynamo wraps what a backend raises.
         self._refusal: Failure | None = None
         # torch never frees the guards of a code object, and they hold the globals with the graph.
         scope = entry.__globals__
         weakref.finalize(self, lambda: scope.update(dict.fromkeys(scope))).atexit = False
 
     def compile(self, dry_run: DryRun, *inputs: object) -> Any:
-        """Trace and compile, in a `session`. Returns what `entry` does, or raises `Stopped`.
+        """Compile `entry` by a dry run, and return its result. Call this inside a `session`.
 
-        Raises a `Failure`, which has a hint if the backend is to blame.
+        Raises `Stopped` if the dry run asks for that, or a `Failure`, which has a hint if the
+        backend is to blame.
         """
         options, (stance, forced) = self._options, compat.stance()
         # These would have torch use another backend, or allow graph breaks. The dispatcher has
@@ -150,6 +156,7 @@ class Compilation:
 
 
 def _unless_dry(program: Program, graph: Graph) -> Function:
+    """Return a function that runs `program`, except during a dry run."""
     outputs = [Output(i) for i in range(len(graph.block.results))]
 
     def run(*inputs: object) -> Sequence[object]:
@@ -165,6 +172,7 @@ def _unless_dry(program: Program, graph: Graph) -> Function:
 
 
 def _unreadable(error: BaseException) -> Failure:
+    """Return the failure for an error of Dynamo's, preferring a `Failure` among its causes."""
     cause: BaseException | None = error
     while cause is not None and not isinstance(cause, Failure):
         inner = compat.inner_error(cause)

@@ -1,4 +1,4 @@
-"""Loops and branches in a form that Dynamo can trace, for both front ends.
+"""Loops and branches in a form that Dynamo can trace, in a printed graph or the user's source.
 
 ``torch.while_loop`` and ``torch.cond`` refuse a body that captures both an array and a view of it,
 widens its carry, or returns scalars, and they can get gradients wrong. So a body is traced once,
@@ -37,28 +37,35 @@ wrap = torch.ops.higher_order.wrap
 
 
 def fresh(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Return contiguous copies, which share memory with nothing."""
     return [x.clone(memory_format=torch.contiguous_format) for x in tensors]
 
 
 def _changing(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """A fake tensor that comes from a literal knows its value, which holds for one step only."""
+    """Return copies whose values are unknown to Dynamo.
+
+    A fake tensor that comes from a literal knows its value, which holds for one iteration only.
+    """
     unknown = (torch.empty((), dtype=torch.bool, device=x.device) for x in tensors)
     return fresh(list(map(torch.where, unknown, tensors, tensors)))
 
 
 def open_block(params: Sequence[Tensor]) -> list[Tensor]:
+    """Mark the start of a block, and return its parameters."""
     return _changing(params)
 
 
 def close_while_loop(
     go: Tensor, carry: Sequence[Tensor], again: Tensor, new: Sequence[Tensor]
 ) -> list[Tensor]:
+    """Mark the end of a while loop's body, and return the final carry."""
     return _changing(new)
 
 
 def close_scan(
     carry: Sequence[Tensor], xs: Sequence[Tensor], results: Sequence[Tensor]
 ) -> list[Tensor]:
+    """Mark the end of a scan's body, and return the final carry and the stacked ys."""
     ys = [y.expand(xs[0].shape[0], *y.shape) for y in results[len(carry) :]]
     return _changing([*results[: len(carry)], *ys])
 
@@ -66,12 +73,13 @@ def close_scan(
 def close_cond(
     pred: Tensor, results: Sequence[Sequence[Tensor]], samples: Sequence[Samples]
 ) -> list[Tensor]:
+    """Join the last two branches, and return the results of the one that `pred` selects."""
     pairs = zip(*results, joined(pred, results, samples), strict=True)
     return fresh([torch.where(pred, convert(a, like), convert(b, like)) for a, b, like in pairs])
 
 
 def close_block(is_branch: bool) -> None:
-    """A branch is kept for `close_cond`, and anything else is dropped."""
+    """Mark the end of a block. A branch is kept for `close_cond`, and any other is dropped."""
 
 
 MARKERS = open_block, close_while_loop, close_scan, close_cond, close_block
@@ -81,6 +89,7 @@ allow_in_graph(MARKERS)
 def joined(
     pred: Tensor, results: Sequence[Sequence[Tensor]], samples: Sequence[Samples]
 ) -> list[Like]:
+    """Return the common type of each pair of results of two branches."""
     these, those = (
         [x if sample is None else sample for x, sample in zip(*branch, strict=True)]
         for branch in zip(results, samples, strict=True)
@@ -92,7 +101,7 @@ def joined(
 
 
 def repeat(step: Body, go: Tensor, carry: Sequence[Tensor]) -> list[Tensor] | None:
-    """A while loop, or ``None`` if `step` changes the type of a carry."""
+    """Trace a while loop, and return its carry, or ``None`` if `step` changes a carry's type."""
     params = open_block(carry)
     again, *new = wrap(lambda: step(*params))
     if all([carries.same_type(a, b) for a, b in zip(carry, new, strict=True)]):  # noqa: C419
@@ -102,7 +111,7 @@ def repeat(step: Body, go: Tensor, carry: Sequence[Tensor]) -> list[Tensor] | No
 
 
 def while_loop(step: Body, go: Tensor, carry: Sequence[Tensor]) -> Sequence[Tensor]:
-    """For a recorded loop without gradients, whose body is known to suit torch's own."""
+    """Call ``torch.while_loop``, for a traced loop that needs no gradients and is known to suit."""
     results: Sequence[Tensor] = torch.while_loop(
         lambda go, *carry: go.clone(),
         lambda go, *carry: tuple(fresh(step(*fresh(carry)))),
@@ -112,11 +121,13 @@ def while_loop(step: Body, go: Tensor, carry: Sequence[Tensor]) -> Sequence[Tens
 
 
 def scan(step: Body, carry: Sequence[Tensor], xs: Sequence[Tensor]) -> list[Tensor]:
+    """Trace a scan, and return the final carry and the stacked ys."""
     params = open_block([*carry, *[x[0] for x in xs]])
     return close_scan(carry, xs, wrap(lambda: step(*params)))
 
 
 def cond(pred: Tensor, if_true: Branch, if_false: Branch) -> object:
+    """Trace both branches, and return their joint result. Raises if their structures differ."""
     these, structure, samples = _branch(if_true)
     those, other, others = _branch(if_false)
     positions = containers.unflatten(other, list(range(len(those))))
@@ -136,7 +147,10 @@ def _branch(fn: Branch) -> tuple[list[Tensor], containers.Structure, Samples]:
 
 
 def capture(fn: Callable[[], object]) -> tuple[list[Tensor], containers.Structure, Samples]:
-    """``wrap(fn)``, for a result of any structure. Only tensors can leave it the ordinary way."""
+    """Call ``wrap(fn)`` for a result of any structure, and return that result flattened.
+
+    Only tensors can leave ``wrap``, so the structure and the samples go through `comptime`.
+    """
 
     def flat() -> list[Tensor]:
         leaves, structure = containers.flatten(fn())

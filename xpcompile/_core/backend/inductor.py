@@ -1,8 +1,9 @@
 """The default backend: Inductor, with two ways to run loops.
 
-Inductor's own loops allocate on every step, and its gradients through them can be wrong. So with
-the launcher, or where gradients are needed, it compiles only the straight stretches of a graph.
-Joined in Python, a loop reuses its buffers, and autograd sees exactly the steps that ran.
+Inductor's own loops allocate in every iteration, and its gradients through them can be wrong. So
+with the launcher, or where gradients are needed, it compiles only the straight stretches of a
+graph, called pieces. Joined in Python, a loop reuses its buffers, and autograd sees exactly the
+iterations that ran.
 """
 
 import itertools
@@ -28,7 +29,7 @@ _COPIES = aten.clone.default, aten.expand.default
 
 
 class Inductor:
-    """Splits a graph into pieces. A subclass says what becomes of each."""
+    """Splits a graph into pieces without control flow. A subclass compiles each piece."""
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
@@ -36,7 +37,7 @@ class Inductor:
         self.sizes = graph.block.sizes
 
     def pieces(self) -> Block:
-        """The graph's block, in which only control flow, host calls and compiled code are left."""
+        """Return the graph's block with only control flow, host calls and compiled code in it."""
         block = self.graph.block
         if any(map(runs_in_python, block.nodes)):
             return self._split(block, flagged=self.graph.flagged)
@@ -44,7 +45,7 @@ class Inductor:
         return replace(block, nodes=[Node(whole, tuple(block.params), {}, block.results)])
 
     def _split(self, block: Block, *, flagged: bool = False) -> Block:
-        """The block with each straight stretch replaced by a call of its compiled code.
+        """Return the block with each straight stretch replaced by a call of its compiled code.
 
         If it is `flagged`, nothing is needed of its first result but whether that is true.
         """
@@ -73,6 +74,7 @@ class Inductor:
         return replace(block, nodes=nodes)
 
     def _control(self, node: Node, used: Container[Value]) -> Node:
+        """Compile the blocks of a node. A while loop with a straight body becomes one call."""
         is_loop = node.op is primitives.while_loop
         if not is_loop or any(map(runs_in_python, node.args[0].nodes)):
             return node.map_blocks(lambda block: self._split(block, flagged=is_loop))
@@ -85,7 +87,7 @@ class Inductor:
     def _compile(
         self, piece: Block, carried: launcher.Carried | None, *, flagged: bool
     ) -> Operator:
-        """What runs a piece, or a loop around it. The arguments are as in `kernels.Piece`."""
+        """Return what runs a piece, or a loop around it. `kernels.Piece` explains the arguments."""
         raise NotImplementedError
 
     def _size_positions(self, piece: Block) -> list[int]:
@@ -104,7 +106,7 @@ class Inductor:
 
 
 def _only_tested(block: Block, uses: Counter[Value], *, flagged: bool) -> set[Value]:
-    """The conditions that nothing else uses. The launcher need not allocate a tensor for one."""
+    """Return the conditions that nothing else uses. The launcher allocates no tensor for those."""
     tests = block.results[:flagged]
     tests += (node.args[1] for node in block.nodes if node.op is primitives.while_loop)
     tests += (node.args[0] for node in block.nodes if node.op is primitives.cond)
@@ -112,7 +114,10 @@ def _only_tested(block: Block, uses: Counter[Value], *, flagged: bool) -> set[Va
 
 
 def _without_last_copies(block: Block) -> Block:
-    """What a loop or branch returns is new already. Copying it would take a piece of its own."""
+    """Drop the copies at the end of a block, if they follow a loop or branch.
+
+    What that returns is new already, and copying it would take a piece of its own.
+    """
     tail = list(itertools.takewhile(lambda node: not runs_in_python(node), reversed(block.nodes)))
     nodes = block.nodes[: len(block.nodes) - len(tail)]
     if not nodes or not nodes[-1].blocks or any(node.op not in _COPIES for node in tail):

@@ -1,7 +1,7 @@
-"""A Python function as one operator, for the steps that a backend must not look into.
+"""Wraps a Python function as one operator, for the nodes that a backend must not look into.
 
 Those are host calls, and control flow that needs gradients: torch 2.11 to 2.16 get those of their
-own operators wrong when the start needs none, and when a loop never runs.
+own operators wrong when the initial carry needs none, and when a loop never runs.
 """
 
 import itertools
@@ -26,9 +26,10 @@ _handles = itertools.count()
 
 
 class Opaque:
-    """Wraps a function of sizes and then tensors. Whoever compiles it has to keep it alive.
+    """A function of sizes and then tensors, which a compiler sees as one operator.
 
-    Its gradient is plain autograd's, from running it again.
+    Whoever compiles it has to keep it alive. Its gradient comes from running it again under
+    autograd.
     """
 
     def __init__(self, fn: Body) -> None:
@@ -42,6 +43,7 @@ class Opaque:
     ) -> Sequence[Tensor]:
         if all(map(is_real, tensors)):
             return self.fn(*sizes, *tensors)
+        # These blank tensors tell the operator the types of its results.
         empty = primitives.host_call(0, [], likes)
         results: list[Tensor] = _call(self.handle, list(sizes), list(tensors), empty)
         return results
@@ -76,7 +78,7 @@ def _backward(ctx: Any, grads: list[Tensor | None]) -> tuple[object, ...]:
     positions = list(given)
 
     def pull_back(*args: Tensor) -> list[Tensor]:
-        # The dispatcher calls an operator with autograd off. Leaving inference mode turns it on.
+        # torch calls an operator with autograd off. Leaving inference mode turns it on.
         with torch.inference_mode(False), host.recomputing(context.CURRENT.get().link):
             inputs = [
                 x.detach().requires_grad_(i in wanted) for i, x in enumerate(args[first:last])

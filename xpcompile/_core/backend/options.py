@@ -1,4 +1,4 @@
-"""What ``torch={...}`` asks for, checked by ``torch.compile`` itself."""
+"""Parses the option ``torch={...}``, and has ``torch.compile`` itself check it."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -15,6 +15,8 @@ STORABLE_BACKENDS = ("inductor", "eager")
 
 
 class TorchOptions(NamedTuple):
+    """The user's keywords for ``torch.compile``."""
+
     backend: str | Function
     dynamic: bool | None
     #: ``mode`` or ``options``, if given.
@@ -26,7 +28,7 @@ class TorchOptions(NamedTuple):
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "TorchOptions":
-        """Raises what ``torch.compile`` would."""
+        """Return the options in `given`, or raise what ``torch.compile`` would for them."""
         backend = default_backend() if given.get("backend") is None else given["backend"]
         keywords = {
             name: given[name] for name in ("mode", "options") if given.get(name) is not None
@@ -47,7 +49,7 @@ def default_backend() -> str | Function:
 
 
 def _validate(given: Mapping[str, Any], backend: object) -> None:
-    """This imports Dynamo, which the default options must not."""
+    """Raise if the options are invalid. This imports Dynamo, so the default options skip it."""
     with session():
         if isinstance(backend, str) and backend not in torch.compiler.list_backends(()):
             raise ValueError(
@@ -63,10 +65,11 @@ def _nothing() -> None:
 
 
 def call_torch_compile(fn: Function, **keywords: Any) -> Function:
-    """``torch.compile(fn, fullgraph=True, **keywords)``, which here leaves nothing else changed."""
+    """Return ``torch.compile(fn, fullgraph=True, **keywords)``, without its side effects."""
     if isinstance(keywords.get("options"), dict):
         keywords["options"] = dict(keywords["options"])  # torch takes some entries out of it.
     keywords.pop("fullgraph", None)
+    # `torch.compile` turns off the validation of distributions' arguments for good.
     validates = compat.validates_distributions()
     try:
         compiled: Function = torch.compile(fn, fullgraph=True, **keywords)

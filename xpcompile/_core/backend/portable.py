@@ -28,7 +28,7 @@ _FORMATS = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d
 
 
 class PortableInductor(Inductor):
-    """Its `pieces` are `Piece`s."""
+    """Compiles each piece of a graph into a `Piece`, which can be pickled."""
 
     def _compile(self, piece: Block, carried: Carried | None, *, flagged: bool) -> Piece:
         if compat.inductor_config.triton.cudagraphs and not self._is_on_cpu(piece):
@@ -40,7 +40,7 @@ class PortableInductor(Inductor):
             passes.append(_Pass(module))
             return passes[-1].compile(inputs, options)
 
-        # From its cache, AOTAutograd would not come back for the two passes.
+        # On a hit in its cache, AOTAutograd would not call `compile_pass`.
         settings = compat.AUTOGRAD_SETTINGS | compat.NO_AUTOGRAD_CACHE
         with compat.configured(compat.functorch_config, settings):
             compat.compile_fx(export.module, export.example_inputs(), inner_compile=compile_pass)
@@ -57,7 +57,11 @@ class PortableInductor(Inductor):
         return Piece(forward.generated, backward, count, sizes, flagged, is_quick, carried)
 
     def _owning_results(self, piece: Block) -> Block:
-        """AOTAutograd leaves the gradient of a result that shares memory to its own wrappers."""
+        """Return the piece with a copy of each result that may require grad.
+
+        AOTAutograd leaves the gradient of a result that shares memory to its own wrappers, which
+        are not stored.
+        """
         nodes, results = list(piece.nodes), list(piece.results)
         for i, result in enumerate(piece.results):
             if result in self.tracked:
@@ -75,13 +79,14 @@ class _Pass:
         self._module = module
         nodes = module.graph.find_nodes(op="placeholder")
         self.inputs = [node.name for node in nodes]
-        #: By name, for each gradient among those: the output that it is for, and its layout.
+        #: For each input that is a gradient, by name: the output that it is for, and its layout.
         self.gradients = {x.name: _gradient(x) for x in nodes if compat.is_gradient(x)}
         results: Any = module.graph.output_node().args[0]
         self.outputs = [getattr(x, "name", None) for x in results]
 
     def compile(self, inputs: list[object], options: dict[str, object]) -> object:
-        # That of ``x + bias`` has no operations, for instance.
+        """Compile the graph with Inductor, and keep the module that it writes as `generated`."""
+        # The backward graph of ``x + bias`` has no operations, for instance.
         is_empty = not any(node.op.startswith("call") for node in self._module.graph.nodes)
         with compat.configured(
             compat.functorch_config, compat.MODULE_FOR_EMPTY_PASS if is_empty else {}
@@ -101,7 +106,10 @@ def _gradient(node: fx.Node) -> tuple[int, torch.memory_format]:
 
 
 def _backward(forward: _Pass, backward: _Pass) -> Backward:
-    """What is saved has the same name in both graphs. Any other input is a result's gradient."""
+    """Match the inputs of the backward graph to the outputs of the forward one.
+
+    A saved value has the same name in both graphs. Any other input is a result's gradient.
+    """
     inputs: list[tuple[int, torch.memory_format | None]] = []
     for name in backward.inputs:
         if name in backward.gradients:
@@ -112,7 +120,7 @@ def _backward(forward: _Pass, backward: _Pass) -> Backward:
 
 
 class _NeedsInductor(Exception):
-    pass
+    """Raised on pickling an object that could not be loaded without importing the compiler."""
 
 
 def _is_kernel(value: object) -> bool:
@@ -120,11 +128,14 @@ def _is_kernel(value: object) -> bool:
 
 
 def _library(kernel: BuiltinFunctionType) -> bytes:
+    """Return the bytes of the extension module that holds a kernel."""
     module: Any = kernel.__self__
     return Path(module.__file__).read_bytes()
 
 
 class _ScopePickler(pickle.Pickler):
+    """Pickles the globals of a generated module, with each kernel as the bytes of its library."""
+
     def __init__(self, file: io.BytesIO, libraries: dict[object, bytes]) -> None:
         super().__init__(file)
         self._libraries = libraries
@@ -144,7 +155,10 @@ class _ScopePickler(pickle.Pickler):
 def _without_inductor(
     source: str, scope: dict[str, Any], libraries: dict[object, bytes]
 ) -> tuple[str, bytes] | None:
-    """`Module.light`. The kernels for an accelerator are Inductor's own objects."""
+    """Return the value for `Module.light`, or ``None`` if the module needs Inductor to load.
+
+    It does for an accelerator, whose kernels are Inductor's own objects.
+    """
     call = find_call(source)
     nodes = list(ast.walk(call))
     if compat.ENTRY not in scope or [x.arg for x in call.args.args] != ["self", "args"]:
@@ -153,9 +167,8 @@ def _without_inductor(
         return None
     needed = {x.id: scope[x.id] for x in nodes if isinstance(x, ast.Name) and x.id in scope}
     needed |= {name: scope[name] for name in (ALLOCATE, REINTERPRET)}  # For the launcher.
-    if (
-        externs := needed.get(compat.EXTERN_KERNELS)
-    ) is not None:  # Most are torch's own functions.
+    # Keep only the external kernels that are called. Most are torch's own functions.
+    if (externs := needed.get(compat.EXTERN_KERNELS)) is not None:
         attributes = (x for x in nodes if isinstance(x, ast.Attribute))
         names = {x.attr for x in attributes if ast.unparse(x.value) == compat.EXTERN_KERNELS}
         needed[compat.EXTERN_KERNELS] = SimpleNamespace(**{x: getattr(externs, x) for x in names})

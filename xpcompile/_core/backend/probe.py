@@ -16,7 +16,7 @@ from xpcompile._core.util.compat import Operator
 from xpcompile._core.util.containers import transform
 from xpcompile._core.util.errors import Failure, summary
 
-#: With these, the kernel may refuse a dtype or a number. Shapes play no part in that.
+#: Words in an error by which a kernel refuses a dtype or a number, whatever the shapes are.
 _REFUSALS = ("not implemented for", "overflow", "not support", "dtype", "type")
 
 
@@ -45,7 +45,7 @@ def require_real(op: Operator, args: Args, kwargs: Kwargs, fake: object) -> None
 
 
 def _shrunk(name: str, value: object) -> object:
-    """An argument for tiny tensors, or `NotImplemented` if it may ask for large ones."""
+    """Return an argument shrunk for tiny tensors, or `NotImplemented` if it may mean large ones."""
     if name == "size":
         return [2] * len(value) if isinstance(value, (list, tuple)) else NotImplemented
     if name == "correction":  # It would warn.
@@ -55,6 +55,7 @@ def _shrunk(name: str, value: object) -> object:
     return transform(_tiny, value)
 
 
+#: The parameters that can make a result large, however small the operands are.
 _LENGTHS = ("n", "output_size", "pad", "padding", "repeats", "stride", "minlength", "bins")
 
 

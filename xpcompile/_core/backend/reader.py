@@ -20,16 +20,17 @@ from xpcompile._core.util import compat
 from xpcompile._core.util.aliases import Args, Function
 from xpcompile._core.util.errors import Failure
 
-#: What these do to autograd's or Python's state, a graph of operators cannot.
+#: These change autograd's or Python's state, which a graph of operators cannot do.
 _STATEFUL = "backward get_data_attr register_hook requires_grad_ retain_grad set_ set_data".split()
 #: The trace has these as formulas of torch's, which round integers otherwise than its kernels do.
 _INTERPOLATING = ("interpolate", "upsample_bi")
+#: For each of these, the reader calls the method of `FxBuilder` that has its name.
 _BUILT = (
     *(*control.MARKERS, primitives.pick, primitives.operate, primitives.host_call),
     *(primitives.for_numpy, primitives.tolerate, primitives.require_finite),
 )
 _SCALAR = Spec((), (), torch.float64, torch.device("cpu"))
-#: Why a trace is refused in which Dynamo has fixed a number by converting it.
+#: The cause for refusing a trace in which Dynamo has specialized a number by converting it.
 FIXED_NUMBER = "it makes an array of a number that changes"
 
 #: Python's arithmetic on floats, for 0-d tensors, by the name that it has in Dynamo's graphs.
@@ -39,7 +40,7 @@ _TOTAL: dict[str, Function] = {
     "max": lambda a, b: torch.where(b > a, b, a),  # Python's, NaN and all.
     "min": lambda a, b: torch.where(b < a, b, a),
 }
-#: The same, for what raises in Python where a tensor would get an infinity or NaN.
+#: The same for the functions that raise in Python where a tensor would get an infinity or NaN.
 _PARTIAL: dict[str, Function] = {
     "truediv": torch.div,
     **{x: getattr(torch, x) for x in "pow sqrt exp log log2 sin cos tan".split()},
@@ -51,13 +52,17 @@ FLOAT_OPERATIONS = (*_TOTAL, *_PARTIAL)
 
 
 def name_of(node: fx.Node) -> str:
+    """Return the name of a node's target without its underscores, as ``add`` for ``__add__``."""
     return str(getattr(node.target, "__name__", node.target)).lstrip("_").removesuffix("__")
 
 
 def read(
     module: fx.GraphModule, conjugated: Collection[int] = (), *, has_fallback: bool = False
 ) -> Graph:
-    """A float among the inputs becomes a 0-d tensor. `conjugated` is as in `Graph`."""
+    """Return Dynamo's FX graph as a `Graph`, or raise a `Failure`.
+
+    A float among the inputs becomes a 0-d tensor. `conjugated` becomes `Graph.conjugated`.
+    """
     examples = [compat.example_of(node) for node in module.graph.find_nodes(op="placeholder")]
     needs_grad = torch.is_grad_enabled() and any(getattr(x, "requires_grad", 0) for x in examples)
     builder = FxBuilder(needs_grad=needs_grad, has_fallback=has_fallback)
@@ -84,7 +89,10 @@ def read(
 
 
 def _add_input(builder: FxBuilder, example: Any) -> Any:
-    """A new fake tensor like one of Dynamo's, whose trace may have changed the original."""
+    """Add a parameter like one of Dynamo's example inputs, and return the value to run on.
+
+    A tensor is made anew, since Dynamo's trace may have changed the original.
+    """
 
     def make() -> Tensor:
         if isinstance(example, torch.SymFloat):
@@ -102,7 +110,7 @@ def _add_input(builder: FxBuilder, example: Any) -> Any:
 
 
 def _switch_back(failed: fx.Node) -> None:
-    """Run the later nodes that only set torch's state, or forward mode, say, would stay on."""
+    """Run the nodes after `failed` that only set torch's state, lest, say, forward mode stay on."""
     node: Any = failed.next
     while node.op != "output":
         is_switch = node.op == "call_function" and not node.all_input_nodes
@@ -112,6 +120,8 @@ def _switch_back(failed: fx.Node) -> None:
 
 
 class _GraphReader(fx.Interpreter):
+    """Runs an FX graph under an `FxBuilder`, and handles the nodes that are no ATen operations."""
+
     def __init__(self, module: fx.GraphModule, builder: FxBuilder) -> None:
         super().__init__(module)
         self.extra_traceback = False
@@ -165,7 +175,7 @@ class _GraphReader(fx.Interpreter):
         return getattr(operator, name)(x, index, *value)
 
     def _float(self, name: str, args: Args, example: torch.SymFloat) -> None:
-        """Compute a symbolic float as a tensor too. One that is not is fixed where it is used."""
+        """Compute a symbolic float as a tensor too. Where that fails, a use specializes it."""
         builder = self.builder
         if name == "item":
             tensor = args[0].detach().reshape(()).to("cpu", torch.float64, copy=True)
@@ -182,7 +192,7 @@ class _GraphReader(fx.Interpreter):
         return lambda *args: _GraphReader(module, self.builder).run(*args, *captured)
 
     def _higher_order(self, name: str, args: Args) -> object:
-        """torch's own control flow, which ends in the same blocks as xpcompile's."""
+        """Trace torch's own control flow into the same blocks as xpcompile's."""
         builder = self.builder
         if name == "while_loop" and all(isinstance(x, Tensor) for x in args[2]):
             test, body = (self._function(module, args[3]) for module in args[:2])

@@ -14,7 +14,7 @@ from xpcompile._core.util import compat
 
 
 class SeparateResults(compat.InductorPass):  # type: ignore[misc]
-    """Runs after Inductor's own passes, and puts back the copies that were needed."""
+    """A pass that runs after Inductor's own, and puts back the copies that were needed."""
 
     def uuid(self) -> str:
         return f"{__name__} 2"  # It is part of the keys of Inductor's cache.
@@ -39,13 +39,14 @@ class SeparateResults(compat.InductorPass):  # type: ignore[misc]
 
 
 def _lineage(node: Any) -> list[fx.Node]:
-    """A node, what it is a view of, and so on to the one that owns the memory."""
+    """Return a node, what it is a view of, and so on up to the node that owns the memory."""
     maker = node.args[0] if node.target is operator.getitem else node
     shares = is_view(maker.target) or maker.target in compat.SILENT_VIEWS
     return [node, *(_lineage(node.args[0]) if shares else ())]
 
 
 def _on_copy(graph: fx.Graph, owner: fx.Node, views: list[fx.Node]) -> fx.Node:
+    """Add a copy of `owner`, take the same `views` of that, and return the outermost."""
     node = graph.call_function(aten.clone.default, (owner,))
     for view in reversed(views):
         copied = graph.node_copy(view)

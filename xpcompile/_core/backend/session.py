@@ -1,4 +1,4 @@
-"""What holds while xpcompile traces or compiles, and only then."""
+"""The lock and the silence that surround a compile, and their handling across a fork."""
 
 import functools
 import logging
@@ -34,7 +34,7 @@ def _quiet() -> Iterator[None]:
 
 @contextmanager
 def _keeping_interrupts() -> Iterator[None]:
-    """Raise at the end what a signal's handler has raised. Dynamo's guards swallow even Ctrl-C."""
+    """Re-raise on exit what a signal handler has raised. Dynamo's guards swallow even Ctrl-C."""
     raised: list[BaseException] = []
 
     def handle(handler: Callable[..., object], *args: object) -> None:
@@ -58,15 +58,17 @@ def _keeping_interrupts() -> Iterator[None]:
 
 
 class _Process:
+    """The state of compiling in this process."""
+
     lock = threading.RLock()
     has_compiled = False
-    #: Whether it is a fork of one that had compiled. The threads of that one are not there.
+    #: Whether this is a fork of a process that had compiled. A fork lacks the parent's threads.
     is_forked = False
 
 
 @contextmanager
 def session() -> Iterator[None]:
-    """One compile at a time, in silence: torch warns about its own insides while it works."""
+    """Hold the lock for compiling, and hide the warnings that torch gives about its internals."""
     expect_kernels()
     with _keeping_interrupts(), _Process.lock, _quiet():
         yield
@@ -89,11 +91,12 @@ def _import_dynamo() -> Failure | None:
 
 
 def expect_kernels() -> None:
-    """From now on, xpcompile's own use of torch may start OpenMP's threads in this process."""
+    """Note that xpcompile's own use of torch may start OpenMP's threads, which a fork lacks."""
     _Process.has_compiled = True
 
 
 def is_forked() -> bool:
+    """Return whether this process is a fork of one that may have started OpenMP's threads."""
     return _Process.is_forked
 
 

@@ -26,13 +26,14 @@ _PRODUCTS = frozenset(packets("addmm addmv bmm dot mm mv vdot"))
 _DIFFERENCES = frozenset(packets("rsub sub"))
 _COMPARISONS = frozenset(packets("eq ge gt le lt ne"))
 _SPREADS = frozenset(packets("std std_mean var var_mean"))
+#: These may give the terms of a sum different weights, or mask some of them.
 _WEIGHING = frozenset(packets("div masked_fill mul nan_to_num where"))
 _COPIES = frozenset(packets("_to_copy _unsafe_view clone"))
 #: These turn a rounding error in their last operand into a large difference.
 _MAGNIFYING = frozenset(packets("div log reciprocal rsqrt sgn sign sqrt"))
-#: These do so at 1.
+#: These magnify a rounding error in an operand that is close to 1.
 _INVERSES = frozenset(packets("acos acosh asin atanh"))
-#: And these pass on whether it is zero.
+#: With these, whether the result is zero depends on whether an operand is.
 _SCALING = frozenset(packets("abs clamp clamp_min div mul neg pow")) | _COPIES
 
 #: Numbers that agree to this many rounding errors count as equal. Sums in float32 are taken in
@@ -41,18 +42,20 @@ _ULPS = {torch.float64: 4096, torch.float32: 16}
 
 
 def expect_no_cancellation(graph: Graph) -> Graph:
-    """The pass."""
+    """Add a check to each node at which the rounding of a sum may decide the outcome."""
     analysis = _Analysis(graph)
     return map_nodes(graph, lambda node: analysis.checked(node) if is_operator(node.op) else [node])
 
 
 class _Analysis:
+    """Finds the values that come from sums, and those that are sensitive to rounding."""
+
     def __init__(self, graph: Graph) -> None:
         #: The values that are some function of a sum, and no larger than it.
         self._summed: set[Value] = set()
         #: Those of them that are a sum of all of some array, or that divided by a constant.
         self._unweighted: set[Value] = set()
-        #: The values of which it matters whether they are zero.
+        #: The values for which it matters whether they are exactly zero.
         self._sensitive: set[Value] = set()
         nodes = [node for node in graph.block.all_nodes() if is_operator(node.op)]
         self._makers = {x: node for node in nodes for x in values_in(node.result)}
@@ -62,11 +65,14 @@ class _Analysis:
             self._backward(node)
 
     def _forward(self, node: Node) -> None:
+        """Note which results of a node come from a sum."""
         packet, operands = packet_of(node.op), list(filter(is_float, node.operands()))
         for result in filter(is_float, values_in(node.result)) if operands else ():
             if packet in _SUMS or packet in _PRODUCTS:
                 self._summed.add(result)
-                if packet is aten.mean or (packet is aten.sum and self._is_whole(operands[0])):
+                if packet is aten.mean or (
+                    packet is aten.sum and self._has_equal_weights(operands[0])
+                ):
                     self._unweighted.add(result)
                 continue
             summed = [x for x in operands if x in self._summed]
@@ -79,12 +85,12 @@ class _Analysis:
                     self._unweighted.add(result)
 
     def _maker(self, value: Value) -> Node | None:
-        """The step that has computed a value, or the one of which it is a view or copy."""
+        """Return the node that has computed a value, looking through views and copies."""
         node = self._makers.get(value.base)
         is_copy = node is not None and packet_of(node.op) in _COPIES
         return self._maker(node.args[0]) if node is not None and is_copy else node
 
-    def _is_whole(self, terms: Value) -> bool:
+    def _has_equal_weights(self, terms: Value) -> bool:
         maker = self._maker(terms)
         return maker is None or packet_of(maker.op) not in _WEIGHING
 
@@ -93,6 +99,7 @@ class _Analysis:
         return maker is not None and any(maker.operands())
 
     def _backward(self, node: Node) -> None:
+        """Note which operands of a node are sensitive."""
         packet, operands = packet_of(node.op), list(values_in(node.args))
         if packet in _MAGNIFYING:
             self._sensitive.update(values_in(node.args[:2][-1]))
@@ -110,7 +117,7 @@ class _Analysis:
         return type(operand) in (int, float) and operand == 0
 
     def checked(self, node: Node) -> list[Node]:
-        """Return the step with the checks that it needs."""
+        """Return the node with the checks that it needs."""
         packet, pair = packet_of(node.op), node.args[:2]
         if packet in _SPREADS and is_float(pair[0]):
             rule = functools.partial(_expect_spread, node)
@@ -134,7 +141,7 @@ class _Analysis:
 
 
 def _spread_axes(operand: Value, result: Value) -> list[int]:
-    """The axes of a result, counted from the end, along which an operand is broadcast."""
+    """Return the axes of a result, counted from the end, along which an operand is broadcast."""
     own = operand.spec
     return [
         axis
@@ -149,10 +156,11 @@ def _tolerance(x: Tensor) -> float:
 
 
 def _expect_apart(axes: list[int], is_unweighted: bool, data: Tensor, total: Tensor) -> None:
+    """Expect `data` not to equal, to rounding, the `total` that is broadcast along `axes`."""
     data, total = torch.broadcast_tensors(data.detach(), total.detach())
     if any(isinstance(n, int) and not n for n in data.shape):
         return
-    if axes and not is_unweighted:  # The elements that count may be any two.
+    if axes and not is_unweighted:  # With weights, any two elements may be all that count.
         is_close = (data - total).abs() < _tolerance(data) * total.abs()
         counts = torch.where(is_close, data.real.new_ones(()), 0).sum(axes)
         # In float32, some of many elements are that close by chance.
@@ -167,7 +175,10 @@ def _expect_apart(axes: list[int], is_unweighted: bool, data: Tensor, total: Ten
 
 
 def _expect_distance(distance: Tensor, level: Tensor, terms: Tensor | None) -> None:
-    """No distance at all is fine if `terms` that are all at that level would add up exactly."""
+    """Expect `distance` to be larger than the rounding error of `level`.
+
+    A distance of zero is fine too, if `terms` that are all at that level would add up exactly.
+    """
     margin = _tolerance(distance) * level.abs()
     if terms is not None and not level.is_complex():
         margin = torch.where(distance + _last_digits(level, terms) == 0, 0, margin)
@@ -179,7 +190,10 @@ def _along(x: Tensor, axes: list[int], index: int) -> Tensor:
 
 
 def _last_digits(x: Tensor, terms: Tensor) -> Tensor:
-    """This is zero if a number has so few digits that copies of it add up exactly, in any order."""
+    """Return the size of the last digits of `x`.
+
+    It is zero if `x` has so few digits that copies of it add up exactly, in any order.
+    """
     count = terms.numel()
     is_few = isinstance(count, int) and count < 2**16
     spare_bits = {torch.float64: 29, torch.float32: 16 if is_few else 0}.get(x.dtype, 0)
@@ -188,6 +202,7 @@ def _last_digits(x: Tensor, terms: Tensor) -> Tensor:
 
 
 def _expect_spread(node: Node, x: Tensor, spread: Tensor) -> None:
+    """Expect a variance or standard deviation of `x` to be more than a rounding error."""
     dim = by_name(node.op, node.args, node.kwargs).get("dim")
     is_root = packet_of(node.op) in (aten.std, aten.std_mean)
     if x.ndim and x.numel() != 0:

@@ -15,11 +15,12 @@ from xpcompile._core.ir.operators import aten
 from xpcompile._core.passes.tracing import expand
 from xpcompile._core.util.compat import CAST
 
+#: Fewer writes than this are left as they are.
 _MANY = 8
 
 
 class _Write(NamedTuple):
-    """``array[place] = source``, where `source` is a 0-d tensor or a number."""
+    """One write ``array[place] = source``, where `source` is a 0-d tensor or a number."""
 
     array: Value
     source: object
@@ -28,6 +29,7 @@ class _Write(NamedTuple):
 
 
 def merge_writes(block: Block) -> Block:
+    """Replace each long run of writes to evenly spaced elements by one ``index_put_``."""
     nodes = [node.map_blocks(merge_writes) if node.blocks else node for node in block.nodes]
     merged: dict[Node, list[Node]] = {}
     for is_simple, stretch in itertools.groupby(nodes, _is_simple):
@@ -48,7 +50,7 @@ def _is_element_write(node: Node) -> bool:
 
 
 def _writes_in(stretch: list[Node]) -> list[_Write]:
-    """Its writes, if all put the same thing in one array, which nothing in between reads."""
+    """Return a stretch's writes, if all put the same thing in one array that it does not read."""
     conversions = {x.result: x.args[0] for x in stretch if x.op is CAST}
     writes = []
     for node in filter(_is_element_write, stretch):

@@ -1,4 +1,4 @@
-"""Gathers all that a graph expects into one boolean, its first result.
+"""Gathers all that a graph expects into one boolean, the flag, which is its first result.
 
 Loops carry the flag and stop when it is false, and no host call is made after that. So a run on
 bad data ends soon, does no harm, and can be handed to the plain function.
@@ -16,6 +16,7 @@ from xpcompile._core.util.compat import Operator
 
 
 def gather_expectations(graph: Graph) -> Graph:
+    """Replace each ``expect`` by an update of the flag. A graph that needs no flag gets none."""
     block, flagged = graph.block, _sets_flag(graph.block)
     if flagged:
         block = _Threading(block, None).ending_in_flag()
@@ -27,7 +28,7 @@ def _sets_flag(block: Block) -> bool:
 
 
 class _Threading:
-    """Rewrites the steps of one block. `ok` is the flag so far, or ``None`` while it is true."""
+    """Threads the flag through one block. `ok` is the flag so far, or ``None`` for true."""
 
     def __init__(self, block: Block, ok: Value | None) -> None:
         self.block, self.ok = block, ok
@@ -41,7 +42,7 @@ class _Threading:
         return result
 
     def _flag(self) -> Value:
-        """A copy of the flag: the inputs and results of a block may not share memory."""
+        """Return a copy of the flag: the inputs and results of a block may not share memory."""
         if self.ok is None:
             return self._add(aten.full.default, [], True, dtype=FLAG.dtype, device=FLAG.device)
         return self._add(aten.clone.default, self.ok)
@@ -52,6 +53,7 @@ class _Threading:
         return x if self.ok is None else self._add(aten.bitwise_and.Tensor, self.ok, x)
 
     def ending_in_flag(self, *first: Value) -> Block:
+        """Return the new block. Its results are `first`, the flag, and the rest of the old ones."""
         flag = self._flag()
         return Block(
             self.block.params, self.nodes, [*first, flag, *self.block.results[len(first) :]]
@@ -76,7 +78,7 @@ class _Threading:
             self.nodes.append(node.map_blocks(self._inside))
 
     def _inside(self, block: Block) -> Block:
-        """A block that expects nothing. A loop in it still must not start after a failure."""
+        """Rewrite a block that expects nothing. Its loops still must not start on a false flag."""
         return replace(block, nodes=_Threading(block, self.ok).nodes)
 
     def _carrying_flag(self, body: Block) -> "_Threading":
@@ -93,5 +95,6 @@ class _Threading:
             self.nodes.append(replace(node, args=(body, go, carry)))
 
     def _yielding_flag(self, node: Node, *args: object) -> None:
+        """Append the node with new arguments, and take its new first result as the flag."""
         self.ok = Value(FLAG)
         self.nodes.append(replace(node, args=args, result=[self.ok, *node.result]))

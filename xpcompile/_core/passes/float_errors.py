@@ -2,8 +2,8 @@
 
 NumPy warns when arithmetic makes an infinity of finite numbers, or NaN of numbers. That may be lost
 by the time of the result, as in ``1 / (1 + exp(x))``. So the graph expects each result of
-arithmetic to be finite. Most need no check of their own, since the next step passes NaN and
-infinity on. Where those are legitimate, as after ``where(mask, x, -inf)``, each step is compared
+arithmetic to be finite. Most need no check of their own, since the next node passes NaN and
+infinity on. Where those are legitimate, as after ``where(mask, x, -inf)``, each node is compared
 with its operands instead.
 """
 
@@ -34,7 +34,7 @@ from xpcompile._core.util.aliases import Function
 from xpcompile._core.util.compat import CAST
 from xpcompile._core.util.containers import walk
 
-#: If any element of any operand is not finite, nor is some element of their result.
+#: If any element of an operand of these is not finite, then some element of the result is not.
 _PASSING_ON = frozenset(
     packets(
         "_fft_c2c _fft_c2r _fft_r2c _to_copy _unsafe_view abs add addmm alias bmm cat ceil clone "
@@ -43,14 +43,14 @@ _PASSING_ON = frozenset(
         "view"
     )
 )
-#: Of finite numbers, these make NaN or an infinity only by overflow.
+#: From finite operands, these make NaN or an infinity only by overflow.
 _OVERFLOWING = frozenset(packets("add addmm bmm cumsum dot exp expm1 mm mul mv rsub sub sum vdot"))
 #: An infinity from these is a division by zero to NumPy, and from any other an overflow.
 _DIVIDING = frozenset(packets("atanh div floor_divide log log10 log1p log2 pow reciprocal rsqrt"))
 
 
 def expect_no_float_errors(graph: Graph) -> Graph:
-    """The pass. It does nothing to a graph for tensors."""
+    """Add the checks to the graph of a NumPy call. A graph for tensors stays as it is."""
     if graph.tolerated is None:
         return graph
     checker = _Checker(graph.block, graph.tolerated)
@@ -58,6 +58,8 @@ def expect_no_float_errors(graph: Graph) -> Graph:
 
 
 class _Checker:
+    """Adds the checks to blocks, backwards, so that a later check can cover earlier ones."""
+
     def __init__(self, root: Block, tolerated: Mapping[Value, str]) -> None:
         nodes = list(root.all_nodes())
         infinite = {x for node in nodes if _has(node, cmath.isinf) for x in values_in(node.result)}
@@ -72,7 +74,7 @@ class _Checker:
 
     def block(self, block: Block) -> Block:
         nodes: list[Node] = []
-        checked: set[Value] = set()  # Some later step fails if one of these is not finite.
+        checked: set[Value] = set()  # Some later check fails if one of these is not finite.
         for node in reversed(block.nodes):
             if node.op is primitives.require_finite:
                 nodes += self._finite(node.args[0], checked)[::-1]
@@ -105,12 +107,13 @@ class _Checker:
 
 
 def _has(node: Node, test: Function) -> bool:
+    """Return whether an operator has a literal float or complex argument that passes `test`."""
     numbers = (x for x in walk((node.args, node.kwargs)) if isinstance(x, (float, complex)))
     return is_operator(node.op) and any(map(test, numbers))
 
 
 def _sources(node: Node, tolerated: Mapping[Value, str]) -> Iterator[Value]:
-    """What a step makes of a constant NaN, or under a ``numpy.errstate`` that matters to it."""
+    """Yield a node's results that come from a constant NaN, or whose errors ``errstate`` hides."""
     only_overflows = is_operator(node.op) and packet_of(node.op) in _OVERFLOWING
     for x in values_in((node.result, node.writes)):
         is_silenced = x in tolerated and (not only_overflows or "over" in tolerated[x])
@@ -119,6 +122,7 @@ def _sources(node: Node, tolerated: Mapping[Value, str]) -> Iterator[Value]:
 
 
 def _passed_on(node: Node) -> Iterator[Value]:
+    """Yield the operands whose NaN or infinity would show in the node's result."""
     is_power = node.op is aten.pow.Tensor_Scalar and type(node.args[1]) in (int, float)
     if packet_of(node.op) is aten.div or (is_power and node.args[1] > 0):
         yield from values_in(node.args[0])
@@ -134,7 +138,11 @@ def _expect_finite(x: Tensor) -> None:
 
 
 def _expect_nothing_new(node: Node, ignored: str, result: Tensor, *operands: Tensor) -> None:
-    """`ignored` names the errors that ``numpy.errstate`` has silenced. `operands` are special."""
+    """Expect NaN or an infinity in `result` only where one of `operands` has the same.
+
+    `operands` are those that may hold such values. `ignored` names the errors that
+    ``numpy.errstate`` has silenced.
+    """
     is_elementwise = torch.Tag.pointwise in node.op.tags or node.op is CAST
     numbers = [x for x in walk(node.args) if isinstance(x, (float, complex))]
 

@@ -1,7 +1,7 @@
 """Refuses a graph in which one differentiable result is computed from another.
 
-Each result of a compiled call hangs on the call's inputs alone. So ``y.retain_grad()``, a hook on
-`y` and ``autograd.grad(loss, y)`` would miss the gradient that comes from `loss`.
+To autograd, each result of a compiled call depends on its inputs alone. So ``y.retain_grad()``, a
+hook on `y` and ``autograd.grad(loss, y)`` would miss the gradient that comes from `loss`.
 """
 
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from xpcompile._core.util.errors import Failure
 
 
 def require_independent_results(graph: Graph) -> Graph:
-    """The pass. It raises a `Failure`, or changes nothing."""
+    """Return the graph as it is, or raise a `Failure` if one such result feeds another."""
     tracked, block = gradient_sources(graph), graph.block
     results = [x for x in block.results if x in tracked and x.base not in block.params]
     if len(results) > 1 and _one_feeds_another(block, results):
@@ -42,7 +42,7 @@ def _one_feeds_another(block: Block, values: Sequence[Value]) -> bool:
 
 
 def _original(block: Block, value: Value) -> Value:
-    """What goes into a loop or branch, and what comes out, is a copy."""
+    """Return the value that `value` is a copy of. Loops and branches copy all that passes."""
     for node in reversed(block.nodes):
         if node.result is value and node.op in (aten.clone.default, aten.expand.default):
             value = node.args[0]

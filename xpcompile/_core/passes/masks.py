@@ -23,7 +23,7 @@ _FEW = 8
 
 
 def compare_in_vectors(graph: Graph) -> Graph:
-    """Inductor would take each lane out of its vector, to ask whether that is NaN or infinite."""
+    """Turn ``isnan`` and ``isinf`` into comparisons. Inductor would test one lane at a time."""
 
     def compared(node: Node) -> list[Node]:
         is_slow = node.op in _TESTS and any(_is_vector(node.args[0].spec, x) for x in _FLOATS)
@@ -33,10 +33,10 @@ def compare_in_vectors(graph: Graph) -> Graph:
 
 
 def widen_logic(graph: Graph) -> Graph:
-    """For ``&``, ``|`` and ``^``, Inductor makes masks of 32-bit integers.
+    """Compute ``&``, ``|`` and ``^`` of masks in 64-bit integers, if the graph has float64.
 
-    Torch's vector library converts between those and float64 masks one lane at a time, but has
-    instructions for 64-bit integers.
+    Inductor would take 32-bit integers. Torch's vector library converts between those and float64
+    masks one lane at a time, but has instructions for 64-bit integers.
     """
     values = (x for node in graph.block.all_nodes() for x in node.operands())
     if not any(_is_vector(x.spec, torch.float64) for x in values):

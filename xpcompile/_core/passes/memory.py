@@ -38,6 +38,7 @@ def work_on_copies(graph: Graph) -> Graph:
 
 
 def tracked_write() -> Failure:
+    """Return the failure for an in-place change of an argument that gradients flow through."""
     return Failure(
         "it changes an argument in place, and gradients flow through that",
         "Return the new value instead, or make the whole call under torch.no_grad().",
@@ -45,7 +46,7 @@ def tracked_write() -> Failure:
 
 
 def on_copies(block: Block) -> tuple[Block, dict[int, Value]]:
-    """The block with new parameters for those that it changes, and the copies by position."""
+    """Return a block that changes copies of its parameters, and those copies by position."""
     written = {value.base for node in block.nodes for value in node.writes}
     copies = {i: param for i, param in enumerate(block.params) if param in written}
     params, nodes = list(block.params), []

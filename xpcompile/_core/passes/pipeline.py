@@ -35,8 +35,10 @@ _FOR_INDUCTOR = speedups.quicken, numerics.repair, masks.compare_in_vectors, mas
 
 
 def lower(graph: Graph, *, for_inductor: bool) -> Graph:
+    """Return the graph after all the passes that its backend needs. May raise a `Failure`."""
     skipped: tuple[object, ...] = () if for_inductor else _FOR_INDUCTOR
-    if skipped and graph.tolerated is None:  # Its sums are those of the plain call.
+    # Without Inductor, a graph for tensors rounds exactly as the plain call does.
+    if skipped and graph.tolerated is None:
         skipped += cancellation.expect_no_cancellation, singularity.expect_regular_matrices
     for run in PASSES:
         if run not in skipped:

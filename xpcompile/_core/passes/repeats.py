@@ -1,4 +1,4 @@
-"""Computes once what a graph computes several times, and beforehand what needs no input."""
+"""Eliminates common subexpressions, and folds constants."""
 
 import math
 from collections.abc import Collection
@@ -15,7 +15,7 @@ from xpcompile._core.util.containers import transform, walk
 
 
 def written_in(block: Block) -> set[Value]:
-    """The values whose memory some step may change, at any depth."""
+    """Return the values whose memory some node may change, at any depth."""
     nodes = list(block.all_nodes())
     written = {x.base for node in nodes for x in node.writes}
     for node in reversed(nodes):
@@ -27,7 +27,10 @@ def written_in(block: Block) -> set[Value]:
 
 
 def is_pure(node: Node, written: Collection[Value]) -> bool:
-    """Whether a step gives the same tensors wherever it stands. Some step changes `written`."""
+    """Return whether a node gives the same tensors wherever it stands.
+
+    `written` holds the values that some node changes, as `written_in` gives them.
+    """
     values = values_in((node.args, node.kwargs, node.result))
     return (
         _is_deterministic(node) and not node.writes and all(x.base not in written for x in values)
@@ -41,7 +44,7 @@ def _is_deterministic(node: Node) -> bool:
 
 
 def share_repeats(block: Block) -> Block:
-    """A repeated step becomes a copy of the first one's result, which Inductor leaves out."""
+    """Replace each repeated node by a copy of the first one's result, which Inductor leaves out."""
     return _share(block, written_in(block))
 
 

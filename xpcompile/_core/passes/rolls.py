@@ -19,6 +19,7 @@ from xpcompile._core.passes.tracing import expand
 
 
 def slice_rolls(block: Block) -> Block:
+    """Return the block with slices in place of the rolls that allow it, at any depth."""
     return _slice(block, written_in(block))
 
 
@@ -36,12 +37,13 @@ def _slice(block: Block, written: Collection[Value]) -> Block:
 
 
 def _replacing(nodes: list[Node], group: list[Node]) -> list[Node]:
-    """The steps with slices in place of a group of rolls."""
+    """Return the nodes with slices in place of a group of rolls."""
     x, moves = group[0].args[0], [move for node in group for move in _moves(node)]
     results, readers = [node.result for node in group], []
     if len(group) > 1 and repr(x.spec) == repr(results[0].spec):
         readers = [node for node in nodes if _reads_elements(node, x)]
-    if readers:  # With the middle of the copy, their loops go through one array less.
+    # If these read the middle of the copy in place of `x`, their loops go through one array less.
+    if readers:
         moves.append((moves[0][0], 0))
         results.append(Value(x.spec))
     rolled = _one_after_the_other if len(group) == 1 else _side_by_side
@@ -64,7 +66,10 @@ def _reads_elements(node: Node, x: Value) -> bool:
 
 
 def _moves(node: Node) -> list[tuple[int, int]]:
-    """Each axis with its shift, for a roll on the CPU by fixed amounts of less than a full turn."""
+    """Return the axes and shifts of a roll on the CPU by fixed amounts of less than a full turn.
+
+    The list is empty for any other node.
+    """
     if node.op is not aten.roll.default:
         return []
     spec, shifts = node.args[0].spec, node.args[1]
@@ -85,6 +90,7 @@ def _one_after_the_other(x: Tensor, moves: Sequence[tuple[int, int]]) -> list[Te
 
 
 def _side_by_side(x: Tensor, moves: Sequence[tuple[int, int]]) -> list[Tensor]:
+    """Return several rolls along one axis as slices of one extended copy."""
     axis, shifts = moves[0][0], [shift for _, shift in moves]
     before, after, size = max(0, *shifts), -min(0, *shifts), x.shape[axis]
     parts = x.narrow(axis, size - before, before), x, x.narrow(axis, 0, after)

@@ -1,4 +1,4 @@
-"""Operations that raise on bad data when plain, but crash or carry on when compiled.
+"""Makes safe the operations that raise on bad data when plain, but crash or go on when compiled.
 
 Each rule gives an operation harmless arguments, and expects the real ones to be harmless too.
 If they are not, the plain function takes over and raises what it raises.
@@ -25,7 +25,7 @@ Rule: TypeAlias = Callable[[Expect, Operands, Kwargs], None]
 
 
 def expect_valid_operands(graph: Graph) -> Graph:
-    """Apply `RULES`, and make expectations of torch's own checks."""
+    """Apply `RULES`, and turn torch's own checks into expectations."""
     return map_nodes(graph, _made_safe)
 
 
@@ -50,7 +50,10 @@ def _made_safe(node: Node) -> list[Node]:
 
 
 def _checks_of_cast(node: Node) -> list[Node]:
-    """C leaves it undefined which integer a float becomes if it is NaN or out of range."""
+    """Return the nodes that expect a float to fit the integer dtype that it is cast to.
+
+    C leaves the result undefined if the float is NaN or out of range.
+    """
     source, dtype = node.args[len(node.writes)], (node.result or node.writes[0]).spec.dtype
     if not source.spec.dtype.is_floating_point or is_inexact(dtype) or dtype == torch.bool:
         return []
@@ -59,6 +62,7 @@ def _checks_of_cast(node: Node) -> list[Node]:
 
 
 def _in_bounds(expect: Expect, index: torch.Tensor, size: int, *, wraps: bool) -> torch.Tensor:
+    """Expect `index` to be in bounds, and return it with 0 wherever it is not."""
     if size == 0 and index.numel() != 0:
         raise Failure("it indexes an empty array")
     position = index.to(torch.int64)
@@ -82,7 +86,7 @@ def _advanced_index(expect: Expect, args: Operands, kwargs: Kwargs) -> None:
 
 
 def _indexing(position: int, size: Callable[[Operands], int], *, wraps: bool) -> Rule:
-    """The rule for an operator with its indices at `position`, which must be less than `size`."""
+    """Return the rule for an operator whose indices, at `position`, must be less than `size`."""
 
     def rule(expect: Expect, args: Operands, kwargs: Kwargs) -> None:
         args[position] = _in_bounds(expect, args[position], size(args), wraps=wraps)
@@ -141,5 +145,5 @@ _BY_NAME: dict[str, Rule] = {
     "div": _division,
     "var std var_mean std_mean": _variance,
 }
-#: By operator, whatever the overload.
+#: The rule for each operator, whatever the overload.
 RULES = {packet: rule for names, rule in _BY_NAME.items() for packet in packets(names)}

@@ -1,4 +1,4 @@
-"""Python floats that change from call to call. The graph takes them as 0-d float64 tensors.
+"""Computes with dynamic Python floats, which the graph takes as 0-d float64 tensors.
 
 torch has a pass for this, but in 2.11 to 2.16 it can leave a stale value in a cached graph.
 """
@@ -50,7 +50,7 @@ _EXACT = (torch.float32, torch.float64, torch.complex64, torch.complex128)
 
 
 def takes_tensor(op: Operator, position: int, dtypes: list[torch.dtype]) -> bool:
-    """Whether this positional argument of `op` can be a float that is held in a tensor."""
+    """Return whether this positional argument of `op` can be a float that a tensor holds."""
     if op in _FILLS:
         return position == _FILLS[op]
     # Half precision computes with its scalars in float32, which a tensor operand would not.
@@ -61,6 +61,7 @@ def takes_tensor(op: Operator, position: int, dtypes: list[torch.dtype]) -> bool
 
 
 def _operate(name: str, floats: Sequence[int], args: Args, kwargs: Kwargs) -> object:
+    """Do what `primitives.operate` does, but keep the floats in their tensors."""
     op = find_operator(name)
     if op in _FILLS:
         position = _FILLS[op]

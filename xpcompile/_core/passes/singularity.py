@@ -16,7 +16,10 @@ _FEW_ULPS = 64
 
 
 def expect_regular_matrices(graph: Graph) -> Graph:
-    """The pass. An input that goes straight to the plain call's kernel needs no check."""
+    """Add a check after each ``cholesky``, ``inv`` and ``solve``.
+
+    An input that goes straight to the same kernel as in the plain call needs none.
+    """
 
     def checked(node: Node) -> list[Node]:
         if not is_operator(node.op) or (found := _factorisation(node)) is None:
@@ -30,7 +33,10 @@ def expect_regular_matrices(graph: Graph) -> Graph:
 
 
 def _factorisation(node: Node) -> tuple[Function, list[Value]] | None:
-    """The check for one, and what that takes: the first result, the matrix and any right side."""
+    """Return the check for a node that factorises a matrix, or ``None`` for any other node.
+
+    It comes with its arguments: the first result, the matrix and any right side.
+    """
     if node.op is primitives.numpy_kernel:
         name, operands = node.args[0].rpartition(".")[2], node.args[-1]
     else:
@@ -45,18 +51,25 @@ def _factorisation(node: Node) -> tuple[Function, list[Value]] | None:
 
 
 def _expect_pivots(factor: Tensor, matrix: Tensor) -> None:
+    """Expect each pivot of a Cholesky factor to be larger than a rounding error."""
     roots, diagonal = (x.detach().diagonal(dim1=-2, dim2=-1).abs() for x in (factor, matrix))
     primitives.expect((roots * roots >= _FEW_ULPS * torch.finfo(matrix.dtype).eps * diagonal).all())
 
 
 def _expect_bounded(solution: Tensor, *system: Tensor) -> None:
-    """Each of these is measured by the sum of its absolute values, and an identity by 1."""
+    """Expect ``|x| * |a| * eps <= |b|`` of the solution of ``a @ x = b``.
+
+    The norm is the sum of the absolute values. For an inverse, ``|b|`` is taken as 1.
+    """
     x, a, *b = (quick_sum(y.detach().abs()) for y in (solution, *system))
     primitives.expect(~(x * a * torch.finfo(solution.dtype).eps > (b[0] if b else 1)))
 
 
 def _expect_regular(solution: Tensor, matrix: Tensor, right: Tensor) -> None:
-    """A singular system may have small solutions, but hardly for an arbitrary right side."""
+    """Solve for an arbitrary right side too, and expect that solution to be bounded.
+
+    A singular system may have small solutions, but hardly for such a right side.
+    """
     probe = torch.arange(2, matrix.shape[-1] + 2, dtype=torch.float64).sqrt().to(matrix.dtype)
     found = primitives.numpy_kernel(
         "numpy.linalg.solve", probe.dtype, matrix[..., 0], [matrix, probe]

@@ -34,6 +34,7 @@ _MANY_ELEMENTS = 4096
 
 
 def quicken(graph: Graph) -> Graph:
+    """Apply all of these rewrites, unless the graph needs gradients."""
     if graph.tracked:
         return graph
     block = merge_writes(_without_idle_carries(pruned(graph.block)))
@@ -69,7 +70,7 @@ def quicken(graph: Graph) -> Graph:
 
 
 def _without_idle_carries(block: Block) -> Block:
-    """Loops without what neither a step nor anything after them reads, such as their condition."""
+    """Drop each carry that neither its loop's body nor a later node reads, such as a condition."""
     used = uses_in(block)
 
     def trimmed(node: Node) -> Node:
@@ -92,7 +93,7 @@ def _without_idle_carries(block: Block) -> Block:
 
 
 def _sorted(x: Tensor, dim: int = -1, descending: bool = False, stable: object = None) -> object:
-    """The values alone."""
+    """Return the sorted values alone, by NumPy's kernel, or `NotImplemented` to keep torch's."""
     is_quicker = x.ndim == 1 or torch.get_num_threads() <= _THREADS_THAT_NUMPY_BEATS
     if descending or not x.ndim or x.dtype not in sorting.DTYPES or not is_quicker:
         return NotImplemented
@@ -100,7 +101,7 @@ def _sorted(x: Tensor, dim: int = -1, descending: bool = False, stable: object =
 
 
 def _from_costly_nodes(block: Block) -> set[Value]:
-    """The values that Inductor may compute by a division or the like wherever they are used."""
+    """Return the values that Inductor may recompute by a division or the like at each use."""
     found: set[Value] = set()
     for node in (x for x in block.all_nodes() if is_operator(x.op)):
         passes_on = torch.Tag.pointwise in node.op.tags or is_view(node.op)

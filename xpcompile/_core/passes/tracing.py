@@ -1,4 +1,4 @@
-"""Lets a pass say in plain torch what a step is to become, by tracing that on fake tensors."""
+"""Lets a pass write a node's replacement as ordinary torch code, traced on fake tensors."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -26,7 +26,7 @@ _SIZE_QUERIES = packets(
 
 
 class FakeTracer(GraphBuilder):
-    """Traces with the fake tensors of the compile in progress."""
+    """A tracer that works on the fake tensors of the compile in progress."""
 
     def __init__(self, *, needs_grad: bool = False) -> None:
         super().__init__(needs_grad=needs_grad)
@@ -38,6 +38,7 @@ class FakeTracer(GraphBuilder):
             yield
 
     def untraced(self, make: Callable[[], T]) -> T:
+        """Call `make` on fake tensors, without adding its operations to the graph."""
         with compat.without_modes(), self.fake_mode:
             return make()
 
@@ -56,6 +57,7 @@ class FakeTracer(GraphBuilder):
         return decomposed(op, args, kwargs)
 
     def record(self, op: Operator, args: Args, kwargs: Kwargs) -> object:
+        """Run an operator, and add its node to the graph."""
         is_ragged = torch.Tag.dynamic_output_shape in op.tags and kwargs.get("output_size") is None
         if op is aten.index.Tensor:
             is_ragged = any(map(is_mask, args[1]))
@@ -71,7 +73,7 @@ class FakeTracer(GraphBuilder):
 
 
 def map_nodes(graph: Graph, fn: Callable[[Node], list[Node]]) -> Graph:
-    """The graph with each step, at any depth, replaced by those that `fn` returns."""
+    """Return the graph with each node, at any depth, replaced by those that `fn` returns."""
 
     def mapped(block: Block) -> Block:
         nodes = [node.map_blocks(mapped) if node.blocks else node for node in block.nodes]
@@ -81,15 +83,15 @@ def map_nodes(graph: Graph, fn: Callable[[Node], list[Node]]) -> Graph:
 
 
 def trace_beside(fn: Function, *operands: Value) -> list[Node]:
-    """The steps of ``fn(*operands)``, a check that returns nothing."""
+    """Return the nodes of ``fn(*operands)``, a check that returns nothing."""
     return expand(Node(fn, operands), fn)
 
 
 def expand(node: Node, fn: Function) -> list[Node]:
-    """The steps of ``fn(*step.args, **step.kwargs)``, which end in the results of `node`.
+    """Return the nodes of ``fn(*node.args, **node.kwargs)``, which end in the results of `node`.
 
-    If `fn` returns `NotImplemented`, the step stays. For example,
-    ``expand(step, lambda x: x * x)`` turns ``t1 = square(a0)`` into ``t1 = mul(a0, a0)``.
+    If `fn` returns `NotImplemented`, the node stays. For example, ``expand(node, lambda x: x * x)``
+    turns ``t1 = square(a0)`` into ``t1 = mul(a0, a0)``.
     """
     tracer = FakeTracer()
     fakes = {}
@@ -107,7 +109,7 @@ def expand(node: Node, fn: Function) -> list[Node]:
             return [node]
         for old, tensor in zip(values_in(node.result), tensors_in(result), strict=False):
             new = tracer.value_of(tensor)
-            # Later steps count on the layout, and on the memory being the result's own.
+            # Later nodes count on the layout, and on the memory being the result's own.
             is_own = new.base is new and new not in fakes and new not in renamed
             if not is_own or repr(new.spec) != repr(old.spec):
                 new = tracer.value_of(old.spec.empty().copy_(tensor))

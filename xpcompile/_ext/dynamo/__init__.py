@@ -1,5 +1,5 @@
-"""Has Dynamo read a function's source, where the tracer is not in charge.
+"""Has Dynamo read a function's own source, where xpcompile's tracer is not used.
 
-That happens inside the user's own ``torch.compile``, where control flow goes to `engine`, and as a
-last resort for a caller that waits, where the dispatcher enters at `reader`.
+That happens in two cases. For the last resort of a caller that waits, start at `reader`. For
+control flow inside the user's own ``torch.compile``, start at `engine`.
 """

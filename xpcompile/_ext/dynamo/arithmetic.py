@@ -1,7 +1,7 @@
 """Refuses a trace in which Dynamo's symbolic numbers may not behave as Python's do.
 
-SymPy takes ``t % 1`` for 0 and ``2.5 // 0.1`` for 25, and Dynamo may have branched on that. A
-recording does Python's own arithmetic instead.
+SymPy takes ``t % 1`` for 0 and ``2.5 // 0.1`` for 25, and Dynamo may have branched on that.
+xpcompile's own tracer does Python's arithmetic instead.
 """
 
 from collections.abc import Iterable
@@ -18,11 +18,12 @@ from xpcompile._core.util.ownership import is_installed
 from xpcompile._ext.dynamic.arithmetic import MAX_INTEGER
 
 _SYMBOLIC = (torch.SymFloat, torch.SymInt, torch.SymBool)
-#: Beside those that give a float, these are right for one.
+#: Besides `FLOAT_OPERATIONS`, these give Python's result for a symbolic float.
 _EXACT = ("eq", "ne", "lt", "le", "gt", "ge", "int", "trunc", "floor", "ceil")
 
 
 def require_exact(graphs: Iterable[fx.Graph], codes: Iterable[CodeType]) -> None:
+    """Raise a `Failure` unless all arithmetic on symbolic numbers gives what Python's would."""
     has_symbols = False
     nodes = [node for graph in graphs for node in graph.nodes]
     _require_small_integers(nodes)
@@ -44,11 +45,14 @@ def require_exact(graphs: Iterable[fx.Graph], codes: Iterable[CodeType]) -> None
         if not is_exact or (_may_raise(name, node) and not _reaches_tensor(node)):
             raise Failure(f"it takes {name} of a number that changes")
     if has_symbols and any(bytecode.formats(x) for x in codes if not is_installed(x)):
-        raise Failure("it may turn a number that changes into text")  # It stays a number.
+        raise Failure("it may turn a number that changes into text")  # Dynamo keeps it a number.
 
 
 def _require_small_integers(nodes: list[fx.Node]) -> None:
-    """A kernel's integers wrap around, and Python's do not. Comparing them adds a guard."""
+    """Raise a `Failure` for a symbolic integer that may wrap around in a kernel.
+
+    Python's integers never do. The comparison with the limit adds a guard for later calls.
+    """
     values = {node: compat.example_of(node) for node in nodes}
     sizes = free_symbols([x for x in values.values() if isinstance(x, torch.Tensor)])
     for node, x in values.items():
@@ -64,7 +68,10 @@ def _may_raise(name: str, node: fx.Node) -> bool:
 
 
 def _reaches_tensor(node: fx.Node) -> bool:
-    """Dynamo drops any other arithmetic, and with it the error that Python would raise."""
+    """Return whether a number is used by an operation on tensors, or is a result.
+
+    Dynamo drops any other arithmetic, and with it the error that Python would raise.
+    """
     return any(
         not isinstance(compat.example_of(user), _SYMBOLIC) or _reaches_tensor(user)
         for user in node.users

@@ -1,6 +1,7 @@
-"""Looks over the objects that Dynamo has used, and adds what its guards miss.
+"""Checks the objects that Dynamo has used, and adds the guards that it leaves out.
 
-Only the kinds of object that are known to be guarded in full pass. For any other, the call runs plain.
+Only the kinds of object that are known to be guarded in full pass. For any other, the call runs
+plain.
 """
 
 import enum
@@ -45,7 +46,7 @@ _GUARDED = {
     *(functools.partial, property, staticmethod, classmethod, super, threading.local),
     *(typing.TypeVar, typing.ParamSpec),
 }
-#: What Dynamo answers as it traces, and does not check again.
+#: The names whose values Dynamo takes as it traces, and does not check again.
 _UNGUARDED_NAMES = kinds.UNGUARDABLE | set(
     "_base _version data_ptr grad_fn is_leaf retains_grad storage_offset".split()
 )
@@ -55,7 +56,7 @@ _ARGUMENT = re.compile(r"L\['args'\]\[(\d+)\]")
 
 
 class Audit:
-    """Raises a `Failure` if a trace cannot be trusted.
+    """The guards that one of Dynamo's traces lacks. Raises a `Failure` if none can mend it.
 
     `values` are what Dynamo's guards look at, by its expression for each, and `codes` the functions
     that it has traced. `parameters` are the names of the positional arguments.
@@ -78,7 +79,7 @@ class Audit:
             if bytecode.makes_set(code):
                 raise Failure("it makes a set, whose order Dynamo does not follow")
             self._require_current(set(absence.imported_by(code, scopes[code])))
-        #: To check beside Dynamo's own.
+        #: The guards to check besides Dynamo's own.
         self.guards: list[Guard] = []
 
         self.guards += [*self._special_floats(), *self._methods(set(codes)), *self._orders()]
@@ -103,14 +104,14 @@ class Audit:
         return next(itertools.chain(homes, in_file), {})
 
     def _require_current(self, imported: set[str]) -> None:
-        """Dynamo keeps a module that it has imported once for good."""
+        """Raise a `Failure` if a module has been replaced. Dynamo keeps the first for good."""
         for value in self._values.values():
             name = value.__name__ if type(value) is ModuleType else None
             if name in imported and sys.modules.get(name) is not value:
                 raise Failure(f"the module {name} has been replaced")
 
     def _orders(self) -> Iterator[Guard]:
-        """Dynamo does not see ``move_to_end``, and takes a key of 1.0 for one of 1."""
+        """Guard the order and types of keys. Dynamo misses ``move_to_end``, and takes 1.0 for 1."""
         for text, value in self._values.items():
             if isinstance(value, (dict, set, frozenset)) and {int, float, bool} & {
                 *map(type, value)
@@ -121,7 +122,7 @@ class Audit:
                 yield self._same_keys(text, _source(text), value)
 
     def _distinctness(self) -> Iterator[Guard]:
-        """Dynamo takes it for granted that two objects stay two."""
+        """Guard that distinct objects stay distinct, which Dynamo takes for granted."""
         alike: dict[type, dict[int, str]] = defaultdict(dict)
         for text, value in self._values.items():
             is_own = is_instance(value) and not is_installed(type(value))
@@ -131,11 +132,11 @@ class Audit:
             yield Guard("which objects are the same", (ex.distinct([*map(_source, texts)]),))
 
     def _absences(self, codes: Collection[CodeType]) -> Iterator[Guard]:
-        """A lookup that has failed gets no guard, so code that goes on after one needs these."""
+        """Guard that missing names and keys stay missing. Dynamo guards no failed lookup."""
         asking = [x for x in codes if _asks_for_absence(x)]
         if not asking:
             return
-        spelled = {name for code in asking for name in bytecode.names(code).attributes}
+        named = {name for code in asking for name in bytecode.names(code).attributes}
         owners: dict[int, ModuleType | type] = {}
         for text, value in self._values.items():
             if isinstance(value, (ModuleType, type)):
@@ -144,17 +145,20 @@ class Audit:
             elif isinstance(value, dict) and "__spec__" not in value:
                 yield self._same_keys(text, _source(text), value)
             elif type(value) is FunctionType and not is_installed(value):
-                yield from absence.of_function(_source(text), value, spelled)
+                yield from absence.of_function(_source(text), value, named)
             elif is_instance(value):
                 owners |= {id(x): x for x in type(value).__mro__}
                 yield self._same_keys(text, ex.attribute(_source(text), "__dict__"), vars(value))
-        yield from absence.of_attributes(owners.values(), spelled)
+        yield from absence.of_attributes(owners.values(), named)
 
     def _same_keys(self, text: str, source: ex.Expression, mapping: Iterable[object]) -> Guard:
         return Guard(self._variable(text), (ex.equal(ex.call(list, source), list(mapping)),))
 
     def _special_floats(self) -> Iterator[Guard]:
-        """Dynamo compares floats with ``==``, which takes -0.0 for 0.0, and assumes them finite."""
+        """Guard that floats stay finite, as Dynamo assumes, and that zeros keep their signs.
+
+        Dynamo compares floats with ``==``, which takes -0.0 for 0.0.
+        """
         for text, value in self._values.items():
             if (number := compat.as_float_source(text)) is not None:
                 size, limit = ex.call(abs, _source(number)), ex.Constant(sys.float_info.max)
@@ -166,7 +170,7 @@ class Audit:
                     yield Guard(self._variable(text), (condition,))
 
     def _methods(self, traced: set[CodeType]) -> Iterator[Guard]:
-        """Dynamo takes the methods of a class for granted, and looks through their wrappers."""
+        """Guard the traced methods. Dynamo takes them for granted, and skips their wrappers."""
         owners = {x if isinstance(x, type) else type(x): text for text, x in self._values.items()}
         for owner, text in owners.items():
             is_class = self._values[text] is owner
@@ -184,12 +188,12 @@ class Audit:
                             yield Guard(f"{owner.__name__}.{name}", (condition,))
 
     def _class_constants(self) -> Iterator[Guard]:
-        """torch 2.11 does not guard a number, a string or a tuple that is read from a class."""
-        spelled = {name for code in self._codes for name in bytecode.names(code).attributes}
+        """Guard the numbers, strings and tuples that are read from a class. torch 2.11 does not."""
+        named = {name for code in self._codes for name in bytecode.names(code).attributes}
         for text, cls in self._values.items():
             if isinstance(cls, type) and not is_installed(cls):
                 guarded = {_last_name(other) for other in self._values if text in other}
-                for name in sorted(spelled - guarded):
+                for name in sorted(named - guarded):
                     value = inspect.getattr_static(cls, name, self)
                     if type(value) in (*ATOMS, tuple) and not name.startswith("__"):
                         found = ex.call(getattr, _source(text), name)
@@ -197,7 +201,7 @@ class Audit:
                         yield Guard(f"{cls.__name__}.{name}", (is_same,))
 
     def _variable(self, text: str) -> str:
-        """What the function's own code calls the value of a source."""
+        """Return the name that the function's own code has for the value of a source."""
         if position := _ARGUMENT.fullmatch(text):
             return [*self._parameters[int(position[1]) :], f"args[{position[1]}]"][0]
         cell = re.fullmatch(r"(.*)\.__closure__\[(\d+)\]\.cell_contents", text)
@@ -223,7 +227,7 @@ def _last_name(text: str) -> str:
 
 
 def _asks_for_absence(code: CodeType) -> bool:
-    """Whether code that the user has written, or a container of Python's, may catch a miss."""
+    """Return whether code of the user's, or of Python's containers, may catch a failed lookup."""
     if not absence.is_asked_by(code):
         return False
     is_pythons = library_in(code.co_filename) in ("builtins", "collections", "contextlib")
@@ -231,6 +235,7 @@ def _asks_for_absence(code: CodeType) -> bool:
 
 
 def _is_guarded(value: object) -> bool:
+    """Return whether Dynamo is known to guard all that can be read of a value."""
     kind = type(value)
     if kind in ATOMS or isinstance(value, (torch.Tensor, enum.Enum, type)):
         return True
@@ -248,7 +253,10 @@ def _is_guarded(value: object) -> bool:
 
 
 def _goes_by_identity(key: object) -> bool:
-    """Dynamo takes the entry that such a key has found once for the one that it always finds."""
+    """Return whether a key is hashed by its identity.
+
+    Dynamo assumes that such a key always finds the entry that it has found once.
+    """
     if isinstance(key, tuple):
         return any(map(_goes_by_identity, key))
     is_instances = is_instance(key) and not isinstance(key, enum.Enum)
@@ -269,7 +277,7 @@ def _require_understood(value: object, label: str) -> None:
 
 
 def _may_skip_cache(fn: object) -> bool:
-    """Whether running a function can be trusted to give what its cache holds."""
+    """Return whether running a function can be trusted to give what its cache holds."""
     if type(fn) is not FunctionType:
         return False
     if any("rand" in name for name in fn.__code__.co_names):

@@ -24,7 +24,7 @@ class Callback:
 
     def __init__(self, frame: DynamoFrame) -> None:
         self._frame = frame
-        #: What the graph must deliver: tensors and symbolic numbers.
+        #: The tensors and symbolic numbers that the graph must pass to the callback.
         self.inputs: list[fx.Proxy] = []
         fn = self._emit(frame["fn"], is_argument=False)
         args = [self._emit(arg, is_argument=True) for arg in frame["args"].items().values()]
@@ -32,6 +32,7 @@ class Callback:
         self.call = HostCall("callback", Template(display(tuple, parts)))
 
     def _emit(self, value: DynamoValue, *, is_argument: bool) -> Expression:
+        """Return an expression that rebuilds one of Dynamo's values when the callback runs."""
         source = value.source()
         if source is not None:
             real = self._frame.evaluate(source)
@@ -46,14 +47,14 @@ class Callback:
             if bytecode.names(code).assigned & set(code.co_freevars) or keyword_defaults:
                 raise Failure("a callback assigns to a variable of the function")
             contents = display(list, [self._emit(cell, is_argument=False) for cell in cells])
-            spelled = defaults and self._emit(defaults, is_argument=False)
-            return call(make_function, code, scope, contents, spelled)
+            emitted = defaults and self._emit(defaults, is_argument=False)
+            return call(make_function, code, scope, contents, emitted)
         if (bound := value.method()) is not None:
             owner, member = self._emit(bound[0], is_argument=False), bound[1]
             is_named = isinstance(member, str)
             return call(getattr, owner, member) if is_named else call(MethodType, member, owner)
         kind = value.kind()
-        # An empty list or dict is most likely where the callback is to collect.
+        # An empty list or dict is most likely for the callback to fill, so a copy will not do.
         if kind is tuple or (kind in (list, dict) and is_argument and value.items()):
             items = {k: self._emit(x, is_argument=is_argument) for k, x in value.items().items()}
             pairs = [part for pair in items.items() for part in pair]
@@ -63,7 +64,7 @@ class Callback:
         raise Failure("a callback uses an object that the function itself creates")
 
     def _existing(self, value: DynamoValue, source: str, real: object) -> Expression:
-
+        """Return a constant for an object from outside the trace, and guard its identity."""
         # The user's graph is compiled for this very object. A method is a new one on each access.
         is_method = source.endswith(f".{getattr(real, '__name__', None)}")
         value.guard_identity(of_owner=is_method and hasattr(real, "__self__"))
@@ -71,7 +72,10 @@ class Callback:
 
 
 def _holds_nothing(value: object) -> bool:
-    """Dynamo also calls a list of constants a constant, and in torch 2.16 its ``append`` too."""
+    """Return whether a constant of Dynamo's neither is a container nor is bound to one.
+
+    Dynamo also calls a list of constants a constant, and in torch 2.16 its ``append`` too.
+    """
     if isinstance(value, BuiltinFunctionType):
         return value.__self__ is None or isinstance(value.__self__, ModuleType)
     return isinstance(value, (*ATOMS, type, FunctionType, ModuleType, torch.dtype, torch.device))

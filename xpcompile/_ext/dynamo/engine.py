@@ -1,6 +1,7 @@
 """Control flow while Dynamo traces, for xpcompile or for the user's own ``torch.compile``.
 
-Dynamo traces the engine's methods. What they give to `comptime` runs for real, in the midst of it.
+Dynamo traces the engine's methods. A function given to `comptime` runs plain during that trace,
+and can read and assign the variables of the frame that is being traced.
 """
 
 from collections.abc import Callable
@@ -30,18 +31,20 @@ comptime = compat.comptime
 class Reading(DryRun):
     """The dry run in which xpcompile has Dynamo read a function."""
 
-    #: Called in the trace: before the function starts, and when it has returned.
+    #: These are called during the trace: before the function starts, and when it has returned.
     start: Callable[[compat.DynamoFrame], None] = lambda frame: None
     finish: Callable[[compat.DynamoFrame], None] = lambda frame: None
 
 
 def own_reading() -> Reading | None:
-    """``None`` inside the user's own ``torch.compile``."""
+    """Return the reading in progress, or ``None`` inside the user's own ``torch.compile``."""
     link = context.CURRENT.get().link
     return link if isinstance(link, Reading) else None
 
 
 class DynamoEngine(Engine):
+    """The engine for control flow in code that Dynamo reads."""
+
     xp = xp
 
     def repeat(self, step: Step, go: Array, carry: list[Array]) -> Any:
@@ -71,6 +74,7 @@ DYNAMO = DynamoEngine()
 
 
 def _is_own() -> bool:
+    """Return whether xpcompile has started this trace, and not the user's ``torch.compile``."""
     answer = False
     comptime(_answer_is_own)
     return answer
@@ -81,7 +85,7 @@ def _answer_is_own(context: object) -> None:
 
 
 def _construct(name: str, build: Function, *args: object) -> object:
-    """``build(*args)``. In the user's graph, the outermost construct is made self-contained."""
+    """Return ``build(*args)``. In the user's graph, the outermost construct becomes one node."""
     is_inlined = False
     comptime(_enter)
     if not is_inlined:
@@ -93,6 +97,7 @@ def _construct(name: str, build: Function, *args: object) -> object:
 
 
 def _enter(context: object) -> None:
+    """Set the frame's `is_inlined` if this is an outermost construct in the user's graph."""
     frame = compat.DynamoFrame(context)
     if own_reading() is None and not frame.notes.get("is_inside"):
         frame.notes["is_inside"] = frame["is_inlined"] = True

@@ -30,7 +30,7 @@ _CALLED: list[object] = []
 
 
 def lower_last_capture(context: object) -> None:
-    """For `comptime`: have the last ``wrap`` in the graph call the lowered form of its body."""
+    """Have the graph's last ``wrap`` call the lowered form of its body. Runs under `comptime`."""
     frame = compat.DynamoFrame(context)
     graph, frame.notes["is_inside"] = frame.graph, False
     node = graph.find_nodes(op="call_function", target=control.wrap)[-1]
@@ -50,16 +50,17 @@ def lower_last_capture(context: object) -> None:
 
 
 def _lowered(graph: Graph, link: host.Link) -> Graph:
-    """The graph with the flag as its first input and its first result."""
+    """Return the graph after its passes, with the flag as its first input and its first result."""
     ok, block = Value(FLAG), graph.block
-    steps = [Node(primitives.expect, (ok,), effect=True), *block.nodes]
-    graph = replace(graph, block=Block([ok, *block.params], steps, block.results[1:]))
+    nodes = [Node(primitives.expect, (ok,), effect=True), *block.nodes]
+    graph = replace(graph, block=Block([ok, *block.params], nodes, block.results[1:]))
     graph = safety.expect_valid_operands(scalars.compute_floats_as_tensors(graph))
     graph = flag.gather_expectations(graph)
     return map_nodes(graph, lambda x: [replace(x, op=link.perform) if x.op is host.perform else x])
 
 
 def _self_contained(graph: Graph, nodes: list[fx.Node]) -> Function:
+    """Return a function that runs the graph on the values of `nodes`, and asserts its flag."""
     export = Export(graph.block, gradient_sources(graph))
     _CALLED.extend(export.opaques)
     # torch's operators refuse inputs that share memory.

@@ -20,6 +20,8 @@ T = TypeVar("T")
 
 
 class NumbersAsTensors(TorchFunctionMode):
+    """A mode that indexes by a 0-d tensor, and converts a number, without reading the value."""
+
     def __torch_function__(
         self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
@@ -35,7 +37,7 @@ class NumbersAsTensors(TorchFunctionMode):
 
 
 def under_mode(fn: Callable[..., T]) -> Callable[..., T]:
-    """Return `fn` under the mode. Call this outside a loop's body, which does not inherit it."""
+    """Return `fn` wrapped in the mode. Call this outside a loop's body, which inherits no mode."""
     with NumbersAsTensors():  # Only after that does Dynamo let a body enter a mode.
         pass
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from xpcompile._core.ir.builder import too_large
 from xpcompile._core.util import compat
 
-#: Of processor time. Dynamo reads the largest graph that is allowed in about half.
+#: The limit on processor time. Dynamo reads the largest graph that is allowed in about half of it.
 _SECONDS = 10.0
 
 

@@ -25,7 +25,7 @@ from xpcompile._ext.dynamo.audit import Audit
 from xpcompile._ext.dynamo.engine import Reading, comptime, own_reading
 from xpcompile._ext.dynamo.substitutes import substitute_resolvers
 
-#: After this many graphs that each served one value of a float or a list, there are no more.
+#: The most graphs to compile that each serve only one value of a float or a list.
 _MAX_SINGLE_USE = 8
 _serials = itertools.count()
 
@@ -62,17 +62,18 @@ def _finish(context: object) -> None:
     assert reading is not None
     frame = compat.DynamoFrame(context)
     reading.finish(frame)
-    # Dynamo calls no backend for a graph without operations, and would run the call for real.
+    # Dynamo calls no backend for a graph without operations, and would run the call plain.
     frame.add_node(torch.zeros, ())
 
 
 class DynamoReader:
-    """The graphs that Dynamo has made of one function."""
+    """Compiles calls of one function with Dynamo, and keeps their graphs."""
 
     def __init__(self, job: Job, options: TorchOptions) -> None:
         self.job, self.options = job, options
         # Dynamo makes a size dynamic once it has seen two, and keeps that history by this name.
         self.name = f"entry_{next(_serials)}"
+        #: How many of the graphs serve only one value of a float or a list.
         self.single_use = 0
         #: These have to live for as long as their graphs are used.
         self._graphs: list[_DynamoGraph] = []
@@ -106,10 +107,12 @@ class _DynamoGraph:
         stats.graph = Summary("dynamo", done.operations, self._labels, [], done.text)
 
     def _watch(self, frame: compat.DynamoFrame) -> None:
+        """Start the time limit, as Dynamo begins to read the function."""
         self._limit.close()  # Dynamo may start a trace over.
         self._limit.enter_context(patience.limited(frame))
 
     def _audit(self, frame: compat.DynamoFrame) -> None:
+        """Raise a `Failure` if the finished trace cannot be trusted, or else add guards to it."""
         self._limit.close()
         self._has_side_effects = frame.has_side_effects()
         if frame.draws_in_python():  # That would happen outside the graph, before a failed check.
@@ -122,7 +125,7 @@ class _DynamoGraph:
         self._guards, self._labels = [Guard("", (), "L", local), *audit.guards], audit.labels
 
     def _review(self) -> None:
-        """Give up on graphs that each serve one value."""
+        """Raise a `Failure` if the function keeps needing a graph for each value."""
         fixed_size, fixed_float = compat.fixed_numbers(compat.detect_fake_mode())
         if fixed_size:
             raise Failure("it needs the value of a size that changes")

@@ -48,7 +48,7 @@ def _substitute(original: Function, substitute: Function) -> None:
 
 
 def _with_globals(fn: FunctionType, **names: object) -> FunctionType:
-    """The same code as another function, with `names` changed among its globals."""
+    """Return a clone of `fn`, with `names` changed among its globals."""
     # Given a `__name__`, Dynamo would look for the globals in that module.
     scope = {name: x for name, x in fn.__globals__.items() if name != "__name__"} | names
     return clone_function(fn, scope=scope if names else None)
@@ -65,7 +65,7 @@ def _resolver(original: Function, wrapped: ModuleType) -> Function:
 
 
 def _isnan(x: float) -> bool:
-    """torch 2.11 to 2.16 end the trace at ``math.isnan`` of a size or a float that changes."""
+    """Replace ``math.isnan``, at which torch 2.11 to 2.16 end the trace of a dynamic number."""
     return x != x
 
 

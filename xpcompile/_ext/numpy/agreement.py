@@ -13,7 +13,10 @@ from xpcompile._ext.dynamic.tensors import ops
 
 
 def require_same_views(trace: Trace) -> None:
-    """Where torch has a copy and NumPy a view, a change in place reaches only one of the two."""
+    """Raise a `Failure` if the trace changes an array that torch copies where NumPy has a view.
+
+    That is so for a flip. The change would reach only one of the two tensors.
+    """
     block = trace.graph.block
     copies: set[Value] = set()
     for node in block.all_nodes():
@@ -27,6 +30,10 @@ def require_same_views(trace: Trace) -> None:
 def require_agreement(
     expected: list[Array], values: list[Array], inputs: list[Array], has_values: bool
 ) -> None:
+    """Raise a `Failure` unless `values` match NumPy's in data, dtype and sharing of memory.
+
+    Unless `has_values`, the retrace has made up its data, and shapes are compared in its place.
+    """
     scale = magnitude(inputs)
     pairs = list(zip(expected, values, strict=False))
     agree = (
@@ -37,7 +44,7 @@ def require_agreement(
         raise Failure(
             "it gives another result on tensors than on NumPy arrays",
             ForCaller("Call it on tensors to see how. Passing floats for integers may help."),
-            hint=Hint.OTHER_RESULT,  # In a loop, rounding may have given one step more.
+            hint=Hint.OTHER_RESULT,  # In a loop, rounding may have given one iteration more.
         )
     for plain, value in pairs:
         if any(np.may_share_memory(plain, x) != np.may_share_memory(value, x) for x in inputs):
@@ -50,5 +57,8 @@ def require_agreement(
 
 
 def _holds(found: DType, wanted: DType) -> bool:
-    """A library may count in integers on torch, and in floats on NumPy."""
+    """Return whether a result in the dtype `found` can stand for one in NumPy's dtype `wanted`.
+
+    A library may count in integers on torch, and in floats on NumPy.
+    """
     return bool(np.can_cast(wanted, found) or (found == np.int64 and wanted.kind in "uf"))

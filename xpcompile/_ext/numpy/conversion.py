@@ -61,21 +61,22 @@ class ChangingFloats:
         self._changed: set[str] = set()
 
     def has_changed(self, name: str, value: object) -> bool:
+        """Note an attribute's value, and return whether it has ever differed from the first."""
         if self._first.setdefault(name, value) != value:
             self._changed.add(name)
         return name in self._changed
 
 
 class Origin(NamedTuple):
-    """What a tensor stands for: an array, a table, a list of numbers or a NumPy scalar."""
+    """The value that a tensor stands for: an array, a table, a list of numbers or a scalar."""
 
     kind: type
     dtype: DType
-    #: As `_layout_of` gives it.
+    #: The result of `_layout_of` for its array.
     layout: object
 
     def loading(self, fact: Fact) -> tuple[Guard, Guard]:
-        """Guards that turn the variable of `fact` into a tensor, if it holds such a thing."""
+        """Return guards that check the variable of `fact`, and then load it as a tensor."""
         given = fact.variable
         conditions = [ex.same(ex.call(type, given), self.kind)]
         if self.kind is np.ndarray and self.layout == _WRITEABLE:
@@ -101,9 +102,9 @@ class Converted:
         self.arrays: list[Array] = []
         #: The pandas objects, by the id of their tensors.
         self.tables: dict[int, Any] = {}
-        #: The ones of ``Config.conversions`` that would leave something unconverted.
+        #: The names for ``Config.conversions`` that would leave something here unconverted.
         self.optional: set[str] = set()
-        #: By the id of the original, so that an array that is there twice stays one.
+        #: The tensors by the id of their originals, so that an array that is there twice stays one.
         self._tensors: dict[int, Tensor] = {}
 
         given = [*args, *kwargs.values()]
@@ -115,14 +116,15 @@ class Converted:
         self.fn: Function = clone if config.captured else fn
         self.args = tuple(values[: len(args)])
         self.kwargs = dict(zip(kwargs, values[len(args) :], strict=True))
-        #: What each object that has been copied was, by the id of the copy.
+        #: The original of each object that has been copied, by the id of the copy.
         self.originals = tree.originals
-        #: Whether a function has held any of the arrays.
+        #: Whether a function has captured any of the arrays.
         self.has_captured = self.fn is not fn or any(
             type(x) in _CALLABLES for x in tree.originals.values()
         )
 
     def _opens(self, value: object) -> bool:
+        """Return whether to look for arrays inside a value."""
         if type(value) in _CALLABLES:
             is_users = type(value) is not FunctionType or not (
                 is_trusted(value) or is_own_file(value.__code__.co_filename)
@@ -133,13 +135,14 @@ class Converted:
         return is_container(value)
 
     def _leaf(self, value: Any, place: LeafPlace) -> object:
+        """Return a tensor for a leaf that is to be converted, and any other leaf as it is."""
         conversions = self._config.conversions
         if isinstance(value, np.ndarray):
             # An estimator keeps its labels in an array too, which may be of strings.
             is_numeric = value.dtype.kind in "biufc" and type(value) is np.ndarray
             return self._tensor(value, value) if is_numeric or not place.is_captured else value
-        is_held_table = place.is_captured and is_table(value)
-        if is_held_table and KEEP_HELD_TABLES not in conversions:
+        is_captured_table = place.is_captured and is_table(value)
+        if is_captured_table and KEEP_HELD_TABLES not in conversions:
             if (array := table_as_array(value)) is not None:
                 self.optional.add(KEEP_HELD_TABLES)
                 return self._tensor(value, array)
@@ -164,7 +167,7 @@ class Converted:
 
 
 def _load(value: object, dtype: DType, layout: object) -> Tensor:
-    """For a guard, which fails if this raises."""
+    """Return a value as a tensor. Raises for another dtype or layout, which fails the guard."""
     array = _list_as_array(value, False) if type(value) is list else np.asarray(value)
     if array is None or array.dtype != dtype or _layout_of(array) != layout:
         raise TypeError
@@ -183,7 +186,11 @@ def _to_tensor(array: Array) -> Tensor:
 
 
 def _layout_of(array: Array) -> object:
-    """Whether torch can use the memory of an array. If not, what decides which views it has."""
+    """Return `_WRITEABLE` or `_READ_ONLY` if torch can use the memory of an array.
+
+    If not, return what decides which views NumPy can take of it: its contiguity, and the signs of
+    its strides.
+    """
     flags, size = array.flags, array.itemsize
     is_forwards = flags.forc or not any(step < 0 or step % size for step in array.strides)
     if is_forwards and flags.aligned and array.dtype.isnative:
@@ -192,6 +199,7 @@ def _layout_of(array: Array) -> object:
 
 
 def _over_memory(array: Array, layout: object) -> Tensor:
+    """Return a tensor over the memory of an array, or over a copy if torch cannot use that."""
     if layout == _READ_ONLY:
         # Torch would warn. No graph of a NumPy call writes to an input.
         interface = array.__array_interface__
@@ -223,7 +231,7 @@ def has_arrays(value: object, *, in_objects: bool = False) -> bool:
 
 
 def _list_as_array(items: list[object], has_others: bool) -> Array | None:
-    """A list as an array, unless it is more likely to be axes, a shape or a list of arrays."""
+    """Return a list as an array, or ``None`` if it is more likely axes, a shape or arrays."""
     first: object = items
     for _ in range(MAX_DEPTH):
         first = first[0] if type(first) is list and first else first

@@ -1,4 +1,4 @@
-"""Between the dtypes of NumPy and those of torch, with NumPy's rules of promotion."""
+"""Converts between the dtypes of NumPy and those of torch, with NumPy's rules of promotion."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -29,7 +29,7 @@ def to_torch(dtype: DType) -> torch.dtype:
 
 
 def of(operand: object) -> Any:
-    """The dtype of an operand, or the class of a Python number, which adapts to the others."""
+    """Return an operand's NumPy dtype, or the class of a Python number, which adapts to others."""
     if isinstance(operand, (Tensor, torch.dtype)):
         dtype = operand.dtype if isinstance(operand, Tensor) else operand
         if dtype not in _NUMPY_DTYPES:
@@ -40,12 +40,13 @@ def of(operand: object) -> Any:
 
 
 def promoted(operands: Sequence[object]) -> DType:
+    """Return the dtype that NumPy would promote the operands to."""
     kinds = map(of, operands)
     return np.result_type(*(kind() if isinstance(kind, type) else kind for kind in kinds))
 
 
 def cast(operand: object, dtype: DType) -> Any:
-    """An operand as NumPy's loop for `dtype` gets it. A number stays a number."""
+    """Return an operand as NumPy's loop for `dtype` gets it. A number stays a number."""
     if isinstance(operand, Tensor):
         return operand.to(to_torch(dtype))
     try:

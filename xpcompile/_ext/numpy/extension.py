@@ -28,7 +28,8 @@ _KERNELS = Kernels(kernels.special_function, kernels.ufunc)
 class NumpyExtension(Extension):
     """Runs the function under NumPy's rules, and has the prologue load each array as a tensor.
 
-    The library functions in `host_calls` run on NumPy. It is ``None`` if none is even watched.
+    The library functions in `host_calls` run on NumPy. If it is ``None``, calls of library
+    functions are not even watched for failures.
     """
 
     def __init__(

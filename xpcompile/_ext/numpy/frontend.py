@@ -1,4 +1,4 @@
-"""The frontend for NumPy's arrays. It gets to a graph by way of tensors.
+"""The frontend for NumPy's arrays, which gets its graphs by tracing on tensors.
 
 The real call runs on NumPy, and is watched for side effects. It is then retraced on tensors. The
 retrace must agree with NumPy's result, which also says what types a warm call has to give back.
@@ -50,8 +50,8 @@ from xpcompile._ext.numpy.results import numbers_of, template_of, to_numpy
 from xpcompile._ext.numpy.semantics import raises_on_overflow
 from xpcompile._ext.numpy.tables import TableAccessLog, is_table
 
-#: The branches of a real call that is not traced are followed for this many events.
-_EVENTS_FOLLOWED = 20_000
+#: The branches of a real call that is not traced are logged for this many events.
+_MAX_LOGGED_EVENTS = 20_000
 #: A graph of nothing but these has left all the work to NumPy.
 _NO_WORK = (
     *(primitives.host_call, primitives.length, ops.note_size, primitives.for_numpy),
@@ -64,6 +64,8 @@ _OTHER_BRANCH = (
 
 
 class NumpyFrontend(TensorFrontend):
+    """Traces and compiles one function for calls on NumPy arrays."""
+
     has_last_resort = False  # Dynamo would compute by torch's rules, and could not be checked.
 
     def __init__(self, job: Job, extensions: Extensions) -> None:
@@ -96,7 +98,7 @@ class NumpyAttempt(TensorAttempt):
 
     _frontend: NumpyFrontend
     _converted: Converted | None = None
-    #: The library functions in which the latest retrace has failed, if it has got that far.
+    #: The library functions in which the latest retrace has failed, or ``None`` before one.
     _callees: list[Hashable] | None = None
     #: The failure to report, if other ways to get to tensors turn out to be of no use.
     _first_failure: Failure | None = None
@@ -111,7 +113,7 @@ class NumpyAttempt(TensorAttempt):
             self._real = RealCall(self.result, None, (), BranchLog(meter), meter)
             return
         tables = {id(x): x for x in self._converted.tables.values()}
-        limit = math.inf if self._is_traced(config) else _EVENTS_FOLLOWED
+        limit = math.inf if self._is_traced(config) else _MAX_LOGGED_EVENTS
         path = TableAccessLog(meter, list(tables.values())) if tables else BranchLog(meter, limit)
         with path.following():
             self._run_real(config, meter, path, tables)
@@ -138,7 +140,7 @@ class NumpyAttempt(TensorAttempt):
             failure = error.copy()
         if failure.hint is Hint.NEEDS_WAITING:
             failure = failure.copy(hint=Hint.NONE)
-        # A failure that lies beyond the host calls is the one to tell of.
+        # A failure outside all library functions, which no host call mends, is the one to report.
         is_beyond = config.host_calls and self._callees == []
         if (
             is_beyond
@@ -149,7 +151,7 @@ class NumpyAttempt(TensorAttempt):
         raise self._with_suspects(failure)
 
     def _with_suspects(self, failure: Failure) -> Failure:
-        """Add the other ways to get to tensors that `next_config` may try."""
+        """Return the failure with the other ways to get to tensors that `next_config` may try."""
         converted = self._converted
         if converted is None or failure.hint in (Hint.OTHER_CALL, Hint.OUT_OF_TIME):
             return failure
@@ -242,6 +244,7 @@ class NumpyAttempt(TensorAttempt):
 
 
 def _not_on_tensors(error: Exception, converted: Converted) -> Failure:
+    """Return the failure for an exception that the function has raised only on tensors."""
     cause = f"it does not run on tensors ({summary(error)})"
     failure = Failure(cause, USE_XP, places_in(error))
     # A library may take a NumPy scalar for an array, and refuse it beside tensors.

@@ -1,6 +1,6 @@
-"""Evenly spaced floats by NumPy's very formulas, since the last bit decides on the edge of a bin.
+"""Computes evenly spaced floats by NumPy's formulas, since the last bit decides at a bin's edge.
 
-Each function takes the arguments of torch's, and returns ``None`` to leave a call to that.
+Each function takes the arguments of torch's, and returns ``None`` to leave the call to torch.
 """
 
 import math

@@ -1,7 +1,7 @@
-"""Calls that a rehearsal makes on NumPy arrays, since they fail on tensors.
+"""Runs library functions that fail on tensors as host calls on NumPy arrays.
 
-The user's code calls each library function by way of a *detour*, which sees whether the recording
-fails in there. In the next rehearsal, such a function gets arrays, and becomes a host call.
+In a retrace, the user's code calls each library function through a wrapper, which sees whether the
+trace fails in there. In the next retrace, such a function gets arrays, and becomes a host call.
 """
 
 import functools
@@ -38,7 +38,11 @@ _LABELS = (type(None), bool, int, str)
 
 
 class NumpyHostCalls:
-    """For one rehearsal. It adds to `failures`. Functions are given by their `_identity`."""
+    """Wraps the library functions that one retrace calls.
+
+    Those in `on_numpy` become host calls, and those in which the trace fails are added to
+    `failures`. Both name a function by its `_identity`.
+    """
 
     def __init__(
         self,
@@ -52,6 +56,7 @@ class NumpyHostCalls:
         self._errors = np.geterr()
 
     def around(self, tracer: Tracer, fn: Any, clone: Function) -> Function:
+        """Return what the user's code is to call for `fn`: its `clone`, wrapped if a library's."""
         if not _is_of_library(fn):
             return clone
 
@@ -79,6 +84,7 @@ class NumpyHostCalls:
 
     @unwatched
     def _call(self, tracer: Tracer, fn: Function, args: Args, kwargs: Kwargs) -> object:
+        """Call `fn` on NumPy arrays, add that to the trace as a host call, and return tensors."""
         is_tracing = tracer.run.active
         leaves, structure = containers.flatten(_without_partials(fn, args, kwargs))
         owner = getattr(leaves[0], "__self__", None) if type(leaves[0]) is MethodType else None
@@ -103,7 +109,7 @@ class NumpyHostCalls:
         return self._semantics.stands_for(leaf) if isinstance(leaf, Tensor) else object
 
     def _real(self, leaf: Any) -> object:
-        """A warm call has the caller's own objects, where a rehearsal has copies with tensors."""
+        """Return the caller's own object for a retrace's copy or proxy, as a warm call has it."""
         if type(leaf) is MethodType:
             return MethodType(leaf.__func__, self._real(leaf.__self__))
         if type(leaf) is torch.Size:
@@ -112,7 +118,7 @@ class NumpyHostCalls:
 
 
 def _identity(fn: Any) -> object:
-    """What is the same for a function from one call to the next."""
+    """Return a key for a function that stays the same from one call to the next."""
     fn = _without_partials(fn, (), {})[0]
     fn = getattr(fn, "__func__", fn)
     return getattr(fn, "__module__", None), name_of(fn)
@@ -125,7 +131,7 @@ def _without_partials(fn: Any, args: Args, kwargs: Kwargs) -> tuple[Function, Ar
 
 
 def _is_of_library(fn: Any) -> bool:
-    """Of NumPy's functions, only those count that `xp` has no namesake for."""
+    """Return whether `fn` is a library's. NumPy's count only if `xp` has no namesake for them."""
     fn = _without_partials(fn, (), {})[0]
     fn = fn.__func__ if type(fn) is MethodType else fn
     if isinstance(fn, type) or not callable(fn):
@@ -142,7 +148,7 @@ def _is_of_library(fn: Any) -> bool:
 
 
 def _require_lasting(tracer: Tracer, leaf: Any) -> None:
-    """An object that the function has made may have tensors inside, where they are not seen."""
+    """Raise a `Failure` for an object that the function has made, which may hide tensors."""
     leaf = leaf.__self__ if type(leaf) is MethodType else leaf
     if isinstance(leaf, (Tensor, torch.Size, np.ndarray)) or untraced_value(leaf) is not leaf:
         return
@@ -162,7 +168,10 @@ def _parts_of_call(
 def _call_on_numpy(
     structure: containers.Structure, forms: Sequence[type], errors: Kwargs, leaves: list[object]
 ) -> tuple[object, list[object]]:
-    """The result with tensors in it, and its parts. If this raises, the plain call takes over."""
+    """Make the call on NumPy, and return its result with tensors in it, and that result's parts.
+
+    If this raises in a warm call, the plain call takes over.
+    """
     leaves = list(map(_for_numpy, leaves, forms))
     fn, args, kwargs = containers.unflatten(structure, leaves)
     arrays = [x for x in leaves if type(x) is np.ndarray]
@@ -184,7 +193,7 @@ def _call_on_numpy(
 
 
 def _for_numpy(leaf: Any, form: type) -> object:
-    """An array is a copy. So are the tensors already."""
+    """Return a leaf as NumPy is to get it. An array is copied; the tensors are copies already."""
     if type(leaf) is np.ndarray:
         return leaf.copy("K")
     if isinstance(leaf, Tensor):
@@ -197,7 +206,10 @@ def _for_numpy(leaf: Any, form: type) -> object:
 
 
 def _for_torch(value: Any, parts: list[object], arrays: list[Array]) -> object:
-    """Adds to `parts` all that the caller can learn from `value`: each type, and then its data."""
+    """Return `value` with tensors for its arrays.
+
+    All that the caller can learn from it is added to `parts`: each type, and then its data.
+    """
     kind = type(value)
     parts.append(kind)
     if kind is np.ndarray:

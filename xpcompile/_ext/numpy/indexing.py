@@ -11,7 +11,7 @@ from xpcompile._ext.numpy import dtypes
 
 
 def select(x: Tensor, index: object) -> tuple[Tensor, bool]:
-    """``x[index]``, and whether NumPy gives a scalar for that. A scalar is a copy."""
+    """Return ``x[index]``, and whether NumPy gives a scalar for that. A scalar is a copy."""
     x, items = _forwards(x, _translated(index))
     result = x[items]
     is_element = result.ndim == 0 and not any(item is Ellipsis for item in items)
@@ -20,7 +20,7 @@ def select(x: Tensor, index: object) -> tuple[Tensor, bool]:
 
 
 def assign(x: Tensor, index: object, value: Any) -> None:
-    """``x[index] = value``. NumPy casts the value, and reads all of it before it writes."""
+    """Do ``x[index] = value``. NumPy casts the value, and reads all of it before it writes."""
     if isinstance(value, Tensor):
         value = value.to(x.dtype, copy=True)
     elif isinstance(value, (list, tuple)):
@@ -31,7 +31,7 @@ def assign(x: Tensor, index: object, value: Any) -> None:
 
 
 def _forwards(x: Tensor, items: tuple[Any, ...]) -> tuple[Tensor, tuple[Any, ...]]:
-    """The same selection with no negative step, which torch does not take, from a flipped copy."""
+    """Return a flipped copy and an index without negative steps, which torch does not take."""
     widths, forwards = list(map(_axes_taken, items)), list(items)
     for i, item in enumerate(items):
         if type(item) is slice and item.step is not None and item.step < 0:
@@ -49,6 +49,7 @@ def _axes_taken(item: object) -> int:
 
 
 def _translated(index: object) -> tuple[Any, ...]:
+    """Return an index that selects in torch what `index` selects in NumPy."""
     items = [_item(item) for item in (index if isinstance(index, tuple) else (index,))]
     # Beside an array, NumPy takes an integer for one too. If they stand apart, their axes go first.
     advanced = [

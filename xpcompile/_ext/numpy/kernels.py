@@ -20,7 +20,7 @@ LOWERED = ("entr", "erf", "erfinv", "exp2", "expit", "i0e", "i1e", "ndtri", "xlo
 
 
 def ufunc(name: str, dtype: torch.dtype, *operands: Tensor | complex) -> Tensor:
-    """A step: the elementwise function with this dotted name."""
+    """Call the elementwise function with this dotted name, as one node of the graph."""
     # NumPy takes a float for one of the arrays' precision. Some functions need an integer as such.
     tensors = [
         x if isinstance(x, Tensor) else torch.full((), x, dtype=_dtype_for(x, dtype))
@@ -37,7 +37,7 @@ def _dtype_for(number: complex, result: torch.dtype) -> torch.dtype:
 
 
 def linalg(name: str, args: Args, kwargs: Kwargs) -> object:
-    """Return the result of torch's function `name`, or ``NotImplemented`` to leave it to torch."""
+    """Compute torch's function `name` with NumPy's kernel, or return ``NotImplemented``."""
     name = name.removeprefix("linalg_")
     is_lower = name == "cholesky" and kwargs == {"upper": False}
     is_square = isinstance(a := args[0], Tensor) and a.ndim >= 2 and a.shape[-1] == a.shape[-2]
@@ -64,7 +64,7 @@ def linalg(name: str, args: Args, kwargs: Kwargs) -> object:
 
 
 def special_function(frame: FrameType) -> str | None:
-    """Return the dotted name of a starting function of ``scipy.special`` that keeps its kernel.
+    """Return the dotted name of the ``scipy.special`` function in `frame`, if it keeps its kernel.
 
     With its array API support on, SciPy has one wrapper around each ufunc that it has ported.
     """
@@ -76,7 +76,10 @@ def special_function(frame: FrameType) -> str | None:
 
 @functools.lru_cache(1)
 def _wrappers(names: int) -> dict[int, dict[int, str]]:
-    """By the id of their code, and of what the first cell of their closure holds."""
+    """Return the names of SciPy's wrappers, by the ids of their code and first closure variable.
+
+    `names` is the size of the module, and only serves to renew the cache when that grows.
+    """
     special = vars(sys.modules["scipy.special"])
     closures = {name: x for name, x in special.items() if type(x) is FunctionType and x.__closure__}
     codes = {x.__code__ for x in closures.values() if type(vars(x).get("__wrapped__")) is np.ufunc}

@@ -23,7 +23,10 @@ _Number: TypeAlias = Any
 
 
 def numbers_of(result: object, given: Sequence[object] = ()) -> list[Array]:
-    """The arrays and numbers in a result of any type. It must not hold one of those `given`."""
+    """Return the arrays and numbers in a result of any type.
+
+    Raises a `Failure` if the result holds a list, dict or instance that is among those `given`.
+    """
     numbers: list[Array] = []
 
     def collect(number: Array) -> ex.Expression:
@@ -52,9 +55,10 @@ def template_of(
     *,
     has_many_paths: bool,
 ) -> Template:
-    """For the `result` of a call whose rehearsal has returned `numbers`, as `retraced` spells.
+    """Return the epilogue that builds a result like the real call's `result`.
 
-    If its graph `has_many_paths`, only some of them may end in a view of a temporary array.
+    The retrace has returned `numbers`, and `retraced` is its own epilogue for those. If the graph
+    `has_many_paths`, only some of them may end in a view of a temporary array.
     """
     expected, values = numbers_of(result), to_numpy(numbers)
     sources = {id(x): source for source, x in _arguments(call)}
@@ -91,6 +95,8 @@ def template_of(
 def _emitted(
     result: object, number: Callable[[Array], ex.Expression], given: Sequence[object] = ()
 ) -> ex.Expression:
+    """Return an expression that rebuilds `result`, with ``number(x)`` for each array or number."""
+
     def special(item: object) -> ex.Expression | None:
         if type(item) is torch.Size:  # On NumPy it is a tuple.
             return ex.display(tuple, map(number, item))
@@ -113,7 +119,7 @@ def _shares(array: Array, others: list[Array]) -> bool:
 
 
 def _array(number: _Number, dtype: DType, order: Any, is_shared: bool) -> Array:
-    """A small one is copied merely so that it owns its memory."""
+    """Return a result as an array. A small one is copied merely so that it owns its memory."""
     array = _as_array(number)
     is_borrowed = array.base is not None and array.size <= MAX_COPIED
     return array.astype(dtype, order, copy=is_shared or is_borrowed)

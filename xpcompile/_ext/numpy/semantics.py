@@ -1,6 +1,6 @@
-"""Makes tensors follow NumPy's rules, in this thread, while a NumPy call is rehearsed.
+"""Makes tensors follow NumPy's rules, in this thread, while a NumPy call is retraced.
 
-That the rehearsal agrees with NumPy on one call's data says little about the next. So each function
+That the retrace agrees with NumPy on one call's data says little about the next. So each function
 of torch has a rule, under which NumPy picks the dtype. One without a rule is refused, unless a
 library calls it: then that is code which the library has written and tested for torch.
 """
@@ -42,8 +42,9 @@ _PROMOTING = frozenset(
     "dstack einsum hstack inner isclose isin kron linalg_cross linalg_vecdot outer searchsorted "
     "stack tensordot vdot vstack".split()
 )
+#: The keywords by which those functions take further operands.
 _OPERANDS = ("append", "max", "min", "other", "prepend")
-#: And so do those whose names start like this, but in float64 for integers.
+#: Functions whose names start like this promote too, and compute in float64 for integers.
 _FLOATING = ("std", "var", "quantile", "nanquantile", "norm", "linalg_", "fft_", "sinc", "angle")
 #: These mean the same in both libraries. They keep the dtype, or make one that `_widened` mends.
 _ALIKE = _ACCUMULATING.union(
@@ -59,6 +60,7 @@ _REDUCTIONS = _ACCUMULATING.union(
     "all amax amin any argmax argmin clamp clip count_nonzero dot inner linalg_det linalg_norm "
     "linalg_vecdot linalg_vector_norm max min round std var vdot".split()
 )
+#: These are refused, each with how torch's differs.
 _UNLIKE = {
     **dict.fromkeys(("median", "nanmedian"), "does not average the middle two, as NumPy's does"),
     **dict.fromkeys(
@@ -76,7 +78,8 @@ _PLUMBING = (__package__, unwatched.__module__.rpartition(".")[0], "torch", "tor
 
 
 def _error_settings() -> "contextvars.ContextVar[object]":
-    """The variable to which NumPy gives a new value for each change of ``errstate``."""
+    """Return the variable to which NumPy gives a new value for each change of ``errstate``."""
+    # It is private, but it is the only one that `seterr` sets in an empty context.
     empty = contextvars.Context()
     empty.run(np.seterr, all="ignore")
     (variable,) = empty
@@ -85,23 +88,28 @@ def _error_settings() -> "contextvars.ContextVar[object]":
 
 @functools.lru_cache(16)
 def _raises_under(present_settings: object) -> bool:
-    """A graph cannot tell when to raise, nor that a result has underflowed."""
+    """Return whether ``errstate`` asks for what a graph cannot do: to raise, or to see underflow.
+
+    The argument is only the key of the cache.
+    """
     actions = np.geterr()
     return actions["under"] != "ignore" or not {"ignore", "warn"}.issuperset(actions.values())
 
 
 _settings = _error_settings().get
+#: The guard that ``errstate`` asks for nothing that a graph cannot do.
 LENIENT = Guard(
     "numpy.errstate", (ex.operation("not {}", ex.call(_raises_under, ex.call(_settings))),)
 )
 
 
 def raises_on_overflow() -> bool:
+    """Return whether ``errstate`` heeds underflow, or does more than warn of any error."""
     return _raises_under(_settings())
 
 
 class NumpySemantics(TorchFunctionMode):
-    """`lists` are the tensors that stand for lists of numbers."""
+    """A mode that applies NumPy's rules. `lists` are the tensors for lists of numbers."""
 
     def __init__(self, lists: Sequence[Tensor]) -> None:
         super().__init__()
@@ -109,7 +117,7 @@ class NumpySemantics(TorchFunctionMode):
         #: The 0-d tensors that would be NumPy's scalars, which never change.
         self._scalars: Any = WeakIdKeyDictionary()
         self._is_suspended = False
-        #: Is shown what each function has computed.
+        #: Called with the result of each function that computes something.
         self.on_result: Callable[[object], None] = lambda result: None
 
     @contextmanager
@@ -161,9 +169,11 @@ class NumpySemantics(TorchFunctionMode):
         return self.as_scalar(result) if is_reduced else result
 
     def stands_for(self, x: Tensor) -> type:
+        """Return the type that a tensor would have in the call on NumPy."""
         return list if id(x) in self._lists else np.generic if x in self._scalars else np.ndarray
 
     def as_scalar(self, x: Tensor) -> Tensor:
+        """Mark `x` as one of NumPy's scalars if it is 0-d, and return it."""
         if x.ndim == 0:
             self._scalars[x] = True
         return x
@@ -189,15 +199,14 @@ class NumpySemantics(TorchFunctionMode):
 
 
 def _compute(func: Function, name: str, args: Args, kwargs: Kwargs) -> Any:
-    """Any function that is no ufunc, and neither indexes nor works in place."""
+    """Apply NumPy's rules to any function but ufuncs, indexing and those that work in place."""
     tensors = tensors_in(args)
     has_dtype = any(isinstance(x, torch.dtype) for x in walk((args, kwargs)))
     if name in _UNLIKE:
         raise Failure(f"torch's {name.removeprefix('linalg_')} {_UNLIKE[name]}")
+    # The tracer sees this read, so the graph checks it on each call.
     if name in _NEED_NUMBERS and not all(x.isfinite().all() for x in tensors[:1]):
-        raise Failure(
-            f"it passes NaN or infinity to {name}", hint=Hint.OTHER_CALL
-        )  # The read becomes a guard.
+        raise Failure(f"it passes NaN or infinity to {name}", hint=Hint.OTHER_CALL)
     if name in ("max", "min") and len(args) + len(kwargs) > 1 and not _is_called_by_library():
         func = getattr(torch, f"a{name}")  # Along an axis, torch's adds the positions.
     if name == "linspace" and not has_dtype and tensors:
@@ -241,14 +250,17 @@ def _compute(func: Function, name: str, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _specialize_unless_python_integers(bounds: list[object]) -> None:
-    """NumPy's ``clip`` casts any other bound to the array's integers, which it may not fit."""
+    """Specialize each dynamic bound that is no Python integer.
+
+    NumPy's ``clip`` casts such a bound to the array's integers, which it may not fit.
+    """
     for number in filter(None, map(symbol_of, bounds)):
         if type(number.value) is not int:
             number.symbolic.specialize(number)
 
 
 def _widened(func: Function, name: str, args: Args, kwargs: Kwargs) -> Any:
-    """Whatever comes out in single precision unasked is torch's default. NumPy's is double."""
+    """Call `func`, in double precision where torch would default to single and NumPy would not."""
     tensors, result = tensors_in(args), func(*args, **kwargs)
     typed = torch.dtype, np.ndarray, np.generic
     is_asked = any(isinstance(x, typed) for x in walk((args, kwargs)))
@@ -262,7 +274,7 @@ def _widened(func: Function, name: str, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _caller() -> FrameType:
-    """The frame that has called into torch."""
+    """Return the frame that has called into torch."""
     frame = sys._getframe()
     while frame.f_back is not None and frame.f_globals.get("__package__") in _PLUMBING:
         frame = frame.f_back

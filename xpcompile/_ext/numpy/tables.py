@@ -1,4 +1,4 @@
-"""A pandas Series or DataFrame of numbers, which stands for an array if a call only converts it.
+"""Lets a table, a pandas Series or DataFrame, stand for an array if a call only converts it.
 
 Pandas' own arithmetic aligns labels and skips NaN, so a call that uses any of that runs plain.
 Pandas is never imported here: a program that has a table has done that.
@@ -37,7 +37,7 @@ def is_table(value: object) -> bool:
 
 
 def table_as_array(table: Any) -> Array | None:
-    """``None`` unless all its columns hold NumPy's own numbers."""
+    """Return a table as an array, or ``None`` unless all its columns hold NumPy's own numbers."""
     if not all(isinstance(x, np.dtype) and x.kind in "biufc" for x in _dtypes(table)):
         return None
     array = np.asarray(table)
@@ -53,12 +53,13 @@ def _headings(table: Any) -> list[object]:
 
 
 class TableAccessLog(BranchLog):
-    """Also sees what a call does with the `tables` among its arguments."""
+    """A branch log that also sees what a call does with the `tables` among its arguments."""
 
     def __init__(self, meter: Meter, tables: list[Any]) -> None:
         super().__init__(meter)
         self._tables = {id(part) for x in tables for part in (x, x.index)}
         self._has_read_name = self._has_converted = False
+        #: The failure for the first use of a table that is more than a conversion.
         self._use: Failure | None = None
 
     def _on_call(self, frame: FrameType, event: str, arg: object) -> Any:
@@ -87,13 +88,16 @@ class TableAccessLog(BranchLog):
             self._use = Failure(cause, _REMEDY, stack_of(frame.f_back or frame))
 
     def failure(self) -> Failure | None:
-        """After the call. Under a debugger or a coverage tool, nothing has been seen."""
+        """Return why the finished call's tables cannot stand for arrays, or ``None`` if they can.
+
+        Under a debugger or a coverage tool nothing has been seen, which is a failure too.
+        """
         if self._use is not None or self._has_converted:
             return self._use
         return Failure("it is not seen to convert its pandas object to an array", _REMEDY)
 
     def guard(self, fact: Fact, table: Any) -> Guard:
-        """For what the call may have seen of a table, and its array does not show."""
+        """Return a guard on what the call may have seen of a table that its array does not show."""
         aspects = [_dtypes, *([_headings] if table.ndim == 2 or self._has_read_name else [])]
         conditions = (ex.equal(ex.call(x, fact.variable), x(table)) for x in aspects)
         return Guard(fact.label, tuple(conditions))

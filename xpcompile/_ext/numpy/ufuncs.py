@@ -1,4 +1,4 @@
-"""Does torch's elementwise work in the loop that NumPy's ufunc would pick."""
+"""Computes torch's elementwise functions in the dtypes that NumPy's ufuncs would pick."""
 
 from typing import Any, NamedTuple
 
@@ -16,14 +16,14 @@ _OTHER_NAMES = (
     "lshift:left_shift rshift:right_shift and:bitwise_and or:bitwise_or xor:bitwise_xor "
     "conj_physical:conjugate mm:matmul mv:matmul bmm:matmul"
 )
-#: By torch's name. Its functions of the names that are left out mean something else.
+#: The ufuncs by torch's names for them. Torch's `equal` and `ldexp` mean something else.
 _UFUNCS = {
     name: ufunc
     for name, ufunc in vars(np).items()
     if isinstance(ufunc, np.ufunc) and ufunc.nout == 1 and name not in ("equal", "ldexp")
 } | {name: getattr(np, x) for name, x in (pair.split(":") for pair in _OTHER_NAMES.split())}
 
-#: Where torch has no function of the ufunc's name, or one that differs.
+#: What computes a ufunc where torch has no function of its name, or one that differs.
 _ON_TENSORS: dict[np.ufunc, Function] = {
     np.equal: torch.eq,
     np.power: torch.pow,
@@ -41,7 +41,7 @@ _ARITHMETIC = (np.add, np.subtract, np.multiply, np.divide, np.floor_divide, np.
 
 #: Torch's versions of these differ from NumPy's at NaN, at an infinity or at zero.
 _KEEP_KERNEL = (np.heaviside,)
-#: So may those of any but these for complex numbers.
+#: For complex numbers, only these are known to agree. Any other keeps NumPy's kernel.
 _ALIKE_FOR_COMPLEX = (
     *(np.add, np.subtract, np.multiply, np.divide, np.negative, np.positive, np.conjugate),
     *(np.absolute, np.equal, np.not_equal, np.exp, np.isfinite, np.isinf, np.isnan, np.matmul),
@@ -57,6 +57,7 @@ class Elementwise(NamedTuple):
 
     @classmethod
     def named(cls, name: str) -> "Elementwise | None":
+        """Return the function that torch has by this name, or ``None`` if it matches no ufunc."""
         stem = name.strip("_")
         if stem in _UFUNCS:
             return cls(_UFUNCS[stem], False, name == f"{stem}_")
@@ -69,12 +70,13 @@ class Elementwise(NamedTuple):
         return len(args) == self.ufunc.nin and all(isinstance(x, kinds) for x in args)
 
     def compute(self, args: Args) -> Tensor:
-        """A new tensor, even for a function that works in place."""
+        """Return the result as a new tensor, even for a function that works in place."""
         ufunc, operands = self.ufunc, args[::-1] if self.is_reflected else args
         *loop, wanted = _loop(ufunc, operands)
         values: list[Any] = list(map(dtypes.cast, operands, loop))
+        # The tracer sees this read, so the graph checks it on each call.
         if ufunc is np.power and wanted.kind == "i" and torch.as_tensor(values[1] < 0).any():
-            raise Failure("it raises an integer to a negative power")  # The read becomes a guard.
+            raise Failure("it raises an integer to a negative power")
         # torch's other functions take no numbers, or compute with them in another precision.
         count = 1 if ufunc in _COMPARISONS or ufunc in _ARITHMETIC else len(values)
         values[:count] = map(dtypes.as_tensor, values[:count], loop)
@@ -86,7 +88,7 @@ class Elementwise(NamedTuple):
 
 
 def _loop(ufunc: np.ufunc, operands: Args) -> tuple[Any, ...]:
-    """The dtypes of the operands, and that of the result."""
+    """Return the dtypes that NumPy would pick for the operands, and then that of the result."""
     kinds = [dtypes.of(x) for x in operands]
     loop = ufunc.resolve_dtypes((*kinds, None))
     if ufunc in _COMPARISONS and all(np.dtype(kind).kind in "biu" for kind in kinds):

@@ -1,4 +1,7 @@
-"""Replaces the operations that Inductor computes differently from eager torch."""
+"""Replaces the operations that Inductor computes differently from eager torch.
+
+Start at `table`, which says what a repair is. `elementwise` and `reductions` hold the repairs.
+"""
 
 from dataclasses import replace
 
@@ -33,7 +36,7 @@ def repair(graph: Graph) -> Graph:
 
 
 def _out_of_place(node: Node) -> list[Node]:
-    """``x.expm1_()`` as ``x.copy_(x.expm1())``, so that the tables need only the latter."""
+    """Rewrite ``x.expm1_()`` as ``x.copy_(x.expm1())``, so that only the latter needs a repair."""
     if len(node.writes) != 1 or not is_operator(node.op) or out_of_place(node.op) not in REPAIRS:
         return [node]
 
@@ -46,6 +49,8 @@ def _out_of_place(node: Node) -> list[Node]:
 
 
 def _keeping_gradient(node: Node) -> list[Node]:
+    """Return nodes that give the value of the repair, with the gradient of the original node."""
+
     def anew() -> Node:
         return replace(node, result=transform(lambda x: Value(x.spec), node.result))
 

@@ -1,4 +1,7 @@
-"""Repairs for elementwise operations, and the settings without which Inductor changes answers."""
+"""Repairs for elementwise operations, and the settings without which Inductor changes answers.
+
+The docstring of each repair says what Inductor gets wrong.
+"""
 
 import math
 from collections.abc import Callable
@@ -46,7 +49,7 @@ def _is_zero(scalar: object) -> bool:
 
 
 def _result_type(a: Operand, b: Operand) -> torch.dtype:
-    # `torch.result_type` would fix a symbolic number at its present value.
+    # `torch.result_type` would specialize a symbolic number.
     operands: list[Any] = [1 if isinstance(x, torch.SymInt) else x for x in (a, b)]
     return torch.result_type(*operands)
 
@@ -141,7 +144,7 @@ def _cannot_overflow_quotient(divisor: Operand) -> bool:
 
 
 def _promoted(a: Operand, b: Operand) -> list[Tensor]:
-    """Both operands as tensors of the result's dtype."""
+    """Return both operands as tensors of the result's dtype."""
     dtype = _result_type(a, b)
     tensors = (
         x if isinstance(x, Tensor) else aten.scalar_tensor(x, dtype=torch.float64, device="cpu")

@@ -1,4 +1,7 @@
-"""Repairs for the reductions that Inductor computes differently from eager torch."""
+"""Repairs for the reductions that Inductor computes differently from eager torch.
+
+The docstring of each repair says what Inductor gets wrong.
+"""
 
 import math
 from collections.abc import Sequence
@@ -24,7 +27,7 @@ def _axes(x: Tensor, dim: Dims) -> list[int]:
 
 
 def _count(x: Tensor, dim: Dims) -> int:
-    """How many elements go into each result. It may be symbolic."""
+    """Return how many elements go into each result. The count may be symbolic."""
     return math.prod(x.shape[axis] for axis in _axes(x, dim))
 
 
@@ -113,7 +116,7 @@ def _nansum(op: Operator, x: Tensor, *args: Any, **kwargs: Any) -> object:
 
 
 def _variance_and_mean(x: Tensor, dim: Dims, correction: float) -> tuple[Tensor, Tensor]:
-    """Two passes, measured from the first element so that equal values give exactly 0."""
+    """Compute both in two passes, from the first element, so that equal values give exactly 0."""
     axes = _axes(x, dim)
     first = x
     for axis in axes:

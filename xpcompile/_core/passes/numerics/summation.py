@@ -6,7 +6,7 @@ Its error grows with the number of terms: a million equal ones lose five digits 
 import torch
 from torch import Tensor
 
-#: So many terms may be added in sequence. In contiguous memory, a vector's lanes share them.
+#: The most terms to add in sequence. In contiguous memory, a vector's lanes share them.
 _RUN, _CONTIGUOUS_RUN = 64, 1024
 _LANES = 16
 
@@ -47,7 +47,7 @@ def _in_blocks(x: Tensor, axis: int) -> Tensor:
 
 
 def runs(x: Tensor, axis: int) -> tuple[Tensor, Tensor | None]:
-    """Return an axis as three, with the runs along the second, and the terms that are left over.
+    """Split an axis into three, with runs along the second. Return that and the leftover terms.
 
     In contiguous memory the runs are interleaved, since to add up a vector's lanes is slow.
     """
@@ -61,7 +61,7 @@ def runs(x: Tensor, axis: int) -> tuple[Tensor, Tensor | None]:
 
 
 def _by_extraction(x: Tensor, axes: list[int]) -> Tensor:
-    """It takes two passes, but needs no size. To cut a symbolic one into runs would add guards.
+    """Sum in two passes that need no size. To cut a symbolic size into runs would add guards.
 
     Each term is split at the last digit of a bound on all partial sums. The upper parts then add up
     without any error, and the lower ones are too small for theirs to matter. That is the first step

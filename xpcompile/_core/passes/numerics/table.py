@@ -1,8 +1,10 @@
 """The table of numerical repairs, and a way for them to call ATen's own kernels.
 
 A repair is called with an ATen overload and its arguments. It returns the eager result, built from
-operations that Inductor gets right, or `NotImplemented` where the operation needs no help. The
-versions that the repairs name are those checked: torch 2.11, 2.13 and 2.16.
+operations that Inductor gets right, or `NotImplemented` where the operation needs no help.
+
+The docstring of a repair says what Inductor gets wrong. The versions that it names are those
+checked: torch 2.11, 2.13 and 2.16.
 """
 
 import functools
@@ -20,6 +22,8 @@ REPAIRS: dict[Operator, Callable[..., object]] = {}
 
 
 def repairs(*ops: Operator) -> Callable[[Repair], Repair]:
+    """Return a decorator that registers a function as the repair for each of `ops`."""
+
     def register(repair: Repair) -> Repair:
         REPAIRS.update({op: functools.partial(repair, op) for op in ops})
         return repair
@@ -32,7 +36,7 @@ def is_cpu_float(x: Tensor) -> bool:
 
 
 def stored(x: Tensor) -> Tensor:
-    """`x` in memory of its own. Inductor has to store what `as_strided` is called on."""
+    """Return `x` in memory of its own. Inductor has to store what `as_strided` is called on."""
     x = x * 1  # Unlike a clone, this is not optimised away.
     return x.as_strided(x.shape, x.stride())
 

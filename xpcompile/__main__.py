@@ -1,4 +1,4 @@
-"""``python -m xpcompile``: looks after the disk cache, and runs a script so as to fill it."""
+"""``python -m xpcompile``: shows or clears the disk cache, or runs a script to fill it."""
 
 import argparse
 import os
@@ -31,6 +31,7 @@ def main() -> None:
 
 
 def _cache(store: Store, *, clear: bool) -> None:
+    """Print the folders and sizes of the caches, after emptying them if `clear`."""
     if clear:
         try:
             store.clear()
@@ -59,7 +60,7 @@ def _run(argv: list[str]) -> None:
     # `runpy` would take the module away again before the script's threads and exit hooks have run.
     script = sys.modules["__main__"] = ModuleType("__main__")
     path = script.__file__ = os.path.abspath(argv[0])
-    Deferral.end_all()  # Even a short job on NumPy arrays is to leave its graphs.
+    Deferral.end_all()  # Even a short job on NumPy arrays should fill the cache.
     try:
         exec(compile(Path(path).read_bytes(), path, "exec"), vars(script))
     except SystemExit:

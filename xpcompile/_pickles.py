@@ -1,4 +1,4 @@
-"""Lets pickles from earlier releases load, by answering to the module names that they hold."""
+"""Lets pickles from earlier releases load, by aliasing the module names that they refer to."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""For a library's own tests: keep its functions whole, and right."""
+"""Assertions with which a library's own tests keep its functions whole and correct."""
 
 import sys
 

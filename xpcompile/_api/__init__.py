@@ -1,4 +1,5 @@
-"""What users call: the decorator, `wrap`, control flow and `explain`.
+"""What users call: the decorator, `wrap`, control flow, `explain`, `wait` and `report`.
 
-A call finds its array library here, and goes on to `_jax` or `_torch`, which load on first use.
+Start reading at `decorator`. `function` sends each call to the dispatcher for its array library,
+whose frontend `libraries` loads on first use.
 """

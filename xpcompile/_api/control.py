@@ -1,4 +1,4 @@
-"""The public control flow. Each function finds a namespace and an engine, and hands over."""
+"""The public control flow. Each function finds a namespace and an engine, and delegates to it."""
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -21,12 +21,13 @@ T = TypeVar("T")
 
 
 def active_engine() -> Engine | None:
-    """The engine that is tracing or recording this thread."""
+    """Return the engine that is tracing this thread, if any."""
     engine: Engine | None = context.CURRENT.get().engine
     return engine if engine is not None and engine.thread == threading.get_ident() else None
 
 
 def _captured(functions: Sequence[object], depth: int = 2) -> Iterator[object]:
+    """Yield the globals and closure values that `functions` use, down to `depth` more functions."""
     for fn in functions:
         if type(fn) is FunctionType:
             values = [fn.__globals__.get(name) for name in fn.__code__.co_names]
@@ -41,7 +42,11 @@ def _captured(functions: Sequence[object], depth: int = 2) -> Iterator[object]:
 
 
 def _find_namespace(values: object, functions: Sequence[object], default: Namespace) -> Namespace:
-    """The namespace of `values`. If they are all scalars, that of the surroundings."""
+    """Return the namespace of `values`.
+
+    If they are all scalars, take `default`, or the namespace of the enclosing decorated call, or
+    that of the arrays that `functions` capture.
+    """
     for array in arrays_in(values):
         return namespace_of(array)
     default = default or context.CURRENT.get().xp
@@ -55,6 +60,7 @@ def _find_namespace(values: object, functions: Sequence[object], default: Namesp
 def _route(
     values: object, functions: Sequence[object] = (), default: Namespace = None
 ) -> tuple[Engine, Namespace]:
+    """Return the engine and the namespace for control flow on `values`."""
     if context.under_dynamo():
         from xpcompile._ext.dynamo.engine import DYNAMO
 
@@ -85,7 +91,7 @@ _UNBOUND = ControlFlow(None)
 
 
 def while_loop(cond_fn: Function, body_fn: Function, init: tuple[object, ...]) -> tuple[Any, ...]:
-    """``while cond_fn(*carry): carry = body_fn(*carry)``, as one node of a graph.
+    """Run ``while cond_fn(*carry): carry = body_fn(*carry)``, as one node of a graph.
 
     Parameters
     ----------
@@ -109,7 +115,7 @@ def while_loop(cond_fn: Function, body_fn: Function, init: tuple[object, ...]) -
 def fori_loop(
     lo: int | Array, hi: int | Array, body_fn: Function, init: tuple[object, ...]
 ) -> tuple[Any, ...]:
-    """``for i in range(lo, hi): carry = body_fn(i, *carry)``, without unrolling.
+    """Run ``for i in range(lo, hi): carry = body_fn(i, *carry)``, without unrolling.
 
     The counter is a 0-d integer array on NumPy, torch and JAX, and an int on other libraries. The
     carry follows the rules of `while_loop`.
@@ -127,7 +133,7 @@ def fori_loop(
 def scan(
     fn: Callable[[Any, Any], tuple[object, object]], init: object, xs: object
 ) -> tuple[Any, Any]:
-    """``for x in xs: carry, y = fn(carry, x)``. Returns the last carry and the stacked ys.
+    """Run ``for x in xs: carry, y = fn(carry, x)``, and return the last carry and the stacked ys.
 
     `init`, `xs` and each y may be nested containers. `xs` is sliced along its first axis.
 
@@ -147,7 +153,7 @@ def cond(
     false_fn: Callable[..., T],
     operands: Sequence[object] = (),
 ) -> T:
-    """``true_fn(*operands) if pred else false_fn(*operands)``. Only the chosen branch runs.
+    """Return ``true_fn(*operands) if pred else false_fn(*operands)``. Only the chosen branch runs.
 
     Unless `pred` is a Python ``bool``, the arrays in the result are copies. To compile, both
     branches must return the same structure.
@@ -169,7 +175,7 @@ def cond(
 
 
 def _copied(result: T) -> T:
-    """A graph cannot return one array or another, so nor does the plain call."""
+    """Copy the arrays in a branch's result, as a graph must: it cannot alias one of two arrays."""
     leaves, structure = containers.flatten(result)
     are_arrays = [counts_as_array(x) and not isinstance(x, np.generic) for x in leaves]
     pairs = zip(leaves, are_arrays, strict=True)
@@ -178,7 +184,7 @@ def _copied(result: T) -> T:
 
 
 def _decide(value: object, name: str) -> tuple[Engine | None, Array]:
-    """A validated predicate, and the engine that has to handle it if Python cannot."""
+    """Return a predicate's engine, or ``None`` if Python can branch, and its checked value."""
     if type(value) is bool or (not context.under_dynamo() and isinstance(value, np.bool_)):
         return None, value
     engine, xp = _route(value)
@@ -227,7 +233,7 @@ def callback(fn: Function, *args: object) -> None:
 
 
 def is_tracing() -> bool:
-    """Whether the calling code is being traced or recorded, in this thread.
+    """Return whether the calling code is being traced, in this thread.
 
     Examples
     --------

@@ -1,4 +1,4 @@
-"""The decorator, and the functions that look behind it."""
+"""The decorator, and the functions that inspect or reset what it returns."""
 
 import functools
 import gc
@@ -20,6 +20,8 @@ R = TypeVar("R")
 
 
 class _Keywords(TypedDict, total=False):
+    """The options of `xp_compile`, for type checkers."""
+
     strict: bool
     when: Literal["auto", "first", "hot"]
     numpy: Literal["plain", "torch"]
@@ -82,11 +84,13 @@ def xp_compile(
 
 
 def is_resumable(fn: object) -> bool:
+    """Return whether `fn` is a generator function or an async function."""
     tests = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
     return any(test(fn) for test in tests)
 
 
 def decorate(fn: object, options: Options) -> Any:
+    """Return the compiled form of a function, class method or static method."""
     if isinstance(fn, (classmethod, staticmethod)):
         return type(fn)(decorate(fn.__func__, options))
     if not callable(fn):
@@ -101,7 +105,7 @@ def decorate(fn: object, options: Options) -> Any:
 
 
 def front(function: CompiledFunction) -> Function:
-    """A plain function that stands for `function`: Dynamo would skip any cleverer wrapper."""
+    """Return an ordinary function that calls `function`. Dynamo would skip any other wrapper."""
 
     def compiled(*args: object, **kwargs: object) -> object:
         if under_dynamo():
@@ -119,7 +123,7 @@ def front(function: CompiledFunction) -> Function:
 
 
 def unbind(fn: Any, args: Args, kwargs: Kwargs) -> tuple[Function, Args, Kwargs]:
-    """The same call, made on the function behind proxies, partials and bound methods."""
+    """Return the same call, made on the function behind proxies, partials and bound methods."""
     while True:
         fn = getattr(fn, "_self_call", fn)
         if isinstance(fn, functools.partial):
@@ -131,11 +135,11 @@ def unbind(fn: Any, args: Args, kwargs: Kwargs) -> tuple[Function, Args, Kwargs]
 
 
 def compiled_function_of(fn: object) -> CompiledFunction | None:
-    """The runtime of a function that `front` has made."""
+    """Return the `CompiledFunction` behind a result of `front`, or ``None`` for anything else."""
     if type(fn) is not FunctionType or fn.__code__.co_name != "compiled":
         return None
-    held = gc.get_referents(*(fn.__closure__ or ()))  # The cell may be empty.
-    return held[0] if held and type(held[0]) is CompiledFunction else None
+    contents = gc.get_referents(*(fn.__closure__ or ()))  # The cell may be empty.
+    return contents[0] if contents and type(contents[0]) is CompiledFunction else None
 
 
 def undecorated(fn: Function) -> Function:
@@ -145,16 +149,15 @@ def undecorated(fn: Function) -> Function:
 
 def _require_compiled(fn: Function) -> CompiledFunction:
     inner = unbind(fn, (), {})[0]
-    function = compiled_function_of(
-        inspect.unwrap(inner, stop=compiled_function_of)
-    )  # It may be decorated again.
+    # Other decorators may have been applied on top.
+    function = compiled_function_of(inspect.unwrap(inner, stop=compiled_function_of))
     if function is None:
         raise TypeError(f"{fn!r} is not a function from xp_compile or wrap.")
     return function
 
 
 def stats(fn: Function, /) -> Stats:
-    """What a function from `xp_compile` or `wrap` has done so far.
+    """Return what a function from `xp_compile` or `wrap` has done so far.
 
     Returns
     -------

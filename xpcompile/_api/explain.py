@@ -1,4 +1,4 @@
-"""Compiles a call on the side, and reports what happened."""
+"""`explain`: compiles a call apart from the function's own graphs, and reports what happened."""
 
 import copy
 import html
@@ -28,7 +28,7 @@ _LAST_RESORT = 'Only when="first" compiles it, with Dynamo. By default it runs p
 
 @dataclass(frozen=True)
 class Report:
-    """What `explain` has found. Print it, or let a notebook show it."""
+    """The result of `explain`. Print it, or let a notebook show it."""
 
     #: Whether a warm call runs one graph, and none of the function's Python.
     whole: bool
@@ -36,7 +36,7 @@ class Report:
     route: str
     _headline: str
     _rows: tuple[tuple[str, str], ...]
-    #: The graph as source code. For a recording, its guards and its result too.
+    #: The graph as source code. On the route ``"trace"``, with its prologue and epilogue.
     graph: str = ""
 
     def __str__(self) -> str:
@@ -72,7 +72,7 @@ def explain(fn: Function, /, *args: object, **kwargs: object) -> Report:
     >>> xpcompile.explain(lambda x: 2 * x, torch.ones(3)).whole
     True
     """
-    # Tracing finds the obstacles, so a slow backend would only keep the user waiting.
+    # Failures show up in tracing, so a slow backend would only keep the user waiting.
     side = SideCall(fn, args, kwargs, torch={"backend": "eager"})
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -83,7 +83,7 @@ def explain(fn: Function, /, *args: object, **kwargs: object) -> Report:
 
 
 def copied(value: object) -> Any:
-    """A deep copy, as far as one can be made. A tensor with a history gets a new one."""
+    """Return a deep copy, as far as one can be made. A tensor's autograd history is replaced."""
     memo: dict[int, object] = {}
     for array in arrays_in(value, through_objects=True):
         if getattr(array, "grad_fn", None) is not None:
@@ -101,7 +101,7 @@ def copied(value: object) -> Any:
 
 
 class SideCall:
-    """One call of a function, on a runtime of its own."""
+    """One call of a function, compiled strictly, with graphs and stats of its own."""
 
     def __init__(
         self,
@@ -113,6 +113,7 @@ class SideCall:
         if not callable(fn):
             raise TypeError(f"Expected a function, not {fn!r}.")
         fn, args, kwargs = unbind(fn, args, kwargs)
+        # `own` serves the user's real calls. It is ``None`` if `fn` is not decorated.
         self.own, fn = compiled_function_of(fn), undecorated(fn)
         if not inspect.isroutine(fn):
             fn = copied(fn)  # An nn.Module, say.
@@ -126,7 +127,10 @@ class SideCall:
         self.whole = False
 
     def known_failure(self) -> Failure | None:
-        """One that real calls like this have met, in the backend or the side or over time."""
+        """Return a failure that real calls like this one have met, if any.
+
+        The side call may miss it, if it comes from the backend, from the worker or only over time.
+        """
         if self.own is None:
             return None
         dispatcher, args, kwargs = self.own.resolve(*self._given)
@@ -139,12 +143,12 @@ class SideCall:
         )
 
     def arguments(self) -> tuple[Args, Kwargs]:
-        """New copies of the arguments, without ``xp``."""
+        """Return new copies of the arguments, without ``xp``."""
         args, kwargs = copied((self._args, self._kwargs))
         return args, kwargs
 
     def run(self, args: Args, kwargs: Kwargs) -> object:
-        """A call of the compiled function. Sets `whole` by whether the plain one had to run."""
+        """Call the compiled function, and set `whole` if the plain one did not have to run."""
         before = self.stats.plain_runs
         with context.changed(mode="on", replay=context.Replay(silent=True)):
             result = self._dispatcher.run(args, kwargs)
@@ -152,6 +156,7 @@ class SideCall:
         return result
 
     def warm_up(self) -> None:
+        """Repeat the call until it is whole, has failed, or has had its chance to warm up."""
         try:
             for _ in range(WARM_UP + 1):
                 if self._dispatcher.frontend is not None and not self.whole:
@@ -163,7 +168,7 @@ class SideCall:
     def report(self) -> Report:
         stats = self.stats
         graph, failure = stats.graph, stats.failure
-        # By default no call waits, so the last resort is not there.
+        # The side call waits and so may use Dynamo, but on default settings real calls do not.
         is_elsewhere = self.whole and self.is_auto and self.own is not None
         if only_first := (is_elsewhere and graph and graph.why_not_traced):
             failure = only_first.copy(hint=Hint.NEEDS_WAITING)
@@ -200,7 +205,7 @@ class SideCall:
         return Report(False, "plain", headline, (("route", "plain"), *rows))
 
     def _history(self) -> list[tuple[str, str]]:
-        """Why real calls have run plain, which one call on the side may not bring out."""
+        """Return rows on why real calls have run plain, which the side call may not reveal."""
         if self.own is None:
             return []
         stats = self.own.stats

@@ -1,4 +1,4 @@
-"""What stands behind a decorated function: it sends each call to its library's compiler."""
+"""The object behind a decorated function, which sends each call to its library's dispatcher."""
 
 import time
 import uuid
@@ -21,13 +21,15 @@ from xpcompile._core.function.stats import RunningStats
 from xpcompile._core.util.aliases import Args, Function, Kwargs, Namespace
 
 FUNCTIONS: "weakref.WeakSet[CompiledFunction]" = weakref.WeakSet()
-#: The ledgers of the last functions that have been called and are gone, for `report`.
+#: The stats of the last functions that were called and then garbage collected, for `report`.
 RETIRED: deque[RunningStats] = deque(maxlen=256)
-_MAX_SHORTCUTS = 64
+_MAX_CACHED_CALLS = 64
 _current, _now = context.CURRENT.get, time.perf_counter
 
 
 class CompiledFunction:
+    """A decorated function's options and stats, and its `Dispatcher` for each array library."""
+
     def __init__(self, fn: Function, options: Options, token: str | None = None) -> None:
         self.fn = fn
         self.options = options
@@ -35,9 +37,9 @@ class CompiledFunction:
         self.stats = RunningStats(fn, options)
         self._token = token
         self._dispatchers: dict[Namespace, Dispatcher] = {}
-        #: The dispatcher by the type of each argument in turn, where those are enough to tell.
+        #: A trie from argument types and keywords to the dispatcher, which is under ``None``.
         self._by_types: dict[type | str | None, Any] = {}
-        self._shortcuts = 0
+        self._cached_calls = 0
         FUNCTIONS.add(self)
         weakref.finalize(self, _retire, self.stats).atexit = False
 
@@ -46,14 +48,16 @@ class CompiledFunction:
         return _restore, (self._token, self.fn, self.options)
 
     def clear(self) -> None:
-        self._dispatchers, self._by_types, self._shortcuts = {}, {}, 0
+        """Drop all graphs and remembered failures."""
+        self._dispatchers, self._by_types, self._cached_calls = {}, {}, 0
         self.stats.forget()
 
     def dispatchers(self) -> list[Dispatcher]:
-        """Return one for each array library that the function has been called with."""
+        """Return the dispatcher of each array library that the function has been called with."""
         return list(self._dispatchers.values())
 
     def call(self, args: Args, kwargs: Kwargs) -> object:
+        """Serve a call through the dispatcher for its array library."""
         # This is most of what a NumPy call pays. Walking a tree is quicker than hashing a tuple.
         node = self._by_types
         try:
@@ -78,6 +82,7 @@ class CompiledFunction:
         return dispatcher.run(args, kwargs)
 
     def _call_in_context(self, dispatcher: Dispatcher, args: Args, kwargs: Kwargs) -> object:
+        """Serve a call under a mode, or inside another call. A trace or replay inlines it."""
         if active_engine() is not None or _current().replay is not None:
             return dispatcher.job.plain(args, kwargs)
         self.stats.dispatched += 1
@@ -86,7 +91,7 @@ class CompiledFunction:
         return dispatcher.run(args, kwargs)
 
     def inline(self, args: Args, kwargs: Kwargs) -> object:
-        """The call as Dynamo sees it, inside another function that is being compiled."""
+        """Make the call in a way that Dynamo can trace, inside a function that it is compiling."""
         from xpcompile._api import inlined
 
         given, args, kwargs = self.parameters.split(args, kwargs)
@@ -94,7 +99,7 @@ class CompiledFunction:
         return self.parameters.bind(xp)(*args, **kwargs)
 
     def resolve(self, args: Args, kwargs: Kwargs) -> tuple[Dispatcher, Args, Kwargs]:
-        """The dispatcher that a call belongs to, and its arguments without ``xp``."""
+        """Return the dispatcher that a call belongs to, and its arguments without ``xp``."""
         given, rest, keywords = self.parameters.split(args, kwargs)
         xp = extend(self._namespace(rest, keywords) if given is None else given)
         dispatcher = self._dispatchers.get(xp)
@@ -102,20 +107,21 @@ class CompiledFunction:
             fn = self.parameters.bind(xp)
             job = Job(self.parameters, xp, fn, self.options, self.stats, extend)
             dispatcher = self._dispatchers.setdefault(xp, Dispatcher(job, frontend_for))
-        if rest is args and keywords is kwargs and self._shortcuts < _MAX_SHORTCUTS:
-            self._add_shortcut(dispatcher, args, kwargs)
+        if rest is args and keywords is kwargs and self._cached_calls < _MAX_CACHED_CALLS:
+            self._cache_by_types(dispatcher, args, kwargs)
         return dispatcher, rest, keywords
 
-    def _add_shortcut(self, dispatcher: Dispatcher, args: Args, kwargs: Kwargs) -> None:
+    def _cache_by_types(self, dispatcher: Dispatcher, args: Args, kwargs: Kwargs) -> None:
         if not self.parameters.types_decide((*args, *kwargs.values())):
             return
-        self._shortcuts += 1
+        self._cached_calls += 1
         node = self._by_types
         for key in (*map(type, args), *(x for k, v in kwargs.items() for x in (k, type(v)))):
             node = node.setdefault(key, {})
         node[None] = dispatcher
 
     def _namespace(self, args: Args, kwargs: Kwargs) -> Namespace:
+        """Return the namespace of the arguments, or NumPy if they have no arrays."""
         xp = self.parameters.only_namespace(args, kwargs)
         if xp is not None:
             return xp
@@ -132,6 +138,7 @@ class CompiledFunction:
 
 
 def _retire(stats: RunningStats) -> None:
+    """Keep the counts of a function that has been garbage collected, for `report`."""
     if stats.dispatched or stats.direct:
         stats.forget()
         stats.options = Options()  # A backend may hold on to much.

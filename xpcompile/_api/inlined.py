@@ -1,4 +1,7 @@
-"""The ``xp`` of a call that Dynamo inlines. Dynamo runs an import, but cannot look into a cache."""
+"""Finds the ``xp`` of a call that Dynamo inlines.
+
+The namespaces are made on import, since Dynamo runs an import but cannot look into a cache.
+"""
 
 from types import FunctionType
 
@@ -17,6 +20,7 @@ _NUMPY, _TORCH = extend(np), extend(torch)
 
 
 def namespace(fn: Function, given: Namespace, arguments: object) -> Namespace:
+    """Return the extended NumPy or torch for a call, going by `given` or else by its arguments."""
     if given is not None:
         return _NUMPY if given.__name__.endswith("numpy") else _TORCH
     for leaf in containers.flatten(arguments)[0]:

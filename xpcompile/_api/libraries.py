@@ -43,22 +43,22 @@ def frontend_for(job: Job) -> Frontend | Why:
 
 
 def _import_torch() -> None:
-    """Without the garbage collections that Python would hold on the way."""
+    """Import torch without the garbage collections that the import would set off."""
     if "torch" not in sys.modules and gc.isenabled():
         gc.disable()
         try:
             importlib.import_module("torch")
         finally:
             gc.enable()
-        if gc.get_freeze_count():  # The program's own, which has to stay.
+        if gc.get_freeze_count():  # The program has frozen objects, which must stay frozen.
             gc.collect()
-        else:  # This makes all the new objects old ones, or the first recording would pay for that.
+        else:  # Move the new objects to the oldest generation, or the first trace pays for that.
             gc.freeze()
             gc.unfreeze()
 
 
 def engine_for(xp: Namespace) -> Engine:
-    """The engine for control flow outside xpcompile's own traces."""
+    """Return the engine for control flow outside xpcompile's own traces."""
     if xp.__name__ == "jax.numpy":
         from xpcompile._ext.jax.engine import INLINE
 

@@ -12,12 +12,14 @@ _NEED_COMPAT = ("cupy", "dask.array", "numpy", "torch")
 
 
 class _Extended(ModuleType):
+    """A copy of an array namespace, with control flow added. It is pickled by its name."""
+
     def __reduce__(self) -> tuple[object, ...]:
         return _extend_by_name, (self.__name__,)
 
 
 def extend(xp: Namespace) -> Namespace:
-    """The extended namespace of the library that `xp` belongs to."""
+    """Return the extended namespace of the library that `xp` belongs to."""
     if not isinstance(xp, ModuleType):
         raise TypeError(f"xp must be an array namespace, such as numpy or torch, not {xp!r}.")
     return _extend_library(xp)

@@ -1,4 +1,4 @@
-"""What concerns every compiled function in the process: `wait` and `report`."""
+"""`wait` and `report`, which concern every compiled function in the process."""
 
 import html
 from dataclasses import dataclass
@@ -13,9 +13,9 @@ _HEADER = ("function", "calls", "compiled", "compiles", "compile time", "time sa
 
 
 def wait(timeout: float | None = None) -> bool:
-    """Block until no compile is pending, or for `timeout` seconds. Returns whether none is.
+    """Block until no compile is pending, or for `timeout` seconds. Return whether none is.
 
-    A graph serves calls once it has passed its trial, which takes a few more calls.
+    A graph serves calls once it has passed validation, which takes a few more calls.
 
     Examples
     --------
@@ -30,7 +30,7 @@ def wait(timeout: float | None = None) -> bool:
         dispatcher.start_waiting()
     if not pending.wait(timeout):
         return False
-    if timeout != 0:  # A program that only asks has not chosen to lose time.
+    if timeout != 0:  # A program that only polls has not agreed to spend time on warm-up.
         for dispatcher in dispatchers:
             dispatcher.finish_waiting()
         BUDGET.refill()
@@ -40,7 +40,7 @@ def wait(timeout: float | None = None) -> bool:
 
 @dataclass(frozen=True)
 class Overview:
-    """What `report` has found. Print it, or let a notebook show it."""
+    """The result of `report`. Print it, or let a notebook show it."""
 
     #: The last cell of a row may have several lines.
     _rows: tuple[tuple[str, ...], ...]
@@ -65,7 +65,7 @@ class Overview:
 
 
 def report() -> Overview:
-    """One table of the `stats` of every function that has been called, the busiest first.
+    """Return one table of the `stats` of every function that has been called, the busiest first.
 
     Examples
     --------
@@ -75,8 +75,8 @@ def report() -> Overview:
     >>> "1: its array library has no compiler" in str(xpcompile.report())
     True
     """
-    accounts = {function.stats for function in list(FUNCTIONS)}.union(RETIRED.copy())
-    named = [(running.name, running.snapshot()) for running in accounts]
+    all_stats = {function.stats for function in list(FUNCTIONS)}.union(RETIRED.copy())
+    named = [(running.name, running.snapshot()) for running in all_stats]
     named.sort(key=lambda pair: (-pair[1].calls, pair[0]))
     return Overview(tuple((name, *_cells(stats)) for name, stats in named if stats.calls))
 

@@ -1,4 +1,4 @@
-"""Lets all the proxies of a function use the same graphs, so that those outlive each of them."""
+"""Lets all the proxies of a function share its graphs, which so outlive any one proxy."""
 
 import functools
 from types import FunctionType, ModuleType
@@ -15,6 +15,7 @@ _MAX_OPTIONS = 8
 
 
 def compiled_form(fn: Function, options: Options) -> Function:
+    """Return `fn` compiled with `options`, reusing an earlier result if there is one."""
     shared, inner = _shared_by(fn), undecorated(fn)
     for compiled in shared:
         function = compiled_function_of(compiled)
@@ -27,8 +28,11 @@ def compiled_form(fn: Function, options: Options) -> Function:
 
 
 def _shared_by(fn: Function) -> Shared:
-    """A table would keep a function alive, and with it all that it captures. So only those are in
-    one that live for good, and a library's are left untouched. Any other carries its own.
+    """Return the list in which the compiled forms of `fn` are kept.
+
+    A global table would keep a function alive, with all that it captures. So the table only has
+    those that live for good, which also leaves a library's functions untouched. Any other function
+    carries its list as an attribute.
     """
     if type(fn) is FunctionType:
         is_lasting = is_library(fn) and "<" not in fn.__qualname__ and not compiled_function_of(fn)

@@ -16,10 +16,10 @@ _arrivals: OrderedDict[Hashable, Any] = OrderedDict()
 
 
 def arrive(token: str, fn: object, make: Callable[[], T]) -> T:
-    """What `make` returned when the same function last came out of a pickle, else a new one.
+    """Return the object that was made when this function was last unpickled, or else call `make`.
 
-    `token` tells that two pickles come from the same object. The digest of `fn` counts too, since
-    one that was pickled by value may have captured other data this time.
+    `token` tells that two pickles come from the same object. The digest of `fn` counts too, since a
+    function that was pickled by value may have captured other data this time.
     """
     pickler = sys.modules.get("cloudpickle") or sys.modules.get("joblib.externals.cloudpickle")
     try:

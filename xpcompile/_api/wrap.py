@@ -28,7 +28,7 @@ T = TypeVar("T")
 
 
 def wrap(target: T, /, **options: object) -> T:
-    """A proxy for a module, class, instance or function, whose calls are compiled.
+    """Return a proxy for a module, class, instance or function, whose calls are compiled.
 
     Submodules, classes, functions and methods are wrapped as they are reached. Other attributes
     pass through, and `target` itself is left as it is. Proxies with the same options share a
@@ -81,6 +81,7 @@ def _unwrapped(value: object) -> Any:
 
 
 def _proxy(target: object, functions: _Functions) -> Any:
+    """Return the proxy that suits `target`, or `target` itself if it is not to be wrapped."""
     if is_resumable(target) or (isinstance(target, type) and not _makes_objects(target)):
         return target
     if isinstance(target, type):
@@ -94,7 +95,7 @@ def _proxy(target: object, functions: _Functions) -> Any:
 
 
 def _makes_objects(cls: type) -> bool:
-    """Other classes make values, such as arrays, dtypes, errors and the members of an enum."""
+    """Return whether `cls` makes objects to wrap, not values such as arrays, dtypes or errors."""
     is_value = issubclass(cls, (BaseException, enum.Enum)) or hasattr(cls, "__array__")
     return not is_value and not is_written_in_c(cls)
 
@@ -111,7 +112,7 @@ _COPIERS = ("__replace__", "__sklearn_clone__")
 
 @functools.lru_cache(256)
 def _like(base: type, kind: type) -> Any:
-    """The subclass of a proxy that has the name of `kind`, and follows the same protocols."""
+    """Return a subclass of the proxy class `base` with the name and the protocols of `kind`."""
 
     def forward(name: str) -> Function:
         return lambda self, *args: getattr(self.__wrapped__, name)(*args)
@@ -127,6 +128,8 @@ def _like(base: type, kind: type) -> Any:
 
 
 class _Proxy(wrapt.ObjectProxy):  # type: ignore[misc]
+    """Forwards to an object, and wraps its functions and classes as they are accessed."""
+
     def __init__(self, target: object, functions: _Functions) -> None:
         super().__init__(target)
         self._self_functions = functions
@@ -151,14 +154,14 @@ class _Proxy(wrapt.ObjectProxy):  # type: ignore[misc]
             self._self_members[name] = member
         return member
 
-    def _as_the_library_knows_them(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
-        """The arguments, without the proxies that have been reached from the same `wrap`."""
+    def _unwrap_arguments(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+        """Replace each proxy that comes from the same `wrap` with its target."""
 
-        def known(x: Any) -> object:
+        def unwrap(x: Any) -> object:
             is_ours = isinstance(x, _Proxy) and x._self_functions is self._self_functions
             return x.__wrapped__ if is_ours else x
 
-        return tuple(map(known, args)), {name: known(x) for name, x in kwargs.items()}
+        return tuple(map(unwrap, args)), {name: unwrap(x) for name, x in kwargs.items()}
 
     def __repr__(self) -> str:
         return f"wrap({self.__wrapped__!r})"
@@ -192,6 +195,8 @@ def _restore_module(name: str, functions: _Functions) -> object:
 
 
 class _CallableProxy(_Proxy):
+    """A proxy whose calls go to the compiled form of its target."""
+
     def __init__(self, target: Function, functions: _Functions) -> None:
         super().__init__(target, functions)
         # A method is compiled as its function, so that instances share graphs and none is kept.
@@ -208,7 +213,7 @@ class _CallableProxy(_Proxy):
         call = self._self_call
         for value in (*args, *kwargs.values()) if kwargs else args:
             if issubclass(type(value), _Proxy):
-                args, kwargs = self._as_the_library_knows_them(args, kwargs)
+                args, kwargs = self._unwrap_arguments(args, kwargs)
                 break
         result = call(*args, **kwargs)
         if type(call) is MethodType and result is call.__self__:  # As `fit` returns.
@@ -218,7 +223,10 @@ class _CallableProxy(_Proxy):
 
 @functools.lru_cache(256)
 def _call_of(cls: Any, call: FunctionType) -> FunctionType:
-    """All of ``nn.Module`` share one ``__call__``. A copy gives a class its own name and counts."""
+    """Return the ``__call__`` to compile for `cls`: a clone, if it inherits a library's.
+
+    All of ``nn.Module`` share one ``__call__``. A clone gives a class its own name and stats.
+    """
     if "__call__" in vars(cls) or compiled_function_of(call) or not is_library(call):
         return call
     own = clone_function(call)
@@ -231,7 +239,10 @@ def _of_compiled(name: str) -> property:
 
 
 class _FunctionProxy(_CallableProxy):
-    """cloudpickle and Dynamo take it for a function, and must find the compiled one inside."""
+    """A proxy for a Python function.
+
+    cloudpickle and Dynamo take it for a function, so it shows them the code of the compiled one.
+    """
 
     __code__, __globals__, __closure__, __defaults__, __kwdefaults__ = map(
         _of_compiled, ("__code__", "__globals__", "__closure__", "__defaults__", "__kwdefaults__")
@@ -251,12 +262,14 @@ def _restore_function(target: Function, function: CompiledFunction) -> object:
 
 
 class _ClassProxy(_Proxy):
+    """A proxy for a class, which wraps the instances that it creates."""
+
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         return type(self)  # `help` would hand anything that claims to be a class to `type` itself.
 
     def __call__(self, /, *args: object, **kwargs: object) -> object:
-        args, kwargs = self._as_the_library_knows_them(args, kwargs)
+        args, kwargs = self._unwrap_arguments(args, kwargs)
         return _proxy(self.__wrapped__(*args, **kwargs), self._self_functions)
 
     @property

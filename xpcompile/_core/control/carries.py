@@ -10,7 +10,7 @@ _KINDS = ("bool", "integral", "real floating", "complex floating")
 
 
 def is_scalar(value: object) -> bool:
-    """A stand-in for a number counts too, which has that number's ``__class__``."""
+    """Return whether `value` is a Python number, or a proxy with a number's ``__class__``."""
     return value.__class__ in (bool, int, float, complex)
 
 
@@ -19,13 +19,14 @@ def is_array(value: object) -> TypeGuard[Array]:
 
 
 def copy(xp: Namespace, x: Array) -> Array:
-    """A contiguous array that nobody else can change."""
+    """Return a contiguous copy of `x`, or `x` itself if it is immutable."""
     if hasattr(x, "detach"):
         return x.clone(memory_format=xp.contiguous_format)
     return x if hasattr(x, "at") else xp.asarray(x, copy=True)  # JAX arrays are immutable.
 
 
 def _rank(xp: Namespace, dtype: DType) -> int:
+    """Return the position of a dtype's kind in `_KINDS`."""
     for rank, kind in enumerate(_KINDS):
         if xp.isdtype(dtype, kind):
             return rank
@@ -33,7 +34,7 @@ def _rank(xp: Namespace, dtype: DType) -> int:
 
 
 def promote(xp: Namespace, a: DType, b: DType) -> DType:
-    """The dtype that holds both. An integer yields to any float, on every library."""
+    """Return the dtype that holds both. An integer yields to any float, on every library."""
     if a == b:
         return a
     rank_a, rank_b = _rank(xp, a), _rank(xp, b)
@@ -43,6 +44,7 @@ def promote(xp: Namespace, a: DType, b: DType) -> DType:
 
 
 def broadcast(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...] | None:
+    """Return the shape that two shapes broadcast to, or ``None`` if they do not."""
     if len(a) < len(b):
         a, b = b, a
     shape = list(a[: len(a) - len(b)])
@@ -54,15 +56,17 @@ def broadcast(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...] | None:
 
 
 def same_type(a: Array, b: Array) -> bool:
+    """Return whether two arrays have the same dtype and shape."""
     return bool(a.dtype == b.dtype and len(a.shape) == len(b.shape) and a.shape == b.shape)
 
 
 def convert(xp: Namespace, x: Array, dtype: DType, shape: Sequence[int]) -> Array:
+    """Cast `x` to `dtype`, and broadcast it to `shape`."""
     return xp.broadcast_to(x if x.dtype == dtype else xp.astype(x, dtype), tuple(shape))
 
 
 def as_array(xp: Namespace, value: Any, name: str, neighbours: Sequence[Array] = ()) -> Array:
-    """A leaf as an array. A Python float takes the precision of its floating-point neighbours."""
+    """Return a leaf as an array. A Python float takes the precision of floating `neighbours`."""
     # JAX traces a Python scalar as a weakly typed array.
     weak = is_array(value) and getattr(value, "weak_type", False) and value.ndim == 0
     if is_array(value) and not weak:
@@ -89,7 +93,7 @@ def as_array(xp: Namespace, value: Any, name: str, neighbours: Sequence[Array] =
 
 
 def advance(xp: Namespace, old: Array, new: object, name: str) -> Array:
-    """The next value of a carry: `new`, in a dtype and shape that also hold `old`."""
+    """Return the next value of a carry: `new`, in a dtype and shape that also hold `old`."""
     new = as_array(xp, new, name, [old])
     if not same_type(old, new):
         shape = broadcast(old.shape, new.shape)
@@ -103,7 +107,7 @@ def advance(xp: Namespace, old: Array, new: object, name: str) -> Array:
 
 
 def predicate(xp: Namespace, value: object, name: str) -> Array:
-    """`value` as a Python bool or a 0-d boolean array."""
+    """Return `value` as a Python bool or a 0-d boolean array, or raise if it is not one boolean."""
     if type(value) is bool:
         return value
     if not is_array(value):

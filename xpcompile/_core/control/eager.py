@@ -11,14 +11,14 @@ from xpcompile._core.util.origin import caller_level
 
 
 def fail(message: str, error: type[BaseException]) -> None:
-    """What a failed `check` does."""
+    """Raise or warn, as a failed `check` does."""
     if not issubclass(error, Warning):
         raise error(message)
     warnings.warn(message, error, stacklevel=caller_level())
 
 
 def _snapshot(value: object) -> object:
-    """An argument of a callback as compiled code would deliver it: copied, and without grad."""
+    """Return a callback's argument as compiled code would deliver it: copied, and without grad."""
     if type(value) is tuple:
         return tuple(map(_snapshot, value))
     if not counts_as_array(value):
@@ -27,12 +27,14 @@ def _snapshot(value: object) -> object:
 
 
 def fail_unless(ok: Array, message: str, error: type[BaseException]) -> None:
-    """`check` as a callback, for a graph that has no plain function to hand over to."""
+    """Do a `check` in a callback, for a graph that has no plain function to fall back to."""
     if not ok:
         fail(message, error)
 
 
 class EagerEngine(Engine):
+    """Runs control flow at once, on real arrays."""
+
     def knows(self, value: Array) -> bool:
         return True
 

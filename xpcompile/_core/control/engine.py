@@ -8,7 +8,7 @@ from xpcompile._core.util import containers
 from xpcompile._core.util.aliases import Args, Array, Function, Namespace
 from xpcompile._core.util.errors import BranchMismatchError, Failure
 
-#: A loop's step on flat arrays. `Engine.repeat` and `Engine.scan` say what goes in and out.
+#: One iteration on flat arrays. `Engine.repeat` and `Engine.scan` say what goes in and out.
 Step: TypeAlias = Callable[..., list[Array]]
 Branch: TypeAlias = Callable[[], Any]
 
@@ -25,37 +25,45 @@ class Engine:
         self.thread = threading.get_ident()
 
     def inlined(self, fn: Function) -> Function:
-        """What to run for a compiled function that is called under this engine."""
+        """Return what to run for a decorated function that is called under this engine."""
         return fn
 
     def knows(self, value: Array) -> bool:
-        """Whether Python may branch on `value`."""
+        """Return whether Python may branch on `value`."""
         return False
 
     def repeat(self, step: Step, go: Array, carry: list[Array]) -> list[Array] | None:
-        """``while go: go, *carry = step(*carry)``, or ``None`` if `step` changes a carry's type."""
+        """Run ``while go: go, *carry = step(*carry)``, and return the last carry.
+
+        Return ``None`` instead if `step` changes the dtype or shape of a carry.
+        """
         raise NotImplementedError
 
     def choose(self, pred: Array, if_true: Branch, if_false: Branch) -> Any:
-        """The result of one branch, in the dtypes and shapes that hold those of both."""
+        """Return the result of one branch, in the dtypes and shapes that hold those of both."""
         raise NotImplementedError
 
     def scan(self, step: Step, carry: list[Array], xs: list[Array]) -> list[Array]:
-        """``[*carry, *ys] = step(*carry, *x)`` for each `x` of one or more, with `ys` stacked."""
+        """Run ``[*carry, *ys] = step(*carry, *x)`` for each row `x` of `xs`, which is not empty.
+
+        Return the last carry, followed by the stacked `ys`.
+        """
         raise NotImplementedError
 
     def expect(self, ok: Array) -> None:
-        """Leave the call to the plain function if `ok` is false, where there is one to go to."""
+        """Have the call fall back to the plain function if `ok` is false, where there is one."""
 
     def check(self, ok: Array, message: str, error: type[BaseException]) -> None:
-        """The plain function takes over, and so raises or warns exactly as it would have."""
+        """Carry out `check`. By default the plain function takes over, and raises or warns."""
         self.expect(ok)
 
     def callback(self, fn: Function, args: Args) -> None:
+        """Have ``fn(*args)`` called with real values, in order with the other callbacks."""
         raise NotImplementedError
 
 
 def branch_mismatch(structure: containers.Structure, other: object) -> BranchMismatchError:
+    """Return the error for branches of `cond` whose results differ in structure."""
     return BranchMismatchError(
         f"The branches of cond return different structures: true_fn {containers.sketch(structure)} "
         f"and false_fn {containers.sketch(containers.flatten(other)[1])}, where * is an array. "
@@ -66,7 +74,7 @@ def branch_mismatch(structure: containers.Structure, other: object) -> BranchMis
 def match_branches(
     first: object, second: object
 ) -> tuple[list[Any], list[Any], containers.Structure]:
-    """The leaves of two branches' results in one order, and the structure that they share."""
+    """Return the leaves of two branches' results in one order, and their shared structure."""
     leaves, structure = containers.flatten(first)
     others = containers.leaves_like(structure, second)
     if others is None:
@@ -75,6 +83,7 @@ def match_branches(
 
 
 def local_collector(value: object) -> Failure:
+    """Return the failure for a callback that uses an object which the function creates."""
     return Failure(
         f"a callback uses a {type(value).__name__} that the function itself creates",
         "Create it outside the function and pass it in, or collect values with scan.",
@@ -82,6 +91,7 @@ def local_collector(value: object) -> Failure:
 
 
 def unequal_shapes(a: Sequence[int], b: Sequence[int]) -> Failure:
+    """Return the failure for branches of `cond` whose shapes do not broadcast."""
     return Failure(
         f"the branches of cond return shapes {tuple(a)} and {tuple(b)}, which do not broadcast",
         "Make both branches return the same shapes.",

@@ -3,7 +3,7 @@
 Plain and compiled runs share this code, and Dynamo traces it, so they cannot drift apart.
 """
 
-from __future__ import annotations  # Dynamo would evaluate those of the inner functions.
+from __future__ import annotations  # Dynamo would evaluate the inner functions' annotations.
 
 from collections.abc import Sequence
 from typing import Any
@@ -23,7 +23,7 @@ _ARRAY_COUNTERS = ("jax.numpy", "numpy", "torch")
 
 
 class Carry:
-    """The structure of a loop's carry."""
+    """Converts a loop's nested carry to and from a flat list of arrays, starting with `first`."""
 
     def __init__(self, xp: Namespace, init: object, source: str) -> None:
         leaves, self.structure = containers.flatten(init)
@@ -37,9 +37,11 @@ class Carry:
         ]
 
     def build(self, leaves: Sequence[Array]) -> Any:
+        """Return the nested carry that has these leaves."""
         return containers.unflatten(self.structure, leaves)
 
     def advance(self, old: Sequence[Array], result: object) -> list[Array]:
+        """Return the leaves of the body's `result`, widened to hold those of `old`."""
         new = containers.leaves_like(self.structure, result)
         if new is None:
             raise TypeError(
@@ -62,6 +64,7 @@ def require_tuple(value: object, name: str) -> tuple[object, ...]:
 
 
 def _iterate(engine: Engine, step: Step, go: Array, carry: list[Array]) -> Any:
+    """Loop in Python while the condition is known, and leave the rest to the engine."""
     while engine.knows(go):
         if not go:
             return carry
@@ -70,8 +73,8 @@ def _iterate(engine: Engine, step: Step, go: Array, carry: list[Array]) -> Any:
     if result is not None:
         return result
 
-    # The step widens a carry. Widening it beforehand could change what that step computes, so
-    # the step is peeled off the loop.
+    # This iteration widens a carry. Widening it beforehand could change what the iteration
+    # computes, so it is peeled off the loop.
     def peeled() -> object:
         again, *wider = step(*carry)
         return _iterate(engine, step, again, wider)
@@ -83,6 +86,7 @@ def _iterate(engine: Engine, step: Step, go: Array, carry: list[Array]) -> Any:
 def while_loop(
     engine: Engine, xp: Namespace, cond_fn: Function, body_fn: Function, init: object
 ) -> Any:
+    """Carry out `xpcompile.while_loop` with an engine."""
     carry = Carry(xp, require_tuple(init, "init"), "body_fn")
 
     def test(leaves: list[Array]) -> Array:
@@ -109,6 +113,7 @@ def _bound(xp: Namespace, value: object, name: str) -> int | Array:
 def fori_loop(
     engine: Engine, xp: Namespace, lo: int | Array, hi: int | Array, body_fn: Function, init: object
 ) -> Any:
+    """Carry out `xpcompile.fori_loop` with an engine."""
     lo, hi = _bound(xp, lo, "lo"), _bound(xp, hi, "hi")
     carry = Carry(xp, require_tuple(init, "init"), "body_fn")
 
@@ -134,6 +139,7 @@ def fori_loop(
 
 
 def _length(xs: list[Array], names: list[str]) -> Any:
+    """Return the length that the arrays in `xs` share, or raise if there is none."""
     if not xs:
         raise TypeError("xs holds no array. Use fori_loop for a loop over nothing but a count.")
     for x, name in zip(xs, names, strict=True):
@@ -148,6 +154,7 @@ def _length(xs: list[Array], names: list[str]) -> Any:
 
 
 def scan(engine: Engine, xp: Namespace, fn: Function, init: object, xs: object) -> tuple[Any, Any]:
+    """Carry out `xpcompile.scan` with an engine."""
     carry = Carry(xp, init, "fn")
     inputs, x_structure = containers.flatten(xs)
     length = _length(inputs, containers.paths(x_structure, "xs"))
@@ -165,12 +172,12 @@ def scan(engine: Engine, xp: Namespace, fn: Function, init: object, xs: object) 
     if length == 0:
         return carry.build(carry.first), _no_rows(xp, call, carry.first, inputs)
 
-    # The first steps run outside the loop until the carry's types have settled. They also show
-    # the structure of y.
-    state, done, rows, settled = carry.first, 0, [], False
-    while not settled and done < length:
+    # The first iterations are peeled off, until the carry's types reach a fixed point. They also
+    # show the structure of y.
+    state, done, rows, is_fixed_point = carry.first, 0, [], False
+    while not is_fixed_point and done < length:
         new, y = call(state, [x[done, ...] for x in inputs])
-        settled = all(carries.same_type(a, b) for a, b in zip(state, new, strict=True))
+        is_fixed_point = all(carries.same_type(a, b) for a, b in zip(state, new, strict=True))
         state, done = new, done + 1
         rows.append(y)
     structure = containers.flatten(rows[0])[1]
@@ -192,7 +199,7 @@ def scan(engine: Engine, xp: Namespace, fn: Function, init: object, xs: object) 
 def _leaves_of_y(structure: containers.Structure, y: object) -> list[Array]:
     leaves = containers.leaves_like(structure, y)
     if leaves is None:
-        raise TypeError("fn must return a y of the same structure at every step.")
+        raise TypeError("fn must return a y of the same structure in every iteration.")
     return leaves
 
 
@@ -206,7 +213,7 @@ def _join_rows(xp: Namespace, pieces: Sequence[Array]) -> Array:
 
 
 def _no_rows(xp: Namespace, call: Function, carry: list[Array], inputs: list[Array]) -> object:
-    """The empty ys of an empty scan. Only a rehearsal of one step can tell their types."""
+    """Return the empty ys of an empty scan. A silent iteration on ones gives their types."""
     row = [xp.astype(xp.all(x, axis=0), x.dtype) for x in inputs]  # Ones, on the right device.
     with context.changed(engine=None, replay=context.Replay(silent=True, checks=False)):
         _, y = call([carries.copy(xp, leaf) for leaf in carry], row)

@@ -1,4 +1,4 @@
-"""What the arguments of a call say: its namespace, where ``xp`` goes, and its signature."""
+"""Reads a call's arguments: their namespace, where ``xp`` goes, and the call's signature."""
 
 import functools
 import inspect
@@ -36,6 +36,7 @@ class Parameters:
         if xp is not None and xp.kind in (xp.VAR_POSITIONAL, xp.VAR_KEYWORD):
             xp = None
         self.takes_xp = xp is not None
+        #: Whether ``xp`` has no default, and so is left out of the signature that callers see.
         self.hidden = xp is not None and xp.default is xp.empty
         self.default = xp.default if xp and isinstance(xp.default, ModuleType) else None
         self.index = positional.index("xp") if "xp" in positional else None
@@ -45,7 +46,7 @@ class Parameters:
         )
 
     def split(self, args: Args, kwargs: Kwargs) -> tuple[Namespace, Args, Kwargs]:
-        """The caller's own ``xp`` or ``None``, and the other arguments."""
+        """Return the given or default ``xp``, or else ``None``, and the other arguments."""
         index = self.index
         if self.takes_xp and "xp" in kwargs:
             return kwargs["xp"], args, {k: v for k, v in kwargs.items() if k != "xp"}
@@ -56,7 +57,7 @@ class Parameters:
         return self.default, args, kwargs
 
     def bind(self, xp: Namespace) -> Function:
-        """The function with `xp` filled in."""
+        """Return the function with `xp` filled in."""
         fn, index = self.fn, self.index
         if not self.takes_xp:
             return fn
@@ -71,12 +72,13 @@ class Parameters:
         return with_xp
 
     def named(self, args: Args, kwargs: Kwargs) -> Iterator[tuple[str, object]]:
+        """Yield each argument with the name of its parameter."""
         for i, value in enumerate(args):
             yield (self.names[i] if i < len(self.names) else f"args[{i - len(self.names)}]"), value
         yield from kwargs.items()
 
     def types_decide(self, values: Args) -> bool:
-        """Whether any arguments of the same types as these have the same namespace."""
+        """Return whether the types of these arguments are enough to tell their namespace."""
         kinds = set(map(type, values))
         if not kinds.isdisjoint((tuple, list, dict)):
             return False
@@ -87,7 +89,10 @@ class Parameters:
         )
 
     def only_namespace(self, args: Args, kwargs: Kwargs) -> Namespace:
-        """A quick `namespaces` for known arrays of one library and scalars, else ``None``."""
+        """Return the namespace of scalars and known arrays of one library, or else ``None``.
+
+        This is the fast path, which is tried before `namespaces`.
+        """
         found, todo = None, [*args, *kwargs.values()]
         for value in todo:
             kind = type(value)
@@ -103,7 +108,10 @@ class Parameters:
         return found if self._is_function else None
 
     def namespaces(self, args: Args, kwargs: Kwargs) -> dict[str, tuple[str, Namespace]]:
-        """For each library among the arguments, a parameter that holds its array, and its `xp`."""
+        """Map each library among the arguments to a parameter with its array, and its namespace.
+
+        If the arguments have no arrays, those of a method's instance count.
+        """
         named = list(self.named(args, kwargs))
         fn = self.fn
         while isinstance(fn, functools.partial):
@@ -140,6 +148,7 @@ _OTHER_ARRAYS = [
 
 
 def namespace_of(array: Array) -> Namespace:
+    """Return the namespace of an array, cached by its type."""
     xp = _NAMESPACES.get(type(array))
     if xp is None:
         plain = np.empty(0) if isinstance(array, np.ndarray) else array  # compat rejects np.matrix.
@@ -148,7 +157,7 @@ def namespace_of(array: Array) -> Namespace:
 
 
 def counts_as_array(value: object) -> TypeGuard[Array]:
-    """Whether `value` has a say in the namespace. NumPy's scalars are scalars, and have none."""
+    """Return whether `value` has a say in the namespace. NumPy's scalars have none."""
     kind = type(value)
     if kind in _NAMESPACES:
         return True
@@ -164,12 +173,12 @@ def counts_as_array(value: object) -> TypeGuard[Array]:
 
 
 def has_elements(value: object) -> TypeGuard[Array]:
-    """Whether `value` is an array, and not just an object that names a namespace."""
+    """Return whether `value` is an array, and not just an object that names a namespace."""
     return counts_as_array(value) and hasattr(value, "dtype") and hasattr(value, "shape")
 
 
 def items_of(value: object) -> Iterable[object] | None:
-    """The items of any tuple, list, dict or dataclass, subclasses included."""
+    """Return the items of a tuple, list, dict or dataclass, or of a subclass. Else ``None``."""
     if isinstance(value, (tuple, list)):
         return value
     if isinstance(value, dict):
@@ -179,7 +188,7 @@ def items_of(value: object) -> Iterable[object] | None:
 
 
 def arrays_in(root: object, *, through_objects: bool = False) -> Iterator[Array]:
-    """The arrays in a container of any depth, which may be cyclic."""
+    """Yield the arrays in a container of any depth, which may be cyclic."""
     seen = set()
     todo = [root]
     while todo:
@@ -197,6 +206,7 @@ def arrays_in(root: object, *, through_objects: bool = False) -> Iterator[Array]
 
 
 def too_deep() -> Failure:
+    """Return the failure for an argument that is nested beyond `MAX_DEPTH`."""
     return Failure(
         f"an argument is cyclic, or nested more than {MAX_DEPTH} deep",
         ForCaller("Pass the arrays in a flatter container."),
@@ -204,6 +214,7 @@ def too_deep() -> Failure:
 
 
 def too_many() -> Failure:
+    """Return the failure for a call that can reach more than `MAX_OBJECTS`."""
     return Failure(
         f"it can reach more than {MAX_OBJECTS:,} Python objects, too many to guard",
         ForCaller("Pass the function only what it needs."),
@@ -211,7 +222,7 @@ def too_many() -> Failure:
 
 
 def signature_of(value: Any, depth: int = 0) -> Hashable:
-    """A key that holds no array and no instance. Calls with equal keys are likely to be alike."""
+    """Return a key that holds no array and no instance. Calls with equal keys are likely alike."""
     kind: type = type(value)
     if kind is float or kind is complex:
         return repr(value)  # Tells -0.0 from 0.0, and makes NaN equal to itself.
@@ -232,7 +243,7 @@ def signature_of(value: Any, depth: int = 0) -> Hashable:
 
 
 def describe(value: object, depth: int = 0) -> str:
-    """An argument in a few words, for saying why it caused a compile."""
+    """Describe an argument in a few words, to say why it caused a compile."""
     if has_elements(value):
         text = f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
         if not getattr(value, "is_contiguous", lambda: True)():

@@ -17,36 +17,39 @@ _RESERVE = 0.25
 _REFILL_RATE = 0.04
 #: What each second of plain calls adds, without limit, and what it adds beside a busy worker.
 _EARNING_RATE, _RATE_BESIDE_WORKER = 0.14, 0.06
-#: And each second that graphs are thought to have saved.
+#: What each second adds that graphs are estimated to have saved.
 _SAVING_RATE = 0.5
 
 
 class Budget:
-    """Seconds, shared by all the functions of a process."""
+    """The seconds that may be spent on tracing and loading, shared by a process's functions."""
 
     def __init__(self) -> None:
         self._seconds = _RESERVE
         self._updated = time.perf_counter()
 
     def available(self) -> float:
+        """Return the seconds that are left, which are negative after an overrun."""
         now = time.perf_counter()
         refilled = min(self._seconds + _REFILL_RATE * (now - self._updated), _RESERVE)
         self._seconds, self._updated = max(self._seconds, refilled), now
         return self._seconds
 
     def earn(self, plain_seconds: float) -> None:
+        """Add a share of the time that plain calls have taken."""
         self._seconds += (
             _EARNING_RATE if pending.is_idle() else _RATE_BESIDE_WORKER
         ) * plain_seconds
 
     def save(self, seconds: float) -> None:
+        """Add a share of the time that graphs have saved."""
         self._seconds += _SAVING_RATE * seconds
 
     def spend(self, seconds: float) -> None:
         self._seconds -= seconds
 
     def refill(self, seconds: float = _RESERVE) -> None:
-        """For a program that has chosen to wait, and so starts a new job after that."""
+        """Top up to `seconds`, for a program that has chosen to wait and so starts a new job."""
         self._seconds = max(self._seconds, seconds)
 
 
@@ -54,45 +57,47 @@ BUDGET = Budget()
 
 
 class Meter:
-    """Estimates what watching one call adds to it, which may be `allowance` seconds at most.
+    """Estimates the overhead of tracing one call, and limits it to `allowance` seconds.
 
-    The clock cannot tell that from the call's own work, its imports or a garbage collection. So the
-    watchers also `charge` a generous price for each thing that they see, and the lesser counts.
+    The clock cannot tell overhead from the call's own work, its imports or a garbage collection. So
+    the parts of the tracer also `charge` a generous price for each thing that they see, and the
+    lesser of the two figures counts.
     """
 
     def __init__(self, allowance: float = math.inf) -> None:
         self.allowance = allowance
         self._created = self._since = time.perf_counter()
         #: The cost up to `_since`, and what has been charged after it if a call is running.
-        self._settled = 0.0
+        self._base = 0.0
         self._charged: float | None = None
-        #: Whether the recording has been given up, so that watching on is in vain.
+        #: Whether the trace has been given up, so that there is no point in watching the rest.
         self.is_abandoned = False
 
     @contextmanager
     def calling(self) -> Iterator[None]:
-        """Outside of this, all time counts as cost."""
-        self._settle(0.0)
+        """Mark where the user's call runs. Outside of this block, all time counts as overhead."""
+        self._checkpoint(0.0)
         try:
             yield
         finally:
-            self._settle(None)
+            self._checkpoint(None)
 
-    def _settle(self, charged: float | None) -> None:
-        self._settled, self._since, self._charged = self.cost(), time.perf_counter(), charged
+    def _checkpoint(self, charged: float | None) -> None:
+        self._base, self._since, self._charged = self.cost(), time.perf_counter(), charged
 
     def charge(self, seconds: float) -> None:
-        """For work that has been done. Raises once it is too much."""
+        """Count work that has been done. Raise a `Failure` if the allowance is exceeded."""
         if self._charged is not None:
             self._charged += seconds
         self.require(0.0)
 
     def add(self, seconds: float) -> None:
-        """For work that is about to be done, and that no watcher will see. Raises once it is too much."""
+        """Count work that is about to be done and will not be charged. Raise if it is too much."""
         self.require(seconds)
-        self._settled += seconds
+        self._base += seconds
 
     def require(self, upcoming: float) -> None:
+        """Raise a `Failure` unless the allowance has room for `upcoming` more seconds."""
         if self.cost() + upcoming > self.allowance:
             raise out_of_time()
 
@@ -100,5 +105,6 @@ class Meter:
         return time.perf_counter() - self._created
 
     def cost(self) -> float:
+        """Return the estimated overhead so far, in seconds."""
         seconds = time.perf_counter() - self._since
-        return self._settled + (seconds if self._charged is None else min(seconds, self._charged))
+        return self._base + (seconds if self._charged is None else min(seconds, self._charged))

@@ -1,4 +1,4 @@
-"""What the calls in progress in this thread or task have set up for the code under them."""
+"""The state that the calls in progress in this thread or task pass to the code under them."""
 
 import sys
 from collections.abc import Iterator
@@ -15,20 +15,21 @@ if TYPE_CHECKING:
 
 @dataclass
 class Replay:
-    """The callbacks that an abandoned run of a graph has delivered already.
+    """Tells a plain run which callbacks to skip, since an abandoned graph has delivered them.
 
-    The plain run that takes over passes these in silence, so that none happens twice, and raises
-    `error` from the last of them if that is what ended the graph.
+    So none happens twice. If a callback's `error` has ended the graph, the last skipped one raises
+    it.
     """
 
     delivered: int = 0
     error: BaseException | None = None
-    #: The run is not one that the user asked for, so no callback is meant.
+    #: Whether to skip every callback, since the user has not asked for this run.
     silent: bool = False
     #: False if the run is on made-up values, about which a check has nothing to say.
     checks: bool = True
 
     def skips(self) -> bool:
+        """Return whether to skip the next callback, and count it."""
         if self.silent or self.delivered == 0:
             return self.silent
         self.delivered -= 1
@@ -38,10 +39,13 @@ class Replay:
 
 
 class Context(NamedTuple):
+    """The value of `CURRENT`."""
+
+    #: What `xpcompile.mode` has set, if anything.
     mode: str | None = None
     #: The namespace of the decorated call that is running plain.
     xp: Namespace = None
-    #: The engine that is tracing or recording.
+    #: The engine that is tracing.
     engine: "Engine | None" = None
     replay: Replay | None = None
     #: How the graph that is running reaches Python. The library that runs it gives it a type.
@@ -54,6 +58,7 @@ CURRENT: ContextVar[Context] = ContextVar("xpcompile", default=DEFAULT)
 
 @contextmanager
 def changed(**fields: Any) -> Iterator[None]:
+    """Replace fields of the current context for the length of a ``with`` block."""
     token = CURRENT.set(CURRENT.get()._replace(**fields))
     try:
         yield
@@ -62,12 +67,13 @@ def changed(**fields: Any) -> Iterator[None]:
 
 
 def is_silent() -> bool:
+    """Return whether this run is xpcompile's own, so that its callbacks are skipped."""
     replay = CURRENT.get().replay
     return replay is not None and replay.silent
 
 
 def under_dynamo() -> bool:
-    """Whether Dynamo is reading the caller. Ask this first: it cannot read a context variable."""
+    """Return whether Dynamo is reading the caller. Ask this first: it cannot read `CURRENT`."""
     compiler = sys.modules.get("torch.compiler")
     try:
         return compiler is not None and compiler.is_dynamo_compiling()

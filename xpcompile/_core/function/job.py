@@ -18,7 +18,7 @@ from xpcompile._core.util.ownership import is_library
 
 @dataclass(frozen=True)
 class Job:
-    """One function on one library."""
+    """One function on one array library, with all that its dispatcher needs to know of it."""
 
     parameters: Parameters
     xp: Namespace
@@ -26,7 +26,7 @@ class Job:
     fn: Function
     options: Options
     stats: RunningStats
-    #: Makes the ``xp`` of another library.
+    #: Returns the extended ``xp`` of another library.
     extend: Callable[[Namespace], Namespace]
 
     @functools.cached_property
@@ -39,10 +39,11 @@ class Job:
         return type(fn) is FunctionType and self.parameters.names[:1] == ["self"] and is_library(fn)
 
     def instance(self, args: Args) -> Instance | None:
-        """For a call that is about to run plain."""
+        """Snapshot the instance of a library's method, before a call that is about to run plain."""
         return Instance(args[0]) if self.is_library_method and args else None
 
     def plain(self, args: Args, kwargs: Kwargs, replay: context.Replay | None = None) -> object:
+        """Run the function's own Python, with this job's namespace in the context."""
         self.stats.plain_runs += 1
         outer = context.CURRENT.get()
         if outer is context.DEFAULT and replay is None:
@@ -64,7 +65,7 @@ class Job:
         kwargs: Kwargs,
         replay: context.Replay | None = None,
     ) -> object:
-        """The plain call, as one of those that `stats` counts."""
+        """Run the call plain, count it under `why`, and warn or raise if that is due."""
         self.stats.plain_calls[why.cause] += 1
         instance = None if why is reasons.SWITCHED_OFF else self.instance(args)
         result = self.plain(args, kwargs, replay)
@@ -73,6 +74,7 @@ class Job:
         return result
 
     def describe(self, args: Args, kwargs: Kwargs) -> dict[str, str]:
+        """Describe each argument in a few words, by the name of its parameter."""
         return {name: describe(value) for name, value in self.parameters.named(args, kwargs)}
 
 

@@ -25,6 +25,7 @@ _MAX_ITEMS = 16
 
 
 def is_vector(value: object) -> TypeGuard[Array]:
+    """Return whether `value` is a short float64 NumPy vector, whose items may count as numbers."""
     if type(value) is not np.ndarray:
         return False
     return value.ndim == 1 and value.size <= _MAX_ITEMS and value.dtype == np.float64

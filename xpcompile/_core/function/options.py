@@ -14,6 +14,7 @@ _TORCH_KEYWORDS = ("backend", "disable", "dynamic", "fullgraph", "mode", "option
 
 
 def require_known(names: Collection[str], known: Collection[str], where: str) -> None:
+    """Raise `TypeError` for a name that is not `known`, and suggest a close one."""
     for name in names:
         if name not in known:
             close = difflib.get_close_matches(str(name), known, n=1)
@@ -29,6 +30,8 @@ def _require_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
 
 @dataclass(frozen=True)
 class Options:
+    """The checked options of `xp_compile`, which documents them."""
+
     strict: bool = False
     #: ``None`` is "auto", unless something else implies "first".
     when: str | None = None
@@ -39,6 +42,7 @@ class Options:
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> "Options":
+        """Return the options for a user's keyword arguments, or raise if one is invalid."""
         require_known(given, [option.name for option in fields(cls)], "xp_compile")
         given = dict(given)
         for name, compiler in (("torch", "torch.compile"), ("jax", "jax.jit")):
@@ -100,6 +104,7 @@ MODE_KEY = getattr(os.environ, "encodekey", str)("XPCOMPILE_MODE")
 
 
 def current_mode() -> str:
+    """Return the mode that `mode` has set, or else ``XPCOMPILE_MODE``, or else ``"on"``."""
     chosen = context.CURRENT.get().mode
     if chosen is None:
         chosen = (MODE_KEY in ENVIRONMENT and os.environ["XPCOMPILE_MODE"]) or "on"

@@ -1,4 +1,4 @@
-"""The compiles that have been asked for and are not done, for `wait`."""
+"""Tracks the compiles that have been requested and are not done, for `wait` and the budget."""
 
 import os
 import threading
@@ -23,11 +23,13 @@ def is_idle() -> bool:
 
 
 def wait(timeout: float | None) -> bool:
+    """Block until no compile is pending, or for `timeout` seconds. Return whether none is."""
     with _changed:
         return _changed.wait_for(lambda: not _compiles, timeout)
 
 
 def _in_child() -> None:
+    """Start afresh after a fork: the lock may be held, and the compiles are the parent's."""
     global _changed
     _changed = threading.Condition()
     _compiles.clear()

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 
 class Reason(NamedTuple):
+    """Why a call runs plain, where no `Failure` is to blame."""
+
     #: Completes "f runs plain because ...".
     cause: str
     #: What to do if it goes on. Only the reasons that have advice lead to a warning.

@@ -1,4 +1,4 @@
-"""The list-based namespace resolver."""
+"""Finds the namespace of arrays with lists alone, so that Dynamo can trace it."""
 
 from collections.abc import Sequence
 from types import ModuleType
@@ -12,7 +12,7 @@ from xpcompile._core.util.aliases import Namespace
 def array_namespace(
     *xs: object, api_version: str | None = None, use_compat: bool | None = None
 ) -> Namespace:
-    """The array API namespace of `xs`, found in a way that ``torch.compile`` can trace.
+    """Return the array API namespace of `xs`, found in a way that ``torch.compile`` can trace.
 
     Parameters, results and errors are those of ``array_api_compat.array_namespace``.
 
@@ -34,7 +34,7 @@ def array_namespace(
 def resolve_by_list(
     xs: Sequence[object], api_version: str | None, use_compat: bool | None, wrapped: ModuleType
 ) -> ModuleType | None:
-    """The namespace of tensors and scalars, or ``None`` for any other question.
+    """Return the namespace of tensors and scalars, or ``None`` to leave it to array-api-compat.
 
     array-api-compat collects namespaces in a set and caches them, and Dynamo can read neither.
     `wrapped` is the torch namespace of the copy of array-api-compat that is being asked.
@@ -52,5 +52,8 @@ def resolve_by_list(
 
 
 def library_of(xp: Namespace) -> str:
-    """``"torch"`` for torch, for array-api-compat's torch and for a vendored copy of that."""
+    """Return the name of a namespace's library.
+
+    That is ``"torch"`` for torch, for array-api-compat's torch and for a vendored copy of that.
+    """
     return str(xp.__name__).rpartition("array_api_compat.")[2]

@@ -29,18 +29,21 @@ if os.environ.get("XPCOMPILE_LOG", "0") not in ("", "0"):
     logger.setLevel(logging.INFO)
 
 
-#: After this many calls that warm-up or failed guards have cost, a function says so.
+#: A function warns once this many calls have run plain for warm-up, failed guards and the like.
 LINGERING = 100
-#: Where no trial has timed a graph, each operation is taken to save a dispatch in eager mode.
+#: The seconds of one eager dispatch, which each operation is taken to save if no validation has
+#: timed the graph.
 SAVING_PER_OPERATION = 1e-6
 
 
 class _Counts(NamedTuple):
+    """The fields of `Stats` that make up its tuple."""
+
     #: Calls, other than those inlined into another compiled function.
     calls: int
     #: Graphs handed to the backend or the worker.
     compiles: int
-    #: Calls that ran plain because of an obstacle. Warm-up calls and failed guards do not count.
+    #: Calls that ran plain because of a failure. Warm-up calls and failed guards do not count.
     fallbacks: int
     #: Seconds spent compiling, in the worker too.
     compile_time: float
@@ -78,7 +81,7 @@ class Summary:
 
 
 class RunningStats:
-    """The running account of one function."""
+    """The live counters of one function. It also issues the function's warnings and errors."""
 
     #: Whether this process has waited for a compile of any function.
     has_compiled_in_call = False
@@ -89,7 +92,7 @@ class RunningStats:
         self.name = origin.name_of(fn)
         self.definition = origin.definition_of(fn)
         self.options = options
-        #: Calls that went to a compiler, and NumPy calls that went straight to the function.
+        #: Calls that went to a dispatcher, and NumPy calls that went straight to the function.
         self.dispatched = self.direct = 0
         self.compiled = self.compiles = self.fallbacks = 0
         self.compile_time = self.saved = 0.0
@@ -100,13 +103,13 @@ class RunningStats:
         self.forget()
 
     def forget(self) -> None:
-        """Start over as far as graphs and obstacles go. The counts are history, and stay."""
+        """Forget the graphs and failures, but keep the counts of calls and compiles."""
         self.graphs = 0
         self.graph: Summary | None = None
         self.failure: Failure | None = None
-        #: Why there is no graph for any value of a size or number that has changed.
+        #: Why a size or number that has changed was specialized, and not made dynamic.
         self.specialized: Failure | None = None
-        #: And why none for all the paths through the user's loops and branches.
+        #: Why no one graph covers all the paths through the user's loops and branches.
         self.not_rewritten: Failure | None = None
         #: What the user has been warned of, by its cause.
         self.warned: dict[str, Failure] = {}
@@ -114,6 +117,7 @@ class RunningStats:
         self._arguments: Mapping[str, str] | None = None
 
     def snapshot(self) -> Stats:
+        """Return the present counts, as users see them."""
         calls, causes = self.dispatched + self.direct, tuple(self.recompiles)
         plain = self.plain_calls + Counter({reasons.NO_COMPILER.cause: self.direct})
         plain[reasons.UNFINISHED.cause] = calls - self.compiled - plain.total()
@@ -125,13 +129,14 @@ class RunningStats:
     # Graphs
 
     def require_room(self) -> None:
+        """Raise a `Failure` if the function has reached ``max_graphs``."""
         if self.graphs >= self.options.max_graphs:
             remedy = "Raise max_graphs, or see in xpcompile.stats(fn).recompiles what changes."
             cause = f"it has reached max_graphs={self.options.max_graphs}"
             raise Failure(cause, advice.ForCaller(remedy), hint=Hint.NO_ROOM)
 
     def hand_over(self, arguments: Mapping[str, str], otherwise: str) -> None:
-        """Count a graph, whose cause is `otherwise` if no argument has changed."""
+        """Count and log a compile, whose cause is `otherwise` if no argument has changed."""
         self.require_room()
         cause = self._cause(arguments) or otherwise
         logger.info("compiling %s: %s", self.name, cause)
@@ -141,11 +146,12 @@ class RunningStats:
         self._arguments = arguments
 
     def take_back(self) -> None:
-        """Another process has compiled a graph that was handed over here."""
+        """Undo `hand_over` for a graph that was not compiled here, as when another process did."""
         self.compiles -= 1
         del self.recompiles[max(self.compiles - 1, 0) :]
 
     def finish(self, seconds: float, *, has_failed: bool) -> None:
+        """Count and log the end of a compile."""
         self.compile_time += seconds
         if not has_failed:
             RunningStats.outages.clear()
@@ -154,7 +160,7 @@ class RunningStats:
 
     @contextmanager
     def compiling(self, arguments: Mapping[str, str], otherwise: str) -> Iterator[None]:
-        """Account for a graph that is compiled here and now."""
+        """Count and time a compile that runs in this process, inside the ``with`` block."""
         self.hand_over(arguments, otherwise)
         RunningStats.has_compiled_in_call = True
         started, has_failed = time.perf_counter(), True
@@ -166,6 +172,7 @@ class RunningStats:
             self.finish(time.perf_counter() - started, has_failed=has_failed)
 
     def _cause(self, now: Mapping[str, str]) -> str:
+        """Say how the arguments differ from those of the last compile."""
         before = self._arguments
         if before is None:
             return "first call since it was cleared" if self.compiles else "first call"
@@ -179,12 +186,12 @@ class RunningStats:
     # Plain calls
 
     def recount(self, counted_as: Reason | Failure, why: Reason | Failure) -> None:
-        """A plain call has turned out to have another reason."""
+        """Move one plain call to the reason that it has turned out to have."""
         self.plain_calls[counted_as.cause] -= 1
         self.plain_calls[why.cause] += 1
 
     def tell(self, why: Reason | Failure, instance: Instance | None = None) -> None:
-        """For a call that has run plain and returned: raise if strict, or warn if that is due."""
+        """Report a call that has run plain and returned: raise if strict, or warn if due."""
         is_expected = instance is not None and instance.has_changed(why)
         if is_expected:
             self.recount(why, reasons.CHANGES_INSTANCE)
@@ -203,6 +210,7 @@ class RunningStats:
                 self.warn_of_lingering(lingering.most_common()[0][0])
 
     def warn_of_lingering(self, why: Reason) -> None:
+        """Warn that the function mostly runs plain, and stop counting towards that warning."""
         self._lingering = None
         stack = self.specialized.stack if self.specialized and why is reasons.UNREPEATED else ()
         self._warn("mostly runs plain", Failure(why.cause, advice.ForCaller(why.advice), stack))
@@ -214,7 +222,7 @@ class RunningStats:
         warnings.warn(message, FallbackWarning, stacklevel=origin.caller_level())
 
     def details(self, failure: Failure) -> list[str]:
-        """The lines that say where an obstacle was met, and what to do."""
+        """Return the lines that say where a failure was met. The last one says what to do."""
         definition = [self.definition] if self.definition else []
         # The user's line is where it was met, else the definition or the call.
         place = (
@@ -230,7 +238,7 @@ class RunningStats:
         return [*lines, self.remedy(failure)]
 
     def remedy(self, failure: Failure) -> str:
-        """The obstacle's advice, as the user can follow it."""
+        """Return the failure's advice, adapted to what the user is able to change."""
         remedy = advice.fitted(
             failure.advice, [*filter(None, [self.definition]), *_foreign(failure)]
         )
@@ -244,5 +252,5 @@ class RunningStats:
 
 
 def _foreign(failure: Failure) -> list[origin.Location]:
-    """Where it was met, without xpcompile's own frames."""
+    """Return the stack of a failure, without xpcompile's own frames."""
     return [frame for frame in failure.stack if not is_own_file(frame.filename)]

@@ -1,1 +1,4 @@
-"""Tools for Python's code and containers, and the private names of torch. They hold no policy."""
+"""Helpers that the whole package shares: failures, ownership, clones, containers and bytecode.
+
+Start reading at `errors` and `ownership`. `compat` has all of torch's internals that are used.
+"""

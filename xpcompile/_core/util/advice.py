@@ -1,4 +1,4 @@
-"""What to tell the user to do about an obstacle."""
+"""What to tell the user to do about a failure."""
 
 import linecache
 import os
@@ -19,14 +19,14 @@ EXPLAIN = "xpcompile.explain(fn, *args) tells more."
 
 
 class ForCaller(str):
-    """Advice that can be followed without editing the code in which the obstacle lies."""
+    """Advice that can be followed without editing the code that has caused the failure."""
 
 
 TRY_FIRST = ForCaller('With when="first" it is compiled in this process instead.')
 
 
 def for_control_flow(stack: Sequence[Location]) -> str:
-    """Advice for the user's innermost line, which needs the value of an array in Python."""
+    """Return advice for the user's innermost line, which needs the value of an array in Python."""
     place = innermost_of_user(stack)
     if place is None:
         return ""
@@ -42,7 +42,7 @@ def for_control_flow(stack: Sequence[Location]) -> str:
 
 
 def fitted(remedy: str, stack: Sequence[Location]) -> str:
-    """`remedy`, unless a switch is to blame, or it would have the user edit a library."""
+    """Return `remedy`, or other advice if array API support is off or a library is to blame."""
     if isinstance(remedy, ForCaller):
         return remedy
     packages = [library_in(place.filename) for place in stack]
@@ -56,6 +56,7 @@ def fitted(remedy: str, stack: Sequence[Location]) -> str:
 
 
 def _for_whoever_can_follow(remedy: str, packages: Sequence[str | None]) -> str:
+    """Return `remedy` if the failure is in the user's own code, or else point at the library."""
     # What happens inside Python or an array library is the doing of whoever has called them.
     packages = [x for x in packages if x not in ("jax", "numpy", "torch", *sys.stdlib_module_names)]
     if None not in packages:
@@ -66,7 +67,7 @@ def _for_whoever_can_follow(remedy: str, packages: Sequence[str | None]) -> str:
 
 
 def switches_to_set(packages: Sequence[str | None] = ("sklearn",)) -> str:
-    """What to say if the array API support of one of `packages` is off."""
+    """Return how to turn on the array API support of `packages`, or ``""`` if it is on."""
     steps = []
     sklearn = sys.modules.get("sklearn") if "sklearn" in packages else None
     override = sys.modules.get("scipy._lib._array_api_override")

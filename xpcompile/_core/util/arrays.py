@@ -36,11 +36,12 @@ def _chunks(array: Array) -> Iterable[Array]:
 
 
 def bytes_in_memory(array: Array) -> int:
+    """Return the size of a NumPy array, counting overlapping elements once."""
     return int(_without_repeats(array).nbytes)
 
 
 def _without_repeats(array: Array) -> Array:
-    """The memory under a view whose elements overlap, as in a broadcast or a sliding window."""
+    """Return the memory under an overlapping view, such as a broadcast or a sliding window."""
     pairs = list(zip(array.shape, array.strides, strict=True))
     span = sum((size - 1) * abs(stride) for size, stride in pairs) + array.itemsize
     if not array.size or span >= array.nbytes:

@@ -30,6 +30,7 @@ class Names(NamedTuple):
 
 @functools.lru_cache(_CACHED)
 def names(code: CodeType) -> Names:
+    """Return the names that `code` uses, nested functions included."""
     found = [i for inner in with_nested(code) for i in instructions(inner)]
 
     def arguments(*opnames: str) -> list[str]:
@@ -53,7 +54,7 @@ def names(code: CodeType) -> Names:
 
 @functools.lru_cache(_CACHED)
 def catches_everything(code: CodeType) -> bool:
-    """Whether `code` has a ``finally``, or an ``except`` that is bare or for `BaseException`."""
+    """Return whether `code` has a ``finally``, a bare ``except``, or one for `BaseException`."""
     found = instructions(code)
     positions = {x.offset: i for i, x in enumerate(found)}
     clauses = [i + 1 for i, x in enumerate(found) if x.opname == "PUSH_EXC_INFO"]
@@ -77,12 +78,12 @@ def _loads(instruction: dis.Instruction, name: str) -> bool:
 
 
 def loads(code: CodeType, name: str) -> bool:
-    """Whether `code` fetches a variable or attribute called `name`."""
+    """Return whether `code` loads a variable or attribute called `name`."""
     return any(_loads(instruction, name) for instruction in instructions(code))
 
 
 def _passes_to(code: CodeType, name: str, functions: tuple[str, ...]) -> bool:
-    """Whether `code` calls one of the global `functions` on something called `name`."""
+    """Return whether `code` calls one of the global `functions` on something called `name`."""
     found = instructions(code)
     for i, instruction in enumerate(found):
         if _loads(instruction, name):
@@ -98,7 +99,7 @@ _LOOKS = ("BINARY_SUBSCR", "CONTAINS_OP", "GET_ITER", "POP_JUMP", "TO_BOOL", "UN
 
 
 def looks_into(code: CodeType, name: str) -> bool:
-    """Whether `code` visibly depends on the contents of a container called `name`."""
+    """Return whether `code` visibly depends on the contents of a container called `name`."""
     found = instructions(code)
     for i, instruction in enumerate(found[:-2]):
         following, after = found[i + 1], found[i + 2]
@@ -111,7 +112,7 @@ def looks_into(code: CodeType, name: str) -> bool:
 
 
 def formats(code: CodeType) -> bool:
-    """Whether `code` has an f-string of one value or with a format, other than to raise it."""
+    """Return whether `code` has an f-string of one value or with a format, other than to raise."""
     found = instructions(code)
     ends = ("JUMP", "POP_", "RAISE", "RETURN", "STORE_")
     for i, instruction in enumerate(found):
@@ -125,12 +126,13 @@ def formats(code: CodeType) -> bool:
 
 
 def makes_set(code: CodeType) -> bool:
+    """Return whether `code` has a set display or comprehension, or names ``set``."""
     found = instructions(code)
     return any(x.opname == "BUILD_SET" for x in found) or loads(code, "set")
 
 
 def _after(code: CodeType, offset: int) -> int:
-    """The index of the instruction after the one that a frame at `offset` is running."""
+    """Return the index of the instruction after the one that a frame at `offset` is running."""
     found = instructions(code)
     if dis.opname[code.co_code[offset]] == "PRECALL":
         return next(i for i, x in enumerate(found) if x.offset > offset) + 1
@@ -146,34 +148,34 @@ def _next(code: CodeType, offset: int) -> tuple[str, int]:
 
 
 def is_returning(code: CodeType, offset: int) -> bool:
-    """Whether a frame that ends at `offset` returns, rather than raises."""
+    """Return whether a frame that ends at `offset` returns, rather than raises."""
     return _running(code, offset).startswith("RETURN")
 
 
 def is_at_operator(code: CodeType, offset: int) -> bool:
-    """Whether a frame at `offset` is running an operator such as ``+=``, rather than a call."""
+    """Return whether a frame at `offset` is running an operator such as ``+=``, and not a call."""
     return instructions(code)[_after(code, offset) - 1].opname == "BINARY_OP"
 
 
 def compares_with_empty_tuple(code: CodeType, offset: int) -> bool:
-    """Whether the value being computed at `offset` goes straight into ``== ()`` or ``!= ()``."""
+    """Return whether the value computed at `offset` goes straight into ``== ()`` or ``!= ()``."""
     following = instructions(code)[_after(code, offset) :][:2]
     opnames = [instruction.opname for instruction in following]
     return opnames == ["LOAD_CONST", "COMPARE_OP"] and following[0].argval == ()
 
 
 def adds_to_set(code: CodeType, offset: int) -> bool:
-    """Whether the value being computed at `offset` is the next item of a set comprehension."""
+    """Return whether the value computed at `offset` is the next item of a set comprehension."""
     return _next(code, offset)[0] == "SET_ADD"
 
 
 def is_passed_on(code: CodeType, offset: int) -> bool:
-    """Whether the value being computed at `offset` is the one argument of the next call."""
+    """Return whether the value computed at `offset` is the one argument of the next call."""
     return _next(code, offset) == ("CALL", 1)
 
 
 def unary_callee(code: CodeType, offset: int) -> tuple[str, str] | None:
-    """For the call at `offset`, if it is like ``math.isnan(x)``, the global and its attribute."""
+    """Return the global and its attribute, if the call at `offset` is like ``math.isnan(x)``."""
     found = [x for x in instructions(code) if x.opname != "PUSH_NULL"]
     end = next(i for i, x in enumerate(found) if x.offset >= offset)
     opnames = [x.opname.replace("METHOD", "ATTR") for x in found[max(end - 3, 0) : end + 1]]
@@ -184,7 +186,7 @@ def unary_callee(code: CodeType, offset: int) -> tuple[str, str] | None:
 
 
 def searches_variable(code: CodeType) -> bool:
-    """Whether `code` has an ``in`` with a variable on its right."""
+    """Return whether `code` has an ``in`` with a variable on its right."""
     return any(
         a.opname in ("LOAD_FAST", "LOAD_DEREF") and b.opname == "CONTAINS_OP"
         for a, b in itertools.pairwise(instructions(code))
@@ -203,7 +205,7 @@ def lines_in_loops(code: CodeType) -> frozenset[int | None]:
 
 
 def has_open_loop(code: CodeType) -> bool:
-    """Whether `code` has a ``while``, or a ``for`` statement that may be over a ``range``."""
+    """Return whether `code` has a ``while``, or a ``for`` loop that may be over a ``range``."""
     found = instructions(code)
     targets = (x.argval for x in found if "BACKWARD" in x.opname and "INTERRUPT" not in x.opname)
     starts = {next(x.opname for x in found if x.offset >= target) for target in targets}
@@ -214,9 +216,9 @@ def has_open_loop(code: CodeType) -> bool:
 
 
 def callee_at(code: CodeType, offset: int) -> tuple[str, ...] | None:
-    """If the variable at `offset` is loaded to be called, the attributes on the way.
+    """Return the attributes between the variable that is loaded at `offset` and its call.
 
-    For ``math.log(x)`` those are ``("log",)``.
+    For ``math.log(x)`` those are ``("log",)``. Return ``None`` if it is not loaded for a call.
     """
     following, attributes = decoded_from(code, offset), list[str]()
     opname, arg = next(following)
@@ -236,7 +238,7 @@ def callee_at(code: CodeType, offset: int) -> tuple[str, ...] | None:
 
 
 def callees_through(code: CodeType, name: str) -> set[tuple[str, ...]]:
-    """`callee_at` for each use of an enclosing variable, or nothing if one is not for a call."""
+    """Return `callee_at` for each use of an enclosing variable, or nothing if one is no call."""
     found = [
         callee_at(inner, x.offset) if x.opname == "LOAD_DEREF" else None
         for inner in with_nested(code)
@@ -247,7 +249,7 @@ def callees_through(code: CodeType, name: str) -> set[tuple[str, ...]]:
 
 
 def uses_of_globals(code: CodeType) -> Iterator[tuple[tuple[str, ...], bool]]:
-    """Each global with the attributes that are read from it, and whether the last is called."""
+    """Yield each global with the attributes that are read from it, and if the last is called."""
     for inner in with_nested(code):
         found = instructions(inner)
         for i, x in enumerate(found):
@@ -283,7 +285,7 @@ _PUSH_NOTHING = ("DELETE_", "JUMP", "KW_NAMES", "POP_", "RAISE", "RERAISE", "RET
 
 
 def stack_use(instruction: dis.Instruction) -> tuple[int, int]:
-    """How many values an instruction pops and pushes. Errs towards popping more."""
+    """Return how many values an instruction pops and pushes. It errs towards popping more."""
     name = instruction.opname
     if name == "CALL":
         return (instruction.arg or 0) + 2, 1
@@ -310,12 +312,13 @@ class Use(enum.IntEnum):
 
 @functools.lru_cache(_CACHED)
 def use_of_value(code: CodeType, offset: int) -> Use:
-    """What a function does with the value that it is computing at `offset`."""
+    """Return what a function does with the value that it is computing at `offset`."""
     if not _running(code, offset).startswith(("CALL", "BINARY_", "LOAD_ATTR")):
         return Use.COMPUTED_WITH  # The instruction that asked for it acts on it, as a jump does.
     found = instructions(code)
     index_of = {instruction.offset: i for i, instruction in reversed(list(enumerate(found)))}
     result = Use.RETURNED
+    # Track the value's place on the stack along every path, until an instruction consumes it.
     todo, seen = [(_after(code, offset), 0)], set()  # An instruction, and the value's depth there.
     while todo:
         i, depth = place = todo.pop()

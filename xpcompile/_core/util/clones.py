@@ -1,8 +1,8 @@
-"""Lets a rehearsal call something else in the place of a function, with nothing patched.
+"""Lets a retrace call a substitute in the place of a function, with nothing patched.
 
-It runs *twins* of the functions: the same code, with globals that give a substitute where a name is
-about to be called. A function that is called through such a global gets a twin too. Other threads
-see none of this. Code that is reached otherwise, as a method of an argument is, runs as it is.
+It runs *clones* of the functions: the same code, with globals that give a substitute where a name
+is about to be called. A function that is called through such a global is cloned too. Other threads
+see none of this. Code that is reached otherwise, such as a method of an argument, runs as it is.
 """
 
 import functools
@@ -60,34 +60,36 @@ def make_function(
 
 
 class Clones:
-    """Makes twins of the user's functions."""
+    """Makes and caches clones of the user's functions."""
 
     def __init__(self) -> None:
-        #: Given a function that the user's code is about to call, and its twin: what to call.
+        #: Given a function that the user's code is about to call, and its clone: what to call.
         self.intercept: Callable[[Any, Function], Function] | None = None
-        #: Given one of the user's functions: what to run in its place, or ``None`` for a twin.
+        #: Given one of the user's functions: what to run in its place, or ``None`` for a clone.
         self.rewrite: Callable[[FunctionType], Function | None] | None = None
-        #: By id: what has been met with its twin or substitute, and the other way round.
+        #: Pairs of an original and its clone or substitute, by the id of the former and the latter.
         self._clones: dict[int, tuple[object, Any]] = {}
         self._originals: dict[int, tuple[object, object]] = {}
         self._scopes: dict[int, _Globals] = {}
 
     def wants_clone(self, fn: FunctionType) -> bool:
-        """For a function that is not xpcompile's."""
+        """Return whether to clone a function that is not xpcompile's own."""
         return not is_trusted(fn)
 
     def note_load(self, value: object, frame: FrameType) -> None:
-        """A twin has read a global, and not in order to call it."""
+        """Let a subclass see that a clone has read a global for another use than to call it."""
 
     def original(self, value: object) -> object:
+        """Return what `value` is a clone or substitute of, or else `value` itself."""
         return self._originals.get(id(value), (value,))[0]
 
     def keep(self, original: object, clone: Function) -> Function:
+        """Remember that `clone` takes the place of `original`, and return it."""
         self._clones[id(original)] = self._originals[id(clone)] = original, clone
         return clone
 
     def clone(self, fn: Any) -> Any:
-        """What to call in the place of `fn`."""
+        """Return what to call in the place of `fn`, which may be `fn` itself."""
         if id(fn) in self._clones:
             return self._clones[id(fn)][1]
         if type(fn) is MethodType:
@@ -107,6 +109,8 @@ class Clones:
             self._scopes[id(scope)] = _Globals(scope, self)
         old = fn.__closure__ or ()
         chains = [self._chains(fn, name) for name in fn.__code__.co_freevars]
+        # A cell that may need a substitute is replaced with a new one, which is filled below. A
+        # cell is equal to ``CellType()`` if it is empty.
         cells = tuple(
             CellType() if cell != CellType() and (found or _holds_function(cell)) else cell
             for cell, found in zip(old, chains, strict=True)
@@ -120,12 +124,18 @@ class Clones:
         return clone
 
     def _chains(self, fn: FunctionType, name: str) -> Collection[Chain]:
-        """For an enclosing variable that needs detours, and is used for nothing but calls."""
+        """Return the chains by which `fn` calls an enclosing variable, if those are intercepted.
+
+        There are none if the variable is used for anything but calls.
+        """
         is_wanted = self.intercept is not None and not is_trusted(fn)
         return bytecode.callees_through(fn.__code__, name) if is_wanted else ()
 
     def callee(self, value: object, chains: Collection[Chain], *, may_intercept: bool) -> object:
-        """What a variable should be, if it is called at the end of each of these chains."""
+        """Return the substitute for a variable that is called at the end of each of `chains`.
+
+        For ``math.log(x)``, that is an object whose ``log`` is the substitute for ``math.log``.
+        """
         substitute: object
         if not any(chains):
             clone = self.clone(value)
@@ -148,7 +158,7 @@ class Clones:
 
 
 def _has_member(owner: object, name: str, of_any_object: bool) -> bool:
-    """Whether an attribute can be looked up ahead of time, since that runs no property."""
+    """Return whether an attribute can be looked up ahead of time, since that runs no property."""
     if type(owner) is ModuleType:
         return hasattr(owner, name)
     member = inspect.getattr_static(owner, name, None) if of_any_object else None
@@ -160,6 +170,8 @@ def _holds_function(cell: CellType) -> bool:
 
 
 class _Globals(Overlay):
+    """The globals of a clone, which give a substitute for a name that is loaded to be called."""
+
     def __init__(self, original: dict[str, Any], clones: Clones) -> None:
         super().__init__(original)
         self._clones = clones

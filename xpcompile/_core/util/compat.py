@@ -86,7 +86,7 @@ _this = sys.modules[__name__]
 
 
 def require_essentials() -> None:
-    """Raise now for the names that are used around the user's own code, where it is too late."""
+    """Raise now if a name has moved that is used around the user's code, when it is too late."""
     for name in ("dispatch_mode", "function_modes", "active_transform", "without_modes"):
         getattr(_this, name)
     is_special_call()
@@ -109,7 +109,7 @@ SILENT_VIEWS = (
 
 
 def schema(op: Operator) -> torch.FunctionSchema:
-    """Nothing else says which arguments an operator changes."""
+    """Return an operator's schema. Nothing else says which arguments it changes."""
     declared: torch.FunctionSchema = op._schema
     return declared
 
@@ -126,28 +126,31 @@ class DispatchMode(TorchDispatchMode):
 
 
 def version(tensor: torch.Tensor) -> int:
-    """How often `tensor` has been changed in place."""
+    """Return how often `tensor` has been changed in place."""
     return 0 if tensor.is_inference() else tensor._version
 
 
 def global_hooks() -> list[dict[int, Function]]:
-    """The hooks that apply to every ``nn.Module``. They can be registered, but not listed."""
+    """Return the hooks that apply to every ``nn.Module``. Torch has no public way to list them."""
     scope = vars(torch.nn.modules.module)
     return [x for name, x in scope.items() if name.startswith("_global_") and isinstance(x, dict)]
 
 
 def forward_mode_active() -> bool:
-    """The public way to tell asks each tensor in turn."""
+    """Return whether forward-mode autograd is on. The public way asks each tensor in turn."""
     return forward_ad._current_level >= 0
 
 
 def validates_distributions() -> bool:
-    """``torch.compile`` turns this off for good, and it has a setter only."""
+    """Return whether ``torch.distributions`` checks its arguments.
+
+    ``torch.compile`` turns this off for good, and it has a setter only.
+    """
     return torch.distributions.Distribution._validate_args
 
 
 def has_loaded_dynamo() -> bool:
-    """Until then, none of the compiler's settings can have been changed but by the environment."""
+    """Return whether Dynamo is imported. Until then, only the environment can configure it."""
     return "torch._dynamo" in sys.modules
 
 
@@ -164,19 +167,22 @@ def load_inductor() -> None:
 
 
 def is_compiler_module(name: str) -> bool:
-    """Whether to import a module is to import Dynamo, Inductor or something as heavy."""
+    """Return whether importing a module would import Dynamo, Inductor or something as heavy."""
     return name.startswith(("torch._dynamo", "torch._inductor", "sympy", "triton"))
 
 
 def stance() -> tuple[str, str | Function | None]:
-    """The stance and forced backend from ``torch.compiler.set_stance``, which has no getter."""
+    """Return the stance and backend from ``torch.compiler.set_stance``, which has no getter."""
     frames = sys.modules.get("torch._dynamo.eval_frame")
     current = getattr(frames, "_stance", None)
     return ("default", None) if current is None else (current.stance, current.backend)
 
 
 def is_special_call() -> bool:
-    """Whether forward mode or a stance may rule out a graph. Every warm call asks, hence inline."""
+    """Return whether forward mode or a stance may rule out a graph.
+
+    Every warm call asks, so `forward_mode_active` and `stance` are written out here.
+    """
     current = getattr(sys.modules.get("torch._dynamo.eval_frame"), "_stance", None)
     return forward_ad._current_level >= 0 or (
         current is not None and (current.stance == "force_eager" or current.backend is not None)
@@ -184,12 +190,12 @@ def is_special_call() -> bool:
 
 
 def belongs_to_transforms(value: object) -> bool:
-    """Whether it is one of the functions in C++ that ``torch.func.grad`` and its like call."""
+    """Return whether `value` is a function in C++ that ``torch.func.grad`` and its like call."""
     return getattr(value, "__module__", None) == "torch._C._functorch"
 
 
 def is_compiler_wrapper(module: str, code: CodeType) -> bool:
-    """Whether a frame is that of a function from ``torch.compile`` or ``compiler.disable``."""
+    """Return whether a frame runs a wrapper from ``torch.compile`` or ``compiler.disable``."""
     return module.startswith("torch._dynamo") and "fn" in code.co_freevars
 
 
@@ -274,7 +280,7 @@ SIZE_FUNCTIONS: dict[str, Function] = {
 
 
 def size_conditions(fake_mode: Any) -> tuple[list[str], dict[str, str]]:
-    """What the compile in progress assumes of its inputs' layouts, and where each symbol is from.
+    """Return what the current compile assumes of its inputs' layouts, and each symbol's source.
 
     Both are Python, over the arguments by name: ``L['a0'].size()[1]``.
     """
@@ -289,7 +295,7 @@ def size_conditions(fake_mode: Any) -> tuple[list[str], dict[str, str]]:
     sources = {
         str(symbol): found[0].name for symbol, found in shapes.var_to_sources.items() if found
     }
-    # Torch has a symbol ready for the value of each 0-d float, which no recorded graph reads.
+    # Torch has a symbol ready for the value of each 0-d float, which no traced graph reads.
     return [x for x in conditions if not x.startswith("not math.isnan(")], sources
 
 
@@ -308,6 +314,7 @@ def user_stack(error: BaseException) -> Sequence[traceback.FrameSummary]:
 
 
 def lacks_cpp_compiler(error: BaseException | None) -> bool:
+    """Return whether `error` comes from Inductor finding no C++ compiler."""
     while error is not None:
         if "InvalidCxxCompiler" in f"{type(error).__name__} {error}":
             return True
@@ -340,6 +347,7 @@ def visible_outputs(output: fx.Node, count: int) -> Iterable[int]:
 
 
 def is_gradient(placeholder: fx.Node) -> bool:
+    """Return whether an input of a backward pass is a gradient, and not a saved value."""
     return placeholder.name.startswith("tangents")
 
 
@@ -357,6 +365,7 @@ KERNEL_PREFIX, KERNEL_FUNCTION = "cpp_fused", "kernel"
 
 
 def announce_data_getter() -> None:
+    """Put the address that Inductor's kernels need when they are loaded into the environment."""
     os.environ["_TORCHINDUCTOR_PYOBJECT_TENSOR_DATA_PTR"] = str(_this.data_getter)
 
 
@@ -387,7 +396,7 @@ def guarded_settings() -> str:
 def checks_in_cpp(
     examples: Sequence[torch.Tensor], shapes: list[Any], strides: list[Any]
 ) -> tuple[Function, Function]:
-    """Functions that say if torch's settings are as now, and if tensors are like `examples`.
+    """Return two tests: that torch's settings are unchanged, and that tensors are like `examples`.
 
     In `shapes` and `strides`, ``None`` stands for any value.
     """
@@ -399,7 +408,7 @@ def checks_in_cpp(
 
 
 def generated_module(compiled: Function) -> tuple[str, dict[str, Any]]:
-    """The source and globals of the Python module that Inductor has written for `compiled`.
+    """Return the source and globals of the module that Inductor has written for `compiled`.
 
     It lies under AOTAutograd's wrappers. Raises `LookupError` if there is none.
     """
@@ -426,7 +435,7 @@ def _may_hold_graph(value: object) -> bool:
 
 
 def compiled_codes(entry: FunctionType) -> list[CodeType]:
-    """The bytecode that Dynamo has put in the place of `entry`'s."""
+    """Return the bytecode that Dynamo has put in the place of `entry`'s."""
     return [compiled.code for compiled in _this.cache_entries(entry.__code__)]
 
 
@@ -434,7 +443,7 @@ def compiled_codes(entry: FunctionType) -> list[CodeType]:
 
 
 def as_float_source(source: str) -> str | None:
-    """The expression for a float, if `source` is that for the tensor that Dynamo passes it in."""
+    """Return the expression for a float, if `source` is that of the tensor Dynamo passes it in."""
     return source.removeprefix("___as_tensor") if source.startswith("___as_tensor(") else None
 
 
@@ -463,10 +472,11 @@ class DynamoFrame:
         )
 
     def add_node(self, fn: Function, *args: object) -> None:
+        """Add a call of `fn` to Dynamo's graph."""
         self._output.create_proxy("call_function", fn, args, {})
 
     def interrupt(self, error: Exception) -> None:
-        """From any thread: end this trace before the next instruction of its innermost frame."""
+        """End this trace before the next instruction of its innermost frame, from any thread."""
 
         def step() -> None:
             raise error
@@ -475,19 +485,21 @@ class DynamoFrame:
             innermost.step = step
 
     def graphs(self) -> list[fx.Graph]:
-        """That of the trace, and those of its loops and branches, with no node dropped yet."""
+        """Return the trace's graph and those of its loops and branches, with no node dropped."""
         modules = self._output.nn_modules.values()
         return [self.graph, *(x.graph for x in modules if isinstance(x, fx.GraphModule))]
 
     def submodule(self, node: fx.Node) -> fx.GraphModule:
+        """Return the loop body or branch that a ``get_attr`` node refers to."""
         module: fx.GraphModule = self._output.nn_modules[node.target]
         return module
 
     def evaluate(self, source: str) -> object:
+        """Return the real value of an expression in Dynamo's guards."""
         return eval(source, _this.guard_helpers(), self.scope)
 
     def guarded_values(self) -> dict[str, object]:
-        """All that the guards look at, and what is on the way there, by its source."""
+        """Return, by source, all that the guards look at and the objects on the way there."""
         values: dict[str, object] = {}
         for source in (x for guard in self._output.guards for x in _sources_of(guard) if x):
             if source not in values:
@@ -498,17 +510,19 @@ class DynamoFrame:
         return values
 
     def codes(self) -> list[CodeType]:
-        """The functions that have been traced."""
+        """Return the code of the functions that have been traced."""
         return list(self._output.tracing_context.traced_code)
 
     def returns_generator(self) -> bool:
+        """Return whether the frame's variable ``result`` holds a generator."""
         return "Generator" in type(self._tx.symbolic_locals["result"]).__name__
 
     def draws_in_python(self) -> bool:
+        """Return whether the traced code has called Python's ``random``."""
         return bool(self._output.random_calls)
 
     def has_side_effects(self) -> bool:
-        """Whether an object has changed that is older than the call, other than torch's modes."""
+        """Return whether an object older than the call has changed, other than torch's modes."""
         return any(
             type(variable.mutation_type).__name__.endswith("Existing")
             and "ModeStack" not in type(variable).__name__
@@ -536,7 +550,7 @@ def _sources_of(guard: Any) -> Iterator[str]:
 
 
 class DynamoValue(NamedTuple):
-    """A value in Dynamo's trace. Each method but `kind` returns ``None`` for other values."""
+    """A value in Dynamo's trace. Methods with an optional result give ``None`` for other kinds."""
 
     variable: Any
     output: Any
@@ -546,7 +560,7 @@ class DynamoValue(NamedTuple):
         return kind
 
     def source(self) -> str | None:
-        """The expression for a value that is older than the call. Asking adds no guard."""
+        """Return the expression for a value that is older than the call. Asking adds no guard."""
         return None if self.variable.source is None else str(self.variable.source.name)
 
     def guard_identity(self, *, of_owner: bool) -> None:
@@ -555,15 +569,16 @@ class DynamoValue(NamedTuple):
         self.output.guards.add(source.make_guard(lambda builder, guard: builder.ID_MATCH(guard)))
 
     def proxy(self) -> fx.Proxy | None:
-        """The node of a tensor or of a symbolic number."""
+        """Return the FX proxy of a tensor or of a symbolic number."""
         proxy = getattr(self.variable.realize(), "proxy", None)
         return self.variable.as_proxy() if isinstance(proxy, fx.Proxy) else None
 
     def constant(self) -> tuple[object] | None:
+        """Return a constant's value in a tuple of one, since it may be ``None`` itself."""
         return (self.variable.as_python_constant(),) if self.variable.is_python_constant() else None
 
     def items(self) -> dict[object, "DynamoValue"]:
-        """The contents of a tuple, list or dict."""
+        """Return the contents of a tuple, list or dict, by index or key."""
         items = self.variable.realize().items
         if isinstance(items, dict):
             return {
@@ -573,14 +588,14 @@ class DynamoValue(NamedTuple):
         return {i: DynamoValue(item, self.output) for i, item in enumerate(items)}
 
     def method(self) -> tuple["DynamoValue", str | FunctionType] | None:
-        """The instance of a bound method, with its function or, if that is in C, its name."""
+        """Return the instance of a bound method, and its function or, if that is in C, its name."""
         variable = self.variable.realize()
         member = getattr(variable, "fn", None) or getattr(variable, "name", None)
         is_bound = hasattr(variable, "obj") and isinstance(member, (str, FunctionType))
         return (DynamoValue(variable.obj, self.output), member) if is_bound and member else None
 
     def local_function(self) -> tuple[Any, ...] | None:
-        """The code, globals, cells and two kinds of defaults of a function from the trace."""
+        """Return the code, globals, cells, defaults and keyword defaults of a local function."""
         fn = self.variable.realize()
         if not hasattr(fn, "kwdefaults"):
             return None

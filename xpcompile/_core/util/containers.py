@@ -10,7 +10,10 @@ Structure: TypeAlias = Any
 
 
 def children(value: Any) -> tuple[Sequence[object], Sequence[Any]] | None:
-    """The keys and items of a container, or ``None`` for a leaf. ``None`` is an empty container."""
+    """Return the keys and items of a container, or ``None`` for a leaf.
+
+    The value ``None`` counts as an empty container.
+    """
     kind = type(value)
     if value is None:
         return (), ()
@@ -25,6 +28,7 @@ def children(value: Any) -> tuple[Sequence[object], Sequence[Any]] | None:
 
 
 def flatten(value: object) -> tuple[list[Any], Structure]:
+    """Return the leaves of `value`, and the structure from which `unflatten` rebuilds it."""
     parts = children(value)
     if parts is None:
         return [value], None
@@ -65,7 +69,7 @@ def map_leaves(fn: Callable[[Any], object], value: object) -> Any:
 
 
 def walk(value: object) -> Iterator[Any]:
-    """The leaves of an operator's arguments or result. ``None`` and dataclasses are leaves here."""
+    """Yield the leaves of an operator's arguments or result, ``None`` and dataclasses included."""
     if isinstance(value, (tuple, list, dict)):
         for item in value.values() if isinstance(value, dict) else value:
             yield from walk(item)
@@ -74,7 +78,7 @@ def walk(value: object) -> Iterator[Any]:
 
 
 def transform(fn: Callable[[Any], object], value: object) -> Any:
-    """Plain tuples, lists and dicts, with `fn` applied to each leaf that `walk` yields."""
+    """Apply `fn` to each leaf that `walk` yields, and return built-in tuples, lists and dicts."""
     if isinstance(value, tuple):
         return tuple(transform(fn, item) for item in value)
     if isinstance(value, list):
@@ -85,7 +89,7 @@ def transform(fn: Callable[[Any], object], value: object) -> Any:
 
 
 def leaves_like(structure: Structure, value: object) -> list[Any] | None:
-    """The leaves of `value` in the order of `structure`, or ``None`` if it has another one."""
+    """Return the leaves of `value` in the order of `structure`, or ``None`` if it has another."""
     parts = children(value)
     if structure is None or parts is None:
         return [value] if structure is None and parts is None else None
@@ -103,7 +107,7 @@ def leaves_like(structure: Structure, value: object) -> list[Any] | None:
 
 
 def paths(structure: Structure, root: str) -> list[str]:
-    """How to spell each leaf, such as ``init[1]['x']``."""
+    """Return the expression for each leaf, such as ``init[1]['x']``."""
     if structure is None:
         return [root]
     kind, keys, inner = structure
@@ -115,7 +119,7 @@ def paths(structure: Structure, root: str) -> list[str]:
 
 
 def sketch(structure: Structure) -> str:
-    """A structure as text, such as ``(*, {'x': *})``."""
+    """Return a structure as text, such as ``(*, {'x': *})``."""
     if structure is None:
         return "*"
     kind, keys, inner = structure

@@ -66,7 +66,7 @@ class Suspects(NamedTuple):
     captured: bool = False
     #: The library functions that were running, innermost first. ``None`` if none could be.
     callees: tuple[Hashable, ...] | None = None
-    #: Names a kind of value that has been converted to an array, or has not, in vain.
+    #: The conversion of NumPy input, such as that of scalars or lists, to do otherwise next time.
     conversion: str | None = None
 
 
@@ -108,6 +108,7 @@ class Failure(Exception):
 
 
 def out_of_time() -> Failure:
+    """Return the failure for a trace that has used up its budget."""
     return Failure("tracing it takes long", hint=Hint.OUT_OF_TIME)
 
 
@@ -119,13 +120,13 @@ def as_failure(error: Exception) -> Failure:
 
 
 def summary(error: BaseException) -> str:
-    """One line of an exception from a compiler, whose messages run to pages."""
+    """Return one line of an exception from a compiler, whose messages run to pages."""
     first = next((line.strip() for line in str(error).splitlines() if line.strip()), "")
     return f"{type(error).__name__}: {first[:200]}"
 
 
 def unloadable(library: str, error: Exception) -> Failure:
-    """Return the failure for a compiler that cannot be imported, or lacks one of its private names."""
+    """Return the failure for a compiler that cannot be imported, or lacks a private name."""
     remedy = (
         "Upgrade xpcompile if this version of the library is newer than it, and check that the "
         "compile cache can be written."

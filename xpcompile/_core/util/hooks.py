@@ -1,4 +1,4 @@
-"""What a profile or trace hook has to mind."""
+"""Helpers for setting, writing and suspending profile and trace hooks."""
 
 import ctypes
 import functools
@@ -25,7 +25,7 @@ def profile_hook(hook: Callable[[FrameType, str, Any], object] | None) -> Iterat
 
 
 def refresh_locals(frame: FrameType) -> None:
-    """Call this last in a hook that has read ``f_locals``.
+    """Update the frame's snapshot of ``f_locals``. Call this last in a hook that has read it.
 
     Python 3.11 writes that snapshot back to the frame's cells when the hook returns. An old one
     would undo what another thread has assigned since.
@@ -34,10 +34,10 @@ def refresh_locals(frame: FrameType) -> None:
         frame.f_locals  # noqa: B018
 
 
-# Hides xpcompile's own work from the profile hook, which would be called for each step of it.
+# `unwatched` hides xpcompile's own work from the profile hook, which would run for each call in it.
 #
-# Taking the hook off and on again costs as much from Python 3.12 on, where that rewrites the bytecode
-# of every frame on the stack. The C API has a switch that only suspends it.
+# Taking the hook off and on again costs as much from Python 3.12 on, where that rewrites the
+# bytecode of every frame on the stack. The C API has a switch that only suspends it.
 
 
 P = ParamSpec("P")
@@ -51,7 +51,7 @@ _suspend, _resume = (
 
 
 def unwatched(fn: Callable[P, R]) -> Callable[P, R]:
-    """`fn`, unseen by profilers and debuggers. ``sys.call_tracing`` lets them see a part of it."""
+    """Hide the calls of `fn` from profilers and debuggers, except under ``sys.call_tracing``."""
 
     @functools.wraps(fn)
     def run(*args: P.args, **kwargs: P.kwargs) -> R:

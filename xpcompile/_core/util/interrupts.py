@@ -29,7 +29,7 @@ def reraise(error: BaseException) -> None:
 
 @contextlib.contextmanager
 def suppress(*kinds: type[BaseException]) -> Iterator[None]:
-    """Like ``contextlib.suppress``, but lets interrupts pass. `TimeoutError` is an `OSError`."""
+    """Suppress `kinds`, but let interrupts pass, even a `TimeoutError`, which is an `OSError`."""
     try:
         yield
     except kinds as error:
@@ -38,9 +38,10 @@ def suppress(*kinds: type[BaseException]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def from_finalizers() -> Iterator[None]:
-    """Raise at the end an interrupt that has struck in a finalizer, where Python drops it.
+    """Catch an interrupt that strikes in a finalizer, and raise it at the end of the block.
 
-    A signal that comes during a garbage collection is likely to, and tracing sets off many.
+    Python would drop it. A signal that comes during a garbage collection is likely to strike there,
+    and tracing sets off many collections.
     """
     if threading.current_thread() is not threading.main_thread():
         yield
@@ -91,7 +92,11 @@ def is_signal_handler(frame: FrameType) -> bool:
 
 
 def _is_asynchronous(error: BaseException) -> bool:
-    """``PyThreadState_SetAsyncExc`` leaves no frame: neither a ``raise`` nor C code explains it."""
+    """Return whether another thread seems to have raised `error` in this one.
+
+    ``PyThreadState_SetAsyncExc`` leaves no frame. So the sign is that neither a ``raise`` nor C
+    code explains the exception.
+    """
     last = error.__traceback__
     while last is not None and last.tb_next is not None:
         last = last.tb_next

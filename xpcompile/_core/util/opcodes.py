@@ -10,7 +10,7 @@ from xpcompile._core.util.errors import Failure
 
 _IGNORED = frozenset("EXTENDED_ARG NOP NOT_TAKEN PRECALL RESUME".split())
 #: Instructions that mean the same as one or two others.
-_SPELLED_OUT = {
+_EXPANSIONS = {
     "LOAD_FAST_BORROW": ("LOAD_FAST",),
     "LOAD_FAST_CHECK": ("LOAD_FAST",),
     "LOAD_SMALL_INT": ("LOAD_CONST",),
@@ -49,8 +49,11 @@ _KNOWN = frozenset(
 
 @functools.lru_cache(4096)
 def instructions(code: CodeType) -> tuple[dis.Instruction, ...]:
-    """Raises a `Failure` for one that is not known. The halves of one share its offset."""
-    found = tuple(x for each in dis.get_instructions(code) for x in _spelled_out(each))
+    """Return the normalized instructions of `code`. Raise a `Failure` for an unknown one.
+
+    A fused instruction becomes two, which share its offset.
+    """
+    found = tuple(x for each in dis.get_instructions(code) for x in _expanded(each))
     for instruction in found:
         if instruction.opname not in _KNOWN:
             raise Failure(
@@ -61,7 +64,7 @@ def instructions(code: CodeType) -> tuple[dis.Instruction, ...]:
 
 
 def decoded_from(code: CodeType, offset: int) -> Iterator[tuple[str, int]]:
-    """The name and argument of what a frame at `offset` is running, and of what follows it.
+    """Yield the name and argument of the instruction at `offset`, and of those after it.
 
     For a few instructions, that is far quicker than `instructions`.
     """
@@ -76,10 +79,10 @@ def decoded_from(code: CodeType, offset: int) -> Iterator[tuple[str, int]]:
             arg = 0
 
 
-def _spelled_out(instruction: dis.Instruction) -> Iterator[dis.Instruction]:
+def _expanded(instruction: dis.Instruction) -> Iterator[dis.Instruction]:
     name, value = instruction.opname, instruction.argval
-    if name in _SPELLED_OUT:
-        names = _SPELLED_OUT[name]
+    if name in _EXPANSIONS:
+        names = _EXPANSIONS[name]
         for part, operand in zip(names, value if len(names) > 1 else [value], strict=True):
             yield instruction._replace(opname=part, opcode=dis.opmap[part], argval=operand)
     elif name == "BINARY_OP" and instruction.argrepr == "[]":

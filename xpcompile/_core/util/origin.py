@@ -1,4 +1,4 @@
-"""Where code stands in its source, and what it is called."""
+"""Finds the source location and the name of code, for messages."""
 
 import functools
 import inspect
@@ -21,10 +21,13 @@ class Overlay(dict[str, Any]):
 
 
 def true_globals(scope: dict[str, Any]) -> dict[str, Any]:
+    """Return the module's own globals, if `scope` is an `Overlay` of them."""
     return scope.original if isinstance(scope, Overlay) else scope
 
 
 class Location(NamedTuple):
+    """A line of a source file."""
+
     filename: str
     line: int
 
@@ -37,11 +40,12 @@ class Location(NamedTuple):
 
     @property
     def quoted(self) -> str:
+        """The location, followed by the text of its line if that is available."""
         return f"{self}: {self.source}" if self.source else str(self)
 
 
 def stack_of(frame: FrameType | None, stop: FrameType | None = None) -> list[Location]:
-    """The frames from `stop` (excluded) in to `frame`, outermost first."""
+    """Return the locations from `stop` (excluded) to `frame`, outermost first."""
     stack = []
     while frame is not None and frame is not stop:
         stack.append(Location(frame.f_code.co_filename, frame.f_lineno))
@@ -50,19 +54,20 @@ def stack_of(frame: FrameType | None, stop: FrameType | None = None) -> list[Loc
 
 
 def places_in(error: BaseException) -> list[Location]:
-    """Those of its traceback, outermost first."""
+    """Return the locations in an exception's traceback, outermost first."""
     frames = traceback.walk_tb(error.__traceback__)
     return [Location(frame.f_code.co_filename, line) for frame, line in frames]
 
 
 def innermost_of_user(stack: Iterable[Location]) -> Location | None:
-    """The last of the user's own lines in a stack, preferring one whose source can be shown."""
+    """Return the last of the user's own lines in a stack, preferring one that has its source."""
     theirs = [place for place in stack if is_users_file(place.filename)]
     last = theirs[-1] if theirs else None
     return next((place for place in reversed(theirs) if place.source), last)
 
 
 def code_of(fn: Callable[..., object]) -> CodeType | None:
+    """Return the code behind partials and decorators, or ``None`` if it is not Python."""
     while isinstance(fn, functools.partial):
         fn = fn.func
     code = getattr(inspect.unwrap(fn), "__code__", None)
@@ -75,6 +80,7 @@ def definition_of(fn: Callable[..., object]) -> Location | None:
 
 
 def name_of(fn: object) -> str:
+    """Return the name by which messages refer to a callable."""
     while isinstance(fn, functools.partial):
         fn = fn.func
     name = getattr(fn, "__qualname__", None) or getattr(fn, "__name__", type(fn).__qualname__)
@@ -82,7 +88,7 @@ def name_of(fn: object) -> str:
 
 
 def caller_level() -> int:
-    """The ``stacklevel`` that makes a warning of the calling function point outside xpcompile."""
+    """Return the ``stacklevel`` that makes the caller's warning point outside xpcompile."""
     level = 1
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and is_own_file(frame.f_code.co_filename):

@@ -52,6 +52,8 @@ _adopted_files: set[str] = set()
 
 
 class Owner(enum.IntEnum):
+    """Whose code something is, from the most guarded to the most trusted. See the table above."""
+
     USER = enum.auto()
     HELPER = enum.auto()
     CHECKOUT = enum.auto()
@@ -80,14 +82,17 @@ def owner_of(thing: Owned) -> Owner:
 
 
 def is_library(thing: Owned) -> bool:
+    """Return whether `thing` is not the user's own code."""
     return owner_of(thing) >= Owner.HELPER
 
 
 def is_trusted(thing: Owned) -> bool:
+    """Return whether `thing` may use what no guard covers."""
     return owner_of(thing) >= Owner.CHECKOUT
 
 
 def is_installed(thing: Owned) -> bool:
+    """Return whether `thing` belongs to an installed package or to the platform."""
     return owner_of(thing) >= Owner.INSTALLED
 
 
@@ -99,6 +104,7 @@ def users_function(fn: object) -> FunctionType | None:
 
 
 def is_rewritten(code: CodeType) -> bool:
+    """Return whether `code` has been made of a function to trace its control flow."""
     return code.co_qualname == REWRITTEN
 
 
@@ -123,10 +129,12 @@ def _code_and_globals(thing: Any) -> tuple[CodeType | None, Mapping[str, object]
 
 
 def is_own_file(filename: str) -> bool:
+    """Return whether a file is part of xpcompile."""
     return filename.startswith(_OWN)
 
 
 def is_users_file(filename: str) -> bool:
+    """Return whether a file is not installed, or has functions that count as the user's."""
     return filename in _adopted_files or not _is_installed_file(filename)
 
 
@@ -145,7 +153,7 @@ def _globals_of_file(filename: str) -> Mapping[str, object]:
 
 @functools.lru_cache(1)
 def _globals_by_file(modules_loaded: int) -> dict[object, Mapping[str, object]]:
-    """`modules_loaded` is there to outdate the answer once something has been imported."""
+    """Map files to their modules' globals. `modules_loaded` outdates the cache after an import."""
     modules = reversed(list(sys.modules.values()))
     return {vars(x).get("__file__"): vars(x) for x in modules if isinstance(x, ModuleType)}
 
@@ -221,6 +229,7 @@ def find_helpers() -> None:
 
 
 def with_nested(code: CodeType) -> Iterator[CodeType]:
+    """Yield `code`, and the code of everything that is defined inside it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
@@ -228,12 +237,13 @@ def with_nested(code: CodeType) -> Iterator[CodeType]:
 
 
 def _adopt(code: CodeType) -> None:
+    """Count a library's code as the user's."""
     _adopted.update({id(x): x for x in with_nested(code)})
     _adopted_files.add(code.co_filename)
 
 
 def _functions_named_by(fn: FunctionType) -> list[FunctionType]:
-    """Those in its closure and its globals, and in the modules and classes among its globals."""
+    """Return the functions that `fn` names: in its closure, globals, global modules and classes."""
     names = {name for code in with_nested(fn.__code__) for name in code.co_names}
     holders = (x for x in list(fn.__globals__.values()) if isinstance(x, (type, ModuleType)))
     named = [scope.get(name) for scope in (fn.__globals__, *map(vars, holders)) for name in names]

@@ -24,7 +24,10 @@ class _ThisThread:
 
 @contextmanager
 def warning_filter(ignore: Callable[[str], bool]) -> Iterator[None]:
-    """Show `ignore` every warning of this thread. ``catch_warnings`` is not thread-safe."""
+    """Drop each warning of this thread for whose text `ignore` returns true.
+
+    ``warnings.catch_warnings`` would not be thread-safe.
+    """
     pattern = _ThisThread(ignore)
     entry = ("ignore", pattern, Warning, None, 0)
     filters: Any = warnings.filters

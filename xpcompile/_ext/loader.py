@@ -1,4 +1,4 @@
-"""What the frontend for tensors may ask of the extensions. Each is imported on first use."""
+"""Implements the core's `Extensions` protocol, and imports each extension on first use."""
 
 from xpcompile._core.backend.options import TorchOptions
 from xpcompile._core.dispatch.config import Config

@@ -1,9 +1,10 @@
-"""Follows sizes and numbers through Python code, so that one graph can serve all their values.
+"""Traces sizes and numbers through Python code, so that one graph can serve all their values.
 
-`variation` finds which of a call's sizes and numbers change. The call is then rehearsed with
-`substitutes` for those. A `symbolic` writes what Python does to them in a `prologue`, which later calls
-run in place of the function: arithmetic as it was, and each comparison as a guard. Whatever is not
-understood *pins* the number, with a guard on its very value.
+The call is retraced with `proxies` for the sizes and numbers that have changed between calls. The
+tracer in `symbolic` writes what Python does to them into the prologue, which later calls run in
+place of the function: arithmetic as it was, and each comparison as a guard. Any use that is not
+understood *specializes* the number, with a guard on its exact value.
 
-Nothing here knows an array library. `_torch` and `_jax` each extend the follower.
+Start with `symbolic`. Only the subpackage `tensors` knows torch. That and `_ext.jax.numbers` each
+subclass the symbolic tracer.
 """

@@ -1,6 +1,6 @@
-"""Python's arithmetic on numbers that depend on the data, done on 0-d arrays.
+"""Python's arithmetic on data-dependent numbers, carried out on 0-d arrays.
 
-Each number is a float64 there, an integer too. The result of a comparison is a boolean.
+Each number is stored as a float64, even an integer. The result of a comparison is a boolean.
 """
 
 import operator
@@ -13,7 +13,8 @@ from xpcompile._core.util.aliases import Array, Function, Namespace
 
 #: Up to here, a float64 holds every integer.
 MAX_INTEGER = 2**53
-#: The kind of result of adding or subtracting 1, by which no run gets from 0 to `MAX_INTEGER`.
+#: The result kind for adding or subtracting 1. It needs no overflow check, since no run counts from
+#: 0 to `MAX_INTEGER`.
 COUNT = "count"
 
 _OPERATORS = "add sub mul neg abs eq ne lt le gt ge".split()
@@ -24,7 +25,7 @@ _TOTAL: dict[str, Function] = {
     "fabs": lambda xp, x: abs(x),
     "bool": lambda xp, x: x != 0,
     "is_integer": lambda xp, x: xp.isfinite(x) & (x == xp.trunc(x)),
-    "max": lambda xp, a, b: xp.where(b > a, b, a),  # Python's, NaN and all.
+    "max": lambda xp, a, b: xp.where(b > a, b, a),  # As Python's, also for NaN.
     "min": lambda xp, a, b: xp.where(b < a, b, a),
 }
 _TOTAL_NAMESAKES = ("copysign", "isfinite", "isinf", "isnan")
@@ -33,7 +34,7 @@ _PARTIAL_NAMESAKES = (
     "hypot lgamma log log10 log1p log2 multiply pow round sin sinh sqrt square subtract tan tanh "
     "trunc"
 ).split()
-#: By the library's name for each. Where Python raises, these give an infinity or NaN.
+#: Maps Python's name to the array library's. Where Python raises, these give an infinity or NaN.
 _PARTIAL = {
     **{name: name for name in _PARTIAL_NAMESAKES},
     **dict.fromkeys(("int", "int64", "index"), "trunc"),
@@ -43,12 +44,12 @@ _PARTIAL = {
     "power": "pow",
 }
 _BITWISE = ("and_", "or_", "xor")
-#: The types of the numbers that can be held so.
+#: The types that a data-dependent number may have.
 DATA_DEPENDENT_TYPES = (bool, int, float, np.bool_, np.int64, np.float64)
 
 
 def is_exact(fn: Function, operands: Sequence[Any], result: object) -> bool:
-    """Whether `compute` gives Python's result, to rounding."""
+    """Return whether `compute` gives Python's result, up to rounding."""
     name = fn.__name__
     integers = [x for x in (*operands, result) if isinstance(x, (int, np.integer))]
     is_builtin = not isinstance(fn, np.ufunc) or getattr(np, name, None) is fn
@@ -66,7 +67,7 @@ def is_exact(fn: Function, operands: Sequence[Any], result: object) -> bool:
 
 
 def expects(name: str, kind: str) -> bool:
-    """Whether `compute` may find that Python would raise, or have another result."""
+    """Return whether `compute` adds a check, since Python might raise or have another result."""
     return name not in _BITWISE and (name in _PARTIAL or kind.startswith(("int", "float64")))
 
 
@@ -77,9 +78,9 @@ def compute(
     operation: tuple[str, str],
     operands: Sequence[Array],
 ) -> Array:
-    """An `operation`, by Python's names for it and for the type of its result.
+    """Apply an `operation`, given as Python's names for the function and for its result's type.
 
-    `convert` casts to a dtype that is given by name. `expect` gets what has to be true.
+    `convert` casts to a dtype that is given by name. `expect` gets each condition that must hold.
     """
     (name, kind), operands = operation, [convert(x, "float64") for x in operands]
     if name in _BITWISE:

@@ -1,7 +1,7 @@
-"""NumPy's arrays of followed integers. SciPy broadcasts shapes by computing with such arrays.
+"""Proxies for small NumPy arrays of dynamic numbers. SciPy broadcasts shapes with such arrays.
 
-Each is an array of objects underneath. NumPy's loops for objects use Python's operators, so the
-stand-ins in it note their own arithmetic and comparisons.
+Each wraps an array of objects. NumPy's loops for objects use Python's operators, so the proxies in
+it trace their own arithmetic and comparisons.
 """
 
 from collections.abc import Iterator, Sequence
@@ -34,7 +34,7 @@ _OPERATORS = {
     "ge": np.greater_equal,
 }
 _ARITHMETIC = (np.add, np.subtract, np.multiply, np.prod, np.sum)
-#: What means the same for objects as for integers, and how many of its first arguments are data.
+#: The functions that treat objects as they do integers, and how many leading arguments are data.
 _ON_OBJECTS: dict[Function, int] = {
     **dict.fromkeys((np.add, np.subtract, np.multiply, np.maximum, np.minimum, np.array_equal), 2),
     **dict.fromkeys((_OPERATORS[name] for name in ("eq", "ne", "lt", "le", "gt", "ge")), 2),
@@ -44,12 +44,12 @@ _ON_OBJECTS: dict[Function, int] = {
 _METHODS = frozenset("all any copy max min prod sum".split())
 _OF_TYPE = frozenset("dtype ndim shape size".split())
 CONSTRUCTORS = (np.empty, np.full, np.ones, np.zeros)
-#: These do not look for stand-ins inside a list or tuple.
+#: These do not dispatch on proxies inside a list or tuple, so they need substitutes.
 TAKE_SEQUENCES = tuple(_ON_OBJECTS)
 
 
 class ArrayProxy(Placeholder):
-    """Stands in for a small array. What a subclass does not follow pins all the items."""
+    """A proxy for a small array. Any use that a subclass does not trace specializes all items."""
 
     _dtype: type
     __class__ = np.ndarray  # type: ignore[assignment]
@@ -71,7 +71,7 @@ class ArrayProxy(Placeholder):
         return ex.same(ex.call(type, fact.variable), np.ndarray), same_shape, same_dtype
 
     def __array__(self, dtype: Any = None, copy: object = None) -> Array:
-        """It cannot be a view, so from now on neither of the two may change."""
+        """Specialize all items. The result cannot be a view, so both arrays become read-only."""
         values = self._values()
         for number in filter(None, map(symbol_of, self._items.flat)):
             number.symbolic.specialize(number)
@@ -116,6 +116,8 @@ class ArrayProxy(Placeholder):
 
 
 class Integers(ArrayProxy):
+    """A proxy for an int64 array, whose items may be dynamic."""
+
     _dtype = np.int64
 
     def __getitem__(self, index: Any) -> object:
@@ -129,9 +131,8 @@ class Integers(ArrayProxy):
 def _add_operators() -> None:
     def methods(ufunc: np.ufunc) -> dict[str, Function]:
         def in_place(self: Integers, other: object) -> Integers:
-            ufunc(
-                self._values(), transform(untraced_value, other), out=self._values()
-            )  # It may refuse.
+            # A dry run on the values raises where NumPy would, as for a float result.
+            ufunc(self._values(), transform(untraced_value, other), out=self._values())
             self[...] = ufunc(self, other)
             return self
 
@@ -147,6 +148,7 @@ _add_operators()
 
 
 def has_proxies(value: object) -> bool:
+    """Return whether there is a proxy in `value`, also inside containers and slices."""
     return any(
         has_proxies((x.start, x.stop, x.step))
         if type(x) is slice
@@ -156,18 +158,18 @@ def has_proxies(value: object) -> bool:
 
 
 def untraced_value(leaf: object) -> object:
-    """The real thing for a stand-in of either kind. Nothing is noted."""
+    """Return the value of a number's or an array's proxy, without adding a guard."""
     return leaf._values() if isinstance(leaf, ArrayProxy) else value_of(leaf)
 
 
 def made(symbolic: SymbolicProtocol, array: Array) -> object:
-    """A new array, or a stand-in for it if a shape may be about to be written into it."""
+    """Return a proxy for a new array if a shape may be written into it, and else the array."""
     is_for_shapes = array.dtype == np.int64 and array.ndim and array.size <= MAX_ITEMS
     return Integers(symbolic, array.astype(object)) if is_for_shapes else array
 
 
 def compute(symbolic: SymbolicProtocol, fn: Function, args: Args, kwargs: Kwargs) -> object:
-    """``fn(*args, **kwargs)`` with its integers symbol_of, or `NotImplemented`."""
+    """Return ``fn(*args, **kwargs)`` with its integers kept dynamic, or `NotImplemented`."""
     if fn not in _ON_OBJECTS or not kwargs.keys() <= {"axis", "keepdims", "dtype"}:
         return NotImplemented
     data = [*range(_ON_OBJECTS[fn]), *([2] if fn is np.insert else [])]
@@ -193,6 +195,7 @@ def compute(symbolic: SymbolicProtocol, fn: Function, args: Args, kwargs: Kwargs
 
 
 def broadcast_shapes(*shapes: Any) -> tuple[object, ...]:
+    """Return ``np.broadcast_shapes(*shapes)`` with its sizes kept dynamic."""
     real = np.broadcast_shapes(*transform(value_of, shapes))
     result: list[Any] = [1] * len(real)
     for shape in shapes:
@@ -215,7 +218,7 @@ def _boxed(item: object) -> Array:
 
 
 def _objects(symbolic: SymbolicProtocol, value: Any) -> Array | None:
-    """An array of Python's integers and their stand-ins, or ``None`` for any other data."""
+    """Return an object array of Python's integers and proxies, or ``None`` for other data."""
     if type(value) is Integers:
         return value._items
     real = np.asarray(transform(untraced_value, value))
@@ -242,7 +245,7 @@ def _wrapped(symbolic: SymbolicProtocol, result: Any) -> object:
 
 
 class Floats(ArrayProxy):
-    """A short vector of parameters, as ``minimize`` passes it beside tensors or JAX arrays."""
+    """A proxy for a short parameter vector, as ``minimize`` passes beside tensors or JAX arrays."""
 
     _dtype = np.float64
 
@@ -252,7 +255,7 @@ class Floats(ArrayProxy):
 
 
 def packed(vector: Array, items: Sequence[object]) -> object:
-    """`vector`, or what stands in for it if some of its `items` are stand-ins."""
+    """Return a proxy for `vector` if some of its `items` are proxies, and else `vector`."""
     number = next(filter(None, map(symbol_of, items)), None)
     if number is None:
         return vector

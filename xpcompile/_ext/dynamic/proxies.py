@@ -1,8 +1,8 @@
-"""What the function gets in the place of a number that is followed.
+"""The proxy that a function gets in the place of a dynamic number.
 
-It is no subclass of `int` or `float`, whose value C code would read without a trace. So each use
-comes through a method here, and a method either tells the follower what has been computed, or pins
-the number. `isinstance` takes it for the real thing, and `substitution` sees to `type`.
+It is no subclass of `int` or `float`, whose value C code would read unseen. So each use comes
+through a method here, which either tells the symbolic tracer what has been computed, or specializes
+the number. `isinstance` takes it for the number itself, and `substitution` handles `type`.
 """
 
 import math
@@ -20,7 +20,7 @@ from xpcompile._core.state.values import Conditions, Placeholder, Values
 from xpcompile._core.util import bytecode
 from xpcompile._core.util.aliases import Args, Function, Kwargs
 
-#: What the type of a NumPy scalar decides alone.
+#: The attributes of a NumPy scalar that depend only on its type.
 _OF_TYPE = frozenset("dtype imag itemsize nbytes ndim shape size".split())
 _PURE_METHODS = frozenset("bit_count bit_length conjugate is_integer item".split())
 _PARTS = {name: operator.attrgetter(name) for name in ("real", "imag")}
@@ -28,7 +28,7 @@ _PREDICATES = ("isfinite", "isinf", "isnan")
 _NUMPY_PROTOCOLS = ("__array__", "__array_function__", "__array_ufunc__")
 _OWN = frozenset({"__class__", "_xp", *_NUMPY_PROTOCOLS})
 
-#: By the name of its method, the text of each operator with two operands.
+#: The symbol of each binary operator, by the name of its method.
 BINARY = {
     "add": "+",
     "sub": "-",
@@ -56,7 +56,7 @@ _OTHERS: dict[str, Function] = {
     "round": round,
     "bool": bool,
 }
-#: Python insists that these return a real value.
+#: Python insists that these return a concrete value.
 _SPECIALIZING: dict[str, Function] = {
     **{kind.__name__: kind for kind in (int, complex, str, repr, format)},
     "index": operator.index,
@@ -65,7 +65,7 @@ _SPECIALIZING: dict[str, Function] = {
 
 
 class SymbolicProtocol(Protocol):
-    """What a stand-in needs of the follower."""
+    """The part of `SymbolicTracer` that a proxy uses."""
 
     has_ended: bool
 
@@ -77,32 +77,36 @@ class SymbolicProtocol(Protocol):
 
 
 class SymbolicNumber:
-    """What is known of a stand-in, which has no attributes of its own to show."""
+    """The state of a proxy, which is kept apart so that the proxy shows only a number's attributes.
+
+    `value` is the number in the traced call. `origins` are the positions that it may depend on.
+    """
 
     def __init__(
         self, symbolic: SymbolicProtocol, value: Any, name: str, origins: frozenset[Position]
     ) -> None:
         self.symbolic, self.value, self.origins = symbolic, value, origins
-        #: Its name in the script.
+        #: Its name in the prologue.
         self.name = name
         #: The function and the operands that it has come from.
         self.made: tuple[Any, ...] = ()
-        #: What holds it in the graph, if it depends on the data. Then it has no name.
+        #: The graph's value for it, if it is data-dependent. Then it has no name.
         self.holder: Any = None
-        #: What it is known never to be below, if it is the counter of a loop.
+        #: A lower bound, if it is the counter of a loop.
         self.least: int | None = None
 
 
 class NumberProxy(Placeholder):
+    """A proxy for a dynamic number. `_add_methods` gives it its operators."""
+
     _xp: SymbolicNumber
 
     def __init__(self, number: SymbolicNumber) -> None:
         self._xp = number
 
     def _guard(self, fact: Fact, state: Values) -> Conditions:
-        return (
-            ex.same(ex.call(type, fact.variable), self.__class__),
-        )  # The prologue has the rest.
+        # Any guards on its value are in the `NumberPrologue`.
+        return (ex.same(ex.call(type, fact.variable), self.__class__),)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -128,7 +132,7 @@ class NumberProxy(Placeholder):
         return real
 
     def __float__(self) -> float:
-        """Code that has no twin may still ask ``math.isnan`` without pinning the number."""
+        """Specialize the number, unless uncloned code is only asking ``math.isnan`` or its like."""
         number, frame = self._xp, sys._getframe(1)
         name, attribute = bytecode.unary_callee(frame.f_code, frame.f_lasti) or ("", "")
         if attribute not in _PREDICATES or dict.get(frame.f_globals, name) is not math:
@@ -155,17 +159,17 @@ def symbol_of(value: object) -> SymbolicNumber | None:
 
 
 def is_data_dependent(value: object) -> bool:
-    """Whether `value` stands for a number that depends on the data."""
+    """Return whether `value` is a proxy for a number that depends on the data."""
     return isinstance(value, NumberProxy) and value._xp.holder is not None
 
 
 def value_of(value: Any) -> Any:
-    """The real value of what may be a stand-in. Nothing is noted."""
+    """Return the value of a proxy without adding a guard, or else `value` itself."""
     return value._xp.value if isinstance(value, NumberProxy) else value
 
 
 def is_plain_number(value: object) -> bool:
-    """Whether it is a number of Python's or NumPy's. A subclass may have arithmetic of its own."""
+    """Return whether it is Python's or NumPy's number. A subclass may have its own arithmetic."""
     kind = type(value_of(value))
     return is_number(value) and kind.__module__ in ("builtins", "numpy")
 
@@ -180,7 +184,7 @@ def _binary(fn: Function, *, is_reflected: bool) -> Function:
     return method
 
 
-def _noting(fn: Function) -> Function:
+def _tracing(fn: Function) -> Function:
     return lambda self, *args: self._xp.symbolic.apply(fn, self, *args)
 
 
@@ -199,7 +203,7 @@ def _add_methods() -> None:
         setattr(NumberProxy, f"__{name}__", _binary(fn, is_reflected=False))
         if hasattr(int, f"__r{name}__"):
             setattr(NumberProxy, f"__r{name}__", _binary(fn, is_reflected=True))
-    for table, make in ((_OTHERS, _noting), (_SPECIALIZING, _specializing)):
+    for table, make in ((_OTHERS, _tracing), (_SPECIALIZING, _specializing)):
         for name, fn in table.items():
             setattr(NumberProxy, f"__{name}__", make(fn))
 

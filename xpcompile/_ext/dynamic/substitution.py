@@ -1,8 +1,8 @@
-"""Lets Python code call `len`, `float`, `type`, `math.log` and their like on stand-ins.
+"""Lets Python code call `len`, `float`, `type`, `math.log` and their like on proxies.
 
-Those are written in C, and could only pin a number or tell its stand-in apart. So the twins that a
-rehearsal runs, of libraries' functions too, get substitutes for them. Code that has no twin pins
-what it cannot follow.
+Those are written in C, and would either specialize a number or tell its proxy from it. So a retrace
+runs clones of functions, libraries' too, whose globals have substitutes for them. Code that has no
+clone specializes the numbers that it passes to them.
 """
 
 import functools
@@ -28,11 +28,13 @@ from xpcompile._ext.dynamic.symbolic import SymbolicTracer
 _OF_SEQUENCES = ("dist", "fsum", "prod", "sumprod")
 _MATH = [x for name, x in vars(math).items() if callable(x) and name not in _OF_SEQUENCES]
 _CONVERSIONS = (int, float, operator.index, np.int64, np.float64)
-#: What these do with a number, they do through its methods.
+#: These packages need no clones, since they use a number only through its methods.
 _LEFT_ALONE = frozenset({"numpy", "torch", "jax", *sys.stdlib_module_names})
 
 
 class Substitution(Clones):
+    """Makes the clones of one trace, and has the substitutes that those call."""
+
     def __init__(self, symbolic: SymbolicTracer) -> None:
         super().__init__()
         self._symbolic = symbolic
@@ -56,7 +58,7 @@ class Substitution(Clones):
         return package_of(fn.__globals__) not in _LEFT_ALONE or not is_trusted(fn)
 
     def note_load(self, value: object, frame: FrameType) -> None:
-        if value is type and not is_trusted(frame):  # The real one tells stand-ins apart.
+        if value is type and not is_trusted(frame):  # The real `type` tells proxies apart.
             self._symbolic.specialize_all()
 
     def clone(self, fn: Any) -> Any:
@@ -74,11 +76,11 @@ class Substitution(Clones):
         return symbolic.apply(fn, *args)
 
     def _cached(self, fn: Function, /, *args: object, **kwargs: object) -> object:
-        """A library that caches a function says that its arguments alone decide the result."""
+        """Trace a library's cached function as pure, since its arguments decide the result."""
         return fn(*args, **kwargs) if kwargs else self._symbolic.apply(fn, *args)
 
     def _extreme(self, fn: Function, /, *args: object, **kwargs: object) -> object:
-        """Between floats it needs no guard. A size that is chosen by one stays simpler."""
+        """Trace `max` or `min` of floats without a guard. For sizes, a guard is simpler."""
         if kwargs or len(args) < 2 or not all(isinstance(x, float) for x in args):
             return fn(*args, **kwargs)
         return self._symbolic.apply(fn, *args)
@@ -103,7 +105,10 @@ def _type(*args: Any, **kwargs: Any) -> Any:
 
 
 def _set(*args: Any) -> Sized:
-    """For ``len(set(lengths))``. Any other use of what it then gives raises."""
+    """Substitute for `set` in ``len(set(lengths))``, since hashing would specialize each length.
+
+    For proxies the result has only a length, and any other use of it raises.
+    """
     frame = sys._getframe(1)
     is_counted = bytecode.is_passed_on(frame.f_code, frame.f_lasti)
     if not (is_counted and args and type(args[0]) is not dict and integers.has_proxies(args)):
@@ -116,6 +121,8 @@ def _set(*args: Any) -> Sized:
 
 
 class _Count:
+    """What `_set` returns for proxies: an object that has only a length."""
+
     def __init__(self, count: int) -> None:
         self._count = count
 

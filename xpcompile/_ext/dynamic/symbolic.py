@@ -1,4 +1,4 @@
-"""Writes down what happens to the stand-ins of one call."""
+"""The symbolic tracer, which writes what a call does with its proxies into the prologue."""
 
 import operator
 import sys
@@ -42,30 +42,30 @@ _ABOUT_TYPES = (np.ndim, np.shape, np.size, np.iscomplexobj, np.isrealobj, np.re
 
 
 class SymbolicTracer:
-    """A subclass says what happens where a stand-in meets an array."""
+    """Traces the dynamic numbers of one call. A subclass handles those that meet an array."""
 
     def __init__(self, entry: FrameType | None = None) -> None:
         self.prologue = NumberPrologue()
         #: The frame that makes the call.
         self.entry = entry
-        #: The stand-ins for the numbers among the arguments.
+        #: The dynamic numbers among the arguments.
         self.arguments: list[SymbolicNumber] = []
-        #: Why the script does not hold. Raising that would let the function catch it.
+        #: Why the trace has failed. It is not raised, since the function might catch it.
         self.failure: Failure | None = None
         self.has_ended = False
         #: The numbers that are about to be hashed in a way that tells nothing of their values.
         self.unhashed: list[SymbolicNumber] = []
-        #: Whether comparing a held number gives a held boolean, for the graph to branch on.
+        #: Whether comparing a data-dependent number gives a proxy, for the graph to branch on.
         #: Otherwise the outcome is guarded.
         self.defers = False
 
     @property
     def active(self) -> bool:
-        """Otherwise stand-ins compute like their values, and nothing is noted."""
+        """Whether it is tracing. If not, proxies compute like their values."""
         return not self.has_ended and self.failure is None
 
     def end(self) -> None:
-        """Let go of the call's arrays. A stand-in that something still holds is a constant."""
+        """Let go of the call's arrays. A proxy that outlives the trace acts as a constant."""
         vars(self).clear()
         self.has_ended = True
 
@@ -79,9 +79,9 @@ class SymbolicTracer:
         positions: Iterable[Position],
         others: Mapping[int, object] = {},
     ) -> tuple[Args, Kwargs]:
-        """Return a call with proxies for the numbers at some positions, and `others` for more leaves.
+        """Return the call with proxies for the numbers at `positions`.
 
-        `tree` is that of the `unpacked` arguments.
+        `tree` is that of the `unpacked` arguments. `others` replaces more of its leaves, by index.
         """
         args, kwargs = call
         numbers = sorted(i for i, axis in positions if axis is None)
@@ -106,7 +106,7 @@ class SymbolicTracer:
     def define(
         self, expression: Expression, value: object, origins: frozenset[Position], *made: object
     ) -> Any:
-        """A stand-in for the number that `expression` computes."""
+        """Add `expression` to the prologue, and return a proxy for the number that it computes."""
         number = SymbolicNumber(self, value, "", origins)
         try:
             number.name, number.made = self.prologue.define(expression, value), made
@@ -115,13 +115,13 @@ class SymbolicTracer:
         return self.proxy(number)
 
     def from_data(self, value: object, holder: object) -> Any:
-        """A stand-in for a number that depends on the data, and that the graph has in `holder`."""
+        """Return a proxy for a data-dependent number, which the graph has in `holder`."""
         number = SymbolicNumber(self, value, "", frozenset([DATA]))
         number.holder = holder
         return self.proxy(number)
 
     def loosened(self, value: Any) -> Any:
-        """A followed integer as a held one, so that comparing it adds no guard."""
+        """Return a dynamic integer as a data-dependent one, so that comparing it adds no guard."""
         if not (self.active and self.owns(value) and value.__class__ is int) or is_data_dependent(
             value
         ):
@@ -148,7 +148,7 @@ class SymbolicTracer:
         return ex.call(type(number.value), ex.method(hole(place(number.holder)), "item"))
 
     def apply(self, fn: Function, *operands: Any) -> Any:
-        """``fn(*operands)``, for a function that depends on nothing but those."""
+        """Trace ``fn(*operands)``, for a function that depends on nothing but its operands."""
         if not self.active or not any(map(self.owns, operands)):
             return fn(*map(value_of, operands))
         if not all(map(is_plain_number, operands)):
@@ -157,12 +157,10 @@ class SymbolicTracer:
             result = fn(*map(value_of, operands))
         except Exception as error:
             interrupts.reraise(error)
-            if not (
-                self.defers and any(map(is_data_dependent, operands))
-            ):  # The function may catch it.
-                self.specialized(operands)
+            if not (self.defers and any(map(is_data_dependent, operands))):
+                self.specialized(operands)  # The function may catch the error, and go on.
                 raise
-            # In a branch that is not taken, a held number may have any value.
+            # In a branch that is not taken, a data-dependent number may have any value.
             result = fn(
                 *(x.__class__(1) if is_data_dependent(x) else value_of(x) for x in operands)
             )
@@ -170,7 +168,7 @@ class SymbolicTracer:
         return self.note(fn, operands, result) if same is None else same
 
     def note(self, fn: Function, operands: Args, result: Any) -> Any:
-        """What the function gets for the `result` of `apply`."""
+        """Trace an operation that has run, and return what the function gets for its `result`."""
         if any(map(is_data_dependent, operands)):
             return self._note_data_dependent(fn, operands, result)
         parts = list(map(expression_of, operands))
@@ -199,8 +197,8 @@ class SymbolicTracer:
             return result
         if (known := _known_from_bound(fn, operands)) is not None:
             return known
-        is_step = fn in (operator.add, operator.sub) and type(result) is int
-        is_count = is_step and any(type(x) is int and abs(x) == 1 for x in operands)
+        is_integer_sum = fn in (operator.add, operator.sub) and type(result) is int
+        is_count = is_integer_sum and any(type(x) is int and abs(x) == 1 for x in operands)
         kind = arithmetic.COUNT if is_count else type(result).__name__
         if (holder := self.in_graph(fn.__name__, kind, operands)) is None:
             return result
@@ -209,11 +207,11 @@ class SymbolicTracer:
         return self.specialize(proxy._xp) if is_decided else proxy
 
     def owns(self, value: object) -> bool:
-        """A library may have kept a stand-in from an earlier call, which is a constant now."""
+        """Return whether `value` is a proxy of this trace. A library may have kept an older one."""
         return isinstance(value, NumberProxy) and value._xp.symbolic is self
 
     def specialize(self, number: SymbolicNumber) -> Any:
-        """The value of a number, which the graph then holds for alone."""
+        """Return the value of a number, and make the graph valid for that value alone."""
         if self.active and number.holder is not None:
             self.decide(number)
         elif self.active:
@@ -233,12 +231,13 @@ class SymbolicTracer:
         return number.value
 
     def hash(self, number: SymbolicNumber) -> int:
+        """Return the hash of a number, which specializes it unless it is next in `unhashed`."""
         if self.active and self.unhashed[:1] == [number]:
             return hash(self.unhashed.pop(0).value)
         return hash(self.specialize(number))
 
     def specialized(self, value: object) -> Any:
-        """Arguments of a call, with the real thing for each stand-in."""
+        """Return `value` with each proxy in it specialized, and replaced by its value."""
 
         def real(leaf: Any) -> object:
             if isinstance(leaf, NumberProxy):
@@ -250,25 +249,26 @@ class SymbolicTracer:
         return transform(real, value) if integers.has_proxies(value) else value
 
     def specialize_all(self) -> None:
-        """For code that may learn anything about any of the numbers."""
+        """Specialize every argument, for code that may learn anything about any of the numbers."""
         for number in self.arguments:
             self.specialize(number)
 
     # Arrays
 
     def in_graph(self, name: str, kind: str, operands: Args) -> object:
-        """What holds the result of `arithmetic.compute`, or ``None`` if the graph is given up."""
+        """Add `arithmetic.compute` to the graph. Return its holder, or ``None`` on a failure."""
         raise NotImplementedError
 
     def decide(self, number: SymbolicNumber) -> None:
-        """Python is about to get the value of a held number."""
+        """Guard the value of a data-dependent number that Python is about to get, or fail."""
         raise NotImplementedError
 
     def with_other(self, fn: Function, a: object, b: object) -> object:
-        """An operator between a stand-in and something that is no number."""
+        """Apply a binary operator to a proxy and something that is not a number."""
         return NotImplemented
 
     def with_numpy(self, fn: Function, args: Args, kwargs: Kwargs) -> object:
+        """Call a NumPy function on proxies, and specialize them if it cannot be traced."""
         if fn in _ABOUT_TYPES:
             return fn(*transform(integers.untraced_value, args), **kwargs)
         if isinstance(fn, np.ufunc) and not kwargs and all(map(is_number, args)):
@@ -281,16 +281,16 @@ class SymbolicTracer:
         )
 
     def length(self, value: Any) -> object:
-        """``len(value)``."""
+        """Return ``len(value)``, which may be a proxy."""
         return len(value)
 
     def read(self, value: object) -> object:
-        """A stand-in for the number in `value` if that is a 0-d array, else `value` itself."""
+        """Return a proxy for the number in `value` if that is a 0-d array, else `value` itself."""
         return value
 
 
 def _known_from_bound(fn: Function, operands: Args) -> bool | None:
-    """The outcome of comparing a counter with a constant, if it is the same at every step."""
+    """Return the outcome of comparing a counter with a constant, if all iterations agree on it."""
     counter, other = symbol_of(operands[0]), operands[-1]
     if counter is None or counter.least is None or type(other) is not int:
         return None
@@ -300,7 +300,7 @@ def _known_from_bound(fn: Function, operands: Args) -> bool | None:
 
 
 def _unchanged_operand(fn: Function, operands: Args, result: object) -> object:
-    """The operand that is the result whatever its value, if any. It keeps scripts short."""
+    """Return the operand that comes out unchanged, as in ``n * 1``, to keep the prologue short."""
     first, last = operands[0], operands[-1]
     if fn in (int, float) and first.__class__ is fn:
         return first

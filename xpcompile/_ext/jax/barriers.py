@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
-#: For an operation, those that XLA merges it with when they make its operands.
+#: For each operation, those that XLA merges it with when they make its operands.
 _MERGED = {
     "log": ("exp", "pow", "integer_pow"),
     "mul": ("exp",),
@@ -19,7 +19,7 @@ _MERGED = {
     "pow": ("exp", "pow"),
     "sqrt": ("mul", "integer_pow", "square"),
 }
-#: And those whose constants it gathers.
+#: The groups of operations whose constants XLA gathers into one.
 _GATHERED = ({"add", "sub"}, {"mul", "div"})
 
 
@@ -64,7 +64,10 @@ def _merges(first: JaxprEqn, second: JaxprEqn, is_constant: Callable[[Any], bool
 
 
 def _divides_sum(equation: JaxprEqn, makers: dict[object, JaxprEqn]) -> bool:
-    """XLA multiplies by a constant's reciprocal. So does a plain ``mean``, but not ``/``."""
+    """Return whether an equation is the operator ``/`` on a sum.
+
+    XLA multiplies by a constant's reciprocal. So does a plain ``mean``, but not a plain ``/``.
+    """
     total, stack = equation.invars[0], equation.source_info.traceback
     if equation.primitive.name != "div" or isinstance(total, Literal) or total not in makers:
         return False

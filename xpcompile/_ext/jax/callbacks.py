@@ -1,7 +1,7 @@
-"""Stops guarding the objects in which callbacks collect, or no graph would serve a second call.
+"""Drops the guards on objects that callbacks change, or no graph would serve a second call.
 
 On torch, the real call shows what its callbacks change. Here the graph's own runs show it: the
-guards have held just before a run, so those that fail just after it are about such changes.
+guards have passed just before a run, so those that fail just after it are about such changes.
 """
 
 from collections.abc import Collection, Container, Iterable

@@ -1,4 +1,4 @@
-"""Control flow on JAX arrays that are being traced."""
+"""Runs xpcompile's control flow on JAX arrays that are being traced."""
 
 import functools
 from collections import deque
@@ -29,15 +29,16 @@ T = TypeVar("T")
 _Scanned = tuple[Array, list[Array]]
 
 
+#: A longer container among a callback's arguments is not searched for tracers.
 _MAX_SEARCHED = 1024
 
 
 class _Widens(Exception):
-    pass
+    pass  # Leaves ``lax.while_loop`` when the body changes the type of a carry.
 
 
 def is_staging() -> bool:
-    """Whether operations are being added to a graph, rather than carried out."""
+    """Return whether operations are being added to a graph, rather than carried out."""
     return _is_abstract(jax.device_put(np.False_))
 
 
@@ -46,23 +47,24 @@ def _is_abstract(value: object) -> bool:
 
 
 class InlineEngine(EagerEngine):
-    """For plain calls, which may be under the user's own ``jit``, ``grad`` or ``vmap``."""
+    """The engine for plain calls, which may be under the user's ``jit``, ``grad`` or ``vmap``."""
 
     xp = jnp
     prefers_scan = True  # Unlike a while loop, JAX can differentiate it in reverse.
     #: Whether every check so far has passed. Loops and branches carry it along.
     ok: Array = True
-    #: Whether the plain function takes over if one has not.
+    #: Whether the plain function takes over if a check fails.
     has_fallback = False
 
     def knows(self, value: Array) -> bool:
         return not _is_abstract(value)
 
     def under(self, ok: Array, fn: Callable[..., T], *args: object) -> tuple[Array, T]:
+        """Call `fn` with the flag set to `ok`, and return the flag after it and the result."""
         return ok, fn(*args)
 
     def resume(self, ok: Array) -> None:
-        pass
+        """Go on with the flag that a loop or branch has returned."""
 
     def repeat(self, step: Step, go: Array, carry: list[Array]) -> list[Array] | None:
         def body(state: tuple[Array, Array, list[Array]]) -> tuple[Array, Array, list[Array]]:
@@ -140,7 +142,7 @@ INLINE = InlineEngine()
 
 
 def _may_hold_tracers(value: object) -> bool:
-    """A long container is where the callback collects, and is not searched on every call."""
+    """Return whether to search a value on every call. A long container only collects results."""
     is_long = isinstance(value, (list, dict, deque)) and len(value) > _MAX_SEARCHED
     return not is_long and may_hold_arrays(value)
 
@@ -167,18 +169,18 @@ def _join(a: Array, b: Array) -> tuple[DType, Sequence[int]]:
     return jnp.result_type(a, b), shape
 
 
-#: By the serial number of each running call: the variables of its prologue, and its replay. This is
+#: The variables of each running call's prologue, and its replay, by its serial number. This is
 #: how callbacks find their call, since JAX may deliver them on other threads.
 RUNS: dict[int, tuple[Kwargs, context.Replay]] = {}
 
 
 class TraceEngine(InlineEngine):
-    """For xpcompile's own trace. A failed check clears `ok`, which the call looks at afterwards."""
+    """The engine for xpcompile's own trace. A failed check clears `ok`, which the graph returns."""
 
     prefers_scan, has_fallback = False, True
 
     def __init__(self, serial: Array, emit: Function) -> None:
-        """`serial` is the tracer for the number of the run, and `emit` makes parts of templates."""
+        """Take the tracer for the run's serial number, and what emits parts of templates."""
         super().__init__()
         self._serial, self._emit = serial, emit
         #: Gives what to run in the place of a function, if proxies call for clones.

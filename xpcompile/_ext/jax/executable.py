@@ -98,7 +98,7 @@ class Jitted:
         raise GuardFailure(replay)
 
     def _on_device(self, numbers: Args) -> Args:
-        """Moving a number to the device is slow, so those that come again and again stay there."""
+        """Return the numbers, kept on the device if they repeat, since moving them is slow."""
         last, moved = self._last_numbers
         if not all(map(operator.is_, numbers, last)):
             self._last_numbers = numbers, None
@@ -155,6 +155,9 @@ def _has_free_results(jaxpr: Jaxpr) -> bool:
 
 
 def _require_default_device(*arrays: jax.Array) -> None:
-    """Only the plain call can tell on which device a result belongs that no input leads to."""
+    """Raise unless all arrays are on the default device.
+
+    Otherwise, only the plain call can tell where a result belongs that no input leads to.
+    """
     if any(x.committed and x.devices() != {jax.devices()[0]} for x in arrays):
         raise GuardFailure

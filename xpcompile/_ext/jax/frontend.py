@@ -28,6 +28,8 @@ from xpcompile._ext.jax.trace import JaxTrace
 
 
 class JaxFrontend(Frontend):
+    """Tells the dispatcher how to key and trace calls on JAX's arrays."""
+
     has_dynamic_sizes = False
 
     def __init__(self, job: Job) -> None:
@@ -58,6 +60,7 @@ class JaxFrontend(Frontend):
         return self.tree_of(unpacked([*args, *kwargs.values()]))
 
     def tree_of(self, values: list[object]) -> Tree:
+        """Take some arguments apart, except for objects that the function can reach by name."""
         return Tree(
             values, lambda x: x is values or (id(x) not in self._named and may_hold_arrays(x))
         )
@@ -73,7 +76,7 @@ class JaxFrontend(Frontend):
             return inline(self.job, args, kwargs)
         return super().plain(why, args, kwargs, replay)
 
-    # The way to a graph
+    # Tracing and compiling
 
     def attempt(
         self, args: Args, kwargs: Kwargs, config: Config, meter: Meter, *, waits: bool
@@ -85,6 +88,8 @@ class JaxFrontend(Frontend):
 
 
 class JaxAttempt(Attempt):
+    """Traces and compiles one call, without running it plain first."""
+
     def __init__(self, frontend: JaxFrontend, args: Args, kwargs: Kwargs, config: Config) -> None:
         self._job, self._call = frontend.job, (args, kwargs)
         self._tree = frontend.tree(args, kwargs, config)
@@ -118,6 +123,6 @@ class JaxAttempt(Attempt):
             dynamic |= numbers_among(self._tree.leaves) - config.static
         if not (dynamic := dynamic - self._static):
             return exact
-        general = trace(dynamic)
-        general.require_like(exact)
-        return general
+        symbolic = trace(dynamic)
+        symbolic.require_like(exact)
+        return symbolic

@@ -19,7 +19,7 @@ from xpcompile._ext.loops.values import replaced
 
 
 class _InlinedEngine(TraceEngine):
-    """Keeps a flag, but has no call of xpcompile's for callbacks to find."""
+    """Keeps a flag, but leaves checks and callbacks to JAX, since no executable runs the graph."""
 
     has_fallback = False
     check, callback = InlineEngine.check, InlineEngine.callback

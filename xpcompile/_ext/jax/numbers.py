@@ -1,4 +1,4 @@
-"""Follows Python's numbers through a trace. One that meets an array becomes an input."""
+"""Traces Python's numbers through a JAX trace. One that meets an array becomes an input."""
 
 import struct
 import sys
@@ -26,6 +26,7 @@ from xpcompile._ext.dynamic.symbolic import SymbolicTracer
 
 #: Below this, an integer and its negative fit the 32 bits that JAX may give it.
 _MAX_INTEGER = 2**31
+#: How many bits of a float each of the three integers of `_some_bits` has.
 _BITS = 22
 _SCALING = ("divide", "mul", "multiply", "truediv")
 _FUNCTIONS = SimpleNamespace(**vars(jnp), erf=jax.lax.erf, erfc=jax.lax.erfc, lgamma=jax.lax.lgamma)
@@ -43,11 +44,11 @@ def _is_jax(frame: FrameType | None) -> bool:
 
 
 class _Leaf(NumberProxy):
-    """Most of JAX's functions ask for ``__jax_array__``."""
+    """A number's proxy that has ``__jax_array__``, which most of JAX's functions ask for."""
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """JAX itself would read the value of a ``float``, so it is told the truth."""
+        """The number's type, except for JAX, which would read the value of a ``float``."""
         return type(self) if _is_jax(sys._getframe(2)) else type(self._xp.value)
 
     def __getattr__(self, name: str) -> object:
@@ -60,11 +61,11 @@ class _Leaf(NumberProxy):
 
 
 class _Number(_Leaf):
-    """The others flatten it as a tree."""
+    """A proxy that is also a pytree, for those of JAX's functions that flatten their arguments."""
 
 
 def _flatten(number: Any) -> tuple[list[Any], None]:
-    """Under ``jax.tree.map``, and as an argument that ``vmap`` passes on, it stays a number."""
+    """Flatten a proxy to its array. For ``jax.tree.map`` and ``vmap``, it stays a number."""
     frame = first = sys._getframe(1)
     while frame.f_back and _module(frame).startswith(("jax.tree", "jax._src.tree")):
         frame = frame.f_back
@@ -103,7 +104,7 @@ def passing_arrays_to_jax() -> Iterator[None]:
 
 
 class JaxSymbolicTracer(SymbolicTracer):
-    """`inputs` are the arrays for some of the script's numbers, by their names."""
+    """The symbolic tracer for JAX. `inputs` has arrays for some of the prologue's numbers."""
 
     def __init__(self, inputs: Mapping[str, jax.Array]) -> None:
         super().__init__()
@@ -111,14 +112,17 @@ class JaxSymbolicTracer(SymbolicTracer):
         #: The numbers that have met an array, and what the latest of them depends on.
         self.wanted: dict[str, SymbolicNumber] = {}
         self.latest: frozenset[Position] = frozenset()
-        #: Gets what has to be true of held numbers. Only rewritten code has those.
+        #: Gets each condition on data-dependent numbers. Only rewritten code has those.
         self.expect: Callable[[jax.Array], None] | None = None
 
     def proxy(self, number: SymbolicNumber) -> Any:
         return _Number(number)
 
     def array_for(self, number: SymbolicNumber) -> jax.Array:
-        """A number that is no input yet is a constant, in a trace that only finds the inputs."""
+        """Return a number as an array, and note that it has to be an input.
+
+        In the first trace, which only finds the inputs, it is a constant.
+        """
         if number.holder is not None:
             return self._weak(number)
         if not self.active:
@@ -136,10 +140,11 @@ class JaxSymbolicTracer(SymbolicTracer):
     # Numbers that depend on the data. They are float64 as in Python, whatever JAX's setting is.
 
     def from_data(self, value: object, holder: object) -> Any:
-        """A trace has no values, so any one of its type has to do."""
+        """Use 1 for the value, since a JAX trace has none and only the type matters."""
         return super().from_data(value.__class__(1), holder)  # type: ignore[call-arg]
 
     def holder_for(self, value: Any) -> jax.Array:
+        """Return a number as a 0-d float64 array, or a truth value as a boolean one."""
         number = symbol_of(value)
         if number is not None and number.holder is not None:
             holder: jax.Array = number.holder
@@ -158,7 +163,7 @@ class JaxSymbolicTracer(SymbolicTracer):
             return jnp.asarray(array, jnp.float64)
 
     def _weak(self, number: SymbolicNumber) -> jax.Array:
-        """What JAX would make of the number itself."""
+        """Return a data-dependent number as the array that JAX would make of the number itself."""
         like, holder = jnp.asarray(number.value), number.holder
         if like.dtype == jnp.int32 and self.expect is not None and number.least is None:
             with jax.enable_x64(True):
@@ -200,19 +205,22 @@ def _has_doubles() -> bool:
 
 
 def _some_bits(number: float, part: int) -> int:
-    """A float as three integers, since JAX would round it on its way in."""
+    """Return one of three integers with a float's bits, since JAX would round it on its way in."""
     return int.from_bytes(struct.pack(">d", number)) >> _BITS * part & (1 << _BITS) - 1
 
 
 def missed_refusals(jaxpr: Jaxpr, *, is_rewritten: bool) -> int:
-    """How many operations would accept a traced number where JAX may refuse a Python one."""
+    """Count the operations that accept a traced number where JAX may refuse a Python one."""
     inner = (x for equation in jaxpr.eqns for x in jaxprs_in_params(equation.params))
     own = sum(_may_refuse(equation, is_rewritten) for equation in jaxpr.eqns)
     return own + sum(missed_refusals(x, is_rewritten=is_rewritten) for x in inner)
 
 
 def _may_refuse(equation: JaxprEqn, is_rewritten: bool) -> bool:
-    """JAX raises for a number that is a negative exponent of integers, or does not fit a dtype."""
+    """Return whether JAX might raise if the equation's last operand were a Python number.
+
+    It does for a negative exponent of integers, and for a number that does not fit a dtype.
+    """
     name = equation.primitive.name
     if name == "shift_right_logical":  # A power of integers, by squaring.
         return True
@@ -229,7 +237,7 @@ def _may_refuse(equation: JaxprEqn, is_rewritten: bool) -> bool:
 
 
 def float_dtypes(jaxpr: Jaxpr) -> set[object]:
-    """The precisions in which it computes with arrays that are no scalars."""
+    """Return the precisions in which a jaxpr computes with arrays other than scalars."""
     avals: list[Any] = [x.aval for equation in jaxpr.eqns for x in equation.outvars]
     own = {
         x.dtype for x in avals if getattr(x, "shape", ()) and jnp.issubdtype(x.dtype, jnp.inexact)

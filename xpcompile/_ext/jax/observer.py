@@ -21,6 +21,8 @@ _STANDARD = frozenset({"numpy", *sys.stdlib_module_names})
 
 
 class JaxObserver(Observer):
+    """Tells the monitor which frames are JAX's, and refuses calls that JAX cannot trace safely."""
+
     suspects_random = False  # That is mostly `jax.random`, which has no state.
 
     def __init__(self, run: Run) -> None:

@@ -1,4 +1,4 @@
-"""What ``jax={...}`` says about the function's own parameters, which ``jax.jit`` does not see."""
+"""Translates ``jax={...}`` from the function's parameters to the inputs that ``jax.jit`` sees."""
 
 import inspect
 from typing import Any, Literal
@@ -18,7 +18,7 @@ _BY_PARAMETER = (
 
 
 def validate(job: Job) -> None:
-    """Raise what ``jax.jit`` would."""
+    """Raise the error that ``jax.jit`` would raise for these options, if any."""
     require_known(job.options.jax, list(inspect.signature(jax.jit).parameters)[1:], "jax={...}")
 
     def stub() -> None:

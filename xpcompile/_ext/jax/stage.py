@@ -22,16 +22,18 @@ T = TypeVar("T")
 
 
 class _TracedBlock(NamedTuple):
-    """A function of the flag and the parameters, which returns the flag and some leaves."""
+    """A jaxpr that takes the flag and the parameters, and returns the flag and some leaves."""
 
     jaxpr: ClosedJaxpr
-    #: By its id: each of those leaves, and its place among the results.
+    #: Each of those leaves with its place among the results, by its id.
     leaves: dict[int, tuple[Leaf, int]]
-    #: Whether it may clear the flag. Many a block that is traced is never used.
+    #: Whether it may clear the flag. That counts only once it is used, which many blocks never are.
     is_flagged: bool
 
 
 class JaxStage(Stage):
+    """The stage for JAX's arrays. It runs nothing plain, since tracers have no values."""
+
     symbolic: JaxSymbolicTracer
 
     def __init__(
@@ -139,7 +141,7 @@ class JaxStage(Stage):
 
 
 def _may_always_run(jaxpr: Jaxpr, may_be_large: bool) -> bool:
-    """Whether running a block where it is not needed does no harm, and costs less than a branch."""
+    """Return whether running a block in vain is harmless, and cheaper than a branch."""
     return not jaxpr.effects and all(
         x.primitive.name not in ("while", "scan", "cond")
         and (may_be_large or not any(getattr(y.aval, "shape", ()) for y in (*x.invars, *x.outvars)))

@@ -51,7 +51,7 @@ from xpcompile._ext.loops.stage import Bail, Choice, Refusal, emit_choice
 
 #: What JAX raises where Python needs the value of a tracer.
 NEEDS_DATA = jax.errors.ConcretizationTypeError, jax.errors.TracerIntegerConversionError
-#: The last input of every jaxpr is the serial number of the run, by which callbacks find their call.
+#: A sample for every jaxpr's last input: the serial number by which callbacks find their call.
 NO_RUN = np.int32(0)
 
 
@@ -126,7 +126,7 @@ class WatchedCall:
 
 
 def explained(error: Exception) -> Failure:
-    """Return the failure for an error in a trace. If it is the function's own, it comes again."""
+    """Return the failure for an error in a trace. A plain run will raise the function's own."""
     stack = places_in(error)
     if isinstance(error, Failure):
         return error.copy(stack=error.stack or stack)
@@ -218,7 +218,7 @@ class JaxTrace:
         self.containers = {x.name for x in state.facts if x.contents is not None}
 
     def require_like(self, exact: "JaxTrace") -> None:
-        """Compare with a trace of the same call on real numbers, which JAX may tell from proxies."""
+        """Raise unless it agrees with a trace on real numbers, which JAX may tell from proxies."""
         if (place := exact.path.parting_from(self.path)) is not None:
             raise self._specialized([place])
         own, theirs, is_rewritten = self.jaxpr.jaxpr, exact.jaxpr.jaxpr, bool(self._config.loops)
@@ -234,7 +234,7 @@ class JaxTrace:
     def _specialized(
         self, stack: Sequence[Location], suspects: frozenset[Position] = frozenset()
     ) -> Failure:
-        """Return a failure that blames some numbers. Integers are the likeliest, as axes or sizes."""
+        """Return a failure that blames some numbers. Integers are likeliest, as axes or sizes."""
         integers = frozenset(
             x for x in self._dynamic if isinstance(self._tree.leaves[x[0]], Integral)
         )

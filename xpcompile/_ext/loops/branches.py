@@ -1,4 +1,4 @@
-"""Traces both ways out of a test that depends on the data, and merges what they leave."""
+"""Traces both sides of a test that depends on the data, and merges the variables they leave."""
 
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
@@ -21,7 +21,7 @@ Action = Callable[[], Any]
 
 
 class TracedWay(NamedTuple):
-    """One traced way: its block, and the variables that are live at its end."""
+    """A traced branch or loop body: its block, the variables live at its end, and its value."""
 
     block: Any
     variables: dict[str, Any]
@@ -36,7 +36,7 @@ def attempt(
     snapshot: Snapshot,
     is_taken: bool,
 ) -> TracedWay | None:
-    """Trace `action`, and put the variables back. ``None`` if it ends in an exception."""
+    """Trace `action` as a block, and restore the variables. Return ``None`` if it would raise."""
     frame = tracing.frame
     entry = frame.variables()
 
@@ -64,12 +64,13 @@ def attempt(
 
 
 def _is_pythons_own(error: Exception) -> bool:
-    """Whether the plain call would raise it too, as for a variable that has no value yet."""
+    """Return whether the plain call would raise it too, as for a variable that has no value yet."""
     is_about_none = isinstance(error, (AttributeError, TypeError)) and "NoneType" in str(error)
     return is_about_none or isinstance(error, (NameError, ZeroDivisionError))
 
 
 def changed_names(entry: Mapping[str, object], ends: Iterable[Mapping[str, object]]) -> list[str]:
+    """Return the variables that have another value at any of the `ends` than at `entry`."""
     found = {name for end in ends for name, x in end.items() if x is not entry.get(name, UNSET)}
     return sorted(found)
 
@@ -79,7 +80,7 @@ def _only(variables: Mapping[str, object], names: Container[str]) -> dict[str, o
 
 
 class Merger:
-    """Merges the variables called `names`, as several ways leave them."""
+    """Merges the variables called `names`, as several paths leave them."""
 
     def __init__(self, tracing: LoopTracer, snapshot: Snapshot, names: Container[str]) -> None:
         self._tracing, self._older, self._names = tracing, snapshot.reached, names
@@ -88,13 +89,13 @@ class Merger:
         return self._tracing.kinds.abstract(_only(variables, self._names), self._older)
 
     def is_older(self, leaf: Leaf) -> bool:
-        """Whether a leaf has its value outside the blocks too."""
+        """Return whether a leaf has its value outside the blocks too."""
         return id(leaf) in self._older or (is_number(leaf) and not is_data_dependent(leaf))
 
     def filled(
         self, abstract: AbstractState, whole: AbstractState, places: Sequence[Place]
     ) -> list[Leaf]:
-        """A leaf for each place. Where `abstract` has none, nothing will read it."""
+        """Return a leaf for each place, with a blank where `abstract` has none. Those go unread."""
         stage = self._tracing.stage
 
         def blank(like: Leaf) -> Leaf:
@@ -108,6 +109,7 @@ class Merger:
     def for_real(
         self, action: Action, live: Names | None, whole: AbstractState, places: Sequence[Place]
     ) -> list[Leaf | None]:
+        """Run `action` plain, and return the value at each place, or ``None`` if it has none."""
         tracing = self._tracing
         value = tracing.for_real(action)
         real = self.abstract(tracing.frame.live_variables(live) | {_VALUE: value})
@@ -136,13 +138,14 @@ def refuse_new_object(tracing: LoopTracer, name: str) -> NoReturn:
 
 
 def name_arrays(tracing: LoopTracer, variables: Mapping[str, object]) -> None:
+    """Tell the stage what the user calls each array, for its messages."""
     for name, value in variables.items():
         if tracing.stage.type_of(value) is not None:
             tracing.stage.name(value, name)
 
 
 def has_say(place: Place, whole: AbstractState) -> bool:
-    """A tag has none if there is only one kind."""
+    """Return whether a place carries information. The tag of a single kind does not."""
     return not is_tag(place) or len(whole.kinds[place[:-1]]) > 1
 
 
@@ -156,15 +159,17 @@ def fork(
     is_lopsided: bool = False,
     is_users: bool = False,
 ) -> Any:
-    """``if_true() if test else if_false()``. `live` is as for `Frame.live_variables`.
+    """Trace ``if_true() if test else if_false()``, and merge the variables of both sides.
 
-    The branches that the user has written must agree in the dtypes and shapes of their arrays.
+    `live` is as for `CallFrame.live_variables`, and `is_lopsided` as for `Stage.choose`. If the
+    branch `is_users`, its sides must agree in the dtypes and shapes of their arrays.
     """
     stage, frame = tracing.stage, tracing.frame
     if tracing.knows(test):
         return if_true() if value_of(test) else if_false()
     entry, snapshot, snippet = frame.variables(), tracing.snapshot(), frame.snippet
     is_true = bool(value_of(test))
+    # A side that raises gets no block. The graph expects the other side instead.
     if (first := attempt(tracing, lambda _: if_true(), [], live, snapshot, is_true)) is None:
         stage.expect(negate(test))
         return if_false()
@@ -184,7 +189,7 @@ def fork(
             return not is_same(a.leaves[place], b.leaves[place])
         return not merger.is_older(whole.leaves[place])
 
-    def for_real() -> list[Leaf | None]:
+    def run_plain() -> list[Leaf | None]:
         return merger.for_real(if_true if value_of(test) else if_false, live, whole, places)
 
     whole = merged([a, b])
@@ -192,12 +197,13 @@ def fork(
     name_arrays(tracing, entry)
     these = Traced(first.block, merger.filled(a, whole, places))
     those = Traced(second.block, merger.filled(b, whole, places))
-    results = stage.choose(test, (these, those), for_real, is_lopsided=is_lopsided)
+    results = stage.choose(test, (these, those), run_plain, is_lopsided=is_lopsided)
     frame.snippet = snippet
     return merger.finish(whole, dict(zip(places, results, strict=True)), ends[0] | ends[1])
 
 
 def truth(tracing: LoopTracer, value: Any) -> Truth:
+    """Return ``bool(value)``, as a proxy if it depends on the data."""
     stage = tracing.stage
     if type(value) is Either:
         return split(tracing, value, lambda option: truth(tracing, option), None)
@@ -217,20 +223,21 @@ def negate(test: Truth) -> Truth:
 
 
 def is_option(either: Either, option: object) -> Truth:
+    """Return whether `option` is the one that `either` has, as a proxy."""
     tag, by_key, _ = either._xp
     return tag == next(key for key, x in by_key.items() if x is option)
 
 
 def is_running(jump: Any) -> Truth:
-    """Whether no jump is under way."""
-    is_open = type(jump) is Either and any(x is None for x in options_of(jump))
-    return is_option(jump, None) if is_open else jump is None
+    """Return whether no jump is under way, given the value of the `JUMP` variable."""
+    may_be_running = type(jump) is Either and any(x is None for x in options_of(jump))
+    return is_option(jump, None) if may_be_running else jump is None
 
 
 def split(
     tracing: LoopTracer, either: Either, fn: Callable[[Any], object], live: Names | None
 ) -> Any:
-    """`fn` of whichever option counts."""
+    """Trace `fn` on each option of `either`, and return the merged result."""
     first = options_of(either)[0]
     rest = narrowed(either, lambda x: x is not first)
 
@@ -250,7 +257,7 @@ def on_jump(
     *,
     is_lopsided: bool = False,
 ) -> None:
-    """If `jump` is under way, or with ``None`` if none is: land, and run `action`."""
+    """If `jump` is under way, end it and run `action`. For ``None``, run that if no jump is."""
     frame = tracing.frame
     current = frame[JUMP]
 

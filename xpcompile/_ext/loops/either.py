@@ -1,7 +1,7 @@
-"""The value of a variable that the data has decided on, or that has none.
+"""The values for a variable whose kind depends on the data, and for one that is unset.
 
 Where two paths leave different kinds of value, such as ``None`` and an array, the merged variable
-is an `Either`: all of them, and a held number that says which one counts.
+is an `Either`: all of them, and a data-dependent number that says which one counts.
 """
 
 import operator
@@ -18,12 +18,15 @@ from xpcompile._core.util.errors import Failure
 from xpcompile._ext.dynamic.proxies import BINARY, value_of
 from xpcompile._ext.loops.stage import Refusal
 
-#: The value of a variable that has none.
+#: Stands for the value of a variable that is not assigned.
 UNSET: Any = type("Unset", (), {})()
 
 
 class Either(Placeholder):
-    """The option whose key is `tag`. `split` calls a function on each, and merges the results."""
+    """One of several `options`: the one whose key is the data-dependent `tag`.
+
+    `split` calls a function on each option, and merges the results.
+    """
 
     def __init__(self, tag: Any, options: dict[int, Any], split: Function) -> None:
         self._xp = Alternatives(tag, options, split)
@@ -40,17 +43,20 @@ class Either(Placeholder):
 
 
 class Alternatives(NamedTuple):
+    """The state of an `Either`, which is kept apart since that forwards its attributes."""
+
     tag: Any
     by_key: dict[int, Any]
     split: Function
 
 
 def options_of(value: object) -> list[Any]:
+    """Return the options of an `Either`, or any other value as its only option."""
     return list(value._xp.by_key.values()) if type(value) is Either else [value]
 
 
 def narrowed(either: Either, keep: Callable[[object], bool]) -> Any:
-    """For a path on which only some of the options are possible."""
+    """Return `either` with only the options to `keep`, for a path that rules the others out."""
     tag, by_key, split = either._xp
     kept = {key: x for key, x in by_key.items() if keep(x)}
     return Either(tag, kept, split) if len(kept) > 1 else next(iter(kept.values()))

@@ -9,12 +9,12 @@ from xpcompile._ext.loops.nodes import Junction
 
 #: The variable through which rewritten code reaches its `Operations`.
 FLOW = "__flow__"
-#: The watchers go by the frame that makes a call, so the user's line has to make it.
+#: The tracer and the monitor go by the frame that makes a call, so the user's line has to make it.
 _INVOKE = "lambda f, a, k: f(*a, **k)"
 
 
 def fill(template: str, place: ast.AST, *parts: ast.AST) -> Any:
-    """The statement `template` at `place` in the source, with `parts` for ``_0``, ``_1``, ..."""
+    """Parse the statement `template` at `place`, with `parts` for ``_0``, ``_1`` and so on."""
 
     class Filler(ast.NodeTransformer):
         def visit_Name(self, node: ast.Name) -> ast.AST:
@@ -34,7 +34,11 @@ def _call(template: str, place: ast.AST, *parts: ast.AST) -> Any:
 
 
 class Expressions(ast.NodeTransformer):
-    """`first` is the function's first parameter. `hoist` makes a snippet of an expression."""
+    """Rewrites the expressions of one function.
+
+    `first` is the function's first parameter, for ``super()``. `hoist` makes a snippet of an
+    expression.
+    """
 
     def __init__(self, first: str | None, hoist: Callable[[ast.expr], ast.expr]) -> None:
         self._first, self._hoist = first, hoist
@@ -45,23 +49,26 @@ class Expressions(ast.NodeTransformer):
         return node if isinstance(node, syntax.SCOPES) else super().visit(node)
 
     def truth(self, node: ast.expr) -> Any:
-        """For an expression of which only the truth matters."""
+        """Rewrite an expression of which only the truth matters."""
         if isinstance(node, ast.BoolOp):
             return self._short_circuit(node, self.truth)
         return _call("flow.truth(_0)", node, self.visit(node))
 
     def loop_test(self, node: ast.expr) -> Any:
+        """Rewrite a test that may end a loop."""
         self._is_in_loop_test = True
         test = self.truth(node)
         self._is_in_loop_test = False
         return test
 
     def iterable(self, node: ast.expr) -> Any:
+        """Rewrite the iterable of a ``for``."""
         if isinstance(node, ast.Call):
             return self.visit_Call(node, "iterate")
         return self.visit(node)
 
     def _later(self, node: ast.expr) -> Any:
+        """Wrap an expression in a function. In a lambda, ``:=`` would assign a local of that."""
         assigns = any(isinstance(x, ast.NamedExpr) for x in ast.walk(node))
         return self._hoist(node) if assigns else _call("lambda: _0", node, node)
 

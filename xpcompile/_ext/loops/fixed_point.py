@@ -1,4 +1,4 @@
-"""Traces the step of a loop until the variables that it is given cover those that it leaves."""
+"""Traces a loop's body until the kinds of the variables that it gets cover those it leaves."""
 
 from collections.abc import Iterable
 from typing import Protocol
@@ -13,12 +13,12 @@ from xpcompile._ext.loops.snapshot import Snapshot
 from xpcompile._ext.loops.stage import Bail, Leaf, Traced, Truth
 from xpcompile._ext.loops.values import AbstractState, Place, is_same, merged
 
-#: How often a step is run before the loop, and how often it is traced, for the types to settle.
+#: To reach a fixed point: how many iterations may be peeled off, and how often a body is traced.
 _MAX_PEELED, _MAX_PASSES = 2, 8
 
 
-class Steps(Protocol):
-    """What is needed of a `Looping`."""
+class _Iterations(Protocol):
+    """The part of `Looping` that `FixedPoint` uses."""
 
     def step(self) -> None: ...
     def rest(self, peeled: int, older: Snapshot | None) -> None: ...
@@ -27,23 +27,28 @@ class Steps(Protocol):
 
 
 class FixedPoint:
-    """Each variable that a step changes, and that is needed later, becomes part of the carry."""
+    """Traces a loop, whose carry has each variable that the body changes and that is live."""
 
     def __init__(
-        self, looping: Steps, tracing: LoopTracer, loop: Loop, older: Snapshot | None
+        self, looping: _Iterations, tracing: LoopTracer, loop: Loop, older: Snapshot | None
     ) -> None:
         self._looping, self._loop = looping, loop
         self._tracing, self._frame = tracing, tracing.frame
         self._snapshot = tracing.snapshot()
         self._older = older or self._snapshot
         self._entry = self._frame.live_variables(loop.live_in_tail)
-        #: The variables that a step may read.
+        #: The variables that an iteration may read.
         self._read: Names = loop.live_in_tail | self._frame.program.always_live
         self._names = set(loop.assigns & self._entry.keys()) | {JUMP}
         self._merger = Merger(tracing, self._older, self._names)
 
     def trace(self, peeled: int) -> None:
-        """The variables are pictured `first` at the start, `last` after a step, and `whole`."""
+        """Retrace the body until the kinds of the carried variables reach a fixed point.
+
+        Of the abstract states, `first` is from before the loop, `last` from after an iteration, and
+        `whole` is the union of all so far. `peeled` counts the iterations that have been peeled
+        off.
+        """
         merger, tracing = self._merger, self._tracing
         whole = first = merger.abstract(self._entry)
         for _ in range(_MAX_PASSES):
@@ -74,7 +79,7 @@ class FixedPoint:
     ) -> TracedWay | None:
         tracing, least = self._tracing, self._looping.least()
 
-        def step(leaves: list[Leaf]) -> Truth:
+        def body(leaves: list[Leaf]) -> Truth:
             inside = AbstractState(whole.of(self._read), dict(zip(params, leaves, strict=True)))
             variables = tracing.kinds.build(inside)
             kept = {name: x for name, x in self._entry.items() if name in self._read}
@@ -87,10 +92,10 @@ class FixedPoint:
 
         samples = [first.leaves.get(place, whole.leaves[place]) for place in params]
         live, is_taken = self._loop.live_in_tail, current_option(self._entry[JUMP]) is None
-        return branches.attempt(tracing, step, samples, live, self._snapshot, is_taken)
+        return branches.attempt(tracing, body, samples, live, self._snapshot, is_taken)
 
     def _never(self) -> None:
-        """Every step raises, so the graph holds only if there is none."""
+        """Have the graph expect that the loop is not entered, since every iteration raises."""
         jump = self._frame[JUMP]
         if jump is None:
             raise Bail
@@ -98,17 +103,18 @@ class FixedPoint:
         self._frame[JUMP] = narrowed(jump, lambda x: x is not None)
 
     def _peel(self, peeled: int) -> None:
-        """The first step gives some variable its kind, as when that starts as ``None``."""
+        """Trace one iteration before the loop, for a variable that starts as ``None``, say."""
 
-        def step_and_rest() -> None:
+        def peel_and_go_on() -> None:
             self._looping.step()
             self._looping.rest(peeled + 1, self._older)
 
-        on_jump(self._tracing, None, step_and_rest, self._loop.live_in_tail)
+        on_jump(self._tracing, None, peel_and_go_on, self._loop.live_in_tail)
 
     def _close(
         self, outcome: TracedWay, states: tuple[AbstractState, ...], params: list[Place]
     ) -> None:
+        """Add the loop to the graph, and assign its results to the variables."""
         (first, last, whole), merger, stage = states, self._merger, self._tracing.stage
         running = self._tracing.kinds.key_of(None)
         whole.kinds[JUMP,] -= {running}
@@ -122,12 +128,12 @@ class FixedPoint:
         others = [x for x in self._places(whole, self._names) if x not in params]
         places = [*params, *(x for x in others if not is_constant(x))]
 
-        def for_real() -> list[Leaf | None]:
+        def run_plain() -> list[Leaf | None]:
             return merger.for_real(self._looping.to_the_end, self._loop.live_in_tail, whole, places)
 
         go = branches.is_running(self._entry[JUMP])
         carry = merger.filled(first, whole, places)
         branches.name_arrays(self._tracing, self._entry)
-        step = Traced(outcome.block, [outcome.value, *merger.filled(last, whole, places)])
-        results = stage.repeat(step, go, carry, for_real)
+        body = Traced(outcome.block, [outcome.value, *merger.filled(last, whole, places)])
+        results = stage.repeat(body, go, carry, run_plain)
         merger.finish(whole, dict(zip(places, results, strict=True)), self._entry)

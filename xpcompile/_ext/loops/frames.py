@@ -19,7 +19,7 @@ from xpcompile._ext.loops.stage import Bail, Refusal, Stage, Truth
 from xpcompile._ext.loops.translation import Translated, program_of
 from xpcompile._ext.loops.values import Kinds
 
-#: By file and junction, the outcomes of each test. ``None`` is one that the data decides.
+#: The outcomes of each test, by file and junction. ``None`` is one that the data decides.
 Outcomes: TypeAlias = dict[tuple[str, Junction], set[bool | None]]
 
 
@@ -34,7 +34,7 @@ class CallFrame:
         self.cells: dict[str, CellType] = dict(zip(names, cells, strict=True))
         self.arguments = tuple(self.variables().values())
         self.cells[JUMP] = CellType(None)
-        #: What is running, and the line on which each variable was last assigned.
+        #: The running snippet, and the line on which each variable was last assigned.
         self.snippet = Snippet(-1, fn.__code__.co_firstlineno)
         self.assigned_on: dict[str, int] = {}
         #: The enclosing variables that are older than the trace, and are never assigned here.
@@ -51,12 +51,15 @@ class CallFrame:
         return {name: self[name] for name in self.cells}
 
     def become(self, variables: Mapping[str, object]) -> None:
-        """Any other variable is no longer needed, and loses its value."""
+        """Assign `variables`, and unset all others, which are not needed any more."""
         for name in {*self.cells, *variables}:
             self[name] = variables.get(name, UNSET)
 
     def live_variables(self, unless_jumping: Names | None) -> dict[str, Any]:
-        """Those that are still needed. ``None`` says that any may be."""
+        """Return the variables that are still needed, or all if `unless_jumping` is ``None``.
+
+        `unless_jumping` names those that are needed if no jump is under way.
+        """
         if unless_jumping is None:
             return self.variables()
         jumps: list[Jump | None] = options_of(self[JUMP])
@@ -66,13 +69,13 @@ class CallFrame:
         return {name: self[name] for name in sorted(names)}
 
     def place(self, name: str = "") -> Location:
-        """Where a variable was assigned, or else what is running."""
+        """Return where a variable was last assigned, or else the line that is running."""
         return Location(self.fn.__code__.co_filename, self.assigned_on.get(name, self.snippet.line))
 
 
 @dataclass
 class Unrolling:
-    """The loops that Python runs step by step in one trace, and those that may be to blame."""
+    """The loops that one trace unrolls, and those that may be to blame if it fails."""
 
     loops: Container[Hashable]
     #: Those that have been traced as loops, and the innermost in which the trace has failed.
@@ -92,7 +95,7 @@ class Unrolling:
 
 
 class LoopTracer:
-    """`split` is that of each `Either`."""
+    """The state that all rewritten calls of a trace share. `split` is passed to each `Either`."""
 
     def __init__(self, stage: Stage, unrolling: Unrolling, split: Function) -> None:
         self.stage, self.unrolling = stage, unrolling
@@ -103,7 +106,7 @@ class LoopTracer:
         self.outcomes: Outcomes = {}
         #: Whether any variables have been merged.
         self.has_merged = False
-        #: Whether a loop is under way, whose number of steps no guard should depend on.
+        #: Whether a loop is under way, whose number of iterations no guard should depend on.
         self.loosens = False
 
     @property
@@ -116,6 +119,7 @@ class LoopTracer:
         return len(self.snapshots) > 1 or self.stage.is_for_real
 
     def knows(self, test: Truth) -> bool:
+        """Return whether Python may branch on `test`."""
         return self.stage.is_for_real or not is_data_dependent(test)
 
     def note_outcome(self, junction: Junction | None, test: Truth) -> None:
@@ -127,21 +131,23 @@ class LoopTracer:
         return [*(frame.place() for frame in self.frames[:-1]), self.frame.place(name)]
 
     def refuse(self, cause: str, remedy: str = "", variable: str = "") -> NoReturn:
+        """End the trace with a failure, at the last assignment of `variable` if that is given."""
         raise Refusal(Failure(cause, remedy, self.stack(variable)))
 
     def snapshot(self) -> Snapshot:
         """Return a snapshot of what the variables of the innermost call lead to."""
         frame = self.frame
         # A result that nothing else holds is a new object, which may be merged with others.
-        held = {RESULT: frame.arguments, "its function": frame.fn}
-        return Snapshot(self.stage.run.state, frame.variables() | held, frame.cells.values())
+        roots = {RESULT: frame.arguments, "its function": frame.fn}
+        return Snapshot(self.stage.run.state, frame.variables() | roots, frame.cells.values())
 
     @contextmanager
     def without_effects(self, snapshot: Snapshot) -> Iterator[None]:
+        """Refuse the code inside if it changes an object in `snapshot`."""
         self.snapshots.append(snapshot)
         try:
             yield
-        except (Bail, Exception):  # The trace may go on without this way.
+        except (Bail, Exception):  # The trace may go on without this branch.
             self.require_no_effect()
             raise
         else:
@@ -150,6 +156,7 @@ class LoopTracer:
             self.snapshots.pop()
 
     def require_no_effect(self, *, is_quick: bool = False) -> None:
+        """Refuse the function if an object in the innermost snapshot has changed."""
         if (
             self.stage.is_for_real
             or (found := self.snapshots[-1].changed(is_quick=is_quick)) is None
@@ -175,6 +182,7 @@ class LoopTracer:
             self.loosens = before
 
     def for_real(self, run: Callable[[], object]) -> object:
+        """Call `run` with its loops and branches run plain, after they have been traced."""
         self.stage.is_for_real = True
         try:
             return run()

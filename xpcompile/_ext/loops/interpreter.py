@@ -16,7 +16,7 @@ from xpcompile._ext.loops.stage import Bail
 
 
 class Interpreter:
-    """For the innermost call."""
+    """Runs the innermost call of a trace, by walking the tree of its statements."""
 
     def __init__(self, tracing: LoopTracer) -> None:
         self._tracing, self._frame = tracing, tracing.frame
@@ -27,6 +27,7 @@ class Interpreter:
         return self._frame[RESULT]
 
     def _return(self) -> None:
+        """Evaluate the ``return`` that has been jumped to, or each that the data may lead to."""
         tracing, frame = self._tracing, self._frame
         current = frame[JUMP]
         for jump, node in frame.program.returns:
@@ -78,14 +79,14 @@ class Interpreter:
                 self._evaluate(node.statement, None, functools.partial(self._inner, node))
 
     def _if(self, node: nodes.If, following: Suite) -> bool:
-        """Returns whether it has run what is `following` too, as part of one of its branches."""
-        test, ways = self._evaluate(node.test, None), [node.body, node.orelse]
+        """Run an ``if``. Return whether it has run `following` too, as part of one of its sides."""
+        test, sides = self._evaluate(node.test, None), [node.body, node.orelse]
         self._tracing.note_outcome(node.junction, test)
-        jumps = list(map(nodes.always_jumps, ways))
+        jumps = list(map(nodes.always_jumps, sides))
         takes_rest = bool(following) and any(jumps) and not self._tracing.knows(test)
         if takes_rest:
-            ways = [x if ends else [*x, *following] for x, ends in zip(ways, jumps, strict=True)]
-        if_true, if_false = (functools.partial(self._block, way) for way in ways)
+            sides = [x if ends else [*x, *following] for x, ends in zip(sides, jumps, strict=True)]
+        if_true, if_false = (functools.partial(self._block, side) for side in sides)
         live = following[-1].after if takes_rest else node.after
         fork(self._tracing, test, if_true, if_false, live, is_users=True)
         return takes_rest
@@ -99,14 +100,14 @@ class Interpreter:
         on_jump(tracing, loop.broken, lambda: None, loop.after)
 
     def _inner(self, node: nodes.Compound, index: int) -> None:
-        """A bare ``except`` must not catch what ends a trace."""
+        """Run a block of a compound statement. No bare ``except`` may catch what ends a trace."""
         error = sys.exception()
         is_own = type(error).__module__.startswith("xpcompile.")
         if error is not None and is_own and not isinstance(error, Exception):
             raise error
         self._block(node.blocks[index])
 
-    # Pieces
+    # Snippets
 
     def _evaluate(self, snippet: Snippet, live: Names | None, argument: object = None) -> Any:
         """Run a snippet, once for each kind of value that its variables may have."""
@@ -142,12 +143,12 @@ class Interpreter:
         return value
 
     def _is_operand(self, name: str, snippet: Snippet) -> bool:
-        """Whether it is enough that the operators of an `Either` run once for each option."""
+        """Return whether it is enough that the operators of an `Either` run for each option."""
         stage, options = self._tracing.stage, options_of(self._frame[name])
         return name in snippet.operands and all(is_number(x) or stage.type_of(x) for x in options)
 
     def _require_value(self, name: str) -> None:
-        """Python would raise for a variable that has none."""
+        """Have the graph expect that a variable is set, since Python would raise otherwise."""
         either = self._frame[name]
         if any(x is UNSET for x in options_of(either)):
             is_set = branches.negate(branches.is_option(either, UNSET))
@@ -165,7 +166,10 @@ class Interpreter:
         return branches.split(self._tracing, self._frame[name], narrowing, live)
 
     def _borrow(self, snippet: Snippet) -> dict[str, tuple[object, object]]:
-        """A block may not change an array from outside it, so the variable gets a copy."""
+        """Give each variable that a snippet may change in place a copy of its array.
+
+        A block may not change an array from outside it. Returns the original and the copy, by name.
+        """
         stage, frame, found = self._tracing.stage, self._frame, {}
         for name in sorted(snippet.mutates):
             if stage.type_of(array := frame[name]) and (copy := stage.borrow(array)) is not array:

@@ -13,16 +13,16 @@ from xpcompile._ext.loops.nodes import JUMP, Loop, Suite
 from xpcompile._ext.loops.snapshot import Snapshot
 from xpcompile._ext.loops.stage import Bail, Leaf, Truth
 
-#: A loop of up to this many steps is unrolled, if it has a fixed count and no other way out.
+#: A loop of up to this many iterations is unrolled, if it has a fixed count and no other exit.
 _SHORT = 8
-#: And one that cannot be traced as a loop may go on for this many after a test on the data.
-_MAX_GUARDED_STEPS = 64
+#: A loop that has to be unrolled may run this many more iterations after a test on the data.
+_MAX_GUARDED_ITERATIONS = 64
 _END: Any = object()
 
 
 @dataclass(frozen=True)
 class Counting:
-    """A ``range`` whose ends may be stand-ins. That of ``itertools.count`` has no `stop`."""
+    """A ``range`` whose ends may be proxies. That of ``itertools.count`` has no `stop`."""
 
     start: Leaf
     stop: Leaf
@@ -60,30 +60,32 @@ class Looping:
         self._counting: Counting | None = None
 
     def execute(self) -> None:
-        """Leaves the jump that has ended the loop under way."""
+        """Run or trace the loop, and leave the jump that has ended it under way."""
         if self._loop.item is None:
             return self._while()
         items = self._header()
         is_short = type(items) is Counting and items.is_short() and not self._loop.has_exit
         if type(items) is not Counting or is_short or self._is_unrolled:
             return self._unrolled(items)
-        # Where it is a limit, the graph serves for 0 too. Elsewhere, knowing of one step is better.
+        # If the count is only a limit, the graph serves for 0 too. Otherwise it is better to guard
+        # that there is a first iteration.
         loose = replace(items, stop=self._tracing.stage.symbolic.loosened(items.stop))
         self._counting = loose if self._loop.has_exit else items
         self._enter(self._count(items.start))
         self._counting = loose
         self.rest(peeled=0)
 
-    # One step
+    # One iteration
 
     def _count(self, counter: Leaf) -> Truth:
+        """Assign the counter, and return whether the loop goes on."""
         assert self._counting is not None and self._loop.item is not None
         stop, step = self._counting.stop, self._counting.step
         self._frame[self._loop.item] = counter
         return stop is None or (counter < stop if step > 0 else counter > stop)
 
     def _enter(self, goes_on: Truth) -> None:
-        """The outcome of the header, and then the head of the body."""
+        """Run the head of the body if the header says to go on, and else end the loop."""
         loop = self._loop
 
         def end() -> None:
@@ -95,7 +97,7 @@ class Looping:
         fork(self._tracing, goes_on, head, end, loop.live_in_tail, is_lopsided=True)
 
     def step(self) -> None:
-        """From the start of the tail to the end of the next head."""
+        """Run one iteration, from the start of the tail to the end of the next head."""
         tracing = self._tracing
         with tracing.loosening(not self._is_unrolled):
             self._run(self._loop.tail)
@@ -110,20 +112,24 @@ class Looping:
     # In Python
 
     def _while(self) -> None:
-        """A loop that has only counted so far may be computing a size, which Python needs."""
+        """Run a ``while`` in Python until it assigns an array or gets long, and trace the rest.
+
+        A loop that has only counted so far may be computing a size, which Python needs.
+        """
         frame, stage = self._frame, self._tracing.stage
         with self._tracing.loosening(self._loop.has_exit and not self._is_unrolled):
             self._enter(self._header())
-        for steps in itertools.count(1):
+        for iterations in itertools.count(1):
             if frame[JUMP] is not None:
                 break
             self.step()
             has_arrays = any(stage.type_of(frame[name]) for name in self._loop.assigns)
-            if (has_arrays or steps > _SHORT) and not self._is_unrolled:
+            if (has_arrays or iterations > _SHORT) and not self._is_unrolled:
                 break
         self.rest(peeled=0)
 
     def _unrolled(self, items: Any) -> None:
+        """Unroll a ``for``. After an exit on the data, each iteration is inside a branch."""
         tracing, frame, loop = self._tracing, self._frame, self._loop
         is_shared = isinstance(items, Iterator)
         iterator = iter(items.items if type(items) is Unshared else items)
@@ -132,21 +138,21 @@ class Looping:
             guarded += frame[JUMP] is not None
             if is_shared and (guarded or tracing.is_speculative):
                 tracing.refuse("the data decides how far an iterator is advanced")
-            if guarded > _MAX_GUARDED_STEPS:
+            if guarded > _MAX_GUARDED_ITERATIONS:
                 remedy = "Count with range, and index arrays with the counter."
                 tracing.refuse("a long loop over Python's objects depends on the data", remedy)
             if (item := next(iterator, _END)) is _END:
                 return on_jump(tracing, None, lambda: self._enter(False), loop.live_in_tail)
 
-            def whole_step(item: object = item) -> None:
+            def iteration(item: object = item) -> None:
                 frame[loop.item or ""] = item
                 self._run([*loop.head, *loop.tail])
                 on_jump(tracing, loop.continued, lambda: None, loop.continued.live - {loop.item})
 
-            on_jump(tracing, None, whole_step, loop.continued.live - {loop.item})
+            on_jump(tracing, None, iteration, loop.continued.live - {loop.item})
 
     def to_the_end(self) -> None:
-        """For real."""
+        """Run the remaining iterations plain."""
         self._frame[JUMP] = current_option(self._frame[JUMP])
         while self._frame[JUMP] is None:
             self.step()
@@ -154,7 +160,10 @@ class Looping:
     # In the graph
 
     def rest(self, peeled: int, older: Snapshot | None = None) -> None:
-        """All steps that remain. If some have been `peeled` off, `older` is from before those."""
+        """Trace the remaining iterations as one loop.
+
+        If some have been `peeled` off, `older` is the snapshot from before those.
+        """
         tracing = self._tracing
         if None not in options_of(self._frame[JUMP]):
             return
@@ -169,7 +178,7 @@ class Looping:
             raise
 
     def least(self) -> tuple[str, int] | None:
-        """The counter, and what it is known never to be below."""
+        """Return the name of the counter and a lower bound for it, if one is known."""
         now = self._frame[self._loop.item or ""]
         is_rising = self._counting is not None and self._counting.step > 0
         return (self._loop.item or "", now) if is_rising and type(now) is int else None

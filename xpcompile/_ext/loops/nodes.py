@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 Names: TypeAlias = frozenset[str]
-#: From a line and column up to another.
+#: A stretch of source, from one line and column up to another.
 Span: TypeAlias = tuple[tuple[int, int], tuple[int, int]]
 
 #: The hidden variables: the `Jump` that is under way, and what the function returns.
@@ -27,6 +27,8 @@ class Junction(NamedTuple):
 
 @dataclass(frozen=True)
 class Snippet:
+    """A statement or expression that runs as a function, and the variables that it involves."""
+
     #: Its place among the function's snippets.
     index: int
     line: int
@@ -47,7 +49,7 @@ class Snippet:
 
 @dataclass(eq=False)
 class Jump:
-    """Where control is going. While one is under way, statements are skipped."""
+    """A target of ``break``, ``continue`` or ``return``. While under way, it skips statements."""
 
     #: The variables that are needed where it lands.
     live: Names = NOTHING
@@ -58,13 +60,15 @@ RETURNED = Jump(frozenset([RESULT]))
 
 @dataclass(eq=False)
 class Statement:
+    """A node of the tree, with the variables that are live around it."""
+
     line: int
     #: The variables that are needed before it, and after it if it does not jump.
     before: Names = field(default=NOTHING, kw_only=True)
     after: Names = field(default=NOTHING, kw_only=True)
 
     def analyse(self) -> Names:
-        """`before`, given `after`."""
+        """Return the variables that are live before it, given `after`."""
         raise NotImplementedError
 
 
@@ -81,6 +85,8 @@ def analyse(block: Suite, after: Names) -> Names:
 
 @dataclass(eq=False)
 class Simple(Statement):
+    """A statement without control flow of its own."""
+
     snippet: Snippet
     #: For the statement that assigns the target of a ``for``: the hidden variable with the item.
     item: str | None = None
@@ -91,7 +97,7 @@ class Simple(Statement):
 
 @dataclass(eq=False)
 class Goto(Statement):
-    """``break``, ``continue``, or a ``return`` whose value is computed at the end."""
+    """A ``break``, a ``continue``, or a ``return`` whose value is computed at the end."""
 
     jump: Jump
 
@@ -101,6 +107,8 @@ class Goto(Statement):
 
 @dataclass(eq=False)
 class Return(Statement):
+    """A ``return`` that computes its value."""
+
     value: Snippet
 
     def analyse(self) -> Names:
@@ -109,7 +117,7 @@ class Return(Statement):
 
 @dataclass(eq=False)
 class Raise(Statement):
-    """Its variables are not live, since it runs only where nothing is being traced."""
+    """A ``raise`` or a failed ``assert``. Its variables are not live, since no block runs it."""
 
     #: ``None`` for an ``assert``.
     statement: Snippet | None
@@ -120,6 +128,8 @@ class Raise(Statement):
 
 @dataclass(eq=False)
 class If(Statement):
+    """An ``if``, or an ``assert``, which has no `junction`."""
+
     test: Snippet
     body: Suite
     orelse: Suite
@@ -133,7 +143,7 @@ class If(Statement):
 
 @dataclass(eq=False)
 class Compound(Statement):
-    """``with``, ``try`` or ``match``. Python runs it, and calls back for its blocks."""
+    """A ``with``, ``try`` or ``match``. Python runs it, and calls back for its blocks."""
 
     statement: Snippet
     blocks: list[Suite]
@@ -147,7 +157,7 @@ class Compound(Statement):
 
 @dataclass(eq=False)
 class Loop(Statement):
-    """One step is the header and the body. A graph's loop may cut that cycle elsewhere.
+    """A ``while`` or ``for``, whose cycle of header and body a graph's loop may cut elsewhere.
 
     It runs ``header; head; while ...: tail; header; head``, where the body is ``head; tail``. So a
     test near the top of the body can be the loop's own condition, which is quicker than a branch.
@@ -162,7 +172,7 @@ class Loop(Statement):
     orelse: Suite = ()
     broken: Jump = field(default_factory=Jump)
     continued: Jump = field(default_factory=Jump)
-    #: The header has ended the loop. Without an ``else``, that is `broken`.
+    #: The jump for when the header ends the loop. Without an ``else``, it is `broken`.
     exhausted: Jump = field(default_factory=Jump)
     #: The variables that the body assigns, and whether more than one test may end the loop.
     assigns: Names = NOTHING

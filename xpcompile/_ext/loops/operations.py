@@ -1,4 +1,4 @@
-"""What the expressions of rewritten code call."""
+"""The operations that rewritten expressions call, for their tests and their calls."""
 
 import itertools
 import operator
@@ -32,7 +32,10 @@ Invoke = Callable[[Function, Args, Kwargs], Any]
 
 
 class Operations:
-    """For the code of one function. `run` takes the `CallFrame` of a call, and gives its result."""
+    """What one rewritten function has as ``__flow__``.
+
+    `run` takes the `CallFrame` of a call, and returns its result.
+    """
 
     def __init__(
         self, tracing: LoopTracer, run: Function, fn: FunctionType, program: Translated
@@ -52,19 +55,21 @@ class Operations:
     negate = staticmethod(branches.negate)
 
     def choose(self, junction: int, test: Truth, if_true: Function, if_false: Function) -> object:
+        """Trace a conditional expression."""
         self._note(junction, test)
         return fork(self._tracing, test, if_true, if_false, is_users=True)
 
     def short_circuit(
         self, junction: int | None, is_and: bool, first: object, rest: Function
     ) -> object:
+        """Trace ``first and rest()``, or ``first or rest()``."""
         test = self.truth(first)
         self._note(junction, test)
-        # Where a boolean is the result, it is known which.
+        # If a boolean `first` is the result, the operator alone tells its value.
         same = (not is_and) if is_data_dependent(first) and first.__class__ is bool else first
-        ways = (rest, lambda: same) if is_and else (lambda: same, rest)
+        sides = (rest, lambda: same) if is_and else (lambda: same, rest)
         is_lopsided = is_and and self._tracing.frame.snippet.is_while_test
-        return fork(self._tracing, test, *ways, is_lopsided=is_lopsided)
+        return fork(self._tracing, test, *sides, is_lopsided=is_lopsided)
 
     def _note(self, junction: int | None, test: Truth) -> None:
         self._tracing.note_outcome(
@@ -72,6 +77,7 @@ class Operations:
         )
 
     def same(self, a: Any, b: Any) -> Truth:
+        """Trace ``a is b``, or refuse it where proxies or merges have changed identities."""
         if type(a) is Either:
             return a._xp.split(a, lambda x: self.same(x, b))
         if type(b) is Either:
@@ -85,14 +91,15 @@ class Operations:
         return a is b
 
     def differ(self, a: object, b: object) -> Truth:
+        """Trace ``a is not b``."""
         return branches.negate(self.same(a, b))
 
     def bound(self, value: object) -> object:
-        """For an operand of a comparison in a test that may end a loop."""
+        """Return an operand of a loop's test, in a form whose comparison adds no guard."""
         return self._stage.symbolic.loosened(value) if self._tracing.loosens else value
 
     def subject(self, value: object) -> object:
-        """For that of a ``match``, which compares by identity and by type."""
+        """Return the subject of a ``match``, unless the data decides its identity or type."""
         if found_in(
             value, lambda x: type(x) is Either or (is_data_dependent(x) and x.__class__ is bool)
         ):
@@ -103,7 +110,10 @@ class Operations:
         return invoke(operator.pow, (base, self.exponent(base, exponent)), {})
 
     def exponent(self, base: object, exponent: Any) -> object:
-        """Integer arrays refuse a negative exponent. A `base` of ``None`` may be one of those."""
+        """Return `exponent`, and expect it not to be negative if an integer array would refuse.
+
+        A `base` of ``None`` is unknown, and may be such an array.
+        """
         is_counter = is_data_dependent(exponent) and exponent.__class__ is int
         array = self._stage.type_of(base)
         may_refuse = base is None or (array is not None and "int" in array.dtype)
@@ -114,7 +124,10 @@ class Operations:
     # Calls
 
     def callee(self, fn: object) -> object:
-        """Comes before the arguments, which may be text that is made of what is not known."""
+        """Return a function that is about to be called, unless it warns or has an effect.
+
+        This runs before the arguments, which may format values that are not known.
+        """
         tracing = self._tracing
         if fn is warnings.warn:
             raise Bail
@@ -124,6 +137,7 @@ class Operations:
         return fn
 
     def call(self, invoke: Invoke, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Call the rewritten form of `fn`, or else its substitute or clone for each option."""
         tracing, stage = self._tracing, self._stage
         if type(method := vars(type(fn)).get("__call__")) is FunctionType:
             fn = MethodType(method, fn) if _is_rewritten(stage.clones.clone(method)) else fn
@@ -151,7 +165,7 @@ class Operations:
         return invoke(stage.adapted(fn, callee), args, kwargs)
 
     def _require_no_output(self, fn: object, args: Args, kwargs: Kwargs) -> None:
-        """NumPy writes to its output arguments in C, where no write barrier sees that."""
+        """Refuse an older array as NumPy's output. That writes in C, past the write barrier."""
         outputs = list(walk(kwargs.get("out")))
         if isinstance(fn, np.ufunc):
             outputs += args[fn.nin :]
@@ -163,7 +177,7 @@ class Operations:
                     self._tracing.refuse(f"it changes {name}, a side effect", advice.CALLBACK)
 
     def iterate(self, invoke: Invoke, fn: Any, /, *args: Any, **kwargs: Any) -> object:
-        """`call`, for the iterable of a ``for``."""
+        """Make the call that gives the iterable of a ``for``. A range becomes a `Counting`."""
         symbolic = self._stage.symbolic
         if (fn is range and 0 < len(args) <= 3) or (fn is itertools.count and len(args) <= 2):
             numbers: list[Any] = list(map(symbolic.read, args))
@@ -186,16 +200,20 @@ def _is_rewritten(fn: object) -> bool:
 
 
 def _closes_over_either(fn: object) -> bool:
-    """One that only may have no value does no harm: any use of that fails."""
+    """Return whether a closure has an `Either` with several values.
+
+    One whose only other option is to be unset does no harm, since any use of that fails.
+    """
     cells = fn.__closure__ or () if type(fn) is FunctionType else ()
     return any(sum(x is not UNSET for x in options_of(read_cell(cell))) > 1 for cell in cells)
 
 
-#: How the names of the functions start by which libraries change their settings.
+#: The prefixes of the functions by which libraries change their settings.
 _SETTERS = ("set_", "seterr", "setswitch", "seed", "manual_seed", "use_")
 
 
 def is_setter(fn: object) -> bool:
+    """Return whether `fn` assigns an item or an attribute, or by its name changes a setting."""
     is_method = not isinstance(getattr(fn, "__self__", None), ModuleType | None)
     if any(fn is x for x in (operator.setitem, operator.delitem, setattr, delattr)):
         return True

@@ -18,9 +18,10 @@ from xpcompile._ext.loops.values import replaced
 
 
 class Rewriting:
-    """One trace, in which the twins of the user's functions are their rewritten forms.
+    """Makes the clones of the user's functions in one trace their rewritten forms.
 
-    `finish` gets each `Either` in the result of the outermost call, and gives what is returned.
+    `finish` gets the tag and the options of each `Either` in the result of the outermost call, and
+    gives what is returned in its place.
     """
 
     def __init__(self, stage: Stage, unrolling: Unrolling, finish: Function) -> None:
@@ -32,7 +33,7 @@ class Rewriting:
         return branches.split(self.tracing, either, fn, None)
 
     def _rewritten(self, fn: FunctionType) -> Function | None:
-        """``None`` for a helper that has to run as it is."""
+        """Return the rewritten form of `fn`, or ``None`` if it has to run as it is."""
         try:
             program = unwatched(program_of)(fn)
         except Failure:

@@ -22,7 +22,7 @@ _LARGE = 4096
 
 
 class Snapshot:
-    """What some variables lead to. `outer` is the state from before the call.
+    """The objects that some variables lead to. `outer` is the state from before the call.
 
     The cells in `own` are the variables themselves, which a block may assign.
     """
@@ -39,7 +39,7 @@ class Snapshot:
         for name, value in variables.items():
             if not (type(value) in ATOMS or value is UNSET):
                 self._state.add(ex.Variable(name), value, name)
-        #: By their ids: all the objects that exist by now, each with what the user calls it.
+        #: All the objects that exist by now, by their ids, each with what the user calls it.
         self.reached = ChainMap(self._state.protected, outer.protected)
 
     @unwatched

@@ -19,7 +19,7 @@ Definition: TypeAlias = ast.FunctionDef | ast.Lambda
 
 
 def definition_of(fn: FunctionType) -> Definition | None:
-    """``None`` if there is no source, or if it has been edited since it was compiled."""
+    """Return the syntax tree of `fn`, or ``None`` if its source is missing or has been edited."""
     code = fn.__code__
     text = "".join(linecache.getlines(code.co_filename, fn.__globals__))
     try:
@@ -37,7 +37,7 @@ def definition_of(fn: FunctionType) -> Definition | None:
 
 
 def compile_quietly(tree: ast.Module, filename: str) -> CodeType:
-    """Python has warned of whatever there is to warn of when it first compiled this."""
+    """Compile without warnings, which Python has issued when it first compiled this source."""
     flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT | __future__.annotations.compiler_flag
     with warning_filter(lambda text: True):
         code: CodeType = compile(tree, filename, "exec", flags, dont_inherit=True)
@@ -45,13 +45,13 @@ def compile_quietly(tree: ast.Module, filename: str) -> CodeType:
 
 
 def namesakes(code: CodeType, within: CodeType) -> Iterator[CodeType]:
-    """The functions in `within` that start on the same line, and have the same name."""
+    """Return the functions in `within` that have the name and the first line of `code`."""
     key = code.co_name, code.co_firstlineno
     return (x for x in with_nested(within) if (x.co_name, x.co_firstlineno) == key)
 
 
 def fingerprint(code: CodeType, skipped: set[int]) -> set[object]:
-    """What a function does at each place in its source, other than on the `skipped` lines."""
+    """Return what a function does at each place in its source, except on the `skipped` lines."""
     count = code.co_argcount + code.co_kwonlyargcount
     marks: set[object] = {code.co_varnames[:count]}
     for inner in with_nested(code):
@@ -91,7 +91,7 @@ def _is_at(node: Definition, code: CodeType) -> bool:
 
 
 def _lines_of_assert(node: ast.AST) -> range:
-    """pytest rewrites these."""
+    """Return the lines of an ``assert``, whose bytecode may differ since pytest rewrites it."""
     if isinstance(node, ast.Assert):
         return range(node.lineno, (node.end_lineno or 0) + 1)
     return range(0)

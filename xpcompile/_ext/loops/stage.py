@@ -1,4 +1,4 @@
-"""What rewritten code needs of the library that traces it."""
+"""The interface between rewritten code and the array library that traces it."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,15 +15,17 @@ from xpcompile._core.util.ownership import owner_of
 from xpcompile._ext.dynamic.symbolic import SymbolicTracer
 
 T = TypeVar("T")
-#: An array or a number, which may be a stand-in.
+#: An array or a number, which may be a proxy.
 Leaf: TypeAlias = Any
-#: ``True``, ``False``, or a held stand-in for one of them.
+#: ``True``, ``False``, or a data-dependent proxy for one of them.
 Truth: TypeAlias = Any
-#: Runs a construct as Python would, and gives its results, with ``None`` for those never needed.
+#: Runs a loop or branch plain, and gives its results, with ``None`` for those never needed.
 ForReal: TypeAlias = Callable[[], list[Leaf | None]]
 
 
 class ArrayType(NamedTuple):
+    """What two arrays must share to take the same place in a carry or a branch's result."""
+
     dtype: str
     shape: tuple[int, ...]
     #: What else has to be the same for two arrays to behave alike.
@@ -39,34 +41,35 @@ class Traced(NamedTuple):
 
 @dataclass(frozen=True)
 class Choice:
-    """In the result of a call: the option whose key is the held number `tag`."""
+    """A part of a call's result that is one of `options`, chosen by the data-dependent `tag`."""
 
     tag: Leaf
     options: Mapping[int, object]
 
 
 class Stage:
-    """A trace, to which loops and branches are added. Its follower holds their numbers."""
+    """Adds loops and branches to a trace. Its symbolic tracer handles their numbers."""
 
     def __init__(self, symbolic: SymbolicTracer, clones: Clones, monitor: Monitor) -> None:
         self.symbolic, self.clones, self._monitor, self.run = symbolic, clones, monitor, monitor.run
         symbolic.defers = True
-        #: Whether a construct that has been traced is running again, as plain Python.
+        #: Whether a loop or branch that has been traced is running again, plain.
         self.is_for_real = False
 
     def type_of(self, value: object) -> ArrayType | None:
-        """``None`` for anything but an array of the library."""
+        """Return the type of one of the library's arrays, or ``None`` for any other value."""
         raise NotImplementedError
 
     def truth(self, array: Array) -> Truth:
+        """Return the truth of an array of one element, as a proxy unless it is a constant."""
         raise NotImplementedError
 
     def expect(self, ok: Truth) -> None:
-        """Leave the call to the plain function if the held `ok` is false."""
+        """Leave the call to the plain function if the data-dependent `ok` is false."""
         raise NotImplementedError
 
     def blank(self, like: Array, neighbours: Sequence[object]) -> Array:
-        """An array of the same type as `like`, which may be out of reach, for no one to read."""
+        """Return a filler of the same type as `like`, which may belong to another block."""
         raise NotImplementedError
 
     def trace(
@@ -75,31 +78,39 @@ class Stage:
         params: Sequence[Leaf],
         is_taken: bool,
     ) -> tuple[Any, T]:
-        """A block for ``fn(leaves like params)``, which returns a value and the leaves in it.
+        """Trace `fn` on leaves like `params`, and return a block and the value of `fn`.
 
-        `is_taken` says whether the call at hand runs it, where the leaves have values to tell by.
+        `fn` returns a value and the leaves in it. `is_taken` says whether the call at hand runs the
+        block, where the leaves have values to tell by.
         """
         raise NotImplementedError
 
     def choose(
         self, test: Truth, sides: tuple[Traced, Traced], for_real: ForReal, *, is_lopsided: bool
     ) -> list[Leaf]:
-        """The results of one of two blocks. If `is_lopsided`, the longer one nearly always runs."""
+        """Add a branch, and return its results.
+
+        If it `is_lopsided`, the longer side nearly always runs.
+        """
         raise NotImplementedError
 
     def repeat(
         self, step: Traced, go: Truth, carry: Sequence[Leaf], for_real: ForReal
     ) -> list[Leaf]:
-        """``while go: go, *carry = step(*carry)``. The step has no use for the last few."""
+        """Add ``while go: go, *carry = step(*carry)``, and return the final carry.
+
+        The last few items of the carry may be no parameters of the body, which only assigns them.
+        """
         raise NotImplementedError
 
     # For libraries whose arrays can change
 
     def borrow(self, array: Array) -> Array:
-        """`array`, or a copy that stands for it if the block at hand may not change it."""
+        """Return `array`, or a copy that stands for it if the current block may not change it."""
         return array
 
     def has_changed(self, array: Array) -> bool:
+        """Return whether an array may have been changed in place."""
         return True
 
     def name(self, array: Array, name: str) -> None:
@@ -118,7 +129,7 @@ class Stage:
         return clone
 
     def note_statement(self) -> None:
-        """Raises a `Failure` if time is up."""
+        """Count a statement that is about to run, and end the trace if time is up."""
 
 
 def emit_choice(choice: Choice, emit: Function) -> Expression:
@@ -131,18 +142,21 @@ def emit_choice(choice: Choice, emit: Function) -> Expression:
 
 
 class Refusal(BaseException):
-    """Python's meaning cannot be kept. No ``except Exception`` of the user's may catch this."""
+    """Ends a trace that cannot keep Python's meaning. No ``except Exception`` may catch it."""
 
     def __init__(self, failure: Failure) -> None:
         self.failure = failure
 
 
 class Escape(BaseException):
-    """Takes an exception from a traced block past the user's handlers. Only some calls raise it."""
+    """Takes an exception from a traced block past the user's handlers.
+
+    Those must not see it, since only the calls that reach the block would raise it.
+    """
 
     def __init__(self, error: Exception) -> None:
         self.error = error
 
 
 class Bail(BaseException):
-    """This way leads to a ``raise`` or a warning. A call that takes it is left to plain Python."""
+    """Ends a path that leads to a ``raise`` or a warning. A call that takes it runs plain."""

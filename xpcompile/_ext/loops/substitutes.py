@@ -1,6 +1,7 @@
-"""Those of Python's own functions that test their arguments, for arguments that the data decides.
+"""Substitutes for `bool`, `max`, `all` and their like, for arguments that depend on the data.
 
-Each returns ``NotImplemented`` to leave a call to the real one.
+The originals branch on their arguments. Each substitute returns ``NotImplemented`` to leave a call
+to the original.
 """
 
 import functools
@@ -32,6 +33,7 @@ def _bool(tracing: LoopTracer, *args: object) -> object:
 
 
 def _extreme(beats: Function, method: str, tracing: LoopTracer, *args: Any) -> object:
+    """Trace ``max`` or ``min``."""
     if len(args) == 1 and _is_vector(tracing, args[0]):
         # With a NaN, Python's result depends on the order.
         if is_data_dependent(has_no_nan := truth(tracing, (args[0] == args[0]).all())):
@@ -50,7 +52,7 @@ def _extreme(beats: Function, method: str, tracing: LoopTracer, *args: Any) -> o
 
 
 def _quantified(is_all: bool, tracing: LoopTracer, *args: Any) -> Truth:
-    """``all`` or ``any``."""
+    """Trace ``all`` or ``any``."""
     items: Any = args[0] if len(args) == 1 else None
     if _is_vector(tracing, items):
         return truth(tracing, items.all() if is_all else items.any())
@@ -98,6 +100,7 @@ _SUBSTITUTES: dict[int, Function] = {
 
 
 def substitute(tracing: LoopTracer, fn: object, /, *args: object, **kwargs: object) -> object:
+    """Call the substitute for `fn`, or return ``NotImplemented`` if none applies."""
     if (
         id(fn) not in _SUBSTITUTES
         or tracing.stage.is_for_real

@@ -1,18 +1,18 @@
-"""Questions about a snippet of a syntax tree."""
+"""Analyses of syntax trees: the names that they read, assign and change, and their jumps."""
 
 import ast
 from collections.abc import Iterator, Sequence
 
 from xpcompile._ext.loops.nodes import Junction, Names, Span
 
-#: These run later, or in a way that is not symbol_of, so they are left as they are.
+#: These run later, or in a way that is not traced, so they are left as they are.
 SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _LOOPS = (ast.For, ast.While)
 
 
 def walk(roots: Sequence[ast.AST], stop: tuple[type, ...] = SCOPES) -> Iterator[ast.AST]:
-    """As `ast.walk`, but it does not go into the kinds of node in `stop`."""
+    """Yield nodes as `ast.walk` does, without going into the kinds of node in `stop`."""
     for node in roots:
         yield node
         if not isinstance(node, stop):
@@ -20,7 +20,7 @@ def walk(roots: Sequence[ast.AST], stop: tuple[type, ...] = SCOPES) -> Iterator[
 
 
 def read(*roots: ast.AST) -> Names:
-    """The names that may be read, in inner functions too."""
+    """Return the names that may be read, in inner functions too."""
     nodes = list(walk(roots, ()))
     updated = [x.target for x in nodes if isinstance(x, ast.AugAssign)]
     names = [x for x in nodes if isinstance(x, ast.Name)]
@@ -49,7 +49,7 @@ def surely_read(root: ast.AST) -> Names:
 
 
 def moved(root: ast.AST) -> Names:
-    """The names whose values are only passed on, as in ``a, b = b, a``."""
+    """Return the names whose values are only passed on, as in ``a, b = b, a``."""
     if isinstance(root, ast.Assign):
         is_unpacked = not isinstance(root.targets[0], ast.Name) and isinstance(root.value, ast.Name)
         return frozenset() if is_unpacked else moved(root.value)
@@ -59,6 +59,7 @@ def moved(root: ast.AST) -> Names:
 
 
 def only_operands(root: ast.AST) -> Names:
+    """Return the names that appear only as operands of binary operators and comparisons."""
     nodes = list(walk([root], ()))
     operators = (x for x in nodes if isinstance(x, (ast.BinOp, ast.Compare)))
     operands = {child for x in operators for child in ast.iter_child_nodes(x)}
@@ -85,7 +86,7 @@ def assigned(roots: Sequence[ast.AST]) -> Names:
 
 
 def mutated(root: ast.AST) -> Names:
-    """The names whose arrays a statement visibly may change in place."""
+    """Return the names whose arrays a statement may change in place, going by its text."""
     found: list[ast.AST] = []
     for node in walk([root]):
         if isinstance(node, ast.AugAssign):
@@ -109,7 +110,7 @@ def _root(node: ast.AST) -> str | None:
 
 
 def has_jump(roots: Sequence[ast.AST], *kinds: type) -> bool:
-    """Whether there is such a statement that leaves `roots`."""
+    """Return whether a statement of one of these `kinds` jumps out of `roots`."""
     for node in walk(roots, (*SCOPES, *_LOOPS)):
         if isinstance(node, kinds):
             return True
@@ -121,7 +122,7 @@ def has_jump(roots: Sequence[ast.AST], *kinds: type) -> bool:
 
 
 def weight(roots: Sequence[ast.AST]) -> int:
-    """How much some statements compute, going by their text."""
+    """Estimate how much some statements compute, going by their text."""
     return sum(isinstance(x, (ast.Call, ast.BinOp, ast.AugAssign)) for x in walk(roots))
 
 
@@ -129,5 +130,7 @@ def span(first: ast.stmt | ast.expr, last: ast.stmt | ast.expr) -> Span:
     return (first.lineno, first.col_offset), (last.end_lineno or 0, last.end_col_offset or 0)
 
 
-def junction(test: ast.expr, *ways: Sequence[ast.stmt | ast.expr]) -> Junction:
-    return Junction(span(test, test), *(span(way[0], way[-1]) if way else None for way in ways))
+def junction(test: ast.expr, *sides: Sequence[ast.stmt | ast.expr]) -> Junction:
+    return Junction(
+        span(test, test), *(span(side[0], side[-1]) if side else None for side in sides)
+    )

@@ -35,6 +35,8 @@ _PARAMETER = "__argument__"
 
 @dataclass(frozen=True)
 class Translated:
+    """A rewritten function: the code that defines its snippets, and the tree that runs them."""
+
     code: CodeType
     body: Suite
     #: Each ``return`` whose value is computed after the body, with the jump to it.
@@ -50,7 +52,7 @@ _REMEMBERED = 512
 
 
 def program_of(fn: FunctionType) -> Translated:
-    """Raises a `Failure`."""
+    """Return the translation of `fn`, which is cached, or raise a `Failure`."""
     key = fn.__code__.co_filename, fn.__code__
     if len(_PROGRAMS) >= _REMEMBERED and key not in _PROGRAMS:
         _PROGRAMS.clear()
@@ -79,6 +81,8 @@ def _translated(fn: FunctionType) -> Translated | Failure:
 
 
 class _Translator:
+    """Translates one function."""
+
     def __init__(self, code: CodeType, definition: source.Definition) -> None:
         self._code, self._definition = code, copy.deepcopy(definition)
         body = self._definition.body
@@ -91,7 +95,7 @@ class _Translator:
         self._functions: list[ast.stmt] = []
         first = code.co_varnames[0] if code.co_argcount else None
         self._expressions = Expressions(first, self._hoist)
-        #: What is around the statement at hand.
+        #: The loops around the current statement, and whether it is in a compound one.
         self._loops: list[nodes.Loop] = []
         self._in_compound = False
         self._returns: list[tuple[nodes.Jump, nodes.Return]] = []
@@ -165,7 +169,10 @@ class _Translator:
         return nodes.If(statement.lineno, snippet, self._block(body), self._block(orelse), junction)
 
     def _return(self, line: int, value: ast.expr) -> nodes.Statement:
-        """Computed at the end, a result need not be carried beside the variables that are in it."""
+        """Translate a ``return``, if possible as a jump to the end of the function.
+
+        A result that is computed there need not be carried beside the variables that are in it.
+        """
         is_put_off = not self._in_compound and (self._loops or not syntax.weight([value]))
         node = nodes.Return(line, self._snippet(value))
         if not is_put_off:
@@ -223,7 +230,7 @@ class _Translator:
         snippet = Snippet(self._function(statement), statement.lineno, reads)
         return nodes.Compound(snippet.line, snippet, blocks, isinstance(statement, ast.With))
 
-    # Pieces
+    # Snippets
 
     def _known(self, root: ast.AST) -> Names:
         return syntax.read(root) & self._variables
@@ -239,6 +246,7 @@ class _Translator:
         )
 
     def _function(self, root: ast.stmt | ast.expr) -> int:
+        """Define the function for a snippet, and return its index."""
         shared = ", ".join(sorted(self._variables - {"__class__"}))
         lines = [f"def __snippet_{len(self._functions)}__({_PARAMETER}=None):", "pass"]
         lines += [f"nonlocal {shared}"] if shared else []
@@ -279,7 +287,7 @@ class _Translator:
         return self._named(next(x for x in with_nested(module) if x.co_name == function.name))
 
     def _named(self, code: CodeType) -> CodeType:
-        """Marks the new code, and puts the original of each inner function back."""
+        """Mark the new code as rewritten, and put the original of each inner function back."""
         originals = list(source.namesakes(code, self._code))
         if len(originals) > 1 or code.co_name == "<lambda>":
             marks = functools.partial(source.fingerprint, skipped=set())
@@ -293,7 +301,7 @@ class _Translator:
 
 
 def _where_to_cut(loop: ast.While | ast.For) -> int:
-    """How many statements of the body are its head: those up to an exit that comes early."""
+    """Return how many statements of the body are its head: those up to an exit that comes early."""
     body = loop.body
     exits = [i + 1 for i, x in enumerate(body) if syntax.has_jump([x], ast.Break, ast.Return)]
     cut = exits[0] if exits else 0

@@ -20,7 +20,7 @@ from xpcompile._ext.dynamic.proxies import NumberProxy
 from xpcompile._ext.loops.either import Either, options_of
 from xpcompile._ext.loops.stage import ArrayType, Choice, Leaf, Refusal, Stage
 
-#: A variable's name, and then a kind and an index for each step into a container.
+#: A variable's name, and then a kind and an index for each level of containers.
 Place: TypeAlias = tuple[Any, ...]
 Test: TypeAlias = Callable[[object], bool]
 
@@ -41,18 +41,19 @@ class ValueKind(NamedTuple):
 
 @dataclass
 class AbstractState:
-    """Some variables. A place has one or more kinds, each of which is known by a small integer."""
+    """Some variables, taken apart. Each place has one or more kinds, known by small integers."""
 
     kinds: dict[Place, set[int]] = field(default_factory=dict)
-    #: By a place and a kind. The tag of each place is a leaf too.
+    #: The arrays and numbers, by a place and a kind. The tag of each place is a leaf too.
     leaves: dict[Place, Leaf] = field(default_factory=dict)
 
     def of(self, names: Container[str]) -> dict[Place, set[int]]:
+        """Return the kinds at all places in the variables called `names`."""
         return {place: kinds for place, kinds in self.kinds.items() if place[0] in names}
 
 
 def merged(states: Iterable[AbstractState]) -> AbstractState:
-    """All of their kinds, with one of their leaves for each."""
+    """Return the union of the states' kinds, with one of their leaves for each."""
     whole = AbstractState()
     for abstract in states:
         whole.leaves = whole.leaves | abstract.leaves
@@ -66,20 +67,24 @@ def is_same(a: Leaf, b: Leaf) -> bool:
 
 
 def is_tag(place: Place) -> bool:
+    """Return whether a place is that of a tag, which says which kind a value has."""
     return place[-1] is _TAG
 
 
 class Kinds:
-    """The kinds that have come up in one trace."""
+    """Converts variables to abstract states and back, and numbers the kinds of one trace."""
 
     def __init__(self, stage: Stage, split: Function) -> None:
         self._stage, self._split = stage, split
         self._keys: dict[ValueKind, int] = {}
-        #: For each kind: itself, and the value of a constant or the length of a container.
+        #: Each kind, with the value of a constant or the length of a container.
         self._samples: list[tuple[ValueKind, Any]] = []
 
     def abstract(self, variables: Mapping[str, object], older: Container[int]) -> AbstractState:
-        """The mutable objects whose ids are `older` may have other names, so they stay whole."""
+        """Take variables apart into an abstract state.
+
+        The mutable objects whose ids are in `older` may have other names, so they stay whole.
+        """
         abstract, seen = AbstractState(), set[int]()
 
         def add(place: Place, value: Any) -> None:
@@ -128,6 +133,8 @@ class Kinds:
         return self._keys[found], items
 
     def build(self, abstract: AbstractState) -> dict[str, Any]:
+        """Return the variables of an abstract state, with an `Either` for several kinds."""
+
         def value_at(place: Place) -> object:
             options = {key: option((*place, key)) for key in sorted(abstract.kinds[place])}
             if len(options) == 1:
@@ -147,7 +154,7 @@ class Kinds:
         return {place[0]: value_at(place) for place in abstract.kinds if len(place) == 1}
 
     def clash(self, first: AbstractState, second: AbstractState) -> tuple[str, str] | None:
-        """A variable whose array has another dtype or shape in each, and how they differ."""
+        """Return a variable whose array has another dtype or shape in each, and how they differ."""
         for place in first.kinds.keys() & second.kinds.keys():
             a, b = (set(self._array_types(x.kinds[place])) for x in (first, second))
             for quality in ("shape", "dtype") if a and b else ():
@@ -171,15 +178,15 @@ def _is_frozen(value: object) -> bool:
 
 
 def _is_mergeable(value: object) -> bool:
-    """Return whether `value` is a container, or an instance that is only a record."""
+    """Return whether `value` is a container, or an instance that only holds data."""
     kind = type(value)
     if not kind.__dictoffset__:
         return is_container(value)
-    return kind is SimpleNamespace or (not callable(value) and _is_record(kind))
+    return kind is SimpleNamespace or (not callable(value) and _only_holds_data(kind))
 
 
 def _has_hidden_calls(kind: type) -> bool:
-    """Whether code of the user's may run on an instance without a call that is rewritten."""
+    """Return whether the user's code may run on an instance without a call that is rewritten."""
     members = (x for base in kind.__mro__ if not is_installed(base) for x in vars(base).items())
     return any(
         isinstance(x, property)
@@ -188,7 +195,7 @@ def _has_hidden_calls(kind: type) -> bool:
     )
 
 
-def _is_record(kind: type) -> bool:
+def _only_holds_data(kind: type) -> bool:
     is_simple = bases_in_c(kind) <= {dict} and not slots_of(kind) and type(kind) is type
     is_result = issubclass(kind, dict) or dataclasses.is_dataclass(kind)
     is_users = not is_installed(kind)
@@ -206,7 +213,7 @@ def found_in(value: object, is_wanted: Test) -> list[Any]:
 
 
 def chosen(result: object) -> object:
-    """The result of a rehearsal, with the option that counts for each `Choice`."""
+    """Return the result of a retrace, with the option that counts in the place of each `Choice`."""
     return replaced(result, lambda x: type(x) is Choice, lambda x: chosen(x.options[int(x.tag)]))
 
 

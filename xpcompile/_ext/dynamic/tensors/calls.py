@@ -35,7 +35,7 @@ from xpcompile._ext.dynamic.tensors import ops, scalars
 from xpcompile._ext.dynamic.tensors.symbolic import TorchSymbolicTracer
 
 _SIZES = ("shape", "size", "numel", "nelement", "__len__")
-#: What these say depends on sizes in a way that is not followed.
+#: Their results depend on sizes in a way that is not traced.
 _LAYOUTS = ("stride", "is_contiguous", "dim_order", "nbytes")
 #: The number of their results depends on a size.
 _SPLITS = ("chunk", "split")
@@ -44,7 +44,7 @@ _PRINTABLE = (
     *(Value, type(None), bool, int, float, complex, str),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format),
 )
-#: The steps that bring a size or a selection into the graph, in the middle of some call.
+#: The nodes that bring a size or a selection into the graph, in the middle of some call.
 _PLUMBING = (
     *(ops.note_size, primitives.length, *primitives.ON_SIZES),
     *(masks.select, masks.all_positions, masks.finite_where, primitives.tolerate),
@@ -57,7 +57,7 @@ class DynamicCalls:
     def __init__(self, symbolic: TorchSymbolicTracer, pick: Function) -> None:
         self.symbolic, self.tracer, self._pick = symbolic, symbolic.tracer, pick
         self._default_dtype = torch.get_default_dtype()
-        #: Whether this will see to the sizes in the operations that come now.
+        #: Whether a call is being intercepted, which takes care of the sizes in its operations.
         self.is_in_call = False
 
     def intercept(self, proceed: Proceed, func: Any, args: Args, kwargs: Kwargs) -> object:
@@ -87,7 +87,10 @@ class DynamicCalls:
     def _special(
         self, func: Function, name: str, args: Args, kwargs: Kwargs, has_numbers: bool
     ) -> object:
-        """The result of a call that reads sizes or numbers, or makes a tensor of numbers."""
+        """Handle a call that reads sizes or numbers, or makes a tensor of numbers.
+
+        Returns `NotImplemented` if the call is to be traced like any other.
+        """
         tracer, symbolic = self.tracer, self.symbolic
         if name in _SIZES:
             return self._size(name, *args, **kwargs)
@@ -111,7 +114,7 @@ class DynamicCalls:
         elif name in _LAYOUTS:
             symbolic.specialize_all()
         elif name in ("equal", "is_same_size"):
-            bool(self._size("shape", args[0]) == self._size("shape", args[1]))
+            bool(self._size("shape", args[0]) == self._size("shape", args[1]))  # Adds the guards.
         return NotImplemented
 
     def _size(self, name: str, tensor: Tensor, dim: int | None = None) -> Any:
@@ -132,7 +135,7 @@ class DynamicCalls:
         return shape if dim is None else shape[dim]
 
     def _of_numbers(self, func: Function, name: str, args: Args, kwargs: Kwargs) -> object:
-        """A new tensor whose data has followed numbers in it."""
+        """Return a new tensor whose data has dynamic numbers in it, or `NotImplemented`."""
         position = scalars.FILLS.get(name, int(name == "new_tensor"))
         data = args[position] if position < len(args) else kwargs.get("fill_value")
         leaves = list(walk(data))
@@ -168,7 +171,7 @@ class DynamicCalls:
         )
 
     def _call(self, func: Function, name: str, args: Args, kwargs: Kwargs) -> Any:
-        """Run a call, and leave steps for it that hold for any size."""
+        """Run a call, and leave nodes for it that are valid for any size, or else specialize it."""
         tracer = self.tracer
         block, reads = tracer.open[-1], len(tracer.run.notes.path)
         start, has_numbers = len(block.nodes), has_proxies((args, kwargs))
@@ -199,6 +202,7 @@ class DynamicCalls:
         is_rebound = any(
             a not in (None, tracer.values.get(x)) for a, x in zip(before, operands, strict=True)
         )
+        # One node can replace the operations only if the call has done nothing but run them.
         is_ordinary = (
             set(tracer.run.notes.path[reads:]) <= {repr(masks.ALL)}
             and not is_rebound
@@ -217,7 +221,7 @@ class DynamicCalls:
         self.symbolic.specialize_shapes((args, kwargs))
 
     def _keep(self, func: Function, args: Args, kwargs: Kwargs, result: object, start: int) -> bool:
-        """Put one step for the call in the place of its ATen operations, if that can be done."""
+        """Replace the call's ATen operations by one node, and return whether that was possible."""
         tracer, name = self.tracer, ops.name_of(func)
         block, results = tracer.open[-1], tensors_in(result)
         inner = [node for node in block.nodes[start:] if node.op not in _PLUMBING]
@@ -258,7 +262,7 @@ class DynamicCalls:
 
 
 def _real(value: object) -> Any:
-    """Arguments with the real thing for each stand-in. Nothing is noted."""
+    """Return `value` with each proxy replaced by its value, without adding a guard."""
 
     def real(leaf: object) -> object:
         if type(leaf) is slice:
@@ -269,7 +273,7 @@ def _real(value: object) -> Any:
 
 
 def _as_data(index: object) -> object:
-    """An index as `ops.call` takes it."""
+    """Return an index in the form that `ops.call` takes."""
     if type(index) is tuple:
         return tuple(map(_as_data, index))
     if type(index) is slice:
@@ -278,13 +282,13 @@ def _as_data(index: object) -> object:
 
 
 def _may_broadcast(args: Args, kwargs: Kwargs) -> bool:
-    """Whether a call that has done nothing might have done something for other sizes."""
+    """Return whether a call that has done nothing might do something for other sizes."""
     leaves = list(walk((args, kwargs)))[1:]
     return any(isinstance(x, (Tensor, np.integer, slice)) or type(x) is int for x in leaves)
 
 
 def _are_for_any_size(inner: list[Node], args: Args) -> bool:
-    """For the steps of a call that involves a mask, a host call or a read."""
+    """Return whether the nodes of a call with a mask, a host call or a read have no fixed size."""
     if any(type(x) is slice and x != slice(None) for x in walk(args)):
         return False
     for node in inner:

@@ -33,6 +33,8 @@ from xpcompile._ext.dynamic.tensors.symbolic import TorchSymbolicTracer
 
 
 class DynamicExtension(Extension):
+    """Gives the function proxies, and connects the tracer's hooks to the symbolic tracer."""
+
     def __init__(self, config: Config) -> None:
         self.symbolic = TorchSymbolicTracer(config)
 

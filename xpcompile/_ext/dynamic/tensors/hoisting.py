@@ -1,11 +1,11 @@
-"""The steps that the script runs before a graph starts, since a size depends on their data.
+"""Hoists nodes into the prologue, where a size depends on their data.
 
-For ``f(x[x > 0])`` the script compares and finds the true positions, and the graph gets those::
+For ``f(x[x > 0])`` the prologue compares and finds the true positions, and the graph gets those::
 
-    n2 = prelude(x)
+    n2 = hoisted(x)
     n3 = n2[2].shape[0]
 
-What the script has computed anyway is an input of the graph too, so that no step runs twice.
+What the prologue has computed anyway is an input of the graph too, so that no node runs twice.
 """
 
 from collections import defaultdict
@@ -43,9 +43,11 @@ class _Hoisted:
 
 
 class HoistedNodes:
+    """The nodes of one trace that the prologue runs before the graph starts."""
+
     def __init__(self, tracer: Tracer, prologue: NumberPrologue, inputs: PrologueInputs) -> None:
         self._tracer, self._prologue, self._inputs = tracer, prologue, inputs
-        #: How the script spells each value that it has computed.
+        #: The prologue's expression for each value that it has computed.
         self._known: dict[Value, Expression] = {}
 
     @property
@@ -81,7 +83,10 @@ class HoistedNodes:
         return [self._known[x] for x in block.results]
 
     def _function(self, block: Block) -> tuple[Function, list[str]]:
-        """It takes some variables that its host calls need, and then the block's parameters."""
+        """Return a function for a block, and the variables that its host calls need.
+
+        The function takes those variables, and then the block's parameters.
+        """
         calls, nodes = self._tracer.run.notes.host_calls, []
         variables: dict[str, Value] = defaultdict(Value)
         for node in block.nodes:
@@ -95,9 +100,9 @@ class HoistedNodes:
         return run, list(variables)
 
     def hand_over(self) -> None:
-        """Have the graph take what the script has computed.
+        """Make inputs of the graph from what the prologue has computed.
 
-        The steps for that stay, since they say how its sizes follow from others. Nothing reads the
+        The nodes for that stay, since they say how its sizes follow from others. Nothing reads the
         data of their results, so they are pruned after the trace.
         """
         root = self._tracer.root

@@ -1,4 +1,4 @@
-"""What a script gets from the guards, and the inputs that it makes for the graph."""
+"""What the prologue's arithmetic gets from the guards, and the inputs it makes for the graph."""
 
 import math
 from typing import Any
@@ -34,7 +34,7 @@ class PrologueInputs:
         #: The sizes and strides of each input that hoisted nodes compute, by its id.
         self.extents: dict[int, tuple[list[Any], list[Extent]]] = {}
 
-    # Into the script
+    # Into the prologue
 
     def parameter(self, name: str, source: Expression) -> Expression:
         """Return the variable of a parameter, for which the guards pass `source`."""
@@ -56,7 +56,7 @@ class PrologueInputs:
     # Into the graph
 
     def number(self, name: str) -> Value:
-        """One of the script's numbers as a 0-d float64 tensor on the CPU."""
+        """Return one of the prologue's numbers as a 0-d float64 tensor on the CPU."""
         if name not in self._numbers:
             self._numbers.append(name)
         self.made[_NUMBERS] = ex.call(_pack, *map(ex.Variable, self._numbers))
@@ -65,7 +65,7 @@ class PrologueInputs:
         return self._tracer.compute(aten.select.int, packed, 0, self._numbers.index(name))
 
     def empty(self, name: str, length: int) -> tuple[Tensor, Value]:
-        """A tensor without elements, whose length is one of the script's integers."""
+        """Return an input without elements, whose length is one of the prologue's integers."""
         variable = f"empty_{name}"
         self.made[variable] = ex.call(_empty, ex.Variable(name))
         with self._tracer.run.pause():
@@ -73,7 +73,7 @@ class PrologueInputs:
         return self._tensors[variable], value
 
     def computed(self, definition: Expression, sample: Tensor, sizes: list[Any]) -> Value:
-        """What the script has as a contiguous tensor like `sample`."""
+        """Return an input for a contiguous tensor like `sample`, which the prologue computes."""
         variable = f"computed_{len(self.extents)}"
         self.made[variable] = definition
         self.extents[id(sample)] = sizes, [_product(sizes[i + 1 :]) for i in range(len(sizes))]
@@ -88,7 +88,7 @@ class PrologueInputs:
         return self._values[variable]
 
     def finish(self) -> dict[str, Tensor]:
-        """The inputs that the script makes in the recorded call, by their variables."""
+        """Return the inputs that the prologue makes in the traced call, by their variables."""
         if self._numbers:
             self._tensors[_NUMBERS] = _pack(*(self._prologue.samples[x] for x in self._numbers))
             self._values[_NUMBERS].spec = Spec.of(self._tensors[_NUMBERS])

@@ -1,6 +1,6 @@
-"""Follows small tensors that are made of followed integers, as in ``xp.sum(xp.asarray(shapes))``.
+"""Traces small tensors that are made of dynamic integers, as in ``xp.sum(xp.asarray(shapes))``.
 
-Each has an array of stand-ins beside it. So Python can read a size from it that the script
+Each has an array of proxies beside it. So Python can read a size from it that the prologue
 computes, with no operation of torch's before the graph.
 """
 
@@ -40,28 +40,30 @@ _ALONG_AXES = aten.cumsum.default, aten.sum.dim_IntList
 
 
 class IntegerTensors:
+    """Keeps an array of proxies for each such tensor, and repeats its operations on that."""
+
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
         self._items: Any = WeakIdKeyDictionary()
-        #: Whether all that has gone into the running call of torch's is known.
+        #: Whether all operands of the running torch call are known, so that its result can be too.
         self.are_enough = False
 
     def add(self, tensor: Tensor, number: object) -> None:
-        """For a 0-d tensor that has just been made of the stand-in for an `int`."""
+        """Register a 0-d tensor that has just been made from the proxy for an `int`."""
         self._items[tensor] = np.fromiter([number], object, 1).reshape(())
 
     def number_in(self, tensor: Tensor) -> Any:
-        """``tensor.item()`` as a stand-in or a constant, or ``None`` if it is not known."""
+        """Return ``tensor.item()`` as a proxy or a constant, or ``None`` if it is not known."""
         return self._items[tensor].item() if tensor in self._items else None
 
     def covers(self, tensors: list[Tensor]) -> bool:
-        """Whether their sizes are fixed, their elements known, and some of those followed."""
+        """Return whether their sizes are fixed, their elements known, and some of those dynamic."""
         are_known = all(x in self._items or self._tracer.is_constant(x) for x in tensors)
         return are_known and any(x in self._items for x in tensors)
 
     @contextmanager
     def following(self, arguments: object) -> Iterator[None]:
-        """For a call of torch's. Its operators do not tell which of their integers may change."""
+        """Set `are_enough` during a torch call, whose operators do not show what is dynamic."""
         is_known = self._items and self.covers(tensors_in(arguments))
         self.are_enough = bool(is_known) and not has_proxies(arguments)
         try:
@@ -70,11 +72,11 @@ class IntegerTensors:
             self.are_enough = False
 
     def forget(self) -> None:
-        """Some tensor of integers is about to be changed, which any of these may be a view of."""
+        """Forget all tensors before an integer tensor is changed, since any may be a view of it."""
         self._items.clear()
 
     def note(self, op: Operator, args: Args, kwargs: Kwargs, result: object) -> None:
-        """For an operator that has just run."""
+        """Repeat on the proxies an operator that has just run, if it is understood."""
         operands, results = tensors_in((args, kwargs)), tensors_in(result)
         if not self.covers(operands) or not all(
             x.dtype == torch.int64 and x.numel() <= MAX_ITEMS for x in (*operands, *results)
@@ -98,7 +100,7 @@ class IntegerTensors:
         return np.array(tensor.tolist(), object).reshape(tensor.shape)
 
     def _moved(self, op: Operator, args: Args, kwargs: Kwargs) -> list[Array]:
-        """The operator itself says where each element goes, on tensors of their numbers."""
+        """Return the items of each result, found by running the operator on their positions."""
         pool: list[object] = []
 
         def numbered(x: object) -> object:

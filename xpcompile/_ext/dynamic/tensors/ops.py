@@ -1,4 +1,4 @@
-"""The steps that only a general recording has. Each is defined by what it does to real tensors."""
+"""The operations that only a dynamic trace has. Each is defined by its effect on real tensors."""
 
 import functools
 import math
@@ -23,13 +23,13 @@ _OWNERS = ("Tensor", "", "fft", "linalg", "special", "nn.functional")
 
 @functools.cache
 def find(name: str) -> Function:
-    """The function of torch with this name, such as ``"Tensor.reshape"``."""
+    """Return the function of torch with this name, such as ``"Tensor.reshape"``."""
     found: Any = functools.reduce(getattr, filter(None, name.split(".")), torch)
     return found  # type: ignore[no-any-return]
 
 
 def name_of(func: Any) -> str | None:
-    """What `find` takes for a function, if it is one of torch's own."""
+    """Return the name that `find` takes for a function, or ``None`` if it is not torch's own."""
     if is_operator(func):
         return f"ops.{func}" if func.namespace in ("aten", "xpcompile") else None
     if getattr(func, "__name__", "") == "__get__":
@@ -50,7 +50,10 @@ def _names() -> dict[object, str]:
 
 
 def call(name: str, args: Args, kwargs: Kwargs) -> tuple[Tensor, ...] | None:
-    """The tensors that a function returns. In an index, a dict is a slice and "..." is that."""
+    """Call a function of torch by its name, and return the tensors in its result.
+
+    In an index, a dict stands for a slice, and ``"..."`` for an ellipsis.
+    """
     if name.endswith("etitem__"):
         index = tuple(map(_index, args[1])) if type(args[1]) is tuple else _index(args[1])
         args = *pick_positions(args[0], index, _narrow, _is_symbolic), *args[2:]
@@ -58,14 +61,14 @@ def call(name: str, args: Args, kwargs: Kwargs) -> tuple[Tensor, ...] | None:
     return (result,) if isinstance(result, Tensor) else tuple(tensors_in(result)) or None
 
 
-def direct(step: Node) -> Node:
-    """A step for real tensors, without the look-ups of `call` where those are not needed."""
-    if step.op is not call or step.writes or len(step.result or ()) != 1:
-        return step
-    name, args, kwargs = step.args
+def direct(node: Node) -> Node:
+    """Return a node to run on real tensors, without the look-ups of `call` where it needs none."""
+    if node.op is not call or node.writes or len(node.result or ()) != 1:
+        return node
+    name, args, kwargs = node.args
     if name.endswith("etitem__"):
-        return step
-    return Node(_single, (find(name), *args), kwargs, step.result[0])
+        return node
+    return Node(_single, (find(name), *args), kwargs, node.result[0])
 
 
 def _single(fn: Function, /, *args: object, **kwargs: object) -> Tensor:
@@ -117,7 +120,7 @@ _FOR_ANY_SIZE: dict[str, Function] = {
 
 
 def _is_symbolic(item: object) -> bool:
-    """Torch would ask for the value of such an index."""
+    """Return whether an index is symbolic, so that torch would ask for its value."""
     return isinstance(item, torch.SymInt)
 
 
@@ -132,7 +135,7 @@ def _index(item: object) -> object:
 
 
 def same_shape(a: Tensor, b: Tensor) -> None:
-    """A call has returned `b` itself, which for other sizes would have been broadcast."""
+    """Require equal shapes, where a call has returned `b` itself but would broadcast others."""
     if a.shape != b.shape:
         raise ValueError("The shapes differ.")
 
@@ -141,9 +144,9 @@ def same_shape(a: Tensor, b: Tensor) -> None:
 
 
 def note_size(name: str, x: Tensor, axis: int) -> None:
-    """Tell the compile in progress what size the script has this name for.
+    """Tell the compile in progress which size the prologue calls `name`.
 
-    It is noted at once. Later, torch may spell it by a size that the script computes from it.
+    It is noted at once. Later, torch may express it by a size that the prologue computes from it.
     """
     link: Any = context.CURRENT.get().link
     if hasattr(link, "sizes"):
@@ -156,7 +159,10 @@ def contiguous_results(fn: Function, args: Args, kwargs: Kwargs) -> list[Tensor]
 
 
 def shaped_like(x: Tensor, like: Tensor) -> Tensor:
-    """A contiguous `x` has the same sizes, but under other names. This adds no guard on those."""
+    """Return the contiguous `x` with the symbolic sizes of `like`, which equal its own.
+
+    This adds no guard on those sizes.
+    """
     strides = [math.prod(like.shape[axis + 1 :]) for axis in range(like.ndim)]
     return x.as_strided(like.shape, strides)
 
@@ -180,7 +186,7 @@ def same_number(a: Tensor, b: Tensor) -> None:
 
 
 def compute_number(name: str, kind: str, *operands: Tensor | float) -> Tensor:
-    """Python's operation of this name, whose result is of the type named `kind`."""
+    """Apply Python's operation called `name`, whose result is of the type named `kind`."""
     tensors = [
         x if isinstance(x, Tensor) else torch.full((), x, dtype=torch.float64, device="cpu")
         for x in operands
@@ -194,7 +200,7 @@ def _convert(x: Tensor, dtype: str) -> Tensor:
 
 
 def expect_as_for_scalar(base: Tensor, exponent: Tensor) -> None:
-    """That ``base ** exponent`` is what it would be if the exponent were a Python number."""
+    """Expect ``base ** exponent`` to be what it would be if the exponent were a Python number."""
     if exponent.is_floating_point():  # For a half, torch takes a root, which differs at these.
         special = (base == -torch.inf) | (base == 0) & (1 / base < 0)
         expect((exponent.abs() != 0.5) | ~special.any())

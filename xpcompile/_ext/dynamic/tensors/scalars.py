@@ -1,4 +1,4 @@
-"""Puts 0-d tensors in the place of followed numbers, where torch computes the same with either."""
+"""Puts 0-d tensors in the place of dynamic numbers, where torch computes the same with either."""
 
 from typing import Any
 
@@ -23,12 +23,16 @@ _ELEMENTWISE = frozenset(
 _CLAMPS = ("clamp", "clip", "clamp_min", "clamp_max")
 #: These fill a tensor, each with the position of the fill value.
 FILLS = {"full": 1, "full_like": 1, "new_full": 2, "scalar_tensor": 0}
+#: These write into a tensor, each with the position of the value.
 _WRITES = {"setitem": 2, "fill": 1, "masked_fill": 2}
 _HALVES = (torch.float16, torch.bfloat16, torch.complex32)
 
 
 def as_tensor(symbolic: TorchSymbolicTracer, number: object, like: Tensor) -> Tensor:
-    """A number with the dtype and device of `like`. The graph expects it to fit that dtype."""
+    """Return a number as a 0-d tensor with the dtype and device of `like`.
+
+    The graph expects the number to fit that dtype.
+    """
     tracer, known = symbolic.tracer, symbol_of(number)
     options: dict[str, Any] = {"dtype": like.dtype, "device": like.device}
     if known is None or not symbolic.owns(number):
@@ -47,6 +51,7 @@ def as_tensor(symbolic: TorchSymbolicTracer, number: object, like: Tensor) -> Te
 
 
 def fits(number: object, dtype: torch.dtype) -> bool:
+    """Return whether a number is in the range of `dtype`, and can be passed there as a float64."""
     value = value_of(number)
     if isinstance(value, complex):
         return dtype.is_complex and fits(value.real, dtype) and fits(value.imag, dtype)
@@ -61,7 +66,7 @@ def fits(number: object, dtype: torch.dtype) -> bool:
 def with_tensors(
     symbolic: TorchSymbolicTracer, func: Function, args: Args, kwargs: Kwargs
 ) -> tuple[Args, Kwargs]:
-    """The arguments of a function, with a tensor for each followed number that may be one."""
+    """Return a call's arguments, with a tensor for each dynamic number that may be one."""
     name = func.__name__.strip("_")
     stem = name[1:] if name[1:] in _ELEMENTWISE and name[0] in "ri" else name
     given = dict(enumerate(args)) | {k: x for k, x in kwargs.items() if k in ("min", "max")}

@@ -1,4 +1,4 @@
-"""Follows the sizes of a recording's tensors, and the numbers that Python reads from them."""
+"""Traces the sizes of a call's tensors, and the numbers that Python reads from them."""
 
 import math
 import operator
@@ -37,7 +37,7 @@ _CONVERSIONS = (int, np.int64, operator.index, operator.pos, np.int64.item)
 
 
 class _Int(NumberProxy, torch.SymInt):
-    """Torch's parser of arguments lets these two classes through to a function mode."""
+    """An integer's proxy. Torch's argument parser lets a `SymInt` through to a function mode."""
 
     def __getattr__(self, name: str) -> object:
         if name != "node":
@@ -46,7 +46,7 @@ class _Int(NumberProxy, torch.SymInt):
 
 
 class _Float(NumberProxy, torch.SymFloat):
-    pass
+    pass  # As for `_Int`.
 
 
 class TorchSymbolicTracer(SymbolicTracer):
@@ -65,7 +65,7 @@ class TorchSymbolicTracer(SymbolicTracer):
         self.substitution = Substitution(self)
         #: What the shape of any tensor made from now on may depend on.
         self.size_origins: frozenset[Position] = frozenset()
-        #: By the id of an input: its sizes and strides.
+        #: The sizes and strides of each input, by its id.
         self._extents: dict[int, tuple[list[Any], list[Any]]] = {}
         self._shapes: dict[Value, torch.Size] = {}
         self._sets: dict[FrameType, list[torch.Size]] = {}
@@ -104,7 +104,10 @@ class TorchSymbolicTracer(SymbolicTracer):
             self._make_sizes_dynamic(tensor, free[key])
 
     def _make_sizes_dynamic(self, tensor: Tensor, axes: dict[int, Position]) -> None:
-        """Its strides have to be dense in the same order as now, or else the very same."""
+        """Make proxies for an input's sizes at `axes`, and guard its strides.
+
+        Those have to be dense in the same order as in this call, or else the very same.
+        """
         fact = self.tracer.run.state.fact_of(tensor)
         assert fact is not None
         shape = self.inputs.parameter(f"{fact.name}_shape", ex.attribute(fact.variable, "shape"))
@@ -114,7 +117,7 @@ class TorchSymbolicTracer(SymbolicTracer):
             size = ex.item(shape, axis)
             sizes[axis] = self.define(size, sizes[axis], frozenset([position]), *made)
             self.require("{} > 1", sizes[axis])
-        bool(math.prod(sizes) < LARGE)
+        bool(math.prod(sizes) < LARGE)  # A guard, so that small and large inputs share no graph.
         strides: list[Any] = list(tensor.stride())
         dense: Any = 1
         for axis in sorted(range(tensor.ndim), key=lambda i: (strides[i], tensor.shape[i] > 1)):
@@ -127,7 +130,7 @@ class TorchSymbolicTracer(SymbolicTracer):
         self._extents[id(tensor)] = sizes, strides
 
     def dynamic_axes(self, tensor: Tensor) -> tuple[list[bool], list[bool]]:
-        """Which sizes and which strides of an input are left to the script."""
+        """Return which sizes and which strides of an input are dynamic."""
         sizes, strides = self._extents.get(id(tensor), ((), ()))
         return [self.owns(x) for x in sizes], [self.owns(x) for x in strides]
 
@@ -148,6 +151,7 @@ class TorchSymbolicTracer(SymbolicTracer):
     # Sizes
 
     def shape_of(self, tensor: Tensor) -> torch.Size:
+        """Return the shape of a tensor, with a proxy for each size that may be dynamic."""
         tracer = self.tracer
         if id(tensor) in self._extents:
             return torch.Size(self._extents[id(tensor)][0])
@@ -164,14 +168,16 @@ class TorchSymbolicTracer(SymbolicTracer):
         return self._shapes[value]
 
     def _measure(self, value: Value, axis: int, size: int) -> Any:
+        """Return a proxy for a size that only the compile can tell, and mark it in the graph."""
         number = self.define(UNKNOWN, size, self.size_origins, primitives.length, value, axis)
         self.tracer.append(ops.note_size, (number._xp.name, value, axis))
         return size if size <= 1 and number == size else number
 
     def note_set_of_shapes(self, frame: FrameType, shape: torch.Size) -> None:
-        """If a library is about to put `shape` in a set of shapes, let it hash that without a pin.
+        """Let a library put `shape` in a set of shapes, without specializing it for the hash.
 
-        Which of them are equal is guarded instead. It must not look anything up in the set.
+        Which of them are equal is guarded instead. The library must not look anything up in the
+        set.
         """
         code = frame.f_code
         owner = frame.f_back if code.co_name == "<setcomp>" and frame.f_back else frame
@@ -184,11 +190,11 @@ class TorchSymbolicTracer(SymbolicTracer):
             self.unhashed = [x for x in map(symbol_of, shape) if x and x.symbolic is self]
 
     def length(self, value: Any) -> object:
-        is_followed = isinstance(value, Tensor) and self.active and value.ndim
-        return value.shape[0] if is_followed else len(value)
+        is_traced = isinstance(value, Tensor) and self.active and value.ndim
+        return value.shape[0] if is_traced else len(value)
 
     def size_in_graph(self, proxy: Any) -> Value | int:
-        """An integer as an argument of torch's, which Dynamo will see as a symbolic size."""
+        """Return an integer as an operand of a node, which Dynamo will see as a symbolic size."""
         number, tracer = symbol_of(proxy), self.tracer
         if number is None or number.symbolic is not self or number.origins & self._other_numbers:
             return int(proxy)
@@ -224,13 +230,13 @@ class TorchSymbolicTracer(SymbolicTracer):
         return int(number.value if -1 <= number.value <= 1 and proxy == number.value else proxy)
 
     def _size_input(self, proxy: Any) -> Value:
-        """The length of an empty tensor, which is how Dynamo is told that it is symbolic."""
+        """Pass a size as the length of an empty tensor, so that Dynamo takes it as symbolic."""
         size = self.apply(int, proxy)
         empty, value = self.inputs.empty(size._xp.name, value_of(size))
         self._extents[id(empty)] = [size, 0], [1, 1]
         return self.tracer.compute(primitives.length, value, 0)
 
-    # Sizes from the data. One has to be known before the graph starts, so the script computes it.
+    # Sizes from the data. Each must be known before the graph starts, so the prologue computes it.
 
     def _run_first(self, op: Function, args: Args, result: object) -> list[Expression] | None:
         tracer = self.tracer
@@ -241,7 +247,7 @@ class TorchSymbolicTracer(SymbolicTracer):
         return self.hoisted.run(node)
 
     def _size_from_data(self, holder: Value, value: int) -> Any:
-        """A stand-in that the script has, or ``None``. The graph expects to find the same."""
+        """Return a proxy that the prologue computes, or ``None``. The graph checks its value."""
         if holder not in self._sizes_from_data:
             if (hoisted := self._run_first(int, (holder,), Value())) is None:
                 return None
@@ -251,7 +257,7 @@ class TorchSymbolicTracer(SymbolicTracer):
         return self._sizes_from_data[holder]
 
     def hoist(self, call: Invocation, likes: list[Like]) -> list[Value] | None:
-        """As `Extension.hoist`."""
+        """Have the prologue make a call, as described for `Extension.hoist`."""
         with self.tracer.run.pause():
             samples = primitives.blanks(likes)
             results = [Value(Spec.of(x)) for x in samples]
@@ -271,10 +277,10 @@ class TorchSymbolicTracer(SymbolicTracer):
     # Numbers in the graph
 
     def value_in_graph(self, number: SymbolicNumber) -> Value:
-        """A number as a 0-d float64 tensor on the CPU."""
+        """Return a number as a 0-d float64 tensor on the CPU."""
         if number.holder is not None:
-            held: Value = number.holder
-            return held
+            holder: Value = number.holder
+            return holder
         if isinstance(number.value, (int, np.integer)):
             self.require("abs({}) < {}", ex.Variable(number.name), MAX_INTEGER)
         return self.inputs.number(number.name)
@@ -298,7 +304,7 @@ class TorchSymbolicTracer(SymbolicTracer):
     # The end
 
     def finish(self) -> dict[str, Tensor]:
-        """As `PrologueInputs.finish`."""
+        """Complete the graph, and return the inputs that the prologue makes, by their variables."""
         self.hoisted.hand_over()
         return self.inputs.finish()
 

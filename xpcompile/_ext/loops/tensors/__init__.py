@@ -1,5 +1,6 @@
-"""A rehearsal of the user's functions as `_control.rewriting` has rewritten them.
+"""Retraces a call on tensors with the user's functions rewritten by `_ext.loops`.
 
-It is a general recording in which Python's loops and branches become blocks. Nothing need be known
-of the real call: the rehearsal ends before any effect or change.
+It is a dynamic trace in which Python's loops and branches become blocks. Nothing need be known of
+the real call, since the retrace ends before any effect or change. Start with `extension`, which
+hooks into the tracer, and then read `stage`.
 """

@@ -21,7 +21,7 @@ _READ_NO_DATA = (primitives.tolerate, primitives.length, ops.note_size, aten.zer
 
 
 class Conflict(Exception):
-    """`changed` is changed in place, and `other` should have changed with it."""
+    """Raised where `changed` is changed in place, and `other` should have changed with it."""
 
     def __init__(self, changed: Value, other: Value) -> None:
         self.changed, self.other = changed, other
@@ -29,7 +29,7 @@ class Conflict(Exception):
 
 @dataclass
 class _Memory:
-    """What may be so at some step. All values here own their memory."""
+    """The aliases that there may be at some node. All values here own their memory."""
 
     #: For each value, the others that are the same array in Python.
     same: dict[Value, frozenset[Value]] = field(default_factory=dict)
@@ -41,7 +41,7 @@ class _Memory:
         return _Memory(same, other.stale | self.stale)
 
     def assigned(self, origins: Mapping[Value, Value], ended: Set[Value]) -> "_Memory":
-        """After each key has become its origin, all at once, and the values in `ended` are gone."""
+        """Return the state after all keys get their origins at once, and `ended` are gone."""
         gone, heirs = ended | origins.keys(), defaultdict(set)
         for target, source in origins.items():
             heirs[source].add(target)
@@ -57,7 +57,7 @@ class _Memory:
 
 
 def require_no_conflict(root: Block, merges: Set[Node], results: Iterable[Value]) -> None:
-    """`merges` are the steps whose results are their operands in Python. Raises a `Conflict`."""
+    """Raise a `Conflict` if there is one. In Python, the results of `merges` are their operands."""
     analysis = _AliasAnalysis(root, merges)
     analysis.read(analysis.block(root, _Memory()), results)
 
@@ -66,7 +66,7 @@ class Copy(NamedTuple):
     """A merged result that in Python may be an input, or a view of one."""
 
     result: Value
-    #: ``None`` for one that it cannot be compared with after the last step.
+    #: The input, or ``None`` if the result cannot be compared with it after the last node.
     given: Value | None
     #: If its last merge is a branch: the test, and the outcome by which that leads to `given`.
     test: Value | None
@@ -74,12 +74,13 @@ class Copy(NamedTuple):
 
 
 def copied_inputs(root: Block, merges: Set[Node], numbers: Set[Value]) -> list[Copy]:
+    """Return the results that are copies in the graph, but in Python may be inputs."""
     origins, tests = defaultdict(list), {}
     for node in merges:
-        ways = _ways(node)
-        for target, source in (pair for way in ways for pair in way):
+        groups = _assignments(node)
+        for target, source in (pair for moves in groups for pair in moves):
             origins[target].append(source)
-            tests[target] = node.args[0] if len(ways) == 2 else None
+            tests[target] = node.args[0] if len(groups) == 2 else None
     outer = {*root.params, *(x for node in root.nodes for x in values_in(node.result))}
     found = []
     for result in dict.fromkeys(x.base for x in root.results if x not in numbers):
@@ -95,13 +96,13 @@ def copied_inputs(root: Block, merges: Set[Node], numbers: Set[Value]) -> list[C
 
 
 def expect_different(result: Tensor, given: Tensor, test: Tensor | None, outcome: bool) -> None:
-    """A step for a `Copy`. Where the two are equal, Python may have returned the very input."""
+    """Expect a `Copy` to differ from its input, or Python may have returned that very input."""
     differs = ((result != given) & ((result == result) | (given == given))).any()
     primitives.expect(differs if test is None else differs | (~test if outcome else test))
 
 
-def _ways(node: Node) -> list[Iterable[tuple[Value, Value]]]:
-    """Each set of values that a merge assigns at once, with where they come from."""
+def _assignments(node: Node) -> list[Iterable[tuple[Value, Value]]]:
+    """Return each set of values that a merge assigns at once, with where they come from."""
     results = list(values_in(node.result))
     if node.op is primitives.cond:
         return [zip(results, block.results, strict=True) for block in node.blocks]
@@ -113,12 +114,18 @@ def _ways(node: Node) -> list[Iterable[tuple[Value, Value]]]:
 
 
 class _AliasAnalysis:
+    """Tracks aliases through a graph, node by node, and through loops to a fixed point."""
+
     def __init__(self, root: Block, merges: Set[Node]) -> None:
         self._inputs = set(root.params)
-        self._ways = {x: [{a: b.base for a, b in way} for way in _ways(x)] for x in merges}
-        # Most values have no link to any that is changed, and following them would take long.
+        self._assignments = {
+            x: [{a: b.base for a, b in moves} for moves in _assignments(x)] for x in merges
+        }
+        # Most values have no link to any that is changed, and tracking them would take long.
         links = defaultdict(list)
-        for a, b in (pair for ways in self._ways.values() for x in ways for pair in x.items()):
+        for a, b in (
+            pair for groups in self._assignments.values() for x in groups for pair in x.items()
+        ):
             links[a].append(b)
             links[b].append(a)
         todo = [x.base for node in root.all_nodes() for x in node.writes]
@@ -134,7 +141,9 @@ class _AliasAnalysis:
 
     def block(self, block: Block, memory: _Memory) -> _Memory:
         for node in block.nodes:
-            memory = self._merge(node, memory) if node in self._ways else self._node(node, memory)
+            memory = (
+                self._merge(node, memory) if node in self._assignments else self._node(node, memory)
+            )
         return memory
 
     def _node(self, node: Node, memory: _Memory) -> _Memory:
@@ -148,19 +157,19 @@ class _AliasAnalysis:
             raise Conflict(missed[other], other)
         return _Memory(memory.same, memory.stale | missed) if missed else memory
 
-    def _assign(self, memory: _Memory, way: Mapping[Value, Value], *ended: Block) -> _Memory:
-        origins = {a: b for a, b in way.items() if a in self._linked}
+    def _assign(self, memory: _Memory, moves: Mapping[Value, Value], *ended: Block) -> _Memory:
+        origins = {a: b for a, b in moves.items() if a in self._linked}
         inner = {x for block in ended for node in block.nodes for x in values_in(node.result)}
         return memory.assigned(origins, inner) if origins or inner & self._linked else memory
 
     def _merge(self, node: Node, memory: _Memory) -> _Memory:
-        ways = self._ways[node]
+        groups = self._assignments[node]
         if node.op is not primitives.while_loop:
-            blocks = node.blocks or [Block()] * len(ways)
-            pairs = zip(ways, blocks, strict=True)
-            ends = [self._assign(self.block(block, memory), way, block) for way, block in pairs]
+            blocks = node.blocks or [Block()] * len(groups)
+            pairs = zip(groups, blocks, strict=True)
+            ends = [self._assign(self.block(block, memory), moves, block) for moves, block in pairs]
             return ends[0] | ends[-1]
-        (body,), memory = node.blocks, self._assign(memory, ways[0])
-        while (later := memory | self._assign(self.block(body, memory), ways[1], body)) != memory:
+        (body,), memory = node.blocks, self._assign(memory, groups[0])
+        while (later := memory | self._assign(self.block(body, memory), groups[1], body)) != memory:
             memory = later
-        return self._assign(memory, ways[2]).assigned({}, set(body.params))
+        return self._assign(memory, groups[2]).assigned({}, set(body.params))

@@ -120,7 +120,7 @@ class LoopsExtension(Extension):
         return self._unrolling.diagnose(self._fn, failure)
 
     def other_branch(self, path: BranchLog) -> Location | None:
-        """Return a test that the data has had no say in, and on which `path` went the other way."""
+        """Return a test on which `path` took the other side, though the data does not decide it."""
         for (filename, junction), seen in self._outcomes.items():
             if seen in ({True}, {False}):
                 taken, other = junction[1:] if True in seen else junction[:0:-1]
@@ -139,7 +139,7 @@ class LoopsExtension(Extension):
 def _all_alike(
     name: str, a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False
 ) -> Tensor | None:
-    """``allclose`` or ``equal`` as a tensor, for tolerances that may be stand-ins."""
+    """Return ``allclose`` or ``equal`` as a tensor, or ``None``. Tolerances may be proxies."""
     if not (isinstance(a, Tensor) and isinstance(b, Tensor) and a.dtype == b.dtype):
         return None
     if name == "equal":

@@ -1,4 +1,4 @@
-"""Finds the branches that may run even where they are not chosen, so that ``where`` replaces them."""
+"""Finds the branches that are safe to run where they are not chosen, and can be a ``where``."""
 
 import sys
 
@@ -27,7 +27,7 @@ _TOTAL = frozenset(
 
 
 class Hazards:
-    """What the blocks of one trace do."""
+    """Notes which blocks of a trace write in place, may fail on bad data, or compute on arrays."""
 
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
@@ -52,14 +52,14 @@ class Hazards:
 
 
 def may_always_run(node: Node) -> bool:
-    """For a step in a block that is not `delicate`."""
+    """Return whether a node is safe to run on any data, given that its block is not `delicate`."""
     if node.op is ops.compute_number:
         return not arithmetic.expects(*node.args[:2])
     return node.op in _HARMLESS or getattr(node.op, "namespace", "") == "aten"
 
 
 def select(test: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    """A step: a ``cond`` whose branches have both been computed."""
+    """Choose between the results of a ``cond`` whose branches have both been computed."""
     return torch.where(test, a, b).contiguous()
 
 

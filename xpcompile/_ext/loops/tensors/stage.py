@@ -1,7 +1,7 @@
-"""Adds the loops and branches of rewritten code to a recording.
+"""Adds the loops and branches of rewritten code to a trace on tensors.
 
-As for `TracingEngine`, a block is recorded by a speculative run, and the outermost construct then
-runs for real, so that the rehearsal ends with a result to compare.
+As in `TracingEngine`, a block is traced by a speculative run. The outermost loop or branch then
+runs plain, so that the retrace ends with a result to compare.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -27,14 +27,15 @@ from xpcompile._ext.loops.tensors import aliases
 from xpcompile._ext.loops.tensors.hazards import Hazards, may_always_run, select
 
 T = TypeVar("T")
-#: For the `Meter`.
+#: The seconds that the `Meter` is charged for a statement that runs plain.
 _PRICE_OF_STATEMENT = 2e-4
-#: Where a trial is going to compare the graph with a plain call, no more than these run for real.
+#: Where validation will compare the graph with a plain call, at most this many statements run
+#: plain.
 _MAX_STATEMENTS = 1000
 
 
 class _TooLong(BaseException):
-    pass
+    pass  # Cuts short the plain run of a long loop.
 
 
 class Scalars(Protocol):
@@ -45,7 +46,10 @@ class Scalars(Protocol):
 
 
 class TorchStage(Stage):
-    """`scalars` is for a NumPy call. If it `may_cut`, a long loop is not run to its end."""
+    """The stage for tensors.
+
+    `scalars` is given for a NumPy call. If it `may_cut`, a long loop is not run to its end.
+    """
 
     symbolic: TorchSymbolicTracer
 
@@ -62,7 +66,7 @@ class TorchStage(Stage):
         self.hazards, self._may_cut, self._statements = Hazards(engine.tracer), may_cut, 0
         #: False once a long loop has been cut short. Values then have the right types, and no more.
         self.has_result = True
-        #: How many values Python had read from the data when that was last real.
+        #: How many values Python had read from the data when a loop was cut short.
         self._reads = 0
         self._merges: set[Node] = set()
         #: The values that hold numbers.
@@ -70,7 +74,7 @@ class TorchStage(Stage):
         self._names: dict[Value, str] = {}
 
     def specialized(self, tag: Leaf, options: dict[int, object]) -> object:
-        """The types in a NumPy call's result are those that the real call has returned."""
+        """Return the option that this call has, since a NumPy call's result has fixed types."""
         if not self.has_result:
             raise Refusal(Failure("the type of its result depends on a long loop"))
         return options[int(tag)]
@@ -105,7 +109,7 @@ class TorchStage(Stage):
         self._engine.expect(self._value(ok))
 
     def blank(self, like: Tensor, neighbours: Sequence[object]) -> Tensor:
-        """A neighbour of the same type has its sizes, if those are left open."""
+        """Take the sizes from a neighbour of the same type if there is one: they may be dynamic."""
         tracer, kind = self._tracer, self.type_of(like)
         model = next((x for x in neighbours if self.type_of(x) == kind), None)
         with self.run.pause():
@@ -152,7 +156,7 @@ class TorchStage(Stage):
         return tracer.compute(aten.full.default, [], float(value_of(leaf)), **options)
 
     def _leaf(self, sample: Leaf, value: Value) -> Leaf:
-        """A new leaf for `value`, with the data of `sample`."""
+        """Return a new leaf for `value`, with the data of `sample`."""
         if is_number(sample):
             value.spec = _spec_of(sample)
             self._numbers.add(value)
@@ -183,6 +187,7 @@ class TorchStage(Stage):
         return block, result
 
     def _closed(self, traced: Traced) -> Block:
+        """Give a block its results, and count its nodes towards the size of the graph."""
         block: Block = traced.block
         with self._tracer.inside(block):
             block.results = list(map(self._value, traced.results))
@@ -198,16 +203,16 @@ class TorchStage(Stage):
             these, those = (self._spliced(self._closed(side)) for side in sides)
             made = [tracer.append(select, (pred, *pair)) for pair in zip(these, those, strict=True)]
             self._merges.update(made)
-            for step in made:
-                step.result = tracer.new_value(None)
-            return [self._leaf(x, step.result) for x, step in zip(samples, made, strict=True)]
+            for node in made:
+                node.result = tracer.new_value(None)
+            return [self._leaf(x, node.result) for x, node in zip(samples, made, strict=True)]
         # A branch with nothing but a check in it has to return something.
         blocks = [self._closed(x._replace(results=x.results or [False])) for x in sides]
         results = self._add(primitives.cond, (pred, *blocks), samples or [False], for_real)
         return results[: len(samples)]
 
     def _may_always_run(self, side: Traced, may_be_large: bool) -> bool:
-        """Whether running a block where it is not needed is harmless, and cheaper than a test."""
+        """Return whether running a block in vain is harmless, and cheaper than a test."""
         tracer, block = self._tracer, side.block
         if block in self.hazards.delicate or (block in self.hazards.large and not may_be_large):
             return False
@@ -220,6 +225,7 @@ class TorchStage(Stage):
         return all(map(may_always_run, block.nodes))
 
     def _spliced(self, block: Block) -> list[Value]:
+        """Move the nodes of a block into the current one, and return its results."""
         tracer, outer = self._tracer, self._tracer.open[-1]
         outer.nodes += block.nodes
         tracer.homes |= {x: outer for x, home in tracer.homes.items() if home is block}
@@ -236,23 +242,24 @@ class TorchStage(Stage):
         return self._add(primitives.while_loop, args, step.results[1:], for_real)
 
     def _add(
-        self, op: Function, args: Args, samples: Sequence[Leaf], for_real: ForReal
+        self, op: Function, args: Args, samples: Sequence[Leaf], run_plain: ForReal
     ) -> list[Leaf]:
+        """Append a loop or branch. If it is the outermost, run it plain for its results' data."""
         tracer = self._tracer
-        step = tracer.append(op, args)
-        step.result = [tracer.new_value(None) for _ in samples]
-        self._merges.add(step)
+        node = tracer.append(op, args)
+        node.result = [tracer.new_value(None) for _ in samples]
+        self._merges.add(node)
         if not self.run.speculations and self.has_result:
-            self._require_no_conflict(())  # Before the construct can change an argument for real.
+            self._require_no_conflict(())  # Before the plain run can change an argument.
             try:
-                real = dict(enumerate(self._engine.for_real(for_real)))
+                real = dict(enumerate(self._engine.for_real(run_plain)))
             except _TooLong:
                 real, self.has_result, self._reads = {}, False, len(self.run.notes.path)
             samples = [x if real.get(i) is None else real[i] for i, x in enumerate(samples)]
-        return list(map(self._leaf, samples, step.result))
+        return list(map(self._leaf, samples, node.result))
 
     def finish(self) -> None:
-        """For a graph that has its results. Raises a `Failure`."""
+        """Check a graph that has its results for aliases and late reads. Raises a `Failure`."""
         tracer = self._tracer
         self._require_no_conflict(tracer.root.results)
         if not self.has_result and len(self.run.notes.path) > self._reads:

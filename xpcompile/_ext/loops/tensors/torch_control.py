@@ -29,6 +29,8 @@ class _Returned:
 
 
 class TorchControlFlow:
+    """Traces torch's own control flow with xpcompile's engine."""
+
     def __init__(self, engine: TracingEngine, clones: Clones) -> None:
         self._engine, self._clones = engine, clones
 

@@ -1,7 +1,11 @@
-"""Gets the graph for a recording from the disk cache, or has another process compile it.
+"""Gets a trace's graph from the disk cache, from the worker process, or from this process.
 
-The dispatcher enters at `catalogue`. That writes a `request` for an `order`, which the `courier`
-takes to the `process`. There, `main` has `compiling` call ``torch.compile``, and sends back a
-`stored` graph. Only those two run in the worker, and nothing else here imports Dynamo.
-`interpreter` has the worker's command line, and `toolchain` what its kernels depend on.
+Start at `graphs`. It looks in the disk cache (`store`). On a miss, it returns a `future` and gives
+a `request` to the `compile_queue`, whose thread sends it to the worker (`process`). In that
+process, `worker` has `compiling` call ``torch.compile``, and sends back a `stored` graph. A caller
+that waits uses `local` instead, and compiles in its own process. Only `compiling` and `local` need
+Dynamo.
+
+`interpreter` has the worker's command line, `toolchain` what its kernels depend on, and
+`inductor_cache` the folder in which it builds them.
 """

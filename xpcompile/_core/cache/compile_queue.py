@@ -1,7 +1,7 @@
-"""The thread that takes orders to the worker, one at a time, and brings back their graphs.
+"""The thread that takes requests to the worker, one at a time, and brings back their graphs.
 
-The thread claims an order in the disk cache first. So of several processes that want one graph,
-one starts a worker, and the others find the graph on disk.
+The thread first claims the graph's name in the disk cache. So of several processes that want one
+graph, one starts a worker, and the others find the graph on disk.
 """
 
 import atexit
@@ -24,27 +24,33 @@ from xpcompile._core.function import pending
 from xpcompile._core.util.advice import TRY_FIRST
 from xpcompile._core.util.errors import Failure, summary
 
+#: The thread and the worker end after this long without a request.
 IDLE_SECONDS = 15.0
 #: After so many workers in a row have been lost, no more are started.
 _MAX_LOSSES = 3
 #: Another process gets this long to compile a graph that it has claimed. It may be suspended.
 PATIENCE_SECONDS = 120.0
 
-#: Called from the thread: the worker's seconds, or ``None`` if it was spared, and if it has failed.
+#: The thread calls this with the worker's seconds (``None`` if the graph has turned up on disk),
+#: and with whether the compile has failed.
 Report = Callable[[float | None, bool], None]
 
 
 class _Task(NamedTuple):
+    """A request in the queue."""
+
     future: GraphFuture
     request: bytes
-    #: The environment that the order's name stands for, which may have changed since.
+    #: The environment that the graph's name stands for, which may have changed since.
     environ: Mapping[str, str]
     store: Store
     report: Report
-    placed: float
+    submitted: float
 
 
 class _Queue:
+    """The waiting requests of this process, with the thread and the worker that serve them."""
+
     def __init__(self) -> None:
         self.changed = threading.Condition()
         self.tasks: deque[_Task] = deque()
@@ -73,10 +79,11 @@ class _Queue:
                 task = self.tasks[0]
             try:
                 is_done = self._fulfil(task)
-            except Exception as error:  # No order may stay pending for ever.
+            except Exception as error:  # No future may stay pending for ever.
                 cause = f"the worker could not be asked ({summary(error)})"
                 task.future.outcome, is_done = Failure(cause, TRY_FIRST), True
             with self.changed:
+                # A task that waits for another process goes to the back.
                 self.tasks.rotate(-1)
                 if is_done:
                     self.tasks.pop()
@@ -88,14 +95,14 @@ class _Queue:
             worker.stop()
 
     def _fulfil(self, task: _Task) -> bool:
-        """False if another process is compiling the graph."""
+        """Read or compile a task's graph. Return false if another process is compiling it."""
         future, store = task.future, task.store
         with _claim(store, future.name) as is_free:
             future.outcome = None if future.skips_cache else load(store.read(future.name))
             if future.outcome is not None:
                 future.is_from_cache = True
                 task.report(None, False)
-            elif is_free or time.monotonic() > task.placed + PATIENCE_SECONDS:
+            elif is_free or time.monotonic() > task.submitted + PATIENCE_SECONDS:
                 started = time.perf_counter()
                 answer = self._compile(task.request, task.environ)
                 if isinstance(answer, bytes):
@@ -123,7 +130,7 @@ class _Queue:
 
 @contextmanager
 def _claim(store: Store, name: str) -> Iterator[bool]:
-    """Whether no other process is building an entry. None starts to while this is entered."""
+    """Try to lock a graph's name, and yield whether no other process is building that graph."""
     is_free = True
     with ExitStack() as stack:
         try:
@@ -140,17 +147,19 @@ _queue = _Queue()
 def submit(
     future: GraphFuture, request: bytes, environ: Mapping[str, str], store: Store, report: Report
 ) -> None:
+    """Queue a pickled request. The thread sets the outcome of `future`, and calls `report`."""
     _queue.add(_Task(future, request, environ, store, report, time.monotonic()))
 
 
 def _at_exit() -> None:
+    """End the worker, and keep the thread from starting another."""
     _queue.losses = [lost("the process is ending")] * _MAX_LOSSES
     if _queue.worker is not None:
         _queue.worker.interrupt()
 
 
 def _in_child() -> None:
-    """The thread and the worker are the parent's. What the child still wants, it orders again."""
+    """Drop the parent's thread and worker after a fork. The child requests its graphs again."""
     global _queue
     for task in _queue.tasks:
         task.future.is_pending = False

@@ -1,4 +1,4 @@
-"""In the worker: calls ``torch.compile`` on a blueprint, and keeps the result as data."""
+"""Calls ``torch.compile`` on a request, and keeps the result as data. This runs in the worker."""
 
 import pickle
 from collections.abc import Mapping
@@ -23,7 +23,7 @@ from xpcompile._core.util.errors import Failure
 
 
 def compile_request(data: bytes) -> bytes:
-    """The pickle of a `StoredGraph` for that of a `Request`. Raises a `Failure`."""
+    """Compile a pickled `Request`, and return a pickled `StoredGraph`. Raises a `Failure`."""
     request: Request = pickle.loads(data)
     if request.environment != environment():
         raise Failure(
@@ -40,13 +40,13 @@ def compile_request(data: bytes) -> bytes:
             torch.set_grad_enabled(settings.grad),
             session(),
         ):
-            return dumps(_Keeper().compile(request))
+            return dumps(_PortableBuilder().compile(request))
     finally:
         torch.compiler.reset()
 
 
-class _Keeper:
-    """Stands in for the last step of the backend, and keeps what that makes."""
+class _PortableBuilder:
+    """Replaces the last step of the backend, to keep the kernels in a form that can be pickled."""
 
     def __init__(self) -> None:
         # Dynamo calls no backend for a function without operations.

@@ -1,4 +1,4 @@
-"""The graphs of one function under ``when="auto"``: loaded, on disk, or on order."""
+"""The graphs of one function under ``when="auto"``: loaded, on disk, or requested."""
 
 import functools
 import os
@@ -19,15 +19,21 @@ from xpcompile._core.util.errors import Failure, Hint, summary
 
 
 class GraphCache:
+    """Finds the graph for a trace in memory or on disk, or else requests it from the worker.
+
+    A *family* is the graphs for traces with one structure. A dynamic trace may need several, since
+    each holds only for the sizes that Dynamo's guards accept.
+    """
+
     def __init__(self, job: Job, options: TorchOptions) -> None:
         self._stats, self._options = job.stats, options
-        #: By `request.family_name`.
+        #: The futures of each family, by `request.family_name`.
         self._families: dict[str, list[GraphFuture]] = {}
         #: The names of the entries of the cache whose kernels could not be loaded here.
         self._unloadable: set[str] = set()
 
     def future(self, confirmed: Confirmed) -> GraphFuture:
-        """The graph for a recording, or one on order that may fit. Raises a `Failure`."""
+        """Return a graph that fits a trace, or a pending one that may. Raises a `Failure`."""
         interpreter.require_support()
         trace, options, environ = confirmed.trace, self._options, os.environ.copy()
         chosen = options.backend, options.keywords, toolchain.variables(environ)
@@ -75,11 +81,13 @@ class GraphCache:
         return future
 
     def refuse(self, name: str, failure: Failure) -> None:
+        """Replace a graph by a failure in this process, since it has failed its validation."""
         for future in self._futures():
             if future.name == name:
                 future.outcome = failure
 
     def import_what_is_needed(self) -> None:
+        """Import Inductor if some graph cannot be loaded without it."""
         if any(future.needs_inductor for future in self._futures()):
             compat.load_inductor()
 

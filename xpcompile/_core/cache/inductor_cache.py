@@ -77,7 +77,7 @@ def _is_torn(path: Path, status: os.stat_result) -> bool:
     if path.suffix == ".gch" and time.time() > status.st_mtime + _BUILD_SECONDS:
         with suppress(OSError), path.open("rb") as file:
             start = file.read(len(_UNFINISHED))
-            os.utime(path, (status.st_atime, status.st_mtime))  # This look is no use of it.
+            os.utime(path, (status.st_atime, status.st_mtime))  # This read is not a use.
             return _UNFINISHED.startswith(start)
     return False
 

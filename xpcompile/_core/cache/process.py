@@ -17,9 +17,9 @@ from xpcompile._core.util.errors import Failure, Hint
 
 #: On a core that it shares with a busy program, this gets the worker a thirtieth of the time.
 NICENESS = 15
-#: The worker hangs if it has used no processor for so many seconds, or so much of it on a graph.
+#: The worker counts as hung after so many seconds without progress, or of work on one graph.
 STALL_SECONDS, MAX_PROCESSOR_SECONDS = 30.0, 600.0
-#: The starts of the names of the variables that a worker depends on, beyond those in the cache key.
+#: The prefixes of the variables that a worker depends on, beyond those in the cache key.
 _RELEVANT = ("CC", "CUDA", "CXX", "DYLD_", "HOME", "LD_", "PATH", "TMPDIR", "XDG_CACHE_HOME")
 
 
@@ -29,6 +29,7 @@ def lost(cause: str) -> Failure:
 
 
 def _setup(environ: Mapping[str, str]) -> object:
+    """Return the part of an environment that a running worker cannot follow if it changes."""
     relevant = {name: x for name, x in environ.items() if name.startswith(_RELEVANT)}
     return relevant, toolchain.variables(environ), toolchain.compiler(environ)
 
@@ -40,8 +41,10 @@ def _environment(environ: Mapping[str, str]) -> dict[str, str]:
 
 
 class Worker:
+    """A running worker process, and the socket to it."""
+
     def __init__(self, environ: Mapping[str, str]) -> None:
-        """Raises a `Failure` if the worker is lost."""
+        """Start the process, or raise a `Failure`."""
         self._setup, self._directory = _setup(environ), interpreter.working_directory()
         self._connection, theirs = Pipe()
         try:
@@ -68,7 +71,10 @@ class Worker:
         return is_running and self._setup == _setup(environ)
 
     def compile(self, request: bytes) -> bytes | Failure:
-        """Raises a `Failure` if the worker is lost."""
+        """Return the worker's answer: a pickled graph, or the failure of the compile.
+
+        Raises a `Failure` if the worker itself crashes or hangs.
+        """
         try:
             self._connection.send_bytes(request)
             self._await_answer()
@@ -81,7 +87,10 @@ class Worker:
         return answer
 
     def _await_answer(self) -> None:
-        """Time on the clock says nothing of a process that only gets what others leave."""
+        """Wait until there is an answer, or raise a `Failure` if the worker hangs.
+
+        This goes by processor time, since the worker only gets what other processes leave.
+        """
         first = last = self._processor_time()
         progressed = time.monotonic()
         while not self._connection.poll(STALL_SECONDS / 10):
@@ -117,6 +126,6 @@ class Worker:
         self._process.wait()
 
     def disown(self) -> None:
-        """In a forked child: let go of the parent's worker, which must see that parent end."""
+        """Let go of the parent's worker in a forked child, so that it sees the parent end."""
         self._connection.close()
         self._process.returncode = 0

@@ -1,8 +1,8 @@
-"""All that the worker needs to compile a recording, and the name of the result in the cache.
+"""All that the worker needs to compile a trace, and the name of the result in the cache.
 
-The name is a hash of the recorded operations and of all else that decides the kernels. It has
-nothing of the function's source or state in it: whatever those are now, they have just led to
-these operations. So an entry cannot be stale.
+The name is a hash of the traced operations and of all else that decides the kernels. It has nothing
+of the function's source or state in it: whatever those are, they have just led to these operations.
+So an entry cannot be stale.
 """
 
 import functools
@@ -27,10 +27,12 @@ from xpcompile._core.runtime.surroundings import Layout, Settings
 
 
 class Request(NamedTuple):
+    """What is sent to the worker. The prologue and the epilogue stay with the caller."""
+
     graph: Graph
     layouts: Sequence[Layout]
     settings: Settings
-    #: As for `CompiledGraph`.
+    #: The dynamic sizes, each as the index of an input and an axis.
     axes: Sequence[tuple[int, int]]
     backend: str
     #: ``mode`` or ``options``, if given.
@@ -40,7 +42,7 @@ class Request(NamedTuple):
 
 
 def family_name(structure: Hashable, layouts: Sequence[Layout], options: object) -> str:
-    """The start of the names of all graphs for recordings with one structure."""
+    """Return the common prefix of the names of all graphs for traces with one structure."""
     devices = sorted({x.spec.device for x in layouts if x.spec.device.type == "cuda"}, key=str)
     accelerators = [
         (torch.cuda.get_device_name(x), torch.cuda.get_device_capability(x)) for x in devices
@@ -49,13 +51,17 @@ def family_name(structure: Hashable, layouts: Sequence[Layout], options: object)
 
 
 def graph_name(family: str, layouts: Sequence[Layout], compiler: str) -> str:
-    """The sizes that a graph for any size is compiled with decide which others it holds for."""
+    """Return the name of one graph of a family.
+
+    It covers the layouts, since the sizes that a dynamic graph is compiled with decide which others
+    it holds for.
+    """
     return f"{family}-{digest(list(layouts))}-{compiler}"
 
 
 @functools.cache
 def environment() -> str:
-    """A hash of the versions and the processor. xpcompile's version is its very source."""
+    """Return a hash of the versions and the processor. For xpcompile, its source is hashed."""
     source = hashlib.sha256()
     for module in _modules(resources.files("xpcompile")):
         source.update(module.read_bytes())
@@ -76,6 +82,8 @@ def _modules(package: Traversable) -> Iterator[Traversable]:
 
 
 class _Pickler(pickle.Pickler):
+    """Pickles operators, symbolic sizes and memory formats by name."""
+
     def reducer_override(self, value: Any) -> Any:
         if is_operator(value):
             return find_operator, (str(value),)

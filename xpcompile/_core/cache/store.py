@@ -19,17 +19,18 @@ _ENTRY, _LOCK, _PARTIAL = ".graph", ".lock", ".partial"
 
 
 class Store:
-    """The cache as the environment names it just now."""
+    """The disk cache, in the folder that the environment names when this is created."""
 
     def __init__(self) -> None:
         self.root = _root()
         self.folder = self.root / "graphs"
 
     def is_private(self) -> bool:
-        """False if others can write to it. One that is not there yet will be made private."""
+        """Return whether only this user can write to it. A missing one will be made private."""
         return folders.is_trusted(self.folder)
 
     def read(self, name: str) -> bytes | None:
+        """Return the data of an entry, unless it is missing, damaged or not private."""
         path, data = self.folder / (name + _ENTRY), None
         with suppress(OSError), path.open("rb") as file:
             if self.is_private() and folders.is_private(os.fstat(file.fileno())):
@@ -42,6 +43,7 @@ class Store:
         return sorted(x.stem for x in self._files(_ENTRY) if x.name.startswith(prefix))
 
     def write(self, name: str, data: bytes) -> None:
+        """Write an entry atomically, and trim the cache to its cap."""
         with suppress(OSError), ExitStack() as cleanup:
             folders.create(self.folder)
             handle, partial = tempfile.mkstemp(_PARTIAL, dir=self.folder)
@@ -57,17 +59,17 @@ class Store:
             (self.folder / (name + _ENTRY)).unlink()
 
     def lock_file(self, name: str) -> Path:
-        """The file to lock while an entry is built. Raises `OSError`."""
+        """Return the file to lock while an entry is built. Raises `OSError`."""
         folders.create(self.folder)
         return self.folder / (name + _LOCK)
 
     def usage(self) -> tuple[int, int]:
-        """The number of entries, and the bytes that they take."""
+        """Return the number of entries, and the bytes that they take."""
         sizes = [status.st_size for _, status in folders.statuses(self._files(_ENTRY))]
         return len(sizes), sum(sizes)
 
     def clear(self) -> None:
-        """Raises `OSError` for what cannot be removed."""
+        """Remove all entries. Raises `OSError` for one that cannot be removed."""
         for path in self._files(_ENTRY, _PARTIAL, _LOCK):
             path.unlink(missing_ok=True)
 

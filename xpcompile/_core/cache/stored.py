@@ -19,6 +19,8 @@ from xpcompile._core.util.errors import Failure, Hint, summary
 
 @dataclass(eq=False)
 class StoredGraph:
+    """A graph's kernels in a form that can be pickled, and the `Fitting` that links them."""
+
     #: The graph after the passes, and its block with `kernels.Piece`s in place of operators.
     lowered: Graph
     pieces: Block
@@ -31,7 +33,7 @@ class StoredGraph:
 
     @functools.cached_property
     def program(self) -> Program:
-        """Raises a `Failure`."""
+        """The function that runs the graph. First use loads the kernels, or raises a `Failure`."""
         expect_kernels()
         try:
             with _workers_cache() if self.needs_inductor else nullcontext():

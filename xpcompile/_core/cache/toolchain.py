@@ -16,14 +16,14 @@ from xpcompile._core.cache import inductor_cache
 from xpcompile._core.util.interrupts import suppress
 
 _CPU_FIELDS = ("vendor_id", "model name", "flags", "CPU implementer", "CPU part", "Features")
-#: The starts of the names of the environment variables that change what torch or a compiler builds.
+#: The prefixes of the environment variables that change what torch or a compiler builds.
 _VARIABLES = (
     *("AOT_INDUCTOR_", "ATEN_", "INDUCTOR_", "TORCHDYNAMO_", "TORCHINDUCTOR_", "TRITON_"),
     *("TORCH_COMPILE", "TORCH_DYNAMO_", "TORCH_INDUCTOR_", "XPCOMPILE_SHORTCUTS"),
     *("COMPILER_PATH", "CPATH", "CPLUS_INCLUDE_PATH", "GCC_EXEC_PREFIX"),
     *("LD_RUN_PATH", "LIBRARY_PATH", "OMP_PREFIX"),
 )
-#: The ends of those that only say where or how fast, or that torch sets itself when it compiles.
+#: The suffixes of those among them that only set a folder or a speed, or that torch sets itself.
 _HARMLESS = ("_DIR", "_COMPILE_THREADS", "_LIBDEVICE_PATH", "_PTXAS_PATH")
 
 
@@ -33,7 +33,7 @@ def digest(*parts: object) -> str:
 
 
 def processor() -> object:
-    """Describe the very processor that kernels are built for, as ``-march=native`` finds it."""
+    """Describe the exact processor that kernels are built for, as ``-march=native`` finds it."""
     return platform.machine(), _cpu_model(), torch.backends.cpu.get_cpu_capability()
 
 

@@ -1,4 +1,4 @@
-"""The worker process. It answers each blueprint with a stored graph or an obstacle.
+"""The worker process. It answers each request with a stored graph or a failure.
 
 Its standard input is a socket to its parent. When that closes, however the parent has ended, the
 worker ends too, with any compiler that it has started.
@@ -17,6 +17,7 @@ from xpcompile._core.util.errors import Failure, summary
 
 
 def main() -> None:
+    """Answer the parent's requests, one at a time, for as long as the parent lives."""
     # A process inherits the signals that its parent ignores or blocks, and so would the compiler.
     for number in (signal.SIGCHLD, signal.SIGTERM):
         signal.signal(number, signal.SIG_DFL)
@@ -33,6 +34,7 @@ def main() -> None:
 
 
 def _listen(parent: Connection, requests: "queue.SimpleQueue[bytes]") -> None:
+    """Receive requests in a thread, so that the parent's end is noticed even during a compile."""
     try:
         while True:
             requests.put(parent.recv_bytes())

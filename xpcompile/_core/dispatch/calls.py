@@ -33,25 +33,29 @@ class Call:
 
     args: Args
     kwargs: Kwargs
-    #: That executable, if it has been tried.
+    #: The latest executable, if it has been tried.
     tried: Executable | None = None
     failed_run: FailedRun | None = None
-    #: The ``time.perf_counter()`` since which it has been losing time.
+    #: The ``time.perf_counter()`` from which its time counts as overhead.
     started: float = field(default_factory=time.perf_counter)
     #: Whether it waits for a compile.
     waits: bool = False
-    #: The `Pipeline.version` when its lookup began, and whether it has made an executable itself.
+    #: The `Pipeline.version` when its lookup began, and whether it has compiled a graph itself.
     version: int = 0
     has_compiled: bool = False
 
     def may_try_another(self) -> bool:
-        """Return whether another graph may run: one for another path, before any callback."""
+        """Return whether another graph may run for this call.
+
+        After a failed run, that needs a path which the graph did not cover. And the run must have
+        delivered no callback, which would be delivered twice.
+        """
         run = self.failed_run
         return run is None or not (run.executable.has_all_paths or run.replay)
 
 
 class Done(NamedTuple):
-    """The call has run."""
+    """The result of a call that a step of the pipeline has run."""
 
     result: object
 

@@ -23,9 +23,10 @@ from xpcompile._core.util.errors import Failure
 
 
 class Candidate:
-    """A dynamic graph stays a candidate, for the classes of sizes that have not come yet.
+    """A confirmed trace and the future of its graph, until the graph has been validated.
 
-    `results` holds the outcome of each validation of the function, by graph and class of sizes.
+    A dynamic graph is validated once for each class of sizes, and so stays a candidate. `results`
+    holds the outcome of each validation of the function, by graph and class of sizes.
     """
 
     def __init__(
@@ -37,7 +38,7 @@ class Candidate:
     ) -> None:
         self.trace, self.config, self.future = confirmed.trace, config, cache.future(confirmed)
         self._confirmed, self._cache, self._results = confirmed, cache, results
-        #: Runs the guards, and raises `_GuardsHold` if they hold. It is there once the graph is.
+        #: Runs the guards without the graph, and raises `_GuardsHold` if they hold. `load` sets it.
         self._probe: Serve | None = None
         self._size_class: Hashable = None
         self._admitted: set[Hashable] = set()
@@ -53,18 +54,20 @@ class Candidate:
         return self.future.needs_inductor and not compat.has_loaded_inductor()
 
     def has_present_settings(self) -> bool:
+        """Return whether torch's settings are those of the trace, as linking requires."""
         return self.trace.settings == Settings.now()
 
     def load(self) -> frozenset[Position]:
         """Load the graph, unless it turns out that another is needed. Raises a `Failure`.
 
-        Returns the dynamic sizes and numbers whose values the compile has needed after all.
+        Returns the dynamic sizes and numbers that the compile has specialized on.
         """
         self.future = self._cache.load(self._confirmed)
-        if self.future.is_pending:  # The graph that it has waited for does not fit.
+        if self.future.is_pending:  # The awaited graph does not fit, and another is requested.
             return frozenset()
         self._graph = self.future.graph()
-        # The inputs alone may be mostly weights, or say nothing of a size that an integer gives.
+        # The class counts intermediate tensors too. The inputs alone may be mostly weights, or say
+        # nothing of a size that an integer gives.
         block = self.trace.graph.block
         made = [x for node in block.all_nodes() for x in values_in(node.result) if x.base is x]
         self._size_class = _class_of(block.params), _class_of(made)
@@ -76,7 +79,7 @@ class Candidate:
         return True
 
     def result_for(self, args: Args, kwargs: Kwargs) -> ValidationResult | None:
-        """Return how the validation stands for a call, or ``None`` if the graph is not for it."""
+        """Return the validation's result so far, if the graph fits the call and awaits one."""
         assert self._probe is not None
         try:
             self._probe(args, kwargs)
@@ -103,7 +106,7 @@ class Candidate:
         return self._executable
 
     def refuse(self, failure: Failure) -> None:
-        """Rule the graph out for every trace, and for the sizes too on which it has passed."""
+        """Rule the graph out for every trace, even for the sizes on which it has passed."""
         self._cache.refuse(self.future.name, failure)
         for result in list(self._results.values()):
             if result.name == self.future.name:
@@ -111,7 +114,7 @@ class Candidate:
 
 
 class _GuardsHold(Exception):
-    """The guards have held."""
+    """Raised in the place of running the graph, to show that all guards have held."""
 
 
 def _stop(*inputs: object) -> NoReturn:

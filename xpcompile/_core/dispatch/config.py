@@ -9,13 +9,13 @@ from xpcompile._core.util.errors import Failure, Hint, Suspects
 
 #: No more loops than this are unrolled to get past failures.
 _MAX_UNROLLED = 8
-#: How often rounding may give a rewritten loop one step more than the real call.
+#: How often a rewritten loop may differ from the real call, as rounding may add an iteration.
 _MAX_OTHER_RESULTS = 2
 
 
 @dataclass(frozen=True)
 class Config:
-    """How to trace a call. ``None`` means not yet needed, and ``False`` that it has failed."""
+    """How to trace a call. For a feature, ``None`` means not yet needed, and ``False`` given up."""
 
     #: The sizes and numbers that have differed between calls.
     varying: frozenset[Position] = frozenset()
@@ -27,8 +27,9 @@ class Config:
     loops: bool | None = None
     #: False if the function is a library's, whose loops are left as they are.
     is_rewritable: bool = True
-    #: With `loops`: those that are unrolled, whether every number among the arguments is dynamic,
-    #: and whether a long loop may be cut short because a validation is going to check the result.
+    #: These three apply with `loops`: the loops that are unrolled, whether every number among the
+    #: arguments is dynamic, and whether a long loop may be cut short because a validation is going
+    #: to check the result.
     unrolled: frozenset[Hashable] = frozenset()
     all_numbers: bool = True
     cuts_loops: bool = True
@@ -41,7 +42,7 @@ class Config:
     conversions: frozenset[str] = frozenset()
     #: Whether Dynamo reads the source instead. It is ``False`` unless the caller waits.
     dynamo: bool | None = False
-    #: How many calls in a row have had a failure that may be for once.
+    #: How many calls in a row have had a failure that may not recur.
     doubts: int = 0
 
     @property
@@ -50,7 +51,7 @@ class Config:
         return self.varying - self.static
 
     def for_other_calls(self) -> "Config":
-        """Return what holds for the function as a whole, and not just for one signature."""
+        """Return the part of this config that applies to the function's other signatures too."""
         return replace(
             _most_general(self),
             varying=frozenset(),
@@ -101,7 +102,7 @@ def next_config(config: Config, failure: Failure) -> Retry | None:
         if retry := _with_other_inputs(config, suspects):
             return retry
 
-    # The last resort. It would not mend the backend.
+    # Dynamo is the last resort. It would not help if the backend has failed.
     if config.dynamo is None and hint is not Hint.BACKEND:
         return Retry(replace(config, dynamo=True))
     return None
@@ -128,7 +129,7 @@ def _less_general(config: Config, failure: Failure) -> Config | None:
 
 
 def _with_other_inputs(config: Config, suspects: Suspects) -> Retry | None:
-    """Change how a NumPy call gets to tensors. All that was given up is then tried again."""
+    """Change how a NumPy call is converted to tensors, and try all features again."""
     fresh = replace(_most_general(config), captured=True)
     if suspects.captured and config.captured and config.host_calls is None:
         return Retry(replace(fresh, captured=False))

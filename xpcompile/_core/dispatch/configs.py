@@ -11,11 +11,11 @@ from xpcompile._core.util.errors import Failure, Hint
 
 
 class Configs:
-    """The memory around `next_config`, so that no call repeats what an earlier one has tried."""
+    """Keeps the results of `next_config`, so that no call repeats what an earlier one has tried."""
 
     def __init__(self, frontend: Frontend) -> None:
         self._frontend, self._stats = frontend, frontend.job.stats
-        #: What the last call has left for the function as a whole. New entries start from it.
+        #: The function-wide part of the last config. New entries start from it.
         self.latest = Config()
 
     def start(self, entry: Entry, call: Call) -> Config:
@@ -23,22 +23,23 @@ class Configs:
         frontend = self._frontend
         config, prospects = entry.config or self.latest, frontend.prospects
         # A loop is likely to need rewriting, and is slow to trace as it is written. But a caller
-        # that waits has no validation to tell if the rewritten one is slower, so it looks first.
-        looks_first = call.waits and frontend.needs_real_call(self.latest)
-        is_likely = entry.config is None and prospects.may_loop and not looks_first
+        # that waits has no validation to tell if the rewritten one is slower, so it tries the loop
+        # as written first.
+        tries_as_written = call.waits and frontend.needs_real_call(self.latest)
+        is_likely = entry.config is None and prospects.may_loop and not tries_as_written
         loops = True if is_likely else config.loops
-        may_read = frontend.has_last_resort and call.waits and not call.failed_run
+        may_use_dynamo = frontend.has_last_resort and call.waits and not call.failed_run
         return replace(
             config,
             varying=entry.positions,
             loops=loops,
             is_rewritable=prospects.is_rewritable,
             conversions=self.latest.conversions,  # Signatures depend on these.
-            dynamo=(config.dynamo or None) if may_read else False,
+            dynamo=(config.dynamo or None) if may_use_dynamo else False,
         )
 
     def after_failure(self, entry: Entry, config: Config, failure: Failure) -> Retry | None:
-        """Return what `next_config` does, and note what that gives up."""
+        """Return the `next_config` after a failure, and note on `entry` what that gives up."""
         retry = next_config(config, failure)
         if retry is None or retry.is_at_once:
             # Unrolling is a guess, so the failure before that says more.

@@ -12,8 +12,8 @@ from xpcompile._core.util.ownership import users_function
 def with_defaults(job: Job, serve: Serve) -> Serve:
     """Return `serve`, with the numbers among the function's defaults passed as arguments.
 
-    For a function with a loop, a limit or a tolerance is then an input of the first graph, and to
-    give one compiles nothing.
+    For a function with a loop, a limit or a tolerance is then an input of the first graph. So a
+    later call that passes one needs no new graph.
     """
     fn, parameters = users_function(job.parameters.fn), job.parameters
     # JAX's options go by the arguments that a call has.
@@ -28,6 +28,7 @@ def with_defaults(job: Job, serve: Serve) -> Serve:
         return serve
     defaults, keywords = fn.__defaults__, list((fn.__kwdefaults__ or {}).values())
     names = parameters.names
+    # For each number of positional arguments, the defaults that are left to pass.
     by_count = [
         {name: x for name, x in numbers.items() if name not in names[:count]}
         for count in range(len(names) + 1)

@@ -18,12 +18,12 @@ from xpcompile._core.util.origin import code_of
 _IMPORTING_TORCH = 1.3
 #: Once so many closures or partials in a row have had only a few calls, the next start out plain.
 _MANY_IN_A_ROW, _FEW_CALLS = 32, 8
-#: By its code: the stats of the function that was made last, and how many before it were unused.
+#: For each code object: the stats of its latest function, and how many before that were unused.
 _last_made: WeakKeyDictionary[object, tuple[RunningStats, int]] = WeakKeyDictionary()
 
 
 class Deferral:
-    """Runs the first calls of one function on one array library, which are plain and cheap."""
+    """Runs a function's first calls plain, until it is worth loading the compiler."""
 
     #: The seconds of all plain NumPy calls that would have gone through torch, were it imported.
     _numpy_seconds = 0.0
@@ -35,7 +35,7 @@ class Deferral:
 
     @classmethod
     def end_all(cls) -> None:
-        """Put nothing off any longer, since the program has chosen to wait for its graphs."""
+        """End every deferral, since the program has chosen to wait for its graphs."""
         cls._numpy_seconds = _IMPORTING_TORCH
         _last_made.clear()
 
@@ -47,7 +47,7 @@ class Deferral:
             return reasons.NOT_WORTH_COMPILING if self._seconds < self._compile_cost() else None
         if not self._is_auto or current_mode() == "strict":
             return None
-        # Setting up a compiler takes longer than many a call, and no budget has a say in that.
+        # Setting up a compiler takes longer than many a call, and the budget does not cover it.
         if self._throwaways >= _MANY_IN_A_ROW and self._job.stats.dispatched <= _FEW_CALLS:
             return reasons.MADE_ANEW
         is_paid_for = Deferral._numpy_seconds >= _IMPORTING_TORCH or "torch" in sys.modules
@@ -77,7 +77,7 @@ class Deferral:
 
 
 def _count_throwaways(job: Job) -> int:
-    """Return how many functions with this one's code have just been made, and hardly been used."""
+    """Return how many functions in a row were made from this one's code, and hardly used."""
     key = code_of(job.parameters.fn) or type(job.parameters.fn)
     last, count = _last_made.get(key, (None, 0))
     is_unused = last is not None and last.dispatched <= _FEW_CALLS and not last.graphs

@@ -1,4 +1,4 @@
-"""The one dispatcher. It serves every call of a function on an array library, for every ``when``.
+"""The dispatcher, which serves every call of one function on one array library.
 
 A call goes down this list until something serves it:
 
@@ -33,30 +33,36 @@ from xpcompile._core.util.errors import Failure
 
 
 class Dispatcher:
-    """`load` gives the frontend for the job's library, or why there is none."""
+    """Serves each call with an executable or a plain run. Calls enter at `run`.
+
+    `load` returns the frontend for the job's library, or the reason why there is none.
+    """
 
     def __init__(self, job: Job, load: Callable[[Job], Frontend | Why]) -> None:
         self.job, self.fn, self._stats, self._load = job, job.fn, job.stats, load
         self._is_numpy = library_of(job.xp) == "numpy"
-        #: Whether calls go straight to the function. NumPy is what control flow assumes anyway.
+        #: Whether calls go straight to the function. On NumPy they need no context, since control
+        #: flow assumes NumPy by default.
         self.is_direct = self._is_numpy and job.options.numpy == "plain"
         self._overhead, self._deferral = Overhead(job), None if self.is_direct else Deferral(job)
         self.backoff = self._overhead.backoff
-        #: Serves a call. It changes once the frontend has been loaded.
+        #: Serves a call. It is `_start` until the frontend has been loaded, and then `_serve`.
         self.run: Serve = self._start
         self.frontend: Frontend | None = None
+        #: The executable that has served the last call, and is tried first.
         self._latest: Executable | None = None
 
     # Loading
 
     def _start(self, args: Args, kwargs: Kwargs) -> object:
+        """Run a call plain if loading the frontend is not yet worth it, or else load that."""
         if self._deferral and (why := self._deferral.reason()):
             return self._deferral.plain(why, args, kwargs)
         self.load()
         return self.run(args, kwargs)
 
     def load(self) -> None:
-        """Load the frontend, unless that has been done."""
+        """Load the frontend, and point `run` at it. If one is loaded already, that is kept."""
         # Threads that race here must all end up with the same frontend and pipeline.
         loaded = vars(self).setdefault("_loaded", self._load(self.job))
         if not isinstance(loaded, Frontend):
@@ -64,13 +70,14 @@ class Dispatcher:
             return
         self._pipeline: Pipeline
         vars(self).setdefault("_pipeline", Pipeline(loaded, self._overhead))
+        # The reference is weak, so that the frontend does not keep the dispatcher alive.
         loaded.on_reset = functools.partial(_reset, weakref.ref(self))
         self.frontend, self._is_bypassed = loaded, loaded.is_bypassed
         has_loop = loaded.prospects.may_loop
         self.run = with_defaults(self.job, self._serve) if has_loop else self._serve
 
     def reset(self) -> None:
-        """Forget all graphs, which the array library has dropped or wants from another backend."""
+        """Forget all graphs, because the array library has dropped them or changed its backend."""
         self._stats.graphs, self._latest = 0, None
         self._pipeline = Pipeline(self._pipeline.frontend, self._overhead)
 
@@ -98,10 +105,11 @@ class Dispatcher:
         return self._dispatch(Call(args, kwargs, executable, failed_run, started))
 
     def _dispatch(self, call: Call) -> object:
-        """Serve a call that the latest executable has not."""
+        """Serve a call that the latest executable has missed: look for another, or advance."""
         frontend, options = self._pipeline.frontend, self.job.options
         is_strict = options.strict or current_mode() == "strict"
         call.waits = options.waits or (is_strict and not options.when) or frontend.always_waits()
+        # During a backoff, the call runs plain without a lookup.
         if not (call.waits or is_strict or call.failed_run) and call.started < self.backoff.until:
             result = self.job.plain_because(self.backoff.why, call.args, call.kwargs)
             self._overhead.earn(time.perf_counter() - call.started)
@@ -153,7 +161,7 @@ class Dispatcher:
         return MISS
 
     def _advance(self, own: Entry, call: Call) -> Outcome:
-        """Act on the state of the entry, for a call that no executable has served."""
+        """Take the next step for a call that no executable has served. `own` is its entry."""
         pipeline = self._pipeline
         if call.failed_run and (own.why_plain or not call.may_try_another()):
             return reasons.GUARDS_FAIL
@@ -170,6 +178,7 @@ class Dispatcher:
         return outcome
 
     def _plain(self, call: Call, why: Why) -> object:
+        """Run a call plain. Unless it waits, charge the time that it has lost to the backoff."""
         frontend = self._pipeline.frontend
         replay = call.failed_run.replay if call.failed_run else None
 
@@ -178,11 +187,11 @@ class Dispatcher:
 
         if call.waits:
             return plain(why)
-        self._latest = None  # From now on, the clock sees what a missed executable wastes.
+        self._latest = None  # `_serve` does not time its misses, whereas `_dispatch` does.
         return self._overhead.run_plain(plain, why, call.started)
 
     def run_quietly(self, args: Args, kwargs: Kwargs) -> object:
-        """Run a call plain while the backoff is quiet. It may be tiny, so this does the least."""
+        """Run a call plain during a backoff, and only count it, since it may be tiny."""
         stats, why = self._stats, self.backoff.why
         stats.plain_calls[why.cause] += 1
         if self._is_numpy:
@@ -197,11 +206,11 @@ class Dispatcher:
     # For `explain` and `wait`
 
     def known_failure(self, args: Args, kwargs: Kwargs) -> Failure | None:
-        """Return what earlier calls have shown to rule out a graph for this one."""
+        """Return the failure of an earlier call that rules out a graph for this one, if any."""
         return self._pipeline.known_failure(args, kwargs) if self.frontend else None
 
     def start_waiting(self) -> None:
-        """Hand over what has been held back, since the user is about to wait."""
+        """End the backoff and request a lone trace's graph, since the user is about to wait."""
         if self.frontend is not None:
             self.backoff.wake()
             self._pipeline.request_only_trace()

@@ -1,7 +1,9 @@
-"""What is known about each kind of call to one function.
+"""The entries of one function, which hold what is known about each kind of call.
 
 Every signature has an entry. Once calls turn up that differ only in sizes or numbers, they also
-share a dynamic entry, whose graphs take what has differed as inputs.
+share a dynamic entry, whose graphs take what has differed as inputs. A *signature* is a cheap key
+for the arguments, such as their dtypes and shapes. It only picks the entry: guards decide whether a
+graph may run.
 """
 
 from __future__ import annotations
@@ -28,7 +30,10 @@ _MAX_SIGNATURES, _MAX_SHARED = 256, 32
 
 
 class State(enum.Enum):
-    """What happens to a call of an entry, if no executable serves it."""
+    """What happens to a call of an entry, if no executable serves it.
+
+    An entry does not store this. `Pipeline.next_step` works it out for each call.
+    """
 
     #: Nothing is known. The call is traced, if the signature seems worth that.
     COLD = enum.auto()
@@ -36,9 +41,9 @@ class State(enum.Enum):
     TRACED = enum.auto()
     #: The graph is with the worker, or is not yet loaded. The call runs plain.
     COMPILING = enum.auto()
-    #: The graph is there. It runs beside the plain call, to prove right and quicker.
+    #: The graph is loaded. It runs beside the plain call, and has to be right and quicker.
     VALIDATING = enum.auto()
-    #: Executables serve the entry. This call has other data or state, and is traced for another.
+    #: The entry has executables, but not for this call's data or state. The call is traced.
     READY = enum.auto()
     #: Nothing is left to try. The call runs plain, and says why.
     PLAIN = enum.auto()
@@ -46,27 +51,29 @@ class State(enum.Enum):
 
 @dataclass(eq=False)
 class Entry:
-    """The calls with one signature, or those that differ only at `positions`."""
+    """What is known about one signature, or about calls that differ only at `positions`."""
 
     positions: frozenset[Position] = frozenset()
     variation: Variation | None = None
-    #: How its next call is traced, if that is known better than for the function as a whole.
+    #: How its next call is traced. If this is ``None``, the function's latest config applies.
     config: Config | None = None
     history: History = field(default_factory=History)
-    #: The graphs that wait for the worker or for a validation, and those that serve.
+    #: The graphs that wait for the worker or for a validation, and those that serve calls.
     candidates: list[Candidate] = field(default_factory=list)
     executables: list[Executable] = field(default_factory=list)
-    #: Whether the last validation was on data for another path, so that a trace is due.
+    #: Whether the data of the last validation took another path than the graph's. If so, the next
+    #: call is traced.
     took_other_path: bool = False
-    #: Why it is plain for good, and which of scikit-learn's switches were off when that was found.
+    #: Why it is plain for good, and which array API switches of scikit-learn and SciPy were off
+    #: then. Once those change, the entry is replaced.
     why_plain: Why | None = None
     switches: str = ""
     #: The failures for which `config` has given up dynamic sizes, loops, and the tracer.
     why_static: Failure | None = None
     why_not_rewritten: Failure | None = None
     why_not_traced: Failure | None = None
-    #: For a dynamic entry: how many calls in a row it has been of no use to, and how many more are
-    #: to pass it by.
+    #: For a dynamic entry: how many of its traces in a row have failed, and how many more calls
+    #: skip it and use the entry of their own signature.
     setbacks: int = 0
     calls_to_skip: int = 0
 
@@ -76,16 +83,17 @@ class Entry:
             self.executables = [executable, *self.executables[: limit - 1]]
 
     def give_up(self, why: Why) -> None:
+        """Have the calls that no executable serves run plain from now on."""
         self.why_plain, self.switches = why, advice.switches_to_set()
 
     def set_back(self) -> None:
-        """Note a failure, which may be for some sizes only. The entry tries ever more rarely."""
+        """Count a failure, which may be for some sizes only, and retry ever more rarely."""
         self.setbacks += 1
         self.calls_to_skip = 2**self.setbacks if self.setbacks > 2 else 0
 
 
 class Variation:
-    """The calls that differ only in sizes and numbers, and which of those have differed."""
+    """Tracks which sizes and numbers have differed among calls that are otherwise alike."""
 
     def __init__(self, first: dict[Position, Hashable], *, all_vary: bool) -> None:
         self._first = first
@@ -94,7 +102,7 @@ class Variation:
         self.specialized: set[Position] = set()
 
     def dynamic(self, values: dict[Position, Hashable]) -> frozenset[Position]:
-        """Take note of a call, and return the positions that a graph for it should take."""
+        """Take note of a call's values, and return the positions that should be dynamic."""
         self._varying.update(key for key, value in values.items() if value != self._first[key])
         # A size of 0 or 1 changes how an operator behaves.
         special = {key for key, value in values.items() if key[1] is not None and value in (0, 1)}
@@ -116,13 +124,13 @@ class Entries:
         return [*self._exact.copy().values(), *self._dynamic.copy().values()]
 
     def known(self, signature: Hashable) -> Entry | None:
-        """Return the entry of a signature, unless a switch has been set since it failed."""
+        """Return a signature's entry, unless it has none or its `switches` are out of date."""
         entry = self._exact.get(signature)
         is_outdated = entry and entry.switches and entry.switches != advice.switches_to_set()
         return None if is_outdated else entry
 
     def exact(self, signature: Hashable) -> Entry:
-        """Return the entry of a signature, which may be new."""
+        """Return the entry of a signature, and create it if need be."""
         if (entry := self.known(signature)) is None:
             self._exact.pop(signature, None)
             entry = _add(self._exact, signature, Entry())
@@ -169,7 +177,7 @@ def _has_graph(entry: Entry) -> bool:
 
 
 def _split(tree: Tree, *, with_sizes: bool) -> tuple[Hashable, dict[Position, Hashable]]:
-    """Return the signature of some arguments without their sizes and numbers, and those."""
+    """Split arguments into a signature without sizes and numbers, and the values of those."""
     numbers = numbers_among(tree.leaves)
     outline: list[object] = [tree.structure]
     values: dict[Position, Hashable] = {}

@@ -39,14 +39,15 @@ class Executable:
     cost: float = 0.0
     #: The name of the graph in the disk cache, if it is from there.
     name: str = ""
-    #: Whether it covers all paths through the data, so that a false flag calls for no other graph.
+    #: Whether it covers all paths through the data. If so, no other graph would help when its flag
+    #: is false.
     has_all_paths: bool = False
-    #: The dynamic sizes and numbers whose values the compile has needed after all.
+    #: The dynamic sizes and numbers that the compile has specialized on.
     specialized: frozenset[Position] = frozenset()
 
 
 class Attempt:
-    """The traces of one call, each under another `Config`."""
+    """Traces one call, under one `Config` after another. The real call runs at most once."""
 
     #: What the real call has returned, if the attempt has begun by running that.
     result: object = MISS
@@ -54,7 +55,7 @@ class Attempt:
     def trace(self, config: Config) -> Trace | Executable:
         """Return a trace, or raise a `Failure`.
 
-        A compiler that needs no real call needs no second trace either, and gives the executable.
+        JAX and Dynamo need no real call and no second trace, and so return an executable.
         """
         raise NotImplementedError
 
@@ -66,10 +67,10 @@ class Attempt:
 class Frontend:
     """Traces and compiles one function for one array library."""
 
-    #: Whether sizes may be dynamic as well as numbers, and the ``dynamic`` of ``torch.compile``.
+    #: Whether sizes may be dynamic as well as numbers, and the user's ``dynamic`` option.
     has_dynamic_sizes = True
     dynamic: bool | None = None
-    #: Whether Dynamo may be shown the function.
+    #: Whether Dynamo may read the function's source if the tracer fails.
     has_last_resort = False
 
     def __init__(self, job: Job) -> None:
@@ -80,7 +81,7 @@ class Frontend:
     # The state of the library
 
     def is_bypassed(self) -> bool:
-        """Return whether `why_plain` has to be asked. Each warm call asks this, so it is quick."""
+        """Return whether `why_plain` may have a reason. This is the quick test for warm calls."""
         raise NotImplementedError
 
     def why_plain(self) -> Why | None:
@@ -92,7 +93,10 @@ class Frontend:
         raise NotImplementedError
 
     def may_compile(self, *, is_new: bool) -> bool:
-        """Return whether a call that no graph serves may lead to one. `is_new` if none has tried."""
+        """Return whether the library's settings let a call that no graph serves lead to one.
+
+        `is_new` is false if the call may confirm an earlier trace, or a graph has failed on it.
+        """
         return True
 
     # Calls
@@ -102,11 +106,11 @@ class Frontend:
         raise NotImplementedError
 
     def signature(self, args: Args, kwargs: Kwargs, config: Config) -> Hashable:
-        """Return a key that is equal for calls that are likely to be alike, or a `Reason`."""
+        """Return a key that is equal for calls that may share a graph, or a `Reason` for none."""
         raise NotImplementedError
 
     def mode(self) -> Hashable:
-        """Return what else tells calls apart, however their sizes differ."""
+        """Return the library's state that tells entries apart, such as torch's grad mode."""
         return None
 
     def why_unfit(self, args: Args, kwargs: Kwargs) -> Why | None:
@@ -117,7 +121,7 @@ class Frontend:
         """Run a call plain, and count it."""
         return self.job.plain_because(why, args, kwargs, replay)
 
-    # The way to a graph
+    # Tracing and compiling
 
     @functools.cached_property
     def prospects(self) -> Prospects:

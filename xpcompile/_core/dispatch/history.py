@@ -20,7 +20,7 @@ from xpcompile._core.util.origin import Location
 _MAX_UNCONFIRMED = MAX_PATHS = 8
 #: How many graphs a path may need for sizes on which some operator branches.
 _MAX_REFITS = 5
-#: An entry gets this many traces in a row that come to nothing, and then only a pair now and then.
+#: An entry gets this many traces in a row that lead to no graph, and then a pair per so many calls.
 _PATIENCE, _RETRY_EVERY = 24, 256
 #: A signature is worth two traces once it has come this often in all, or in a row.
 _FREQUENT, _IN_A_ROW = 16, 3
@@ -33,24 +33,25 @@ class History:
     unconfirmed: list[Trace] = field(default_factory=list)
     #: The traces that have a graph, or are waiting for one.
     confirmed: list[Trace] = field(default_factory=list)
-    #: The calls before the first that was traced.
+    #: The number of calls before the first that was traced.
     skipped: int = 0
-    #: The calls from then on that have found no graph, since a trace was last confirmed.
+    #: The number of later calls that have found no graph, since a trace was last confirmed.
     fruitless: int = 0
-    #: The traces that disagreed with another of their path, or whose graph had failed on them.
+    #: How many traces disagreed with another of their path, or had a graph that failed on them.
     doubts: int = 0
-    #: The graphs that were made because one for the same path did not accept some sizes.
+    #: How many graphs were made because one for the same path did not accept some sizes.
     refits: int = 0
     has_served: bool = False
     #: Whether a costly trace has ended in an exception, and no call has returned since.
     has_raised: bool = False
 
     def require_general_enough(self, trace: Trace, config: Config) -> None:
-        """Raise if earlier traces show that one like this would be needed for every call."""
+        """Raise a `Failure` if earlier traces show that every call would need its own graph."""
         earlier = *self.confirmed, *self.unconfirmed
         if config.reads is None and not config.loops:
             for path in (x.notes.path for x in earlier):
                 pairs = zip(trace.notes.path, path, strict=False)
+                # A branch has only two outcomes, but a number or a size may have any.
                 if next((a for a, b in pairs if a != b), "True") not in ("True", "False"):
                     cause = "it reads a number or a size that depends on the data"
                     raise Failure(cause, hint=Hint.READS_DATA)
@@ -60,12 +61,14 @@ class History:
                     raise conflict.failure()
 
     def confirms(self, trace: Trace, args: Args, kwargs: Kwargs, *, has_failed: bool) -> bool:
-        """Take in the trace of a call, and return whether it is to be compiled now.
+        """Add a call's trace, and return whether it agrees with an earlier one and needs a graph.
 
         `has_failed` says that a graph has run for the call, and its flag was false. Raises a
         `Failure` if traces are not going to agree.
         """
-        alike = (x for x in (*self.confirmed, *self.unconfirmed) if _course(x) == _course(trace))
+        alike = (
+            x for x in (*self.confirmed, *self.unconfirmed) if _path_key(x) == _path_key(trace)
+        )
         earlier = next((x for x in alike if x.prologue.first_change(args, kwargs) is None), None)
         if earlier is None:
             self._keep(trace, args, kwargs)
@@ -81,7 +84,7 @@ class History:
             self.refits += 1
         else:
             raise Failure("its operators take another course for almost every size")
-        if _essence(earlier) == _essence(trace):
+        if _agreement_key(earlier) == _agreement_key(trace):
             return True
         self.doubts += 1
         if self.doubts > 1:  # The first call may have filled a cache.
@@ -97,7 +100,7 @@ class History:
         self.fruitless = self.doubts = 0
 
     def _keep(self, trace: Trace, args: Args, kwargs: Kwargs) -> None:
-        """Keep a trace that is like no other. Raises if there have been too many of those."""
+        """Keep a trace that is like no other. Raise a `Failure` if there have been too many."""
         self.unconfirmed = [*self.unconfirmed[1 - _MAX_UNCONFIRMED :], trace]
         if self.confirmed or len(self.unconfirmed) < _MAX_UNCONFIRMED:
             return
@@ -112,7 +115,7 @@ class History:
         raise _unstable(cause, advice.for_control_flow(stack) or advice.KEEP_ARRAY, stack)
 
     def _repeat(self, trace: Trace, *, has_failed: bool) -> None:
-        """Take in a trace that has a graph. Unless that has failed, another thread just made it."""
+        """Handle a trace that has a graph: either that has failed, or another thread made it."""
         self.doubts += has_failed and not self.has_served
         if self.doubts >= 2:
             raise _unstable(
@@ -126,12 +129,12 @@ def _unstable(cause: str, remedy: str = "", stack: Sequence[Location] = ()) -> F
     return Failure(cause, remedy, stack, Hint.UNSTABLE)
 
 
-def _course(trace: Trace) -> object:
-    """Return what has decided the way that a call took through the function."""
+def _path_key(trace: Trace) -> object:
+    """Return a value that is equal for the traces that took the same path through the function."""
     return trace.notes.path, trace.dynamic and trace.dynamic.prologue.key()
 
 
-def _essence(trace: Trace) -> object:
+def _agreement_key(trace: Trace) -> object:
     """Return what two traces of the same call must agree in."""
     notes, older = trace.notes, list(map(id, trace.notes.unguarded))
     return trace.structure, older, notes.inputs, trace.epilogue, notes.host_calls
@@ -147,7 +150,7 @@ class Admission:
         self._streak: tuple[History | None, int] = None, 0
 
     def why_not(self, history: History, max_unpaid: int) -> Reason | None:
-        """Count a call that has found no graph, and return why it is not traced, if so."""
+        """Count a call that has found no graph, and return why it is not to be traced, if so."""
         if not history.fruitless and not history.confirmed:
             history.skipped += 1
             count = self._streak[1] + 1 if self._streak[0] is history else 1
@@ -162,5 +165,6 @@ class Admission:
         return None if is_due else reasons.GUARDS_FAIL
 
     def note_served(self, history: History) -> None:
+        """Note that an entry has been served, which lets one more be traced at first sight."""
         if not history.has_served:
             history.has_served, self._unpaid = True, max(self._unpaid - 1, 0)

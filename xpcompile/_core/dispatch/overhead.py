@@ -1,4 +1,4 @@
-"""Keeps what one function spends on anything but its calls within the bound on time."""
+"""Keeps the time that one function spends on tracing, loading and lookups within the budget."""
 
 import time
 from collections.abc import Callable
@@ -30,7 +30,7 @@ class Overhead:
         self._job, self._stats, self.backoff = job, job.stats, Backoff()
         #: What the next trace is expected to cost, in seconds.
         self.trace_cost = _FIRST_TRACE
-        #: The calls that had been served at the last `credit`, and what the latest has saved.
+        #: The count of compiled calls at the last `credit`, and the gain of the latest executable.
         self._credited, self._gain = 0, 0.0
         self._seconds_over_budget = 0.0
 
@@ -47,12 +47,13 @@ class Overhead:
         self.backoff.wake()
 
     def credit(self) -> None:
-        """Pay in what graphs have saved since the last time. A warm call has no time for that."""
+        """Credit what graphs have saved since the last time. Warm calls only count."""
         calls, self._credited = self._stats.compiled - self._credited, self._stats.compiled
         self.backoff.credit(calls, self._gain)
         BUDGET.save(calls * self._gain)
 
     def earn(self, plain_seconds: float) -> None:
+        """Add a share of a plain call's time to the budget."""
         if context.CURRENT.get().xp is None:  # Otherwise the call around this one counts it.
             BUDGET.earn(plain_seconds)
 
@@ -74,7 +75,7 @@ class Overhead:
         cost = meter.cost()
         self.spend(cost)
         self.earn(meter.elapsed() - cost)
-        if is_out_of_time:  # By doubling, all attempts in vain cost less than the last one.
+        if is_out_of_time:  # With doubling, all failed attempts cost less than the last one.
             self.trace_cost = 2 * max(meter.allowance, self.trace_cost)
         elif has_trace:
             self.trace_cost = min(cost, meter.allowance)
@@ -86,7 +87,7 @@ class Overhead:
     # Plain calls
 
     def run_plain(self, plain: Callable[[Why], object], why: Why, since: float) -> object:
-        """Return ``plain(why)``, for a call whose search for a graph began at the time `since`."""
+        """Return ``plain(why)``, and charge the time from `since` until it starts as waste."""
         if why is reasons.OVER_BUDGET and self._seconds_over_budget > _LONG_WARM_UP:
             why = reasons.LONG_WARM_UP
         started = time.perf_counter()
@@ -103,7 +104,7 @@ class Overhead:
             self.earn(ended - started)
 
     def _for_later_calls(self, why: Why) -> Why:
-        """Return the reason to give for the calls that a backoff does not look at."""
+        """Return the reason to give for the calls that run plain during a backoff."""
         is_lasting = isinstance(why, Failure) or why is reasons.SLOWER
         has_others = self._stats.compiled or not self._stats.warned.keys() <= {why.cause}
         return reasons.BACKING_OFF if is_lasting and has_others else why

@@ -8,6 +8,12 @@
     validate(executable) -> accept | refuse      VALIDATING -> READY; skipped if the caller waits
 
 Each failure goes to `next_config`, and once that has nothing left, the entry is PLAIN.
+
+On default settings, the steps are spread over calls. `Pipeline.trace` traces and requests the
+graph, `Pipeline.next_step` loads and links it, and `Pipeline.validate` installs the executable.
+
+Throughout, `own` is the entry of the call's signature. `entry` is the one that is being advanced,
+which is either `own` or a dynamic entry.
 """
 
 from __future__ import annotations
@@ -42,11 +48,13 @@ from xpcompile._core.util.errors import Failure, Hint, summary, unloadable
 if TYPE_CHECKING:
     from xpcompile._core.dispatch.candidates import Candidate
 
-#: How many signatures are traced at first sight, with and without waiting, before one has to pay.
+#: How many signatures may be traced at first sight without having been served since, for a caller
+#: that waits and for one that does not.
 _MAX_UNPAID_WAITING, _MAX_UNPAID = 16, 4
-#: After so many plain calls, a function can wait a few more to see whether its signatures repeat.
+#: A function that had so many calls before its frontend was loaded traces no signature at first
+#: sight. It can wait a few more calls to see which ones repeat.
 _WELL_USED = 100
-#: The seconds of tracing that are not risked again on a signature whose calls raise.
+#: If a call raises after this many seconds of tracing, its signature runs plain until one returns.
 _COSTLY = 0.1
 #: The seconds for importing Inductor, where a graph cannot be loaded without.
 _IMPORTING_INDUCTOR = 3.0
@@ -59,12 +67,12 @@ class NextStep(NamedTuple):
     entry: Entry
     #: Why the call runs plain, in the states `COMPILING` and `PLAIN`.
     why: Why | None = None
-    #: What is validated, and how that stands for the sizes of the call.
+    #: In the state `VALIDATING`: the candidate, and its result so far for the sizes of the call.
     validated: tuple[Candidate, ValidationResult] | None = None
 
 
 class Pipeline:
-    """The entries of one function, and the way from each to an executable."""
+    """Holds the entries of one function, and advances each of them to an executable."""
 
     def __init__(self, frontend: Frontend, overhead: Overhead) -> None:
         self.frontend, self._overhead = frontend, overhead
@@ -74,7 +82,8 @@ class Pipeline:
         #: It grows with each new executable, so that a thread sees what another has compiled.
         self.version = 0
         self._max_unpaid = 0 if self._stats.dispatched > _WELL_USED else _MAX_UNPAID
-        #: The trace that was last compiled, and the first one, for as long as it is the only one.
+        #: The trace that was last compiled. And the function's first trace, for as long as it is
+        #: the only one: see `request_only_trace`.
         self._last: Trace | None = None
         self._only: tuple[Confirmed, Config] | None = None
         self._has_traced = False
@@ -91,11 +100,14 @@ class Pipeline:
             return failure.copy()
         if type(signature) is Reason:
             return signature
-        # A caller that waits has a last resort, and no validation. So its entries are others.
+        # A caller that waits has a last resort, and no validation. So it has separate entries.
         return self.entries.exact((signature, self.frontend.mode(), call.waits))
 
     def next_step(self, own: Entry, call: Call) -> NextStep:
-        """Return the state for a call, which is that of its `own` entry or of a dynamic one."""
+        """Return the state for a call, which is that of its `own` entry or of a dynamic one.
+
+        This also loads a graph that has come back from the worker.
+        """
         if own.why_plain is not None:
             return NextStep(State.PLAIN, own, own.why_plain)
         # No call waits for another thread, which may be the one that has made this call.
@@ -116,6 +128,7 @@ class Pipeline:
         return NextStep(State.READY if entry.executables else State.COLD, entry)
 
     def _dynamic_entry(self, call: Call, static: frozenset[Position] = frozenset()) -> Entry | None:
+        """Return the dynamic entry for a call, unless there is none or it is being skipped."""
         args, kwargs, frontend = call.args, call.kwargs, self.frontend
         mode = *kwargs, *map(type, (*args, *kwargs.values())), frontend.mode(), call.waits
         try:
@@ -129,7 +142,7 @@ class Pipeline:
         return entry
 
     def known_failure(self, args: Args, kwargs: Kwargs) -> Failure | None:
-        """Return what earlier calls have shown to rule out a graph for this one."""
+        """Return the failure of an earlier call that rules out a graph for this one, if any."""
         key = self.frontend.signature(args, kwargs, self._configs.latest), self.frontend.mode()
         for entry in filter(None, (self.entries.known((*key, waits)) for waits in (False, True))):
             if isinstance(entry.why_plain, Failure) and not entry.executables:
@@ -140,7 +153,7 @@ class Pipeline:
     # Tracing
 
     def trace(self, own: Entry, entry: Entry, call: Call) -> Outcome:
-        """Trace a call for `entry`, if that is worth it, and compile the trace once it is sure."""
+        """Trace a call for `entry`, if that is worth it, and compile a trace that is confirmed."""
         frontend, history = self.frontend, entry.history
         if own.history.has_raised:
             result = frontend.plain(reasons.RAISES, call.args, call.kwargs, None)
@@ -193,6 +206,7 @@ class Pipeline:
         finally:
             own.history.has_raised = not has_returned and meter.cost() > _COSTLY
             is_late = failure is not None and failure.hint is Hint.OUT_OF_TIME
+            # To run out of budget does not count against the entry.
             entry.history.fruitless -= is_late
             if call.waits:
                 self._stats.saved -= meter.cost()
@@ -210,7 +224,7 @@ class Pipeline:
     ) -> Failure | None:
         """Try one config after another on a call. This is the only loop of retries.
 
-        Returns the last failure, unless one of them has succeeded.
+        Returns ``None`` if one succeeds, and otherwise the last failure.
         """
         while True:
             try:
@@ -219,11 +233,8 @@ class Pipeline:
                 self._accept(outcome, entry, target, call, config)
             except Failure as error:
                 failure = error.copy()
-            except (
-                ImportError,
-                AttributeError,
-                OSError,
-            ) as error:  # Most of it loads on first use.
+            except (ImportError, AttributeError, OSError) as error:
+                # Most of the compiler is imported on first use, which is here.
                 interrupts.reraise(error)
                 failure = unloadable(library_of(self._job.xp), error)
             else:
@@ -236,7 +247,7 @@ class Pipeline:
 
         if failure.hint is not Hint.OUT_OF_TIME:
             entry.set_back()
-        # What only some data leads to counts as a failed guard, and no more.
+        # If a graph exists and only some data fail, that counts as a failed guard, and no more.
         if retry is None and (not call.failed_run or entry.history.doubts >= 2):
             entry.executables = [] if call.failed_run else entry.executables
             why = attempt.explained(self._configs.to_report(entry, config, failure))
@@ -244,13 +255,13 @@ class Pipeline:
         return failure
 
     def _target(self, own: Entry, entry: Entry, call: Call, config: Config) -> Entry:
-        """Return the entry that a trace is for. That is `entry`, unless less has become dynamic."""
+        """Return the entry that a trace is for: `entry`, unless `config` made less dynamic."""
         if config.dynamic == entry.positions:
             return entry
         return (self._dynamic_entry(call, config.static) if config.dynamic else None) or own
 
     def _with_advice(self, why: Why, call: Call) -> Why:
-        """Point to ``when="first"`` if, and only if, that has a way which has not been tried."""
+        """Advise ``when="first"`` if, and only if, Dynamo has not been tried and may help."""
         hints = Hint.NEEDS_WAITING, Hint.CHANGES_STATE, Hint.READS_DATA
         if not isinstance(why, Failure) or why.hint not in hints:
             return why
@@ -262,7 +273,10 @@ class Pipeline:
     def _accept(
         self, outcome: Trace | Executable, entry: Entry, target: Entry, call: Call, config: Config
     ) -> None:
-        """Take in a trace that `entry` has led to, and that is for `target`. Raises a `Failure`."""
+        """Add a trace to the history of `target`, and compile it once a second one agrees.
+
+        An executable, from JAX or Dynamo, is installed at once. Raises a `Failure`.
+        """
         if isinstance(outcome, Executable):
             if self._stats.graph is not None:
                 self._stats.graph.why_not_traced = entry.why_not_traced
@@ -271,34 +285,37 @@ class Pipeline:
         trace, history, args, kwargs = outcome, target.history, call.args, call.kwargs
         with self.frontend.lock() if call.waits else self._lock:
             history.require_general_enough(trace, config)
-            is_sure = history.confirms(trace, args, kwargs, has_failed=bool(call.failed_run))
+            is_confirmed = history.confirms(trace, args, kwargs, has_failed=bool(call.failed_run))
             is_first, self._has_traced, self._only = not self._has_traced, True, None
-            if not (is_sure or is_first):
+            if not (is_confirmed or is_first):
                 return None
             confirmed = Confirmed(
                 trace, self._job.describe(args, kwargs), self._novelty(trace, call)
             )
-            if not is_sure and not call.waits:
+            if not is_confirmed and not call.waits:
                 self._only = confirmed, config
                 return None
             try:
-                self._compile(confirmed, target, config, waits=call.waits, is_sure=is_sure)
+                self._compile(
+                    confirmed, target, config, waits=call.waits, is_confirmed=is_confirmed
+                )
             except Failure:
                 history.unconfirmed = []
                 raise
         return None
 
     def _compile(
-        self, confirmed: Confirmed, entry: Entry, config: Config, *, waits: bool, is_sure: bool
+        self, confirmed: Confirmed, entry: Entry, config: Config, *, waits: bool, is_confirmed: bool
     ) -> None:
-        """Compile a trace, or ask for its graph.
+        """Compile a trace if the caller waits, or else request its graph.
 
-        A caller that waits has its very first trace compiled at once, though that serves only once
-        it `is_sure`. So the time, and any error of the backend, come where they are expected.
+        A caller that waits has its very first trace compiled at once, though the graph serves only
+        once the trace is confirmed. So the delay, and any error of the backend, come on the first
+        call, where they are expected.
         """
         if waits:
             executable = self.frontend.compile(confirmed)
-            if not is_sure:
+            if not is_confirmed:
                 return
             self._install(entry, executable, MAX_PATHS)
             self._note_graph(entry, config, executable.specialized)
@@ -309,7 +326,7 @@ class Pipeline:
         entry.history.accept(confirmed.trace)
 
     def request_only_trace(self) -> None:
-        """Ask for the graph of a function that has been traced once. `wait` is often called so."""
+        """Request the graph of a lone, unconfirmed trace. Users often `wait` after one call."""
         only, self._only = self._only, None
         if only is not None and self._lock.acquire(timeout=1):
             with ExitStack() as stack, suppress(Failure):  # The next call meets it again.
@@ -317,7 +334,7 @@ class Pipeline:
                 self.frontend.request(*only)
 
     def _novelty(self, trace: Trace, call: Call) -> str:
-        """Return why a trace needs another graph, if its arguments do not tell."""
+        """Return why a trace needs another graph, for the log if no argument has changed."""
         if self._last and (changed := self._last.prologue.first_change(call.args, call.kwargs)):
             return f"{changed} changed"
         is_same_path = self._last is None or self._last.notes.path == trace.notes.path
@@ -344,14 +361,15 @@ class Pipeline:
             return own.why_plain or reasons.COMPILING
         finally:
             self._overhead.spend(seconds := time.perf_counter() - started)
-            call.started += seconds  # It is paid for, and so is no waste.
+            call.started += seconds  # The budget has paid for this, so the backoff must not.
         if not candidate.is_loaded:
             return reasons.COMPILING
         self._note_graph(entry, candidate.config, specialized)
         return None
 
     def _note_graph(self, entry: Entry, config: Config, specialized: frozenset[Position]) -> None:
-        if config.dynamic or config.loops:  # It may serve other signatures.
+        """Share a graph that may serve other signatures, and note what it has specialized."""
+        if config.dynamic or config.loops:
             self.entries.share(entry)
         if specialized:
             cause = "one of its operators needs the very value of a size or number that changes"
@@ -362,7 +380,7 @@ class Pipeline:
         self.version += 1
 
     def note_plain_success(self, own: Entry, run: FailedRun) -> None:
-        """Drop a graph for all paths if it has raised, and the plain call then has not."""
+        """Drop a graph that covers all paths if it has raised where the plain call has not."""
         if run.executable.has_all_paths and not isinstance(run.error, GuardFailure):
             self._drop(lambda x: x is run.executable)
             own.give_up(failure := Failure(f"its compiled graph failed ({summary(run.error)})"))
@@ -379,18 +397,19 @@ class Pipeline:
     # Validating
 
     def validate(self, step: NextStep, call: Call) -> Outcome:
-        """Run the call plain and the graph beside it, until it is known whether that may serve."""
+        """Run the call plain and the graph beside it, to learn whether the graph may serve."""
         assert step.validated is not None
         entry, (candidate, result) = step.entry, step.validated
         if result.refusal is not None:
             return result.refusal
-        if result.gain is not None:  # Another trace has had the same graph.
+        if result.gain is not None:  # The same graph has passed for another trace.
             self._admit(entry, candidate, result)
             return None
         plain = functools.partial(
             self._job.plain_because, reasons.VALIDATING, call.args, call.kwargs
         )
-        if result.is_about_quick_calls:  # The graph beside such a call would slow it.
+        # The graph has been checked and timed. Beside a quick call, it would distort the timing.
+        if result.is_about_quick_calls:
             started = time.perf_counter()
             value = plain()
             timing = result.timings[-1]._replace(plain=time.perf_counter() - started)
@@ -410,7 +429,7 @@ class Pipeline:
         return Done(value)
 
     def _judge(self, step: NextStep, judge: Callable[[], Timing | None]) -> None:
-        """Run the graph for a call that has just run plain, and act on how that goes."""
+        """Run the graph after the plain call. Weigh its timing, or refuse it if it is wrong."""
         assert step.validated is not None
         entry, (candidate, result) = step.entry, step.validated
         started = time.perf_counter()
@@ -437,6 +456,7 @@ class Pipeline:
         return self._stats.tell(failure)
 
     def _weigh(self, step: NextStep, timing: Timing, *, is_last: bool) -> None:
+        """Add a timing to the validation's result, and admit the graph if it has won."""
         assert step.validated is not None
         candidate, result = step.validated
         self._overhead.earn(timing.plain)
@@ -445,6 +465,7 @@ class Pipeline:
             self._admit(step.entry, candidate, result)
 
     def _admit(self, entry: Entry, candidate: Candidate, result: ValidationResult) -> None:
+        """Install a validated graph. A dynamic one also stays a candidate, for other sizes."""
         if candidate.trace.dynamic is None:
             entry.candidates = [other for other in entry.candidates if other is not candidate]
         self._install(entry, candidate.admit(result), MAX_PATHS)

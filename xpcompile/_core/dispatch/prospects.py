@@ -20,17 +20,20 @@ _SECONDS = 0.02
 
 
 class Prospects(NamedTuple):
+    """What is known about a function before it has run."""
+
     #: Whether the function has control flow that could be rewritten, if that is called for.
     is_rewritable: bool
     #: Whether it, or a function of the user's that it can reach, has a loop that counts or tests.
     may_loop: bool
     #: Whether one of those names ``torch.while_loop`` or ``torch.cond``.
     uses_torch_control_flow: bool
+    #: Whether one of those names ``callback``.
     may_call_back: bool
 
 
 def prospects_of(fn: object) -> Prospects:
-    """Look through a function, and through the user's other functions that it can reach."""
+    """Inspect the bytecode of a function, and of the user's other functions that it can reach."""
     meter = Meter(_SECONDS)
     state = PythonState(
         is_array=has_elements, follows_libraries=True, makes_guards=False, meter=meter

@@ -1,4 +1,4 @@
-"""The frontend for torch's tensors."""
+"""The frontend for torch's tensors, which connects the dispatcher to the tracer and the caches."""
 
 import functools
 import weakref
@@ -53,7 +53,7 @@ class Extensions(Protocol):
     """What the core may ask of the extensions, which it does not import."""
 
     def for_trace(self, job: Job, config: Config) -> list[Extension]:
-        """Return those that `config` calls for. With none, the real call's trace will do."""
+        """Return the extensions that `config` calls for. Without any, there is no retrace."""
 
     def source_reader(self, job: Job, options: TorchOptions) -> SourceReader: ...
 
@@ -62,6 +62,8 @@ class Extensions(Protocol):
 
 
 class TensorFrontend(Frontend):
+    """Traces calls on tensors. Graphs come from `GraphCache`, or `LocalGraphs` if calls wait."""
+
     has_last_resort = True
 
     def __init__(self, job: Job, extensions: Extensions) -> None:
@@ -87,7 +89,7 @@ class TensorFrontend(Frontend):
         self.source_reader = functools.cache(reader)
 
     def reset(self) -> None:
-        """Forget all graphs, which torch has dropped or wants from another backend."""
+        """Forget all graphs, because torch has dropped them or changed its backend."""
         self._start_over()
         self.on_reset()
 
@@ -146,7 +148,7 @@ class TensorFrontend(Frontend):
             return failure.copy()
         return None
 
-    # The way to a graph
+    # Tracing and compiling
 
     def needs_real_call(self, config: Config) -> bool:
         return not config.dynamo
@@ -182,11 +184,12 @@ def _reset(reference: "weakref.ref[TensorFrontend]") -> None:
 
 
 def _increment(x: int) -> object:
+    """Do some arithmetic, only so that ``torch.compile`` has something to refuse."""
     return torch.ones(()) + x
 
 
 class TensorAttempt(Attempt):
-    """A call on tensors. It runs for real once, and is retraced for each config that needs that."""
+    """A call on tensors. The real call runs once, and is retraced for each config that needs it."""
 
     def __init__(
         self, frontend: TensorFrontend, args: Args, kwargs: Kwargs, *, waits: bool
@@ -197,7 +200,7 @@ class TensorAttempt(Attempt):
         self._failure: Failure | None = None
 
     def run(self, config: Config, meter: Meter) -> None:
-        """Run the real call."""
+        """Run the real call, and keep what a retrace is going to be compared with."""
         self._checkpoint = Checkpoint(self._args, self._kwargs, config.copied)
         path = BranchLog(meter)
         is_compared = self._is_traced(config) and (config.dynamic or config.reads)
@@ -205,7 +208,7 @@ class TensorAttempt(Attempt):
             self._run_real(config, meter, path)
 
     def _is_traced(self, config: Config) -> bool:
-        """Return whether to trace the real call. A loop in it could use up a budget for nothing."""
+        """Return whether to trace the real call. Tracing its loops could use up the budget."""
         return self._waits or not config.loops
 
     def _run_real(
@@ -263,10 +266,12 @@ class TensorAttempt(Attempt):
         return trace
 
     def _gains_by_rewriting(self, trace: Trace, config: Config) -> bool:
-        """Return whether the trace is for one path, or may have a loop that is unrolled at a cost."""
+        """Return whether the trace covers only one path, or may have a costly unrolled loop."""
         has_numbers = any(axis is None for _, axis in config.dynamic)
-        is_tied = has_numbers or bool(trace.dynamic and trace.dynamic.prologue.specializations)
-        is_costly = is_tied or trace.graph.operations() > _MANY_OPERATIONS
+        may_specialize = has_numbers or bool(
+            trace.dynamic and trace.dynamic.prologue.specializations
+        )
+        is_costly = may_specialize or trace.graph.operations() > _MANY_OPERATIONS
         return trace.notes.user_branches or (is_costly and self._frontend.prospects.may_loop)
 
     def _adjusted(self, config: Config) -> Config:
@@ -276,6 +281,7 @@ class TensorAttempt(Attempt):
         return replace(config, all_numbers=all_numbers, cuts_loops=cuts_loops)
 
     def _retrace(self, extensions: list[Extension], config: Config) -> Trace:
+        """Return a retrace with `extensions`, or the real call's trace if there are none."""
         if not extensions:
             assert self._real.trace is not None
             return self._real.trace

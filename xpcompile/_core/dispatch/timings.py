@@ -12,7 +12,7 @@ from xpcompile._core.util.errors import Failure
 _CLEAR_WIN, _MAX_TIMINGS = 0.7, 3
 #: The first plain call after loading a graph can take twice as long as usual, or this much longer.
 _COLD_START = 2e-3
-#: A trial empties the processor's caches, which can cost the plain call in it this much as well.
+#: A validation empties the processor's caches, which can cost its plain call this much as well.
 #: A call that is shorter still always seems slower than it is, so only a clear win over it counts.
 _COLD_CACHES = 1e-4
 #: A plain call that has taken less than this is timed again with no graph beside it.
@@ -23,7 +23,7 @@ _WIN_OVER_COLD_CALL, _MAX_QUICK_TIMINGS = 0.25, 32
 
 
 class Timing(NamedTuple):
-    """Seconds for two runs that agree."""
+    """The seconds that the plain call and the graph have taken to give the same result."""
 
     plain: float
     graph: float
@@ -31,7 +31,7 @@ class Timing(NamedTuple):
 
 @dataclass(eq=False)
 class ValidationResult:
-    """On one graph, for one class of sizes. It is open until there is a gain or a refusal."""
+    """The validation of one graph on one class of sizes. A `gain` or a `refusal` ends it."""
 
     name: str
     size_class: Hashable = None
@@ -46,6 +46,10 @@ class ValidationResult:
         return any(timing.plain < QUICK for timing in self.timings)
 
     def weigh(self, timing: Timing, *, is_last: bool) -> None:
+        """Add a timing, and set `gain` or `refusal` if the timings are enough to decide.
+
+        `is_last` forces a decision, for when the budget allows no further timing.
+        """
         self.timings.append(timing)
         plain, graph = map(min, zip(*self.timings, strict=True))
         if len(self.timings) == 1 and not is_last:

@@ -34,11 +34,14 @@ _DATA_ERRORS = (ArithmeticError, LookupError, RuntimeError, ValueError)
 
 
 class _Captured(Exception):
-    pass
+    """Raised in the place of the graph's first run, once its inputs have been captured."""
 
 
 class Validation:
-    """One call. `serving` makes what serves it of a program, and `program` runs `graph`."""
+    """Validates a graph on one call. Use `admits`, `time_plain` and `judge`, in that order.
+
+    `program` runs `graph`, and `serving` links a program with the prologue and the epilogue.
+    """
 
     def __init__(self, serving: Callable[[Program], Serve], graph: Graph, program: Program) -> None:
         self._serve, self._program = serving(self._capture), program
@@ -51,11 +54,11 @@ class Validation:
         self._is_flagged = graph.flagged
 
     def would_disturb(self) -> bool:
-        """Whether putting the random state back could have another thread draw the same twice."""
+        """Return whether rewinding the generators could make another thread repeat a draw."""
         return bool(self._random) and generators.others_may_draw()
 
     def admits(self, args: Args, kwargs: Kwargs) -> bool:
-        """Whether the guards hold. If so, this notes how things stand before the call."""
+        """Return whether the guards hold. If so, save the inputs and the random state."""
         try:
             self._serve(args, kwargs)
         except _Captured:
@@ -66,13 +69,17 @@ class Validation:
         return False
 
     def time_plain(self, run: Callable[[], object]) -> object:
+        """Run and time the plain call, and return its result."""
         started = self._clock()
         result = run()
         self._plain_seconds = self._clock() - started
         return result
 
     def judge(self, args: Args, kwargs: Kwargs, expected: object) -> Timing | None:
-        """``None`` if the graph is not for this data. Raises a `Failure` if it is wrong."""
+        """Run and time the graph, and compare its result with the plain call's, `expected`.
+
+        Returns ``None`` if the graph is not for this data, and raises a `Failure` if it is wrong.
+        """
         drawn = generators.states_of(self._random)
         times: list[float] = []
         with (
@@ -111,7 +118,7 @@ class Validation:
             raise _wrong(str(error)) from None
 
     def _capture(self, *inputs: object) -> Sequence[Tensor]:
-        """The program of the plan. It first only takes the inputs, and later runs on those."""
+        """Act as the program: only save the inputs at first, and run on those from then on."""
         if self._before is None:
             require_apart(self._mutated, inputs)
             self._real, self._before = inputs, self._copied(inputs)
@@ -120,13 +127,14 @@ class Validation:
         return self._program(*self._after)
 
     def _copied(self, inputs: Sequence[Any]) -> list[Any]:
-        """The inputs, with a copy of each one that is changed in place."""
+        """Return the inputs, with a copy of each one that the graph changes in place."""
         return [
             Spec.of(x).empty().copy_(x.detach()) if i in self._mutated else x
             for i, x in enumerate(inputs)
         ]
 
     def _clock(self) -> float:
+        """Return the time, once the accelerators have finished their work."""
         for device in {x.device for x in tensors_in(self._real) if not x.is_cpu}:
             torch.accelerator.synchronize(device)
         return time.perf_counter()

@@ -1,7 +1,10 @@
-"""For code that Dynamo cannot read: run the real call, and note all that it did and depended on.
+"""Runs a call on tensors, and makes a trace of all that it did and depended on.
 
-The dispatcher enters at `route`. `trace` runs one call under four watchers: the `tracer` for
-operators, the `interceptor` for torch's Python API, the `monitor` for Python calls, and the state
-that the call can reach. None of that imports Dynamo. `graphs` then calls ``torch.compile``,
-in this process or in the worker, and `fitting` connects the result to the recordings it serves.
+Start at `tracing`, which runs one call and returns a `trace`. Four parts watch the call: the
+`tracer` sees ATen operators, the `interceptor` torch's Python API, the `monitor` Python's calls,
+and `state.walk` the objects that the call can reach. They share a `run`. `retrace` runs the call
+again, with each `extension` that it needs. None of that imports Dynamo.
+
+Two modules come after tracing. `compiled` calls ``torch.compile`` on a trace's graph, in the worker
+or in this process, and `fitting` links the result with each trace that it serves.
 """

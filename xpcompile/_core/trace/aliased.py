@@ -1,6 +1,6 @@
 """Tensors over memory that something else owns, which a graph would treat as its own.
 
-``torch.asarray(a)`` shares the memory of the NumPy array `a`, but a recording keeps a copy of the
+``torch.asarray(a)`` shares the memory of the NumPy array `a`, but a trace keeps a copy of the
 data. That is sound for as long as both only read it. ``x.data`` shares the memory of `x` behind
 autograd's back.
 """
@@ -15,8 +15,10 @@ _COPY = "Copy it, as with xp.asarray(a, copy=True)."
 
 
 class AliasedBuffers:
+    """The values of one trace that alias other memory, and the checks on their use."""
+
     def __init__(self) -> None:
-        #: By the value that stands for NumPy's memory: the tensor, and its data at first.
+        #: For each value over NumPy's memory: the tensor, and a copy of its first data.
         self._of_numpy: dict[Value, tuple[Tensor, Tensor]] = {}
         #: The values whose ``.data`` has been taken.
         self._untracked: set[Value] = set()
@@ -41,6 +43,6 @@ class AliasedBuffers:
             raise Failure("it changes a tensor that shares memory with a NumPy array", _COPY)
 
     def require_own(self, value: Value) -> None:
-        """For a result."""
+        """Raise a `Failure` if a result of the call shares memory with a NumPy array."""
         if value.base in self._of_numpy:
             raise Failure("it returns a tensor that shares memory with a NumPy array", _COPY)

@@ -29,14 +29,20 @@ from xpcompile._core.util.aliases import Function
 from xpcompile._core.util.clones import clone_function
 from xpcompile._core.util.errors import Failure
 
+#: Gives the context in which the backend runs, so that the stats can count and time it.
 Account = Callable[[], AbstractContextManager[None]]
+#: Hands a lowered graph to a backend, with its options, and returns the program.
 Build = Callable[[Graph, str | Function, Mapping[str, Any]], Program]
 
 _serials = itertools.count()
 
 
 class CompiledGraph:
-    """A compiled graph, in which the sizes at `axes` are symbolic. Raises a `Failure`."""
+    """Compiles a graph when it is created, or raises a `Failure`.
+
+    The sizes at `axes` are symbolic. `program` runs the result, and `fitting` links it with a
+    trace.
+    """
 
     def __init__(
         self,
@@ -73,6 +79,8 @@ class CompiledGraph:
             raise Failure(REFUSED)
         positions = {id(example): i for i, example in enumerate(examples)}
         pairs = zip(lowered.params, dry_run.inputs, strict=False)
+        # Dynamo reorders inputs and results, drops unused ones and adds sizes. The dry run shows
+        # how.
         self.fitting = Fitting(
             [parsed(param.spec) if type(x) is int else positions[id(x)] for param, x in pairs],
             [y.position if type(y) is Output else (positions[id(y)],) for y in results],
@@ -90,7 +98,7 @@ def _elements(block: Block) -> list[object]:
 
 
 def _matters(node: Node) -> bool:
-    """Whether a recorded step may do more than compute its result."""
+    """Return whether a node may do more than compute its result, and so must not be pruned."""
     if not is_operator(node.op):
         return not node.blocks
     schema = compat.schema(node.op)
@@ -98,7 +106,7 @@ def _matters(node: Node) -> bool:
 
 
 def _entry(graph: Graph) -> FunctionType:
-    """The recording as a function that returns ``None`` unless it is being traced."""
+    """Return the graph as a Python function, which does nothing unless Dynamo is tracing it."""
     block = pruned(_hiding_out(graph.block), keep=_matters)
     for node in block.all_nodes():
         if not (
@@ -125,7 +133,7 @@ def _entry(graph: Graph) -> FunctionType:
 
 
 def _hiding_out(block: Block) -> Block:
-    """Dynamo refuses some layouts of an ``out`` that it can see."""
+    """Hide each ``out`` argument from Dynamo, which refuses some of their layouts."""
 
     def hidden(node: Node) -> Node:
         if "out" not in node.kwargs:

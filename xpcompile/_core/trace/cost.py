@@ -16,10 +16,11 @@ from xpcompile._core.util.errors import Failure
 
 #: So many elements are always affordable. So is a few times the most that the call has needed.
 _SMALL, _FACTOR = 2**21, 4
-#: A product of matrices does this many multiplications in the time of one elementwise step.
-_PRODUCTS_PER_STEP = 16
+#: A product of matrices does this many multiplications in the time of one unit of work, which is an
+#: elementwise operation on one element.
+_PRODUCTS_PER_UNIT = 16
 
-#: These take about one step for each element of their operands.
+#: These take about one unit of work for each element of their operands.
 _LINEAR = frozenset(
     packets(
         "addmv all amax amin any argmax argmin cat copy cumprod cumsum dot fill flip gather "
@@ -33,6 +34,8 @@ _SIZES = ("end", "m", "n", "num_samples", "output_size", "pad", "repeats", "size
 
 
 class CostLimit:
+    """Limits each operator in an untaken branch, by the largest one that the call has needed."""
+
     def __init__(self) -> None:
         self._largest = 0
         #: How many of the open branches the call does not take.
@@ -40,6 +43,7 @@ class CostLimit:
 
     @contextmanager
     def branch(self, is_taken: bool) -> Iterator[None]:
+        """Mark the tracing of a branch, which the call may or may not take."""
         self._untaken += not is_taken
         try:
             yield
@@ -47,19 +51,19 @@ class CostLimit:
             self._untaken -= not is_taken
 
     def admit(self, op: Operator, args: Args, kwargs: Kwargs) -> None:
-        """Take in an operator that is about to run. Raises a `Failure`."""
-        steps, is_bound = _steps(op, args, kwargs)
+        """Count an operator that is about to run, or raise a `Failure` if it is too large."""
+        work, is_bound = _work(op, args, kwargs)
         if not self._untaken:
-            self._largest = max(self._largest, 0 if is_bound else steps)
-        elif steps > max(_SMALL, _FACTOR * self._largest):
+            self._largest = max(self._largest, 0 if is_bound else work)
+        elif work > max(_SMALL, _FACTOR * self._largest):
             raise Failure(
                 f"a branch that is not taken would compute much, in {op}",
                 "Compile the two branches as functions of their own.",
             )
 
 
-def _steps(op: Operator, args: Args, kwargs: Kwargs) -> tuple[int, bool]:
-    """An estimate of the work, and whether that is a mere upper bound."""
+def _work(op: Operator, args: Args, kwargs: Kwargs) -> tuple[int, bool]:
+    """Return an estimate of an operator's work, and whether that is a mere upper bound."""
     tensors, packet = tensors_in((args, kwargs)), packet_of(op)
     if is_view(op):
         return 0, False
@@ -70,7 +74,7 @@ def _steps(op: Operator, args: Args, kwargs: Kwargs) -> tuple[int, bool]:
     if packet in _PRODUCTS:
         a, b = tensors[-2:]
         results = math.prod(a.shape[:-1]) * b.shape[-1]
-        return results * (1 + a.shape[-1] // _PRODUCTS_PER_STEP), False
+        return results * (1 + a.shape[-1] // _PRODUCTS_PER_UNIT), False
     if op is aten.index.Tensor:
         pairs = zip(args[0].shape, [*args[1], *[None] * args[0].ndim], strict=False)
         kept = math.prod(size for size, index in pairs if index is None)

@@ -1,7 +1,7 @@
-"""Control flow during a recording.
+"""Traces ``while_loop``, ``scan`` and ``cond`` as nodes with nested blocks.
 
-A body or branch is first run speculatively, to record it: callbacks stay silent, and it ends before
-it would change anything. Then the construct runs for real, as plain Python, with recording paused.
+A body or branch is first run speculatively, to trace it: callbacks stay silent, and it ends before
+it would change anything. Then the whole construct runs plain, with tracing paused.
 """
 
 import functools
@@ -39,6 +39,8 @@ T = TypeVar("T")
 
 
 class TracingEngine(EagerEngine):
+    """The engine for control flow, checks and callbacks while a call on tensors is traced."""
+
     xp = wrapped
 
     def __init__(self, tracer: Tracer, monitor: Monitor) -> None:
@@ -137,7 +139,7 @@ class TracingEngine(EagerEngine):
         if not tracer.run.active:
             return run()
         self._has_callbacks = True
-        if library_of(context.CURRENT.get().xp) == "torch":  # A NumPy call is only watched.
+        if library_of(context.CURRENT.get().xp) == "torch":  # A real NumPy call has no graph.
             with tracer.run.pause():
                 tracer.run.attempt(self._note_callback, fn, args)
         if not tracer.run.speculations:
@@ -157,7 +159,7 @@ class TracingEngine(EagerEngine):
     def _speculate(
         self, fn: Function, params: Sequence[Tensor], is_taken: bool, *, is_loop: bool = False
     ) -> tuple[Block | None, Any]:
-        """A block for `fn` and its result, or no block if the recording has stopped."""
+        """Trace `fn` into a block. Return that and its result, or ``None``s after a failure."""
         tracer, block = self.tracer, Block()
         if tracer.run.failure is not None:
             return None, None
@@ -190,6 +192,7 @@ class TracingEngine(EagerEngine):
 
     @contextmanager
     def _sandbox(self, fn: Function, is_loop: bool) -> Iterator[None]:
+        """Stop the trace if the block inside would change Python's state that `fn` can reach."""
         tracer, state = self.tracer, PythonState(is_speculative=True)
         with self.monitor.watching(False), tracer.run.pause():
             state.add_function(fn)
@@ -213,7 +216,7 @@ class TracingEngine(EagerEngine):
         return [*state.changes(), generator] if has_drawn else state.changes()
 
     def for_real(self, run: Callable[[], T]) -> T:
-        """Run what has been recorded already. What changes in Python now is due to callbacks."""
+        """Run plain what has been traced already. Changes to Python's state are the callbacks'."""
         tracer = self.tracer
         if tracer.run.failure is not None:
             return run()
@@ -221,7 +224,7 @@ class TracingEngine(EagerEngine):
             if self._has_callbacks:
                 tracer.run.attempt(self.require_pure)
             try:
-                # Twins may come with stand-ins, which cannot do without the interceptor.
+                # Clones may come with proxies, which cannot do without the interceptor.
                 aside = nullcontext() if tracer.clones else tracer.without_interceptor()
                 with compat.without_modes(), aside:
                     result = run()
@@ -237,6 +240,7 @@ class TracingEngine(EagerEngine):
         return result
 
     def _finish(self, op: Function, args: Args, results: Sequence[Tensor]) -> list[Tensor]:
+        """Add the node for a construct, and return copies of `results` as its results."""
         tracer = self.tracer
         if tracer.run.failure is None:
             with tracer.run.pause():
@@ -257,6 +261,9 @@ class TracingEngine(EagerEngine):
 
 
 def _numpy_generator() -> Fact:
-    """NumPy's global generator. Unlike Python's and torch's, it draws without leaving a trace."""
+    """Return a snapshot of NumPy's global generator, to tell later whether it has drawn.
+
+    Unlike those of Python's and torch's generators, its draws cannot be seen as they happen.
+    """
     generator = np.random.random.__self__  # type: ignore[attr-defined]
     return Fact("", Constant(generator), "", generator, contents=contents(generator))

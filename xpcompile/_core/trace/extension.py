@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from xpcompile._core.trace.engine import TracingEngine
     from xpcompile._core.trace.interceptor import Interceptor
 
-#: Takes in the result of an operator that has just run.
+#: A function that is called with the result of an operator that has just run.
 Finish: TypeAlias = Callable[[Any], None]
 #: Carries out a call of torch's Python API, given the function and its arguments.
 Proceed: TypeAlias = Callable[[Function, Args, Kwargs], Any]
@@ -44,7 +44,7 @@ class Extension:
         return args, kwargs
 
     def attach(self, interceptor: Interceptor, engine: TracingEngine) -> None:
-        """Take hold of the tracer, now that the prologue has variables for the arguments."""
+        """Connect to the tracer, once the prologue has variables for the arguments."""
 
     def around(self, fn: Function) -> Function:
         """Return what to call in the place of the function."""
@@ -57,16 +57,16 @@ class Extension:
         return proceed(func, args, kwargs)
 
     def on_operator(self, op: Operator, args: Args, kwargs: Kwargs) -> Finish | None:
-        """Look at an ATen operator before it runs, and maybe ask for its result."""
+        """Inspect an ATen operator before it runs. Return a `Finish` to get its result."""
 
     def on_write(self, value: Value) -> None:
-        """Take in that a value is about to be changed in place."""
+        """Note that a value is about to be changed in place."""
 
     def on_user_call(self, frame: FrameType) -> None:
-        """Take in that one of the user's own functions is starting."""
+        """Note that one of the user's own functions is starting."""
 
     def concrete(self, operand: object) -> object:
-        """Return the real thing for an operand of a node that may be a proxy."""
+        """Return what a proxy stands for as an operand of a node. Other operands are unchanged."""
         return operand
 
     def emit(self, item: object, place: Function, emit: Function) -> Expression | None:
@@ -78,18 +78,18 @@ class Extension:
     def hoist(self, call: Invocation, likes: list[Like]) -> list[Value] | None:
         """Have the prologue make a call whose results have data-dependent sizes, if it can.
 
-        Returns inputs for those results, whose types are `likes` just now.
+        Returns inputs for those results, whose types in this call are `likes`.
         """
 
     def result_sizes(self, inputs: list[Any]) -> Mapping[object, tuple[SizeOf, Callable[[], Any]]]:
         """Return the dynamic sizes that a host call's results may share with its inputs.
 
-        They are keyed by their present values. Each comes with a way to get it into the graph.
+        They are keyed by their present values. Each comes with a function that emits it.
         """
         return {}
 
     def checkpoint(self) -> Callable[[], None]:
-        """Return a function that forgets what Python has learnt from now on."""
+        """Return a function that forgets all that Python learns after this point."""
         return lambda: None
 
     # After the call
@@ -102,7 +102,7 @@ class Extension:
         """Complete the trace."""
 
     def comparable(self, result: object) -> tuple[object] | None:
-        """Return the call's result as the real call has it, or ``None`` if it is made up."""
+        """Return a 1-tuple of the result in the real call's form, or ``None`` if it is made up."""
         return (result,)
 
     def diagnose(self, failure: Failure) -> Failure:

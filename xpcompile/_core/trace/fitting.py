@@ -1,4 +1,4 @@
-"""Connects a compiled graph to the traces that it serves."""
+"""Links a compiled graph with the prologue and the epilogue of each trace that it serves."""
 
 import functools
 import math
@@ -58,7 +58,10 @@ def dynamic_axes(trace: Trace) -> tuple[tuple[int, int], ...]:
 
 
 class Fitting(NamedTuple):
-    """What a compile has found out. Its expressions are Dynamo's: ``L['a0'].size()[1] - 1``."""
+    """How a compiled program's inputs, results and sizes correspond to those of its trace.
+
+    Its expressions are Dynamo's, such as ``L['a0'].size()[1] - 1``.
+    """
 
     #: For each input of the program, its position among those of the trace, or else a size.
     inputs: Sequence[int | Expression]
@@ -84,7 +87,7 @@ class Fitting(NamedTuple):
             return False
 
     def specialized(self, trace: Trace) -> frozenset[Position]:
-        """Return the dynamic sizes and numbers whose values some operator has needed."""
+        """Return the dynamic sizes and numbers that the compile has specialized on."""
         if trace.dynamic is None:
             return frozenset()
         names, found = _names_in(trace.dynamic), set[Position]()
@@ -98,7 +101,7 @@ class Fitting(NamedTuple):
     def link(
         self, trace: Trace, program: Program, admits: Callable[[int], bool] | None = None
     ) -> Serve:
-        """Return the function that serves calls like the trace's with `program`.
+        """Return the function that a warm call runs: prologue, `program` and epilogue.
 
         A dynamic graph serves only the calls whose `size_class` `admits` accepts. The settings of
         the trace must be the present ones.

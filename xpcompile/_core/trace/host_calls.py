@@ -1,7 +1,7 @@
-"""Library code that hands a tensor's data to NumPy or C, where it cannot be followed.
+"""Finds library code that hands a tensor's data to NumPy or C, where it cannot be traced.
 
-The smallest library function around such an escape that takes tensors and gives tensors becomes
-one opaque node of the graph, which calls it again.
+The smallest library function around that code which takes and returns tensors becomes a *host
+call*: one opaque node of the graph, which calls the function again.
 """
 
 import inspect
@@ -38,29 +38,31 @@ _LABELS = (type(None), bool, str)
 
 
 class Kernels(NamedTuple):
-    """For a NumPy call: the functions of libraries that keep their kernel for NumPy."""
+    """The library functions for which a NumPy call's graph uses NumPy's kernel, not torch's."""
 
     #: Gives the name of the function that is starting in a frame, if it is one of them.
     find: Callable[[FrameType], str | None]
-    #: A step, which takes that name, the dtype of the result and the operands.
+    #: The function of the node, which takes that name, the dtype of the result and the operands.
     node: Callable[..., Tensor]
 
 
 @dataclass
 class _Start:
-    """How things stood when a library function started."""
+    """The state when a library function started, in case it has to become a host call."""
 
     variables: Kwargs
     nodes: int
     forget_reads: Callable[[], None]
     depth: int
-    #: Its name, if it keeps its kernel for NumPy.
+    #: Its name, if it is one of the `Kernels`.
     kernel: str | None
     #: Each container or ``__dict__`` among the variables, with a copy of it.
     copies: list[tuple[Collection[object], Collection[object]]] = field(default_factory=list)
 
 
 class HostCallFinder:
+    """Watches the calls of library functions, and makes host calls of those that export data."""
+
     def __init__(self, tracer: Tracer, fn: object) -> None:
         self.tracer = tracer
         #: The code of the function being compiled, which must not become a node.
@@ -70,7 +72,7 @@ class HostCallFinder:
             self.own_codes.add(getattr(callee, "__code__", None))
             fn = getattr(fn, "__wrapped__", None) or getattr(fn, "func", None)
         self._starts: dict[FrameType, _Start] = {}
-        #: While data is at large: the frame that has to return before recording can go on.
+        #: While data is outside torch: the frame that has to return before tracing can go on.
         self.open: FrameType | None = None
         self._stack: list[Location] = []
         self._exported: list[tuple[Tensor, Tensor]] = []
@@ -78,6 +80,7 @@ class HostCallFinder:
         self.kernels: Kernels | None = None
 
     def on_call(self, frame: FrameType) -> None:
+        """Save the arguments of a library function that is starting, and the tracer's position."""
         if self.open is not None or frame.f_code.co_flags & _RESUMABLE:
             return
         tracer, variables = self.tracer, dict(frame.f_locals)
@@ -98,7 +101,10 @@ class HostCallFinder:
                 entry.copies.append((vars(value), vars(value).copy()))
 
     def _require_finite(self, tensors: list[Tensor]) -> None:
-        """A library's code for torch may treat NaN or infinity otherwise than that for NumPy."""
+        """Have the graph check that the arguments of a library function are finite.
+
+        A library's code for torch may treat NaN or infinity otherwise than its code for NumPy.
+        """
         tracer = self.tracer
         for tensor in (x for x in tensors if is_inexact(x.dtype)):
             if not (tracer.run.speculations or tracer.is_finite(tensor)):
@@ -106,7 +112,7 @@ class HostCallFinder:
             tracer.append(primitives.require_finite, (tensor,))
 
     def _keep_kernel(self, name: str, frame: FrameType, entry: _Start, result: object) -> None:
-        """Put one step in the place of what torch has computed for an elementwise function."""
+        """Put one node in the place of what torch has computed for an elementwise function."""
         assert self.kernels is not None
         tracer, (_, more_args, more_kwargs) = self.tracer, inspect.getargs(frame.f_code)
         args, kwargs = entry.variables.get(more_args or ""), entry.variables.get(more_kwargs or "")
@@ -124,7 +130,7 @@ class HostCallFinder:
         self.tracer.run.paused -= 1
 
     def export(self, tensor: Tensor, how: str) -> None:
-        """The data of `tensor` is about to leave torch."""
+        """Pause tracing, as the data of `tensor` is about to leave torch by the method `how`."""
         tracer = self.tracer
         if self.open is None:
             if how == "tolist" and tracer.is_constant(tensor):
@@ -137,6 +143,7 @@ class HostCallFinder:
             self._exported.append((tensor, tensor.detach().clone()))
 
     def _wait_for(self, frame: FrameType | None) -> None:
+        """Pick the innermost library function from `frame` outwards, or raise a `Failure`."""
         while frame is not None and frame is not self.tracer.run.entry:
             if not is_library(frame) or frame.f_code in self.own_codes:
                 break
@@ -148,6 +155,7 @@ class HostCallFinder:
         raise Failure("it converts a tensor to NumPy or to Python data", remedy, self._stack)
 
     def on_return(self, frame: FrameType, result: object) -> None:
+        """Make a node of the awaited function as it returns, or else wait for its caller."""
         entry = self._starts.pop(frame, None)
         if frame is not self.open or entry is None:
             return
@@ -157,7 +165,10 @@ class HostCallFinder:
             self._wait_for(frame.f_back)
 
     def _close(self, frame: FrameType, entry: _Start, result: object) -> bool:
-        """Make a node of a function that is returning, if no data gets out of it but in tensors."""
+        """Make a host call of a returning function, and return whether that was possible.
+
+        It is only if the function has had no effect, and no data gets out of it but in new tensors.
+        """
         tracer, block = self.tracer, self.tracer.open[-1]
         inner, outputs = Block([], block.nodes[entry.nodes :]), tensors_in(result)
         made = {id(x) for node in inner.nodes for x in walk(node.result)}
@@ -188,7 +199,7 @@ class HostCallFinder:
         return True
 
     def _call(self, frame: FrameType, variables: Kwargs) -> Invocation:
-        """A function with its arguments, which does what `frame` did."""
+        """Return a function with its arguments, which repeats what `frame` did."""
         code = frame.f_code
         if not variables.keys() >= set(code.co_freevars) or bytecode.names(code).assigned:
             raise Failure("it assigns to variables outside itself")
@@ -204,7 +215,7 @@ class HostCallFinder:
 
 
 def _enters_library(frame: FrameType) -> bool:
-    """Whether the user's code, or xpcompile for it, has called a library other than `xp`."""
+    """Return whether the user's code, or xpcompile for it, has called a library other than `xp`."""
     caller = frame.f_back
     is_called_by_user = caller is not None and (
         not is_trusted(caller) or package_of(caller.f_globals) == "xpcompile"

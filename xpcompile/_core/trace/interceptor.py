@@ -47,6 +47,8 @@ _USES_AUTOGRAD = "it uses autograd itself", "Differentiate the compiled function
 
 
 class Interceptor(TorchFunctionMode):
+    """A function mode that traces reads, constructors and indexing, and refuses the unguarded."""
+
     def __init__(self, tracer: Tracer, host_call_finder: HostCallFinder) -> None:
         super().__init__()
         self.tracer = tracer
@@ -111,6 +113,7 @@ class Interceptor(TorchFunctionMode):
         return result
 
     def _data(self, tensor: Tensor) -> Tensor:
+        """Trace ``tensor.data`` as a detached alias, which must not be written to."""
         tracer = self.tracer
         with tracer.run.pause():
             data = tensor.data
@@ -120,6 +123,7 @@ class Interceptor(TorchFunctionMode):
         return data
 
     def _read(self, func: Function, name: str, tensor: Tensor) -> object:
+        """Read a number from a tensor. It is guarded, unless it only goes into the result."""
         tracer = self.tracer
         with tracer.run.pause():
             value = func(tensor)
@@ -137,7 +141,7 @@ class Interceptor(TorchFunctionMode):
         self.returned.append((value, copy, is_result))
 
     def _use(self, frame: FrameType | None) -> Use:
-        """What happens to the value that `frame` is reading, there and in its callers."""
+        """Return what happens to the value that `frame` is reading, there and in its callers."""
         # A rewritten statement returns to the interpreter, which may do anything with the value.
         if self.tracer.run.speculations or self.tracer.run.is_speculative:
             return Use.COMPUTED_WITH
@@ -149,6 +153,7 @@ class Interceptor(TorchFunctionMode):
         return max(uses, default=Use.COMPUTED_WITH)
 
     def _construct(self, func: Function, name: str, args: Args, kwargs: Kwargs) -> object:
+        """Trace a call such as ``torch.asarray(data)``, which copies without an operator."""
         tracer = self.tracer
         data = (*args, *kwargs.values())[name == "new_tensor"]
         if isinstance(data, Tensor):
@@ -165,7 +170,7 @@ class Interceptor(TorchFunctionMode):
     def _index(self, func: Function, x: Tensor, index: object, *value: object) -> object:
         items = index if isinstance(index, tuple) else (index,)
         for item in items:
-            if isinstance(item, (list, tuple)):  # torch reads the tensors in it without a trace.
+            if isinstance(item, (list, tuple)):  # The tracer would not see torch read these.
                 for tensor in tensors_in(item):
                     self.tracer.run.attempt(self.host_call_finder.export, tensor, "tolist")
         if any(map(is_position, walk(items))):
@@ -173,6 +178,7 @@ class Interceptor(TorchFunctionMode):
         return func(x, index, *value)
 
     def pick(self, x: Tensor, axis: int, position: Tensor) -> Tensor:
+        """Trace the slice of `x` at a `position` along `axis`, without specializing on that."""
         tracer = self.tracer
         with tracer.run.pause():
             i, size = int(position), x.shape[axis]
@@ -195,7 +201,7 @@ class Interceptor(TorchFunctionMode):
 
 
 def _tells_python(name: str, is_attribute: bool, args: Args, result: object) -> bool:
-    """Whether torch has answered a question about a tensor other than with an operator."""
+    """Return whether torch has answered a question about a tensor other than with an operator."""
     if not args or not isinstance(args[0], Tensor) or name in _EXPORTS:
         return False
     if name in _HISTORY:
@@ -207,7 +213,7 @@ def _tells_python(name: str, is_attribute: bool, args: Args, result: object) -> 
 
 
 def _stack(data: object, like: Tensor) -> Tensor:
-    """``torch.tensor(data)`` by way of operators, for data with tensors in it."""
+    """Build the flattened ``torch.tensor(data)`` with operators, for data with tensors in it."""
     if isinstance(data, (list, tuple)):
         return torch.cat([_stack(item, like) for item in data])
     return torch.as_tensor(data, dtype=like.dtype, device=like.device).detach().reshape(-1)

@@ -1,8 +1,8 @@
 """Boolean masks, whose results have a size that depends on the data.
 
-``x[mask]`` is kept as all of `x` together with the mask. Elementwise work, sums and
-``y[mask] = ...`` can be done on that, whatever the number of true entries. Anything else makes
-the selection for real, and then that number is a size which only a general recording leaves open.
+``x[mask]`` is kept as all of `x` together with the mask. Elementwise work, sums and ``y[mask] =
+...`` can be done on that, whatever the number of true entries. Anything else materialises the
+selection. The graph is then specialized on that number, unless an extension makes it dynamic.
 """
 
 from __future__ import annotations
@@ -39,10 +39,11 @@ if TYPE_CHECKING:
 #: In the path of a trace, in place of a count: the graph is for masks that are all true.
 ALL = "all"
 
-# Steps of a recording. An axis is counted from the end, so that broadcasting leaves it alone.
+# Graphs call these as nodes. An axis counts from the end, so that broadcasting leaves it alone.
 
 
 def flatten(x: Tensor, mask: Tensor, axis: int) -> Tensor:
+    """Return a copy of `x` in which the axes that `mask` covers are merged into `axis`."""
     flat = x.flatten(axis - mask.ndim + 1, axis)
     if not (flat.requires_grad and is_inexact(flat.dtype)):
         return flat.clone()
@@ -55,6 +56,7 @@ def _along(mask: Tensor, axis: int) -> Tensor:
 
 
 def positions(mask: Tensor, count: int) -> Tensor:
+    """Return ``mask.nonzero()``, and check that it has `count` rows."""
     expect(mask.count_nonzero() == count)
     if count == 0:
         return mask.new_zeros((0, mask.ndim), dtype=torch.int64)
@@ -62,12 +64,13 @@ def positions(mask: Tensor, count: int) -> Tensor:
 
 
 def all_positions(mask: Tensor) -> Tensor:
+    """Return ``mask.nonzero()`` for a vector, and check that all of it is true."""
     expect(mask.all())
     return torch.arange(mask.shape[0], device=mask.device)[:, None]
 
 
 def own_copy(found: Tensor) -> Tensor:
-    """For positions that the function may change. They are laid out as ``nonzero`` has them."""
+    """Copy positions that the function may change, in the layout that ``nonzero`` gives."""
     return found.mT.clone(memory_format=torch.contiguous_format).mT
 
 
@@ -80,6 +83,7 @@ def select(full: Tensor, found: Tensor, axis: int) -> Tensor:
 
 
 def put(x: Tensor, mask: Tensor, axis: int, values: Tensor) -> None:
+    """Do ``x[mask] = values``, where `values` has an entry for the false positions too."""
     flat = x.flatten(axis - mask.ndim + 1, axis)
     x.copy_(torch.where(_along(mask, axis), values.to(x.device), flat).reshape(x.shape))
 
@@ -98,6 +102,7 @@ def same_masks(a: Tensor, b: Tensor) -> None:
 
 
 def reduce(name: str, full: Tensor, mask: Tensor) -> object:
+    """Apply the reduction called `name` to the entries of `full` where `mask` is true."""
     if name.endswith(("max", "min")):
         expect(mask.any())
         kept = torch.where(mask, full, full[mask.int().argmax().reshape(1)])
@@ -118,24 +123,28 @@ def is_elementwise(op: Operator) -> bool:
 
 @dataclass(eq=False)
 class Selection:
+    """``x[mask]`` in a graph: all of `x`, and the mask that selects along `axis`."""
+
     full: Value
-    #: It is flat, and `data` is a copy of the real one.
+    #: The flat mask in the graph, and a copy of its data in this call.
     mask: Value
     data: Tensor
     axis: int
     block: Block
-    #: For one that shares the memory of another: that one, and the operators that lead from it.
+    #: For a view of another selection: that one, and the operators that lead from it.
     owner: Selection | None = None
     views: tuple[Operator, ...] = ()
 
 
 class Masks:
+    """Traces the operators that take a mask or a `Selection`."""
+
     def __init__(self, tracer: Tracer) -> None:
         self.tracer = tracer
         self.selections: Any = WeakIdKeyDictionary()
 
     def materialise(self, tensor: Tensor) -> Value | None:
-        """The value of a selection, if `tensor` is one. Fixes the number of its entries."""
+        """Return the value of a selection with its true size, or ``None`` if `tensor` is none."""
         selection = self.selections.get(tensor)
         if selection is None:
             return None
@@ -154,7 +163,7 @@ class Masks:
         return self.tracer.compute(op, value)
 
     def begin(self, op: Operator, args: Args, kwargs: Kwargs) -> Finish | None:
-        """What to do with the result of an operator, if it involves a mask."""
+        """Return what to do with an operator's result, or ``None`` to trace it as usual."""
         tracer = self.tracer
         if op is aten.nonzero.default:
             return lambda result: self._define(result, self._positions(args[0]))
@@ -186,6 +195,7 @@ class Masks:
         return tracer.compute(own_copy, self._find(tracer.value_of(mask), mask, count))
 
     def _find(self, mask: Value, real: Tensor, count: int) -> Value:
+        """Return the positions where a mask is true. Their count is guarded unless hoisted."""
         tracer = self.tracer
         like: Like = [count, real.ndim], torch.int64, real.device
         if found := tracer.hoist((Tensor.nonzero, (mask,), {}), [like]):
@@ -230,7 +240,7 @@ class Masks:
         return functools.partial(tracer.complete, node)
 
     def _aligned(self, x: Tensor, data: Tensor, mask: Value, axis: int) -> Tensor | Value | None:
-        """An operand as it is for the full array, or ``None`` if it only fits the selection."""
+        """Return an operand for the full array, or ``None`` if it only fits the selection."""
         selection: Selection | None = self.selections.get(x)
         if selection is None:
             return x if x.ndim < -axis or x.shape[axis] == 1 else None

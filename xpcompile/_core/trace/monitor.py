@@ -25,14 +25,15 @@ from xpcompile._core.util.hooks import profile_hook, refresh_locals
 from xpcompile._core.util.origin import true_globals
 from xpcompile._core.util.ownership import Owner, is_own_file, is_rewritten, owner_of
 
-#: Whose a function is. "array" is the array library's, "python" is the standard library's or
-#: NumPy's, and "own" is xpcompile's.
+#: Who owns a function: "array" is the array library, "python" is the standard library or NumPy,
+#: "library" is any other library, and "own" is xpcompile.
 Kind = Literal["own", "user", "array", "python", "library"]
 
 #: Most calls are of these, so they are let through at once.
 _PLAINLY_PURE = frozenset(map(id, (callable, getattr, hasattr, isinstance, issubclass, len)))
-#: For the `Meter`, which hears of events in batches.
+#: The seconds that the `Meter` is charged for an event, and how many are charged at once.
 _PRICE_OF_EVENT, _BATCH = 4e-6, 256
+#: A call with a budget stops being traced once its imports have had this many events.
 _LONG_IMPORT = 100_000
 _LOADERS = ("importlib", "_frozen_importlib", "linecache")
 #: The settings that a package's arithmetic reads without any call, by the function that gets them.
@@ -44,7 +45,7 @@ _FRAMES = ("currentframe", "stack")
 class Observer:
     """What a `Monitor` needs to know about one array library. Its hooks may raise a `Failure`."""
 
-    #: Whether a function that only mentions the word may draw from NumPy's global generator.
+    #: Whether speculative code that mentions "random" is taken to draw from NumPy's generator.
     suspects_random = True
 
     @property
@@ -57,21 +58,24 @@ class Observer:
         raise NotImplementedError
 
     def kind_of(self, frame: FrameType) -> Kind:
-        """Return whose a function of Python's, NumPy's or an array library's is."""
+        """Return the `Kind` of a function that is Python's, NumPy's or an array library's."""
         raise NotImplementedError
 
     def on_call(self, frame: FrameType, kind: Kind) -> None:
-        """Take in that a function is starting."""
+        """Note that a function is starting."""
 
     def on_platform_call(self, monitor: "Monitor", frame: FrameType) -> bool:
-        """Take in a function of kind "array" or "python". False if it never needs another look."""
+        """Inspect a starting function of kind "array" or "python". Return whether it is handled.
+
+        Otherwise the monitor applies its own rules, and may not ask about the same code again.
+        """
         return False
 
     def on_builtin(self, function: Function, frame: FrameType, kind: Kind) -> None:
-        """Take in that `frame` is calling a function that is written in C."""
+        """Note that `frame` is calling a function that is written in C."""
 
     def on_return(self, frame: FrameType, result: object) -> None:
-        """Take in that a function of a library is returning."""
+        """Note that a function of a library is returning."""
 
     def guards_getter(self, function: object) -> bool:
         """Return whether what a getter returns is among the settings that are always guarded."""
@@ -82,7 +86,7 @@ class Observer:
         return False
 
     def leave(self) -> bool:
-        """Get out of the way of a call that is no longer traced. False if that has to wait."""
+        """Remove the library's hooks once tracing has stopped. Return false if that must wait."""
         return True
 
 
@@ -97,7 +101,7 @@ class Monitor:
         #: its arguments, with a label.
         self.settings: dict[tuple[Any, ...], str] = {}
         self.mentions_random = self.ignores_warnings = False
-        #: By the id of the code, which is slow to hash. `_met` keeps it alive.
+        #: The kind of each code object, by id since code is slow to hash. `_met` keeps it alive.
         self._kinds: dict[int, Kind] = {}
         self._met: list[object] = []
         #: The ids of the code of kind "array" or "python" in which there is nothing to note.
@@ -115,12 +119,16 @@ class Monitor:
 
     @contextmanager
     def watching(self, on: bool = True) -> Iterator[None]:
+        """Install the profile hook for the code inside, or suspend it if `on` is false."""
         with profile_hook(self._event if on else None):
             yield
             self._is_broken |= on and sys.getprofile() != self._event
 
     def require_unbroken(self) -> None:
-        """Python drops a hook in which a signal's handler raises, and the call may catch that."""
+        """Raise a `Failure` if the hook was lost during the call.
+
+        Python drops a hook in which a signal's handler raises, and the call may catch that.
+        """
         if self._is_broken:
             raise Failure("it was interrupted", hint=Hint.OTHER_CALL)
 
@@ -143,11 +151,11 @@ class Monitor:
 
     @property
     def _is_speculative(self) -> bool:
-        """Whether no real call has shown that what runs now has no effect."""
+        """Whether the running code may be on a path that no real call has taken."""
         return bool(self.run.speculations) or self.run.is_speculative
 
     def enter(self, code: CodeType, scope: dict[str, object], owner: Owner) -> None:
-        """Take in a function that is starting to run, and is not installed."""
+        """Guard what a starting function can reach. This is for code that is not installed."""
         run = self.run
         is_speculative = self._is_speculative
         for state in dict.fromkeys([run.state, *run.speculations]):
@@ -170,13 +178,13 @@ class Monitor:
             state.add(call(getter, *args), getter(*args), label)
 
     def on_warning(self, text: str) -> bool:
-        """Returns whether to hide the warning."""
+        """Note a warning, which may stop the trace, and return whether to hide it."""
         run = self.run
         if self.ignores_warnings:
             return True
         if self._ignored is not None or context.CURRENT.get().engine is None:
             return False  # It comes from an import, or from a callback.
-        if sys.getprofile() is None:  # A loop is running for real, and has met special data.
+        if sys.getprofile() is None:  # A loop is running plain, and has met special data.
             run.stop(Failure("it issues a warning", hint=Hint.OTHER_CALL))
         elif self._kinds.get(id(sys._getframe(2).f_code), "own") in ("own", "array"):
             run.notes.torch_warned = True
@@ -203,6 +211,7 @@ class Monitor:
             ) or self._events % _BATCH == 0:
                 sys.setprofile(None)
             return
+        # A host call counts as one pause, during which the monitor keeps watching.
         if run.paused > (self._observer.is_on_host):
             return
         known = self._kinds.get(id(frame.f_code))
@@ -233,10 +242,12 @@ class Monitor:
                 refresh_locals(frame)
 
     def _ignore(self, frame: FrameType) -> None:
+        """Pause tracing until `frame` returns."""
         self._ignored = frame
         self.run.paused += 1
 
     def _charge(self, frame: FrameType) -> None:
+        """Charge the meter for a batch of events, and stop the trace if the budget is used up."""
         meter = self.run.state.meter
         try:
             if self._ignored is None:
@@ -255,7 +266,7 @@ class Monitor:
                 self.run.stop(failure, frame)
 
     def _meet(self, frame: FrameType) -> Kind:
-        """Say whose a function is, the first time that it runs."""
+        """Classify a function the first time that it runs, and return its `Kind`."""
         code, scope, owner = frame.f_code, true_globals(frame.f_globals), owner_of(frame)
         self._met.append(code)
         self._kinds[id(code)] = kind = self._kind_of(frame, owner)
@@ -300,7 +311,10 @@ class Monitor:
                 self._on_standard_call(frame)
 
     def is_users(self, frame: FrameType | None) -> bool:
-        """What happens while data is at large is done again on each call."""
+        """Return whether `frame` runs the user's code, whose reads have to be guarded.
+
+        Code inside a host call does not count, since it runs again on each call.
+        """
         return (
             frame is not None
             and id(frame.f_code) in self._untrusted
@@ -308,7 +322,7 @@ class Monitor:
         )
 
     def _note_getter(self, function: Any) -> bool:
-        """Guard what a function that the user calls returns, if it is the getter of a setting."""
+        """Guard the result of a function if it is a setting's getter, and return whether it is."""
         if not kinds.is_getter(function) or self._observer.guards_getter(function):
             return False
         try:
@@ -319,7 +333,7 @@ class Monitor:
         return True
 
     def _on_standard_call(self, frame: FrameType) -> None:
-        """For a function of Python's, NumPy's or torch's."""
+        """Guard or refuse the call of a function of Python's, NumPy's or the array library's."""
         module, code = str(frame.f_globals["__name__"]), frame.f_code
         caller = frame.f_back and self._kinds.get(id(frame.f_back.f_code))
         if code.co_name == "import_module" and self.is_users(frame.f_back):
@@ -367,7 +381,7 @@ class Monitor:
 
 
 def require_no_profiler() -> None:
-    """A profiler that keeps its own stack would lose track while the monitor has its place."""
+    """Raise a `Failure` under a profiler that keeps a stack, which the monitor would upset."""
     hook = sys.getprofile()
     if not (
         hook is None or hasattr(hook, "enable") or type(getattr(hook, "__self__", 0)) is Monitor
@@ -386,6 +400,6 @@ def _environment() -> tuple[str, ...]:
 
 
 def _own_filter_swallows() -> bool:
-    """Whether the function has put a filter of its own in front, to ignore or raise warnings."""
+    """Return whether the function has put its own filter in front, to ignore or raise warnings."""
     action, pattern, *_ = warnings.filters[0]
     return action in ("ignore", "error") and not hasattr(pattern, "decide")

@@ -23,11 +23,12 @@ if TYPE_CHECKING:
 
 
 def holds(x: Tensor, value: complex) -> None:
-    """A step: `x` still has the value that Python read."""
+    """Check that `x` still has the value that Python read. Graphs call this as a node."""
     x = x.reshape(())
     if isinstance(value, bool):
         primitives.expect(x.bool() if value else ~x.bool())
     elif isinstance(value, (float, complex)):
+        # NaN counts as equal to itself, and the reciprocal tells -0.0 from 0.0.
         same = x.isnan() if value != value else x == value
         primitives.expect(same & (1 / x == 1 / torch.full_like(x, value)) if value == 0 else same)
     else:
@@ -43,19 +44,19 @@ class Reads:
         self._outcomes: dict[object, object] = {}
 
     def read(self, tensor: Tensor, value: complex) -> None:
-        """Python has read `value` from a tensor, and may do anything with it."""
+        """Guard a `value` that Python has read from a tensor, unless that is a constant."""
         if not self._tracer.is_constant(tensor):
             self.decide(
                 self._tracer.value_of(tensor), value, is_input=bool(self._run.state.fact_of(tensor))
             )
 
     def decide(self, holder: Value, value: complex, *, is_input: bool = False) -> None:
-        """The graph is to hold only while `holder` has this value."""
+        """Specialize the graph on `holder` having this value, or note why that is of no use."""
         frame, notes = self._run.caller(), self._run.notes
         is_users = not is_library(frame)
         self._note_branch(frame, value)
         if is_users or (self._run.is_speculative and not is_trusted(frame)):
-            self._judge(holder, value, frame)
+            self._require_guardable(holder, value, frame)
         # Another call would hardly have the same float, unless it is a count or a setting.
         is_count = not is_users and isinstance(value, float) and value.is_integer()
         if isinstance(value, (float, complex)) and not is_count and not is_input:
@@ -74,7 +75,7 @@ class Reads:
     def _note_branch(self, frame: FrameType, outcome: complex) -> None:
         self._run.notes.user_branches |= isinstance(outcome, int) and not is_trusted(frame)
 
-    def _judge(self, holder: Value, value: complex, frame: FrameType) -> None:
+    def _require_guardable(self, holder: Value, value: complex, frame: FrameType) -> None:
         """Refuse the reads in the user's code whose guard could hardly ever hold."""
         remedy = advice.for_control_flow(stack_of(frame, self._run.entry))
         if self._run.looping and self._tracer.homes[holder] is not self._tracer.root:
@@ -87,11 +88,12 @@ class Reads:
             raise Failure(cause, remedy or advice.WHILE, hint=Hint.CONTROL_FLOW)
 
     def specialize(self, value: Value, outcome: object) -> None:
+        """Have the graph check that `value` equals `outcome`, and add that to the path."""
         self._tracer.append(holds, (value, outcome))
         self._run.note_path(outcome)
 
     def compare(self, op: Operator, args: Args, kwargs: Kwargs, outcome: bool) -> None:
-        """Take in the outcome of ``torch.equal`` or ``torch.allclose``."""
+        """Guard the outcome of ``torch.equal`` or ``torch.allclose``."""
         if op is aten.allclose.default:
             same = self._tracer.compute(aten.isclose.default, *args, **kwargs)
         elif args[0].shape == args[1].shape:

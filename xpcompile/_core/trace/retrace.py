@@ -1,7 +1,8 @@
 """Runs a call a second time, in silence, for an extension to trace it more generally.
 
-The real call has run already, so no proxy can reach the caller. The retrace counts only if it takes
-the same branches as the real call, and gives the same result.
+The real call has run already, so no proxy can reach the caller. The retrace counts only if it gives
+the same result. It must also take the real call's branches, unless it is speculative and so traces
+both sides of some.
 """
 
 from collections.abc import Container, Iterator, Sequence
@@ -36,8 +37,8 @@ from xpcompile._core.util.warning_filters import warning_filter
 
 @contextmanager
 def silenced(meter: Meter, *, follows_path: bool) -> Iterator[BranchLog]:
-    """Hide the callbacks and warnings of the call inside, and maybe see which branches it takes."""
-    # Once it has started, it runs to its end, and about as long as the real call.
+    """Hide the callbacks and warnings of the call inside, and log its branches if asked to."""
+    # Pay in advance: a retrace runs to its end, and takes about as long as the real call.
     meter.add(meter.elapsed() - meter.cost())
     expect_kernels()
     path = BranchLog(meter)
@@ -53,16 +54,16 @@ class RealCall(NamedTuple):
     """The user's own call, which has run."""
 
     result: object
-    #: ``None`` if it was not traced, or if its control flow was in the way.
+    #: Its trace, unless it was not traced or its control flow depends on the data.
     trace: Trace | None
-    #: What it has changed, which only its callbacks may have.
+    #: What it has changed in Python's state. Only its callbacks may have done that.
     volatile: Sequence[Change]
     path: BranchLog
     meter: Meter
 
 
 class Checkpoint:
-    """How things stand before a call on tensors, so that it can be run again.
+    """The arguments and the random state before a call on tensors, so that it can be retraced.
 
     `copied` has the positions among the leaves of the arguments that the call is known to change.
     """
@@ -123,7 +124,7 @@ class Checkpoint:
         assert_same(list(self._copies.values()), self._real, "an argument", scale)
 
     def _require_harmless(self, real: Trace) -> None:
-        """Raise unless all that the real call has drawn or changed can be drawn or changed again."""
+        """Raise a `Failure` unless the real call's draws and writes can be repeated safely."""
         block = real.graph.block
         drawing = generators.drawing_devices(block)
         if drawing and (generators.others_may_draw() or not set(drawing) <= set(self._devices)):

@@ -1,4 +1,4 @@
-"""One run of a function under the tracer: whether it is being traced just now, and why not."""
+"""The state of one run under the tracer: whether tracing is active, paused or has failed."""
 
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -19,11 +19,11 @@ T = TypeVar("T")
 
 
 class Abort(BaseException):
-    """Ends a run that the user has not asked for, before it does anything that cannot be undone."""
+    """Ends a retrace or a speculative block, before it does anything that cannot be undone."""
 
 
 class _Pause:
-    """A context manager. One from `contextlib` would take a tenth of a recording's time."""
+    """Pauses tracing. A context manager from `contextlib` would take a tenth of a trace's time."""
 
     def __init__(self, run: "Run") -> None:
         self.run = run
@@ -36,7 +36,7 @@ class _Pause:
 
 
 class Retrace(NamedTuple):
-    """Marks a run that is not the user's own call, and so must end before any effect."""
+    """Marks a run that is not the user's own call, and so must end before it has any effect."""
 
     #: What callbacks have changed in the real call.
     volatile: Sequence[Change]
@@ -49,7 +49,7 @@ class Retrace(NamedTuple):
 
 
 class Run:
-    """What all the parts of a tracer share. It knows no array library.
+    """The state that the tracer, the interceptor and the monitor share. It knows no array library.
 
     Parameters
     ----------
@@ -58,9 +58,9 @@ class Run:
     entry
         The frame that makes the call.
     retrace
-        ``None`` for the user's own call. Any other run is ended by a failure.
+        ``None`` for the user's own call, which goes on after a failure. A retrace ends there.
     is_speculative
-        Whether no real call has shown that the run's path has no effects.
+        Whether the run may take paths that no real call has taken, whose effects are unknown.
     """
 
     def __init__(
@@ -72,7 +72,7 @@ class Run:
         self.failure: Failure | None = None
         #: A failure that is going to end the run at its next use of the array library.
         self.overdue: Failure | None = None
-        #: How many reasons there are not to trace just now.
+        #: How many pauses are open. Nothing is traced unless this is zero.
         self.paused = 0
         #: For each loop body or branch that is being traced, the state that it must not change.
         self.speculations: list[PythonState] = []
@@ -90,10 +90,12 @@ class Run:
         return bool(self.speculations) or (self.is_retrace and self._is_running)
 
     def pause(self) -> "_Pause":
+        """Return a context in which operators run without being traced."""
         return _Pause(self)
 
     @contextmanager
     def resumed(self) -> Iterator[None]:
+        """Trace again inside a pause."""
         paused, self.paused = self.paused, 0
         try:
             yield
@@ -102,7 +104,7 @@ class Run:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Mark the call of the function. A retrace that aborts just ends."""
+        """Mark the call of the function, and catch the `Abort` that may end a retrace."""
         self._is_running = True
         try:
             with suppress(*[Abort] * self.is_retrace):
@@ -123,7 +125,11 @@ class Run:
             raise Abort
 
     def attempt(self, note: Callable[..., T], *args: object) -> T | None:
-        """Take a note, unless that meets an obstacle."""
+        """Return ``note(*args)``, or ``None`` if tracing has stopped or stops there.
+
+        The tracer's own work goes through this, so that its errors become failures and never reach
+        the user's code.
+        """
         try:
             return note(*args) if self.failure is None else None
         except Exception as error:
@@ -132,7 +138,7 @@ class Run:
             return None
 
     def caller(self) -> FrameType:
-        """The innermost frame that is neither xpcompile's nor torch's."""
+        """Return the innermost frame that is neither xpcompile's nor torch's."""
         frame = sys._getframe()
         while frame.f_back is not None and frame is not self.entry:
             module = frame.f_globals.get("__name__", "")
@@ -142,17 +148,18 @@ class Run:
         return frame
 
     def note_path(self, outcome: object) -> None:
-        """Note something that Python has learnt from the data."""
+        """Add a value that Python has read from the data to the path of the trace."""
         self.notes.path.append(repr(outcome))
         self.notes.reads.append(stack_of(self.caller(), self.entry))
 
 
 def warned() -> Failure:
+    """Return the failure for a call that issues a warning."""
     return Failure(*effects.WARNS, hint=Hint.WARNS)
 
 
 def side_effect(changes: Sequence[Fact]) -> Failure:
-    """Return the failure for a run that has made these changes. It names the user's first."""
+    """Return the failure for these changes. It names one of the user's objects if it can."""
     fact = min(changes, key=lambda fact: fact.of_library)
     if isinstance(fact.contents, bytes):  # The state of a generator.
         return Failure(*effects.RANDOM)

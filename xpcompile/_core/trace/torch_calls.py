@@ -92,7 +92,7 @@ class TorchObserver(Observer):
 
 
 def _is_custom_forward(code: CodeType) -> bool:
-    """Whether ``Function.apply`` runs `code`. In torch 2.16 that has no frame of its own."""
+    """Return whether ``Function.apply`` runs `code`. In torch 2.16 that has no frame of its own."""
     classes = torch.autograd.Function.__subclasses__()
     for cls in classes:
         classes += cls.__subclasses__()
@@ -102,7 +102,7 @@ def _is_custom_forward(code: CodeType) -> bool:
 
 
 def _wraps_a_callee(module: str, frame: FrameType) -> bool:
-    """Whether it is a wrapper of Dynamo's around anything but torch's own insides."""
+    """Return whether a frame is a wrapper of Dynamo's around a function that is not torch's."""
     if not compat.is_compiler_wrapper(module, frame.f_code):
         return False
     inner = str(getattr(frame.f_locals["fn"], "__globals__", {}).get("__name__"))

@@ -29,7 +29,7 @@ Extent: TypeAlias = int | Expression
 
 @dataclass(eq=False, kw_only=True)
 class Notes:
-    """What a tracer learns beside the graph."""
+    """What the tracer learns about a call, apart from its graph."""
 
     #: For each parameter of the graph, a variable of the prologue or a constant tensor.
     inputs: list[Variable | Constant] = field(default_factory=list)
@@ -39,7 +39,7 @@ class Notes:
     #: The values that Python has read from the data, in order, and where it read them.
     path: list[str] = field(default_factory=list)
     reads: list[list[Location]] = field(default_factory=list)
-    #: Why the graph does not hold, if Python has computed with a float from the data.
+    #: The failure to raise if Python has computed with a float that it read from the data.
     float_read: Failure | None = None
     #: What callbacks have changed, and what is therefore not guarded.
     volatile: list[Change] = field(default_factory=list)
@@ -55,7 +55,7 @@ class Notes:
     may_return_input: bool = False
     #: The user's functions that have run.
     codes: list[CodeType] = field(default_factory=list)
-    #: The names in the installed functions that have run.
+    #: The names that are used by the installed libraries' functions that have run.
     libraries: NamesRead = field(default_factory=dict)
 
 
@@ -86,10 +86,10 @@ class Trace:
     #: The layout of each input of the graph, and that of each tensor which the prologue checks.
     layouts: list[Layout]
     guarded: dict[str, Layout]
-    #: What the user calls the things that are guarded.
+    #: The user's names for the things that are guarded.
     labels: list[str]
-    #: The variables for tensors that only the arguments lead to, so that copies could be passed,
-    #: each with its position among the leaves.
+    #: The variables for the tensors that can be reached through one argument alone, each with its
+    #: position among the leaves. A retrace can pass copies of those.
     given: Mapping[str, int]
     dynamic: DynamicInputs | None = None
     #: This is equal for traces that one compiled graph may serve.
@@ -97,9 +97,9 @@ class Trace:
 
 
 class Confirmed(NamedTuple):
-    """A trace that is to be compiled, with what the user is told about that."""
+    """A trace that is to be compiled, with what the log and the stats say about that."""
 
     trace: Trace
-    #: The call's arguments in words, and what else is new about it.
+    #: The call's arguments in words, and why it needs a graph if none of those has changed.
     arguments: Mapping[str, str]
     novelty: str

@@ -47,7 +47,10 @@ from xpcompile._core.util.ownership import is_trusted
 
 
 def copies(inputs: list[Tensor], orders: list[list[int]]) -> list[Tensor]:
-    """A step: new tensors, each with its axes in memory in the order that is given."""
+    """Return a copy of each tensor, with its axes in memory in the given order.
+
+    Graphs call this as a node.
+    """
     dense = (x.permute(order) for x, order in zip(inputs, orders, strict=True))
     return [
         x.clone(memory_format=torch.contiguous_format).permute(np.argsort(order).tolist())
@@ -55,9 +58,9 @@ def copies(inputs: list[Tensor], orders: list[list[int]]) -> list[Tensor]:
     ]
 
 
-#: For the `Meter`.
+#: The seconds that the `Meter` is charged for tracing one operator.
 _PRICE_OF_OPERATION = 4e-4
-#: The operators that have turned out not to be defined by others.
+#: The operators that have turned out to have no decomposition.
 _PRIMITIVE: set[Operator] = set()
 
 
@@ -72,13 +75,13 @@ class Tracer(GraphBuilder):
         needs_grad: bool,
     ) -> None:
         super().__init__(needs_grad=needs_grad)
-        #: The extensions stand in the order in which they see a call.
+        #: The extensions are kept in the order in which they see a call.
         self.run, self.extensions = run, extensions[::-1]
         self.masks, self.reads = Masks(self), Reads(self)
         self.aliased, self.cost = AliasedBuffers(), CostLimit()
         #: Makes the clones of functions that the run calls, if an extension needs any.
         self.clones: Clones | None = None
-        #: The nodes of functions that have become host calls. They count only if others need them.
+        #: The nodes of functions that have become host calls. They stay only if others need them.
         self.superseded: set[Node] = set()
         self._constants: set[Value] = set()
         self._modes: list[Any] = []
@@ -103,7 +106,7 @@ class Tracer(GraphBuilder):
 
     @contextmanager
     def without_interceptor(self) -> Iterator[None]:
-        """For a long stretch of a pause. Under it, a small operation takes thrice as long."""
+        """Leave the interceptor for a long pause. It makes small operations thrice as slow."""
         with ExitStack() as stack:
             for top in compat.function_modes()[-1:]:
                 if any(top is mode for mode in self._modes):
@@ -112,7 +115,7 @@ class Tracer(GraphBuilder):
             yield
 
     def leave(self) -> bool:
-        """Get out of the way of a call that is no longer recorded. False if that has to wait."""
+        """Exit the modes once tracing has stopped. Return false if one is not yet on top."""
         on_top = (compat.dispatch_mode(), *compat.function_modes()[-1:])
         for mode in [mode for mode in self._modes if any(mode is top for top in on_top)]:
             self._modes.remove(mode)
@@ -139,6 +142,7 @@ class Tracer(GraphBuilder):
         return value
 
     def writable(self, tensor: Tensor) -> Value:
+        """Return the value of a tensor about to be written. A retrace may change only copies."""
         value, state = self.value_of(tensor), self.run.state
         if self.run.retrace and value.base in self.root.params:
             inputs = state.tensors().values()
@@ -153,7 +157,10 @@ class Tracer(GraphBuilder):
         return value
 
     def _note_special(self, tensor: Tensor, value: Value) -> None:
-        """A NumPy call's graph for finite data needs fewer checks, so other data get another."""
+        """Give a NumPy call with NaN or infinity in an input a path of its own.
+
+        The graph for finite data then needs fewer checks.
+        """
         if self.run.notes.is_for_numpy and not self.is_finite(tensor):
             self.root.nodes.append(Node(primitives.tolerate, (value, "")))
             self.run.note_path("not finite")
@@ -163,7 +170,7 @@ class Tracer(GraphBuilder):
             return arrays.is_finite(tensor.numpy(force=True))
 
     def literal(self, tensor: Tensor) -> None:
-        """Note a tensor that was made from Python or NumPy data."""
+        """Add a tensor that was made from Python or NumPy data to the graph, as a constant."""
         with self.run.pause():
             if tensor.nbytes > arrays.MAX_COPY:
                 cause = "it makes a large tensor of other data, which a graph would copy"
@@ -182,7 +189,10 @@ class Tracer(GraphBuilder):
         self._constants.add(value)
 
     def _is_aliased(self, tensor: Tensor) -> bool:
-        """A library is trusted with the arrays that it has made itself."""
+        """Return whether a tensor shares memory with a NumPy array that others may change.
+
+        A library is trusted with the arrays that it has made itself.
+        """
         if tensor.untyped_storage().resizable():
             return False
         if not is_trusted(self.run.caller()):
@@ -192,15 +202,16 @@ class Tracer(GraphBuilder):
         )
 
     def is_constant(self, tensor: Tensor) -> bool:
-        """Whether the signature of the call alone decides the data of `tensor`."""
+        """Return whether the signature of the call alone decides the data of `tensor`."""
         value = self.values.get(tensor)
         return value is not None and value.base in self._constants
 
     def vary(self, value: Value) -> None:
+        """Mark a value as depending on the data, and so no constant."""
         self._constants.discard(value.base)
 
     def propagate(self, node: Node) -> None:
-        """What is computed from constants alone is one too."""
+        """Mark a node's results as constants if its operands are, or else its writes as not."""
         if not node.effect and all(value.base in self._constants for value in node.operands()):
             self._constants.update(values_in(node.result))
         else:
@@ -214,8 +225,9 @@ class Tracer(GraphBuilder):
         self, op: Operator, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
         kwargs = kwargs or {}
+        # An operator that is not traced must still neither draw nor, in a retrace, write to inputs.
         if not self.run.active or op.namespace in ("prim", "profiler"):
-            if self.run.failure is None and draws(op, args, kwargs):  # The graph would not know.
+            if self.run.failure is None and draws(op, args, kwargs):  # The graph would omit it.
                 self.run.stop(Failure(*RANDOM))
             if self.run.failure is None and self.run.aborts:
                 for tensor in written_by(op, args, kwargs):
@@ -231,6 +243,7 @@ class Tracer(GraphBuilder):
         with self.run.pause():
             finish = self.run.attempt(self._begin_all, op, args, kwargs)
             try:
+                # A draw in a speculative block is rewound, since the plain run draws again.
                 is_idle_draw = self.run.speculations and draws(op, args, kwargs)
                 with rewinding(_devices(args, kwargs)) if is_idle_draw else nullcontext():
                     result = op(*self._harmless(op, args, kwargs), **kwargs)
@@ -239,7 +252,7 @@ class Tracer(GraphBuilder):
                 nodes = self.open[-1].nodes
                 if finish is None or not isinstance(error, NotImplementedError):
                     self.run.stop(Failure(f"it catches an error from {op}", advice.CHECK))
-                elif nodes and nodes[-1].op is op:
+                elif nodes and nodes[-1].op is op:  # The caller may fall back on another operator.
                     nodes.pop()
                 raise
             if finish is not None:
@@ -247,7 +260,10 @@ class Tracer(GraphBuilder):
         return result
 
     def _harmless(self, op: Operator, args: Args, kwargs: Kwargs) -> Args:
-        """A speculative run may have data that the program would never let through."""
+        """Return operands on which the operator cannot crash, if the block is speculative.
+
+        Such a block may have data that the program would never let through.
+        """
         rule = safety.RULES.get(op.overloadpacket) if self.run.speculations else None
         operands = list(args)
         if rule is not None:
@@ -255,7 +271,7 @@ class Tracer(GraphBuilder):
         return tuple(operands)
 
     def _begin_all(self, op: Operator, args: Args, kwargs: Kwargs) -> Finish:
-        """Show an operator to the extensions and to `_begin`. Returns what to do with its result."""
+        """Show an operator to the extensions and to `_begin`, and combine their `Finish`es."""
         others = [finish for x in self.extensions if (finish := x.on_operator(op, args, kwargs))]
         own = self._begin(op, args, kwargs)
 
@@ -266,7 +282,7 @@ class Tracer(GraphBuilder):
         return finish_all if others else own
 
     def _begin(self, op: Operator, args: Args, kwargs: Kwargs) -> Finish:
-        """Look at an operator before it runs. Returns what to do with its result."""
+        """Decide how to trace an operator before it runs. Return what to do with its result."""
         self.run.state.meter.charge(_PRICE_OF_OPERATION)
         self.cost.admit(op, args, kwargs)
         if op in LITERALS:
@@ -307,7 +323,7 @@ class Tracer(GraphBuilder):
         return finish_ordinary
 
     def tolerate(self, result: object) -> None:
-        """For what a NumPy call has just computed: note which errors are ignored there, if any."""
+        """Note which floating-point errors ``numpy.errstate`` ignores for a result, if any."""
         if self.run.active and (ignored := ignored_errors()):
             with self.run.pause():
                 for x in tensors_in(result):
@@ -315,7 +331,7 @@ class Tracer(GraphBuilder):
                         self.run.attempt(self.append, primitives.tolerate, (x, ignored))
 
     def _on_host(self, op: Operator, args: Args, kwargs: Kwargs, result: object) -> None:
-        """An operator whose result's shape depends on the data runs outside the kernels."""
+        """Have the prologue or a host call run an operator whose shape depends on the data."""
         if self.needs_grad and any(x.requires_grad for x in tensors_in((args, kwargs))):
             raise Failure(f"it needs gradients through {op}, whose shape depends on the data")
         results = tensors_in(result)
@@ -354,9 +370,9 @@ class Tracer(GraphBuilder):
     def emit(
         self, value: object, inputs: list[Any], *, frozen: bool = False, for_user: bool = False
     ) -> Expression:
-        """`value` as part of a template, whose tensors are added to `inputs`.
+        """Return `value` as part of a template, and add its tensors to `inputs`.
 
-        In a NumPy call, what is `for_user` has the real arguments, and the rest has tensors.
+        In a NumPy call, a template `for_user` code gets the real arguments, and others get tensors.
         """
 
         def place(item: object) -> int:
@@ -387,13 +403,13 @@ class Tracer(GraphBuilder):
         return next(filter(None, (x.emit(item, place, emit) for x in self.extensions)), None)
 
     def inlined(self, fn: Function) -> Function:
-        """What to run for a function whose call is part of the recording."""
+        """Return what to run for a function whose call is part of the trace: maybe a clone."""
         return self.clones.clone(fn) if self.clones else fn
 
     def host_call(
         self, name: str, made: Invocation, result: object, *, for_user: bool = False
     ) -> None:
-        """Add a call that has been `made`, and must give results like `result` again."""
+        """Add a host call that repeats the call `made`, whose results must be like `result`."""
         inputs: list[Tensor] = []
         template = Template(self.emit(made, inputs, for_user=for_user))
         # A size of a result is taken to be that of an input. Each run checks whether it is.
@@ -414,7 +430,7 @@ class Tracer(GraphBuilder):
         return node
 
     def checkpoint(self) -> Callable[[], None]:
-        """Return a function that forgets what Python has learnt from the data from now on."""
+        """Return a function that forgets all that Python reads from the data after this point."""
         notes, count = self.run.notes, len(self.run.notes.path)
         others = [extension.checkpoint() for extension in self.extensions]
 
@@ -426,6 +442,7 @@ class Tracer(GraphBuilder):
         return forget
 
     def drop_superseded(self) -> None:
+        """Remove the nodes that host calls have replaced, unless something still uses them."""
         needed, kept = {x.base for x in values_in(self.root.results)}, []
         for node in reversed(self.root.nodes):
             touched = values_in((node.result, node.writes))
@@ -436,5 +453,5 @@ class Tracer(GraphBuilder):
 
 
 def _devices(args: Args, kwargs: Kwargs) -> list[torch.device]:
-    """Those on which an operator may draw."""
+    """Return the devices from whose generators an operator may draw."""
     return [kwargs.get("device") or torch.device("cpu"), *(x.device for x in tensors_in(args))]

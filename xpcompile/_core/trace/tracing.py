@@ -55,10 +55,10 @@ def trace_call(
     extensions: Sequence[Extension] = (),
     unopened: Collection[int] = (),
 ) -> tuple[object, Trace | Failure]:
-    """Run the call exactly once. Returns its result, and its trace or why there is none.
+    """Run the call exactly once, and return its result with its trace or a failure.
 
-    After a failure, or once `meter` has run out, the rest of a real call runs plain. `unopened` is
-    as for `PythonState`.
+    After a failure, or once `meter` has run out, the rest of a real call runs plain, whereas a
+    retrace ends. `unopened` has the ids of objects that `PythonState` is not to look into.
     """
     for extension in extensions:
         args, kwargs = extension.arguments(args, kwargs)
@@ -79,6 +79,7 @@ def trace_call(
         finally:
             tracing.close()
     with meter.calling():
+        # The walk over Python's state has failed, and the function has not run yet.
         return None if retrace else job.plain(args, kwargs), failure
 
 
@@ -99,7 +100,7 @@ class _Tracing:
             extension.attach(self._interceptor, self._engine)
 
     def call(self, args: Args, kwargs: Kwargs) -> object:
-        """Return the function's result. A retrace that has failed may have none."""
+        """Call the function with all parts watching. A retrace that aborts returns ``None``."""
         job, run, monitor = self._job, self._run, self._monitor
         job.stats.plain_runs += not run.is_retrace
         fn = job.fn
@@ -118,7 +119,8 @@ class _Tracing:
         return None
 
     def finish(self, result: object, given: Mapping[str, int]) -> Trace | Failure:
-        self._run.state.meter = Meter()  # What remains is little, and the rest is paid for.
+        """Return the trace of the call that has just returned, or why there is none."""
+        self._run.state.meter = Meter()  # So little work remains that it gets no limit.
         try:
             self._require_no_effect()
             epilogue = _epilogue(result, self._interceptor, library_of(self._job.xp) == "torch")
@@ -163,8 +165,8 @@ class _Tracing:
         locks = named_by(notes.codes, state.locks)
         if locks and notes.host_calls:
             raise Failure(f"it takes {locks[0].label}, a lock that a call from its graph may need")
-        settings, held = settings_guards(self._settings), tuple(x.variable for x in locks)
-        return Prologue(state.guards(), libraries, settings, locks=held)
+        settings, taken = settings_guards(self._settings), tuple(x.variable for x in locks)
+        return Prologue(state.guards(), libraries, settings, locks=taken)
 
     def _graph(self, inputs: list[Tensor]) -> Graph:
         self._tracer.drop_superseded()
@@ -186,6 +188,7 @@ class _Tracing:
 
 
 def _types(state: PythonState) -> dict[str, tuple[bool, Spec | None]]:
+    """Return what a call must not change about each reachable tensor, by its variable."""
     return {
         name: (x.requires_grad, Spec.of(x) if x.layout == torch.strided else None)
         for name, x in state.tensors().items()
@@ -193,6 +196,7 @@ def _types(state: PythonState) -> dict[str, tuple[bool, Spec | None]]:
 
 
 def _given(state: PythonState, args: Args, kwargs: Kwargs) -> dict[str, int]:
+    """Return `Trace.given`: the position of each tensor that only one argument leads to."""
     paths, leaves = (
         Counter(map(id, state.tensors().values())),
         Tree((args, kwargs)).leaves,
@@ -237,7 +241,7 @@ def _epilogue(result: object, interceptor: Interceptor, is_on_tensors: bool) -> 
             is_marked = is_new and x.is_inference() and not torch.is_inference_mode_enabled()
             return ex.call(as_inference_tensor, made) if is_marked else made
         is_array = type(x) is np.ndarray and tracer.run.state.fact_of(x) is None
-        if is_array and not is_on_tensors:  # The call is only watched.
+        if is_array and not is_on_tensors:  # A real call on NumPy is only watched for effects.
             return ex.Constant(None)
         if is_array and any(np.may_share_memory(x, y) for y in arrays):
             raise Failure("it returns a view of a NumPy array")
@@ -248,6 +252,7 @@ def _epilogue(result: object, interceptor: Interceptor, is_on_tensors: bool) -> 
 
     emitter = Emitter(tracer.run.state, special)
     template = Template(emitter.emit(result))
+    # A number that was read for the result, and is not found in it, is guarded like any other.
     for number, copy, _ in interceptor.returned:
         if copy not in outputs:
             tracer.reads.specialize(copy, number)

@@ -1,5 +1,6 @@
-"""Graphs, guards and result templates as data, and the printer that writes them as Python.
+"""Graphs, guards and result templates as data, and the code that prints them as Python.
 
-The front ends build these, the passes rewrite graphs, and the runtime runs what is printed. Nothing
-here imports Dynamo.
+Start with `blocks` for the graph, and with `prologue` for what a warm call does around it. Tracers
+build these, the passes rewrite graphs, and the runtime runs what is printed. Nothing here imports
+Dynamo.
 """

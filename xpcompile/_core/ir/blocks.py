@@ -1,6 +1,6 @@
 """The parts of a graph: ATen operations in blocks, with loop bodies as nested blocks.
 
-It is not FX, because a block here may use the values around it, a recording that is thrown away
+It is not FX, because a block here may use the values around it, a trace that is thrown away
 leaves no generated code behind, and two graphs are cheap to compare.
 """
 
@@ -20,24 +20,25 @@ class Value:
     __slots__ = ("base", "spec", "view")
 
     def __init__(self, spec: object = None) -> None:
-        #: A `Spec` or a `Size`, or ``None`` for what a trace has added without computing it.
+        #: A `Spec` or a `Size`, or ``None`` if its node was added without being run.
         self.spec: Any = spec
-        #: The value that owns the memory, and the step that made this view of it.
+        #: The value that owns the memory, and the node that made this view of it.
         self.base: Value = self
         self.view: Node | None = None
 
 
 @dataclass(eq=False)
 class Node:
-    """``result = op(*args, **kwargs)``, where `op` is an operator or a Python function."""
+    """The call ``result = op(*args, **kwargs)``, where `op` is an operator or a Python function."""
 
     op: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any] = field(default_factory=dict)
     #: A value, a sequence of values, or ``None``.
     result: Any = None
+    #: The values that it changes in place.
     writes: list[Value] = field(default_factory=list)
-    #: It must run even if nothing uses its result.
+    #: Whether it must run even if nothing uses its result.
     effect: bool = False
 
     @property
@@ -45,10 +46,11 @@ class Node:
         return [arg for arg in self.args if isinstance(arg, Block)]
 
     def map_blocks(self, fn: Callable[["Block"], "Block"]) -> "Node":
+        """Return a copy of the node, with `fn` applied to each of its blocks."""
         return replace(self, args=tuple(fn(x) if isinstance(x, Block) else x for x in self.args))
 
     def operands(self) -> Iterator[Value]:
-        """The values it uses, those that its blocks use from outside included."""
+        """Yield the values that it uses, including those that its blocks use from outside."""
         yield from values_in((self.args, self.kwargs))
         for block in self.blocks:
             yield from free_values(block)
@@ -56,6 +58,8 @@ class Node:
 
 @dataclass(eq=False)
 class Block:
+    """A sequence of nodes with parameters and results: a whole graph, a loop's body or a branch."""
+
     params: list[Value] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)
     results: list[Value] = field(default_factory=list)
@@ -66,6 +70,7 @@ class Block:
         return [param for param in self.params if not isinstance(param.spec, tuple | None)]
 
     def all_nodes(self) -> Iterator[Node]:
+        """Yield its nodes, and those of the blocks nested in it."""
         for node in self.nodes:
             yield node
             for inner in node.blocks:
@@ -77,7 +82,7 @@ def values_in(value: object) -> Iterator[Value]:
 
 
 def free_values(block: Block) -> list[Value]:
-    """The values that a block needs from outside.
+    """Return the values that a block needs from outside.
 
     A view from outside is made again inside, so only its base counts. That way the inputs of a
     block never share memory, which compilers assume.
@@ -102,18 +107,18 @@ def free_values(block: Block) -> list[Value]:
 
 
 def uses_in(block: Block) -> Counter[Value]:
-    """How often the steps and the results of a block use the memory of each value."""
+    """Count how often the nodes and the results of a block use the memory of each value."""
     operands = (x for node in block.nodes for x in node.operands())
     return Counter(x.base for x in (*operands, *block.results))
 
 
 def captures(blocks: Iterable[Block], sizes: Iterable[Value]) -> list[Value]:
-    """What `blocks` take after their parameters, once they are functions of their own."""
+    """Return the extra parameters that `blocks` need to become functions of their own."""
     return list(dict.fromkeys([*sizes, *(x for block in blocks for x in free_values(block))]))
 
 
 def pruned(block: Block, keep: Callable[[Node], bool] = lambda node: False) -> Block:
-    """The block without the steps that nothing depends on, other than those to `keep`."""
+    """Return the block without the nodes that nothing depends on, other than those to `keep`."""
     needed = {*block.params, *block.results, *(value.base for value in values_in(block.results))}
     kept = []
     for node in reversed(block.nodes):
@@ -142,14 +147,15 @@ class Graph:
     constants: tuple[Array, ...] = ()
     #: The positions of the inputs that are lazy conjugates. The graph takes what they are views of.
     conjugated: tuple[int, ...] = ()
-    #: For a NumPy call: the values that may be NaN or infinite, as `primitives.tolerate` has them.
+    #: The values that `primitives.tolerate` has marked, or ``None`` if the call is not on NumPy.
     tolerated: Mapping[Value, str] | None = None
-    #: Whether the first result says if the others count.
+    #: Whether the first result is the flag, which says whether the others count.
     flagged: bool = False
     #: The positions of the inputs whose new values are the last results.
     mutated: tuple[int, ...] = ()
-    #: Makes the call's results of the inputs and the graph's results, if any of them are views.
+    #: If some of the call's results are views, this makes them from the inputs and the results.
     views: Block | None = None
 
     def operations(self) -> int:
+        """Return the number of nodes, including nested ones."""
         return sum(1 for _ in self.block.all_nodes())

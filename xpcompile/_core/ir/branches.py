@@ -1,4 +1,4 @@
-"""The one type that holds what either branch of a `cond` returns."""
+"""Finds a common type for what the two branches of a `cond` return, and converts to it."""
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ SCALAR_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64, compl
 
 
 def join(a: Tensor | complex, b: Tensor | complex, device: torch.device) -> Like:
-    """`device` is for two Python scalars."""
+    """Return the shape, dtype and device that hold both values. Two Python scalars get `device`."""
     for x in (a, b):
         if not isinstance(x, Tensor) and not carries.is_scalar(x):
             raise Failure(
@@ -29,7 +29,7 @@ def join(a: Tensor | complex, b: Tensor | complex, device: torch.device) -> Like
 
 
 def is_widened(x: Tensor | complex, like: Like) -> bool:
-    """Whether `convert` does more than make a 0-d array of a Python number."""
+    """Return whether `convert` would change a tensor's shape or dtype, or broadcast a number."""
     shape, dtype, _ = like
     return (
         (repr(list(x.shape)), x.dtype) != (repr(shape), dtype)
@@ -39,6 +39,7 @@ def is_widened(x: Tensor | complex, like: Like) -> bool:
 
 
 def convert(x: Tensor | complex, like: Like) -> Tensor:
+    """Return a tensor or number as a tensor with this shape, dtype and device."""
     shape, dtype, device = like
     if isinstance(x, Tensor):
         return x.to(device=device, dtype=dtype).expand(shape)

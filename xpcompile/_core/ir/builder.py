@@ -1,6 +1,6 @@
-"""Turns the ATen operations that run under it into a block.
+"""A dispatch mode that collects ATen operations into a block.
 
-The recorder builds on this for real tensors, and the passes for fake ones.
+The tracer subclasses it for real tensors, and the passes for fake ones.
 """
 
 from collections.abc import Iterator, Sequence
@@ -44,18 +44,24 @@ def too_large() -> Failure:
 
 
 def _has_absolute_offset(op: Operator, args: Args, kwargs: Kwargs) -> bool:
-    """Where a tensor starts in its storage is not guarded."""
+    """Return whether a call sets a storage offset. A tensor's own offset is not guarded."""
     return (
         packet_of(op) in _STRIDING and by_name(op, args, kwargs).get("storage_offset") is not None
     )
 
 
 class GraphBuilder(compat.DispatchMode):
+    """Builds a block node by node, and knows which `Value` each tensor stands for.
+
+    A subclass calls `prepare` before it runs an operator, and `complete` afterwards.
+    """
+
     def __init__(self, *, needs_grad: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         #: Whether gradients will flow through the graph.
         self.needs_grad = needs_grad
         self.root = Block()
+        #: The stack of blocks that are being built. Nodes go into the last.
         self.open = [self.root]
         self.values: Any = WeakIdKeyDictionary()
         #: The block in which each value was made.
@@ -63,7 +69,7 @@ class GraphBuilder(compat.DispatchMode):
         self.size = 0
 
     def unknown(self, tensor: torch.Tensor) -> Value:
-        """The value of a tensor that no traced operation has made."""
+        """Return the value of a tensor that no traced operation has made. By default, raise."""
         raise Failure("it uses a tensor whose origin cannot be traced")
 
     def new_value(self, spec: Spec | None, block: Block | None = None) -> Value:
@@ -72,6 +78,7 @@ class GraphBuilder(compat.DispatchMode):
         return value
 
     def define(self, tensor: torch.Tensor, block: Block | None = None) -> Value:
+        """Let `tensor` stand for a new value, and return that."""
         value = self.values[tensor] = self.new_value(Spec.of(tensor), block)
         return value
 
@@ -80,6 +87,7 @@ class GraphBuilder(compat.DispatchMode):
         return block.params[-1]
 
     def value_of(self, leaf: object) -> Any:
+        """Return the value that a tensor stands for. Anything else is returned as it is."""
         if not isinstance(leaf, torch.Tensor):
             return leaf
         value = self.values.get(leaf) or self.unknown(leaf)
@@ -91,6 +99,7 @@ class GraphBuilder(compat.DispatchMode):
         return value
 
     def append(self, op: Operator, args: Sequence[object], kwargs: Kwargs | None = None) -> Node:
+        """Add a node without a result to the current block, with values in the place of tensors."""
         self.size += 1
         if self.size > MAX_OPERATIONS:
             raise too_large()
@@ -107,14 +116,16 @@ class GraphBuilder(compat.DispatchMode):
         )
 
     def detached(self, tensor: torch.Tensor) -> torch.Tensor | Value:
-        """`tensor` as an operand of a step that is added by hand, whatever the grad mode is."""
+        """Return `tensor` as an operand for a node added by hand, detached if grad mode is off."""
         return tensor if torch.is_grad_enabled() else self.compute(_DETACH, tensor)
 
     def mark_view(self, node: Node) -> None:
+        """Mark the results of `node` as views of its first argument."""
         for value in values_in(node.result):
             value.base, value.view = node.args[0].base, node
 
     def writable(self, tensor: torch.Tensor) -> Value:
+        """Return the value of `tensor`, or raise if the current block may not change it."""
         value: Value = self.value_of(tensor)
         if self.homes[value.base] is not self.open[-1]:
             raise Failure(
@@ -124,7 +135,7 @@ class GraphBuilder(compat.DispatchMode):
         return value
 
     def prepare(self, op: Operator, args: Args, kwargs: Kwargs) -> Node:
-        """The step for an operator that is about to run. Raises before any harm is done."""
+        """Add the node for an operator that is about to run. Raises before any harm is done."""
         written = written_by(op, args, kwargs)
         reshapes = torch.Tag.inplace_view in op.tags
         for value in map(self.writable, written):
@@ -146,7 +157,7 @@ class GraphBuilder(compat.DispatchMode):
         return node
 
     def complete(self, node: Node, result: object) -> None:
-        """Record what an operator has returned."""
+        """Bind what an operator has returned to its node."""
         if node.writes and all(self.values.get(t) in node.writes for t in tensors_in(result)):
             return
         self.bind(node, result)
@@ -154,13 +165,13 @@ class GraphBuilder(compat.DispatchMode):
             self.mark_view(node)
 
     def without_grad(self, leaf: object) -> object:
-        """Stands in for the ``no_grad`` block that the graph will not have."""
+        """Detach a floating-point tensor, since the graph will have no ``no_grad`` block."""
         if not isinstance(leaf, torch.Tensor) or not is_inexact(leaf.dtype):
             return leaf
         return self.compute(_DETACH, leaf)
 
     def compute(self, op: Operator, *args: object, **kwargs: object) -> Value:
-        """Add a step without running it."""
+        """Add a node without running it, and return its result."""
         node = self.append(op, args, kwargs)
         result = node.result = self.new_value(node.args[0].spec if op is _DETACH else None)
         if is_view(op):
@@ -169,6 +180,7 @@ class GraphBuilder(compat.DispatchMode):
 
     @contextmanager
     def inside(self, block: Block) -> Iterator[Block]:
+        """Make `block` the current block for the length of the ``with`` statement."""
         self.open.append(block)
         try:
             yield block

@@ -1,4 +1,4 @@
-"""Which floating-point values of a graph depend on which, as a gradient flows."""
+"""Finds which floating-point values of a graph depend on which, as gradients flow."""
 
 from collections.abc import Iterable
 from typing import TypeAlias
@@ -15,17 +15,17 @@ _NO_GRADIENT += packets("empty_like zeros_like ones_like full_like rand_like ran
 
 
 def is_float(value: Value) -> bool:
-    """Whether `value` is a tensor of real or complex floating-point numbers."""
+    """Return whether `value` is a tensor of real or complex floating-point numbers."""
     return isinstance(value.spec, Spec) and is_inexact(value.spec.dtype)
 
 
 def gradient_sources(graph: Graph) -> Sources:
-    """For each value that may require grad, the tracked parameters that it depends on."""
+    """Map each value that may require grad to the tracked parameters that it depends on."""
     return sources_among(graph.block, graph.tracked)
 
 
 def sources_among(block: Block, seeds: Iterable[Value]) -> Sources:
-    """For the `seeds` and each value that depends on some of them: those."""
+    """Map each seed, and each value that depends on a seed, to the seeds that it depends on."""
     flow = _Flow({seed: frozenset([seed]) for seed in seeds})
     if flow.sources:
         flow.block(block)
@@ -33,12 +33,14 @@ def sources_among(block: Block, seeds: Iterable[Value]) -> Sources:
 
 
 class _Flow:
+    """Propagates `sources` forward through a block, and through loops up to a fixed point."""
+
     def __init__(self, sources: Sources) -> None:
         self.sources = sources
         self.views: dict[Value, list[Value]] = {}
 
     def add(self, value: Value, origins: object) -> bool:
-        """Let the gradient of `value` reach what that of `origins` does. True if that is news."""
+        """Add the sources of `origins` to those of `value`, and return whether any is new."""
         known = self.sources.get(value, frozenset())
         more = frozenset().union(*(self.sources.get(x, ()) for x in values_in(origins)))
         if is_float(value) and not more <= known:
@@ -78,7 +80,7 @@ class _Flow:
         for result in values_in(node.result):
             self.add(result, operands)
             self.views.setdefault(result.base, []).append(result)
-        # Batch norm's running statistics are the one exception to this.
+        # A write reaches all views of the memory. Only batch norm's statistics get no gradient.
         for value in () if is_operator(node.op) and "batch_norm" in str(node.op) else node.writes:
             for alias in (value.base, *self.views.get(value.base, ())):
                 self.add(alias, operands)

@@ -1,4 +1,4 @@
-"""The one type of expression. Guards, arithmetic on sizes and result templates are all made of it.
+"""Python expressions as data. Guards, arithmetic on sizes and result templates are made of them.
 
 Expressions can be compared, hashed and pickled, and each renders as the Python that computes it.
 
@@ -35,6 +35,7 @@ class Scope:
         self._names = {id(value): name for name, value in self.values.items()}
 
     def emit(self, value: Any) -> str:
+        """Return source text for `value`: a literal, or the name of a global that holds it."""
         kind = type(value)
         is_short = (kind is str and len(value) < 80) or (kind in (int, float) and abs(value) < 1e80)
         if value is None or kind is bool or is_short:
@@ -50,7 +51,7 @@ class Scope:
         return self._names[id(value)]
 
     def define(self, lines: Iterable[str]) -> Function:
-        """The function that `lines` define."""
+        """Execute `lines`, and return the one function that they define."""
         defined: dict[str, Function] = {}
         exec(compile("\n".join(lines), "<xpcompile>", "exec"), self.values, defined)
         (function,) = defined.values()
@@ -68,6 +69,7 @@ class Expression:
         return self.render(Scope())
 
     def render(self, scope: Scope) -> str:
+        """Return the Python source, and add the objects that it needs to `scope`."""
         return self.form.format(*(operand.render(scope) for operand in self.operands))
 
     def evaluate(self, variables: Mapping[str, object]) -> object:
@@ -75,6 +77,7 @@ class Expression:
         return eval(self.render(scope), scope.values, variables)
 
     def variables(self) -> Iterator[str]:
+        """Yield the name of each `Variable` in it."""
         return (name for operand in self.operands for name in operand.variables())
 
     def substitute(self, new: Mapping["Expression", "Expression"]) -> "Expression":
@@ -85,7 +88,7 @@ class Expression:
 
 
 class Variable(Expression):
-    """A name that the guards assign. A plain `Expression` does for any other name."""
+    """A name that the guards assign. Any other name is an `Expression` without operands."""
 
     def variables(self) -> Iterator[str]:
         yield self.form
@@ -106,6 +109,8 @@ class Source(Expression):
 
 
 class Constant(Expression):
+    """An object that is known when the code is generated."""
+
     value: Any
 
     def __init__(self, value: object) -> None:
@@ -167,14 +172,14 @@ def equal(left: Expression, right: object) -> Expression:
 
 
 def distinct(items: Sequence[Expression]) -> Expression:
-    """That no two of several are the same object."""
+    """Return the condition that no two of the items are the same object."""
     if len(items) == 2:
         return operation("{} is not {}", *items)
     return equal(call(len, display(set, (call(id, x) for x in items))), len(items))
 
 
 def display(kind: type, items: Iterable[object]) -> Expression:
-    """A tuple, list or set, or a dict with its keys and values in turn."""
+    """Return a tuple, list, set or dict of the items. For a dict, keys and values alternate."""
     items = list(items)
     holes = ", ".join(["{}: {}"] * (len(items) // 2) if kind is dict else ["{}"] * len(items))
     if kind is tuple:

@@ -1,4 +1,4 @@
-"""What must hold of a call's arguments and surroundings for a graph to serve it.
+"""Guards say what must hold of a call's arguments and global state for a graph to serve it.
 
 ::
 
@@ -19,7 +19,7 @@ MISS = object()
 
 
 class Guard(NamedTuple):
-    """Conditions, after an optional ``variable = source`` that they and later guards can use."""
+    """Conditions to test, after an optional ``variable = source`` that later guards can use too."""
 
     #: What the user calls the thing that is guarded.
     label: str
@@ -28,6 +28,7 @@ class Guard(NamedTuple):
     source: Expression | None = None
 
     def lines(self, scope: Scope) -> Iterator[str]:
+        """Yield the guard as lines of Python."""
         if self.source is not None:
             comment = f"  # {self.label}" if self.label and self.label.isprintable() else ""
             yield f"{self.variable} = {self.source.render(scope)}{comment}"
@@ -37,15 +38,15 @@ class Guard(NamedTuple):
 
 
 class LibraryGuard(NamedTuple):
-    """A guard on a library, which needs no argument."""
+    """A guard on a library's state, which does not depend on the call's arguments."""
 
     guard: Guard
-    #: If it depends on nothing but the items of one dict: that.
+    #: The dict on whose items alone the guard depends, if there is one.
     scope: dict[Any, Any] | None
 
 
 def guarded_function(guards: Iterable[Guard], body: Iterable[str], scope: Scope) -> list[str]:
-    """The lines of ``serve(args, kwargs)``, which goes on to `body` if the guards hold."""
+    """Return the lines of ``serve(args, kwargs)``, which goes on to `body` if the guards hold."""
     scope.values.update(MISS=MISS, reraise=interrupts.reraise)
     checks = [f"        {line}" for guard in guards for line in guard.lines(scope)]
     # What a guard looks at may be gone, or have become something else entirely.
@@ -55,7 +56,7 @@ def guarded_function(guards: Iterable[Guard], body: Iterable[str], scope: Scope)
 
 
 def first_failure(guards: Iterable[Guard], **variables: object) -> Guard | None:
-    """The first guard that fails, given the `variables` that they start from."""
+    """Return the first guard that fails, if any, given the `variables` that they start from."""
     for guard in guards:
         try:
             variables[guard.variable] = guard.source and guard.source.evaluate(variables)
@@ -68,9 +69,9 @@ def first_failure(guards: Iterable[Guard], **variables: object) -> Guard | None:
 
 
 class GuardFailure(Exception):
-    """This run of a graph does not count, and the plain function has to take over.
+    """Raised when a run of a graph does not count, so that the plain function has to take over.
 
-    With a `replay`, no other graph may be tried first.
+    `replay` says which callbacks have been delivered. With one, no other graph may be tried first.
     """
 
     def __init__(self, replay: Replay | None = None) -> None:

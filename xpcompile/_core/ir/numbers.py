@@ -26,14 +26,15 @@ from xpcompile._core.ir.guards import MISS, Guard
 from xpcompile._core.util.errors import Failure, Suspects
 from xpcompile._core.util.origin import Location
 
-#: The index of a leaf among the arguments, and an axis of it, or ``None`` if it is a number.
+#: The index of a leaf among the arguments, with an axis for a size or ``None`` for a number.
 Position: TypeAlias = tuple[int, int | None]
 #: Among the origins of a number, this stands for the data of the arrays.
 DATA: Position = -1, None
-#: Inductor decides from the first size whether to use threads, so small and large stay apart.
+#: Inductor decides from the first size whether to use threads, so arrays with at least this many
+#: elements do not share a graph with smaller ones.
 LARGE = 1 << 15
 SPECIALIZED = "it needs the very value of a size or number that changes"
-#: Defines a size that is only known once the graph has been compiled.
+#: Stands for the definition of a size that is only known once the graph has been compiled.
 UNKNOWN = Expression("...")
 
 _MAX_LINES = 4000
@@ -43,14 +44,14 @@ _RESULTS = Variable("given")
 
 
 class Line(NamedTuple):
-    """``name = expression``, or without a name, a guard that the expression is true."""
+    """The assignment ``name = expression``, or without a name, a guard that it is true."""
 
     name: str
     expression: Expression
 
 
 class Specialization(NamedTuple):
-    """A guard that a number has one value, which the line at the end of `stack` has needed."""
+    """A guard that a number keeps its value, because the last line in `stack` has needed that."""
 
     name: str
     condition: Expression
@@ -64,9 +65,9 @@ class Specialization(NamedTuple):
 
 @dataclass(eq=False)
 class NumberPrologue:
-    """What Python has done with the dynamic sizes and numbers of one call."""
+    """The arithmetic and the tests that Python has done on one call's dynamic sizes and numbers."""
 
-    #: For each parameter, where the guards get its value.
+    #: Maps each parameter to the expression by which the guards get its value.
     parameters: dict[str, Expression] = field(default_factory=dict)
     lines: list[Line] = field(default_factory=list)
     specializations: list[Specialization] = field(default_factory=list)
@@ -134,7 +135,7 @@ class NumberPrologue:
         return guards, "\n".join(source)
 
     def _simplified(self, lines: list[Line]) -> tuple[list[Guard], dict[Expression, Expression]]:
-        """Fold constants and drop repeats. Also returns what stands for each dropped name."""
+        """Fold constants and drop repeats. Return guards, and what replaces each dropped name."""
         kept: list[Guard] = []
         replaced: dict[Expression, Expression] = {}
         names: dict[Expression, str] = {}

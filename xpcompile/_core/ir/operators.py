@@ -1,4 +1,4 @@
-"""Questions about ATen's operators and their arguments."""
+"""Helpers that inspect ATen's operators and their arguments."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -20,23 +20,24 @@ LITERALS = (aten.lift_fresh.default, aten.lift_fresh_copy.default)
 
 
 def is_operator(op: object) -> bool:
+    """Return whether `op` is an overload of a torch operator, rather than a Python function."""
     return isinstance(op, type(aten.add.Tensor))
 
 
 @functools.cache
 def find_operator(name: str) -> Operator:
-    """The operator that prints as `name`, such as ``"aten.add.Tensor"``."""
+    """Return the operator that prints as `name`, such as ``"aten.add.Tensor"``."""
     return functools.reduce(getattr, name.split("."), torch.ops)
 
 
 def packets(names: str) -> list[Operator]:
-    """Those of ATen's operators with these names that exist, each with its in-place twin."""
+    """Return ATen's operators with these names, and their in-place forms, as far as they exist."""
     found = [getattr(aten, name + end, None) for name in names.split() for end in ("", "_")]
     return [packet for packet in found if packet is not None]
 
 
 def packet_of(op: object) -> object:
-    """``aten.add`` for each of its overloads, and ``None`` for a Python function."""
+    """Return an overload's packet, such as ``aten.add``, or ``None`` for a Python function."""
     return getattr(op, "overloadpacket", None)
 
 
@@ -45,11 +46,12 @@ def is_view(op: Operator) -> bool:
 
 
 def is_seeded(op: Operator) -> bool:
+    """Return whether an operator is tagged as using a random generator."""
     return torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
 
 
 def draws(op: Operator, args: Args, kwargs: Kwargs) -> bool:
-    """Whether a call draws random numbers. Attention is tagged so even if it drops nothing."""
+    """Return whether a call draws random numbers. Attention is tagged so even without dropout."""
     if not is_seeded(op):
         return False
     is_attention = any(x.name == "dropout_p" for x in compat.schema(op).arguments)
@@ -57,6 +59,7 @@ def draws(op: Operator, args: Args, kwargs: Kwargs) -> bool:
 
 
 def by_name(op: Operator, args: Args, kwargs: Kwargs) -> Kwargs:
+    """Return the arguments of an operator's call, by the names in its schema."""
     names = [parameter.name for parameter in compat.schema(op).arguments]
     return dict(zip(names, args, strict=False)) | kwargs
 
@@ -70,7 +73,7 @@ def decomposed(op: Operator, args: Args, kwargs: Kwargs) -> Any:
 
 
 def written_by(op: Operator, args: Args, kwargs: Kwargs) -> list[Any]:
-    """The arguments that an operator changes in place."""
+    """Return the arguments that an operator changes in place."""
     if op is aten.native_batch_norm.default:  # Its schema does not say so.
         return [statistic for statistic in args[3:5] if args[5] and statistic is not None]
     schema = compat.schema(op)
@@ -87,19 +90,19 @@ def written_by(op: Operator, args: Args, kwargs: Kwargs) -> list[Any]:
 
 @functools.cache
 def out_of_place(op: Operator) -> Operator | None:
-    """The functional twin of an in-place or ``out=`` operator, if it has one."""
+    """Return the functional form of an in-place or ``out=`` operator, if it has one."""
     schema = compat.schema(op)
     packet = getattr(aten, schema.name.partition("::")[2].removesuffix("_"), None)
     wanted = [(a.name, str(a.type)) for a in schema.arguments if not a.is_out]
     for name in packet.overloads() if packet and op.namespace == "aten" else ():
-        clone = compat.schema(getattr(packet, name))
-        if not clone.is_mutable and [(a.name, str(a.type)) for a in clone.arguments] == wanted:
+        other = compat.schema(getattr(packet, name))
+        if not other.is_mutable and [(a.name, str(a.type)) for a in other.arguments] == wanted:
             return getattr(packet, name)
     return None
 
 
 def is_real(x: object) -> bool:
-    """Whether `x` is a tensor with data, rather than one that some trace has made up."""
+    """Return whether `x` is an ordinary tensor or parameter, and so not a fake tensor."""
     return type(x) is torch.Tensor or type(x) is torch.nn.Parameter
 
 
@@ -121,14 +124,14 @@ _EXACT = frozenset(
 
 
 def is_arithmetic(op: Operator, kwargs: Kwargs) -> bool:
-    """Whether an operator may make NaN or an infinity of finite numbers."""
+    """Return whether an operator may turn finite numbers into NaN or an infinity."""
     if op is compat.CAST:
         return kwargs.get("dtype") in (torch.float16, torch.float32, torch.complex64)
     return not is_view(op) and packet_of(op) not in _EXACT
 
 
 def quick_sum(x: torch.Tensor, axes: Sequence[int] | None = None) -> torch.Tensor:
-    """A sum for a check, which no pass makes more accurate."""
+    """Return a sum for use in a check. No pass replaces it with a more accurate one."""
     axes = range(x.ndim) if axes is None else axes
     return torch.ops.prims.sum(x, sorted(axis % x.ndim for axis in axes)) if axes else x
 
@@ -138,6 +141,7 @@ def is_mask(index: object) -> bool:
 
 
 def is_position(index: object) -> bool:
+    """Return whether an index is a 0-d integer tensor."""
     return isinstance(index, torch.Tensor) and index.ndim == 0 and index.dtype in _POSITIONS
 
 

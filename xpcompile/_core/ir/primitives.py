@@ -1,4 +1,4 @@
-"""The steps of a graph that are not ATen's. Each is defined by what it does to real tensors."""
+"""The operations of a graph that are not ATen's, each defined by what it does to real tensors."""
 
 import functools
 import inspect
@@ -29,11 +29,12 @@ def _expect(ok: Tensor) -> None:
 torch.library.define("xpcompile::expect", "(Tensor ok) -> ()")
 torch.library.impl("xpcompile::expect", "default", _expect)
 torch.library.impl("xpcompile::expect", "meta", lambda ok: None)
-#: ``expect(ok)``: the graph holds only if the 0-d boolean `ok` is true.
+#: ``expect(ok)`` says that the graph holds only if the 0-d boolean `ok` is true.
 expect = torch.ops.xpcompile.expect.default
 
 
 def apply_by_name(name: str, operands: Sequence[Tensor]) -> object:
+    """Call the operator with this name. This implements `eager`."""
     return find_operator(name)(*operands)
 
 
@@ -41,11 +42,12 @@ def apply_by_name(name: str, operands: Sequence[Tensor]) -> object:
 torch.library.define("xpcompile::eager", "(str name, Tensor[] operands) -> Tensor")
 torch.library.impl("xpcompile::eager", "default", apply_by_name)
 
-#: ``eager(name, operands)``: ATen's own kernel, which a compiler cannot look into.
+#: ``eager(name, operands)`` runs ATen's own kernel, which a compiler cannot look into.
 eager = torch.ops.xpcompile.eager.default
 
 
 def run_numpy(name: str, dtype: torch.dtype, like: Tensor, operands: Sequence[Tensor]) -> Tensor:
+    """Call a function of NumPy's or SciPy's on CPU tensors. This implements `numpy_kernel`."""
     array = _numpy_function(name)(*[x.numpy(force=True) for x in operands])
     result = torch.from_numpy(np.asarray(array, order="C"))
     return result if result.dtype is dtype else result.to(dtype)
@@ -76,28 +78,28 @@ torch.library.define(
 )
 torch.library.impl("xpcompile::numpy_kernel", "cpu", run_numpy)
 torch.library.impl("xpcompile::numpy_kernel", "meta", _blank_like)
-#: ``numpy_kernel(name, dtype, like, operands)``: a function of NumPy's or SciPy's, by its dotted
-#: name, with ``:i`` for one of several results. That has the shape of `like`.
+#: ``numpy_kernel(name, dtype, like, operands)`` calls a function of NumPy's or SciPy's by its
+#: dotted name, which ends in ``:i`` for one of several results. The result has the shape of `like`.
 numpy_kernel = torch.ops.xpcompile.numpy_kernel.default
 
 
-# What a NumPy call's recording tells `passes.float_errors`. None of these is left after that.
+# The trace of a NumPy call has these markers for `passes.float_errors`. None outlasts that pass.
 
 
 def for_numpy() -> None:
-    """The graph stands for a call on NumPy arrays."""
+    """Mark the graph as standing for a call on NumPy arrays."""
 
 
 def tolerate(x: Tensor, ignored: str) -> None:
-    """`x` may be NaN or infinite. `ignored` names the errors about which NumPy is silent there."""
+    """Mark `x` as allowed to be NaN or infinite. `ignored` names the errors NumPy ignores there."""
 
 
 def require_finite(x: Tensor) -> None:
-    """The graph holds only if all of `x` is finite."""
+    """Mark the graph as holding only if all of `x` is finite."""
 
 
 def pick(x: Tensor, axis: int, position: Tensor) -> Tensor:
-    """The view of `x` that keeps one position along an axis."""
+    """Return the view of `x` that keeps one position along an axis."""
     return x.narrow(axis, int(position) if is_real(position) else 0, 1)
 
 
@@ -108,16 +110,17 @@ def operate(name: str, floats: Sequence[int], args: Args, kwargs: Kwargs) -> Any
 
 
 def host_call(index: int, inputs: Sequence[Tensor], likes: Sequence[Like]) -> list[Tensor]:
-    """Stands for a call back to Python, with results of these types. See `runtime.host`."""
+    """Stand for a call back to Python, whose results are like `likes`. See `runtime.host`."""
     return blanks(likes)
 
 
 def blanks(likes: Sequence[Like]) -> list[Tensor]:
-    """Contiguous tensors of which only the types and sizes are used."""
+    """Return uninitialised contiguous tensors, of which only the types and sizes are used."""
     return [torch.empty(shape, dtype=dtype, device=device) for shape, dtype, device in likes]
 
 
 def while_loop(body: Body, go: Tensor, carry: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Run ``go, *carry = body(*carry)`` while `go` is true, and return the last carry."""
     while go:
         go, *carry = body(*carry)
     return carry
@@ -128,7 +131,10 @@ def cond(pred: Tensor, if_true: Body, if_false: Body) -> Sequence[Tensor]:
 
 
 def scan(body: Body, carry: Sequence[Tensor], xs: Sequence[Tensor]) -> list[Tensor]:
-    """``[*carry, *ys] = body(*carry, *x)`` for each `x` of one or more, with the `ys` stacked."""
+    """Run ``[*carry, *ys] = body(*carry, *x)`` for each row `x` of `xs`, which has at least one.
+
+    Returns the last carry, followed by the stacked `ys`.
+    """
     rows = []
     for x in zip(*(x.unbind() for x in xs), strict=True):
         results = body(*carry, *x)

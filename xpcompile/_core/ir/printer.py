@@ -25,13 +25,17 @@ from xpcompile._core.util.containers import transform
 
 
 class Symbol(str):
-    """Prints as the name that it is: that of a size, say, which no symbolic trace has seen yet."""
+    """A string whose ``repr`` has no quotes, so that it prints as a name."""
 
     __repr__ = str.__str__
 
 
 class Printer:
-    """`replacements` gives functions to call in place of those that the steps name."""
+    """Writes a block as the source of a Python function.
+
+    `types` adds comments with dtypes and shapes. `replacements` maps a function that a node calls
+    to the one to call in its place.
+    """
 
     def __init__(
         self, *, types: bool = True, replacements: Mapping[Function, Function] | None = None
@@ -41,7 +45,7 @@ class Printer:
         self._types = types
         self._replacements = replacements or {}
         self._serials = itertools.count()
-        #: The steps printed so far for views, which may have other numbers than `Value.view`.
+        #: The node first printed for each view. Its numbers may differ from those in `Value.view`.
         self._views: dict[Value, Node] = {}
 
     def write(self, block: Block, preamble: Sequence[str] = ()) -> "Printer":
@@ -55,6 +59,7 @@ class Printer:
         return "\n".join(self.lines)
 
     def function(self) -> Function:
+        """Execute the source, and return the function that it defines."""
         return self.scope.define(self.lines)
 
     def _function(
@@ -79,7 +84,7 @@ class Printer:
         line = f"{self._callee(node.op)}({', '.join(args)})"
         results = list(values_in(node.result))
         for result in results:
-            if result in names:  # It comes out anew, so its views have to be made again.
+            if result in names:  # It is assigned again, so its views have to be made again.
                 for view in [value for value in names if value.base is result]:
                     del names[view]
             names[result] = f"t{next(self._serials)}"
@@ -124,7 +129,7 @@ class Printer:
 
 
 def to_function(block: Block) -> Function:
-    """The block as a Python function, which runs it operation by operation."""
+    """Return the block as a Python function, which runs it operation by operation."""
     return Printer(types=False).write(block).function()
 
 

@@ -25,7 +25,7 @@ Serve: TypeAlias = Callable[[Args, Kwargs], Any]
 
 
 class Prologue(NamedTuple):
-    """All that a trace depends on, other than the data in its arrays."""
+    """The guards on all that a trace depends on, other than the data in its arrays."""
 
     #: The guards on Python's state. They also assign the variables that everything else uses.
     python: tuple[Guard, ...]
@@ -56,7 +56,7 @@ def source_of(prologue: Prologue, run: Expression, epilogue: Template, scope: Sc
 
 
 def link(prologue: Prologue, run: Expression, epilogue: Template) -> Serve:
-    """Return the function that serves calls."""
+    """Return the function that serves calls: the prologue, then `run`, then the epilogue."""
     scope = Scope()
     serve = scope.define(source_of(prologue, run, epilogue, scope))
     if not prologue.locks:
@@ -67,7 +67,7 @@ def link(prologue: Prologue, run: Expression, epilogue: Template) -> Serve:
 
 
 def _holding_locks(find_locks: Serve, serve: Serve, args: Args, kwargs: Kwargs) -> object:
-    """Serve a call with all its locks held. To wait for one here could deadlock, so that misses."""
+    """Serve a call with all its locks held. If one is taken, miss: waiting could deadlock."""
     if (locks := find_locks(args, kwargs)) is MISS:
         return MISS
     with ExitStack() as stack:

@@ -6,7 +6,7 @@ import torch
 
 from xpcompile._core.util.containers import walk
 
-#: A length or stride. In a graph for many sizes it may be symbolic.
+#: A length or stride. In a graph with dynamic sizes it may be symbolic.
 Size: TypeAlias = int | torch.SymInt
 
 
@@ -19,12 +19,12 @@ def like(x: "torch.Tensor | Spec") -> Like:
 
 
 def is_one(size: Size) -> bool:
-    """Unlike ``==``, this adds no guard on a symbolic size."""
+    """Return whether a size is the constant 1. Unlike ``==``, this guards no symbolic size."""
     return isinstance(size, int) and size == 1
 
 
 class Spec(NamedTuple):
-    """A tensor without its data."""
+    """The type and memory layout of a tensor, without its data."""
 
     shape: tuple[Size, ...]
     strides: tuple[Size, ...]
@@ -37,6 +37,7 @@ class Spec(NamedTuple):
         return cls(tuple(x.shape), x.stride(), x.dtype, x.device, x.is_conj())
 
     def empty(self) -> torch.Tensor:
+        """Return an uninitialised tensor with this spec."""
         x = torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
         return x.conj() if self.conjugated else x
 
@@ -44,6 +45,7 @@ class Spec(NamedTuple):
         return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}"
 
 
+#: The spec of a 0-d boolean, such as a graph's flag.
 FLAG = Spec((), (), torch.bool, torch.device("cpu"))
 
 

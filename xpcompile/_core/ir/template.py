@@ -10,7 +10,7 @@ from xpcompile._core.util.aliases import Function
 
 
 def hole(index: int) -> Expression:
-    """The place of a tensor in a template."""
+    """Return the expression that stands in a template for the tensor at `index`."""
     return Expression(f"t[{index}]")
 
 
@@ -24,10 +24,12 @@ class Template:
         return str(self.expression)
 
     def __getstate__(self) -> dict[str, Expression]:
+        """Leave out the cached function, which cannot be pickled."""
         return {"expression": self.expression}
 
     @functools.cached_property
     def variables(self) -> tuple[str, ...]:
+        """The names of the guards' variables that it uses."""
         return tuple(dict.fromkeys(self.expression.variables()))
 
     @functools.cached_property
@@ -36,6 +38,7 @@ class Template:
         return scope.define([header, f"    return {self.expression.render(scope)}"])
 
     def build(self, tensors: Sequence[object], variables: Mapping[str, object]) -> Any:
+        """Return the value, with `tensors` in its holes."""
         if not variables:
             return self._function(tensors)
         return self._function(tensors, *map(variables.__getitem__, self.variables))

@@ -1,4 +1,6 @@
-"""What a warm call needs: guards as code, the steps around a kernel, and the way back to Python.
+"""What a warm call needs: quick guards, loaded kernels, autograd and host calls.
 
-The executors and front ends put these together. Nothing here imports Dynamo or Inductor.
+Start with `program`, which wraps a compiled kernel so that it behaves as the plain call does.
+`kernels` loads what the worker has compiled. Nothing here imports Dynamo, and Inductor is imported
+only for kernels that cannot be loaded without it.
 """

@@ -1,4 +1,4 @@
-"""Has the launcher return NumPy's arrays, for a call that is going to need those.
+"""Has the launcher return NumPy arrays, for a call that would convert its results anyway.
 
 To allocate a small tensor and convert it takes longer than many a kernel. So the results go to
 buffers that are kept, like temporaries, and NumPy copies them from there.
@@ -19,7 +19,7 @@ MAX_COPIED = 8192
 
 
 class _Place(NamedTuple):
-    """Where a result lies, in the words of the wrapper."""
+    """Where a result lies in a buffer, as source text from the wrapper."""
 
     buffer: str
     shape: list[str]
@@ -28,7 +28,7 @@ class _Place(NamedTuple):
 
 
 def copying_results(wrapper: Wrapper) -> Lines | None:
-    """``None`` unless all the results can be kept."""
+    """Return lines that copy the results out of kept buffers, or ``None`` if one cannot be kept."""
     wrapper.scope = {**wrapper.scope, "view_in": _view_in}
     lines = wrapper.lines(keep_temporaries=True, keep_results=True, any_shape=True)
     setup, returned = list(lines.setup), lines.returned[: wrapper.flagged]
@@ -58,7 +58,7 @@ def _view_in(buffer: Array, shape: Sequence[int], strides: Sequence[int], offset
 
 
 def _place_of(node: Any, wrapper: Wrapper) -> _Place | None:
-    """``None`` for what the wrapper has not allocated itself."""
+    """Return where a result lies, or ``None`` if the wrapper has not allocated it itself."""
     if isinstance(node, ast.Name):
         assignments = (x for x in wrapper.body if isinstance(x, ast.Assign))
         values: list[Any] = [x.value for x in assignments if node.id in names_in(x.targets[0])]

@@ -25,14 +25,14 @@ class _WithValue(torch.autograd.Function):
 
 
 def with_value(original: Tensor, value: Tensor) -> object:
-    """A step of a graph: `value`, with the gradient of `original`."""
+    """Return `value`, with its gradient going to `original`. Graphs call this as a node."""
     return _WithValue.apply(original, value)  # type: ignore[no-untyped-call]
 
 
 def gradients(
     pairs: Sequence[tuple[Tensor, Tensor]], inputs: Sequence[Tensor], **options: bool
 ) -> list[Tensor | None]:
-    """The gradients for `inputs`, from pairs of an output and its gradient."""
+    """Return the gradients for `inputs`, given pairs of an output and its gradient."""
     if not pairs:
         return [None] * len(inputs)
     outputs, grads = zip(*pairs, strict=True)
@@ -63,10 +63,11 @@ class Differentiable:
 
 @dataclass
 class _Handover:
-    """The tape lies on a saved tensor, so that it is freed when autograd frees the graph.
+    """Passes the tensor that holds the tape between `_Compiled` and `_Result`.
 
-    Several results may each have a backward pass of their own. So then each saves that tensor, and
-    passes it back through this.
+    The tape is an attribute of a saved tensor, so that it is freed when autograd frees the graph.
+    Several results may each have a backward pass of their own. In that case `is_shared` is true,
+    and each result saves the tensor and hands it back through this object.
     """
 
     is_shared: bool
@@ -76,7 +77,7 @@ class _Handover:
 class _Root(torch.autograd.Function):
     """A scalar whose backward pass sends `grads` to the results.
 
-    Given those itself, ``torch.autograd.grad`` would import SymPy, which takes half a second.
+    If ``torch.autograd.grad`` got them directly, it would import SymPy, which takes half a second.
     """
 
     @staticmethod
@@ -103,7 +104,7 @@ class _Tape:
             x.detach().requires_grad_(i in tracked) if getattr(x, "requires_grad", False) else x
             for i, x in enumerate(self.inputs)
         ]
-        #: For each result, whether a gradient flows back from it, and that of the present pass.
+        #: For each result, whether a gradient flows back from it, and its gradient in this pass.
         self.flows: list[bool] = []
         self._grads: list[Tensor | None] = []
 
@@ -119,6 +120,7 @@ class _Tape:
         return [y.detach() for y in results]
 
     def backward(self, grads: Sequence[Tensor | None]) -> dict[int, Tensor | None]:
+        """Return the gradients by input position, from the compiled pass if possible."""
         given = {i: g for i, g in enumerate(grads) if g is not None and self.flows[i]}
         wanted = sorted(set().union(*(self.graph.reach[i] for i in given)))
         unchanged = self.versions == self._versions()
@@ -168,6 +170,8 @@ def _has_nan(grad: Tensor | None) -> bool:
 
 
 class _Compiled(torch.autograd.Function):
+    """Runs the compiled graph as one node of autograd's graph."""
+
     @staticmethod
     def forward(
         ctx: Any, graph: Differentiable, handover: _Handover, *inputs: object
@@ -192,6 +196,8 @@ class _Compiled(torch.autograd.Function):
 
 
 class _Result(torch.autograd.Function):
+    """Passes one of several results through, and keeps the tape alive for its backward pass."""
+
     @staticmethod
     def forward(ctx: Any, result: Tensor, holder: Tensor, handover: _Handover) -> Tensor:
         ctx.save_for_backward(holder)

@@ -1,4 +1,4 @@
-"""Puts torch's random generators back, after a run whose draws do not count."""
+"""Restores torch's random generators after a run whose draws do not count."""
 
 import sys
 import threading
@@ -13,18 +13,20 @@ from xpcompile._core.util.origin import innermost_of_user, stack_of
 
 
 def drawing_devices(block: Block) -> list[torch.device]:
+    """Return the devices on which a block draws random numbers."""
     nodes = [node for node in block.all_nodes() if draws(node.op, node.args, node.kwargs)]
     return list({value.spec.device for x in nodes for value in values_in((x.result, x.writes))})
 
 
 def others_may_draw() -> bool:
-    """Whether another thread is in the user's code. A notebook's own threads never are."""
+    """Return whether another thread is in the user's code. Jupyter's own threads never are."""
     frames = sys._current_frames()
     del frames[threading.get_ident()]
     return any(innermost_of_user(stack_of(frame)) for frame in frames.values())
 
 
 def states_of(devices: Sequence[torch.device]) -> list[torch.Tensor]:
+    """Return the state of the default random generator of each device."""
     return [
         torch.get_rng_state() if d.type == "cpu" else torch.get_device_module(d).get_rng_state(d)
         for d in devices
@@ -32,7 +34,7 @@ def states_of(devices: Sequence[torch.device]) -> list[torch.Tensor]:
 
 
 def generator_states(devices: Sequence[torch.device]) -> Callable[[], None]:
-    """A function that puts the random generators of `devices` back to where they are now."""
+    """Return a function that restores the random generators of `devices` to their present state."""
     states = states_of(devices)
 
     def restore() -> None:
@@ -47,6 +49,7 @@ def generator_states(devices: Sequence[torch.device]) -> Callable[[], None]:
 
 @contextmanager
 def rewinding(devices: Sequence[torch.device]) -> Iterator[None]:
+    """Restore the random generators of `devices` when the block ends."""
     restore = generator_states(devices)
     try:
         yield

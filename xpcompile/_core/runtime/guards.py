@@ -12,6 +12,7 @@ from xpcompile._core.util import compat
 
 
 def settings_guards(settings: Settings) -> tuple[Guard, ...]:
+    """Return the guard that torch's settings are still these."""
     return _settings_guards(ex.call(settings.hold))
 
 
@@ -21,7 +22,7 @@ def layout_guards(tensors: Mapping[str, Layout]) -> tuple[Guard, ...]:
 
 
 def in_cpp(prologue: Prologue, tensors: Mapping[str, Layout], settings: Settings) -> Prologue:
-    """Return an equivalent prologue that runs quicker. `settings` must be the present ones."""
+    """Return an equivalent prologue with checks in C++. `settings` must be the present ones."""
     layouts = tensors.values()
     check_settings, check_tensors = compat.checks_in_cpp(
         [x.example() for x in layouts],

@@ -16,6 +16,8 @@ from xpcompile._core.util.containers import transform
 
 
 class HostCall(NamedTuple):
+    """A call from a graph back to Python."""
+
     name: str
     #: Builds ``(function, args, kwargs)`` around the tensors from the graph.
     template: Template
@@ -25,6 +27,7 @@ class HostCall(NamedTuple):
     convert: Callable[[Tensor], object] = Tensor.detach
 
     def perform(self, inputs: Sequence[Tensor], variables: Mapping[str, object]) -> list[Tensor]:
+        """Call the function, and return its tensors. Raises `GuardFailure` for another outline."""
         fn, args, kwargs = self.template.build([self.convert(x.clone()) for x in inputs], variables)
         result = fn(*args, **kwargs)
         if self.expected is None:
@@ -39,14 +42,17 @@ class HostCall(NamedTuple):
 
 @dataclass(frozen=True)
 class SizeOf:
-    """In an `outline`, a size of one of the call's inputs."""
+    """Stands in an `outline` for the size of one of the call's inputs along an axis."""
 
     index: int
     axis: int
 
 
 def outline(result: object, sizes: Mapping[object, SizeOf] = {}) -> tuple[object]:
-    """A result without its data, and with `sizes` in the place of some of its own."""
+    """Return a result with each tensor replaced by its shape, dtype and device.
+
+    A size that is a key of `sizes` is replaced by its value there.
+    """
 
     def described(x: object) -> object:
         if not isinstance(x, Tensor):
@@ -58,14 +64,17 @@ def outline(result: object, sizes: Mapping[object, SizeOf] = {}) -> tuple[object
 
 @dataclass(eq=False)
 class Link:
-    """One call's way back to Python. The graph names a host call by its index here."""
+    """Connects one run of a graph to Python. The graph names each of `calls` by its index."""
 
     calls: Sequence[HostCall]
     variables: Mapping[str, object]
     replay: context.Replay = field(default_factory=context.Replay)
 
     def perform(self, index: int, ok: Tensor, inputs: Sequence[Tensor]) -> list[Tensor]:
-        """``[ok, *results]``. The flag goes in and comes out, which keeps the calls in order."""
+        """Make a host call, and return ``[ok, *results]``.
+
+        The flag `ok` goes in and comes out, which keeps the compiler from reordering the calls.
+        """
         if not ok:
             raise GuardFailure
         call = self.calls[index]
@@ -82,14 +91,14 @@ class Link:
 
 
 def perform(index: int, ok: Tensor, inputs: Sequence[Tensor]) -> list[Tensor]:
-    """A step of a graph: `Link.perform`, for the call in progress."""
+    """Call `Link.perform` on the link of the call in progress. Graphs call this as a node."""
     link = context.CURRENT.get().link
     assert isinstance(link, Link)
     return link.perform(index, ok, inputs)
 
 
 def linked(calls: Sequence[HostCall], fn: object, *args: object) -> ex.Expression:
-    """``fn(*args)`` for generated code, where `fn` runs a graph that makes `calls`."""
+    """Return the expression ``fn(*args)``, run with a `Link` if the graph in `fn` makes `calls`."""
     if not calls:
         return ex.call(fn, *args)
     names = dict.fromkeys(name for call in calls for name in call.template.variables)
@@ -110,5 +119,5 @@ def _run(link: Link, fn: Callable[..., object], *args: object) -> object:
 
 
 def recomputing(link: object) -> AbstractContextManager[None]:
-    """For running a graph a second time, in the backward pass: callbacks stay silent."""
+    """Return a context in which the backward pass can run a graph again, without its callbacks."""
     return context.changed(link=link, replay=context.Replay(silent=True))

@@ -1,4 +1,4 @@
-"""What Inductor has generated in the worker, as data, and the way to make that callable here."""
+"""Holds what Inductor has generated in the worker as data, and loads it into this process."""
 
 import hashlib
 import importlib.util
@@ -32,7 +32,7 @@ from xpcompile._core.util.aliases import Function
 _ALIGNMENT = 16
 #: Inductor's settings for a module whose kernels the worker has built already.
 _ONLY_LOADING = {"compile_threads": 1, "cpp_cache_precompile_headers": False}
-#: By the hash of their library. Python never unloads an extension module, so each is loaded once.
+#: The loaded kernels, by their library's hash. Python never unloads one, so each is loaded once.
 _kernels: dict[bytes, Function] = {}
 
 
@@ -73,7 +73,7 @@ class Module(NamedTuple):
         return self.light is None or not shortcuts.is_on("loader")
 
     def load(self) -> tuple[Program, str, dict[str, Any]]:
-        """It as a function of the inputs, with the source and the globals of ``call``."""
+        """Return the module as a function of the inputs, and the source and globals of ``call``."""
         if self.light is not None and not self.needs_inductor:
             source, scope = self.light[0], pickle.loads(self.light[1])
             method = Scope(scope).define([source])
@@ -87,7 +87,7 @@ class Module(NamedTuple):
 
 
 def _aligned(x: object) -> object:
-    """Kernels for an accelerator count on this."""
+    """Return `x`, or an aligned copy of it, since kernels for an accelerator assume alignment."""
     if not isinstance(x, Tensor) or x.is_cpu or not x.data_ptr() % _ALIGNMENT:
         return x
     span = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
@@ -98,22 +98,23 @@ class Backward(NamedTuple):
     """A backward pass. The forward module returns what this needs after its own results."""
 
     module: Module
-    #: Each input is one of the forward module's outputs, or with a format, the gradient for one.
+    #: Each input is the forward module's output at an index or, with a format, the gradient for it.
     inputs: tuple[tuple[int, torch.memory_format | None], ...]
 
 
 @dataclass(frozen=True, eq=False)
 class Piece:
-    """A straight stretch of a graph, or a loop around one."""
+    """A compiled part of a graph that has no control flow, or a loop around such a part."""
 
     module: Module
     backward: Backward | None
+    #: The number of results, without what is saved for the backward pass.
     results: int
-    #: As in `Wrapper`.
+    #: `sizes` and `flagged` are as in `Wrapper`.
     sizes: Sequence[int]
     flagged: bool
     suits_launcher: bool
-    #: For a loop, which takes the first condition before the inputs of its body.
+    #: It is set only for a loop, which takes the first condition before the inputs of its body.
     carried: launcher.Carried | None
 
     @property
@@ -123,6 +124,7 @@ class Piece:
         )
 
     def load(self) -> Program:
+        """Return the piece as a function, which uses the launcher if it can."""
         program, source, scope = self.module.load()
 
         def launched() -> Program | None:
@@ -139,7 +141,7 @@ class Piece:
 
 
 def join(block: Block) -> Program:
-    """A block of compiled pieces as one function."""
+    """Load the pieces in a block, and return the block as one function."""
     loaded: dict[Any, Program] = {
         x.op: x.op.load() for x in block.all_nodes() if isinstance(x.op, Piece)
     }
@@ -152,7 +154,7 @@ def join(block: Block) -> Program:
 
 
 def looping(body: Program, count: int) -> Program:
-    """A loop over a body whose first `count` inputs are the carry."""
+    """Return a function that loops over `body`, whose first `count` inputs are the carry."""
 
     def run(go: Tensor, *inputs: Tensor) -> Sequence[Tensor]:
         captured = inputs[count:]
@@ -162,6 +164,7 @@ def looping(body: Program, count: int) -> Program:
 
 
 def _differentiable(forward: Program, backward: Backward, count: int) -> Program:
+    """Join the two passes in an autograd function. The first `count` outputs are the results."""
     pull_back = backward.module.load()[0]
     saved = [i for i, memory_format in backward.inputs if memory_format is None]
     constant = set(range(count)) - {i for i, x in backward.inputs if x is not None}

@@ -18,12 +18,12 @@ from xpcompile._core.runtime.array_results import copying_results
 from xpcompile._core.runtime.program import Program, offering_arrays
 from xpcompile._core.runtime.wrapper import MAX_SCRATCH, Lines, Wrapper
 
-#: The first inputs of a loop's body are its carry. For each: whether its last value is used.
+#: The first inputs of a loop's body are its carry. This says whose last values are used.
 Carried: TypeAlias = Sequence[bool]
 
 
 def launch(wrapper: Wrapper, carried: Carried | None) -> Program:
-    """The wrapper's graph, or a loop that has it as its body."""
+    """Return a function that runs the wrapper's graph once, or with `carried`, in a loop."""
     return launcher(wrapper) if carried is None else loop(wrapper, carried)
 
 
@@ -42,7 +42,7 @@ class _Scratch:
 
 
 def launcher(wrapper: Wrapper) -> Program:
-    """The graph as a function of its inputs. Threads that call it at once get separate buffers."""
+    """Return the graph as a function of its inputs. Concurrent calls get separate buffers."""
     without_scratch = wrapper.factory(wrapper.lines(keep_temporaries=False))(None)
     program = _pooled(wrapper, wrapper.lines(keep_temporaries=True), without_scratch)
 
@@ -54,6 +54,7 @@ def launcher(wrapper: Wrapper) -> Program:
 
 
 def _pooled(wrapper: Wrapper, lines: Lines, without_scratch: Program) -> Program:
+    """Return a function that takes a set of buffers from a pool for each call."""
     if not lines.setup:
         return without_scratch
     factory = wrapper.factory(lines)
@@ -79,27 +80,27 @@ def launch({inputs}):
     idle.append(run)
     return results
 """
-#: After the steps, `other` is the one that has run last.
+#: `this` and `other` run the body on one set of buffers each. In the end, `other` has run last.
 _LOOP = """
 def while_loop(go, {inputs}):
     if not go:
         return [{carry}]
     key = is_inference(), {sizes}
     this, other, is_kept = buffers = idle.pop(key, None) or make({sizes})
-    {steps}
+    {iterations}
     if is_kept:
         other.renew()
         idle.clear()
         idle[key] = buffers
     return [{results}]
 """
-_STEPS = """
+_ITERATIONS = """
     while go:
         go, {carry} = this({inputs})
         this, other = other, this
 """
-#: Here `this` and `other` only gather the operands, which takes as long as a short step.
-_STEPS_OF_ONE_KERNEL = """
+#: Here `this` and `other` only gather the operands, which takes as long as a short iteration.
+_ITERATIONS_OF_ONE_KERNEL = """
     first, odd_flag, odd = this({inputs})
     [{carry}] = odd
     there, even_flag, even = other({inputs})
@@ -118,18 +119,18 @@ _STEPS_OF_ONE_KERNEL = """
 
 
 def loop(wrapper: Wrapper, carried: Carried) -> Program:
-    """A loop over the wrapper's graph.
+    """Return a function that loops over the wrapper's graph.
 
-    Two sets of buffers take turns, so that a step allocates nothing. If they are small, they stay
-    for the next call with the same sizes, except for those that the caller gets.
+    Two sets of buffers take turns, so that an iteration allocates nothing. If they are small, they
+    stay for the next call with the same sizes, except for those that the caller gets.
     """
     sizes, carry = [wrapper.params[i] for i in wrapper.sizes], wrapper.params[: len(carried)]
     returns_input = wrapper.behind(wrapper.results[1:]) & (set(wrapper.params) - set(sizes))
     lines = wrapper.lines(keep_temporaries=True, keep_results=not returns_input, sizes=sizes)
-    steps, kernel = _STEPS, None
+    iterations, kernel = _ITERATIONS, None
     if not returns_input and (call := lines.lone_kernel()):
         name, operands = call
-        steps, kernel = _STEPS_OF_ONE_KERNEL, wrapper.scope[name]
+        iterations, kernel = _ITERATIONS_OF_ONE_KERNEL, wrapper.scope[name]
         gathered = [f"({operands},)", "flag", f"[{', '.join(lines.returned[1:])}]"]
         lines = lines._replace(body=[], returned=gathered)
     given_away = wrapper.behind(itertools.compress(wrapper.results[1:], carried)) - set(sizes)
@@ -141,7 +142,7 @@ def loop(wrapper: Wrapper, carried: Carried) -> Program:
 
     results = (x if is_used else "None" for x, is_used in zip(carry, carried, strict=True))
     parts = {"inputs": wrapper.params, "carry": carry, "sizes": sizes, "results": results}
-    source = _LOOP.replace("{steps}", steps.strip()).format(
+    source = _LOOP.replace("{iterations}", iterations.strip()).format(
         **{name: "".join(f"{x}, " for x in part) for name, part in parts.items()}
     )
     scope = {"make": make, "kernel": kernel, "is_inference": torch.is_inference_mode_enabled}

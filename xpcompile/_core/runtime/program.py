@@ -1,4 +1,4 @@
-"""Surrounds a compiled kernel with all that makes its run equal the plain call's, or undoes it."""
+"""Wraps a compiled kernel so that a run either equals the plain call, or changes nothing."""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -17,24 +17,24 @@ from xpcompile._core.runtime import shortcuts
 from xpcompile._core.runtime.generators import drawing_devices, generator_states, others_may_draw
 from xpcompile._core.runtime.surroundings import Settings, autocast_off
 
-#: Takes the inputs of a graph and returns its results, or raises `GuardFailure` with nothing changed.
+#: Takes a graph's inputs and returns its results, or raises `GuardFailure` with nothing changed.
 Program: TypeAlias = Callable[..., Sequence[Tensor]]
 
 
 def offering_arrays(program: Program, make: Callable[[], Program]) -> Program:
-    """`program`, with a way to `make` the form of it that `for_numpy` gives."""
+    """Return `program`, with `make` attached to build the variant that `for_numpy` returns."""
     vars(program)["for_numpy"] = cache(make)
     return program
 
 
 def for_numpy(program: Program) -> Program:
-    """A form of it that may return NumPy's arrays for tensors, if that is quicker."""
+    """Return a variant of `program` whose results may be NumPy arrays, if that is quicker."""
     make = getattr(program, "for_numpy", None)
     return (make and shortcuts.attempt("launcher", make)) or program
 
 
 def assemble(graph: Graph, kernel: Program) -> Program:
-    """The program for a graph that has been through the passes, and compiled into `kernel`."""
+    """Return the program for a graph that has been through the passes, given its `kernel`."""
     program = _surround(graph, kernel)
     if program is kernel or graph.views or graph.mutated or graph.tracked:
         return program
@@ -70,7 +70,7 @@ def _surround(graph: Graph, kernel: Program) -> Program:
 
 
 def without_autocast(program: Program) -> Program:
-    """`program`, fit for calls with the present autocast settings."""
+    """Return `program`, wrapped to run with autocast off if autocast is on at present."""
 
     def run(*inputs: object) -> Sequence[Tensor]:
         with autocast_off():
@@ -80,7 +80,7 @@ def without_autocast(program: Program) -> Program:
 
 
 def _rewinding(program: Program, devices: list[torch.device], *inputs: object) -> Sequence[Tensor]:
-    """The plain call that takes over from a failed run has to draw the same numbers."""
+    """Run `program`. If it fails, rewind the generators for the plain call that takes over."""
     if others_may_draw():  # What they draw in the meantime would come a second time.
         raise GuardFailure(Replay())
     with ExitStack() as on_failure:
@@ -91,6 +91,7 @@ def _rewinding(program: Program, devices: list[torch.device], *inputs: object) -
 
 
 def _writing_back(program: Program, positions: Sequence[int], *inputs: Any) -> Sequence[Tensor]:
+    """Run `program`, and copy its last results into the inputs at `positions`."""
     require_apart(positions, inputs)
     results = program(*inputs)
     for i, value in zip(positions, results[-len(positions) :], strict=True):
@@ -99,7 +100,10 @@ def _writing_back(program: Program, positions: Sequence[int], *inputs: Any) -> S
 
 
 def require_apart(positions: Sequence[int], inputs: Sequence[Any]) -> None:
-    """The graph changes copies of the inputs at `positions`, which no other input would see."""
+    """Raise `GuardFailure` if an input at one of `positions` overlaps another input.
+
+    The graph changes copies of those inputs, so the other input would not see the change.
+    """
     if any(_overlap(inputs[i], x) for i in positions for j, x in enumerate(inputs) if i != j):
         raise GuardFailure(Replay())
 
@@ -117,6 +121,7 @@ def _overlap(a: Tensor, b: object) -> bool:
 def _adapted(
     program: Program, graph: Graph, views: Program | None, *given: Any
 ) -> Sequence[Tensor]:
+    """Run `program` with the graph's constants and conjugates, then apply `views`."""
     inputs = [*given, *graph.constants]
     for i in graph.conjugated:
         inputs[i] = inputs[i].conj()

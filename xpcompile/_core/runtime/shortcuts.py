@@ -1,4 +1,4 @@
-"""The switch for the three shortcuts, which lean on the insides of torch for speed alone.
+"""The switch for the three shortcuts, which lean on torch's internals for speed alone.
 
 ``launcher`` calls Inductor's kernels directly, ``loader`` loads them without importing Inductor,
 and ``guards`` checks tensors in C++.
@@ -15,6 +15,7 @@ from xpcompile._core.util.errors import summary
 T = TypeVar("T")
 Shortcut: TypeAlias = Literal["launcher", "loader", "guards"]
 
+#: The shortcuts that have raised, and so have turned themselves off.
 _unfit: set[Shortcut] = set()
 
 
@@ -23,7 +24,7 @@ def is_on(name: Shortcut) -> bool:
 
 
 def attempt(name: Shortcut, make: Callable[[], T]) -> T | None:
-    """What `make` returns, or ``None`` for the long way. If it raises, that is the way for good."""
+    """Return ``make()``, or ``None`` if the shortcut is off. An exception turns it off."""
     if not is_on(name):
         return None
     try:

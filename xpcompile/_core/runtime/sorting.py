@@ -1,4 +1,4 @@
-"""NumPy's sort as an operator. It works in vectors, and is ten times as quick as torch's."""
+"""NumPy's sort as an operator. It is vectorised, and ten times as quick as torch's."""
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ DTYPES = torch.float64, torch.float32, torch.int64, torch.int32
 def _sorted_rows(x: Tensor) -> Tensor:
     result = x.detach().clone(memory_format=torch.contiguous_format)
     rows = result.numpy()
-    # Only -0.0 and 0.0 are equal and yet differ. As an integer, the first is the least there is.
+    # Stability matters only for -0.0 and 0.0. The bits of -0.0 are those of the least integer.
     bits = rows.view(f"i{rows.itemsize}")
     has_negative_zero = (
         rows.dtype.kind == "f" and bits.min(initial=0) == -1 << 8 * rows.itemsize - 1
@@ -25,5 +25,5 @@ def _like(x: Tensor) -> Tensor:
 torch.library.define("xpcompile::sorted_rows", "(Tensor x) -> Tensor")
 torch.library.impl("xpcompile::sorted_rows", "cpu", _sorted_rows)
 torch.library.impl("xpcompile::sorted_rows", "meta", _like)
-#: ``sorted_rows(x)``: the values of a stable, ascending sort along the last axis.
+#: ``sorted_rows(x)`` gives the values of a stable, ascending sort along the last axis.
 sorted_rows = torch.ops.xpcompile.sorted_rows.default

@@ -1,4 +1,4 @@
-"""What a graph depends on in torch itself: the kind of each tensor, and the global settings."""
+"""What a graph depends on in torch itself: the layout of each tensor, and the global settings."""
 
 import operator
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from xpcompile._core.util.advice import ForCaller
 from xpcompile._core.util.errors import Failure
 
 #: In a `Layout`, a size or stride that may have any value.
-OPEN: Any = None
+DYNAMIC: Any = None
 
 #: The attributes of torch that choose between kernels. ``get_float32_matmul_precision`` and
 #: ``allow_tf32`` follow from them, and raise once a program has set an ``fp32_precision``.
@@ -39,6 +39,7 @@ _read_flags = operator.attrgetter(*_FLAGS)
 
 
 def require_ordinary(tensor: torch.Tensor) -> None:
+    """Raise a `Failure` for a tensor that no graph takes, such as a subclass or a sparse one."""
     if not is_real(tensor) or torch.func.debug_unwrap(tensor) is not tensor:
         cause = f"it gets a {type(tensor).__name__}, which is a subclass of Tensor"
         raise Failure(cause, ForCaller("Pass an ordinary tensor."))
@@ -88,25 +89,28 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "Layout":
-        """Raises a `Failure` for a tensor that no graph takes."""
+        """Return the layout of a tensor, or raise a `Failure` if no graph takes it."""
         require_ordinary(tensor)
         return cls(type(tensor), Spec.of(tensor), tensor.requires_grad, tensor.is_inference())
 
     def loosened(self, sizes: Sequence[bool], strides: Sequence[bool]) -> "Layout":
-        """The layout with `OPEN` for the sizes and strides that are true here."""
+        """Return the layout with `DYNAMIC` for each size and stride whose entry here is true."""
         shape, steps = (
-            tuple(OPEN if is_open else x for x, is_open in zip_longest(own, which))
+            tuple(DYNAMIC if is_dynamic else x for x, is_dynamic in zip_longest(own, which))
             for own, which in ((self.spec.shape, sizes), (self.spec.strides, strides))
         )
         return self._replace(spec=self.spec._replace(shape=shape, strides=steps))
 
     def admits(self, tensor: torch.Tensor) -> bool:
-        are_open = ([x is OPEN for x in part] for part in self.spec[:2])
-        return tensor.ndim == len(self.spec.shape) and Layout.of(tensor).loosened(*are_open) == self
+        """Return whether a tensor has this layout, with any values for what is dynamic."""
+        are_dynamic = ([x is DYNAMIC for x in part] for part in self.spec[:2])
+        return (
+            tensor.ndim == len(self.spec.shape) and Layout.of(tensor).loosened(*are_dynamic) == self
+        )
 
     def example(self) -> torch.Tensor:
-        """A tensor with this layout, and no data to speak of."""
-        shape, strides = (tuple(2 if x is OPEN else x for x in part) for part in self.spec[:2])
+        """Return an uninitialised tensor with this layout, with 2 for what is dynamic."""
+        shape, strides = (tuple(2 if x is DYNAMIC else x for x in part) for part in self.spec[:2])
         with torch.inference_mode(self.is_inference):
             tensor = self.spec._replace(shape=shape, strides=strides).empty()
             if self.kind is torch.nn.Parameter:
@@ -128,7 +132,7 @@ class Settings(NamedTuple):
     deterministic: int
     #: The values of `_FLAGS`.
     flags: tuple[object, ...]
-    #: All that the guard in C++ compares. A call that it refuses must count as one with other
+    #: All that the guard in C++ compares. A call that fails that guard must count as one with other
     #: settings, or it would be taken for a call that has a graph already, and never get one.
     guarded: str
 
@@ -147,7 +151,7 @@ class Settings(NamedTuple):
         )
 
     def apply(self) -> None:
-        """Make those of the settings current that hold for a whole process, as the worker's."""
+        """Put the process-wide ones among these settings into force, as the worker must."""
         torch.set_default_dtype(self.default_dtype)
         torch.set_num_threads(self.threads)
         torch.use_deterministic_algorithms(
@@ -166,7 +170,7 @@ class Settings(NamedTuple):
             setattr(operator.attrgetter(owner)(torch), name, value)
 
     def hold(self) -> bool:
-        """Whether these are the present settings. Under a mode or transform, it raises."""
+        """Return whether these are the present settings. Under a mode or transform, raise."""
         require_ordinary_state()
         return self == Settings.now()
 
@@ -184,7 +188,7 @@ def autocast_devices() -> list[str]:
 
 
 def autocast_off() -> ExitStack:
-    """For tracing or running a graph, which has the casts in it already."""
+    """Turn autocast off until the returned context exits. A graph has its casts in it already."""
     stack = ExitStack()
     for device in autocast_devices():
         stack.enter_context(torch.autocast(device, enabled=False))

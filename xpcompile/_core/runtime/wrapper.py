@@ -16,13 +16,13 @@ from xpcompile._core.util.compat import ALLOCATE, KERNEL_PREFIX, REINTERPRET
 
 #: A graph keeps its temporaries between calls only if they take no more bytes than this.
 MAX_SCRATCH = 256 * 1024
-#: For how many sizes the views of a kept buffer are kept too.
+#: How many views of each kept buffer are cached.
 _REMEMBERED = 1024
 _NUMPY_KERNEL = f"torch.ops.{numpy_kernel}"
 
 
 class NotStraight(Exception):
-    """The wrapper has control flow of its own, so it has to stay as it is."""
+    """Raised for a wrapper that has control flow of its own, and so cannot be rewritten."""
 
 
 def names_in(node: ast.AST) -> set[str]:
@@ -30,31 +30,32 @@ def names_in(node: ast.AST) -> set[str]:
 
 
 def callee_of(node: ast.AST) -> str:
-    """The name that a call is made through, or a dot for anything longer."""
+    """Return the name that a call is made through: ``"."`` if it is dotted, ``""`` for no call."""
     return getattr(node.func, "id", ".") if isinstance(node, ast.Call) else ""
 
 
 def find_call(source: str) -> ast.FunctionDef:
+    """Return the ``call`` function in the source of a module that Inductor has generated."""
     functions = (x for x in ast.walk(ast.parse(source)) if isinstance(x, ast.FunctionDef))
     (call,) = (function for function in functions if function.name == compat.ENTRY)
     return call
 
 
 class Lines(NamedTuple):
-    """Python for once and for each call, and an expression for each result."""
+    """A rewritten wrapper: the lines that run once, those for each call, and the results."""
 
     setup: list[str]
     body: list[str]
     returned: list[str]
     #: The variables that stay the same from call to call.
     fixed: set[str]
-    #: For each ``x`` that lies in ``kept_x`` whenever it fits, the condition for that.
+    #: Maps each temporary ``x`` of varying size to the condition that it fits in ``kept_x``.
     rooms: dict[str, str]
     #: The sizes that `setup` is for.
     sizes: Sequence[str]
 
     def lone_kernel(self) -> tuple[str, str] | None:
-        """The name and the operands of a kernel that does all the work, and sets the flag."""
+        """Return a kernel's name and operands, if it does all the work and sets the flag."""
         work = [line for line in self.body if not line.startswith("del ")]
         if len(work) != 1 or self.returned[0] != "flag[0]":
             return None
@@ -87,19 +88,20 @@ class Wrapper:
         self.locals = {*self.params}.union(*assigned)
 
     def _is_about_inputs(self, node: ast.stmt) -> bool:
+        """Return whether a statement only checks an input's layout, or clears ``args``."""
         checked = re.match(rf"{compat.CHECK_LAYOUT}\w*\((\w+),", self._texts[node])
         return checked[1] in self.params if checked else self._texts[node] == "args.clear()"
 
     def behind(self, results: Iterable[ast.expr]) -> set[str]:
-        """The variables that some results may be views of."""
+        """Return the variables that these results may be views of."""
         found: set[str] = set().union(*map(names_in, results))
         for node in reversed(self.body):
             if isinstance(node, ast.Assign) and names_in(node.targets[0]) & found:
                 found |= names_in(node.value)
         return found
 
-    def _blind(self, shown: list[ast.expr]) -> set[str]:
-        """The variables of which nothing is used but the address, as by a generated kernel."""
+    def _address_only(self, shown: list[ast.expr]) -> set[str]:
+        """Return the buffers and views of which only the address is used, as by a kernel."""
         seen: set[str] = set().union(*map(names_in, shown))
         for node in reversed(self.body):
             value: Any = getattr(node, "value", node)
@@ -123,18 +125,19 @@ class Wrapper:
         sizes: Sequence[str] = (),
         any_shape: bool = False,
     ) -> Lines:
-        """Sort the statements into those for once, given `sizes`, and those for each call.
+        """Split the statements into those that run once for `sizes`, and those for each call.
 
-        With `any_shape`, a result that is kept need only start at the right address.
+        The buffers of temporaries, and of results, can be kept between calls. With `any_shape`, a
+        result that is kept need only start at the right address.
         """
         fresh = set() if keep_results else self.behind(self.results[self.flagged :])
         fixed = set(sizes) if keep_temporaries else set()
         setup, body, rooms = [], [], dict[str, str]()
         shown = self.results[: self.flagged] if any_shape else self.results
-        blind, kept = set[str](), set[str]()
+        address_only, kept = set[str](), set[str]()
         if keep_temporaries and not sizes:
-            blind = self._blind(shown)
-            kept = (blind | self._made_by(ALLOCATE)) - fresh
+            address_only = self._address_only(shown)
+            kept = (address_only | self._made_by(ALLOCATE)) - fresh
         for node in self.body:
             if isinstance(node, ast.Delete):
                 body += [f"del {name}" for name in names_in(node) - fixed]
@@ -145,8 +148,10 @@ class Wrapper:
                 if callee_of(node.value) == REINTERPRET:
                     once, each = _without_viewing(name, node.value, rooms)
                 else:
-                    room = MAX_SCRATCH // (2 * len(kept))
-                    once, each, rooms[name] = _in_room(name, node.value, room, name in blind)
+                    capacity = MAX_SCRATCH // (2 * len(kept))
+                    once, each, rooms[name] = _in_kept_buffer(
+                        name, node.value, capacity, name in address_only
+                    )
                 setup += once
                 body.append(each)
             else:
@@ -160,9 +165,10 @@ class Wrapper:
         return Lines(setup, body, returned, fixed, rooms, sizes)
 
     def factory(self, lines: Lines, given_away: Set[str] = frozenset()) -> Function:
-        """``factory(allocate, *lines.sizes)`` gives a function of the inputs, for those sizes only.
+        """Return ``factory(allocate, *lines.sizes)``, which runs the setup for those sizes.
 
-        Its ``renew()`` replaces the buffers that are `given_away`, and the views of them.
+        The factory returns a function of the inputs. That function's ``renew()`` replaces the
+        buffers that are `given_away` to the caller, and the views of them.
         """
         setup, body, returned, *_ = lines
         renewed = _depending_on(given_away, setup)
@@ -182,7 +188,7 @@ class Wrapper:
         return Scope({**self.scope, **helpers}).define(source)
 
     def _is_fixed(self, node: ast.stmt, fixed: set[str], fresh: set[str]) -> bool:
-        """Whether a statement can run once for all the calls with the same sizes."""
+        """Return whether a statement can run once for all the calls with the same sizes."""
         if not isinstance(node, ast.Assign) or not names_in(node.value) & self.locals <= fixed:
             return False
         if callee_of(node.value) == ALLOCATE:
@@ -191,7 +197,7 @@ class Wrapper:
 
 
 def _depending_on(names: Set[str], assignments: Sequence[str]) -> dict[str, str]:
-    """By their targets, the lines that allocate some buffers, and those that use them."""
+    """Return the lines that allocate the buffers `names`, or depend on those, by their targets."""
     found: dict[str, str] = {}
     for line in assignments:
         target, *used = re.findall(r"\w+", line)
@@ -201,7 +207,7 @@ def _depending_on(names: Set[str], assignments: Sequence[str]) -> dict[str, str]
 
 
 def _without_viewing(name: str, call: Any, kept: Container[str]) -> tuple[list[str], str]:
-    """For a view of which only the address is used: the lines for once, and that for each call."""
+    """Return the setup and the line for each call, for a view of which only the address is used."""
     base, offset = ast.unparse(call.args[0]), ast.unparse(call.args[3])
     if base.isidentifier() and offset == "0":
         return [], f"{name} = {base}"
@@ -212,23 +218,25 @@ def _without_viewing(name: str, call: Any, kept: Container[str]) -> tuple[list[s
 
 
 def _remembering(view: Function, *given: object) -> Function:
-    """``partial(view, *given)``, for views of a kept buffer. To look one up is much quicker."""
+    """Return a cached ``partial(view, *given)``. A lookup is much quicker than a new view."""
     return functools.lru_cache(_REMEMBERED)(functools.partial(view, *given))
 
 
-def _in_room(name: str, call: Any, room: int, is_blind: bool) -> tuple[list[str], str, str]:
-    """For a temporary whose size varies. If it `is_blind`, nothing looks at its shape.
+def _in_kept_buffer(
+    name: str, call: Any, capacity: int, is_address_only: bool
+) -> tuple[list[str], str, str]:
+    """Place a temporary whose size varies in a kept buffer of `capacity` bytes, whenever it fits.
 
-    It gets `room` bytes once. Returns the lines for that, the line for each call, and the
-    condition under which it fits.
+    Returns the setup lines, the line for each call, and the condition under which it fits. If it
+    `is_address_only`, nothing looks at its shape, so it needs no view.
     """
     shape, strides = (map(ast.unparse, x.elts) for x in call.args[:2])
     steps = [f"({n} - 1) * ({x})" for n, x in zip(shape, strides, strict=True) if n != "1"]
     dtype = ast.unparse(call.args[2])
-    count = room // getattr(torch, dtype.removeprefix("torch.")).itemsize
+    count = capacity // getattr(torch, dtype.removeprefix("torch.")).itemsize
     fits = f"{' + '.join(steps) or 0} < {count}"
     once, small = [f"kept_{name} = {ALLOCATE}(({count},), (1,), {dtype})"], f"kept_{name}"
-    if not is_blind:
+    if not is_address_only:
         once.append(f"view_{name} = remembering({REINTERPRET}, kept_{name})")
         small = f"view_{name}({', '.join(map(ast.unparse, call.args[:2]))}, 0)"
     return once, f"{name} = {small} if {fits} else {ast.unparse(call)}", fits

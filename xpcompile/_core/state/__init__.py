@@ -1,5 +1,7 @@
-"""Which of Python's state a call depends on. Both front ends ask here.
+"""Finds the Python objects that a call depends on, and the effects that it has.
 
-The recorder takes all its guards from `walk`, and spells results in terms of them (`templates`).
-Dynamo has guards of its own, to which `blind_spots` adds.
+Start with `walk`, which turns all that a call can reach into `facts`, and those into guards.
+`templates` emits a result in terms of the guards' variables. `effects` lists the calls that a graph
+cannot hold, and `barrier` and `speculation` keep a retrace from having any effect. `objects` takes
+objects apart and builds copies, and `compare` compares two results.
 """

@@ -1,4 +1,7 @@
-"""Guards that a name which is not there now has not turned up. Both routes use them."""
+"""Guards that a name which was absent during the trace is still absent.
+
+Both the tracer and the Dynamo extension use these guards.
+"""
 
 import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -11,37 +14,42 @@ from xpcompile._core.util.ownership import is_installed
 
 
 def is_asked_by(code: CodeType) -> bool:
-    """Whether `code` has a way to go on after a lookup that fails."""
+    """Return whether `code` can go on after a lookup that fails, as with ``hasattr``."""
     names = bytecode.names(code)
     return names.catches or not {"getattr", "hasattr"}.isdisjoint(names.globals)
 
 
 def of_attributes(
-    owners: Iterable[ModuleType | type], spelled: Collection[str], asked: Collection[str] = ()
+    owners: Iterable[ModuleType | type], named: Collection[str], asked: Collection[str] = ()
 ) -> Iterator[Guard]:
-    """The user's classes and modules gain none of the `spelled` names, and do not grow.
+    """Yield guards that modules and classes gain no attribute that the code may look up.
 
-    Installed ones gain none of those that the user's code has `asked` for.
+    One that is not installed must keep its size, and gain none of the `named` attributes. An
+    installed one must only gain none of those that the user's code has `asked` for.
     """
     for owner in owners:
         scope = vars(owner)
         if not is_installed(owner):
             size = ex.equal(ex.call(len, scope), len(scope))
-            yield Guard(owner.__name__, (size, *_lacks(scope, set(spelled))))
+            yield Guard(owner.__name__, (size, *_lacks(scope, set(named))))
         elif asked:
             yield Guard(owner.__name__, _lacks(scope, set(asked)))
 
 
-def of_function(
-    source: ex.Expression, fn: FunctionType, spelled: Collection[str]
-) -> Iterator[Guard]:
-    """A function gains none of the `spelled` attributes. It may be made anew for each call."""
-    if absent := frozenset(spelled).difference(vars(fn)):
+def of_function(source: ex.Expression, fn: FunctionType, named: Collection[str]) -> Iterator[Guard]:
+    """Yield a guard that a function gains none of the `named` attributes.
+
+    The guard fetches it by `source`, since the function may be made anew for each call.
+    """
+    if absent := frozenset(named).difference(vars(fn)):
         yield Guard(fn.__name__, (ex.call(absent.isdisjoint, ex.attribute(source, "__dict__")),))
 
 
 def of_globals(scopes: Mapping[CodeType, dict[str, object]]) -> Iterator[Guard]:
-    """For the user's functions: no global hides a built-in, and imports find the same modules."""
+    """Yield guards that no new global hides a built-in, and that imports find the same modules.
+
+    `scopes` maps the code of the user's functions to their globals.
+    """
     wanted: dict[int, tuple[dict[str, object], set[str]]] = {}
     modules: dict[str, None] = {}
     for code, scope in scopes.items():
@@ -55,7 +63,7 @@ def of_globals(scopes: Mapping[CodeType, dict[str, object]]) -> Iterator[Guard]:
 
 
 def imported_by(code: CodeType, scope: Mapping[str, object]) -> Iterator[str]:
-    """The modules that the import statements in `code` may mean."""
+    """Yield the names of the modules that the import statements in `code` may refer to."""
     for name in bytecode.names(code).imports:
         relative = f"{scope.get('__package__') or ''}.{name}".strip(".")
         yield from dict.fromkeys(filter(None, (name, name.partition(".")[0], relative)))

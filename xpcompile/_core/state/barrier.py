@@ -1,8 +1,8 @@
 """A write barrier, for runs of a function that the user has not asked for.
 
-A trace may run a function a second time, or a branch that the call does not take. To undo what such
-a run has changed would lose what other threads have written in the meantime. So the run ends just
-before it would change an object that is older than itself.
+A retrace runs a function a second time, and may run a branch that the call does not take. To undo
+its changes would lose what other threads have written in the meantime. So the run ends just before
+it would change an object that is older than itself.
 """
 
 import dis
@@ -31,12 +31,12 @@ from xpcompile._core.util.origin import stack_of
 from xpcompile._core.util.ownership import is_installed, is_own_file, is_rewritten, is_trusted
 
 CONTAINERS = (list, dict, set, deque, bytearray, np.ndarray)
-#: The functions in C that change an argument, which a profile hook is not shown.
+#: The functions in C that change an argument. A profile hook does not see which object that is.
 _WRITERS = frozenset(
     "delattr delitem heapify heappop heappush heappushpop heapreplace iadd iconcat insort "
     "insort_left insort_right setattr setitem".split()
 )
-#: The starts of the names of the parameters by which a caller lets a library change an argument.
+#: The prefixes of the parameters by which a caller lets a library change an argument.
 _PERMISSIONS = ("copy", "inplace", "out", "overwrite")
 #: Called by name, these change an object with no event for any hook.
 _SLOTS = frozenset({"__delattr__", "__delitem__", "__setattr__", "__setitem__"})
@@ -44,16 +44,18 @@ _STORE_OPCODES = [dis.opmap[f"{a}_{b}"] for a in ("STORE", "DELETE") for b in ("
 
 
 class WriteBarrier:
-    """Has `refuse` end the run before a change.
+    """Watches a run, and ends it just before it would change a protected object.
 
     Parameters
     ----------
     protected
-        By id, the objects that must not change, each with what the user calls it.
+        The objects that must not change, by id, each with the user's name for it.
     assigned
         The names of the enclosing variables that must not be assigned.
     is_array
-        Tells the arrays whose changes are traced, and so are left to the tracer.
+        Says which objects are traced arrays, whose changes are left to the tracer.
+    refuse
+        Ends the run with a failure.
     """
 
     def __init__(
@@ -66,27 +68,27 @@ class WriteBarrier:
         self._protected, self._assigned = protected, assigned
         self._is_array, self._refuse = is_array, refuse
         self._known, self._has_defaults = 0, False
-        #: By the id of each code that has run: the code, and whether to watch it. ``None`` is for a
-        #: library's, which is watched if it gets a protected object.
+        #: Maps the id of each code that has run to that code, and whether to watch it. ``None``
+        #: marks a library's code, which is watched only if it gets a protected object.
         self._watches: dict[int, tuple[CodeType, bool | None]] = {}
-        #: While this is true, what runs is no part of the function.
+        #: While this returns true, what runs is no part of the function, and is not watched.
         self.is_lifted: Callable[[], bool] = lambda: False
 
     @contextmanager
     def raised(self) -> Iterator[None]:
-        """Watch this thread. A debugger or a coverage tool is set aside meanwhile."""
+        """Watch this thread inside the block, setting aside any debugger or coverage tool."""
         before = sys.gettrace()
         is_ours = is_own_file(getattr(getattr(before, "__code__", None), "co_filename", ""))
 
         def on_call(frame: FrameType, event: Any, arg: object) -> Any:
-            following = before(frame, event, arg) if before and is_ours else None
-            tracer = following
+            chained = before(frame, event, arg) if before and is_ours else None
+            local = chained
             if self._is_watched(frame):
                 self._on_entry(frame)
-                tracer = self._tracer(frame, following)
+                local = self._trace_function(frame, chained)
             if self._watches[id(frame.f_code)][1] is not False:
                 refresh_locals(frame)
-            return tracer
+            return local
 
         sys._getframe().f_trace_opcodes = True  # Python 3.12 has to be told beforehand.
         try:
@@ -96,7 +98,7 @@ class WriteBarrier:
             sys.settrace(before)
 
     def on_builtin(self, function: Any, frame: FrameType) -> None:
-        """Take in a call of a function that is written in C, from a profile hook."""
+        """Check a call of a function that is written in C, as reported by a profile hook."""
         name, owner = function.__name__, getattr(function, "__self__", None)
         if kinds.is_mutator(function):
             self._require_new(owner, frame)
@@ -123,7 +125,7 @@ class WriteBarrier:
         return is_exposed and not interrupts.is_signal_handler(frame)
 
     def _on_entry(self, frame: FrameType) -> None:
-        """Look for a change that is going to be made in C, where it would be too late."""
+        """Check a starting function for a change that it would make in C, where no hook sees it."""
         code, variables = frame.f_code, frame.f_locals
         arguments = [variables.get(name) for name in code.co_varnames[: code.co_argcount]]
         if not is_trusted(frame):
@@ -144,7 +146,7 @@ class WriteBarrier:
             self._require_new(target, frame)
 
     def _arrays(self) -> list[tuple[Any, str]]:
-        """More objects are protected as more functions are entered."""
+        """Return the protected NumPy arrays, of which more are found as functions are entered."""
         return [x for x in self._protected.values() if isinstance(x[0], np.ndarray)]
 
     def _require_no_arrays(self, frame: FrameType) -> None:
@@ -159,12 +161,12 @@ class WriteBarrier:
             self._has_defaults = any(isinstance(x, defaultdict) for x, _ in objects)
         return store.kind is not StoreKind.LOOKUP or self._has_defaults
 
-    def _tracer(self, frame: FrameType, following: Any) -> Any:
+    def _trace_function(self, frame: FrameType, chained: Any) -> Any:
         found = stores(frame.f_code)
 
-        def on_step(frame: FrameType, event: str, arg: object) -> Any:
-            if following is not None:
-                following(frame, event, arg)
+        def on_event(frame: FrameType, event: str, arg: object) -> Any:
+            if chained is not None:
+                chained(frame, event, arg)
             if (
                 event == "opcode"
                 and (store := found.get(frame.f_lasti))
@@ -172,12 +174,13 @@ class WriteBarrier:
             ):
                 self._check(store, frame)
                 refresh_locals(frame)
-            return on_step
+            return on_event
 
-        frame.f_trace, frame.f_trace_opcodes = on_step, True
-        return on_step
+        frame.f_trace, frame.f_trace_opcodes = on_event, True
+        return on_event
 
     def _check(self, store: StoreSite, frame: FrameType) -> None:
+        """End the run if the store that is about to happen may change a protected object."""
         is_users, path = not is_trusted(frame), store.target
         if path is not None and METHOD in path:  # An array's methods give arrays.
             owners = self._objects_at(path[: path.index(METHOD)], frame)
@@ -199,15 +202,15 @@ class WriteBarrier:
                     self._stop(f"it changes a {type(target).__name__}, maybe a side effect", frame)
 
     def _objects_at(self, path: tuple[str | None, ...], frame: FrameType) -> list[Any]:
-        """All that a path may lead to. Where a step would run code, that ends at its owner."""
+        """Return all that a path may lead to. Where a lookup would run code, its owner is taken."""
         name, *steps = path
         variables = frame.f_locals
         found = [variables[name] if name in variables else frame.f_globals.get(str(name))]
         for step in steps:
-            found = [x for owner in found for x in self._step(owner, step)]
+            found = [x for owner in found for x in self._members(owner, step)]
         return found
 
-    def _step(self, owner: Any, attribute: str | None) -> list[object]:
+    def _members(self, owner: Any, attribute: str | None) -> list[object]:
         kind = type(owner)
         if attribute is None and issubclass(kind, (tuple, list, deque, dict)):
             return list(dict.values(owner) if issubclass(kind, dict) else owner)
@@ -221,6 +224,7 @@ class WriteBarrier:
         return [owner if hasattr(type(member), "__get__") else member]
 
     def _require_new(self, target: Any, frame: FrameType) -> None:
+        """End the run if `target` is protected, or may share memory with a protected array."""
         if self._is_array(target):
             return
         known = self._protected.get(id(target))
@@ -230,7 +234,10 @@ class WriteBarrier:
             self._stop(f"it changes {known[1].rstrip('.')}, a side effect", frame)
 
     def _is_understood(self, target: object, frame: FrameType) -> bool:
-        """A library may hand out an object that is older than the call, and is not protected."""
+        """Return whether an object that is not protected can be taken for a new one.
+
+        That is not certain, since a library may hand out an object that is older than the call.
+        """
         kind = type(target)
         if issubclass(kind, (type, ModuleType)):
             return False
@@ -242,7 +249,7 @@ class WriteBarrier:
 
 
 def _passes_out(code: CodeType) -> bool:
-    """Whether some call in it has the keyword ``out``."""
+    """Return whether some call in `code` has the keyword ``out``."""
     return any(type(names) is tuple and "out" in names for names in code.co_consts)
 
 
@@ -252,6 +259,7 @@ def _is_writer(code: CodeType) -> bool:
 
 
 def _permissions(code: CodeType) -> list[str]:
+    """Return the parameters, such as ``overwrite_a``, that may let `code` change an argument."""
     parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
     is_conversion = "array" in code.co_name or "astype" in code.co_name
     return [] if is_conversion else [x for x in parameters if x.startswith(_PERMISSIONS)]

@@ -1,4 +1,4 @@
-"""The one comparison of results: for validation, for a second trace, and for `assert_compiles`."""
+"""Compares two results of a call, for validation, for a retrace and for `assert_compiles`."""
 
 import cmath
 import functools
@@ -15,9 +15,10 @@ from xpcompile._core.util.arrays import sample, to_compare
 
 
 def assert_same(actual: object, expected: object, what: str, scale: float = 0.0) -> None:
-    """Types, dtypes and shapes must be equal, and values equal to rounding.
+    """Assert that types, dtypes and shapes are equal, and that values are equal to rounding.
 
-    `scale` is the `magnitude` of the inputs. Where those cancel, a result is all rounding error.
+    `what` names the result in the message. `scale` is the `magnitude` of the inputs, which widens
+    the tolerance: where inputs cancel, a result is all rounding error.
     """
     _Comparison(scale).require_same(actual, expected, what)
 
@@ -32,7 +33,7 @@ def is_close(actual: Array, expected: Array, scale: float) -> bool:
     is_half = "float16" in str(expected.dtype)
     eps = 2.5e-3 if is_half else float(np.finfo(b.dtype).eps)
     # A little over half of the digits must agree, since rounding errors grow in a loop and under
-    # cancellation. For float64 that is 2e-9, which is too tight for a step done in float32.
+    # cancellation. For float64 that is 2e-9, which is too tight for an operation in float32.
     largest = max((_largest(x) for _, x in to_compare(a, b)), default=0.0)
     atol = eps**0.55 * largest + (4 if is_half else 100) * eps * scale
     with np.errstate(all="ignore"):
@@ -40,11 +41,13 @@ def is_close(actual: Array, expected: Array, scale: float) -> bool:
 
 
 def magnitude(arrays: Iterable[Array]) -> float:
-    """The largest finite absolute value among floating-point arrays, or a sample of large ones."""
+    """Return the largest finite magnitude in the floating-point arrays, sampling large ones."""
     return max((_largest(_to_numpy(sample(x))) for x in arrays if _is_inexact(x)), default=0.0)
 
 
 class _Comparison:
+    """A recursive comparison of two results, which may have cycles."""
+
     def __init__(self, scale: float) -> None:
         self._scale = scale
         self._seen: set[int] = set()

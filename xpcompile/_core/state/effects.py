@@ -1,6 +1,6 @@
-"""Which calls have an effect outside Python's objects, or read something that no guard covers.
+"""Lists the calls that have an effect outside Python's objects, or read what no guard covers.
 
-A graph would drop such a call, and a second trace would repeat it.
+A graph would drop such a call, and a retrace would repeat it.
 """
 
 import io
@@ -26,7 +26,7 @@ RANDOM = "it draws random numbers", PASS_IN
 WARNS = "it issues a warning", "Issue it with xpcompile.check(ok, message, Warning)."
 THREADS = "it hands work to another thread or process, or waits for one", PASS_IN
 
-#: What is written in C and has effects: whole modules, and single functions.
+#: The effects of functions written in C, by module or by single function.
 _IN_C = {
     **dict.fromkeys(("time", "datetime.now", "datetime.today", "datetime.utcnow"), CLOCK),
     **dict.fromkeys(("io", "builtins.print", "builtins.input", "builtins.breakpoint"), OUTPUT),
@@ -39,35 +39,35 @@ _CONCURRENT = ("asyncio", "concurrent", "multiprocessing", "queue", "subprocess"
 #: A library asks these before it knows whether it needs a pool.
 _ABOUT_PROCESSES = ("get_context", "get_start_method")
 _THREADING = ("Thread.start", "Condition.wait", "Condition.__enter__")
-#: These are written in C and call what they are given, which no profile hook sees.
+#: These are written in C and call what they are given. A profile hook misses a call from C to C.
 _CALLING = frozenset(
     "accumulate cache defaultdict filter frompyfunc iter lru_cache map max methodcaller min "
     "partial reduce sort sorted starmap".split()
 )
 #: NumPy's generators are written in Cython, so no profile hook sees these either.
 _SEEDING = frozenset({"seed", "set_bit_generator", "set_state"})
-#: NumPy and pandas take these for a date, as strings or as methods.
+#: With these strings or methods, NumPy and pandas read the clock to make a date.
 _PRESENT = frozenset({"now", "today", "utcnow"})
 _DATES = ("date", "period", "timestamp", "to_date")
 
 
 def of_module(function: Callable[..., object]) -> Effect | None:
-    """Return the effect that a function which is written in C has, going by where it belongs."""
+    """Return the effect that is listed for a function written in C, or for its module."""
     module, name = kinds.module_of(function).lstrip("_"), getattr(function, "__name__", "")
     return _IN_C.get(f"{module.partition('.')[0]}.{name}") or _IN_C.get(module)
 
 
 def of_builtin(function: Callable[..., object], *, by_library: bool = False) -> Effect | None:
-    """Return the effect of calling it, unless that does no harm."""
+    """Return the effect of calling a function written in C, or ``None`` if it does no harm."""
     effect, name = of_module(function), getattr(function, "__name__", "")
     # A library times itself, and builds messages in memory. If either gets into the result, two
-    # recordings differ.
+    # traces differ.
     in_memory = isinstance(getattr(function, "__self__", None), (io.StringIO, io.BytesIO))
     return None if name in _HARMLESS or (by_library and (effect is CLOCK or in_memory)) else effect
 
 
 def of_standard_call(frame: FrameType) -> Effect | None:
-    """Return the effect of a function of Python's own, which is starting."""
+    """Return the effect of the standard library's function that is starting in `frame`, if any."""
     module, code = str(frame.f_globals.get("__name__")), frame.f_code
     if module == "logging" and code.co_name == "_log":
         return OUTPUT
@@ -77,7 +77,7 @@ def of_standard_call(frame: FrameType) -> Effect | None:
 
 
 def is_impure(function: object) -> bool:
-    """Return whether `function` is written in C, and may not be called unseen."""
+    """Return whether `function` is written in C, and may have an effect or read hidden state."""
     if kinds.is_mutator(function):
         return True
     if type(function) is not BuiltinFunctionType:
@@ -86,6 +86,7 @@ def is_impure(function: object) -> bool:
 
 
 def not_guarded(function: Callable[..., object]) -> Failure:
+    """Return the failure for a call of a function in C whose result no guard covers."""
     name = f"{kinds.module_of(function)}.{function.__name__}"
     return Failure(f"it calls {name}, which cannot be guarded", PASS_IN)
 
@@ -93,17 +94,17 @@ def not_guarded(function: Callable[..., object]) -> Failure:
 def require_none_unseen(code: CodeType, scope: dict[str, object], strings: Iterable[str]) -> None:
     """Raise if the user's `code` may have an effect that no profile hook sees.
 
-    `strings` are those that it can reach, beside its own constants.
+    `strings` are the strings that the code can reach, beside its own constants.
     """
     names, place = bytecode.names(code), [Location(code.co_filename, code.co_firstlineno)]
-    spelled = {*names.globals, *names.attributes}
+    named = {*names.globals, *names.attributes}
     require_no_seeding(code)
     constants = (x for inner in with_nested(code) for x in inner.co_consts if type(x) is str)
-    if _may_parse_dates(spelled) and not _PRESENT.isdisjoint(
+    if _may_parse_dates(named) and not _PRESENT.isdisjoint(
         (*strings, *constants, *bytecode.called(code))
     ):
         raise Failure(*CLOCK, place)
-    for path in bytecode.passed_on(code) if spelled & _CALLING else ():
+    for path in bytecode.passed_on(code) if named & _CALLING else ():
         function = resolved(path, scope)
         is_method = function is None and len(path) > 1 and path[0] != "xp"
         if is_impure(function) or (is_method and path[-1] in kinds.MUTATORS):
@@ -112,18 +113,24 @@ def require_none_unseen(code: CodeType, scope: dict[str, object], strings: Itera
 
 
 def require_no_seeding(code: CodeType) -> None:
-    """To seed a generator may leave it as it was, so comparing its state would not tell."""
+    """Raise if `code` seeds a random generator.
+
+    Seeding may leave the generator's state as it was, so to compare states would not show it.
+    """
     if not _SEEDING.isdisjoint(code.co_names) and _SEEDING & bytecode.called(code):
         place = Location(code.co_filename, code.co_firstlineno)
         raise Failure("it seeds a random generator", PASS_IN, [place])
 
 
-def _may_parse_dates(spelled: Collection[str]) -> bool:
-    return any(name.lower().startswith(_DATES) for name in spelled)
+def _may_parse_dates(named: Collection[str]) -> bool:
+    return any(name.lower().startswith(_DATES) for name in named)
 
 
 def resolved(path: tuple[str, ...], scope: dict[str, object]) -> Any:
-    """What a global and its attributes name, as far as modules and ``sys.stdout`` tell."""
+    """Return the object that a dotted name such as ``sys.stdout.write`` refers to, or ``None``.
+
+    Only the attributes of modules and files are looked up, since others may run code.
+    """
     value = scope.get(path[0], vars(sys.modules["builtins"]).get(path[0]))
     for name in path[1:]:
         if isinstance(value, ModuleType):

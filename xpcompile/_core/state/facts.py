@@ -1,4 +1,4 @@
-"""One piece of Python state: how to fetch it, and how to tell that it has changed."""
+"""A fact is one piece of Python state: how to fetch it, and how to tell that it has changed."""
 
 import gc
 import itertools
@@ -20,34 +20,36 @@ from xpcompile._core.ir.guards import Guard
 from xpcompile._core.state.kinds import CACHED, is_generator, torch_classes
 from xpcompile._core.util import arrays
 
+#: The value of a variable, attribute or item that does not exist.
 ABSENT = object()
 
 
 class Pickled(NamedTuple):
-    """The contents of an object that is written in C."""
+    """The contents of an object that is written in C, as its pickle."""
 
     data: bytes
 
 
 def pickled(value: object) -> bytes:
-    """Return its pickle, with fingerprints for the data of arrays, which would be copied."""
+    """Return the pickle of `value`, with fingerprints for the data of arrays, to avoid a copy."""
     buffers: list[pickle.PickleBuffer] = []
     data = pickle.dumps(value, 5, buffer_callback=buffers.append)
     return data + b"".join(arrays.fingerprint(np.frombuffer(x.raw(), np.uint8)) for x in buffers)
 
 
 def is_atom(value: object) -> bool:
+    """Return whether `value` is one of Python's `ATOMS`, or a NumPy number or boolean."""
     return type(value) in ATOMS or isinstance(value, (np.number, np.bool_))
 
 
 def is_instance(value: object) -> bool:
-    """Whether `value` keeps attributes of its own, and is not a module, class or function."""
+    """Return whether `value` has attributes of its own, and is not a module, class or function."""
     has_attributes = type(getattr(value, "__dict__", None)) is dict
     return has_attributes and not isinstance(value, (ModuleType, FunctionType))
 
 
 def contents(value: Any) -> object:
-    """A snapshot of what can change inside `value` itself, or ``None``."""
+    """Return a snapshot of what can change inside `value` itself, or ``None`` if there is none."""
     if isinstance(value, np.ndarray):
         array = np.asarray(value)  # A masked array would leave out what it masks.
         data = array.tolist() if array.dtype.hasobject else arrays.fingerprint(array)
@@ -68,20 +70,23 @@ def contents(value: Any) -> object:
 
 
 def cache_entries(cached: Any, count: int | None = None) -> list[tuple[object, object]]:
-    """The oldest keys and results of a function with a cache. Only the collector is told those."""
+    """Return the `count` oldest keys and results of an ``lru_cache``.
+
+    Only the garbage collector has access to those.
+    """
     held = gc.get_referents(cached)
     table = next(x for x in reversed(held) if type(x) is dict and x is not vars(cached))
     keys = list(itertools.islice(table, count))
     if cached.cache_parameters()["maxsize"] is None:
         return [(key, table[key]) for key in keys]
-    # After its own class, it shows a key, a result and a class for each entry.
+    # The referents are the cache's own class, then a key, a result and a class for each entry.
     links = held[1 : 1 + 3 * len(table)]
     results = dict(zip(map(id, links[::3]), links[1::3], strict=True))
     return [(key, results[id(key)]) for key in keys]
 
 
 def is_cached_setting(cached: Any) -> bool:
-    """Whether all that a function with a cache holds is a number or text for no arguments."""
+    """Return whether an ``lru_cache`` holds just one number or string, for no arguments."""
     entries = cache_entries(cached) if cached.cache_info().currsize == 1 else []
     return any(key == () and is_atom(result) for key, result in entries)
 
@@ -92,7 +97,7 @@ def _same_object(a: object, b: object) -> bool:
 
 @dataclass
 class Slot:
-    """A place that holds a value and can be assigned."""
+    """A place that can be assigned, such as a variable. `get` returns its value, or `ABSENT`."""
 
     get: Callable[[], object]
 
@@ -117,7 +122,10 @@ class Slot:
 
 @dataclass
 class Fact:
-    """The variable `name`, fetched by `source`, meets `conditions`."""
+    """A value that a call can reach. Its guard assigns `source` to `name` and tests `conditions`.
+
+    The name of a child is that of its parent with a suffix, as in ``v1_2``.
+    """
 
     name: str
     source: Expression
@@ -125,9 +133,10 @@ class Fact:
     label: str
     value: Any
     slot: Slot | None = None
-    #: Whether a change may be for once: it is a cache, or the state of a library in a checkout.
+    #: Whether it belongs to a cache or a library, so that a change may happen only once.
     of_library: bool = False
     conditions: tuple[Expression, ...] = ()
+    #: A snapshot from the time of the walk, for `is_modified`.
     contents: Any = None
     children: int = 0
 
@@ -139,9 +148,11 @@ class Fact:
         return Guard(self.label.rstrip("."), self.conditions, self.name, self.source)
 
     def is_rebound(self) -> bool:
+        """Return whether another value has been assigned to its slot since the walk."""
         return self.slot is not None and not _same_object(self.slot.get(), self.value)
 
     def is_modified(self) -> bool:
+        """Return whether the value has changed inside since the walk."""
         before, value = self.contents, self.value
         if isinstance(before, Pickled):
             return before.data != pickled(value)

@@ -1,6 +1,6 @@
-"""Which kinds of object, and which functions written in C, hide nothing from the guards.
+"""Says which kinds of object, and which functions written in C, hide nothing from the guards.
 
-These are lists of what is understood. The user's code may not use anything else in a graph.
+These are allowlists: if the user's code uses anything else, the call is not compiled.
 """
 
 import functools
@@ -15,7 +15,7 @@ import wrapt
 
 from xpcompile._core.util.errors import Failure
 
-#: The class of a function with a cache.
+#: The class of a function that `functools.lru_cache` has wrapped.
 CACHED = type(functools.cache(int))
 
 #: The base class of wrapt's proxies.
@@ -25,7 +25,7 @@ _PURE = frozenset(
     "abc bisect builtins cmath collections contextvars datetime decimal functools heapq itertools "
     "jax jaxlib math numpy operator re scipy sre struct torch typing warnings weakref wrapt".split()
 )
-#: The built-in functions that see what no guard does: where an object lies, or names in a string.
+#: The built-in functions that see what no guard does: an object's address, or names in a string.
 UNGUARDABLE = frozenset({"__import__", "eval", "exec", "globals", "hash", "id"})
 #: The methods of containers, NumPy's arrays and context variables that change them.
 MUTATORS = frozenset(
@@ -40,7 +40,7 @@ _GETTERS = ("get", "is_", "are_", "current_")
 
 
 def module_of(function: Callable[..., object]) -> str:
-    """The module that a function or method written in C belongs to."""
+    """Return the name of the module that a function or method written in C belongs to."""
     owner = getattr(function, "__self__", None)
     if owner is None or isinstance(owner, ModuleType):
         home = getattr(owner, "__name__", None) or getattr(function, "__module__", None)
@@ -50,7 +50,7 @@ def module_of(function: Callable[..., object]) -> str:
 
 
 def is_pure(function: Callable[..., object]) -> bool:
-    """Whether a callable that is written in C keeps no state out of sight."""
+    """Return whether a callable that is written in C depends on no hidden state."""
     package = module_of(function).lstrip("_").partition(".")[0]
     if package == "builtins":
         return getattr(function, "__qualname__", None) not in UNGUARDABLE
@@ -59,7 +59,7 @@ def is_pure(function: Callable[..., object]) -> bool:
 
 
 def is_pure_class(cls: type) -> bool:
-    """Whether making an instance of a class that is written in C depends on the arguments alone."""
+    """Return whether a new instance of a class written in C depends on the arguments alone."""
     package = cls.__module__.lstrip("_").partition(".")[0]
     return package in (*_PURE, "array", "ml_dtypes", "types")
 
@@ -69,25 +69,26 @@ def is_lock(value: object) -> bool:
 
 
 def is_getter(function: object) -> bool:
-    """Whether a function of Python's, NumPy's or torch's may be one that reads a setting."""
+    """Return whether a function of Python's, NumPy's or torch's may read a setting, by its name."""
     owner = getattr(function, "__self__", None)
     name = str(getattr(function, "__name__", "")).lstrip("_")
     return (owner is None or isinstance(owner, ModuleType)) and name.startswith(_GETTERS)
 
 
 def is_bound_builtin(value: object) -> bool:
-    """Whether `value` is a method written in C with its instance, such as ``seen.append``."""
+    """Return whether `value` is a bound method that is written in C, such as ``seen.append``."""
     if type(value) is types.MethodWrapperType:
         return True
     return type(value) is types.BuiltinMethodType and hasattr(type(value.__self__), value.__name__)
 
 
 def is_mutator(function: object) -> bool:
-    """Whether `function` is a method written in C that changes its instance."""
+    """Return whether `function` is a bound method written in C that changes its instance."""
     return is_bound_builtin(function) and getattr(function, "__name__", None) in MUTATORS
 
 
 def not_understood(label: str, value: object) -> Failure:
+    """Return the failure for the use of an object whose state cannot be guarded."""
     return Failure(
         f"it uses {label}, a {type(value).__name__} whose state cannot be guarded",
         "Take what is needed out of it beforehand, and pass that in.",
@@ -113,8 +114,8 @@ def is_generator(value: object) -> bool:
 def is_sealed(kind: type) -> bool:
     """Return whether instances of a class are guarded by identity, and never looked into.
 
-    That goes for xpcompile's own, for torch's operators, which hold only caches, and for JAX's,
-    which are immutable, unless they are containers.
+    That goes for xpcompile's objects, for torch's operators, which hold only caches, and for JAX's
+    objects, which are immutable. Containers among them are looked into all the same.
     """
     package = str(kind.__module__).partition(".")[0]
     if package == "torch":
@@ -136,7 +137,7 @@ def is_written_in_c(cls: type) -> bool:
 
 @functools.lru_cache(1024)
 def _adds_fields(cls: type) -> bool:
-    """Whether a class is written in C, and gives its instances more than its base does."""
+    """Return whether a class is written in C, and gives its instances more fields than its base."""
     sizes = {(x.__basicsize__, x.__itemsize__) for x in (cls, cls.__base__ or cls)}
     # Some tools for extensions make classes that have the flags of one written in Python.
     has_members = not vars(cls).keys().isdisjoint(("__slots__", "__dict__", "__weakref__"))
@@ -144,11 +145,12 @@ def _adds_fields(cls: type) -> bool:
 
 
 def bases_in_c(cls: type) -> set[type]:
-    """The classes to which an instance owes fields that are neither in a slot nor a dict."""
+    """Return the classes in the MRO that add fields in C, outside any slot or ``__dict__``."""
     return {base for base in cls.__mro__ if _adds_fields(base)}
 
 
 def slots_of(cls: type) -> list[str]:
+    """Return the names of the slots of a class and its bases."""
     classes = [base for base in cls.__mro__ if "__slots__" in vars(base)]
     members = [pair for base in classes for pair in vars(base).items()]
     return [name for name, member in members if type(member) is types.MemberDescriptorType]

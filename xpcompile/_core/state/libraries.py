@@ -1,7 +1,7 @@
-"""Guards the names that the code of an installed library has read, which a patch may rebind.
+"""Guards the names that an installed library's code has read, since a patch may rebind them.
 
 To walk all that a library can reach would make each warm call slow. Its functions, classes and
-constants are compared by identity instead, and its tables of those with a copy.
+constants are compared by identity instead, and a container of those is compared with a copy.
 """
 
 import enum
@@ -23,7 +23,7 @@ from xpcompile._core.state.kinds import CACHED, is_sealed, is_written_in_c, torc
 from xpcompile._core.util.ownership import Owner, owner_of
 
 Scope: TypeAlias = Mapping[str, object]
-#: By the id of a module's globals: those, and the names in its code that has run.
+#: Maps the id of a module's globals to those globals, and the names in its code that has run.
 NamesRead: TypeAlias = dict[int, tuple[Scope, set[str]]]
 
 _FIELD_OF_TUPLE = type(vars(LibraryGuard)["guard"])
@@ -35,22 +35,25 @@ _FIXED = (
 
 
 class LibraryNames:
-    """`walk` gets the scope, name and label of each value that may change inside."""
+    """Collects the names that installed code has read, and makes guards for their values.
+
+    A value that may change inside is passed on to `walk`, as its scope, name and label.
+    """
 
     def __init__(self, walk: Callable[[Scope, str, str], None]) -> None:
         self._walk = walk
         self.read: NamesRead = {}
-        #: By the id of a module's or class's names: a label, those, and the values to guard.
+        #: Maps the id of a scope to its label, the scope itself, and the values to guard in it.
         self._guarded: dict[int, tuple[str, Scope, dict[str, object]]] = {}
         self._classes: dict[int, type] = {}
-        #: By their ids: the dicts, sets and lists that hold nothing but what is fixed.
+        #: The dicts, sets and lists whose items all pass `is_fixed`, by id and with their labels.
         self._tables: dict[int, tuple[str, Any]] = {}
-        #: Likewise the instances whose attributes are guarded, and the cached functions.
+        #: Likewise, the instances whose attributes are guarded, and the cached getters of settings.
         self._instances: dict[int, tuple[str, Any]] = {}
         self._getters: dict[int, tuple[str, Any]] = {}
 
     def note(self, code: CodeType, scope: Scope) -> None:
-        """Take in a function that is starting to run."""
+        """Note the names in a function that is starting to run with the globals `scope`."""
         names = self.read.setdefault(id(scope), (scope, set()))[1]
         names.update(code.co_names)
         if "getattr" in code.co_names:
@@ -59,33 +62,37 @@ class LibraryNames:
             names.update(code.co_qualname.split("."))
 
     def include(self, other: NamesRead) -> None:
+        """Add the names that another run has read."""
         for key, (scope, names) in other.items():
             self.read.setdefault(key, (scope, set()))[1].update(names)
 
     def add(self, scope: Scope, names: set[str]) -> None:
-        """Guard those of `names` that a module has."""
+        """Guard those of `names` that exist in `scope`."""
         self._add(str(scope.get("__name__", "a class")), scope, names)
 
     def finish(self, classes: Iterable[type], attributes: Collection[str]) -> list[LibraryGuard]:
-        """`classes` are those that the user's code can reach, and `attributes` what it names."""
+        """Return the guards for all the names that have been read.
+
+        `classes` are those that the user's code can reach, and `attributes` are the names in it.
+        """
         for scope, names in self.read.values():
             self._add_module(scope, names, set())
-        spelled = set(attributes).union(*(names for _, names in self.read.values()))
+        named = set(attributes).union(*(names for _, names in self.read.values()))
         guards, instances = [], list(self._instances.values())
         for label, instance in instances:
-            self._add(label, vars(instance), spelled)
+            self._add(label, vars(instance), named)
             guards.append(_same_size(label, vars(instance)))
         reached = *self._classes.values(), *classes, *(type(x) for _, x in instances)
         for cls in {id(x): x for kind in reached for x in kind.__mro__}.values():
             if owner_of(cls) is Owner.INSTALLED and not is_written_in_c(cls):
-                self._add(cls.__name__, vars(cls), spelled)
+                self._add(cls.__name__, vars(cls), named)
                 if len(cls.__mro__) > 2:  # A patch may hide what it inherits.
                     guards.append(_same_size(cls.__name__, vars(cls)))
         for label, getter in self._getters.values():
             guards.append(LibraryGuard(Guard(label, (ex.equal(ex.call(getter), getter()),)), None))
         for label, scope, values in self._guarded.values():
             if values:
-                keys = [*values, *values][: max(len(values), 2)]  # One would not give a tuple.
+                keys = [*values, *values][: max(len(values), 2)]  # One key would give no tuple.
                 found = ex.call(operator.itemgetter(*keys), scope)
                 same = ex.equal(found, tuple(map(values.get, keys)))
                 guards.append(LibraryGuard(Guard(label, (same,)), _as_dict(scope)))
@@ -128,11 +135,12 @@ def _same_size(label: str, scope: Scope) -> LibraryGuard:
 
 
 def _as_dict(scope: Scope) -> dict[Any, Any]:
-    """That of a class is behind a proxy."""
+    """Return the dict behind a scope. A class shows its own only through a mapping proxy."""
     return scope if isinstance(scope, dict) else gc.get_referents(scope)[0]
 
 
 def _is_table(value: Any) -> bool:
+    """Return whether `value` is a dict, set or list with items, all of which pass `is_fixed`."""
     if type(value) not in (dict, set, list) or not value:
         return False
     return all(map(is_fixed, value.items() if type(value) is dict else value))
@@ -152,7 +160,10 @@ def is_fixed(value: object) -> bool:
 
 
 def _is_installed_instance(value: object) -> bool:
-    """Whether it is a callable or an empty instance, whose attributes count as a module's do."""
+    """Return whether `value` is a callable or empty instance of an installed Python class.
+
+    The attributes of such an object are guarded like those of a module.
+    """
     kind = type(value)
     if owner_of(kind) is not Owner.INSTALLED or is_written_in_c(kind):
         return False

@@ -25,7 +25,7 @@ _BASES: tuple[Any, ...] = (
     *(defaultdict, OrderedDict, dict, list, deque, set, frozenset, tuple),
     *(functools.partial, MethodType, slice, SimpleNamespace, object),
 )
-#: What these keep in C and take when they are made. It counts as their last elements.
+#: The fields that these keep in C and take as arguments. They count as their last elements.
 _FIELDS = {
     deque: ("maxlen",),
     functools.partial: ("func", "args", "keywords"),
@@ -71,7 +71,7 @@ def take_apart(value: Any) -> tuple[Recipe, list[Any]] | None:
 
 @functools.lru_cache(1024)
 def _base_of(kind: Any) -> Any:
-    """Return the one of `_BASES` that tells all about the instances of a class, if one does."""
+    """Return the one of `_BASES` that accounts for all of a class's fields in C, if one does."""
     is_special = issubclass(kind, (enum.Enum, PROXY)) or kind.__module__.startswith("xpcompile.")
     if kind is object or is_special:
         return None
@@ -121,7 +121,7 @@ def _set_attributes(owner: object, names: Sequence[str], values: Sequence[object
 
 
 class LeafPlace(NamedTuple):
-    """Where a leaf of a `Tree` lies."""
+    """Where in a `Tree` a leaf lies."""
 
     #: Whether it is inside an instance or a function, rather than in containers alone.
     is_captured: bool
@@ -131,8 +131,10 @@ class LeafPlace(NamedTuple):
 
 @dataclass(eq=False)
 class _Branch:
+    """An inner node of a `Tree`."""
+
     value: Any
-    #: For a function, which has no recipe: the names of the globals among its items.
+    #: A function has no recipe. This then has the names of the globals among its items.
     recipe: Recipe | tuple[str, ...]
     #: Each is a branch, or the position of a leaf.
     children: list["_Branch | int"] = field(default_factory=list)
@@ -166,7 +168,7 @@ class Tree:
     ) -> None:
         self.leaves: list[Any] = []
         self.places: list[LeafPlace] = []
-        #: By the id of each copy that `with_leaves` has made: what it is a copy of.
+        #: Maps the id of each copy that `with_leaves` has made to its original.
         self.originals: dict[int, object] = {}
         self._opens, self._with_globals = opens, with_globals
         self._branches: dict[int, _Branch] = {}
@@ -249,7 +251,10 @@ class Tree:
 
 
 def _blank_clone(node: _Branch, changed: Container[_Branch | int]) -> FunctionType:
-    """Clone a function. A cell that has not changed stays shared, since it may be assigned."""
+    """Clone a function with empty cells for what changes.
+
+    The other cells stay shared with the original, since they may be assigned.
+    """
     fn = node.value
     pairs = zip(fn.__closure__ or (), node.children[2:], strict=False)
     cells = tuple(CellType() if child in changed else cell for cell, child in pairs)

@@ -1,8 +1,8 @@
-"""Sees whether the user's code takes the same branches in a rehearsal as it has in the real call.
+"""Checks that the user's code takes the same branches in a retrace as in the real call.
 
-A tensor answers ``isinstance(x, float)``, ``x.size`` or ``x.dtype == "uint8"`` otherwise than an
-array does, without any error. The other branch may well agree on the data of the rehearsal.
-The same goes for a stand-in and its number.
+A tensor answers ``isinstance(x, float)``, ``x.size`` or ``x.dtype == "uint8"`` otherwise than a
+NumPy array does, without any error, and so may a proxy for a number. To compare results is not
+enough, since the other branch may well give the same one on this call's data.
 """
 
 import functools
@@ -18,7 +18,7 @@ from xpcompile._core.util.errors import Failure, out_of_time
 from xpcompile._core.util.origin import Location
 from xpcompile._core.util.ownership import is_trusted
 
-#: For the `Meter`, which hears of calls and instructions in batches.
+#: The seconds that the `Meter` is charged for a call or instruction, and for how many at once.
 _PRICE_OF_EVENT, _BATCH = 1e-6, 256
 
 
@@ -28,19 +28,20 @@ def _positions(code: CodeType) -> list[Any]:
 
 
 class BranchLog:
-    """The steps from one instruction to the next that the user's functions have taken."""
+    """Logs each edge from one instruction to the next that the user's functions take."""
 
     def __init__(self, meter: Meter, limit: float = math.inf) -> None:
-        """It stops following after `limit` events."""
+        """Make a log that stops after `limit` events, or when the meter's time is up."""
         self._limit = limit
         self._meter, self._events, self._is_cut_short = meter, 0, False
-        self._steps: dict[tuple[CodeType, int, int], Location] = {}
-        #: By the id of each code that has run: that code, and whether it is the user's.
+        self._edges: dict[tuple[CodeType, int, int], Location] = {}
+        #: Maps the id of each code that has run to that code, and whether it is the user's.
         self._is_users: dict[int, tuple[CodeType, bool]] = {}
 
     @contextmanager
     def following(self) -> Iterator[None]:
-        if sys.gettrace() is not None:  # A debugger keeps its place.
+        """Log what this thread runs inside the block."""
+        if sys.gettrace() is not None:  # Leave a debugger's trace function in place.
             yield
             return
         sys._getframe().f_trace_opcodes = True  # Python 3.12 has to be told beforehand.
@@ -58,22 +59,22 @@ class BranchLog:
             self._is_users[id(code)] = code, not is_trusted(frame)
         if not self._is_users[id(code)][1]:
             return None
-        last, steps = -1, self._steps
+        last, edges = -1, self._edges
 
-        def on_step(frame: FrameType, event: str, arg: object) -> Any:
+        def on_event(frame: FrameType, event: str, arg: object) -> Any:
             nonlocal last
             self._count()
             if event == "opcode":
-                if (step := (code, last, frame.f_lasti)) not in steps:
-                    steps[step] = Location(code.co_filename, frame.f_lineno)
+                if (edge := (code, last, frame.f_lasti)) not in edges:
+                    edges[edge] = Location(code.co_filename, frame.f_lineno)
                 last = frame.f_lasti
-            return on_step
+            return on_event
 
-        frame.f_trace, frame.f_trace_opcodes = on_step, True
-        return on_step
+        frame.f_trace, frame.f_trace_opcodes = on_event, True
+        return on_event
 
     def _count(self) -> None:
-        """Following makes Python some 60 times slower, so it ends with the recording."""
+        """Count an event, and stop logging once it is of no use: it slows Python some 60 times."""
         self._events += 1
         if self._events % _BATCH:
             return
@@ -86,11 +87,12 @@ class BranchLog:
 
     @property
     def is_whole(self) -> bool:
+        """Whether logging has not been stopped early."""
         return not (self._is_cut_short or self._meter.is_abandoned or self._events > self._limit)
 
     def has_been(self, filename: str, span: tuple[tuple[int, int], tuple[int, int]]) -> bool:
-        """Whether it has run anything from one line and column up to another."""
-        for code, offset in {(x[0], x[2]) for x in self._steps if x[0].co_filename == filename}:
+        """Return whether any instruction has run between two (line, column) pairs of a file."""
+        for code, offset in {(x[0], x[2]) for x in self._edges if x[0].co_filename == filename}:
             line, last_line, column, last_column = _positions(code)[offset // 2]
             if (
                 column is not None
@@ -100,17 +102,19 @@ class BranchLog:
         return False
 
     def is_all_in_libraries(self) -> bool:
+        """Return whether some code has run, and none of it was the user's."""
         return bool(self._is_users) and not any(x for _, x in self._is_users.values())
 
     def parting_from(self, other: "BranchLog") -> Location | None:
-        """Where it has taken a step that `other` has not. Raises a `Failure` if it cannot tell.
+        """Return where this run has first branched otherwise than `other`, if it has.
 
-        `other` may have more, since a recording goes through both branches of a `cond`.
+        `other` may have more edges, since a trace goes through both branches of a `cond`. Raises a
+        `Failure` if either log has run out of time.
         """
         if self._is_cut_short or other._is_cut_short:
             raise out_of_time()
-        reached = {step[:2] for step in other._steps}
+        reached = {edge[:2] for edge in other._edges}
         own = (
-            place for x, place in self._steps.items() if x[:2] in reached and x not in other._steps
+            place for x, place in self._edges.items() if x[:2] in reached and x not in other._edges
         )
         return next(own, None)

@@ -1,6 +1,7 @@
-"""What the user's code may do in a trace of a path that no real call has taken before.
+"""Limits what the user's code may do while a path is traced that no real call has taken.
 
-There it is too late to notice an effect, so only what is known to have none may start.
+To notice an effect afterwards would be too late, so only calls that are known to have none may
+start.
 """
 
 import sys
@@ -12,13 +13,13 @@ from xpcompile._core.util.errors import Failure
 from xpcompile._core.util.origin import Location, stack_of
 from xpcompile._core.util.ownership import is_own_file, is_trusted
 
-#: The modules of Python's whose functions have no effect but on their arguments.
+#: The standard modules whose functions have no effect but on their arguments.
 _COMPUTING = frozenset(
     "abc bisect collections collections_abc contextlib copy copyreg dataclasses decimal enum "
     "fractions frozen_importlib functools heapq importlib inspect json numbers operator pprint re "
     "reprlib statistics string textwrap types typing weakref weakrefset".split()
 )
-#: And the functions of others that have none, or none that the monitors would miss.
+#: The functions of other modules that have no effect, or none that the monitor would miss.
 _ONLY_LOOKING = frozenset(
     "__contains__ __enter__ __exit__ __getitem__ __init__ critical current_thread debug error "
     "exception get getLogger getenv info isEnabledFor is_scripting is_tracing log main_thread "
@@ -33,7 +34,7 @@ _WITH_EFFECTS = (
 
 
 def require_known(frame: FrameType) -> None:
-    """Raise unless the starting function of Python's or torch's is known to only compute."""
+    """Raise if the user's code calls a function of Python's or torch's that may have effects."""
     module, name = str(frame.f_globals.get("__name__")), frame.f_code.co_name
     package = module.partition(".")[0]
     is_local = name in _FILTERING and _filters_are_own(frame)
@@ -43,6 +44,7 @@ def require_known(frame: FrameType) -> None:
         is_known = package.lstrip("_") in _COMPUTING and name not in ("callback", "push")
     else:
         is_known = not module.startswith(_WITH_EFFECTS)
+    # The loops extension makes calls on behalf of the user's code, so its frames are skipped.
     caller = frame.f_back
     while not is_known and caller is not None and is_own_file(caller.f_code.co_filename):
         caller = caller.f_back if "loops" in caller.f_code.co_filename else None
@@ -52,7 +54,7 @@ def require_known(frame: FrameType) -> None:
 
 
 def _filters_are_own(frame: FrameType) -> bool:
-    """Whether the caller has a ``catch_warnings`` of its own."""
+    """Return whether some function on the stack uses ``catch_warnings``, which restores filters."""
     return any("catch_warnings" in x.f_code.co_names for x, _ in traceback.walk_stack(frame))
 
 

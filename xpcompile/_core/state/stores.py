@@ -9,9 +9,9 @@ from typing import NamedTuple, TypeAlias
 from xpcompile._core.util.bytecode import stack_use
 from xpcompile._core.util.opcodes import instructions
 
-#: How to get at an object: a variable, then attributes, ``None`` for some item, or `METHOD`.
+#: The path to an object: a variable, then attributes, ``None`` for any item, or `METHOD`.
 AccessPath: TypeAlias = tuple[str | None, ...]
-#: In a path: the result of some method.
+#: Stands in a path for the result of any method.
 METHOD = "()"
 
 _VARIABLES = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_NAME")
@@ -19,6 +19,8 @@ _NEVER_FALLS_THROUGH = ("JUMP_FORWARD", "JUMP_BACKWARD", "RAISE", "RERAISE", "RE
 
 
 class StoreKind(enum.Enum):
+    """What an instruction may change."""
+
     GLOBAL = enum.auto()
     #: An enclosing variable.
     CELL = enum.auto()
@@ -31,12 +33,14 @@ class StoreKind(enum.Enum):
 
 
 class StoreSite(NamedTuple):
+    """An instruction that may change something, with the path to that."""
+
     kind: StoreKind
-    #: ``None`` for an object that some call or operator has given.
+    #: It is ``None`` if the object is the result of a call or an operator.
     target: AccessPath | None
 
 
-#: By instruction: its kind, and how deep in the stack the object lies.
+#: Maps an instruction to its kind, and to how deep in the stack the changed object lies.
 _STORES = {
     **dict.fromkeys(("STORE_ATTR", "DELETE_ATTR"), (StoreKind.ATTRIBUTE, 1)),
     **dict.fromkeys(("STORE_SUBSCR", "DELETE_SUBSCR"), (StoreKind.ITEM, 2)),
@@ -47,7 +51,10 @@ _STORES = {
 
 @functools.lru_cache(4096)
 def stores(code: CodeType) -> dict[int, StoreSite]:
-    """Return them by each offset at which a frame that is about to run one may stand."""
+    """Return the stores in `code`, by each ``f_lasti`` that a frame may have just before one.
+
+    This interprets the bytecode abstractly, on a stack of access paths.
+    """
     found: dict[int, StoreSite] = {}
     stack: list[AccessPath | None] = []
     after_jumps: dict[int, list[AccessPath | None]] = {}
@@ -88,7 +95,7 @@ def _store(
 
 
 def _after(instruction: dis.Instruction, stack: list[AccessPath | None]) -> list[AccessPath | None]:
-    """The top of the stack after an instruction. What is not known is ``None``, or left out."""
+    """Return the top of the stack after an instruction. Unknowns are ``None``, or left out."""
     name, depth = instruction.opname, instruction.arg or 0
     if name == "COPY":
         return [*stack, _peek(stack, depth)]
@@ -114,4 +121,5 @@ def _peek(stack: list[AccessPath | None], depth: int) -> AccessPath | None:
 
 
 def _common(a: list[AccessPath | None], b: list[AccessPath | None]) -> list[AccessPath | None]:
+    """Merge two stacks where control flow joins, keeping the paths on which they agree."""
     return [x if x == y else None for x, y in zip(a[::-1], b[::-1], strict=False)][::-1]

@@ -1,4 +1,4 @@
-"""Spells a Python value as an expression that builds it again around new tensors."""
+"""Emits a Python value as an expression that builds it again around new tensors."""
 
 import enum
 import functools
@@ -33,13 +33,13 @@ from xpcompile._core.util.origin import true_globals
 #: A function with its arguments.
 Invocation = tuple[Function, Args, Kwargs]
 
-#: What a call may as well share with the one that was recorded.
+#: The types whose instances a warm call can share with the traced call.
 _SHARED = (
     *(type, CodeType, ModuleType, enum.Enum, range),
     *(type(...), type(NotImplemented), np.dtype, np.ufunc, np.generic),
 )
 _SHARED_IN_TORCH = ("dtype", "device", "Size", "finfo", "iinfo")
-#: A callback cannot gather values in these, so a copy of one does as well.
+#: A callback cannot collect values in these, so a copy is as good as the original.
 _NEVER_COLLECTING = (tuple, frozenset, slice, MethodType, functools.partial)
 _MAX_DEPTH = 64
 _FUNCTION_FIELDS = ("__name__", "__qualname__", "__module__", "__doc__", "__annotations__")
@@ -53,24 +53,25 @@ def _with_attributes(owner: object, attributes: Kwargs) -> object:
 
 @dataclass
 class Emitter:
-    """Spells values in terms of tensors, the variables of `state`, and constants."""
+    """Turns values into expressions over tensors, the variables of `state`, and constants."""
 
     state: PythonState
-    #: Spells a tensor, and any other object that it knows better, or returns ``None``.
+    #: Is asked first. It emits tensors and other special objects, and returns ``None`` for others.
     special: Callable[[object], ex.Expression | None]
-    #: Refuse objects that the call has made and that can change, whose copy would not do.
+    #: Whether to refuse mutable objects that the call has made, because a copy would not do.
     frozen: bool = False
     #: The ids of objects to build anew, although the guards have variables for them.
     rebuilt: Collection[int] = ()
-    #: Starts the name of each object that it builds.
+    #: The prefix of the variables for the objects that are built.
     prefix: str = "o"
-    #: What has been built already, by its id. The object is kept so that no id is used again.
+    #: The variable of each object built so far, by id. The object is kept so its id is not reused.
     built: dict[int, tuple[str, object]] = field(default_factory=dict)
     depth: int = 0
 
     def emit(self, value: object) -> ex.Expression:
-        if (spelled := self.special(value)) is not None:
-            return spelled
+        """Return an expression for `value`. An object that comes up twice is built only once."""
+        if (expression := self.special(value)) is not None:
+            return expression
         if id(value) in self.built:
             return ex.Expression(self.built[id(value)][0])
         is_shared = isinstance(value, (*_SHARED, *torch_classes(*_SHARED_IN_TORCH)))
@@ -85,12 +86,12 @@ class Emitter:
         if self.depth > _MAX_DEPTH:
             raise Failure("it builds a value that is cyclic, or nested very deep")
         self.depth += 1
-        spelled = self._build(value)
+        expression = self._build(value)
         self.depth -= 1
-        if isinstance(spelled, ex.Constant):
-            return spelled
+        if isinstance(expression, ex.Constant):
+            return expression
         self.built[id(value)] = f"{self.prefix}{len(self.built)}", value
-        return ex.operation("(" + self.built[id(value)][0] + " := {})", spelled)
+        return ex.operation("(" + self.built[id(value)][0] + " := {})", expression)
 
     def _each(self, items: Iterable[object], kind: type = tuple) -> ex.Expression:
         return ex.display(kind, tuple(map(self.emit, items)))
@@ -146,7 +147,7 @@ class Emitter:
 
 
 def _is_global(value: object, *, is_opaque: bool) -> bool:
-    """Whether `value` is a function written in C, or a singleton of its class's module."""
+    """Return whether `value` is a function written in C, or a singleton of its class's module."""
     if callable(value) and is_opaque:
         return not issubclass(type(value), PROXY)
     module = sys.modules.get(type(value).__module__)
@@ -156,7 +157,10 @@ def _is_global(value: object, *, is_opaque: bool) -> bool:
 def callback_template(
     emit: Function, fn: Function, args: Args, is_array: Callable[[object], bool]
 ) -> Template:
-    """Return the template of ``(fn, args, {})`` for a callback. `emit` takes ``frozen=``."""
+    """Return the template of a callback's ``(fn, args, {})``.
+
+    ``emit(value, frozen=...)`` must return the expression for a value, as an `Emitter` does.
+    """
     callee = emit(fn, frozen=True)
     # A container without arrays may be where the callback collects, so a copy would not do.
     emitted = [emit(x, frozen=not any(map(is_array, containers.flatten(x)[0]))) for x in args]

@@ -1,7 +1,7 @@
 """Turns a Python value, and all that it holds, into facts.
 
-Each kind of value has a rule that says what can be read from it. An object with fields in C that
-has none is compared by its pickle. Failing that, it is `Values.opaque`.
+Each kind of value has a rule that says what can be read from it. An object with fields in C for
+which there is no rule is compared by its pickle. Failing that, it goes into `Values.opaque`.
 """
 
 import contextvars
@@ -52,14 +52,14 @@ from xpcompile._core.util.ownership import is_installed, is_trusted
 Conditions: TypeAlias = tuple[ex.Expression, ...]
 
 _MAX_DEPTH = 100
-#: Longer tables of nothing but numbers and strings are compared in one step.
+#: Longer tables of nothing but numbers and strings are compared as a whole.
 _SHORT = 16
-#: For the `Meter`. A NumPy array is read a few times, to see whether the call changes it.
+#: The seconds that the `Meter` is charged. A NumPy array is read a few times, to detect changes.
 _PRICE_OF_FACT, _PRICE_OF_BYTE = 1e-4, 2e-9
 
 _BY_IDENTITY = (logging.Logger, io.IOBase, np.ufunc, type(os.environ), CodeType)
 _SCALARS = (int, float, complex, str, bytes)
-#: These show a dict that belongs to somebody else.
+#: The views of a mapping, which are guarded by way of that mapping.
 _VIEWS = (types.MappingProxyType, *map(type, (vars().keys(), vars().values(), vars().items())))
 #: What Python's own classes keep outside any ``__dict__``, other than items.
 _FIELDS: dict[type, tuple[str, ...]] = {
@@ -81,14 +81,14 @@ _UNDERSTOOD = {
 
 
 def is_fixed_function(fn: FunctionType) -> bool:
-    """Whether `fn` is an installed package's own, rather than one that it made around something."""
-    # One that `functools.wraps` has made names the module of what it wraps.
+    """Return whether `fn` is an installed package's own, and not a closure that it has made."""
+    # A wrapper made with `functools.wraps` has the `__module__` of the function that it wraps.
     is_own = is_installed(fn) and is_installed(sys.modules.get(fn.__module__ or "builtins", {}))
     return is_own and ("<locals>" not in fn.__qualname__ or not fn.__closure__)
 
 
 class Placeholder:
-    """What a tracer passes in the place of a real object. It says how that one is guarded."""
+    """The base class of what a tracer passes in the place of a real object, such as a proxy."""
 
     def _guard(self, fact: Fact, state: "Values") -> Conditions:
         """Visit what the placeholder holds, and return the conditions for the real object."""
@@ -96,7 +96,11 @@ class Placeholder:
 
 
 class Values:
-    """A subclass follows functions, classes and modules. `meter` may end the walk."""
+    """Walks data, and makes a `Fact` of each value that it reaches.
+
+    Its subclass `walk.PythonState` follows functions, classes and modules, and documents the
+    parameters.
+    """
 
     def __init__(
         self,
@@ -114,10 +118,10 @@ class Values:
         self.opaque: list[Fact] = []
         self.locks: list[Fact] = []
         self._by_id: dict[int, Fact] = {}
-        #: For a `WriteBarrier`: by id, each object of the user's with its label.
+        #: The objects that a `WriteBarrier` must keep from changing, by id and with their labels.
         self.protected: dict[int, tuple[object, str]] = {}
-        #: That includes their state, unless a real call has had no effect on it. Then a change is
-        #: a cache that gets filled for tensors.
+        #: Whether those include the state of libraries. They need not once a real call has left
+        #: that unchanged: a change in the retrace is then a cache that gets filled for tensors.
         self.protects_libraries = protects_libraries
         self._names = (f"v{i}" for i in itertools.count(1))
         self._depth = 0
@@ -125,10 +129,11 @@ class Values:
         self._alike: dict[object, list[Fact]] = defaultdict(list)
 
     def fact_of(self, value: object) -> Fact | None:
+        """Return the first fact of an object that has been reached and looked into, if it has."""
         return self._by_id.get(id(value))
 
     def variable_of(self, value: object) -> ex.Variable:
-        """Return what the guards call an object that has been reached."""
+        """Return the guards' variable for an object that has been reached."""
         return self._by_id[id(value)].variable
 
     def keep_distinct(self, fact: Fact, group: object) -> None:
@@ -140,14 +145,18 @@ class Values:
         del self._by_id[id(value)]
 
     def _function(self, fact: Fact) -> Conditions:
+        """Visit what a function can reach, and return the conditions for the function itself."""
         raise NotImplementedError
 
     def _namespace(self, owner: ModuleType | type, *, is_named: bool = False) -> None:
-        """Follow the attributes that code names. A class that `is_named` is itself a value."""
+        """Follow those attributes of a module or class that the code names.
+
+        `is_named` says that the class is itself a value, and not just the type of one.
+        """
         raise NotImplementedError
 
     def _distinctness(self) -> Iterator[Guard]:
-        """An object that comes up twice is guarded as being that one. This is the converse."""
+        """Yield guards that distinct objects stay distinct. `_visit` guards the converse."""
         for group in self._alike.values():
             names = [fact.variable for fact in group if self.fact_of(fact.value) is fact]
             if len(names) > 1:
@@ -156,6 +165,7 @@ class Values:
     def add_child(
         self, fact: Fact, source: ex.Expression, value: object, label: str, slot: Slot | None = None
     ) -> Fact:
+        """Visit a value that the value of `fact` holds, and return the new fact."""
         fact.children += 1
         child = Fact(f"{fact.name}_{fact.children}", source, label, value, slot, fact.of_library)
         self._visit(child)
@@ -191,7 +201,7 @@ class Values:
         self._depth -= 1
 
     def _leaf(self, fact: Fact) -> Conditions:
-        """The conditions for a value that is not looked into, or none for one that is."""
+        """Return the conditions for a value that is not looked into, or ``()`` for one that is."""
         variable, value = fact.variable, fact.value
         kind = type(value)
         if issubclass(kind, (PROXY, Placeholder)) or self.is_array(value):
@@ -217,7 +227,7 @@ class Values:
         if isinstance(value, (ModuleType, type, enum.Enum)):
             self._namespace(kind if isinstance(value, enum.Enum) else value, is_named=True)
         if isinstance(value, type) and not all(map(kinds.is_pure_class, bases_in_c(value))):
-            self.opaque.append(fact)  # No hook sees that it is called.
+            self.opaque.append(fact)  # No profile hook sees the call of a class.
         is_fixed = (
             isinstance(value, (*_BY_IDENTITY, ModuleType, type))
             or (isinstance(value, enum.Enum) and not _has_mutable_parts(value))
@@ -282,8 +292,8 @@ class Values:
         elif isinstance(value, np.ndarray):
             yield from self._array(fact)
         elif isinstance(value, _SCALARS):
-            emit = next(base for base in _SCALARS if isinstance(value, base)).__repr__
-            yield ex.equal(ex.call(emit, variable), emit(value))
+            as_text = next(base for base in _SCALARS if isinstance(value, base)).__repr__
+            yield ex.equal(ex.call(as_text, variable), as_text(value))
         elif isinstance(value, _VIEWS):
             self._computed(fact, _viewed)
         elif isinstance(value, contextvars.ContextVar):
@@ -293,7 +303,7 @@ class Values:
         elif isinstance(value, weakref.ref):
             self.add_child(fact, ex.call(variable), value(), label)
         elif kind is CACHED and fact.contents is not None:
-            # A recording counts only if it has found all that it wanted, so later entries do not.
+            # A trace counts only if it has had no cache miss, so later entries do not matter.
             self._computed(fact, cache_entries, value.cache_info().currsize)
             fact.of_library = True
         elif kind is CACHED and is_cached_setting(value):
@@ -354,7 +364,7 @@ class Values:
             yield ex.equal(ex.call(contents, variable), fact.contents)
 
     def _in_c(self, fact: Fact) -> Conditions:
-        """The conditions for an object with fields in C that there is no rule for."""
+        """Return the conditions for an object with fields in C for which there is no rule."""
         value = fact.value
         kind = type(value)
         if hasattr(kind, "__next__"):
@@ -372,7 +382,7 @@ class Values:
             if isinstance(fact.contents, Pickled):
                 self.meter.charge(len(fact.contents.data) * _PRICE_OF_BYTE)
                 return (ex.equal(ex.call(pickled, fact.variable), fact.contents.data),)
-        # What a function of Python's own does is seen when it is called.
+        # The profile hook sees each call of a built-in function, and judges it then.
         is_watched = type(value) is types.BuiltinFunctionType
         if not (is_constant or is_watched or (is_routine and kinds.is_pure(value))):
             self.opaque.append(fact)
@@ -382,11 +392,12 @@ class Values:
 
 
 def same_type(fact: Fact) -> ex.Expression:
+    """Return the condition that the value of `fact` keeps its exact type."""
     return ex.same(ex.call(type, fact.variable), type(fact.value))
 
 
 def _same_object(fact: Fact) -> Conditions:
-    """Guards must not keep the object alive, if that can be helped."""
+    """Return the conditions for a value's identity, through a weak reference if it allows one."""
     try:
         reference = weakref.ref(fact.value)
     except TypeError:
@@ -412,10 +423,10 @@ def _has_mutable_parts(member: enum.Enum) -> bool:
 
 
 def _dump(value: Any) -> bytes:
-    return marshal.dumps(value, 2)  # Later versions depend on reference counts.
+    return marshal.dumps(value, 2)  # Later formats depend on reference counts.
 
 
 def _viewed(view: object) -> object:
-    """The mapping behind a view. Only the collector is told which that is."""
+    """Return the mapping behind a view. Only the garbage collector has access to it."""
     (mapping,) = gc.get_referents(view)
     return mapping

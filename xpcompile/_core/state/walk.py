@@ -1,9 +1,9 @@
-"""The Python state that a call can reach, as facts that can be checked and compared.
+"""Walks the Python state that a call can reach, and makes facts and guards of it.
 
-From the function and its arguments, the walk follows `values`, closures, and the globals that code
-names. `ownership` says how far it goes into each function. Those of a library that is not
-installed are followed as they run, since far more of it can be reached. For the rest, see
-`libraries`.
+From the function and its arguments, the walk follows data (see `values`), closures, and the globals
+that the code names. `util.ownership` says how far it goes into each function. The functions of a
+library that is not installed are followed only as they run, since far more of it can be reached.
+For installed libraries, see `libraries`.
 """
 
 import builtins
@@ -39,7 +39,7 @@ from xpcompile._core.util.ownership import (
 )
 
 _DATA = (*ATOMS, tuple, list, dict, set, np.ndarray)
-#: With these, code can get at an attribute that it does not spell.
+#: With these, code can get at an attribute that it does not name.
 _COMPUTING_NAMES = frozenset(
     "__dict__ __getattribute__ attrgetter dir getattr getmembers hasattr methodcaller vars".split()
 )
@@ -50,7 +50,7 @@ ARGS, KWARGS = ex.Variable("args"), ex.Variable("kwargs")
 
 
 class Change(NamedTuple):
-    """Something that has changed, by the name that the user has for it."""
+    """A variable or object that a run has changed, by the user's name for it."""
 
     label: str
     #: Whether it has been assigned, rather than changed inside.
@@ -70,15 +70,15 @@ class PythonState(Values):
     Parameters
     ----------
     is_array
-        Tells the arrays that are traced. Their types and data are not guarded here.
+        Says which objects are traced arrays. Their types and data are not guarded here.
     unopened
-        The ids of objects and closure cells that someone else looks after.
+        The ids of objects and closure cells not to look into, since the caller deals with them.
     follows_libraries
         Whether to follow a library's functions at once, for code that will not be seen running.
     is_speculative
         Whether the state is for a run that no real call has shown to change nothing.
     makes_guards
-        False if it is only to see what is there and what changes. Then it accepts any object.
+        False if the walk only serves to list objects and detect changes. It then accepts any.
     meter
         Ends the walk when its time is up.
     """
@@ -104,18 +104,20 @@ class PythonState(Values):
         self._deferred: set[CodeType] = set()
         #: The user's functions, with their globals.
         self._users: dict[CodeType, dict[str, object]] = {}
-        #: The names that those may look for, and go on without.
+        #: The attributes that those may look up and do without, as with ``hasattr``.
         self._asked: set[str] = set()
-        # An attribute of a module or class is followed if any of the code spells its name.
+        # An attribute of a module or class is followed if any of the code names it.
         self._attributes: set[str] = set()
         #: Whether any code looks up attributes by a computed name, and whether the user's does.
         self._computes_names = self._user_computes_names = False
+        #: The modules and classes that have been reached, with the names followed in each so far.
         self._namespaces: dict[int, tuple[ModuleType | type, set[str]]] = {}
         self._globals: set[tuple[int, str, int]] = set()
         self.libraries = LibraryNames(self._walk_into_library)
         self._shape: list[Guard] = []
 
     def add(self, source: ex.Expression, value: object, label: str) -> None:
+        """Walk from a root `value`, which the guards fetch by `source`."""
         self._visit(Fact(next(self._names), source, label, value))
         self._follow_attributes()
 
@@ -133,7 +135,10 @@ class PythonState(Values):
         self._shape = [Guard("the number of arguments", shape)]
 
     def enter(self, code: CodeType, seen: dict[str, object], owner: Owner) -> None:
-        """Take in a function that is starting to run and is not installed, unless it is known."""
+        """Walk what a starting function can reach, unless it is known already.
+
+        The function is not an installed one. `seen` is the globals that it runs with.
+        """
         scope = origin.true_globals(seen)
         if code not in self._codes:
             self._attributes.add(code.co_name)
@@ -142,6 +147,7 @@ class PythonState(Values):
             return
         self._codes.add(code)
         if set(code.co_freevars) - {"__class__"} and code not in self._deferred:
+            # A frame does not show its function, so take the closures of all that have this code.
             for fn in gc.get_referrers(code):
                 if type(fn) is FunctionType and not isinstance(fn.__globals__, origin.Overlay):
                     self.add_function(fn)
@@ -151,7 +157,7 @@ class PythonState(Values):
             self._follow_attributes()
 
     def guards(self) -> tuple[Guard, ...]:
-        """The facts, and that what is absent or distinct stays so."""
+        """Return the guards on all the facts, and that what is absent or distinct stays so."""
         owners = [owner for owner, _ in self._namespaces.values()]
         functions = [
             x for x in self.facts if type(x.value) is FunctionType and x.contents is not None
@@ -185,7 +191,7 @@ class PythonState(Values):
         self._require_unnamed([*self.opaque, *unprotected], with_nested(code))
 
     def library_guards(self) -> list[LibraryGuard]:
-        """Guard what installed code has read. This may add facts."""
+        """Return the guards on what installed code has read. This may add facts."""
         classes = [x.value if isinstance(x.value, type) else type(x.value) for x in self.facts]
         return self.libraries.finish(classes, self._attributes)
 
@@ -196,7 +202,7 @@ class PythonState(Values):
             raise kinds.not_understood(fact.label, fact.value)
 
     def packages_in_use(self) -> Iterator[str]:
-        """The packages whose modules, classes, functions or instances the user's code can reach."""
+        """Yield the package of each object that the user's code can reach."""
         for fact in self.facts if self._users else ():
             value = fact.value
             if type(value) not in ATOMS:
@@ -205,12 +211,12 @@ class PythonState(Values):
                 yield str(value.__name__ if type(value) is ModuleType else home).partition(".")[0]
 
     def labels(self) -> list[str]:
-        """What the user calls the things that are guarded, without all that is inside them."""
+        """Return the user's names for the guarded objects, leaving out deeply nested ones."""
         shallow = (x for x in self.facts if x.label and x.name.count("_") < 2)
         return list(dict.fromkeys(fact.label.rstrip(".") for fact in shallow))
 
     def tensors(self) -> dict[str, Array]:
-        """Return the traced arrays by their variables. One may have several."""
+        """Return the traced arrays by the names of their variables. An array may have several."""
         return {x.name: x.value for x in self.facts if self.is_array(x.value)}
 
     def traced_arrays(self) -> list[Fact]:
@@ -222,10 +228,11 @@ class PythonState(Values):
         return self._users
 
     def arrays(self) -> list[Array]:
+        """Return the NumPy arrays that have been reached."""
         return [fact.value for fact in self.facts if isinstance(fact.value, np.ndarray)]
 
     def holders_of(self, ids: Iterable[int]) -> set[int]:
-        """Return these ids, with those of all the objects that hold one of theirs."""
+        """Return `ids`, with the ids of all objects that hold one of those, however indirectly."""
         found, count = set(ids), 0
         while count < len(found):
             count = len(found)
@@ -234,6 +241,7 @@ class PythonState(Values):
         return found
 
     def changes(self) -> list[Fact]:
+        """Return the facts whose values have been rebound or modified since the walk."""
         return [fact for fact in self.facts if fact.is_rebound() or fact.is_modified()]
 
     def forget(self, fact: Fact, rebound: bool) -> None:
@@ -299,7 +307,7 @@ class PythonState(Values):
         return same_code, ex.same(ex.attribute(variable, "__globals__"), scope)
 
     def _function_attributes(self, fact: Fact) -> None:
-        """Those that Python and xpcompile set are left out, and may come and go."""
+        """Visit a function's attributes, but not the dunder ones, which may come and go."""
         fn, attributes = fact.value, ex.attribute(fact.variable, "__dict__")
         fact.contents = contents(fn)
         for name in list(vars(fn)):
@@ -314,7 +322,11 @@ class PythonState(Values):
         owner: Owner,
         seen: dict[str, object] | None = None,
     ) -> None:
-        """A twin has `seen` as its globals, where tensors stand for the arrays in `scope`."""
+        """Visit the globals, built-ins and modules that `code` names.
+
+        If the function is a clone, `seen` is its globals, where tensors replace the arrays in
+        `scope`.
+        """
         seen = seen if seen is not None and self.unopened else scope
         self._codes.update(with_nested(code))
         names = bytecode.names(code)
@@ -356,11 +368,12 @@ class PythonState(Values):
                 self._namespaces.setdefault(id(namespace), (namespace, set()))
 
     def _wanted(self, owner: ModuleType | type) -> set[str]:
+        """Return the attributes to follow in a module or class. Computed names may mean any."""
         scope: Mapping[str, object] = vars(owner)
         names = self._attributes & scope.keys()
         if not self._computes_names or is_installed(owner):
             return names
-        if is_library(owner):  # Its functions and classes show when they run.
+        if is_library(owner):  # Its functions and classes are followed when they run.
             return names | {n for n, x in scope.items() if _is_data(x) and n[:2] != "__"}
         return names | {n for n in scope if self._user_computes_names and n[:2] != "__"}
 
@@ -396,7 +409,7 @@ def named_by(codes: Iterable[CodeType], facts: Iterable[Fact]) -> list[Fact]:
 
 
 def _changes_unseen(fact: Fact) -> bool:
-    """Whether code in C may change the value, with no instruction or call that a barrier sees."""
+    """Return whether code in C may change the value in a way that the write barrier misses."""
     of_mutables: tuple[object, ...] = None, object.__hash__
     is_mutable = isinstance(fact.contents, Pickled) and type(fact.value).__hash__ in of_mutables
     return is_mutable or kinds.is_generator(fact.value)
@@ -408,7 +421,7 @@ def _is_data(value: object) -> bool:
 
 @contextmanager
 def noting_changes(job: Job, args: Args, kwargs: Kwargs) -> Iterator[list[Change]]:
-    """Yield a list, and fill it with what an unwatched run of the call inside has changed."""
+    """Yield a list, which afterwards holds what the untraced call inside the block has changed."""
     state, changes = PythonState(makes_guards=False), list[Change]()
     with interrupts.suppress(Exception):  # The trace will report it.
         state.add_call(job, args, kwargs)

@@ -1,6 +1,6 @@
 """One whole job in this process: ``job.py JOB CONTESTANT`` prints its seconds and a checksum.
 
-The clock starts once SciPy, scikit-learn and the library of the job's own arrays are imported. So a
+The clock starts once SciPy, scikit-learn and the job's own array library are imported. So a
 job on NumPy arrays pays for importing torch or JAX, if it comes to that.
 """
 

@@ -81,7 +81,7 @@ def measure(expression, size, when):
         args = pick(inputs(seed, size))
         assert_same(fast(*args), fn(*args), expression, magnitude(args))
         xpcompile.wait()
-    for _ in range(3 * (when == "auto")):  # For the trial to come to its verdict.
+    for _ in range(3 * (when == "auto")):  # For the validation to come to a result.
         for _ in range(16):
             fast(*args)
         xpcompile.wait()
@@ -99,12 +99,12 @@ def measure(expression, size, when):
 
 
 def row(expression, small, large, size):
-    verdict = small.failure or (large.failure and f"small only; {large.failure}") or "yes"
+    status = small.failure or (large.failure and f"small only; {large.failure}") or "yes"
     on_host = f"{small.on_host:.0%}, {large.on_host:.0%}" if small.on_host or large.on_host else ""
     ratios = (f"{x.plain / x.ours:.1f}" for x in (small, large))
     return (
         "| "
-        + " | ".join([f"`{expression}`", verdict, on_host, *ratios])
+        + " | ".join([f"`{expression}`", status, on_host, *ratios])
         + " †" * (size != LARGE)
         + " |"
     )

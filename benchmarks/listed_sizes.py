@@ -24,19 +24,19 @@ def inputs(size):
 def ratio(expression, size, convert):
     """``None`` unless both graphs serve the call. The one for any size has never seen `size`."""
     fn, pick = listed.on_its_arguments(expression)
-    fixed, general = (xpcompile.xp_compile(fn, numpy="torch", when="first") for _ in range(2))
+    fixed, dynamic = (xpcompile.xp_compile(fn, numpy="torch", when="first") for _ in range(2))
     for step in range(1, 9):
-        general(*map(convert, pick(inputs(size + 32 * step))))
+        dynamic(*map(convert, pick(inputs(size + 32 * step))))
     args = list(map(convert, pick(inputs(size))))
     for _ in range(4):
         fixed(*args)
-    for fast in (fixed, general):
+    for fast in (fixed, dynamic):
         before = xpcompile.stats(fast)
         listed.assert_same(fast(*args), fn(*args), expression, listed.magnitude(args))
         after = xpcompile.stats(fast)
         if after.compiled_calls == before.compiled_calls or after.compiles > before.compiles:
             return None
-    times = take_turns({"fixed": lambda: fixed(*args), "any": lambda: general(*args)}, 9, 0.01)
+    times = take_turns({"fixed": lambda: fixed(*args), "any": lambda: dynamic(*args)}, 9, 0.01)
     return times["any"] / times["fixed"]
 
 

@@ -51,11 +51,11 @@ def size_rows(device):
     from workloads import workloads
 
     for workload in (x for x in workloads() if x.group in ("small", "large")):
-        fixed, general = race_sizes(workload, device)
+        fixed, dynamic = race_sizes(workload, device)
         name = f"{workload.group}: {workload.name}"
         on_numpy = race_sizes(workload, on_numpy=True)
-        ratios = general / fixed, on_numpy[1] / on_numpy[0]
-        yield name, duration(fixed), duration(general), *(f"{x:.2f}" for x in ratios)
+        ratios = dynamic / fixed, on_numpy[1] / on_numpy[0]
+        yield name, duration(fixed), duration(dynamic), *(f"{x:.2f}" for x in ratios)
 
 
 def scale_rows(device):

@@ -61,7 +61,7 @@ def thin_plate(points, centres, weights):
 
 
 def make_cg(loop):
-    """200 steps of conjugate gradients on a periodic three-point stencil."""
+    """200 iterations of conjugate gradients on a periodic three-point stencil."""
 
     def cg(b):
         xp = array_namespace(b)
@@ -84,7 +84,7 @@ def stencil(p, xp):
 
 
 def python_cg(b, tol=0.0, maxiter=200):
-    """Conjugate gradients as SciPy writes them, with a test for convergence at each step."""
+    """Conjugate gradients as SciPy writes them, with a test for convergence in each iteration."""
     xp = array_namespace(b)
     x, r, p, previous = xp.zeros_like(b), b * 1, None, None
     for k in range(maxiter):

@@ -34,7 +34,7 @@ def main():
     cost = np.sum((pixels[:, None] - pixels) ** 2, axis=-1)
 
     source = torch.tensor(three, requires_grad=True)
-    for _ in range(3):  # Two calls are recorded, and the graph serves the third.
+    for _ in range(3):  # Two calls are traced, and the graph serves the third.
         distance, steps = sinkhorn(source, torch.asarray(eight), torch.asarray(cost))
     (gradient,) = torch.autograd.grad(distance, source)
 

@@ -55,7 +55,7 @@ class Plugin:
         compiled = xpcompile.xp_compile(
             original, max_graphs=10_000, torch={"backend": self.backend}
         )
-        ledger = compiled_function_of(compiled).ledger
+        stats = compiled_function_of(compiled).stats
 
         @functools.wraps(original)
         def warm(*args, **kwargs):
@@ -70,11 +70,11 @@ class Plugin:
                     with warnings.catch_warnings(), contextlib.suppress(Exception):
                         warnings.simplefilter("ignore")
                         compiled(*copy.deepcopy(args), **copy.deepcopy(kwargs))
-                before, test = ledger.plain_runs, os.environ.get("PYTEST_CURRENT_TEST")
+                before, test = stats.plain_runs, os.environ.get("PYTEST_CURRENT_TEST")
                 self.calls += 1
                 self.tests.add(test)
                 result = compiled(*args, **kwargs)
-                if ledger.plain_runs == before:
+                if stats.plain_runs == before:
                     self.graph_calls += 1
                     self.graph_tests.add(test)
                 return result

@@ -35,7 +35,7 @@ KNOWN = {
     "grid_sampler_2d": "half precision is rounded in other places",
     "max_pool2d_with_indices_backward": "another NaN counts as the maximum",
     "special.legendre_polynomial_p": "for NaN, eager torch returns uninitialised memory",
-    "_unsafe_masked_index": "it is private, and no recording has it",
+    "_unsafe_masked_index": "it is private, and no trace has it",
     **{f"mvlgamma.mvlgamma_p_{p}": "half precision is rounded in other places" for p in (1, 3, 5)},
 }
 ELEMENTWISE = (UnaryUfuncInfo, BinaryUfuncInfo)
@@ -225,9 +225,9 @@ def sweep(name, seed, count, dtypes=DTYPES):
     with warnings.catch_warnings(action="ignore"):
         cases = [case for dtype in dtypes for case in cases_of(info, dtype, count, rng)]
         outcomes = list(check(info.op, cases)) if cases else []
-    verdicts = [verdict for _, verdict in outcomes]
+    statuses = [status for _, status in outcomes]
     faults = [f"{case}: {x}" for case, x in outcomes if x not in ("same", "plain")]
-    return verdicts.count("same"), verdicts.count("plain"), faults
+    return statuses.count("same"), statuses.count("plain"), faults
 
 
 def report(name, options):

@@ -66,7 +66,7 @@ def cache(tmp_path, monkeypatch):
 
 @pytest.fixture
 def untimed(monkeypatch):
-    """Takes the clock out of ``when="auto"``. Trials find `graph_time` against 1 for plain."""
+    """Takes the clock out of ``when="auto"``. A graph takes `graph_time`, and a plain call 1."""
     return remove_timing(monkeypatch.setattr)
 
 

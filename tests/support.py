@@ -73,7 +73,7 @@ def auto(fn, backend="eager", **options):
 
 
 def warm_in_background(fn, *args, **kwargs):
-    """Two recordings, the compile and the trial."""
+    """Make two traced calls, wait for the compile, and return the result of the validation."""
     for _ in range(2):
         fn(*args, **kwargs)
     assert xpcompile.wait(300)
@@ -117,7 +117,7 @@ def assert_as_plain(fn, *args, rtol=1e-9):
 
 
 def plain_runs(fn):
-    """How many calls have run the function's Python, recordings and those of `plain` included."""
+    """How many calls have run the function's Python, traces and those of `plain` included."""
     return _require_compiled(fn).stats.plain_runs
 
 

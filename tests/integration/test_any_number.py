@@ -243,7 +243,7 @@ def test_an_error_that_the_function_catches(library):
 
 
 @pytest.mark.filterwarnings("ignore::xpcompile.FallbackWarning")
-def test_no_stand_in_gets_out(library):
+def test_no_proxy_gets_out(library):
     seen = []
 
     def fn(x, s, k):
@@ -257,7 +257,7 @@ def test_no_stand_in_gets_out(library):
         assert list(map(type, (*result["s"], result["k"], *seen[k]))) == [float, int, float, int]
 
 
-def test_explain_names_the_line_that_pins(library):
+def test_explain_names_the_line_that_specializes(library):
     def fn(x, s):
         digits = len(str(s))
         return x * digits

@@ -105,7 +105,7 @@ def test_division_by_a_length(library):
 
 
 TABLE = {12: 2.0, 33: 3.0}
-PINS = {
+SPECIALIZING = {
     "digits = len(str(len(x)))": lambda x: x * (digits := len(str(len(x)))) * digits,
     "TABLE.get(len(x), 1.0)": lambda x: x * TABLE.get(len(x), 1.0),
     "range(len(x))": lambda x: sum(x[i] for i in range(len(x))),
@@ -113,11 +113,11 @@ PINS = {
 
 
 @pytest.mark.parametrize("library", ["torch", "numpy"], indirect=True)
-@pytest.mark.parametrize("line", PINS)
-def test_a_size_that_is_pinned(library, line):
-    fast = library.compile(PINS[line])
+@pytest.mark.parametrize("line", SPECIALIZING)
+def test_a_size_that_is_specialized(library, line):
+    fast = library.compile(SPECIALIZING[line])
     for n in (*range(5, 12), 12, 33, 100):
-        assert_same(fast(library.normal(n, n)), PINS[line](library.normal(n, n)))
+        assert_same(fast(library.normal(n, n)), SPECIALIZING[line](library.normal(n, n)))
     warm(fast, library.normal(0, 12))
     assert_served(fast, library.normal(1, 12))
     _, row = str(xpcompile.explain(fast, library.normal(0))).split("  static ")

@@ -1,4 +1,4 @@
-"""``when="auto"``: graphs come from the worker, and serve after a trial."""
+"""``when="auto"``: graphs come from the worker, and serve after a validation."""
 
 import threading
 import warnings
@@ -192,7 +192,7 @@ def test_threads():
     assert (wrong, stats(fn).compiles) == ([], 1)
 
 
-# Trials
+# Validation
 
 
 def test_no_effect_happens_twice():
@@ -217,7 +217,7 @@ def test_no_effect_happens_twice():
     assert stats(compiled).compiled_calls == 2
 
 
-def test_a_loop_that_only_its_callback_ends_has_no_trial():
+def test_a_loop_that_only_its_callback_ends_is_not_validated():
     def stop(k):
         if k >= limit[0]:
             raise StopIteration
@@ -276,7 +276,7 @@ def test_a_size_that_an_integer_gives_is_judged_apart(untimed):
     assert_served(fn, x, 20_000)
 
 
-def test_no_trial_rewinds_the_generator_while_another_thread_may_draw():
+def test_no_validation_rewinds_the_generator_while_another_thread_may_draw():
     fn, x, done = auto(lambda x: x + torch.rand(3)), rand(3), threading.Event()
     thread = threading.Thread(target=lambda: done.wait())
     thread.start()

@@ -63,14 +63,14 @@ def test_meter_does_not_count_the_calls_own_time(clock):
         meter.require(0.08)
 
 
-def test_nothing_is_recorded_without_budget(own_budget):
+def test_nothing_is_traced_without_budget(own_budget):
     own_budget.spend(10)
     fn = auto(lambda x: x + 1)
     warm(fn, rand(3))
     assert stats(fn).plain_calls == {OVER_BUDGET: 3}
 
 
-def test_calls_earn_while_a_function_rests(own_budget, monkeypatch):
+def test_calls_earn_while_a_function_backs_off(own_budget, monkeypatch):
     earned = []
     monkeypatch.setattr(own_budget, "earn", earned.append)
     monkeypatch.setattr(backoff, "_TOLERANCE", 0.0)
@@ -82,7 +82,9 @@ def test_calls_earn_while_a_function_rests(own_budget, monkeypatch):
 
 @pytest.mark.parametrize("make", [torch.ones, np.ones])
 @pytest.mark.parametrize("is_slower", [False, True])
-def test_a_quiet_rest_keeps_the_counts_and_the_modes(make, is_slower, untimed, cache, monkeypatch):
+def test_a_quiet_backoff_keeps_the_counts_and_the_modes(
+    make, is_slower, untimed, cache, monkeypatch
+):
     def fn(x):
         return x + (1 if is_slower else len(repr(x)) * 0 + 1)
 
@@ -136,7 +138,7 @@ def test_a_function_that_is_made_anew_for_each_call(untimed, cache):
     assert_served(fn, rand(3))
 
 
-def test_a_long_recording_stops_and_waits_for_more_budget(clock, own_budget, cache):
+def test_a_long_trace_stops_and_waits_for_more_budget(clock, own_budget, cache):
     watched = []
 
     def fn(x):
@@ -156,7 +158,7 @@ def test_a_long_recording_stops_and_waits_for_more_budget(clock, own_budget, cac
     assert 100 < len(watched) < 600
 
 
-def test_a_wait_pays_for_a_recording_that_takes_long(clock, own_budget, untimed, cache):
+def test_a_wait_pays_for_a_trace_that_takes_long(clock, own_budget, untimed, cache):
     def fn(x):
         for _ in [None] * 40:
             x = x + 1
@@ -175,13 +177,13 @@ def test_a_wait_pays_for_a_recording_that_takes_long(clock, own_budget, untimed,
     assert stats(compiled).plain_calls[TRACING] > 2 and stats(compiled).compiled_calls
 
 
-@pytest.mark.parametrize("is_rehearsed", [False, True])
-def test_the_budget_may_run_out_at_any_event(is_rehearsed, own_budget, cache, monkeypatch):
+@pytest.mark.parametrize("is_retraced", [False, True])
+def test_the_budget_may_run_out_at_any_event(is_retraced, own_budget, cache, monkeypatch):
     """Torch's own Python takes modes off their stack, and puts them back."""
 
     def charge(self, frame):
         nonlocal left
-        left -= self.run.aborts == is_rehearsed
+        left -= self.run.aborts == is_retraced
         if left == 0:
             self.run.state.meter.allowance = -1.0
         return real_charge(self, frame)
@@ -190,7 +192,7 @@ def test_the_budget_may_run_out_at_any_event(is_rehearsed, own_budget, cache, mo
     monkeypatch.setattr(monitor.Monitor, "_charge", charge)
     monkeypatch.setattr(monitor, "_BATCH", 1)
     monkeypatch.setattr(monitor, "_PRICE_OF_EVENT", 0.0)
-    options = {"backend": "eager", "dynamic": is_rehearsed}
+    options = {"backend": "eager", "dynamic": is_retraced}
     for count in itertools.count(1):
         left = count
         compiled = xpcompile.xp_compile(
@@ -204,13 +206,13 @@ def test_the_budget_may_run_out_at_any_event(is_rehearsed, own_budget, cache, mo
     assert count > 50
 
 
-@pytest.mark.parametrize("ending", ["no budget is left", "it meets an obstacle"])
+@pytest.mark.parametrize("ending", ["no budget is left", "the trace fails"])
 def test_the_rest_of_a_numpy_call_runs_untraced(ending, monkeypatch, cache):
     monkeypatch.setattr(overhead, "BUDGET", budget.Budget())
     traced = []
 
     def fn(x):
-        if ending == "it meets an obstacle":
+        if ending == "the trace fails":
             time.time()
         for _ in bytes(3_000_000 if ending == "no budget is left" else 1000):
             pass
@@ -224,7 +226,7 @@ def test_the_rest_of_a_numpy_call_runs_untraced(ending, monkeypatch, cache):
 
 @pytest.mark.parametrize("when", ["auto", "first"])
 @pytest.mark.parametrize("repeats", [1, 4])
-def test_pinned_sizes_are_seldom_recorded(when, repeats, counter, untimed, cache):
+def test_specialized_sizes_are_seldom_traced(when, repeats, counter, untimed, cache):
     def fn(x):
         return x * bool(str(len(x)))
 
@@ -240,7 +242,7 @@ def test_pinned_sizes_are_seldom_recorded(when, repeats, counter, untimed, cache
         assert_whole(counter, compiled, torch.ones(1000))
 
 
-def test_a_function_rests_once_waste_outweighs_gain():
+def test_a_function_backs_off_once_waste_outweighs_gain():
     policy = Backoff()
     for _ in range(100):
         policy.credit(9, 1e-3)

@@ -281,7 +281,7 @@ def test_check_that_warns_late_in_a_loop(xp):
 
 
 @pytest.mark.parametrize("style", ["lambda", "method", "closure", "argument"])
-def test_callback_sees_every_step(xp, style):
+def test_callback_sees_every_iteration(xp, style):
     seen = []
 
     def note(value):

@@ -97,13 +97,13 @@ FROM_DATA = {
 
 
 @pytest.mark.parametrize("name", FROM_DATA)
-def test_steps_before_the_graph(counter, name):
+def test_nodes_before_the_graph(counter, name):
     fast = counter.compile(FROM_DATA[name])
     assert_serves_new_calls(fast, lambda k: (4 * rand(40 + new_size(k)) - 2,), counter)
 
 
 @pytest.mark.main_path
-def test_steps_before_the_graph_from_the_worker(cache, untimed):
+def test_nodes_before_the_graph_from_the_worker(cache, untimed):
     fast = auto(lambda x: scipy.stats.rankdata(x[x > 0].round()), numpy="torch")
 
     def make_args(k):
@@ -160,8 +160,8 @@ FROM_SHAPES = {
 @pytest.mark.parametrize("name", FROM_SHAPES)
 def test_a_length_from_a_tensor_of_lengths(library, name):
     fast = library.check(FROM_SHAPES[name], lambda k: (library.normal(k, 10 + new_size(k)),))
-    _, script = compiled_function_of(fast).stats.graph.text.split("def numbers")
-    assert "prelude" not in script
+    _, prologue = compiled_function_of(fast).stats.graph.text.split("def numbers")
+    assert "prelude" not in prologue
 
 
 @pytest.mark.parametrize("library", ["torch"], indirect=True)
@@ -174,7 +174,7 @@ def test_a_length_from_a_tensor_of_lengths(library, name):
     ],
     ids=["changed", "sliced", "broadcast"],
 )
-def test_a_tensor_of_lengths_that_is_not_followed(library, fn):
+def test_a_tensor_of_lengths_that_is_not_dynamic(library, fn):
     fast = library.compile(fn, strict=False)
     for n in (*range(11, 40, 3), 5, 6, 7, 60):
         assert_same(fast(library.normal(0, n)), plain(fast, library.normal(0, n)))

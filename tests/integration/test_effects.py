@@ -25,7 +25,7 @@ def call_often(fn, *args, times=6):
 
 
 @pytest.mark.filterwarnings("ignore::xpcompile.FallbackWarning")
-def test_what_another_thread_writes_during_a_recording_is_kept():
+def test_what_another_thread_writes_during_a_trace_is_kept():
     inbox, sent, stop = [], [], threading.Event()
 
     class Solver:

@@ -45,7 +45,7 @@ def test_sliding_windows_are_not_copied():
     assert peak_mib(warm_in_background, fast, windows) < 30
 
 
-def test_the_trial_does_not_copy_a_table():
+def test_the_validation_does_not_copy_a_table():
     table, rows = torch.ones(20_000, 1000, dtype=torch.float64), torch.arange(4)
     fast = served(lambda table, rows: table[rows] * 2, table[:9], rows)
     assert peak_mib(warm_in_background, fast, table, rows) < 30

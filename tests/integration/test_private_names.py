@@ -17,7 +17,7 @@ from support import COMPAT, ROOT
 #: Of `sys`, of `os.environ` and of named tuples.
 PYTHONS = {"_getframe", "_current_frames", "_data"}
 PYTHONS |= {"_asdict", "_field_defaults", "_fields", "_make", "_replace"}
-#: The attributes of Python's own containers, modules, functions and errors that the one module uses.
+#: The attributes of Python's own containers, modules, functions and errors in the one module.
 OF_PYTHON = set(
     """abs add append cache_clear callback ceil co_freevars environ floor get get_referents
     import_module isdir join mod modules partial path pop pow reduce removeprefix resolve_name
@@ -118,7 +118,7 @@ def strings_in(tree):
 
 
 def is_public(node):
-    """Whether an attribute is spelled out from one of torch's modules, with no private part."""
+    """Whether an attribute is named in full from one of torch's modules, with no private part."""
     parts = ast.unparse(node).split(".")
     return parts[0] in ("torch", "fx") and not private(parts)
 

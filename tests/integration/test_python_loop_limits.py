@@ -273,7 +273,7 @@ def test_a_branch_that_is_not_taken_changes_no_setting(library, change):
 
 @with_mutable_arrays
 @pytest.mark.parametrize("make", [itertools.count, lambda: (k for k in range(99))])
-def test_a_rehearsal_advances_no_iterator_of_the_callers(library, make):
+def test_a_retrace_advances_no_iterator_of_the_callers(library, make):
     numbers = make()
 
     def fn(x):

@@ -65,7 +65,7 @@ def either_in_match(x):
 
 
 @case
-def held_bool_in_match(x):
+def data_dependent_bool_in_match(x):
     k = halve(x)[1]
     match k > 2:
         case True:

@@ -555,7 +555,7 @@ def test_a_variable_that_is_never_set_raises(library):
 
 
 @everywhere
-def test_callbacks_come_once_a_step(library):
+def test_callbacks_come_once_an_iteration(library):
     seen = []
 
     def report(k, x):

@@ -183,7 +183,7 @@ def is_right(got, want):
     )
 
 
-def verdicts(ops):
+def rightness(ops):
     """For each overload, whether Inductor gets its case right."""
     got, want = on_inductor(lambda t: results(ops, t), tensors()), results(ops, tensors())
     return dict(zip(ops, map(is_right, got, want), strict=True))
@@ -207,7 +207,7 @@ def test_remainder_of_constants():
 
 
 def test_right_with_the_repairs():
-    assert [str(op) for op, right in verdicts(list(CASES)).items() if not right] == []
+    assert [str(op) for op, right in rightness(list(CASES)).items() if not right] == []
 
 
 def inexact_sums():
@@ -232,7 +232,7 @@ def test_long_sums_without_the_repairs(monkeypatch):
 def test_wrong_without_the_repairs(monkeypatch):
     remove_repairs(monkeypatch)
     ops = [op for op in CASES if op not in (*DO_NOT_COMPILE, *NOT_ALWAYS_WRONG)]
-    assert [str(op) for op, right in verdicts(ops).items() if right] == []
+    assert [str(op) for op, right in rightness(ops).items() if right] == []
 
 
 @on_pinned_torch
@@ -241,7 +241,7 @@ def test_wrong_without_the_repairs(monkeypatch):
 def test_no_graph_without_the_repair(op, monkeypatch):
     monkeypatch.delitem(numerics.REPAIRS, op)
     with pytest.raises(CompileError, match="the backend failed"):
-        verdicts([op])
+        rightness([op])
 
 
 @on_pinned_torch
@@ -281,7 +281,7 @@ USER_SETTINGS = {
 }
 
 
-def setting_verdicts(names):
+def rightness_of_settings(names):
     def fn(t):
         return [SETTING_CASES[name](t) for name in names]
 
@@ -292,7 +292,9 @@ def setting_verdicts(names):
 
 
 def test_right_with_the_settings():
-    wrong = [name for name, right in setting_verdicts(list(SETTING_CASES)).items() if not right]
+    wrong = [
+        name for name, right in rightness_of_settings(list(SETTING_CASES)).items() if not right
+    ]
     assert wrong == (["emulate_precision_casts"] if IS_OLDEST_TORCH else [])  # The manual says so.
 
 
@@ -303,4 +305,4 @@ def test_wrong_without_the_setting(name, monkeypatch):
     if "contract" in name and torch.backends.cpu.get_cpu_capability() == "DEFAULT":
         pytest.skip("this CPU has no fused multiply-add")
     monkeypatch.delitem(numerics.INDUCTOR_SETTINGS, name)
-    assert setting_verdicts([name]) == {name: False}
+    assert rightness_of_settings([name]) == {name: False}

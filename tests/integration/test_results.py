@@ -17,7 +17,7 @@ def shrink(x, *, xp):
 
 
 @pytest.mark.parametrize("array", [np.asarray, torch.tensor])
-def test_a_loop_that_takes_no_step_returns_its_argument(array):
+def test_a_loop_that_never_runs_returns_its_argument(array):
     fast = served(shrink, array([9.0, 1.0]), numpy="torch")
     for small in (array([0.5, 1.0]), array([np.nan, 1.0])):
         assert fast(small) is small

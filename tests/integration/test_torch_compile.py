@@ -20,8 +20,8 @@ import xpcompile
 from xpcompile import xp_compile
 
 
-class Way:
-    """One of the three ways in which a function becomes a graph."""
+class Variant:
+    """Compiles by Dynamo, by the tracer on tensors, or by the tracer on NumPy input."""
 
     def __init__(self, name):
         self.name = name
@@ -36,9 +36,9 @@ class Way:
 
 
 @pytest.fixture(params=["dynamo", "trace", "numpy"])
-def way(request, monkeypatch):
+def variant(request, monkeypatch):
     use_route(request.param, monkeypatch)
-    return Way(request.param)
+    return Variant(request.param)
 
 
 def increment(x):
@@ -63,7 +63,7 @@ def assert_plain(counter, fn, x):
 
 
 @pytest.mark.main_path
-def test_every_graph_comes_from_torch_compile(way, counter, monkeypatch):
+def test_every_graph_comes_from_torch_compile(variant, counter, monkeypatch):
     original, active, around_graphs = torch.compile, [], []
 
     def spy(fn, **keywords):
@@ -83,8 +83,8 @@ def test_every_graph_comes_from_torch_compile(way, counter, monkeypatch):
         return counter(module, example_inputs)
 
     monkeypatch.setattr(torch, "compile", spy)
-    fn = way.compile(halve, backend)
-    for x in (way.array(), way.array("float32")):
+    fn = variant.compile(halve, backend)
+    for x in (variant.array(), variant.array("float32")):
         warm(fn, x)
         assert_whole(counter, fn, x)
     assert around_graphs == [[True], [True]]
@@ -99,10 +99,10 @@ def test_every_graph_comes_from_torch_compile(way, counter, monkeypatch):
     ],
     ids=["while_loop", "fori_loop", "scan"],
 )
-def test_backend_gets_torchs_while_loop(loop, way, counter):
-    fn = way.compile(loop, counter)
-    warm(fn, way.array())
-    assert_whole(counter, fn, way.array())
+def test_backend_gets_torchs_while_loop(loop, variant, counter):
+    fn = variant.compile(loop, counter)
+    warm(fn, variant.array())
+    assert_whole(counter, fn, variant.array())
     (module,) = counter.graphs
     assert targets(module).count(torch.ops.higher_order.while_loop) == 1
 
@@ -110,27 +110,27 @@ def test_backend_gets_torchs_while_loop(loop, way, counter):
 # Switching it off
 
 
-def test_torchdynamo_disable(way, counter, monkeypatch):
+def test_torchdynamo_disable(variant, counter, monkeypatch):
     monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
-    assert_plain(counter, way.compile(increment, counter), way.array())
+    assert_plain(counter, variant.compile(increment, counter), variant.array())
 
 
-def test_torchdynamo_disable_spares_what_is_compiled(way, counter, monkeypatch):
+def test_torchdynamo_disable_spares_what_is_compiled(variant, counter, monkeypatch):
     """``torch.compile`` reads the variable when it is called, and not on every call after."""
-    fn = way.compile(increment, counter)
-    warm(fn, way.array())
+    fn = variant.compile(increment, counter)
+    warm(fn, variant.array())
     monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
-    assert_whole(counter, fn, way.array())
-    assert_plain(counter, way.compile(lambda x: x + 2, counter), way.array())
+    assert_whole(counter, fn, variant.array())
+    assert_plain(counter, variant.compile(lambda x: x + 2, counter), variant.array())
 
 
-def test_disable_option(way, counter):
-    assert_plain(counter, way.compile(increment, counter, disable=True), way.array())
+def test_disable_option(variant, counter):
+    assert_plain(counter, variant.compile(increment, counter, disable=True), variant.array())
 
 
 @pytest.mark.parametrize("is_warm", [False, True], ids=["cold", "warm"])
-def test_force_eager(is_warm, way, counter):
-    fn, x = way.compile(increment, counter), way.array()
+def test_force_eager(is_warm, variant, counter):
+    fn, x = variant.compile(increment, counter), variant.array()
     if is_warm:
         warm(fn, x)
     with torch.compiler.set_stance("force_eager"):
@@ -142,10 +142,13 @@ def test_force_eager(is_warm, way, counter):
 
 @pytest.mark.filterwarnings("ignore::xpcompile.FallbackWarning")
 @pytest.mark.parametrize("is_warm", [False, True], ids=["cold", "warm"])
-def test_disabled_function_stays_out_of_graphs(is_warm, way, counter):
+def test_disabled_function_stays_out_of_graphs(is_warm, variant, counter):
     disabled = torch.compiler.disable(lambda x, xp: xp.sin(x))
     helpers = [(lambda x, xp: xp.cos(x)) if is_warm else disabled]
-    fn, x = way.compile(lambda x, xp: helpers[0](x, xp) + 1, counter, strict=False), way.array()
+    fn, x = (
+        variant.compile(lambda x, xp: helpers[0](x, xp) + 1, counter, strict=False),
+        variant.array(),
+    )
     warm(fn, x)
     assert len(counter.graphs) >= is_warm
     helpers[0] = disabled
@@ -158,30 +161,30 @@ def test_disabled_function_stays_out_of_graphs(is_warm, way, counter):
 # The other stances
 
 
-def test_eager_on_recompile(way, counter):
-    fn = way.compile(increment, counter)
-    warm(fn, way.array())
+def test_eager_on_recompile(variant, counter):
+    fn = variant.compile(increment, counter)
+    warm(fn, variant.array())
     with torch.compiler.set_stance("eager_on_recompile"):
-        assert_whole(counter, fn, way.array())
-        assert_plain(counter, fn, way.array("float32"))
-    warm(fn, way.array("float32"))
-    assert_whole(counter, fn, way.array("float32"))
+        assert_whole(counter, fn, variant.array())
+        assert_plain(counter, fn, variant.array("float32"))
+    warm(fn, variant.array("float32"))
+    assert_whole(counter, fn, variant.array("float32"))
 
 
-def test_fail_on_recompile(way, counter):
-    fn = way.compile(increment, counter, strict=False)
-    warm(fn, way.array())
+def test_fail_on_recompile(variant, counter):
+    fn = variant.compile(increment, counter, strict=False)
+    warm(fn, variant.array())
     with torch.compiler.set_stance("fail_on_recompile"):
-        assert_whole(counter, fn, way.array())
+        assert_whole(counter, fn, variant.array())
         with pytest.raises(RuntimeError, match="fail_on_recompile"):
-            warm(fn, way.array("float32"))
+            warm(fn, variant.array("float32"))
     assert len(counter.graphs) == 1
-    warm(fn, way.array("float32"))
-    assert_whole(counter, fn, way.array("float32"))
+    warm(fn, variant.array("float32"))
+    assert_whole(counter, fn, variant.array("float32"))
 
 
-def test_eager_then_compile(way, counter):
-    fn, x = way.compile(increment, counter), way.array()
+def test_eager_then_compile(variant, counter):
+    fn, x = variant.compile(increment, counter), variant.array()
     with torch.compiler.set_stance("eager_then_compile"):
         assert_same(fn(x), x + 1)
         assert not counter.graphs
@@ -189,8 +192,8 @@ def test_eager_then_compile(way, counter):
         assert_whole(counter, fn, x)
 
 
-def test_force_backend(way, counter):
-    fn, x, forced = way.compile(increment, counter), way.array(), Counter()
+def test_force_backend(variant, counter):
+    fn, x, forced = variant.compile(increment, counter), variant.array(), Counter()
     warm(fn, x)
     runs = counter.runs
     with torch.compiler.set_stance(force_backend=forced):
@@ -201,8 +204,8 @@ def test_force_backend(way, counter):
     assert_whole(counter, fn, x)
 
 
-def test_reset(way, counter):
-    fn, x = way.compile(increment, counter), way.array()
+def test_reset(variant, counter):
+    fn, x = variant.compile(increment, counter), variant.array()
     warm(fn, x)
     torch.compiler.reset()
     assert_same(warm(fn, x), x + 1)
@@ -213,10 +216,10 @@ def test_reset(way, counter):
 # Options
 
 
-def test_default_mode_is_not_passed_on(way, counter):
-    fn = way.compile(increment, counter, mode="default")  # The backend takes no keywords.
-    warm(fn, way.array())
-    assert_whole(counter, fn, way.array())
+def test_default_mode_is_not_passed_on(variant, counter):
+    fn = variant.compile(increment, counter, mode="default")  # The backend takes no keywords.
+    warm(fn, variant.array())
+    assert_whole(counter, fn, variant.array())
 
 
 @pytest.mark.parametrize("keywords", [{"mode": "max-autotune"}, {"options": {"level": 3}}])
@@ -289,14 +292,14 @@ def test_torch_is_left_alone():
             now, _ = functions()
             return {key for key in before[1] if now.get(key) is not before[0][key]}
 
-        def read(x, xp):
+        def loops(x, xp):
             return xp.while_loop(lambda v: xp.max(v) > 1, lambda v: (v / 2,), (x,))
 
-        def recorded(x, xp):
-            return read(x, xp) if xp.max(x) > 0 else x
+        def branches(x, xp):
+            return loops(x, xp) if xp.max(x) > 0 else x
 
         def use(backend):
-            for fn, x in ((read, torch.ones(3)), (recorded, torch.ones(3)), (read, np.ones(3))):
+            for fn, x in ((loops, torch.ones(3)), (branches, torch.ones(3)), (loops, np.ones(3))):
                 options = {"strict": True, "numpy": "torch", "torch": {"backend": backend}}
                 compiled = xpcompile.xp_compile(fn, **options)
                 for _ in range(3):

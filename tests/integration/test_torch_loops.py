@@ -59,12 +59,12 @@ def test_sizes_and_tolerances_that_never_repeat(route):
         arguments = (*system(n), 10.0 ** (-n / 3), 100 + n)
         assert_same(solve(*arguments), plain(solve, *arguments))
     assert len(counter.graphs) <= 3
-    # Recording may take the first few calls.
+    # Tracing may take the first few calls.
     assert counter.runs >= (25 if route == "dynamo" else 20)
 
 
 @pytest.mark.main_path
-def test_recorded_sizes_are_whole_by_their_third_call(monkeypatch):
+def test_traced_sizes_are_whole_by_their_third_call(monkeypatch):
     use_route("trace", monkeypatch)
     counter = Counter("aot_eager")
     solve = counter.compile(jacobi)
@@ -264,7 +264,7 @@ def impure_bodies(log):
 
 
 @pytest.mark.parametrize("which", range(4))
-def test_side_effects_in_a_body_happen_once_per_step(which, counter, capsys):
+def test_side_effects_in_a_body_happen_once_per_iteration(which, counter, capsys):
     log = []
     fn = impure_bodies(log)[which]
     compiled, x = counter.compile(fn, strict=False), rand(2)

@@ -1,4 +1,4 @@
-"""A recording is never stale: after warming up, each call behaves as the plain one does."""
+"""A trace is never stale: after warming up, each call behaves as the plain one does."""
 
 import contextvars
 import itertools
@@ -61,7 +61,7 @@ def test_library_warning_fires_on_every_bad_call(counter, warm_first):
     assert_whole(counter, skew, rand(5))
 
 
-def test_warning_that_was_filtered_out_while_recording(counter):
+def test_warning_that_was_filtered_out_while_tracing(counter):
     def fn(x):
         warnings.warn("old", DeprecationWarning, stacklevel=1)
         return x + 1
@@ -238,10 +238,10 @@ def test_output_happens_once_a_call(kind, counter, capsys):
 
 
 def test_logging_switched_on_later(counter, caplog):
-    logger = logging.getLogger("recorded")
+    logger = logging.getLogger("traced")
     fn = counter.compile(lambda x: logger.info("hello") or x + 1, strict=False)
     warm(fn, rand(2))
-    with caplog.at_level(logging.INFO, "recorded"), pytest.warns(FallbackWarning):
+    with caplog.at_level(logging.INFO, "traced"), pytest.warns(FallbackWarning):
         fn(rand(2))
     assert "hello" in caplog.messages
 

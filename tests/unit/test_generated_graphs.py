@@ -1,4 +1,4 @@
-"""The passes for speed together, on generated graphs that repeat steps and write through views."""
+"""The passes for speed together, on generated graphs that repeat nodes and write through views."""
 
 import random
 

@@ -149,7 +149,7 @@ def test_call_in_the_midst_of_another_gets_other_buffers(wrapper):
     assert launch(torch.ones(2))[0] is True
 
 
-def test_steps_of_a_loop_allocate_nothing(wrapper, allocated):
+def test_iterations_of_a_loop_allocate_nothing(wrapper, allocated):
     loop, x = launcher.loop(wrapper(1), [True]), torch.zeros(1)
     (first,) = loop(True, x)
     (second,) = loop(True, torch.full((1,), 200.0))
@@ -192,7 +192,7 @@ def test_loop_in_the_midst_of_another_gets_other_buffers(wrapper):
 
 
 @pytest.mark.parametrize(("start", "end"), [(100, 201), (50, 203), (25, 207), (12, 207), (6, 223)])
-def test_loop_stops_after_any_number_of_steps(wrapper, start, end):
+def test_loop_stops_after_any_number_of_iterations(wrapper, start, end):
     loop, x = launcher.loop(wrapper(1), [True]), torch.full((1,), float(start))
     (result,) = loop(True, x)
     loop(True, torch.zeros(1))

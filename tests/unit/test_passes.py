@@ -74,7 +74,7 @@ def test_other_backends_get_no_repairs():
 
 
 @pytest.mark.parametrize("replacement", [lambda x: x, lambda x: x.t().contiguous().t()])
-def test_expanded_step_keeps_its_layout_and_its_own_memory(replacement):
+def test_expanded_node_keeps_its_layout_and_its_own_memory(replacement):
     x = torch.ones(2, 3)
     graph = map_nodes(trace(lambda _, x: x.abs(), x), lambda node: expand(node, replacement))
     (y,) = run(graph, x)

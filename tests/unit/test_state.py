@@ -1,4 +1,4 @@
-"""The walk over Python's state: what becomes a guard, and how a change is found and undone."""
+"""The walk over Python's state: what becomes a guard, and how a change is found."""
 
 import functools
 import random

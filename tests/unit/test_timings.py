@@ -1,4 +1,4 @@
-"""When the timings of a trial admit a graph."""
+"""When the timings of a validation admit a graph."""
 
 import pytest
 
@@ -7,11 +7,11 @@ from xpcompile._core.function import reasons
 
 
 def judge(*microseconds, is_last=False):
-    verdict = ValidationResult("graph")
+    result = ValidationResult("graph")
     for plain, graph in microseconds:
-        assert verdict.gain is verdict.refusal is None, "settled too early"
-        verdict.weigh(Timing(plain * 1e-6, graph * 1e-6), is_last=is_last)
-    return verdict
+        assert result.gain is result.refusal is None, "decided too early"
+        result.weigh(Timing(plain * 1e-6, graph * 1e-6), is_last=is_last)
+    return result
 
 
 def test_clear_win_needs_one_timing():
@@ -26,14 +26,14 @@ def test_one_timing_does_where_the_budget_allows_no_more():
     assert judge((1000, 900), is_last=True).gain == pytest.approx(100e-6)
 
 
-def test_tiny_call_that_is_slow_only_in_its_trial():
+def test_tiny_call_that_is_slow_only_in_its_validation():
     assert judge((150, 30), (5, 30), (3, 30)).refusal is reasons.SLOWER
 
 
 @pytest.mark.parametrize(("graph", "is_admitted"), [(30, True), (45, False)])
 def test_tiny_call_needs_a_margin(graph, is_admitted):
-    verdict = judge(*[(50, graph)] * (32 if is_admitted else 3))
-    assert (verdict.gain is not None, verdict.refusal is None) == (is_admitted, is_admitted)
+    result = judge(*[(50, graph)] * (32 if is_admitted else 3))
+    assert (result.gain is not None, result.refusal is None) == (is_admitted, is_admitted)
 
 
 def test_quick_call_that_warms_up_late():

@@ -1,4 +1,4 @@
-"""Under ``numpy="torch"``, a step that has only a NumPy form becomes a host call."""
+"""Under ``numpy="torch"``, a function that has only a NumPy form becomes a host call."""
 
 import functools
 import math

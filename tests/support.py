@@ -30,16 +30,16 @@ SHORTCUTS = "xpcompile._core.runtime.shortcuts"
 
 def use_route(route, monkeypatch):
     """Leave calls on tensors to the tracer alone, as the default does, or to Dynamo alone."""
-    from xpcompile._core.dispatch.configs import Configs
+    from xpcompile._core.dispatch.retries import Retries
     from xpcompile._core.dispatch.tensors import TensorFrontend
 
     def with_dynamo(*args, **kwargs):
         config = start(*args, **kwargs)
         return replace(config, dynamo=config.dynamo is not False)
 
-    start = Configs.start
+    start = Retries.start
     if route == "dynamo":
-        monkeypatch.setattr(Configs, "start", with_dynamo)
+        monkeypatch.setattr(Retries, "start", with_dynamo)
     else:
         monkeypatch.setattr(TensorFrontend, "has_last_resort", False)
 

@@ -230,7 +230,7 @@ def test_specialized_sizes_are_seldom_traced(when, repeats, counter, untimed, ca
     def fn(x):
         return x * bool(str(len(x)))
 
-    compiled = auto(fn) if when == "auto" else counter.compile(fn)
+    compiled = auto(fn) if when == "auto" else counter.compile(fn, max_graphs=64)
     with pytest.warns(FallbackWarning, match="seldom repeat") as seen:
         for _, n in itertools.product(range(repeats), range(2, 200)):
             assert compiled(torch.ones(n)).sum() == n

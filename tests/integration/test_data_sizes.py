@@ -161,7 +161,7 @@ FROM_SHAPES = {
 def test_a_length_from_a_tensor_of_lengths(library, name):
     fast = library.check(FROM_SHAPES[name], lambda k: (library.normal(k, 10 + new_size(k)),))
     _, prologue = compiled_function_of(fast).stats.graph.text.split("def numbers")
-    assert "prelude" not in prologue
+    assert "hoisted" not in prologue
 
 
 @pytest.mark.parametrize("library", ["torch"], indirect=True)

@@ -1,5 +1,7 @@
 """On JAX, a warm call sees what has changed in Python, and keeps identity, devices and effects."""
 
+import functools
+import gc
 import os
 import warnings
 from types import SimpleNamespace
@@ -7,9 +9,10 @@ from unittest import mock
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 import scipy.special
-from support import assert_as_plain, assert_served, run_python
+from support import assert_as_plain, assert_same, assert_served, run_python
 
 from xpcompile import FallbackWarning, stats, xp_compile
 
@@ -142,3 +145,82 @@ def test_results_lie_on_the_devices_of_their_arguments():
     """
     flags = "--xla_force_host_platform_device_count=2"
     assert run_python(source, XLA_FLAGS=flags, JAX_PLATFORMS="cpu").stdout == "0 1\n"
+
+
+def test_a_captured_tracer_of_the_users():
+    seen, box = [], SimpleNamespace()
+
+    @xp_compile(strict=True)
+    def scaled(x):
+        jax.debug.callback(seen.append, 1)
+        return x * box.weight
+
+    def loss(weight):
+        box.weight = weight
+        return scaled(jnp.asarray(3.0))
+
+    assert jax.grad(loss)(2.0) == 3
+    jax.effects_barrier()
+    assert (seen, stats(scaled).compiles) == ([1], 0)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_numpy_argument_that_is_changed_between_calls(dtype):
+    fast, w = xp_compile(lambda x, w: x * w, strict=True), np.ones(20, dtype)
+    with jax.enable_x64(False):
+        for w[0] in (1, 5):
+            assert assert_served(fast, jnp.ones(20), w)[0] == w[0]
+
+
+def test_a_captured_numpy_array_that_jax_has_converted():
+    w = np.ones(3)
+    fast = xp_compile(lambda x: x * w)
+    with jax.enable_x64(False):
+        assert_served(fast, jnp.ones(3))
+        w[0] = 5
+        with pytest.warns(FallbackWarning, match="changed in place"):
+            assert fast(jnp.ones(3))[0] == 5
+
+
+def test_no_tracer_gets_into_a_cache():
+    table = functools.cache(lambda n: jnp.arange(n) * 2.0)
+    fast, x = xp_compile(lambda x: x * table(3), strict=True), jnp.ones(3)
+    assert_same(fast(x), 2 * jnp.arange(3.0))
+    assert_served(fast, x)
+
+
+def test_the_offset_of_seeds():
+    fast = xp_compile(lambda x: x + jax.random.normal(jax.random.key(0)), strict=True)
+    assert_served(fast, jnp.zeros(()))
+    jax.config.update("jax_random_seed_offset", 1)
+    try:
+        assert_served(fast, jnp.zeros(()))
+    finally:
+        jax.config.update("jax_random_seed_offset", 0)
+
+
+def test_a_number_is_known_to_change_for_a_new_shape():
+    fast = xp_compile(lambda x, s: x * s, strict=True)
+    for n in (2, 3, 4):
+        for s in (1.5, 2.5, 3.5):
+            assert_served(fast, jnp.ones(n), s * n)
+    assert stats(fast).compiles == 4
+
+
+def test_an_array_as_text():
+    with pytest.warns(FallbackWarning, match="into text"):
+        assert xp_compile(lambda x: str(x))(jnp.ones(1, int)) == "[1]"
+
+
+def test_no_copy_of_an_argument_is_finalized():
+    class Handle:
+        closed = 0
+
+        def __del__(self):
+            Handle.closed += 1
+
+    handle = Handle()
+    handle.weights = jnp.ones(2)
+    assert_served(xp_compile(lambda h, x: h.weights * x, strict=True), handle, jnp.ones(2))
+    gc.collect()
+    assert Handle.closed == 0

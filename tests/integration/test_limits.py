@@ -1,5 +1,6 @@
 """Limits, memory, and environments in which compiling cannot work."""
 
+import contextlib
 import gc
 import importlib
 import tracemalloc
@@ -14,6 +15,7 @@ from support import (
     COMPAT,
     SHORTCUTS,
     assert_same,
+    assert_served,
     assert_whole,
     plain,
     plain_runs,
@@ -279,3 +281,35 @@ def test_shortcuts_can_be_switched_off(route, monkeypatch, unfit):
     monkeypatch.delattr(f"{COMPAT}.generated_module")
     check_halve_on_inductor()
     assert unfit == set()  # Any that had been tried would be in it.
+
+
+def test_arguments_that_are_too_many_to_take_apart(untimed):
+    fast = xpcompile.xp_compile(lambda x, pairs: x + len(pairs))
+    pairs = [(i, i) for i in range(20_000)]
+    with pytest.warns(FallbackWarning, match="too many to guard"):
+        assert [int(fast(torch.zeros(()), pairs)) for _ in range(4)] == [20_000] * 4
+
+
+def test_a_call_that_raises_keeps_no_argument_until_a_collection(counter):
+    def fn(x):
+        raise KeyError
+
+    fast, x = counter.compile(fn), rand(3)
+    reference = weakref.ref(x)
+    gc.disable()
+    try:
+        with contextlib.suppress(KeyError):
+            fast(x)
+        del x
+        assert reference() is None
+    finally:
+        gc.enable()
+
+
+def test_the_last_resort_serves_sizes_that_the_tracer_has_to_specialize(counter):
+    norm = torch.nn.BatchNorm1d(3, dtype=torch.float64).requires_grad_(False)
+    fast = counter.compile(lambda x: norm(x))
+    for n in range(2, 30):
+        fast(rand(n, 3))
+    assert_served(fast, rand(99, 3))
+    assert norm.num_batches_tracked == 30

@@ -83,3 +83,37 @@ def test_gradient_through_a_branch(counter):
         x = (sign * rand(3).abs()).requires_grad_()
         assert_same(*(torch.autograd.grad(y.sum(), x) for y in (fast(x), plain(fast, x))))
     assert counter.runs == 2
+
+
+def gains_grad(w):
+    step = lambda k, v: (k + 1, v * w)  # noqa: E731
+    return torch.while_loop(lambda k, v: k < 3, step, (torch.tensor(0), torch.ones_like(w)))[1]
+
+
+def transposes(x):
+    return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x.T,))
+
+
+def has_mixed_results(x):
+    pair = lambda v: (v.detach() + 1, v * 2)  # noqa: E731
+    return torch.cond(x.sum() > 0, pair, pair, (x,))
+
+
+@pytest.mark.parametrize(
+    ("fn", "cause"),
+    [(gains_grad, "comes to"), (transposes, "not contiguous"), (has_mixed_results, "only some")],
+)
+def test_what_a_graph_would_do_otherwise_than_torch(fn, cause, counter):
+    with pytest.warns(xpcompile.FallbackWarning, match=cause):
+        warm(counter.compile(fn, strict=False), rand(2, 3).requires_grad_())
+    assert counter.runs == 0
+
+
+def test_a_branch_is_told_that_it_is_being_compiled_as_when_plain(counter):
+    def fn(x):
+        asks = lambda v: v * (2 if torch.compiler.is_compiling() else 3)  # noqa: E731
+        return torch.cond(x.sum() > 0, lambda v: v + 1, asks, (x,))
+
+    fast = counter.compile(fn)
+    warm(fast, torch.ones(2))
+    assert_whole(counter, fast, -torch.ones(2))

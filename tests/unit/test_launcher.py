@@ -217,4 +217,4 @@ def test_shortcut_that_fails_is_off_for_good(monkeypatch, caplog):
 
 def test_switch_in_the_environment(monkeypatch):
     monkeypatch.setenv("XPCOMPILE_SHORTCUTS", "0")
-    assert shortcuts.attempt("frames", lambda: "made") is None
+    assert shortcuts.attempt("guards", lambda: "made") is None

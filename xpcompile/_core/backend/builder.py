@@ -69,8 +69,8 @@ class FxBuilder(FakeTracer):
             return self._with_floats(op, args, kwargs)
         return result
 
-    def record(self, op: Operator, args: Args, kwargs: Kwargs) -> object:
-        result = super().record(op, args, kwargs)
+    def add_node(self, op: Operator, args: Args, kwargs: Kwargs) -> object:
+        result = super().add_node(op, args, kwargs)
         probe.require_real(op, args, kwargs, result)
         with self:
             self._write_through(written_by(op, args, kwargs))

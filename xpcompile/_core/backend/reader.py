@@ -31,7 +31,7 @@ _BUILT = (
 )
 _SCALAR = Spec((), (), torch.float64, torch.device("cpu"))
 #: The cause for refusing a trace in which Dynamo has specialized a number by converting it.
-FIXED_NUMBER = "it makes an array of a number that changes"
+_FIXED_NUMBER = "it makes an array of a number that changes"
 
 #: Python's arithmetic on floats, for 0-d tensors, by the name that it has in Dynamo's graphs.
 _TOTAL: dict[str, Function] = {
@@ -159,7 +159,7 @@ class _GraphReader(fx.Interpreter):
             return int(example)
         if name in CONSTRUCTORS and args and type(args[0]) in (torch.SymFloat, torch.SymInt):
             if name != "tensor":
-                raise Failure(FIXED_NUMBER)
+                raise Failure(_FIXED_NUMBER)
             return torch.full((), args[0], dtype=example.dtype, device=example.device)
         if name in ("getitem", "setitem"):
             return self._index(name, *args)

@@ -3,8 +3,8 @@
 Start at `graphs`. It looks in the disk cache (`store`). On a miss, it returns a `future` and gives
 a `request` to the `compile_queue`, whose thread sends it to the worker (`process`). In that
 process, `worker` has `compiling` call ``torch.compile``, and sends back a `stored` graph. A caller
-that waits uses `local` instead, and compiles in its own process. Only `compiling` and `local` need
-Dynamo.
+that waits uses `local` instead, and compiles in its own process. Both go through `compiled`,
+which alone needs Dynamo.
 
 `interpreter` has the worker's command line, `toolchain` what its kernels depend on, and
 `inductor_cache` the folder in which it builds them.

@@ -10,12 +10,12 @@ import torch
 from xpcompile._core.backend import backend
 from xpcompile._core.backend.options import TorchOptions
 from xpcompile._core.backend.session import session
+from xpcompile._core.cache.compiled import CompiledGraph
 from xpcompile._core.cache.request import Request, dumps, environment
 from xpcompile._core.cache.stored import StoredGraph
 from xpcompile._core.cache.toolchain import header_folder
 from xpcompile._core.ir.blocks import Block, Graph
 from xpcompile._core.runtime.program import Program
-from xpcompile._core.trace.compiled import CompiledGraph
 from xpcompile._core.util import compat
 from xpcompile._core.util.advice import ForCaller
 from xpcompile._core.util.aliases import Function

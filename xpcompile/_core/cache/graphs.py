@@ -42,7 +42,7 @@ class GraphCache:
         for lost in [x for x in family if not x.is_pending and x.outcome is None]:
             family.remove(lost)
             self._stats.graphs -= 1
-            self._stats.take_back()
+            self._stats.uncount_compile()
         if future := next((x for x in family if _may_fit(x, confirmed)), None):
             return future
         compiler = toolchain.compiler(environ)
@@ -132,7 +132,7 @@ class GraphCache:
                 f"it cannot be sent to the worker ({summary(error)})", hint=Hint.NEEDS_WAITING
             ) from None
         try:
-            self._stats.hand_over(confirmed.arguments, confirmed.novelty)
+            self._stats.count_compile(confirmed.arguments, confirmed.novelty)
             compile_queue.submit(future, data, environ, Store(), self._report)
         except RuntimeError as error:  # No thread can be started while Python shuts down.
             raise Failure(
@@ -141,7 +141,7 @@ class GraphCache:
 
     def _report(self, seconds: float | None, has_failed: bool) -> None:
         if seconds is None:
-            self._stats.take_back()
+            self._stats.uncount_compile()
         else:
             self._stats.finish(seconds, has_failed=has_failed)
 

@@ -14,7 +14,7 @@ from xpcompile._core.trace.trace import Confirmed, Trace
 from xpcompile._core.util.errors import Failure
 
 if TYPE_CHECKING:
-    from xpcompile._core.trace.compiled import CompiledGraph
+    from xpcompile._core.cache.compiled import CompiledGraph
 
 
 class LocalGraphs:
@@ -26,7 +26,7 @@ class LocalGraphs:
 
     def find(self, confirmed: Confirmed) -> CompiledGraph:
         """Return a graph that fits a trace, and compile one if need be. Raises a `Failure`."""
-        from xpcompile._core.trace.compiled import CompiledGraph  # This imports Dynamo.
+        from xpcompile._core.cache.compiled import CompiledGraph  # This imports Dynamo.
 
         trace, stats = confirmed.trace, self._stats
         family = self._by_structure.setdefault(trace.structure, [])

@@ -10,15 +10,15 @@ A call goes down this list until something serves it:
 """
 
 import functools
+import threading
 import time
-import weakref
 from collections.abc import Callable
 
 from xpcompile._core.dispatch.calls import Call, Done, FailedRun, Outcome
 from xpcompile._core.dispatch.defaults import with_defaults
 from xpcompile._core.dispatch.deferral import Deferral
 from xpcompile._core.dispatch.entries import Entry, State
-from xpcompile._core.dispatch.frontend import Executable, Frontend, Why
+from xpcompile._core.dispatch.frontend import Executable, Frontend, Why, weakly
 from xpcompile._core.dispatch.overhead import Overhead
 from xpcompile._core.dispatch.pipeline import Pipeline
 from xpcompile._core.function import reasons
@@ -51,6 +51,7 @@ class Dispatcher:
         self.frontend: Frontend | None = None
         #: The executable that has served the last call, and is tried first.
         self._latest: Executable | None = None
+        self._loading = threading.RLock()
 
     # Loading
 
@@ -62,19 +63,19 @@ class Dispatcher:
         return self.run(args, kwargs)
 
     def load(self) -> None:
-        """Load the frontend, and point `run` at it. If one is loaded already, that is kept."""
-        # Threads that race here must all end up with the same frontend and pipeline.
-        loaded = vars(self).setdefault("_loaded", self._load(self.job))
-        if not isinstance(loaded, Frontend):
-            self.run = functools.partial(self.job.plain_because, loaded)
-            return
-        self._pipeline: Pipeline
-        vars(self).setdefault("_pipeline", Pipeline(loaded, self._overhead))
-        # The reference is weak, so that the frontend does not keep the dispatcher alive.
-        loaded.on_reset = functools.partial(_reset, weakref.ref(self))
-        self.frontend, self._is_bypassed = loaded, loaded.is_bypassed
-        has_loop = loaded.prospects.may_loop
-        self.run = with_defaults(self.job, self._serve) if has_loop else self._serve
+        """Load the frontend and point `run` at it, unless that has been done."""
+        with self._loading:
+            if self.run != self._start:
+                return
+            loaded = self._load(self.job)
+            if not isinstance(loaded, Frontend):
+                self.run = functools.partial(self.job.plain_because, loaded)
+                return
+            loaded.on_reset = weakly(self.reset)
+            self.frontend, self._is_bypassed = loaded, loaded.is_bypassed
+            self._pipeline = Pipeline(loaded, self._overhead)
+            has_loop = loaded.prospects.may_loop
+            self.run = with_defaults(self.job, self._serve) if has_loop else self._serve
 
     def reset(self) -> None:
         """Forget all graphs, because the array library has dropped them or changed its backend."""
@@ -221,8 +222,3 @@ class Dispatcher:
             self.frontend.finish_waiting()
             if not all(x.executables or x.why_plain for x in self._pipeline.entries.all()):
                 self._overhead.refill()
-
-
-def _reset(reference: "weakref.ref[Dispatcher]") -> None:
-    if (dispatcher := reference()) is not None:
-        dispatcher.reset()

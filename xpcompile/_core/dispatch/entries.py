@@ -145,7 +145,9 @@ class Entries:
         """
         if self._frontend.dynamic is False:
             return None
-        outline, values = _split(tree, with_sizes=self._frontend.has_dynamic_sizes)
+        outline, values = _split(tree)
+        if not self._frontend.has_dynamic_sizes:
+            static |= {position for position in values if position[1] is not None}
         if (variation := self._variations.get((outline, mode))) is None:
             if len(self._variations) >= _MAX_SIGNATURES:
                 self._variations.clear()
@@ -176,7 +178,7 @@ def _has_graph(entry: Entry) -> bool:
     return bool(entry.executables or entry.history.confirmed)
 
 
-def _split(tree: Tree, *, with_sizes: bool) -> tuple[Hashable, dict[Position, Hashable]]:
+def _split(tree: Tree) -> tuple[Hashable, dict[Position, Hashable]]:
     """Split arguments into a signature without sizes and numbers, and the values of those."""
     numbers = numbers_among(tree.leaves)
     outline: list[object] = [tree.structure]
@@ -185,7 +187,7 @@ def _split(tree: Tree, *, with_sizes: bool) -> tuple[Hashable, dict[Position, Ha
         if (i, None) in numbers:
             outline.append(type(leaf))
             values[i, None] = signature_of(leaf)
-        elif with_sizes and has_elements(leaf):
+        elif has_elements(leaf):
             outline.append((type(leaf), leaf.dtype, len(leaf.shape)))
             values.update(((i, axis), size) for axis, size in enumerate(leaf.shape))
         else:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -151,3 +152,9 @@ class Frontend:
 
     def finish_waiting(self) -> None:
         """Do what would be too slow in a call, now that the user has waited for all compiles."""
+
+
+def weakly(method: Callable[[], None]) -> Callable[[], None]:
+    """Return a function that calls a bound method for as long as its instance is alive."""
+    reference = weakref.WeakMethod(method)
+    return lambda: (reference() or (lambda: None))()

@@ -24,15 +24,16 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from xpcompile._core.dispatch.calls import Call, Done, FailedRun, Outcome
 from xpcompile._core.dispatch.config import Config
-from xpcompile._core.dispatch.configs import Configs
 from xpcompile._core.dispatch.entries import Entries, Entry, State
 from xpcompile._core.dispatch.frontend import Attempt, Executable, Frontend, Why
 from xpcompile._core.dispatch.history import MAX_PATHS, Admission
 from xpcompile._core.dispatch.overhead import Overhead
+from xpcompile._core.dispatch.retries import Retries
 from xpcompile._core.dispatch.timings import QUICK, Timing, ValidationResult
 from xpcompile._core.function import reasons
 from xpcompile._core.function.budget import Meter
@@ -43,7 +44,7 @@ from xpcompile._core.ir.numbers import Position
 from xpcompile._core.trace.trace import Confirmed, Trace
 from xpcompile._core.util import interrupts
 from xpcompile._core.util.aliases import Args, Kwargs
-from xpcompile._core.util.errors import Failure, Hint, summary, unloadable
+from xpcompile._core.util.errors import Failure, Hint, as_failure, summary, unloadable
 
 if TYPE_CHECKING:
     from xpcompile._core.dispatch.candidates import Candidate
@@ -78,7 +79,7 @@ class Pipeline:
         self.frontend, self._overhead = frontend, overhead
         self._job, self._stats = frontend.job, frontend.job.stats
         self.entries, self.admission = Entries(frontend), Admission()
-        self._configs = Configs(frontend)
+        self._retries = Retries(frontend)
         #: It grows with each new executable, so that a thread sees what another has compiled.
         self.version = 0
         self._max_unpaid = 0 if self._stats.dispatched > _WELL_USED else _MAX_UNPAID
@@ -95,9 +96,10 @@ class Pipeline:
     def entry_of(self, call: Call) -> Entry | Why:
         """Return the entry of a call's signature, or why no graph may serve it."""
         try:
-            signature = self.frontend.signature(call.args, call.kwargs, self._configs.latest)
-        except Failure as failure:
-            return failure.copy()
+            signature = self.frontend.signature(call.args, call.kwargs, self._retries.latest)
+        except Exception as error:  # An argument's own methods may raise anything.
+            interrupts.reraise(error)
+            return as_failure(error)
         if type(signature) is Reason:
             return signature
         # A caller that waits has a last resort, and no validation. So it has separate entries.
@@ -112,7 +114,7 @@ class Pipeline:
             return NextStep(State.PLAIN, own, own.why_plain)
         # No call waits for another thread, which may be the one that has made this call.
         if not self._lock.acquire(blocking=False):
-            return NextStep(State.COLD if call.waits else State.COMPILING, own, reasons.OVER_BUDGET)
+            return NextStep(State.COLD if call.waits else State.COMPILING, own, reasons.BUSY)
         try:
             entry = own if own.history.confirmed else self._dynamic_entry(call) or own
             is_trace_due, entry.took_other_path = entry.took_other_path, False
@@ -132,9 +134,10 @@ class Pipeline:
         args, kwargs, frontend = call.args, call.kwargs, self.frontend
         mode = *kwargs, *map(type, (*args, *kwargs.values())), frontend.mode(), call.waits
         try:
-            tree = frontend.tree(args, kwargs, self._configs.latest)
+            tree = frontend.tree(args, kwargs, self._retries.latest)
             entry = self.entries.dynamic(tree, mode, static)
-        except Failure:  # The arguments are too many to take apart, which the trace will report.
+        except Exception as error:  # The arguments cannot be taken apart, as the trace will report.
+            interrupts.reraise(error)
             return None
         if entry is not None and entry.calls_to_skip and not static:
             entry.calls_to_skip -= 1
@@ -143,7 +146,7 @@ class Pipeline:
 
     def known_failure(self, args: Args, kwargs: Kwargs) -> Failure | None:
         """Return the failure of an earlier call that rules out a graph for this one, if any."""
-        key = self.frontend.signature(args, kwargs, self._configs.latest), self.frontend.mode()
+        key = self.frontend.signature(args, kwargs, self._retries.latest), self.frontend.mode()
         for entry in filter(None, (self.entries.known((*key, waits)) for waits in (False, True))):
             if isinstance(entry.why_plain, Failure) and not entry.executables:
                 return entry.why_plain
@@ -161,7 +164,7 @@ class Pipeline:
             return Done(result)
         if not frontend.may_compile(is_new=not (history.unconfirmed or call.failed_run)):
             return reasons.GUARDS_FAIL if call.failed_run else reasons.SWITCHED_OFF
-        config = self._configs.start(entry, call)
+        config = self._retries.start(entry, call)
         if not frontend.needs_real_call(config):
             return self._trace_without_call(own, entry, call, config)
         allowance = math.inf if call.waits else self._overhead.available()
@@ -169,6 +172,8 @@ class Pipeline:
             return reasons.OVER_BUDGET
         max_unpaid = _MAX_UNPAID_WAITING if call.waits else self._max_unpaid
         not_now = self.admission.why_not(history, max_unpaid)
+        if not_now is reasons.UNREPEATED and self._retries.may_read_unrepeated(config):
+            return self._read_unrepeated(own, call, replace(config, dynamo=True))
         if why := not_now or frontend.why_unfit(call.args, call.kwargs):
             return why
         with interrupts.from_finalizers():
@@ -191,6 +196,22 @@ class Pipeline:
             failure = self._try_configs(own, entry, call, attempt, config)
             self._stats.saved -= meter.cost()
         return None if failure is None else own.why_plain or reasons.TRACING
+
+    def _read_unrepeated(self, own: Entry, call: Call, config: Config) -> Outcome:
+        """Try the last resort on calls that never repeat, and that the tracer has no one graph for.
+
+        The tracer can still compile a call that does repeat, so a failure here is no fallback.
+        """
+        if call.has_compiled or self.frontend.why_unfit(call.args, call.kwargs):
+            return reasons.UNREPEATED
+        call.has_compiled, own.why_not_traced = True, self._stats.specialized
+        attempt = self.frontend.attempt(call.args, call.kwargs, config, Meter(), waits=True)
+        try:
+            self._accept(attempt.trace(config), own, own, call, config)
+        except Failure:
+            self._retries.is_unreadable = True
+            return reasons.UNREPEATED
+        return None
 
     def _trace_real_call(
         self, own: Entry, entry: Entry, call: Call, config: Config, meter: Meter
@@ -238,9 +259,9 @@ class Pipeline:
                 interrupts.reraise(error)
                 failure = unloadable(library_of(self._job.xp), error)
             else:
-                self._configs.note_success(entry, target, config)
+                self._retries.note_success(entry, target, config)
                 return None
-            retry = self._configs.after_failure(entry, config, failure)
+            retry = self._retries.after_failure(entry, config, failure)
             if retry is None or not retry.is_at_once:
                 break
             config = retry.config
@@ -250,7 +271,7 @@ class Pipeline:
         # If a graph exists and only some data fail, that counts as a failed guard, and no more.
         if retry is None and (not call.failed_run or entry.history.doubts >= 2):
             entry.executables = [] if call.failed_run else entry.executables
-            why = attempt.explained(self._configs.to_report(entry, config, failure))
+            why = attempt.explained(self._retries.to_report(entry, config, failure))
             own.give_up(self._with_advice(why, call))
         return failure
 
@@ -354,9 +375,9 @@ class Pipeline:
         except Failure as error:
             failure = error.copy()
             entry.candidates, entry.history.confirmed, entry.history.unconfirmed = [], [], []
-            retry = self._configs.after_failure(entry, candidate.config, failure)
+            retry = self._retries.after_failure(entry, candidate.config, failure)
             if retry is None:
-                own.give_up(self._configs.to_report(entry, candidate.config, failure))
+                own.give_up(self._retries.to_report(entry, candidate.config, failure))
             entry.config = retry and retry.config
             return own.why_plain or reasons.COMPILING
         finally:
@@ -373,7 +394,7 @@ class Pipeline:
             self.entries.share(entry)
         if specialized:
             cause = "one of its operators needs the very value of a size or number that changes"
-            self._configs.specialize(entry, specialized, Failure(cause))
+            self._retries.specialize(entry, specialized, Failure(cause))
 
     def _install(self, entry: Entry, executable: Executable, limit: int) -> None:
         entry.add(executable, limit)
@@ -451,7 +472,7 @@ class Pipeline:
         candidate.refuse(failure)
         for other in (entry, *self._drop(lambda x: x.name == candidate.future.name)):
             other.give_up(failure)
-        self._configs.specialize(entry, entry.positions, failure)
+        self._retries.specialize(entry, entry.positions, failure)
         self._stats.recount(reasons.VALIDATING, failure)
         return self._stats.tell(failure)
 

@@ -55,7 +55,7 @@ def _prospects_in(fn: object, own: Mapping[CodeType, dict[str, object]]) -> Pros
     uses_torch = any(itertools.starmap(_uses_torch_control_flow, scopes.items()))
     return Prospects(
         is_rewritable=users_function(fn) is not None or uses_torch,
-        may_loop=uses_torch or any(map(bytecode.has_open_loop, codes)),
+        may_loop=uses_torch or any(map(bytecode.has_while_or_range, codes)),
         uses_torch_control_flow=uses_torch,
         may_call_back=any(bytecode.loads(code, "callback") for code in codes),
     )

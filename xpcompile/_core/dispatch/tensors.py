@@ -1,9 +1,8 @@
 """The frontend for torch's tensors, which connects the dispatcher to the tracer and the caches."""
 
 import functools
-import weakref
-from collections.abc import Collection, Hashable, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Protocol
 
@@ -15,7 +14,7 @@ from xpcompile._core.cache.graphs import GraphCache
 from xpcompile._core.cache.local import LocalGraphs
 from xpcompile._core.dispatch.candidates import Candidate
 from xpcompile._core.dispatch.config import Config
-from xpcompile._core.dispatch.frontend import Attempt, Executable, Frontend, Why
+from xpcompile._core.dispatch.frontend import Attempt, Executable, Frontend, Why, weakly
 from xpcompile._core.dispatch.timings import ValidationResult
 from xpcompile._core.function import reasons
 from xpcompile._core.function.arguments import arrays_in, signature_of
@@ -28,15 +27,15 @@ from xpcompile._core.runtime.surroundings import require_ordinary, require_ordin
 from xpcompile._core.state.objects import Tree
 from xpcompile._core.state.paths import BranchLog
 from xpcompile._core.state.walk import Change, noting_changes
+from xpcompile._core.trace.driver import trace_call
 from xpcompile._core.trace.extension import Extension
 from xpcompile._core.trace.monitor import require_no_profiler
 from xpcompile._core.trace.retrace import Checkpoint, RealCall
 from xpcompile._core.trace.trace import Confirmed, Trace
-from xpcompile._core.trace.tracing import trace_call
-from xpcompile._core.util import compat
+from xpcompile._core.util import compat, interrupts
 from xpcompile._core.util.aliases import Args, Function, Kwargs
 from xpcompile._core.util.clones import clone_function
-from xpcompile._core.util.errors import Failure, Hint
+from xpcompile._core.util.errors import Failure, Hint, as_failure
 
 #: A graph with more nodes is slow to compile.
 _MANY_OPERATIONS = 300
@@ -80,7 +79,7 @@ class TensorFrontend(Frontend):
             extensions.substitute_resolvers()
 
     def _start_over(self) -> None:
-        options = self._options._replace(on_reset=functools.partial(_reset, weakref.ref(self)))
+        options = self._options._replace(on_reset=weakly(self.reset))
         if self._forced is not None:
             options = options._replace(backend=self._forced)
         self._cache, self._local = GraphCache(self.job, options), LocalGraphs(self.job, options)
@@ -178,11 +177,6 @@ class TensorFrontend(Frontend):
         self._cache.import_what_is_needed()
 
 
-def _reset(reference: "weakref.ref[TensorFrontend]") -> None:
-    if (frontend := reference()) is not None:
-        frontend.reset()
-
-
 def _increment(x: int) -> object:
     """Do some arithmetic, only so that ``torch.compile`` has something to refuse."""
     return torch.ones(()) + x
@@ -201,11 +195,28 @@ class TensorAttempt(Attempt):
 
     def run(self, config: Config, meter: Meter) -> None:
         """Run the real call, and keep what a retrace is going to be compared with."""
-        self._checkpoint = Checkpoint(self._args, self._kwargs, config.copied)
+        with self._preparing():
+            self._checkpoint = Checkpoint(self._args, self._kwargs, config.copied)
+        if self._failure is not None:
+            return self._run_plain(meter)
         path = BranchLog(meter)
         is_compared = self._is_traced(config) and (config.dynamic or config.reads)
-        with path.following() if is_compared else nullcontext():
+        with path.logging() if is_compared else nullcontext():
             self._run_real(config, meter, path)
+
+    @contextmanager
+    def _preparing(self) -> Iterator[None]:
+        """Keep an error in taking the arguments apart as the failure, since the call has to run."""
+        try:
+            yield
+        except Exception as error:
+            interrupts.reraise(error)
+            self._failure = as_failure(error)
+
+    def _run_plain(self, meter: Meter) -> None:
+        with meter.calling():
+            self.result = self._job.plain(self._args, self._kwargs)
+        self._real = RealCall(self.result, None, (), BranchLog(meter), meter)
 
     def _is_traced(self, config: Config) -> bool:
         """Return whether to trace the real call. Tracing its loops could use up the budget."""

@@ -62,7 +62,7 @@ class Validation:
         try:
             self._serve(args, kwargs)
         except _Captured:
-            self._rewind = generators.generator_states(self._random)
+            self._rewind = generators.restorer(self._random)
             return True
         except GuardFailure:
             pass

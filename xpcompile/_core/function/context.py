@@ -59,11 +59,12 @@ CURRENT: ContextVar[Context] = ContextVar("xpcompile", default=DEFAULT)
 @contextmanager
 def changed(**fields: Any) -> Iterator[None]:
     """Replace fields of the current context for the length of a ``with`` block."""
-    token = CURRENT.set(CURRENT.get()._replace(**fields))
+    outer = CURRENT.get()
     try:
+        CURRENT.set(outer._replace(**fields))  # With a token, a signal could come before the `try`.
         yield
     finally:
-        CURRENT.reset(token)
+        CURRENT.set(outer)
 
 
 def is_silent() -> bool:

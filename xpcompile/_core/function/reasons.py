@@ -22,6 +22,8 @@ NOT_WORTH_COMPILING = Reason("its calls have not yet taken as long as a compile"
 NOT_WORTH_IMPORTING = Reason("its calls have not yet taken as long as an import of torch")
 OVER_BUDGET = Reason("its calls have not yet taken long enough to pay for warming up")
 COMPILING = Reason("its graph is being compiled")
+
+BUSY = Reason("another thread is warming it up")
 VALIDATING = Reason("its graph is being compared with the plain call")
 SLOWER = Reason("its graph is slower than the plain call")
 BACKING_OFF = Reason("so many of its calls run plain that this one was not looked at")

@@ -135,7 +135,7 @@ class RunningStats:
             cause = f"it has reached max_graphs={self.options.max_graphs}"
             raise Failure(cause, advice.ForCaller(remedy), hint=Hint.NO_ROOM)
 
-    def hand_over(self, arguments: Mapping[str, str], otherwise: str) -> None:
+    def count_compile(self, arguments: Mapping[str, str], otherwise: str) -> None:
         """Count and log a compile, whose cause is `otherwise` if no argument has changed."""
         self.require_room()
         cause = self._cause(arguments) or otherwise
@@ -145,8 +145,8 @@ class RunningStats:
         self.compiles += 1
         self._arguments = arguments
 
-    def take_back(self) -> None:
-        """Undo `hand_over` for a graph that was not compiled here, as when another process did."""
+    def uncount_compile(self) -> None:
+        """Undo `count_compile` for a graph that was not compiled here, as when another process did."""
         self.compiles -= 1
         del self.recompiles[max(self.compiles - 1, 0) :]
 
@@ -161,7 +161,7 @@ class RunningStats:
     @contextmanager
     def compiling(self, arguments: Mapping[str, str], otherwise: str) -> Iterator[None]:
         """Count and time a compile that runs in this process, inside the ``with`` block."""
-        self.hand_over(arguments, otherwise)
+        self.count_compile(arguments, otherwise)
         RunningStats.has_compiled_in_call = True
         started, has_failed = time.perf_counter(), True
         try:

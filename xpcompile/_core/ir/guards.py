@@ -55,17 +55,19 @@ def guarded_function(guards: Iterable[Guard], body: Iterable[str], scope: Scope)
     return ["def serve(args, kwargs):", *checks, *(f"    {line}" for line in body)]
 
 
+def holds(guard: Guard, variables: dict[str, object]) -> bool:
+    """Return whether a guard holds, and add its variable to `variables`."""
+    try:
+        variables[guard.variable] = guard.source and guard.source.evaluate(variables)
+        return all(condition.evaluate(variables) for condition in guard.conditions)
+    except Exception as error:  # As in `guarded_function`, the guard has failed.
+        interrupts.reraise(error)
+        return False
+
+
 def first_failure(guards: Iterable[Guard], **variables: object) -> Guard | None:
-    """Return the first guard that fails, if any, given the `variables` that they start from."""
-    for guard in guards:
-        try:
-            variables[guard.variable] = guard.source and guard.source.evaluate(variables)
-            if not all(condition.evaluate(variables) for condition in guard.conditions):
-                return guard
-        except Exception as error:  # As in `guarded_function`, the guard has failed.
-            interrupts.reraise(error)
-            return guard
-    return None
+    """Return the first guard that fails, given the `variables` that they start from."""
+    return next((guard for guard in guards if not holds(guard, variables)), None)
 
 
 class GuardFailure(Exception):
@@ -75,5 +77,5 @@ class GuardFailure(Exception):
     """
 
     def __init__(self, replay: Replay | None = None) -> None:
-        super().__init__("an index is out of bounds, or an integer is divided by zero")
+        super().__init__("the graph does not hold for this data")
         self.replay = replay

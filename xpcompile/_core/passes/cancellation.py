@@ -95,8 +95,10 @@ class _Analysis:
         return maker is None or packet_of(maker.op) not in _WEIGHING
 
     def _varies(self, operand: object) -> bool:
-        maker = self._maker(operand) if isinstance(operand, Value) else None
-        return maker is not None and any(maker.operands())
+        if not isinstance(operand, Value):
+            return False
+        maker = self._maker(operand)
+        return bool(operand.spec.shape) if maker is None else any(maker.operands())
 
     def _backward(self, node: Node) -> None:
         """Note which operands of a node are sensitive."""

@@ -50,13 +50,13 @@ class FakeTracer(GraphBuilder):
             return op(*args, **kwargs)
         with self:
             result = self.substitute(op, args, kwargs)
-        return self.record(op, args, kwargs) if result is NotImplemented else result
+        return self.add_node(op, args, kwargs) if result is NotImplemented else result
 
     def substitute(self, op: Operator, args: Args, kwargs: Kwargs) -> object:
         """Trace other operators in place of this one, or return `NotImplemented`."""
         return decomposed(op, args, kwargs)
 
-    def record(self, op: Operator, args: Args, kwargs: Kwargs) -> object:
+    def add_node(self, op: Operator, args: Args, kwargs: Kwargs) -> object:
         """Run an operator, and add its node to the graph."""
         is_ragged = torch.Tag.dynamic_output_shape in op.tags and kwargs.get("output_size") is None
         if op is aten.index.Tensor:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from xpcompile._core.function import context
 from xpcompile._core.runtime import host
-from xpcompile._core.runtime.generators import generator_states
+from xpcompile._core.runtime.generators import restorer
 from xpcompile._core.runtime.surroundings import autocast_off
 from xpcompile._core.util import compat, interrupts
 
@@ -96,7 +96,7 @@ class _Tape:
     def __init__(self, graph: Differentiable, inputs: Sequence[Any]) -> None:
         self.graph = graph
         self.link = context.CURRENT.get().link
-        self.rewind = generator_states(graph.random)
+        self.rewind = restorer(graph.random)
         self.inputs = [x.clone() if i in graph.mutated else x for i, x in enumerate(inputs)]
         self.versions = self._versions()
         tracked = set().union(*graph.reach)
@@ -150,7 +150,7 @@ class _Tape:
 
     def _plain_backward(self, given: dict[int, Tensor], wanted: list[int]) -> list[Tensor | None]:
         create_graph = torch.is_grad_enabled()
-        resume = generator_states(self.graph.random)
+        resume = restorer(self.graph.random)
         with torch.enable_grad(), host.recomputing(self.link), autocast_off():
             # Views keep the inputs apart when one of them was computed from another.
             inputs = [x.view_as(x) if i in wanted else x for i, x in enumerate(self.inputs)]

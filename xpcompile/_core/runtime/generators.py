@@ -33,7 +33,7 @@ def states_of(devices: Sequence[torch.device]) -> list[torch.Tensor]:
     ]
 
 
-def generator_states(devices: Sequence[torch.device]) -> Callable[[], None]:
+def restorer(devices: Sequence[torch.device]) -> Callable[[], None]:
     """Return a function that restores the random generators of `devices` to their present state."""
     states = states_of(devices)
 
@@ -50,7 +50,7 @@ def generator_states(devices: Sequence[torch.device]) -> Callable[[], None]:
 @contextmanager
 def rewinding(devices: Sequence[torch.device]) -> Iterator[None]:
     """Restore the random generators of `devices` when the block ends."""
-    restore = generator_states(devices)
+    restore = restorer(devices)
     try:
         yield
     finally:

@@ -14,7 +14,7 @@ from xpcompile._core.ir.dataflow import gradient_sources
 from xpcompile._core.ir.guards import GuardFailure
 from xpcompile._core.ir.printer import to_function
 from xpcompile._core.runtime import shortcuts
-from xpcompile._core.runtime.generators import drawing_devices, generator_states, others_may_draw
+from xpcompile._core.runtime.generators import drawing_devices, others_may_draw, restorer
 from xpcompile._core.runtime.surroundings import Settings, autocast_off
 
 #: Takes a graph's inputs and returns its results, or raises `GuardFailure` with nothing changed.
@@ -84,7 +84,7 @@ def _rewinding(program: Program, devices: list[torch.device], *inputs: object) -
     if others_may_draw():  # What they draw in the meantime would come a second time.
         raise GuardFailure(Replay())
     with ExitStack() as on_failure:
-        on_failure.callback(generator_states(devices))
+        on_failure.callback(restorer(devices))
         results = program(*inputs)
         on_failure.pop_all()
     return results

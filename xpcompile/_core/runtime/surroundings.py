@@ -40,7 +40,9 @@ _read_flags = operator.attrgetter(*_FLAGS)
 
 def require_ordinary(tensor: torch.Tensor) -> None:
     """Raise a `Failure` for a tensor that no graph takes, such as a subclass or a sparse one."""
-    if not is_real(tensor) or torch.func.debug_unwrap(tensor) is not tensor:
+    if is_real(tensor) and torch.func.debug_unwrap(tensor) is not tensor:
+        raise Failure("it gets a tensor from a torch.func transform")
+    if not is_real(tensor):
         cause = f"it gets a {type(tensor).__name__}, which is a subclass of Tensor"
         raise Failure(cause, ForCaller("Pass an ordinary tensor."))
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized or tensor.is_meta:

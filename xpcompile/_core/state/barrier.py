@@ -72,7 +72,7 @@ class WriteBarrier:
         #: marks a library's code, which is watched only if it gets a protected object.
         self._watches: dict[int, tuple[CodeType, bool | None]] = {}
         #: While this returns true, what runs is no part of the function, and is not watched.
-        self.is_lifted: Callable[[], bool] = lambda: False
+        self.is_paused: Callable[[], bool] = lambda: False
 
     @contextmanager
     def raised(self) -> Iterator[None]:
@@ -119,7 +119,7 @@ class WriteBarrier:
                 has_stores = any(x in code.co_code[::2] for x in _STORE_OPCODES)
                 watches = None if has_stores or _is_writer(code) or _permissions(code) else False
             self._watches[id(code)] = code, watches
-        if (watches := self._watches[id(code)][1]) is False or self.is_lifted():
+        if (watches := self._watches[id(code)][1]) is False or self.is_paused():
             return False
         is_exposed = watches or any(id(x) in self._protected for x in frame.f_locals.values())
         return is_exposed and not interrupts.is_signal_handler(frame)
@@ -196,7 +196,10 @@ class WriteBarrier:
             for target in self._objects_at(path, frame):
                 if store.kind is StoreKind.LOOKUP and not isinstance(target, defaultdict):
                     continue
-                self._require_new(target, frame)
+                # A library's subclass of ndarray sets attributes of its own on each new view.
+                is_new_view = isinstance(target, np.ndarray) and id(target) not in self._protected
+                if is_users or store.kind is not StoreKind.ATTRIBUTE or not is_new_view:
+                    self._require_new(target, frame)
                 is_assigned = store.kind in (StoreKind.ATTRIBUTE, StoreKind.ITEM)
                 if is_users and is_assigned and not self._is_understood(target, frame):
                     self._stop(f"it changes a {type(target).__name__}, maybe a side effect", frame)

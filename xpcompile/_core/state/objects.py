@@ -9,6 +9,7 @@ import functools
 import itertools
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Container, Hashable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from types import CellType, FunctionType, MemberDescriptorType, MethodType, SimpleNamespace
 from typing import Any, NamedTuple
@@ -64,7 +65,10 @@ def take_apart(value: Any) -> tuple[Recipe, list[Any]] | None:
     if getattr(value, "__dict__", None) is value:
         return Recipe(kind, base, keys, None), items
     slots = [*slots_of(kind), *(["default_factory"] if base is defaultdict else [])]
-    attributes = {name: getattr(value, name) for name in slots if hasattr(value, name)}
+    attributes = {}
+    for name in slots:
+        with suppress(AttributeError):  # It is empty. `getattr` would go on to `__getattr__`.
+            attributes[name] = object.__getattribute__(value, name)
     attributes |= vars(value) if kind.__dictoffset__ else {}
     return Recipe(kind, base, keys, tuple(attributes)), [*items, *attributes.values()]
 
@@ -73,7 +77,7 @@ def take_apart(value: Any) -> tuple[Recipe, list[Any]] | None:
 def _base_of(kind: Any) -> Any:
     """Return the one of `_BASES` that accounts for all of a class's fields in C, if one does."""
     is_special = issubclass(kind, (enum.Enum, PROXY)) or kind.__module__.startswith("xpcompile.")
-    if kind is object or is_special:
+    if kind is object or is_special or hasattr(kind, "__del__"):  # A copy would run that too.
         return None
     base = next(x for x in _BASES if issubclass(kind, x))
     if hasattr(kind, "n_fields"):  # A struct sequence, as torch's functions return.
@@ -114,7 +118,7 @@ def _create(recipe: Recipe, elements: Sequence[Any]) -> Any:
 
 def _set_attributes(owner: object, names: Sequence[str], values: Sequence[object]) -> None:
     for name, value in zip(names, values, strict=True):
-        if isinstance(getattr(type(owner), name, None), MemberDescriptorType):
+        if isinstance(getattr(type(owner), str(name), None), MemberDescriptorType):
             object.__setattr__(owner, name, value)
         else:
             vars(owner)[name] = value
@@ -225,29 +229,34 @@ class Tree:
             if node not in changed:
                 changed.add(node)
                 todo += self._parents[node]
-        copies: dict[_Branch, object] = {}
+        return self._copy(self._root, new, changed, {}, 0)
 
-        def copy(node: _Branch | int, depth: int = 0) -> object:
-            if isinstance(node, int):
-                return new.get(node, self.leaves[node])
-            if node not in changed or node in copies:
-                return copies.get(node, node.value)
-            if depth > MAX_DEPTH:  # A container holds itself.
-                raise too_deep()
-            # An instance or a function may hold itself, so its copy exists before its items do.
-            items = (copy(child, depth + 1) for child in node.children)
-            if isinstance(node.recipe, Recipe):
-                names = node.recipe.attributes or ()
-                elements = list(itertools.islice(items, len(node.children) - len(names)))
-                made = copies.setdefault(node, _create(node.recipe, elements))
-                _set_attributes(made, names, list(items))
-            else:
-                made = copies[node] = _blank_clone(node, changed)
-                _fill_clone(made, node, list(items))
-            self.originals[id(made)] = node.value
-            return made
-
-        return copy(self._root)
+    def _copy(
+        self,
+        node: _Branch | int,
+        new: Mapping[int, object],
+        changed: Container[_Branch | int],
+        copies: dict[_Branch, object],
+        depth: int,
+    ) -> object:
+        if isinstance(node, int):
+            return new.get(node, self.leaves[node])
+        if node not in changed or node in copies:
+            return copies.get(node, node.value)
+        if depth > MAX_DEPTH:  # A container holds itself.
+            raise too_deep()
+        # An instance or a function may hold itself, so its copy exists before its items do.
+        items = (self._copy(child, new, changed, copies, depth + 1) for child in node.children)
+        if isinstance(node.recipe, Recipe):
+            names = node.recipe.attributes or ()
+            elements = list(itertools.islice(items, len(node.children) - len(names)))
+            made = copies.setdefault(node, _create(node.recipe, elements))
+            _set_attributes(made, names, list(items))
+        else:
+            made = copies[node] = _blank_clone(node, changed)
+            _fill_clone(made, node, list(items))
+        self.originals[id(made)] = node.value
+        return made
 
 
 def _blank_clone(node: _Branch, changed: Container[_Branch | int]) -> FunctionType:

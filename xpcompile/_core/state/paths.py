@@ -39,7 +39,7 @@ class BranchLog:
         self._is_users: dict[int, tuple[CodeType, bool]] = {}
 
     @contextmanager
-    def following(self) -> Iterator[None]:
+    def logging(self) -> Iterator[None]:
         """Log what this thread runs inside the block."""
         if sys.gettrace() is not None:  # Leave a debugger's trace function in place.
             yield
@@ -82,15 +82,15 @@ class BranchLog:
             self._meter.charge(_BATCH * _PRICE_OF_EVENT)
         except Failure:
             self._is_cut_short = True
-        if not self.is_whole and sys.gettrace() == self._on_call:
+        if not self.is_complete and sys.gettrace() == self._on_call:
             sys.settrace(None)
 
     @property
-    def is_whole(self) -> bool:
+    def is_complete(self) -> bool:
         """Whether logging has not been stopped early."""
         return not (self._is_cut_short or self._meter.is_abandoned or self._events > self._limit)
 
-    def has_been(self, filename: str, span: tuple[tuple[int, int], tuple[int, int]]) -> bool:
+    def has_run(self, filename: str, span: tuple[tuple[int, int], tuple[int, int]]) -> bool:
         """Return whether any instruction has run between two (line, column) pairs of a file."""
         for code, offset in {(x[0], x[2]) for x in self._edges if x[0].co_filename == filename}:
             line, last_line, column, last_column = _positions(code)[offset // 2]
@@ -105,7 +105,7 @@ class BranchLog:
         """Return whether some code has run, and none of it was the user's."""
         return bool(self._is_users) and not any(x for _, x in self._is_users.values())
 
-    def parting_from(self, other: "BranchLog") -> Location | None:
+    def first_divergence(self, other: "BranchLog") -> Location | None:
         """Return where this run has first branched otherwise than `other`, if it has.
 
         `other` may have more edges, since a trace goes through both branches of a `cond`. Raises a

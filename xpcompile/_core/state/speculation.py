@@ -47,7 +47,7 @@ def require_known(frame: FrameType) -> None:
     # The loops extension makes calls on behalf of the user's code, so its frames are skipped.
     caller = frame.f_back
     while not is_known and caller is not None and is_own_file(caller.f_code.co_filename):
-        caller = caller.f_back if "loops" in caller.f_code.co_filename else None
+        caller = caller.f_back if "loops" in str(caller.f_globals.get("__name__")) else None
     if not is_known and caller is not None and not is_trusted(caller):
         cause = f"it calls {package}.{name}, maybe a side effect"
         raise Failure(cause, advice.CALLBACK, stack_of(caller))

@@ -63,6 +63,13 @@ class Change(NamedTuple):
         reads = bytecode.loads if is_variable else bytecode.looks_into
         return any(reads(code, name) for code in codes)
 
+    def as_failure(self) -> Failure:
+        """Return the failure for a function that reads what one of its callbacks changes."""
+        return Failure(
+            f"it reads {self.label}, which a callback changes",
+            "Keep that value in the carry, or end the loop by raising from the callback.",
+        )
+
 
 class PythonState(Values):
     """The objects that some roots lead to, each as a `Fact` that can be guarded and compared.

@@ -69,7 +69,7 @@ class TracingEngine(EagerEngine):
                 again, *state = step(*state)
             return state
 
-        final = results[1:] if self.tracer.run.speculations else self.for_real(run)
+        final = results[1:] if self.tracer.run.speculations else self.run_plain(run)
         return self._finish(primitives.while_loop, (block, go, carry), final)
 
     def scan(self, step: Step, carry: list[Array], xs: list[Array]) -> list[Array]:
@@ -83,7 +83,7 @@ class TracingEngine(EagerEngine):
             with tracer.run.pause():
                 results[count:] = [y.expand(len(xs[0]), *y.shape) for y in results[count:]]
         else:
-            results = self.for_real(lambda: plain(step, carry, xs))
+            results = self.run_plain(lambda: plain(step, carry, xs))
         return self._finish(primitives.scan, (block, carry, xs), results)
 
     def choose(self, pred: Array, if_true: Branch, if_false: Branch) -> object:
@@ -100,7 +100,7 @@ class TracingEngine(EagerEngine):
             likes = tracer.run.attempt(lambda: [join(a, b, pred.device) for a, b in pairs])
         tracer.run.attempt(self._end, first, these)
         tracer.run.attempt(self._end, second, those)
-        result = speculated if tracer.run.speculations else self.for_real(branch)
+        result = speculated if tracer.run.speculations else self.run_plain(branch)
         real = containers.leaves_like(structure, result)
         if likes is None or real is None or tracer.run.failure is not None:
             return result
@@ -143,7 +143,7 @@ class TracingEngine(EagerEngine):
             with tracer.run.pause():
                 tracer.run.attempt(self._note_callback, fn, args)
         if not tracer.run.speculations:
-            self.for_real(run)
+            self.run_plain(run)
 
     def _note_callback(self, fn: Function, args: Args) -> None:
         tracer = self.tracer
@@ -215,7 +215,7 @@ class TracingEngine(EagerEngine):
         has_drawn = self.monitor.mentions_random and generator.is_modified()
         return [*state.changes(), generator] if has_drawn else state.changes()
 
-    def for_real(self, run: Callable[[], T]) -> T:
+    def run_plain(self, run: Callable[[], T]) -> T:
         """Run plain what has been traced already. Changes to Python's state are the callbacks'."""
         tracer = self.tracer
         if tracer.run.failure is not None:
@@ -254,10 +254,7 @@ class TracingEngine(EagerEngine):
             raise side_effect(changes)
         for change in self.tracer.run.notes.volatile:
             if change.is_read_by(self.monitor.codes):
-                raise Failure(
-                    f"it reads {change.label}, which a callback changes",
-                    "Keep that value in the carry, or end the loop by raising from the callback.",
-                )
+                raise change.as_failure()
 
 
 def _numpy_generator() -> Fact:

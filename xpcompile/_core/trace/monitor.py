@@ -141,7 +141,7 @@ class Monitor:
             raise Abort
 
         barrier = WriteBarrier(state.protected, state.assigned, self._observer.is_array, refuse)
-        barrier.is_lifted = lambda: self._ignored is not None
+        barrier.is_paused = lambda: self._ignored is not None
         self._barriers.append(barrier)
         try:
             with barrier.raised():

@@ -24,10 +24,10 @@ from xpcompile._core.state.effects import RANDOM
 from xpcompile._core.state.objects import Tree
 from xpcompile._core.state.paths import BranchLog
 from xpcompile._core.state.walk import Change
+from xpcompile._core.trace.driver import trace_call
 from xpcompile._core.trace.extension import Extension
 from xpcompile._core.trace.run import Retrace
 from xpcompile._core.trace.trace import Trace
-from xpcompile._core.trace.tracing import trace_call
 from xpcompile._core.util import interrupts
 from xpcompile._core.util.aliases import Args, Kwargs
 from xpcompile._core.util.errors import Failure, Hint, Suspects, summary
@@ -36,7 +36,7 @@ from xpcompile._core.util.warning_filters import warning_filter
 
 
 @contextmanager
-def silenced(meter: Meter, *, follows_path: bool) -> Iterator[BranchLog]:
+def silenced(meter: Meter, *, logs_branches: bool) -> Iterator[BranchLog]:
     """Hide the callbacks and warnings of the call inside, and log its branches if asked to."""
     # Pay in advance: a retrace runs to its end, and takes about as long as the real call.
     meter.add(meter.elapsed() - meter.cost())
@@ -45,7 +45,7 @@ def silenced(meter: Meter, *, follows_path: bool) -> Iterator[BranchLog]:
     with (
         context.changed(replay=context.Replay(silent=True)),
         warning_filter(lambda text: True),
-        path.following() if follows_path else nullcontext(),
+        path.logging() if logs_branches else nullcontext(),
     ):
         yield path
 
@@ -79,7 +79,7 @@ class Checkpoint:
         new = {i: self._copies[id(x)] for i, x in enumerate(leaves) if id(x) in self._copies}
         self._args, self._kwargs = tree.with_leaves(new)
         self._devices = list({torch.device("cpu"), *(x.device for x in tensors.values())})
-        self._rewind = generators.generator_states(self._devices)
+        self._rewind = generators.restorer(self._devices)
 
     def retrace(self, job: Job, extensions: Sequence[Extension], real: RealCall) -> Trace:
         """Trace the call again from here, and check it against `real`. Raises a `Failure`."""
@@ -99,7 +99,7 @@ class Checkpoint:
                 if draws:
                     stack.enter_context(generators.rewinding(self._devices))
                     self._rewind()
-                path = stack.enter_context(silenced(real.meter, follows_path=not is_speculative))
+                path = stack.enter_context(silenced(real.meter, logs_branches=not is_speculative))
                 call = job, self._args, self._kwargs, real.meter
                 result, trace = trace_call(*call, retrace=retrace, extensions=extensions)
             if isinstance(trace, Failure):
@@ -112,7 +112,7 @@ class Checkpoint:
             hint = Hint.OTHER_RESULT if type(error) is AssertionError else Hint.NONE
             cause = f"it does not run on proxies ({summary(error)})"
             raise Failure(cause, "", places_in(error), hint) from None
-        if not is_speculative and (place := real.path.parting_from(path)) is not None:
+        if not is_speculative and (place := real.path.first_divergence(path)) is not None:
             raise Failure(SPECIALIZED, "", [place])
         trace.notes.torch_warned = real.trace is not None and real.trace.notes.torch_warned
         return trace

@@ -204,7 +204,7 @@ def lines_in_loops(code: CodeType) -> frozenset[int | None]:
     )
 
 
-def has_open_loop(code: CodeType) -> bool:
+def has_while_or_range(code: CodeType) -> bool:
     """Return whether `code` has a ``while``, or a ``for`` loop that may be over a ``range``."""
     found = instructions(code)
     targets = (x.argval for x in found if "BACKWARD" in x.opname and "INTERRUPT" not in x.opname)

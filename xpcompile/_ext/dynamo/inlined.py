@@ -16,7 +16,6 @@ from xpcompile._core.backend.fx import Export
 from xpcompile._core.ir import primitives
 from xpcompile._core.ir.blocks import Block, Graph, Node, Value
 from xpcompile._core.ir.dataflow import gradient_sources
-from xpcompile._core.ir.guards import GuardFailure
 from xpcompile._core.ir.specs import FLAG
 from xpcompile._core.passes import flag, safety, scalars
 from xpcompile._core.passes.tracing import map_nodes
@@ -78,7 +77,7 @@ def _self_contained(graph: Graph, nodes: list[fx.Node]) -> Function:
         ok = torch.ones((), dtype=torch.bool, device="cpu") if ok is None else ok
         literals = map(torch.ops.aten.lift_fresh_copy, graph.constants)
         results = export.module(ok, *(operand(i, x) for i, x in enumerate(inputs)), *literals)
-        compat.ASSERT(results[0], str(GuardFailure()))
+        compat.ASSERT(results[0], "an index is out of bounds, or an integer is divided by zero")
         return results
 
     return construct

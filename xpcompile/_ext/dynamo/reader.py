@@ -20,7 +20,7 @@ from xpcompile._core.util import compat
 from xpcompile._core.util.aliases import Args, Function, Kwargs
 from xpcompile._core.util.clones import clone_function
 from xpcompile._core.util.errors import Failure
-from xpcompile._ext.dynamo import arithmetic, patience
+from xpcompile._ext.dynamo import arithmetic, time_limit
 from xpcompile._ext.dynamo.audit import Audit
 from xpcompile._ext.dynamo.engine import Reading, comptime, own_reading
 from xpcompile._ext.dynamo.substitutes import substitute_resolvers
@@ -109,7 +109,7 @@ class _DynamoGraph:
     def _watch(self, frame: compat.DynamoFrame) -> None:
         """Start the time limit, as Dynamo begins to read the function."""
         self._limit.close()  # Dynamo may start a trace over.
-        self._limit.enter_context(patience.limited(frame))
+        self._limit.enter_context(time_limit.limited(frame))
 
     def _audit(self, frame: compat.DynamoFrame) -> None:
         """Raise a `Failure` if the finished trace cannot be trusted, or else add guards to it."""

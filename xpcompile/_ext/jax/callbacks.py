@@ -4,34 +4,36 @@ On torch, the real call shows what its callbacks change. Here the graph's own ru
 guards have passed just before a run, so those that fail just after it are about such changes.
 """
 
-from collections.abc import Collection, Container, Iterable
-from types import CodeType
+from collections.abc import Callable, Set
 
 from xpcompile._core.ir import expressions as ex
 from xpcompile._core.ir.expressions import Expression
-from xpcompile._core.ir.guards import MISS, Guard, first_failure
+from xpcompile._core.ir.guards import MISS, Guard, first_failure, holds
 from xpcompile._core.ir.prologue import Prologue, link
 from xpcompile._core.ir.template import Template
 from xpcompile._core.state.walk import Change
 from xpcompile._core.util.aliases import Args, Kwargs
+from xpcompile._core.util.errors import Failure
+from xpcompile._ext.jax.trace import JaxTrace
 
 
 class CallbackGuards:
-    """Serves a graph that has callbacks.
-
-    `codes` are the functions that have been traced, and `containers` the variables of the prologue
-    whose values can change inside.
-    """
+    """Serves a graph that has callbacks. `refuse` hears if the function reads what they change."""
 
     def __init__(
         self,
+        trace: JaxTrace,
         prologue: Prologue,
         run: Expression,
-        epilogue: Template,
-        codes: Collection[CodeType],
-        containers: Container[str],
+        refuse: Callable[[Failure], None],
     ) -> None:
-        self._run, self._epilogue, self._codes, self._containers = run, epilogue, codes, containers
+        self._run, self._epilogue, self._refuse = run, trace.epilogue, refuse
+        self._codes, self._containers = trace.codes, trace.containers
+        sources = (guard.source for guard in prologue.numbers if guard.source)
+        #: The variables without which the graph cannot run.
+        self._needed = {
+            x for y in (run, trace.epilogue.expression, *sources) for x in y.variables()
+        }
         self._link(prologue)
 
     def _link(self, prologue: Prologue) -> None:
@@ -50,36 +52,36 @@ class CallbackGuards:
                 self._forget_changes(args, kwargs)
 
     def _forget_changes(self, args: Args, kwargs: Kwargs) -> None:
-        prologue: Prologue | None = self._prologue
-        while prologue and (failed := first_failure(prologue.python, args=args, kwargs=kwargs)):
-            prologue = self._without(prologue, failed)
-        if prologue is not None:
-            self._link(prologue)
-
-    def _without(self, prologue: Prologue, failed: Guard) -> Prologue | None:
-        """Return the prologue without a guard and those inside it, unless the graph needs them."""
-        change = Change(failed.label, is_rebound=failed.variable not in self._containers)
-
-        def is_inside(*names: str) -> bool:
-            return any(name.startswith(f"{failed.variable}_") for name in names)
-
-        def kept(guards: Iterable[Guard]) -> tuple[Guard, ...]:
-            return tuple(
-                guard._replace(conditions=()) if guard is failed else guard
-                for guard in guards
-                if not is_inside(
-                    guard.variable, *(x for c in guard.conditions for x in c.variables())
-                )
-            )
-
-        sources = (x.source for x in prologue.numbers if x.source)
-        needed = [
-            x for y in (self._run, self._epilogue.expression, *sources) for x in y.variables()
-        ]
+        """Link the graph again without the guards that fail, unless it may depend on those."""
+        variables: dict[str, object] = {"args": args, "kwargs": kwargs}
+        kept: list[Guard] = []
+        # The variables whose items have no guards any longer, and the variables of those items.
+        emptied, dropped = set[str](), set[str]()
+        for guard in self._prologue.python:
+            if guard.variable.rpartition("_")[0] in emptied:
+                emptied.add(guard.variable)
+                dropped.add(guard.variable)
+            elif _mentions(guard, dropped):  # It says that two objects are distinct, or the same.
+                if guard.source is not None:
+                    return self._refuse(Change(guard.label, is_rebound=False).as_failure())
+            elif holds(guard, variables):
+                kept.append(guard)
+            else:
+                kind = self._containers.get(guard.variable)
+                change = Change(guard.label, is_rebound=kind is None)
+                if guard.source is None or change.is_read_by(self._codes):
+                    return self._refuse(change.as_failure())
+                # A dict may have gained a key. Its other items have guards of their own.
+                emptied.update([] if kind and issubclass(kind, dict) else [guard.variable])
+                kept.append(guard._replace(conditions=()))
         if (
-            not (failed.source and failed.conditions)
-            or is_inside(*needed)
-            or change.is_read_by(self._codes)
+            dropped.isdisjoint(self._needed)
+            and first_failure(kept, args=args, kwargs=kwargs) is None
         ):
-            return None
-        return prologue._replace(python=kept(prologue.python), arrays=kept(prologue.arrays))
+            arrays = tuple(x for x in self._prologue.arrays if not _mentions(x, dropped))
+            self._link(self._prologue._replace(python=tuple(kept), arrays=arrays))
+        return None
+
+
+def _mentions(guard: Guard, variables: Set[str]) -> bool:
+    return not variables.isdisjoint(x for test in guard.conditions for x in test.variables())

@@ -3,6 +3,7 @@
 import functools
 from collections import deque
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import jax
@@ -46,6 +47,21 @@ def _is_abstract(value: object) -> bool:
     return isinstance(value, jax.core.Tracer) and value.to_concrete_value() is None
 
 
+@dataclass
+class Staged:
+    """Counts the callbacks in the user's own trace, which a second run of the call must not add."""
+
+    #: Those of all runs, and those that the present one has come to.
+    total: int = 0
+    reached: int = 0
+
+    def skips(self) -> bool:
+        """Count a callback, and return whether an earlier run has added it."""
+        self.reached += 1
+        is_there, self.total = self.reached <= self.total, max(self.total, self.reached)
+        return is_there
+
+
 class InlineEngine(EagerEngine):
     """The engine for plain calls, which may be under the user's ``jit``, ``grad`` or ``vmap``."""
 
@@ -56,12 +72,21 @@ class InlineEngine(EagerEngine):
     #: Whether the plain function takes over if a check fails.
     has_fallback = False
 
+    def __init__(self, staged: Staged | None = None) -> None:
+        super().__init__()
+        #: How many loops and branches are open.
+        self._depth, self.staged = 0, staged or Staged()
+
     def knows(self, value: Array) -> bool:
         return not _is_abstract(value)
 
     def under(self, ok: Array, fn: Callable[..., T], *args: object) -> tuple[Array, T]:
         """Call `fn` with the flag set to `ok`, and return the flag after it and the result."""
-        return ok, fn(*args)
+        self._depth += 1
+        try:
+            return ok, fn(*args)
+        finally:
+            self._depth -= 1
 
     def resume(self, ok: Array) -> None:
         """Go on with the flag that a loop or branch has returned."""
@@ -121,6 +146,11 @@ class InlineEngine(EagerEngine):
 
     def callback(self, fn: Function, args: Args) -> None:
         tree = Tree((fn, args), _may_hold_tracers)
+        if not (is_staging() or any(map(_is_abstract, tree.leaves))):
+            # It runs at once, so it needs no copy of the objects that it may change.
+            tree = Tree((fn, args))
+        elif self._depth == 0 and self.staged.skips():
+            return None
         traced = {i: x for i, x in enumerate(tree.leaves) if is_tracer(x) or is_data_dependent(x)}
         if not traced and not is_staging():
             return super().callback(fn, args)
@@ -191,7 +221,7 @@ class TraceEngine(InlineEngine):
     def under(self, ok: Array, fn: Callable[..., T], *args: object) -> tuple[Array, T]:
         outer, self.ok = self.ok, ok
         try:
-            result = fn(*args)
+            _, result = super().under(ok, fn, *args)
             return self.ok, result
         finally:
             self.ok = outer

@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import numpy as np
@@ -32,6 +32,7 @@ SETTINGS = operator.attrgetter(
     "jax_numpy_dtype_promotion",
     "jax_numpy_rank_promotion",
     "jax_default_prng_impl",
+    "jax_random_seed_offset",
     "jax_threefry_partitionable",
 )
 
@@ -109,7 +110,7 @@ class Jitted:
         return moved
 
 
-def linked(trace: JaxTrace, jitted: Jitted) -> Serve:
+def linked(trace: JaxTrace, jitted: Jitted, refuse: Callable[[Failure], None]) -> Serve:
     """Return the function that serves calls like the trace's."""
     names = list(dict.fromkeys(name for x in trace.callbacks for name in x.variables))
     run = ex.call(
@@ -133,7 +134,7 @@ def linked(trace: JaxTrace, jitted: Jitted) -> Serve:
     )
     if not trace.callbacks:
         return link(prologue, run, trace.epilogue)
-    return CallbackGuards(prologue, run, trace.epilogue, trace.codes, trace.containers).serve
+    return CallbackGuards(trace, prologue, run, refuse).serve
 
 
 def _array_guards(trace: JaxTrace) -> Iterator[Guard]:

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
+import numpy as np
 
 from xpcompile._core.dispatch.config import Config
 from xpcompile._core.dispatch.frontend import Attempt, Executable, Frontend, Why
@@ -19,12 +20,16 @@ from xpcompile._core.function.numbers import numbers_among, unpacked
 from xpcompile._core.function.stats import SAVING_PER_OPERATION, Summary
 from xpcompile._core.state.objects import Tree
 from xpcompile._core.util.aliases import Args, Kwargs
+from xpcompile._core.util.errors import Failure
 from xpcompile._ext.jax import options
-from xpcompile._ext.jax.arguments import is_tracer, may_hold_arrays, named_objects
+from xpcompile._ext.jax.arguments import holds_tracers, is_tracer, may_hold_arrays, named_objects
 from xpcompile._ext.jax.engine import is_staging
 from xpcompile._ext.jax.executable import SETTINGS, Jitted, linked
 from xpcompile._ext.jax.inlined import inline
 from xpcompile._ext.jax.trace import JaxTrace
+
+#: A callback may set a flag once. After this many graphs, it is taken to keep changing it.
+_MAX_CONFLICTS = 3
 
 
 class JaxFrontend(Frontend):
@@ -36,6 +41,8 @@ class JaxFrontend(Frontend):
         super().__init__(job)
         options.validate(job)
         self._named, self._lock = named_objects(job.parameters.fn), threading.RLock()
+        #: One for each graph whose callbacks have changed something that the function reads.
+        self.conflicts: list[Failure] = []
 
     # The state of JAX
 
@@ -71,6 +78,20 @@ class JaxFrontend(Frontend):
             return reasons.TRANSFORMED
         return *kwargs, tree.structure, *map(signature_of, tree.leaves)
 
+    def why_unfit(self, args: Args, kwargs: Kwargs) -> Why | None:
+        if len(self.conflicts) >= _MAX_CONFLICTS:
+            return self.conflicts[-1]
+        return reasons.TRANSFORMED if holds_tracers(self.job, args, kwargs) else None
+
+    def with_own_constants(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+        """Return a call with copies of its NumPy arrays, of which JAX can have cached nothing."""
+        tree = self.tree_of([args, kwargs])
+        arrays = (x for x in tree.leaves if type(x) is np.ndarray and id(x) not in self._named)
+        copies = {id(x): x.copy("K") for x in arrays if x.flags.forc}
+        new = {i: copies[id(x)] for i, x in enumerate(tree.leaves) if id(x) in copies}
+        args, kwargs = tree.with_leaves(new)
+        return args, kwargs
+
     def plain(self, why: Why, args: Args, kwargs: Kwargs, replay: Replay | None) -> object:
         if why is reasons.TRANSFORMED:
             return inline(self.job, args, kwargs)
@@ -91,7 +112,8 @@ class JaxAttempt(Attempt):
     """Traces and compiles one call, without running it plain first."""
 
     def __init__(self, frontend: JaxFrontend, args: Args, kwargs: Kwargs, config: Config) -> None:
-        self._job, self._call = frontend.job, (args, kwargs)
+        args, kwargs = self._call = frontend.with_own_constants(args, kwargs)
+        self._job, self._refuse = frontend.job, frontend.conflicts.append
         self._tree = frontend.tree(args, kwargs, config)
         values = unpacked([*args, *kwargs.values()])
         # The leaves of an argument come after those of the arguments before it.
@@ -113,7 +135,9 @@ class JaxAttempt(Attempt):
             stats.specialized = specialization.failure()
         size, callbacks = len(trace.jaxpr.eqns), ["callback"] if trace.callbacks else []
         stats.graph = Summary("jax.jit", size, trace.labels, callbacks, str(trace.jaxpr))
-        return Executable(linked(trace, jitted), size * SAVING_PER_OPERATION, has_all_paths=True)
+        return Executable(
+            linked(trace, jitted, self._refuse), size * SAVING_PER_OPERATION, has_all_paths=True
+        )
 
     def _checked_trace(self, config: Config) -> JaxTrace:
         """Trace with real numbers, and then again with proxies if any numbers are dynamic."""

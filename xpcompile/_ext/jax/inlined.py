@@ -10,7 +10,7 @@ from xpcompile._core.util.aliases import Args, Kwargs
 from xpcompile._core.util.errors import Failure
 from xpcompile._core.util.ownership import users_function
 from xpcompile._ext.dynamic.proxies import is_data_dependent
-from xpcompile._ext.jax.engine import InlineEngine, TraceEngine, is_staging
+from xpcompile._ext.jax.engine import InlineEngine, Staged, TraceEngine, is_staging
 from xpcompile._ext.jax.numbers import JaxSymbolicTracer
 from xpcompile._ext.jax.trace import NEEDS_DATA, WatchedCall, explained
 from xpcompile._ext.loops.frames import Unrolling
@@ -27,24 +27,26 @@ class _InlinedEngine(TraceEngine):
 
 def inline(job: Job, args: Args, kwargs: Kwargs) -> object:
     """Run the function as it is written, or else with its loops and branches rewritten."""
+    staged = Staged()
     try:
-        with context.changed(engine=InlineEngine() if is_staging() else None):
+        with context.changed(engine=InlineEngine(staged) if is_staging() else None):
             return job.plain_because(reasons.TRANSFORMED, args, kwargs)
     except NEEDS_DATA as error:
         if users_function(job.parameters.fn) is not None:
             try:
-                return _rewritten(job, args, kwargs, Config(loops=True, all_numbers=False))
+                return _rewritten(job, args, kwargs, staged, Config(loops=True, all_numbers=False))
             except Failure as failure:
                 error.add_note(f"xpcompile cannot trace it either, because {failure.cause}.")
         raise
 
 
-def _rewritten(job: Job, args: Args, kwargs: Kwargs, config: Config) -> object:
+def _rewritten(job: Job, args: Args, kwargs: Kwargs, staged: Staged, config: Config) -> object:
     """Return the result, with arrays for the numbers that depend on the data."""
     symbolic, unrolling = JaxSymbolicTracer({}), Unrolling(config.unrolled)
     try:
         call = WatchedCall(job, args, kwargs, symbolic)
         engine = _InlinedEngine(None, call.emit)
+        engine.staged, staged.reached = staged, 0
         result = call.run(engine, unrolling, _refuse_choice)
         result = replaced(result, is_data_dependent, lambda x: symbolic.array_for(x._xp))
     except Exception as error:
@@ -53,7 +55,7 @@ def _rewritten(job: Job, args: Args, kwargs: Kwargs, config: Config) -> object:
         retry = next_config(config, failure)
         if retry is None or not (retry.is_at_once and retry.config.loops):
             raise failure from None
-        return _rewritten(job, args, kwargs, retry.config)
+        return _rewritten(job, args, kwargs, staged, retry.config)
     finally:
         symbolic.end()
     if engine.flagged:

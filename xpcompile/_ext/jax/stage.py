@@ -16,7 +16,7 @@ from xpcompile._core.util.clones import Clones
 from xpcompile._ext.dynamic.proxies import is_data_dependent
 from xpcompile._ext.jax.engine import TraceEngine
 from xpcompile._ext.jax.numbers import JaxSymbolicTracer
-from xpcompile._ext.loops.stage import ArrayType, ForReal, Leaf, Stage, Traced, Truth
+from xpcompile._ext.loops.stage import ArrayType, Leaf, RunPlain, Stage, Traced, Truth
 
 T = TypeVar("T")
 
@@ -113,7 +113,7 @@ class JaxStage(Stage):
         ]
 
     def choose(
-        self, test: Truth, sides: tuple[Traced, Traced], for_real: ForReal, *, is_lopsided: bool
+        self, test: Truth, sides: tuple[Traced, Traced], run_plain: RunPlain, *, is_lopsided: bool
     ) -> list[Leaf]:
         pred, flag = self._array(test), jnp.asarray(self._engine.ok, bool)
         if self._may_speculate and all(
@@ -128,7 +128,7 @@ class JaxStage(Stage):
         return self._leaves(results, sides[0].results)
 
     def repeat(
-        self, step: Traced, go: Truth, carry: Sequence[Leaf], for_real: ForReal
+        self, step: Traced, go: Truth, carry: Sequence[Leaf], run_plain: RunPlain
     ) -> list[Leaf]:
         start = [jnp.asarray(self._engine.ok, bool), *map(self._array, (go, *carry))]
         ok, _, *results = lax.while_loop(

@@ -18,6 +18,7 @@ from xpcompile._core.dispatch.config import Config
 from xpcompile._core.function import context
 from xpcompile._core.function.budget import Meter
 from xpcompile._core.function.job import Job
+from xpcompile._core.ir import expressions as ex
 from xpcompile._core.ir.expressions import Expression
 from xpcompile._core.ir.numbers import SPECIALIZED, Position
 from xpcompile._core.ir.prologue import Prologue
@@ -35,7 +36,7 @@ from xpcompile._core.util.origin import Location, places_in
 from xpcompile._core.util.warning_filters import warning_filter
 from xpcompile._ext.dynamic.substitution import Substitution
 from xpcompile._ext.jax import options
-from xpcompile._ext.jax.arguments import is_array, is_tracer
+from xpcompile._ext.jax.arguments import is_array, is_tracer, require_unchanged
 from xpcompile._ext.jax.engine import TraceEngine
 from xpcompile._ext.jax.numbers import (
     JaxSymbolicTracer,
@@ -100,9 +101,8 @@ class WatchedCall:
             or symbolic.failure
             or (side_effect(changes) if changes else None)
         ):
-            # Another call would fare no better, since none has run.
-            is_hopeful = failure.hint in (Hint.OTHER_CALL, Hint.CHANGES_STATE)
-            raise failure.copy(hint=Hint.NONE if is_hopeful else failure.hint)
+            # With no real call, there is no special data that another call might lack.
+            raise failure.copy(hint=Hint.NONE if failure.hint is Hint.OTHER_CALL else failure.hint)
         return result
 
     def emit(self, value: object, arrays: list[Array], *, frozen: bool = False) -> Expression:
@@ -115,6 +115,8 @@ class WatchedCall:
         def special(item: Any) -> Expression | None:
             if is_array(item):
                 return None if self.state.fact_of(item) and frozen else hole(place(item))
+            if isinstance(item, jax.tree_util.PyTreeDef):
+                return ex.Constant(item)
             if type(item) is Choice:
                 return emit_choice(item, emitter.emit)
             if (original := self._clones.original(item)) is not item:
@@ -165,7 +167,7 @@ class JaxTrace:
         #: The numbers that are to blame if the trace fails just now.
         self._suspects = frozenset[Position]()
         try:
-            with self.path.following() if config.dynamic and not config.loops else nullcontext():
+            with self.path.logging() if config.dynamic and not config.loops else nullcontext():
                 self._trace()
                 if self.numbers:  # Only a first trace can tell which numbers have to be inputs.
                     self._trace()
@@ -208,6 +210,7 @@ class JaxTrace:
 
     def _note_guards(self, call: WatchedCall, tracers: Sequence[Array]) -> None:
         state = call.state
+        require_unchanged(state.arrays())
         call.monitor.add_settings()
         libraries = tuple(state.library_guards())
         self.prologue = Prologue(state.guards(), libraries)
@@ -215,11 +218,11 @@ class JaxTrace:
         self.labels, self.codes = state.labels(), call.monitor.codes
         #: The variables of the prologue for `arrays`, and for all that can change inside.
         self.variables = [state.variable_of(x) for x in tracers]
-        self.containers = {x.name for x in state.facts if x.contents is not None}
+        self.containers = {x.name: type(x.value) for x in state.facts if x.contents is not None}
 
     def require_like(self, exact: "JaxTrace") -> None:
         """Raise unless it agrees with a trace on real numbers, which JAX may tell from proxies."""
-        if (place := exact.path.parting_from(self.path)) is not None:
+        if (place := exact.path.first_divergence(self.path)) is not None:
             raise self._specialized([place])
         own, theirs, is_rewritten = self.jaxpr.jaxpr, exact.jaxpr.jaxpr, bool(self._config.loops)
         missed = [missed_refusals(x, is_rewritten=is_rewritten) for x in (own, theirs)]

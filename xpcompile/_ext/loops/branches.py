@@ -12,7 +12,7 @@ from xpcompile._ext.loops.either import UNSET, Either, narrowed, options_of
 from xpcompile._ext.loops.frames import LoopTracer
 from xpcompile._ext.loops.nodes import JUMP, Names
 from xpcompile._ext.loops.snapshot import Snapshot
-from xpcompile._ext.loops.stage import Bail, Escape, Leaf, Traced, Truth
+from xpcompile._ext.loops.stage import Bail, BlockError, Leaf, Traced, Truth
 from xpcompile._ext.loops.values import AbstractState, Place, is_same, is_tag, merged
 
 #: The hidden variable for what a branch of an expression gives.
@@ -20,7 +20,7 @@ _VALUE = "its value"
 Action = Callable[[], Any]
 
 
-class TracedWay(NamedTuple):
+class TracedSide(NamedTuple):
     """A traced branch or loop body: its block, the variables live at its end, and its value."""
 
     block: Any
@@ -35,7 +35,7 @@ def attempt(
     live: Names | None,
     snapshot: Snapshot,
     is_taken: bool,
-) -> TracedWay | None:
+) -> TracedSide | None:
     """Trace `action` as a block, and restore the variables. Return ``None`` if it would raise."""
     frame = tracing.frame
     entry = frame.variables()
@@ -54,13 +54,13 @@ def attempt(
             interrupts.reraise(error)
             if _is_pythons_own(error):
                 return {}, []
-            raise Escape(error) from None
+            raise BlockError(error) from None
         finally:
             frame.become(entry)
 
     block, variables = tracing.stage.trace(traced, params, is_taken)
     value = variables.pop(_VALUE, None)
-    return TracedWay(block, variables, value) if variables else None
+    return TracedSide(block, variables, value) if variables else None
 
 
 def _is_pythons_own(error: Exception) -> bool:
@@ -106,12 +106,12 @@ class Merger:
         leaves = abstract.leaves
         return [leaves[x] if x in leaves else blank(whole.leaves[x]) for x in places]
 
-    def for_real(
+    def run_plain(
         self, action: Action, live: Names | None, whole: AbstractState, places: Sequence[Place]
     ) -> list[Leaf | None]:
         """Run `action` plain, and return the value at each place, or ``None`` if it has none."""
         tracing = self._tracing
-        value = tracing.for_real(action)
+        value = tracing.run_plain(action)
         real = self.abstract(tracing.frame.live_variables(live) | {_VALUE: value})
         for place, kinds in real.kinds.items():
             if not kinds <= whole.kinds.get(place, kinds):
@@ -190,7 +190,7 @@ def fork(
         return not merger.is_older(whole.leaves[place])
 
     def run_plain() -> list[Leaf | None]:
-        return merger.for_real(if_true if value_of(test) else if_false, live, whole, places)
+        return merger.run_plain(if_true if value_of(test) else if_false, live, whole, places)
 
     whole = merged([a, b])
     places = [place for place in whole.leaves if has_say(place, whole) and differs(place)]
@@ -207,7 +207,7 @@ def truth(tracing: LoopTracer, value: Any) -> Truth:
     stage = tracing.stage
     if type(value) is Either:
         return split(tracing, value, lambda option: truth(tracing, option), None)
-    if stage.is_for_real:
+    if stage.is_plain:
         return bool(value)
     if is_data_dependent(value) and value.__class__ not in (bool, np.bool_):
         value = value != 0

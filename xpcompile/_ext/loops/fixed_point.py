@@ -5,7 +5,7 @@ from typing import Protocol
 
 from xpcompile._ext.dynamic.proxies import symbol_of
 from xpcompile._ext.loops import branches
-from xpcompile._ext.loops.branches import Merger, TracedWay, on_jump
+from xpcompile._ext.loops.branches import Merger, TracedSide, on_jump
 from xpcompile._ext.loops.either import current_option, narrowed
 from xpcompile._ext.loops.frames import LoopTracer
 from xpcompile._ext.loops.nodes import JUMP, Loop, Names
@@ -76,7 +76,7 @@ class FixedPoint:
 
     def _attempt(
         self, whole: AbstractState, first: AbstractState, params: list[Place]
-    ) -> TracedWay | None:
+    ) -> TracedSide | None:
         tracing, least = self._tracing, self._looping.least()
 
         def body(leaves: list[Leaf]) -> Truth:
@@ -112,7 +112,7 @@ class FixedPoint:
         on_jump(self._tracing, None, peel_and_go_on, self._loop.live_in_tail)
 
     def _close(
-        self, outcome: TracedWay, states: tuple[AbstractState, ...], params: list[Place]
+        self, outcome: TracedSide, states: tuple[AbstractState, ...], params: list[Place]
     ) -> None:
         """Add the loop to the graph, and assign its results to the variables."""
         (first, last, whole), merger, stage = states, self._merger, self._tracing.stage
@@ -129,7 +129,9 @@ class FixedPoint:
         places = [*params, *(x for x in others if not is_constant(x))]
 
         def run_plain() -> list[Leaf | None]:
-            return merger.for_real(self._looping.to_the_end, self._loop.live_in_tail, whole, places)
+            return merger.run_plain(
+                self._looping.to_the_end, self._loop.live_in_tail, whole, places
+            )
 
         go = branches.is_running(self._entry[JUMP])
         carry = merger.filled(first, whole, places)

@@ -116,14 +116,14 @@ class LoopTracer:
     @property
     def is_speculative(self) -> bool:
         """Whether what runs now may not run in the plain call, or not just once."""
-        return len(self.snapshots) > 1 or self.stage.is_for_real
+        return len(self.snapshots) > 1 or self.stage.is_plain
 
     def knows(self, test: Truth) -> bool:
         """Return whether Python may branch on `test`."""
-        return self.stage.is_for_real or not is_data_dependent(test)
+        return self.stage.is_plain or not is_data_dependent(test)
 
     def note_outcome(self, junction: Junction | None, test: Truth) -> None:
-        if junction is not None and not self.stage.is_for_real:
+        if junction is not None and not self.stage.is_plain:
             key = self.frame.fn.__code__.co_filename, junction
             self.outcomes.setdefault(key, set()).add(None if is_data_dependent(test) else test)
 
@@ -157,10 +157,7 @@ class LoopTracer:
 
     def require_no_effect(self, *, is_quick: bool = False) -> None:
         """Refuse the function if an object in the innermost snapshot has changed."""
-        if (
-            self.stage.is_for_real
-            or (found := self.snapshots[-1].changed(is_quick=is_quick)) is None
-        ):
+        if self.stage.is_plain or (found := self.snapshots[-1].changed(is_quick=is_quick)) is None:
             return
         name, changed = found.label.rstrip("."), found.value
         if not self.is_speculative:
@@ -181,10 +178,10 @@ class LoopTracer:
         finally:
             self.loosens = before
 
-    def for_real(self, run: Callable[[], object]) -> object:
+    def run_plain(self, run: Callable[[], object]) -> object:
         """Call `run` with its loops and branches run plain, after they have been traced."""
-        self.stage.is_for_real = True
+        self.stage.is_plain = True
         try:
             return run()
         finally:
-            self.stage.is_for_real = False
+            self.stage.is_plain = False

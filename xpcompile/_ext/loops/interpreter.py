@@ -124,7 +124,7 @@ class Interpreter:
             ):
                 again = functools.partial(self._evaluate, snippet, live, argument)
                 return self._for_each_option(name, again, live)
-        if tracing.stage.is_for_real:
+        if tracing.stage.is_plain:
             return frame.snippets[snippet.index](argument)
         for name in snippet.reads if tracing.is_speculative else ():
             if (

@@ -167,7 +167,7 @@ class Looping:
         tracing = self._tracing
         if None not in options_of(self._frame[JUMP]):
             return
-        if tracing.stage.is_for_real:
+        if tracing.stage.is_plain:
             return self.to_the_end()
         tracing.unrolling.traced.add(self._loop)
         try:

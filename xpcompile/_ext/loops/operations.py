@@ -132,7 +132,7 @@ class Operations:
         if fn is warnings.warn:
             raise Bail
         is_effect = fn is print or (fn is next and tracing.is_speculative)
-        if is_effect or (type(fn) is not Either and not users_function(fn) and is_setter(fn)):
+        if is_effect or (type(fn) is not Either and not users_function(fn) and _is_setter(fn)):
             tracing.refuse(f"it calls {name_of(fn)}, a side effect", advice.CALLBACK)
         return fn
 
@@ -212,7 +212,7 @@ def _closes_over_either(fn: object) -> bool:
 _SETTERS = ("set_", "seterr", "setswitch", "seed", "manual_seed", "use_")
 
 
-def is_setter(fn: object) -> bool:
+def _is_setter(fn: object) -> bool:
     """Return whether `fn` assigns an item or an attribute, or by its name changes a setting."""
     is_method = not isinstance(getattr(fn, "__self__", None), ModuleType | None)
     if any(fn is x for x in (operator.setitem, operator.delitem, setattr, delattr)):

@@ -12,7 +12,7 @@ from xpcompile._ext.loops.expressions import FLOW
 from xpcompile._ext.loops.frames import CallFrame, LoopTracer, Unrolling
 from xpcompile._ext.loops.interpreter import Interpreter
 from xpcompile._ext.loops.operations import Operations
-from xpcompile._ext.loops.stage import Escape, Refusal, Stage
+from xpcompile._ext.loops.stage import BlockError, Refusal, Stage
 from xpcompile._ext.loops.translation import program_of
 from xpcompile._ext.loops.values import replaced
 
@@ -53,7 +53,7 @@ class Rewriting:
                 return Interpreter(tracing).call()
             with tracing.without_effects(tracing.snapshot()):
                 return self._finished(Interpreter(tracing).call())
-        except Escape as escape:
+        except BlockError as escape:
             raise escape if len(tracing.frames) > 1 else escape.error from None
         except Refusal as refusal:
             refusal.failure.stack = refusal.failure.stack or tuple(tracing.stack())

@@ -20,7 +20,7 @@ Leaf: TypeAlias = Any
 #: ``True``, ``False``, or a data-dependent proxy for one of them.
 Truth: TypeAlias = Any
 #: Runs a loop or branch plain, and gives its results, with ``None`` for those never needed.
-ForReal: TypeAlias = Callable[[], list[Leaf | None]]
+RunPlain: TypeAlias = Callable[[], list[Leaf | None]]
 
 
 class ArrayType(NamedTuple):
@@ -54,7 +54,7 @@ class Stage:
         self.symbolic, self.clones, self._monitor, self.run = symbolic, clones, monitor, monitor.run
         symbolic.defers = True
         #: Whether a loop or branch that has been traced is running again, plain.
-        self.is_for_real = False
+        self.is_plain = False
 
     def type_of(self, value: object) -> ArrayType | None:
         """Return the type of one of the library's arrays, or ``None`` for any other value."""
@@ -86,7 +86,7 @@ class Stage:
         raise NotImplementedError
 
     def choose(
-        self, test: Truth, sides: tuple[Traced, Traced], for_real: ForReal, *, is_lopsided: bool
+        self, test: Truth, sides: tuple[Traced, Traced], run_plain: RunPlain, *, is_lopsided: bool
     ) -> list[Leaf]:
         """Add a branch, and return its results.
 
@@ -95,7 +95,7 @@ class Stage:
         raise NotImplementedError
 
     def repeat(
-        self, step: Traced, go: Truth, carry: Sequence[Leaf], for_real: ForReal
+        self, step: Traced, go: Truth, carry: Sequence[Leaf], run_plain: RunPlain
     ) -> list[Leaf]:
         """Add ``while go: go, *carry = step(*carry)``, and return the final carry.
 
@@ -120,7 +120,7 @@ class Stage:
 
     def note_start(self, fn: FunctionType) -> None:
         """Tell the monitor that `fn` is starting, since that only sees its rewritten form."""
-        if not self.is_for_real:
+        if not self.is_plain:
             with self.run.pause():
                 self.run.attempt(self._monitor.enter, fn.__code__, fn.__globals__, owner_of(fn))
 
@@ -148,7 +148,7 @@ class Refusal(BaseException):
         self.failure = failure
 
 
-class Escape(BaseException):
+class BlockError(BaseException):
     """Takes an exception from a traced block past the user's handlers.
 
     Those must not see it, since only the calls that reach the block would raise it.

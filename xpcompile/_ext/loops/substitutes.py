@@ -101,10 +101,6 @@ _SUBSTITUTES: dict[int, Function] = {
 
 def substitute(tracing: LoopTracer, fn: object, /, *args: object, **kwargs: object) -> object:
     """Call the substitute for `fn`, or return ``NotImplemented`` if none applies."""
-    if (
-        id(fn) not in _SUBSTITUTES
-        or tracing.stage.is_for_real
-        or (kwargs and fn is not math.isclose)
-    ):
+    if id(fn) not in _SUBSTITUTES or tracing.stage.is_plain or (kwargs and fn is not math.isclose):
         return NotImplemented
     return _SUBSTITUTES[id(fn)](tracing, *args, **kwargs)

@@ -39,7 +39,7 @@ CONVERT_SCALARS = "scalars"
 #: an instance's floats stay constants although they differ from one fit to the next,
 KEEP_ATTRIBUTES = "attributes"
 #: and the pandas objects that functions and instances hold stay what they are.
-KEEP_HELD_TABLES = "tables"
+KEEP_CAPTURED_TABLES = "tables"
 
 _CALLABLES = FunctionType, MethodType, functools.partial
 
@@ -142,9 +142,9 @@ class Converted:
             is_numeric = value.dtype.kind in "biufc" and type(value) is np.ndarray
             return self._tensor(value, value) if is_numeric or not place.is_captured else value
         is_captured_table = place.is_captured and is_table(value)
-        if is_captured_table and KEEP_HELD_TABLES not in conversions:
+        if is_captured_table and KEEP_CAPTURED_TABLES not in conversions:
             if (array := table_as_array(value)) is not None:
-                self.optional.add(KEEP_HELD_TABLES)
+                self.optional.add(KEEP_CAPTURED_TABLES)
                 return self._tensor(value, array)
         elif (
             place.attribute is not None

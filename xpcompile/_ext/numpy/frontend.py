@@ -24,11 +24,11 @@ from xpcompile._core.ir import primitives
 from xpcompile._core.runtime.generators import drawing_devices
 from xpcompile._core.state.effects import RANDOM
 from xpcompile._core.state.paths import BranchLog
+from xpcompile._core.trace.driver import trace_call
 from xpcompile._core.trace.extension import Extension
-from xpcompile._core.trace.retrace import RealCall, silenced
+from xpcompile._core.trace.retrace import silenced
 from xpcompile._core.trace.run import Retrace
 from xpcompile._core.trace.trace import Trace
-from xpcompile._core.trace.tracing import trace_call
 from xpcompile._core.util import interrupts
 from xpcompile._core.util.advice import USE_XP
 from xpcompile._core.util.aliases import Args, Array, Function, Kwargs
@@ -39,7 +39,7 @@ from xpcompile._ext.dynamic.tensors import ops
 from xpcompile._ext.numpy.agreement import require_agreement, require_same_views
 from xpcompile._ext.numpy.conversion import (
     CONVERT_SCALARS,
-    KEEP_HELD_TABLES,
+    KEEP_CAPTURED_TABLES,
     ChangingFloats,
     Converted,
     as_arrays,
@@ -47,7 +47,7 @@ from xpcompile._ext.numpy.conversion import (
 )
 from xpcompile._ext.numpy.extension import NumpyExtension
 from xpcompile._ext.numpy.results import numbers_of, template_of, to_numpy
-from xpcompile._ext.numpy.semantics import raises_on_overflow
+from xpcompile._ext.numpy.semantics import has_strict_errstate
 from xpcompile._ext.numpy.tables import TableAccessLog, is_table
 
 #: The branches of a real call that is not traced are logged for this many events.
@@ -76,7 +76,7 @@ class NumpyFrontend(TensorFrontend):
         return as_arrays([*args, *kwargs.values()], config.conversions)
 
     def signature(self, args: Args, kwargs: Kwargs, config: Config) -> Hashable:
-        if raises_on_overflow():
+        if has_strict_errstate():
             return reasons.STRICT_ERRORS
         values = self.values(args, kwargs, config)
         if any(map(is_table, values)):
@@ -104,18 +104,14 @@ class NumpyAttempt(TensorAttempt):
     _first_failure: Failure | None = None
 
     def run(self, config: Config, meter: Meter) -> None:
-        try:
+        with self._preparing():
             self._converted = self._convert(config)
-        except Failure as failure:
-            self._failure = failure.copy()
         if self._converted is None:
-            self.result = self._job.plain(self._args, self._kwargs)
-            self._real = RealCall(self.result, None, (), BranchLog(meter), meter)
-            return
+            return self._run_plain(meter)
         tables = {id(x): x for x in self._converted.tables.values()}
         limit = math.inf if self._is_traced(config) else _MAX_LOGGED_EVENTS
         path = TableAccessLog(meter, list(tables.values())) if tables else BranchLog(meter, limit)
-        with path.following():
+        with path.logging():
             self._run_real(config, meter, path, tables)
         hint = self._failure and self._failure.hint
         if self._failure and hint is Hint.WARNS:  # NumPy's warnings depend on the data.
@@ -160,7 +156,7 @@ class NumpyAttempt(TensorAttempt):
             return failure.blaming(conversion=conversion)
         # Only the user's own code can have its calls moved to NumPy.
         may_move = (
-            conversion in (None, KEEP_HELD_TABLES) and not self._real.path.is_all_in_libraries()
+            conversion in (None, KEEP_CAPTURED_TABLES) and not self._real.path.is_all_in_libraries()
         )
         callees = tuple(self._callees) if may_move else None
         return failure.blaming(
@@ -206,7 +202,7 @@ class NumpyAttempt(TensorAttempt):
         """Trace the call on tensors, and check that against the real call."""
         real, call = self._real, (self._args, self._kwargs)
         expected = numbers_of(real.result, given=[*self._args, *self._kwargs.values()])
-        with silenced(real.meter, follows_path=loops is None) as path:
+        with silenced(real.meter, logs_branches=loops is None) as path:
             numbers, trace = trace_call(
                 self._job_on_tensors(converted.fn),
                 converted.args,
@@ -220,7 +216,7 @@ class NumpyAttempt(TensorAttempt):
             raise trace
         if trace.notes.hashes_tensors:
             raise Failure("it puts an element in a set, or looks one up in a dict")
-        if place := loops.other_branch(real.path) if loops else real.path.parting_from(path):
+        if place := loops.other_branch(real.path) if loops else real.path.first_divergence(path):
             raise Failure(*_OTHER_BRANCH, [place])
         require_same_views(trace)
         assert isinstance(numbers, list)

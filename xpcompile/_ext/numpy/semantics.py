@@ -103,7 +103,7 @@ LENIENT = Guard(
 )
 
 
-def raises_on_overflow() -> bool:
+def has_strict_errstate() -> bool:
     """Return whether ``errstate`` heeds underflow, or does more than warn of any error."""
     return _raises_under(_settings())
 
@@ -136,7 +136,7 @@ class NumpySemantics(TorchFunctionMode):
         name = full_name.strip("_")
         if name == "get" or self._is_suspended:
             return func(*args, **kwargs)
-        if raises_on_overflow():
+        if has_strict_errstate():
             raise Failure("it sets numpy.errstate to raise, which torch cannot do")
         if name in CONSTRUCTORS and args:
             return self._construct(func, name, args, kwargs)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from xpcompile._core.ir.operators import aten
 from xpcompile._core.passes.numerics.table import (
+    HALVES,
     REPAIRS,
     Repair,
     is_cpu_float,
@@ -41,7 +42,6 @@ INDUCTOR_SETTINGS: dict[str, object] = {
 }
 
 _BEFORE_2_13 = torch.__version__ < "2.13"
-_HALVES = (torch.float16, torch.bfloat16)
 
 
 def _is_zero(scalar: object) -> bool:
@@ -226,7 +226,7 @@ def _abs(op: Operator, x: Tensor) -> object:
 @repairs(aten.addcmul.default, aten.addcdiv.default)
 def _scaled_update(op: Operator, x: Tensor, a: Tensor, b: Tensor, *, value: complex = 1) -> object:
     """torch 2.11 to 2.16 apply `value` last, not first, and so overflow in other places."""
-    if not is_cpu_float(a) or a.dtype in _HALVES or not x.dtype == a.dtype == b.dtype:
+    if not is_cpu_float(a) or a.dtype in HALVES or not x.dtype == a.dtype == b.dtype:
         return NotImplemented
     return op(x, a * value, b)
 
@@ -270,7 +270,7 @@ def _cast(op: Operator, x: Tensor, **options: object) -> object:
     if x.is_cpu and source == torch.float64 and target == torch.float32:
         narrow = op(x, **options)
         return torch.where(narrow.isnan(), math.nan, narrow)
-    if x.is_cpu and source == torch.float32 and target in _HALVES and _BEFORE_2_13:
+    if x.is_cpu and source == torch.float32 and target in HALVES and _BEFORE_2_13:
         return op(x.double(), **options)
     return NotImplemented
 

@@ -12,14 +12,13 @@ from torch import Tensor
 
 from xpcompile._core.ir.operators import aten, is_inexact
 from xpcompile._core.passes.numerics.summation import accurate_sum, is_short
-from xpcompile._core.passes.numerics.table import is_cpu_float, repairs, run_eagerly, stored
+from xpcompile._core.passes.numerics.table import HALVES, is_cpu_float, repairs, run_eagerly, stored
 from xpcompile._core.util.compat import Operator
 from xpcompile._core.util.containers import transform
 
 Dims: TypeAlias = Sequence[int] | None
 
 _UNROLLED = 8  # Inductor writes out a reduction up to this long as one expression.
-_HALVES = torch.float16, torch.bfloat16
 
 
 def _axes(x: Tensor, dim: Dims) -> list[int]:
@@ -56,7 +55,7 @@ def _sum(
         reduce = aten.mean.dim if op.overloadpacket is aten.mean else aten.sum.dim_IntList
         return reduce(x, dim, keepdim, dtype=dtype) + 0.0
     x, axes = x.to(dtype), _axes(x, dim)
-    if is_short(x, axes) or dtype in _HALVES:  # Those are added in float32.
+    if is_short(x, axes) or dtype in HALVES:  # Those are added in float32.
         return NotImplemented
     total = _total(x, axes, keepdim)
     return total / count if op.overloadpacket is aten.mean else total
@@ -68,7 +67,7 @@ def _total(x: Tensor, axes: list[int], keepdim: bool) -> Tensor:
 
 
 def _is_long(x: Tensor, dim: Dims) -> bool:
-    return is_cpu_float(x) and x.dtype not in _HALVES and not is_short(x, _axes(x, dim))
+    return is_cpu_float(x) and x.dtype not in HALVES and not is_short(x, _axes(x, dim))
 
 
 @repairs(aten.dot.default, aten.vdot.default, aten.mv.default)

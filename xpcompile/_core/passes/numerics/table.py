@@ -20,6 +20,8 @@ from xpcompile._core.util.compat import Operator
 Repair = TypeVar("Repair", bound=Callable[..., object])
 REPAIRS: dict[Operator, Callable[..., object]] = {}
 
+HALVES = torch.float16, torch.bfloat16
+
 
 def repairs(*ops: Operator) -> Callable[[Repair], Repair]:
     """Return a decorator that registers a function as the repair for each of `ops`."""

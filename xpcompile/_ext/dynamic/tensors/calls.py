@@ -79,7 +79,7 @@ class DynamicCalls:
                 args, kwargs = changed or (args, kwargs)
             if name in ("__getitem__", "__setitem__") and any(map(is_position, walk(args[1]))):
                 args = *pick_positions(args[0], args[1], self._pick), *args[2:]
-            with self.symbolic.integers.following((args, kwargs)):
+            with self.symbolic.integers.tracing((args, kwargs)):
                 return self._call(func, name, args, kwargs)
         finally:
             self.is_in_call = was_in_call
@@ -158,7 +158,7 @@ class DynamicCalls:
             for x in leaves
         ]
         if name not in scalars.FILLS:
-            with self.symbolic.integers.following(items):
+            with self.symbolic.integers.tracing(items):
                 return torch.stack(items).reshape(real.shape) if real.ndim else items[0]
         if not real.ndim:
             return items[0]

@@ -62,7 +62,7 @@ class IntegerTensors:
         return are_known and any(x in self._items for x in tensors)
 
     @contextmanager
-    def following(self, arguments: object) -> Iterator[None]:
+    def tracing(self, arguments: object) -> Iterator[None]:
         """Set `are_enough` during a torch call, whose operators do not show what is dynamic."""
         is_known = self._items and self.covers(tensors_in(arguments))
         self.are_enough = bool(is_known) and not has_proxies(arguments)

@@ -85,12 +85,12 @@ def copied_inputs(root: Block, merges: Set[Node], numbers: Set[Value]) -> list[C
     found = []
     for result in dict.fromkeys(x.base for x in root.results if x not in numbers):
         todo = [(x, True, not i) for i, x in enumerate(origins.get(result, ()))]
-        for value, is_whole, outcome in todo:
+        for value, is_complete, outcome in todo:
             if value.base in root.params:
-                given = value if is_whole and value in outer else None
+                given = value if is_complete and value in outer else None
                 found.append(Copy(result, given, tests[result], outcome))
-            is_whole = is_whole and value is value.base
-            earlier = ((x, is_whole, outcome) for x in origins.get(value.base, ()))
+            is_complete = is_complete and value is value.base
+            earlier = ((x, is_complete, outcome) for x in origins.get(value.base, ()))
             todo += [x for x in earlier if x not in todo]
     return found
 

@@ -55,9 +55,7 @@ class LoopsExtension(Extension):
         self._hazards, self._truth = stage.hazards, stage.truth
         finish = stage.specialized if self.scalars else Choice
         self._outcomes = Rewriting(stage, self._unrolling, finish).tracing.outcomes
-        rules = TorchControlFlow(engine, stage.clones)
-        stage.clones.keep(torch.while_loop, rules.while_loop)
-        stage.clones.keep(torch.cond, rules.cond)
+        TorchControlFlow(engine, stage.clones)
 
     def around(self, fn: Function) -> Function:
         clone, run = self._tracer.inlined(fn), self._tracer.run
@@ -124,9 +122,9 @@ class LoopsExtension(Extension):
         for (filename, junction), seen in self._outcomes.items():
             if seen in ({True}, {False}):
                 taken, other = junction[1:] if True in seen else junction[:0:-1]
-                is_missed = path.is_whole and path.has_been(filename, junction.test)
-                is_missed = is_missed and taken is not None and not path.has_been(filename, taken)
-                if path.has_been(filename, other) if other else is_missed:
+                is_missed = path.is_complete and path.has_run(filename, junction.test)
+                is_missed = is_missed and taken is not None and not path.has_run(filename, taken)
+                if path.has_run(filename, other) if other else is_missed:
                     return Location(filename, junction.test[0][0])
         return None
 

@@ -22,7 +22,16 @@ from xpcompile._core.util.errors import Failure
 from xpcompile._ext.dynamic.proxies import symbol_of, value_of
 from xpcompile._ext.dynamic.tensors import ops
 from xpcompile._ext.dynamic.tensors.symbolic import TorchSymbolicTracer
-from xpcompile._ext.loops.stage import ArrayType, Bail, ForReal, Leaf, Refusal, Stage, Traced, Truth
+from xpcompile._ext.loops.stage import (
+    ArrayType,
+    Bail,
+    Leaf,
+    Refusal,
+    RunPlain,
+    Stage,
+    Traced,
+    Truth,
+)
 from xpcompile._ext.loops.tensors import aliases
 from xpcompile._ext.loops.tensors.hazards import Hazards, may_always_run, select
 
@@ -80,7 +89,7 @@ class TorchStage(Stage):
         return options[int(tag)]
 
     def note_statement(self) -> None:
-        if self.is_for_real:
+        if self.is_plain:
             self.run.attempt(self.run.state.meter.charge, _PRICE_OF_STATEMENT)
             self._statements += 1
             if self._statements > _MAX_STATEMENTS and self._may_cut:
@@ -195,7 +204,7 @@ class TorchStage(Stage):
         return block
 
     def choose(
-        self, test: Truth, sides: tuple[Traced, Traced], for_real: ForReal, *, is_lopsided: bool
+        self, test: Truth, sides: tuple[Traced, Traced], run_plain: RunPlain, *, is_lopsided: bool
     ) -> list[Leaf]:
         tracer, pred = self._tracer, self._value(test)
         samples = list(sides[not value_of(test)].results)
@@ -208,7 +217,7 @@ class TorchStage(Stage):
             return [self._leaf(x, node.result) for x, node in zip(samples, made, strict=True)]
         # A branch with nothing but a check in it has to return something.
         blocks = [self._closed(x._replace(results=x.results or [False])) for x in sides]
-        results = self._add(primitives.cond, (pred, *blocks), samples or [False], for_real)
+        results = self._add(primitives.cond, (pred, *blocks), samples or [False], run_plain)
         return results[: len(samples)]
 
     def _may_always_run(self, side: Traced, may_be_large: bool) -> bool:
@@ -234,15 +243,15 @@ class TorchStage(Stage):
         return block.results
 
     def repeat(
-        self, step: Traced, go: Truth, carry: Sequence[Leaf], for_real: ForReal
+        self, step: Traced, go: Truth, carry: Sequence[Leaf], run_plain: RunPlain
     ) -> list[Leaf]:
         tracer, body = self._tracer, self._closed(step)
         body.params += [tracer.new_value(None, body) for _ in carry[len(body.params) :]]
         args = body, self._value(go), list(map(self._value, carry))
-        return self._add(primitives.while_loop, args, step.results[1:], for_real)
+        return self._add(primitives.while_loop, args, step.results[1:], run_plain)
 
     def _add(
-        self, op: Function, args: Args, samples: Sequence[Leaf], run_plain: ForReal
+        self, op: Function, args: Args, samples: Sequence[Leaf], run_plain: RunPlain
     ) -> list[Leaf]:
         """Append a loop or branch. If it is the outermost, run it plain for its results' data."""
         tracer = self._tracer
@@ -252,7 +261,7 @@ class TorchStage(Stage):
         if not self.run.speculations and self.has_result:
             self._require_no_conflict(())  # Before the plain run can change an argument.
             try:
-                real = dict(enumerate(self._engine.for_real(run_plain)))
+                real = dict(enumerate(self._engine.run_plain(run_plain)))
             except _TooLong:
                 real, self.has_result, self._reads = {}, False, len(self.run.notes.path)
             samples = [x if real.get(i) is None else real[i] for i, x in enumerate(samples)]

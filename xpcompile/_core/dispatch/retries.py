@@ -10,13 +10,15 @@ from xpcompile._core.ir.numbers import DATA, Position
 from xpcompile._core.util.errors import Failure, Hint
 
 
-class Configs:
+class Retries:
     """Keeps the results of `next_config`, so that no call repeats what an earlier one has tried."""
 
     def __init__(self, frontend: Frontend) -> None:
         self._frontend, self._stats = frontend, frontend.job.stats
         #: The function-wide part of the last config. New entries start from it.
         self.latest = Config()
+        #: Whether Dynamo has failed on a call that the tracer had no dynamic graph for.
+        self.is_unreadable = False
 
     def start(self, entry: Entry, call: Call) -> Config:
         """Return the first config to try on a call of `entry`."""
@@ -36,6 +38,12 @@ class Configs:
             is_rewritable=prospects.is_rewritable,
             conversions=self.latest.conversions,  # Signatures depend on these.
             dynamo=(config.dynamo or None) if may_use_dynamo else False,
+        )
+
+    def may_read_unrepeated(self, config: Config) -> bool:
+        """Return whether Dynamo may yet make dynamic what the tracer has had to specialize."""
+        return (
+            config.dynamo is None and self._stats.specialized is not None and not self.is_unreadable
         )
 
     def after_failure(self, entry: Entry, config: Config, failure: Failure) -> Retry | None:

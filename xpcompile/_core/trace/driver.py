@@ -75,7 +75,7 @@ def trace_call(
         tracing = _Tracing(job, run, extensions)
         try:
             result = tracing.call(args, kwargs)
-            return result, run.failure or tracing.finish(result, _given(state, args, kwargs))
+            return result, run.failure or tracing.finish(result, args, kwargs)
         finally:
             tracing.close()
     with meter.calling():
@@ -118,13 +118,13 @@ class _Tracing:
             return fn(*args, **kwargs)
         return None
 
-    def finish(self, result: object, given: Mapping[str, int]) -> Trace | Failure:
+    def finish(self, result: object, args: Args, kwargs: Kwargs) -> Trace | Failure:
         """Return the trace of the call that has just returned, or why there is none."""
         self._run.state.meter = Meter()  # So little work remains that it gets no limit.
         try:
             self._require_no_effect()
             epilogue = _epilogue(result, self._interceptor, library_of(self._job.xp) == "torch")
-            return self._trace(epilogue, given)
+            return self._trace(epilogue, _given(self._run.state, args, kwargs))
         except Exception as error:
             interrupts.reraise(error)
             return as_failure(error)

@@ -131,9 +131,8 @@ def main():
     print(f"loader: {seconds_to_load([]):.2f} s, and {seconds_to_load(['loader']):.2f} s without")
     with mock.patch.object(trace, "passing_arrays_to_jax", contextlib.nullcontext):
         without = jax_calls_with_few_graphs()
-    print(
-        f"JAX's hook: {jax_calls_with_few_graphs()} of {len(ON_JAX)} share a graph, and {without} without"
-    )
+    count = jax_calls_with_few_graphs()
+    print(f"JAX's hook: {count} of {len(ON_JAX)} share a graph, and {without} without")
 
 
 if __name__ == "__main__":

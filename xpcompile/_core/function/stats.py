@@ -146,7 +146,7 @@ class RunningStats:
         self._arguments = arguments
 
     def uncount_compile(self) -> None:
-        """Undo `count_compile` for a graph that was not compiled here, as when another process did."""
+        """Undo `count_compile`, as when another process has compiled the graph."""
         self.compiles -= 1
         del self.recompiles[max(self.compiles - 1, 0) :]
 

@@ -23,8 +23,12 @@ def assert_same(actual: object, expected: object, what: str, scale: float = 0.0)
     _Comparison(scale).require_same(actual, expected, what)
 
 
-def is_close(actual: Array, expected: Array, scale: float) -> bool:
-    """Return whether two arrays have one shape and equal values, to the rounding of `expected`."""
+def is_close(actual: Array, expected: Array, scale: float, digits: float = 0.5) -> bool:
+    """Return whether two arrays have one shape and equal values, to the rounding of `expected`.
+
+    `digits` is the share of their digits that must agree. Half allows for a graph that sums in
+    another order, whose errors then grow in a loop or under cancellation.
+    """
     a, b = _to_numpy(actual), _to_numpy(expected)
     if a.shape != b.shape:
         return False
@@ -32,12 +36,10 @@ def is_close(actual: Array, expected: Array, scale: float) -> bool:
         return all(np.array_equal(*pair) for pair in to_compare(a, b))
     is_half = "float16" in str(expected.dtype)
     eps = 2.5e-3 if is_half else float(np.finfo(b.dtype).eps)
-    # A little over half of the digits must agree, since rounding errors grow in a loop and under
-    # cancellation. For float64 that is 2e-9, which is too tight for an operation in float32.
     largest = max((_largest(x) for _, x in to_compare(a, b)), default=0.0)
-    atol = eps**0.55 * largest + (4 if is_half else 100) * eps * scale
+    atol = eps**digits * largest + (4 if is_half else 100) * eps * scale
     with np.errstate(all="ignore"):
-        return all(np.allclose(*x, 0, atol, equal_nan=True) for x in to_compare(a, b))
+        return all(np.allclose(*x, eps**digits, atol, equal_nan=True) for x in to_compare(a, b))
 
 
 def magnitude(arrays: Iterable[Array]) -> float:

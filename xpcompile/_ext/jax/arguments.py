@@ -69,7 +69,7 @@ def require_unchanged(constants: Iterable[Array]) -> None:
 
 
 def holds_tracers(job: Job, args: Args, kwargs: Kwargs) -> bool:
-    """Return whether a call can reach a tracer of the user's own, as in a closure under ``grad``."""
+    """Return whether a call can reach a tracer of the user's, as in a closure under ``grad``."""
     state = PythonState(is_array=is_array, makes_guards=False)
     with interrupts.suppress(Exception):  # The trace will report it.
         state.add_call(job, args, kwargs)

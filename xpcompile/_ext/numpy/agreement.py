@@ -11,6 +11,9 @@ from xpcompile._core.util.aliases import Array, DType
 from xpcompile._core.util.errors import Failure, Hint
 from xpcompile._ext.dynamic.tensors import ops
 
+#: For float64 this allows 2e-9, too little for an operation that torch has done in float32.
+_DIGITS = 0.57
+
 
 def require_same_views(trace: Trace) -> None:
     """Raise a `Failure` if the trace changes an array that torch copies where NumPy has a view.
@@ -37,7 +40,9 @@ def require_agreement(
     scale = magnitude(inputs)
     pairs = list(zip(expected, values, strict=False))
     agree = (
-        is_close(np.asarray(b), np.asarray(a), scale) if has_values else np.shape(a) == np.shape(b)
+        is_close(np.asarray(b), np.asarray(a), scale, _DIGITS)
+        if has_values
+        else np.shape(a) == np.shape(b)
         for a, b in pairs
     )
     if len(expected) != len(values) or not all(agree):

@@ -652,3 +652,19 @@ def test_generated_programs(library, seed):
     if library.name != "numpy":  # There, each type of result has its own graph.
         assert stats.compiles <= 2, source
         assert stats.compiled_calls + raised >= 22, source
+
+
+@everywhere
+def test_containers_of_other_lengths_or_keys_stay_apart(library):
+    def fn(x):
+        if x[0] > 0:
+            return (x + 1, x + 2), {1: x + 3}
+        return (x + 4, x + 5, x + 6), {1.0: x + 7}
+
+    fast = library.compile(fn)
+    for first in (1.0, 1.0, 1.0, -1.0, -1.0, -1.0):
+        x = library.array([first])
+        got, expected = fast(x), fn(x)
+        assert_same(got, expected)
+        assert [*map(type, got[1])] == [*map(type, expected[1])]
+    assert_served(fast, x)

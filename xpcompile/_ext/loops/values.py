@@ -4,14 +4,14 @@ import dataclasses
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from types import SimpleNamespace
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 
 from xpcompile._core.function.arguments import ATOMS, MAX_DEPTH
 from xpcompile._core.state import objects
 from xpcompile._core.state.kinds import bases_in_c, slots_of
-from xpcompile._core.state.objects import Tree, is_container, take_apart
+from xpcompile._core.state.objects import Recipe, Tree, is_container, take_apart
 from xpcompile._core.util.aliases import Function
 from xpcompile._core.util.errors import Failure
 from xpcompile._core.util.ownership import is_installed
@@ -109,7 +109,7 @@ class Kinds:
         return self._look_up(constant, None)[0]
 
     def _look_up(self, value: Any, older: Container[int] | None) -> tuple[int, list[object]]:
-        kind, items, sample = value.__class__, [], value
+        kind, items, sample = value.__class__, list[object](), value
         if (array := self._stage.type_of(value)) is not None:
             found, sample = ValueKind("array", array), None
         elif kind in DATA_DEPENDENT_TYPES and not (kind in (int, np.int64) and _is_huge(value)):
@@ -125,8 +125,9 @@ class Kinds:
         ):
             found = ValueKind("constant", id(value))
         else:
-            found, items = ValueKind("container", parts[0]), parts[1]
-            sample = len(items)
+            (recipe, items), sample = parts, len(parts[1])
+            # Keys such as 1 and 1.0 are equal, and yet another dict.
+            found = ValueKind("container", (recipe, sample, *map(type, recipe.keys)))
         if found not in self._keys:
             self._keys[found] = len(self._samples)
             self._samples.append((found, sample))
@@ -145,7 +146,7 @@ class Kinds:
             kind, sample = self._samples[place[-1]]
             if kind.sort != "container":
                 return sample if kind.sort == "constant" else abstract.leaves[place]
-            recipe: Any = kind.details
+            recipe = cast(tuple[Recipe], kind.details)[0]
             items = [value_at((*place, i)) for i in range(sample)]
             if _has_hidden_calls(recipe.kind) and first_either(items) is not None:
                 raise Refusal(Failure(f"the data decides the kind of a field of {place[0]}"))

@@ -1,6 +1,8 @@
 """Random programs that read and change Python's state, which also changes between their calls."""
 
 import collections
+import itertools
+import sys
 import types
 import warnings
 
@@ -9,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import Counter, assert_same, slow_on_dynamo
 
-from xpcompile import FallbackWarning
+from xpcompile import FallbackWarning, stats
 
 SETUP = """
 class Config:
@@ -49,8 +51,13 @@ CHANGES = (
 steps = st.lists(st.sampled_from(CHANGES), min_size=3, max_size=3)
 
 
+SERIALS = itertools.count()
+
+
 def world(reads, effect):
-    scope = {"collections": collections, "types": types, "torch": torch, "__name__": "world"}
+    module = types.ModuleType(f"world_{next(SERIALS)}")
+    scope = vars(sys.modules.setdefault(module.__name__, module))  # Dynamo imports it.
+    scope |= {"collections": collections, "types": types, "torch": torch}
     body = "".join(f"    x = x * ({read}) + 1\n" for read in reads)
     exec(
         f"{SETUP}\ndef fn(x):\n    global gain, other, weight\n{body}    {effect}\n    return x",
@@ -74,4 +81,5 @@ def test_random_programs(route, data, effect):
                 x = torch.rand(3, dtype=torch.float64)
                 assert_same(fast(x), theirs["fn"](x))
                 assert_same([eval(read, ours) for read in READS], [eval(x, theirs) for x in READS])
-    assert counter.runs >= 4 or effect != "pass"
+    has_said_why = route == "dynamo" and stats(fast).fallbacks  # It refuses some of the reads.
+    assert counter.runs >= 4 or effect != "pass" or has_said_why

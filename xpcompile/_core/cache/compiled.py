@@ -15,7 +15,7 @@ from xpcompile._core.backend.compilation import Compilation, DryRun, Output
 from xpcompile._core.backend.options import TorchOptions
 from xpcompile._core.ir import expressions as ex
 from xpcompile._core.ir import primitives
-from xpcompile._core.ir.blocks import Block, Graph, Node, pruned, values_in
+from xpcompile._core.ir.blocks import Block, Graph, Node, pruned
 from xpcompile._core.ir.expressions import Expression
 from xpcompile._core.ir.operators import is_operator, packet_of
 from xpcompile._core.ir.printer import Printer
@@ -93,8 +93,8 @@ class CompiledGraph:
 
 def _elements(block: Block) -> list[object]:
     """Return the number of elements of each tensor that a block gets or allocates."""
-    made = [x for node in block.all_nodes() for x in values_in(node.result) if x.base is x]
-    return [math.prod(x.spec.shape) for x in (*block.params, *made) if isinstance(x.spec, Spec)]
+    values = (*block.params, *block.allocated())
+    return [math.prod(x.spec.shape) for x in values if isinstance(x.spec, Spec)]
 
 
 def _matters(node: Node) -> bool:

@@ -10,7 +10,7 @@ from xpcompile._core.dispatch.config import Config
 from xpcompile._core.dispatch.frontend import Executable
 from xpcompile._core.dispatch.timings import ValidationResult
 from xpcompile._core.dispatch.validation import Validation
-from xpcompile._core.ir.blocks import Value, values_in
+from xpcompile._core.ir.blocks import Value
 from xpcompile._core.ir.numbers import Position
 from xpcompile._core.ir.prologue import Serve
 from xpcompile._core.runtime.program import for_numpy
@@ -69,8 +69,7 @@ class Candidate:
         # The class counts intermediate tensors too. The inputs alone may be mostly weights, or say
         # nothing of a size that an integer gives.
         block = self.trace.graph.block
-        made = [x for node in block.all_nodes() for x in values_in(node.result) if x.base is x]
-        self._size_class = _class_of(block.params), _class_of(made)
+        self._size_class = _class_of(block.params), _class_of(block.allocated())
         self._probe = self._graph.fitting.link(self.trace, _stop, self._note_class)
         return self._graph.fitting.specialized(self.trace)
 

@@ -76,6 +76,10 @@ class Block:
             for inner in node.blocks:
                 yield from inner.all_nodes()
 
+    def allocated(self) -> list[Value]:
+        """Return the results of all those nodes that are no views."""
+        return [x for node in self.all_nodes() for x in values_in(node.result) if x.base is x]
+
 
 def values_in(value: object) -> Iterator[Value]:
     return (leaf for leaf in walk(value) if isinstance(leaf, Value))

@@ -1,11 +1,11 @@
 """A Python value with holes for tensors, so that it can be built again around new ones."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from xpcompile._core.ir.expressions import Expression, Scope
+from xpcompile._core.ir.expressions import Expression, Scope, Variable, display
 from xpcompile._core.util.aliases import Function
 
 
@@ -42,3 +42,9 @@ class Template:
         if not variables:
             return self._function(tensors)
         return self._function(tensors, *map(variables.__getitem__, self.variables))
+
+
+def variables_of(templates: Iterable[Template]) -> Expression:
+    """Return an expression for the dict of the variables that some templates need, by name."""
+    names = dict.fromkeys(name for template in templates for name in template.variables)
+    return display(dict, (part for name in names for part in (name, Variable(name))))

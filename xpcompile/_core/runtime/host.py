@@ -11,7 +11,7 @@ from xpcompile._core.function import context
 from xpcompile._core.ir import expressions as ex
 from xpcompile._core.ir.guards import GuardFailure
 from xpcompile._core.ir.specs import tensors_in
-from xpcompile._core.ir.template import Template
+from xpcompile._core.ir.template import Template, variables_of
 from xpcompile._core.util.containers import transform
 
 
@@ -101,8 +101,7 @@ def linked(calls: Sequence[HostCall], fn: object, *args: object) -> ex.Expressio
     """Return the expression ``fn(*args)``, run with a `Link` if the graph in `fn` makes `calls`."""
     if not calls:
         return ex.call(fn, *args)
-    names = dict.fromkeys(name for call in calls for name in call.template.variables)
-    variables = ex.display(dict, (part for name in names for part in (name, ex.Variable(name))))
+    variables = variables_of(call.template for call in calls)
     return ex.call(_run, ex.call(Link, calls, variables), fn, *args)
 
 

@@ -227,7 +227,7 @@ def callee_at(code: CodeType, offset: int) -> tuple[str, ...] | None:
     if opname == "LOAD_DEREF" and sys.version_info < (3, 13):
         is_called = dis.opname[code.co_code[offset - 2]] == "PUSH_NULL"
     for opname, arg in following:
-        if opname not in ("LOAD_ATTR", "LOAD_METHOD"):
+        if opname not in _ATTRIBUTES:
             break
         index, is_method = divmod(arg, 2 if sys.version_info >= (3, 12) else 1)
         attributes.append(code.co_names[index])

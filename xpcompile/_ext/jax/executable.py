@@ -13,6 +13,7 @@ from xpcompile._core.function.job import Job
 from xpcompile._core.ir import expressions as ex
 from xpcompile._core.ir.guards import Guard, GuardFailure
 from xpcompile._core.ir.prologue import Serve, link
+from xpcompile._core.ir.template import variables_of
 from xpcompile._core.util import interrupts
 from xpcompile._core.util.aliases import Args, Array, Kwargs
 from xpcompile._core.util.errors import Failure, Hint, summary
@@ -112,12 +113,11 @@ class Jitted:
 
 def linked(trace: JaxTrace, jitted: Jitted, refuse: Callable[[Failure], None]) -> Serve:
     """Return the function that serves calls like the trace's."""
-    names = list(dict.fromkeys(name for x in trace.callbacks for name in x.variables))
     run = ex.call(
         jitted.run,
         ex.display(tuple, (trace.variables[i] for i in jitted.arrays)),
         ex.display(tuple, map(ex.Variable, jitted.numbers)),
-        ex.display(dict, (part for name in names for part in (name, ex.Variable(name)))),
+        variables_of(trace.callbacks),
     )
     if jax.device_count() > 1 and _has_free_results(trace.jaxpr.jaxpr):
         run = ex.operation("{} or {}", ex.call(_require_default_device, *trace.variables), run)

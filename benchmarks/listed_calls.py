@@ -4,7 +4,7 @@ import os
 import sys
 from pathlib import Path
 
-os.environ |= {"SCIPY_ARRAY_API": "1", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+os.environ |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 sys.path.append(str(Path(__file__).parent.parent / "tests" / "ecosystem"))
 
 import argparse
@@ -18,7 +18,6 @@ from typing import NamedTuple
 
 import calls
 import numpy as np
-import sklearn
 from timing import take_turns
 
 import xpcompile
@@ -126,7 +125,6 @@ def main():
     parser.add_argument("--calls", nargs="*", default=[""], help="only those with one of these")
     parser.add_argument("--when", default="first", choices=["first", "auto"])
     options = parser.parse_args()
-    sklearn.set_config(array_api_dispatch=True)
     warnings.simplefilter("ignore")
     listed = (line for path in options.lists for line in calls.expressions(path))
     small, large = {}, {}

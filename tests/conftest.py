@@ -1,6 +1,7 @@
 import os
 
-os.environ["SCIPY_ARRAY_API"] = "1"  # SciPy reads it when it is imported.
+# SciPy reads it when it is imported. An empty one turns off its switch, and that of scikit-learn.
+os.environ.setdefault("SCIPY_ARRAY_API", "1")
 os.environ.pop("XPCOMPILE_MODE", None)
 
 import gc
@@ -39,7 +40,7 @@ LIBRARIES = {
 
 @pytest.fixture(autouse=True)
 def _array_api_dispatch():
-    with sklearn.config_context(array_api_dispatch=True):
+    with sklearn.config_context(array_api_dispatch=bool(os.environ["SCIPY_ARRAY_API"])):
         yield
 
 

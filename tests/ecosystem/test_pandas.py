@@ -95,7 +95,11 @@ def test_the_rules_of_pandas_hold(counter, fn):
     for k in range(8):
         y = x.rename(None) if k < 5 else column(name="b").where(np.arange(9) != 3)
         got, expected = fast(x, y), fn(x, y)
-        assert type(got) is type(expected) and repr(got) == repr(expected)
+        assert type(got) is type(expected)
+        if type(got) is tuple:  # Its number may come from a graph.
+            assert_same(got[0], expected[0])
+            got, expected = got[1], expected[1]
+        assert repr(got) == repr(expected)
 
 
 @pytest.mark.parametrize("read", [lambda x: x.index, lambda x: getattr(x, "index", None)])
@@ -146,16 +150,11 @@ def test_one_estimator_does_not_cost_another_its_graph(counter):
     assert_whole(counter, first, frame())
 
 
-def test_the_warning_names_a_switch_that_is_off(counter):
-    fast = counter.wrap(StandardScaler().fit(frame()), numpy="torch").transform
-    with (
-        sklearn.config_context(array_api_dispatch=False),
-        pytest.warns(xpcompile.FallbackWarning, match="array_api_dispatch=True"),
-    ):
-        for _ in range(110):
-            fast(frame())
-    warm(fast, frame())
-    assert_whole(counter, fast, frame())
+def test_no_switch_is_needed(counter):
+    fast = counter.wrap(StandardScaler().fit(frame())).transform
+    with sklearn.config_context(array_api_dispatch=False):
+        warm(fast, frame())
+        assert_whole(counter, fast, frame())
 
 
 def test_a_table_as_the_result(counter):

@@ -225,10 +225,11 @@ def test_inside_a_decorated_function(counter):
     assert_whole(counter, fn, rand(6))
 
 
-def test_numpy_input_runs_as_written(counter):
+@pytest.mark.parametrize(("options", "runs"), [({}, 1), ({"numpy": "plain"}, 0)])
+def test_numpy_input(counter, options, runs):
     x = np.arange(4.0)
-    assert_same(warm(counter.wrap(scipy.stats).zscore, x), scipy.stats.zscore(x))
-    assert not counter.graphs
+    assert_same(warm(counter.wrap(scipy.stats, **options).zscore, x), scipy.stats.zscore(x))
+    assert counter.runs == runs
 
 
 def test_message_names_the_switch_that_is_off():

@@ -122,7 +122,8 @@ def test_a_number_that_an_operator_needs_is_not_compiled_for_again_and_again(lib
     fast = library.compile(lambda x, k, *, xp: xp.var(x, correction=k))
     for k in range(2, 22):
         assert_same(fast(library.normal(k, 50), k), plain(fast, library.normal(k, 50), k))
-    assert xpcompile.stats(fast).compiles == 2  # The first call's, and the one that shows it.
+    # The first call's, and on torch the one that shows it.
+    assert xpcompile.stats(fast).compiles == (2 if library.name == "torch" else 1)
     assert "static" in str(xpcompile.explain(fast, library.normal(0, 50), 2))
 
 

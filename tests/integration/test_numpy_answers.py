@@ -1,5 +1,6 @@
 """Under ``numpy="torch"``, special data after an ordinary warm-up get NumPy's answer."""
 
+import inspect
 import warnings
 
 import numpy as np
@@ -8,11 +9,12 @@ import torch
 from array_api_compat import array_namespace
 from scipy import signal, special, stats
 from scipy.spatial.transform import Rotation
-from support import assert_as_plain, assert_served, plain, served
+from support import assert_as_plain, assert_served, auto, plain, served, warm_in_background
 
-from xpcompile._ext.numpy.kernels import LOWERED
+import xpcompile
+from xpcompile._ext.numpy.lowering.ufuncs import LOWERED
 
-pytestmark = pytest.mark.usefixtures("untimed")
+pytestmark = [pytest.mark.usefixtures("untimed"), pytest.mark.switches]
 RNG = np.random.default_rng(0)
 
 
@@ -33,7 +35,6 @@ LIBRARY_CALLS = {
     "omit": (lambda x: stats.skew(x, axis=1, nan_policy="omit"), (4, 30), np.nan),
     "raise": (lambda x: stats.sem(x, axis=1, nan_policy="raise"), (4, 30), np.nan),
     "propagate": (lambda x: stats.trim_mean(x, 0.2, axis=1), (4, 30), np.nan),
-    "quaternion": (lambda x: Rotation.from_quat(x).as_matrix(), (8, 4), np.nan),
     "filter": (lambda x: signal.savgol_filter(x * 2, 5, 2), (30,), np.inf),
 }
 
@@ -44,6 +45,13 @@ def test_a_library_gets_nan_or_infinity(name):
     fast = on_numpy(fn, positive(*shape))
     assert_as_plain(fast, spoilt(positive(*shape), value))
     assert_served(fast, positive(*shape))
+
+
+def test_a_quaternion_with_nan_is_refused():
+    fast = auto(lambda x: Rotation.from_quat(x).as_matrix(), numpy="torch")
+    with pytest.warns(xpcompile.FallbackWarning, match="code in C"):
+        warm_in_background(fast, positive(8, 4))
+    assert "zero norm" in assert_as_plain(fast, spoilt(positive(8, 4), np.nan))[1]
 
 
 NEAR = positive(16) * 1e6
@@ -120,11 +128,12 @@ def test_infinities_in_an_argument_of_ones_own_code():
 
 @pytest.mark.parametrize("name", LOWERED)
 def test_a_lowered_ufunc_agrees_with_scipys(name):
-    ufunc, positives = getattr(special, name), np.geomspace(1e-300, 1e300, 61)
+    ufunc, positives = inspect.unwrap(getattr(special, name)), np.geomspace(1e-300, 1e300, 61)
     values = np.r_[0, 1, 1 - 1e-15, positives, -positives, RNG.uniform(-3, 3, 50)]
-    args = [x.ravel() for x in np.meshgrid(*[values] * ufunc.__wrapped__.nin)]
+    args = [x.ravel() for x in np.meshgrid(*[values] * ufunc.nin)]
     with np.errstate(all="ignore"):
-        np.testing.assert_allclose(ufunc(*map(torch.tensor, args)), ufunc(*args), rtol=4e-15)
+        lowered = getattr(torch.special, name)(*map(torch.tensor, args))
+        np.testing.assert_allclose(lowered, ufunc(*args), rtol=4e-15)
 
 
 def test_a_caught_warning_takes_its_branch():

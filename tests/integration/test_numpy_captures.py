@@ -10,7 +10,7 @@ import scipy.signal
 import scipy.stats
 from support import assert_same, assert_serves_new_calls, assert_whole, warm
 
-from xpcompile import FallbackWarning, while_loop
+from xpcompile import while_loop
 
 RNG = np.random.default_rng(0)
 TAPS = RNG.normal(size=5)
@@ -123,7 +123,6 @@ def test_one_that_is_changed(counter):
         total[:] += x
         return total * 2
 
-    fast = counter.compile(add, numpy="torch", strict=False)
-    with pytest.warns(FallbackWarning):
-        results = [fast(np.full(3, k // 3.0)) for k in range(6)]
-    assert (results[-1].tolist(), total.tolist()) == ([6] * 3, [3] * 3)
+    fast = counter.compile(add, numpy="torch")
+    results = [fast(np.full(3, k // 3.0)) for k in range(6)]
+    assert (results[-1].tolist(), total.tolist(), counter.runs) == ([6] * 3, [3] * 3, 4)

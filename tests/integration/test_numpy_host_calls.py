@@ -6,6 +6,7 @@ import warnings
 
 import numpy as np
 import pytest
+import scipy.fft
 import scipy.integrate
 import scipy.interpolate
 import scipy.linalg
@@ -85,6 +86,9 @@ MODEL = Model()
         in_a_closure(),
         in_a_loop,
         with_a_scalar,
+        lambda x: x * scipy.optimize.brentq(np.subtract, -9, 9, args=(x[0],)),
+        lambda x: scipy.fft.fft(x * 1j, overwrite_x=True).real,
+        lambda x: scipy.linalg.norm(x) * x,
     ],
 )
 def test_the_code_around_it_compiles(counter, fn):
@@ -94,7 +98,7 @@ def test_the_code_around_it_compiles(counter, fn):
 
 
 def test_the_rest_stays_in_the_graph(counter):
-    fast = counter.compile(lambda x: skew(welch(zscore(x), nperseg=8)[1]), numpy="torch")
+    fast = counter.compile(lambda x: skew(scipy.fft.dct(zscore(x))), numpy="torch")
     assert explain(fast, data()).graph.count("= host_call(") == 1
 
 
@@ -136,12 +140,6 @@ def test_errors_and_warnings_come_once(counter):
     assert ["range zero" in str(x.message) for x in caught] == [True]
 
 
-def writes(x):
-    y = x * 2
-    np.fill_diagonal(y.reshape(4, 8), 0)
-    return y
-
-
 def through_a_view(x):
     y = x * 2
     np.trim_zeros(y)[:] += 1
@@ -151,13 +149,10 @@ def through_a_view(x):
 @pytest.mark.parametrize(
     "fn",
     [
-        writes,
         through_a_view,
-        lambda x: welch(x, nperseg=8),
-        lambda x: np.exp(x) * 2,
+        lambda x: scipy.fft.dct(x),
         lambda x: x * norm.rvs(x[0], random_state=None) * 0,
         lambda x: x * scipy.optimize.brentq(lambda t: t - np.asarray(x)[0], -9, 9),
-        lambda x: x * scipy.optimize.brentq(np.subtract, -9, 9, args=(x[0],)),
         lambda x: scipy.interpolate.make_interp_spline(np.arange(32), x)(0.5) * 2,
     ],
 )
@@ -170,9 +165,9 @@ def test_what_runs_plain(counter, fn):
 
 
 def test_a_host_call_alone_is_no_graph_for_any_size(counter):
-    fast = counter.compile(lambda x: scipy.integrate.simpson(x), numpy="torch", strict=False)
+    fast = counter.compile(lambda x: scipy.fft.dct(x), numpy="torch", strict=False)
     with pytest.warns(FallbackWarning):
         for n in range(20, 32):
             x = RNG.normal(size=n)
-            assert_same(fast(x), scipy.integrate.simpson(x))
+            assert_same(fast(x), scipy.fft.dct(x))
     assert not counter.graphs

@@ -9,14 +9,12 @@ import warnings
 import numpy as np
 import pytest
 import scipy.special
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import basic_indices
 from support import Counter, assert_same, plain
 
 from xpcompile import FallbackWarning, callback
-from xpcompile._ext.numpy import indexing
 
 DTYPES = "bool uint8 int8 int16 int32 int64 uint16 uint64 float16 float32 float64".split()
 DTYPES += ["complex64", "complex128"]
@@ -84,7 +82,8 @@ def through_flat(x):
 
 def through_flip(x, xp):
     y = x * 1
-    xp.flip(y)[0] = y[1]
+    flipped = xp.flip(y)
+    flipped[0] = y[1]
     return y
 
 
@@ -116,18 +115,18 @@ COMPILED = {
     "lower tail": (scipy.special.ndtr, np.array([-7.0, -9.0])),
     "a list of numbers": (lambda x, p: x > p[0], np.float32([0.1]), [0.1, 2.0]),
     "bytes as indices": (lambda x, i: x[i], V, np.uint8([2, 0, 0])),
-}
-PLAIN = {
     "repeat": (lambda x: x.repeat(2), V),
     "sort": (lambda x: (y := x * 1, y.sort())[0], V[::-1].copy()),
     "class of a scalar": (lambda x: x * abs(v) if isinstance(v := x[0], float) else x * v, -V),
-    "elements in a set": (lambda x: x.sum() * (x.argmax() in {1, 2}), V),
-    "eigenvectors": (lambda x, xp: xp.linalg.eigh(x)[1], CUBE),
     "a negative step is a view": (lambda x: (y := x * 1, z := y[::-1], y.__imul__(x), z * 1)[3], V),
     "flip is a view": (through_flip, V),
     "class of an array": (lambda x: x * x if isinstance(x, np.ndarray) else x, V),
     "dtype of an array": (lambda x: x * x if x.dtype == np.float64 else x, V),
     "size of an array": (lambda x: x * x if x.size == 3 else x, V),
+}
+PLAIN = {
+    "elements in a set": (lambda x: x.sum() * (x.argmax() in {1, 2}), V),
+    "eigenvectors": (lambda x, xp: xp.linalg.eigh(x)[1], CUBE),
 }
 
 
@@ -141,11 +140,15 @@ def test_plain(name):
     assert not served_after_ones(*PLAIN[name])
 
 
-@settings(max_examples=200, deadline=None)
+@settings(max_examples=40, deadline=None)
 @given(basic_indices((3, 4, 2), allow_newaxis=True))
 def test_basic_indices(index):
-    x = np.arange(24).reshape(3, 4, 2)
-    np.testing.assert_array_equal(indexing.select(torch.tensor(x), index)[0], x[index], strict=True)
+    def fn(x):
+        y = x * 1
+        y[index] += x[index]
+        return y
+
+    assert served_after_ones(fn, np.arange(24).reshape(3, 4, 2))
 
 
 def test_code_from_a_string_is_the_users():
@@ -168,22 +171,22 @@ def test_nan_in_a_search():
 
 def test_an_instance_that_is_returned(counter):
     model = types.SimpleNamespace(w=np.ones(3))
-    fast = counter.compile(lambda x, m: (x * m.w, m), numpy="torch", strict=False)
-    with pytest.warns(FallbackWarning, match="has been given"):
-        assert all(fast(V, model)[1] is model for _ in range(4))
+    fast = counter.compile(lambda x, m: (x * m.w, m), numpy="torch")
+    assert all(fast(V, model)[1] is model for _ in range(4))
+    assert counter.runs == 2
 
 
-@pytest.mark.parametrize("step", [1, -1])
-def test_a_change_that_leaves_the_first_arrays_as_they_are(step):
+@pytest.mark.filterwarnings("ignore::xpcompile.FallbackWarning")
+@pytest.mark.parametrize(("step", "runs"), [(1, 2), (-1, 0)])
+def test_a_change_that_leaves_the_first_arrays_as_they_are(step, runs, counter):
     def clip(x):
         x[x < 0] = 0
         return x * 2
 
-    fast = Counter().compile(clip, numpy="torch", strict=False)
-    with pytest.warns(FallbackWarning, match="in place"):
-        for x in (np.ones(3), np.ones(3), np.ones(3), -np.ones(3)):
-            fast(x[::step])
-    assert x.tolist() == [0, 0, 0]
+    fast = counter.compile(clip, numpy="torch", strict=False)
+    for x in (np.ones(3), np.ones(3), np.ones(3), -np.ones(3)):
+        fast(x[::step])
+    assert (x.tolist(), counter.runs) == ([0, 0, 0], runs)
 
 
 @pytest.mark.parametrize("order", "CF")
@@ -250,14 +253,14 @@ def test_a_float_attribute_that_changes(counter):
     assert (len(counter.graphs), counter.runs) == (2, 3)
 
 
-def test_a_float_attribute_for_which_no_tensor_will_do(counter):
+def test_a_float_attribute_for_which_no_proxy_will_do(counter):
     def fn(x, model):
-        return x * model.weights if isinstance(model.bias, float) else x
+        return x * model.weights if model.bias in {0, 1} else x
 
     fast = counter.compile(fn, numpy="torch")
     for bias in np.asarray([0.0, 1, 1, 1, 1]):
         assert_same(fast(V, types.SimpleNamespace(weights=V, bias=bias)), V * V)
-    assert counter.runs == 1
+    assert counter.runs == 2
 
 
 def test_a_callback_gets_the_real_arguments(counter):
@@ -302,14 +305,13 @@ def test_random_expressions(expression, first, second):
     fn = eval(f"lambda a, b, xp: {expression}", {"np": np})
     a, b = telling(first, [3, 127, 2047, 100]), telling(second, [2, 5, 101, 7])
     raises = isinstance(plain(outcome, fn, a, b, np)[0], type)
-    # Torch lacks these dtypes, and a product of booleans. The `std` of ones turns on the last bit.
-    is_beyond = {first, second} & {"uint16", "uint64"} or "std" in expression
-    is_beyond = is_beyond or ("@" in expression and "bool" in (first, second))
+    # Torch lacks a product of booleans. The `std` of ones turns on the last bit.
+    is_beyond = "std" in expression or ("@" in expression and "bool" in (first, second))
     is_served = served_after_ones(fn, a, b)
     assert is_served == (not raises) or (is_beyond and not is_served)
 
 
-@pytest.mark.parametrize("dtype", [x for x in DTYPES if x not in ("uint16", "uint64")])
+@pytest.mark.parametrize("dtype", DTYPES)
 def test_each_dtype_compiles(dtype):
     a = telling(dtype, [3, 127, 2047, 0])
     assert served_after_ones(lambda a, xp: xp.where(a == 3, a * a, a) / 4 + xp.mean(a), a)

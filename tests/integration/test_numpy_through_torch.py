@@ -140,9 +140,11 @@ def test_side_effects_happen_once(counter):
     assert x.tolist() == [3, 3]
 
 
-def test_other_result_on_tensors_is_noticed(counter):
-    fn = counter.compile(lambda x: x * hasattr(x, "flags"), numpy="torch", strict=False)
-    with pytest.warns(FallbackWarning, match="another result on tensors"):
+def test_other_result_on_proxies_is_noticed(counter):
+    fn = counter.compile(
+        lambda x: x * hasattr(x, "__array_interface__"), numpy="torch", strict=False
+    )
+    with pytest.warns(FallbackWarning, match="another result when it is traced"):
         assert warm(fn, np.ones(1)) == 1
 
 

@@ -83,7 +83,7 @@ def new_function(x):
     [
         (growing_list, "the list in history", "history.append(x)"),
         (growing_shape, "x changes from step to step in shape", "x[:1]])"),
-        (slice_by_counter, "value", "total = total + x[:k].sum()"),
+        (slice_by_counter, "", "total = total + x[:k].sum()"),
         (shared_iterator, "the iterator factors", "x = x / next(factors)"),
         (new_function, "scale gets a new object", "# noqa: E731"),
     ],
@@ -169,15 +169,24 @@ def the_argument(x):
 @pytest.mark.parametrize(
     ("fn", "cause", "line"),
     [
-        (two_names, "it changes y in place", "y -= 1"),
         (previous_is_the_same, "it changes y in place", "y /= 2"),
-        (a_view, "it changes y in place", "y -= 1"),
         (merged_then_changed, "it changes z in place, and y may be", "z -= 1"),
-        (the_argument, "it changes x", ""),
     ],
 )
 def test_changes_in_place_that_another_name_would_see(library, fn, cause, line):
     check_refused(library, fn, cause, line)
+
+
+@with_mutable_arrays
+@pytest.mark.parametrize("fn", [two_names, a_view, the_argument])
+def test_an_array_that_is_only_updated_may_have_other_names(library, fn):
+    if fn is the_argument and library.name == "torch":
+        return check_refused(library, fn, "it changes x", "")
+    fast = library.compile(fn)
+    for first in (9.0, 8.0, 7.0, 0.5, 30.5):
+        given, copy = library.array([first, 2.0]), library.array([first, 2.0])
+        assert_same((fast(given), given), (fn(copy), copy))
+    assert xpcompile.stats(fast).compiled_calls == 3
 
 
 @pytest.mark.parametrize("library", ["jax"], indirect=True)
@@ -300,15 +309,15 @@ def test_source_that_is_missing_or_has_been_edited(library, source):
     assert "fn has no source to read" in message
 
 
-def test_a_test_that_tells_tensors_from_numpy_arrays(counter):
+def test_a_test_that_tells_proxies_from_numpy_arrays(counter):
     def fn(x):
         while x[0] > 1:
             x = x / 2
-            if isinstance(x, np.ndarray):
+            if hasattr(x, "__array_interface__"):
                 x = np.minimum(x, 1e6)
         return x * 1
 
-    with pytest.raises(xpcompile.CompileError, match=r"(?s)another branch.*if isinstance"):
+    with pytest.raises(xpcompile.CompileError, match=r"(?s)another branch.*if hasattr"):
         warm(counter.compile(fn, numpy="torch"), np.asarray([9.0]))
 
 

@@ -224,7 +224,7 @@ def either_deep_in_the_result(x):
 #: Which of the last three calls a graph serves. Any case that is not here has to run plain.
 SERVED = {
     "division_by_reciprocal": {"torch": "+++", "numpy": "+++", "jax": "+++"},
-    "either_deep_in_the_result": {"torch": "+++", "numpy": "+--", "jax": "+++"},
+    "either_deep_in_the_result": {"torch": "+++", "numpy": "+++", "jax": "+++"},
     "negative_integer_power": {"torch": "+-+", "numpy": "+-+", "jax": "+-+"},
     "subnormal_python_float": {"torch": "+++", "numpy": "+++"},
     "walrus_in_chain": {"torch": "+--", "numpy": "+--"},

@@ -373,8 +373,6 @@ FUNCTIONS = [
     compound_statements,
     beside_while_loop,
 ]
-#: The type of a NumPy call's result cannot depend on the data, so each has a graph of its own.
-SEVERAL_TYPES = [while_else]
 
 
 def vectors(library):
@@ -392,8 +390,7 @@ def check_all_paths(library, fast, graphs=1):
 @everywhere
 @pytest.mark.parametrize("fn", FUNCTIONS)
 def test_one_graph_serves_all_paths(library, fn):
-    graphs = 2 if library.name == "numpy" and fn in SEVERAL_TYPES else 1
-    check_all_paths(library, library.compile(fn), graphs)
+    check_all_paths(library, library.compile(fn), 1)
 
 
 @pytest.mark.slow

@@ -113,8 +113,8 @@ def test_advice_is_not_to_edit_a_library(counter, call, advice):
 
 
 def test_the_switch_of_scikit_learn_is_named_and_followed(counter):
-    x = rand(9, 2).numpy()
-    scaler = counter.wrap(StandardScaler().fit(x), strict=False, numpy="torch")
+    x = rand(9, 2)
+    scaler = counter.wrap(StandardScaler().fit(x), strict=False)
     with sklearn.config_context(array_api_dispatch=False):
         with pytest.warns(FallbackWarning, match="array_api_dispatch=True"):
             warm(scaler.transform, x)
@@ -137,7 +137,7 @@ def test_the_switch_of_scipy_is_named():
         "always",
         SCIPY_ARRAY_API=None,
     )
-    assert done.stderr.count("SCIPY_ARRAY_API=1") == 3
+    assert done.stderr.count("SCIPY_ARRAY_API=1") == 2  # NumPy input needs none.
 
 
 def test_warning_and_explain_agree_on_a_change_that_gradients_flow_through():

@@ -11,7 +11,7 @@ from xpcompile._core.util.errors import Failure, Hint, Suspects
 
 SIZE, NUMBER = frozenset({(0, 0)}), frozenset({(1, None)})
 BOTH = SIZE | NUMBER
-LOOP, CALLEE = frozenset({"a loop"}), "a function"
+LOOP = frozenset({"a loop"})
 NOW, NEXT_CALL, PLAIN = True, False, None
 
 
@@ -68,13 +68,7 @@ TABLE = {
     "a loop was cut short": ({"loops": True}, failure(Hint.CUT_SHORT), NOW, {"cuts_loops": False}),
     "one step more": ({"loops": True}, failure(Hint.OTHER_RESULT), NEXT_CALL, {"doubts": 1}),
     "captured arrays": ({}, failure(captured=True), NOW, {"captured": False}),
-    "which function fails": ({}, failure(callees=()), NOW, {"host_calls": frozenset()}),
-    "that one is a host call": (
-        {"host_calls": frozenset()},
-        failure(callees=(CALLEE,)),
-        NOW,
-        {"host_calls": frozenset({CALLEE})},
-    ),
+    "no way can succeed": ({"loops": True, "varying": SIZE}, failure(Hint.FINAL), PLAIN, {}),
     "another conversion": (
         {},
         failure(conversion="lists"),
@@ -93,7 +87,7 @@ def test_table(row):
 
 
 def test_the_retries_on_one_call_end():
-    suspects = {"positions": NUMBER, "loops": LOOP, "captured": True, "callees": (CALLEE,)}
+    suspects = {"positions": NUMBER, "loops": LOOP, "captured": True}
     for hints in itertools.product(Hint, repeat=2):
         config, seen = Config(varying=BOTH, dynamo=None), set()
         for hint in itertools.cycle(hints):

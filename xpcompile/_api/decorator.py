@@ -63,7 +63,7 @@ def xp_compile(
         does so once the plain calls have cost as much as a compile. The default is ``"auto"``,
         but ``"first"`` in strict mode, with an explicit backend, and on JAX.
     numpy
-        ``"torch"`` runs NumPy input through torch, and returns NumPy results.
+        ``"torch"`` compiles NumPy input too, with torch as the compiler.
     max_graphs
         How many graphs to keep. Past it, new signatures run plain.
     torch, jax

@@ -12,7 +12,7 @@ from xpcompile._api.decorator import compiled_function_of, unbind, undecorated
 from xpcompile._api.function import CompiledFunction
 from xpcompile._core.function import context, reasons
 from xpcompile._core.function.arguments import arrays_in
-from xpcompile._core.function.options import Options
+from xpcompile._core.function.options import IMPLIED, Options
 from xpcompile._core.function.resolver import library_of
 from xpcompile._core.util import containers, interrupts
 from xpcompile._core.util.advice import EXPLAIN
@@ -119,6 +119,7 @@ class SideCall:
             fn = copied(fn)  # An nn.Module, say.
         options = self.own.options if self.own else Options()
         self.is_auto = not options.waits
+        options = replace(options, numpy="torch") if options.numpy == IMPLIED else options
         options = replace(options, strict=True, when="first", **overrides)
         self._function, self._given = CompiledFunction(fn, options), (args, kwargs)
         self._dispatcher, self._args, self._kwargs = self._function.resolve(args, kwargs)

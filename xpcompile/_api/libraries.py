@@ -30,7 +30,7 @@ def frontend_for(job: Job) -> Frontend | Why:
             from xpcompile._ext import loader
 
             return TensorFrontend(job, loader)
-        if library == "numpy" and job.options.numpy == "torch":
+        if library == "numpy" and job.options.numpy != "plain":
             _import_torch()
             from xpcompile._ext import loader
             from xpcompile._ext.numpy.frontend import NumpyFrontend

@@ -18,7 +18,7 @@ from xpcompile._api.decorator import compiled_function_of, front, is_resumable
 from xpcompile._api.function import CompiledFunction
 from xpcompile._api.sharing import compiled_form
 from xpcompile._core.function.arguments import ATOMS
-from xpcompile._core.function.options import Options
+from xpcompile._core.function.options import IMPLIED, Options
 from xpcompile._core.state.kinds import is_written_in_c
 from xpcompile._core.util.aliases import Args, Function, Kwargs
 from xpcompile._core.util.clones import clone_function
@@ -39,7 +39,8 @@ def wrap(target: T, /, **options: object) -> T:
     target
         What to wrap.
     **options
-        The options of `xp_compile`.
+        The options of `xp_compile`. NumPy input is compiled unless ``numpy="plain"``, though
+        strict mode raises for it only if ``numpy="torch"`` is given.
 
     Examples
     --------
@@ -50,7 +51,7 @@ def wrap(target: T, /, **options: object) -> T:
     """
     if isinstance(target, tuple(ATOMS)):
         raise TypeError(f"wrap takes a module, class, instance or function, not {target!r}.")
-    proxy: T = _proxy(_unwrapped(target), _Functions(Options.parse(options)))
+    proxy: T = _proxy(_unwrapped(target), _Functions(Options.parse(options, IMPLIED)))
     return proxy
 
 

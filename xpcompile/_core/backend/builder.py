@@ -116,9 +116,11 @@ class FxBuilder(FakeTracer):
 
     # Slices at a position that is a tensor
 
-    def pick(self, x: Tensor, axis: int, position: Tensor) -> Tensor:
+    def pick(self, x: Tensor, axis: int, position: Tensor, length: int = 1) -> Tensor:
         position = position.to(x.device, torch.int64)
         position = torch.where(position < 0, position + x.shape[axis], position).reshape(1)
+        if length > 1:
+            position = position + torch.arange(length, device=x.device)
         self._picks.append(_Pick(x.index_select(axis, position), x, axis, position))
         return self._picks[-1].copy
 

@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Container
 from dataclasses import replace
 
+from xpcompile._core.backend import rows
 from xpcompile._core.backend.fx import Export, runs_in_python
 from xpcompile._core.ir import primitives
 from xpcompile._core.ir.blocks import Block, Graph, Node, Value, captures, uses_in, values_in
@@ -76,6 +77,8 @@ class Inductor:
     def _control(self, node: Node, used: Container[Value]) -> Node:
         """Compile the blocks of a node. A while loop with a straight body becomes one call."""
         is_loop = node.op is primitives.while_loop
+        if is_loop and not self.tracked and not any(x.blocks for x in node.args[0].nodes):
+            node = rows.in_place(node)
         if not is_loop or any(map(runs_in_python, node.args[0].nodes)):
             return node.map_blocks(lambda block: self._split(block, flagged=is_loop))
         body, go, carry = node.args

@@ -35,10 +35,9 @@ class Config:
     cuts_loops: bool = True
     #: The arguments that calls change in place, of which a retrace needs copies.
     copied: frozenset[int] = frozenset()
-    #: For NumPy input: whether captured arrays are inputs, the library functions that are host
-    #: calls, and the kinds of value that are converted otherwise than usual.
+    #: For NumPy input: whether captured arrays are inputs, and the kinds of value that are treated
+    #: otherwise than usual.
     captured: bool = True
-    host_calls: frozenset[Hashable] | None = None
     conversions: frozenset[str] = frozenset()
     #: Whether Dynamo reads the source instead. It is ``False`` unless the caller waits.
     dynamo: bool | None = False
@@ -76,7 +75,7 @@ def next_config(config: Config, failure: Failure) -> Retry | None:
     them ends.
     """
     hint, suspects = failure.hint, failure.suspects
-    if config.dynamo or hint in (Hint.OUTAGE, Hint.NO_ROOM):
+    if config.dynamo or hint in (Hint.OUTAGE, Hint.NO_ROOM, Hint.FINAL):
         return None
 
     # The failure may be this call's alone.
@@ -129,17 +128,13 @@ def _less_general(config: Config, failure: Failure) -> Config | None:
 
 
 def _with_other_inputs(config: Config, suspects: Suspects) -> Retry | None:
-    """Change how a NumPy call is converted to tensors, and try all features again."""
+    """Change which parts of a NumPy call are inputs, and try all features again."""
     fresh = replace(_most_general(config), captured=True)
-    if suspects.captured and config.captured and config.host_calls is None:
+    if suspects.captured and config.captured:
         return Retry(replace(fresh, captured=False))
-    if suspects.callees is not None:
-        if config.host_calls is None:  # The first try only finds out which function fails.
-            return Retry(replace(fresh, host_calls=frozenset()))
-        for callee in (x for x in suspects.callees if x not in config.host_calls):
-            return Retry(replace(fresh, host_calls=config.host_calls | {callee}))
+
     if (conversions := _conversions(config, suspects)) != config.conversions:
-        return Retry(replace(fresh, host_calls=None, conversions=conversions), is_at_once=False)
+        return Retry(replace(fresh, conversions=conversions), is_at_once=False)
     return None
 
 

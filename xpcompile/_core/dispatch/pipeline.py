@@ -237,7 +237,7 @@ class Pipeline:
         self._stats.failure = failure
         why = own.why_plain if failure and own.why_plain else reason
         self._stats.recount(reason, why)
-        self._stats.tell(why, instance)
+        self._job.tell(why, instance)
         return attempt.result
 
     def _try_configs(
@@ -406,7 +406,7 @@ class Pipeline:
             self._drop(lambda x: x is run.executable)
             own.give_up(failure := Failure(f"its compiled graph failed ({summary(run.error)})"))
             self._stats.recount(reasons.GUARDS_FAIL, failure)
-            self._stats.tell(failure)
+            self._job.tell(failure)
 
     def _drop(self, is_wrong: Callable[[Executable], bool]) -> list[Entry]:
         """Remove some executables, and return the entries that have had them."""
@@ -466,7 +466,7 @@ class Pipeline:
                 self._stats.saved -= seconds
             entry.took_other_path = timing is None
             if timing is None:
-                return self._stats.tell(reasons.GUARDS_FAIL)
+                return self._job.tell(reasons.GUARDS_FAIL)
             is_last = self._overhead.available() < seconds and timing.plain >= QUICK
             return self._weigh(step, timing, is_last=is_last)
         candidate.refuse(failure)
@@ -474,7 +474,7 @@ class Pipeline:
             other.give_up(failure)
         self._retries.specialize(entry, entry.positions, failure)
         self._stats.recount(reasons.VALIDATING, failure)
-        return self._stats.tell(failure)
+        return self._job.tell(failure)
 
     def _weigh(self, step: NextStep, timing: Timing, *, is_last: bool) -> None:
         """Add a timing to the validation's result, and admit the graph if it has won."""

@@ -8,8 +8,9 @@ from types import FunctionType
 from xpcompile._core.function import context, reasons
 from xpcompile._core.function.arguments import Parameters, describe
 from xpcompile._core.function.instances import Instance
-from xpcompile._core.function.options import Options
+from xpcompile._core.function.options import IMPLIED, Options, current_mode
 from xpcompile._core.function.reasons import Reason
+from xpcompile._core.function.resolver import library_of
 from xpcompile._core.function.stats import RunningStats
 from xpcompile._core.util.aliases import Args, Function, Kwargs, Namespace
 from xpcompile._core.util.errors import Failure
@@ -70,8 +71,14 @@ class Job:
         instance = None if why is reasons.SWITCHED_OFF else self.instance(args)
         result = self.plain(args, kwargs, replay)
         # Last, since a call that raises its own exception is no fallback.
-        self.stats.tell(why, instance)
+        self.tell(why, instance)
         return result
+
+    def tell(self, why: Reason | Failure, instance: Instance | None = None) -> None:
+        """Report a call that has run plain and returned: raise if strict, or warn if due."""
+        is_exempt = self.options.numpy == IMPLIED and library_of(self.xp) == "numpy"
+        is_strict = not is_exempt and (self.options.strict or current_mode() == "strict")
+        self.stats.tell(why, instance, is_strict=is_strict)
 
     def describe(self, args: Args, kwargs: Kwargs) -> dict[str, str]:
         """Describe each argument in a few words, by the name of its parameter."""

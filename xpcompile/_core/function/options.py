@@ -10,6 +10,8 @@ from typing import Any, Literal
 from xpcompile._core.function import context
 
 _MODES = ("off", "on", "strict")
+#: The value of ``numpy`` for `wrap` if none is given. It is "torch", but is never strict.
+IMPLIED = "implied"
 _TORCH_KEYWORDS = ("backend", "disable", "dynamic", "fullgraph", "mode", "options")
 
 
@@ -35,16 +37,18 @@ class Options:
     strict: bool = False
     #: ``None`` is "auto", unless something else implies "first".
     when: str | None = None
+    #: "plain", "torch", or `IMPLIED`.
     numpy: str = "plain"
     max_graphs: int = 32
     torch: Mapping[str, Any] = field(default_factory=dict)
     jax: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def parse(cls, given: Mapping[str, Any]) -> "Options":
+    def parse(cls, given: Mapping[str, Any], numpy: str = "plain") -> "Options":
         """Return the options for a user's keyword arguments, or raise if one is invalid."""
         require_known(given, [option.name for option in fields(cls)], "xp_compile")
-        given = dict(given)
+        _require_choice("numpy", given.get("numpy", "plain"), ("plain", "torch"))
+        given = {"numpy": numpy, **given}
         for name, compiler in (("torch", "torch.compile"), ("jax", "jax.jit")):
             keywords = given.get(name)
             if keywords is not None and not isinstance(keywords, Mapping):
@@ -59,7 +63,6 @@ class Options:
             raise TypeError(f"strict must be True or False, not {self.strict!r}.")
         if self.when is not None:
             _require_choice("when", self.when, ("auto", "first", "hot"))
-        _require_choice("numpy", self.numpy, ("plain", "torch"))
         if not isinstance(self.max_graphs, int) or isinstance(self.max_graphs, bool):
             raise TypeError(f"max_graphs must be an integer, not {self.max_graphs!r}.")
         if self.max_graphs < 1:

@@ -14,7 +14,7 @@ from typing import ClassVar, NamedTuple
 
 from xpcompile._core.function import reasons
 from xpcompile._core.function.instances import Instance
-from xpcompile._core.function.options import Options, current_mode
+from xpcompile._core.function.options import Options
 from xpcompile._core.function.reasons import Reason
 from xpcompile._core.util import advice, origin
 from xpcompile._core.util.aliases import Function
@@ -190,14 +190,14 @@ class RunningStats:
         self.plain_calls[counted_as.cause] -= 1
         self.plain_calls[why.cause] += 1
 
-    def tell(self, why: Reason | Failure, instance: Instance | None = None) -> None:
+    def tell(self, why: Reason | Failure, instance: Instance | None, *, is_strict: bool) -> None:
         """Report a call that has run plain and returned: raise if strict, or warn if due."""
         is_expected = instance is not None and instance.has_changed(why)
         if is_expected:
             self.recount(why, reasons.CHANGES_INSTANCE)
         if isinstance(why, Failure):
             self.failure = why
-            if self.options.strict or current_mode() == "strict":
+            if is_strict:
                 raise CompileError(self._message("cannot be compiled", why)) from None
             self.fallbacks += 1
             if not (is_expected or why.cause in self.warned or why.cause in RunningStats.outages):
@@ -237,14 +237,16 @@ class RunningStats:
             lines.append(f"inside {foreign[-1].quoted}")
         return [*lines, self.remedy(failure)]
 
-    def remedy(self, failure: Failure) -> str:
-        """Return the failure's advice, adapted to what the user is able to change."""
-        remedy = advice.fitted(
-            failure.advice, [*filter(None, [self.definition]), *_foreign(failure)]
-        )
+    def remedy(self, failure: Failure, *, has_switches: bool = True) -> str:
+        """Return the failure's advice, adapted to what the user is able to change.
+
+        Libraries' array API switches matter only for a call that `has_switches`, as on tensors.
+        """
+        stack = [*filter(None, [self.definition]), *_foreign(failure)]
+        remedy = advice.fitted(failure.advice, stack, has_switches=has_switches)
         if failure.hint is Hint.NEEDS_WAITING:
             remedy = f"{advice.FIRST} {remedy}".strip()
-        return remedy or advice.EXPLAIN
+        return advice.ForCaller(remedy or advice.EXPLAIN)
 
     def _message(self, outcome: str, failure: Failure) -> str:
         head = f"{self.name} {outcome} because {failure.cause}."

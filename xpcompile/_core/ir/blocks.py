@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from xpcompile._core.util.aliases import Array
-from xpcompile._core.util.containers import walk
+from xpcompile._core.util.containers import transform, walk
 
 
 class Value:
@@ -135,6 +135,38 @@ def pruned(block: Block, keep: Callable[[Node], bool] = lambda node: False) -> B
             for value in node.operands():
                 needed.update((value, value.base))
     return Block(list(block.params), kept[::-1], list(block.results))
+
+
+def redirect(block: Block, outer: Value, inner: Value) -> None:
+    """Change a block to use `inner` for `outer`. Views from outside the block are made again."""
+    own, new, remade = made_in(block), {outer: inner}, list[Node]()
+
+    def renamed(value: object) -> object:
+        if isinstance(value, Value) and value.base is outer and value not in new:
+            assert value.view is not None
+            view = replace(value.view, args=transform(renamed, value.view.args))
+            view.result = transform(lambda x: x and Value(x.spec), view.result)
+            for old, made in zip(values_in(value.view.result), values_in(view.result), strict=True):
+                new[old], made.base, made.view = made, inner, view
+            remade.append(view)
+        return new.get(value, value) if isinstance(value, Value) else value
+
+    for value in own - {outer}:
+        value.base = inner if value.base is outer else value.base
+    for each in (block, *(x for node in block.all_nodes() for x in node.blocks)):
+        for node in each.nodes:
+            node.args, node.kwargs, node.writes = transform(
+                renamed, (node.args, node.kwargs, node.writes)
+            )
+        each.results = transform(renamed, each.results)
+    block.nodes[:0] = remade
+
+
+def made_in(block: Block) -> set[Value]:
+    nested = (
+        x for node in block.all_nodes() for x in (node.result, [b.params for b in node.blocks])
+    )
+    return set(values_in([block.params, *nested]))
 
 
 # Whole graphs

@@ -3,6 +3,7 @@
 The tracer subclasses it for real tensors, and the passes for fake ones.
 """
 
+import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -66,6 +67,9 @@ class GraphBuilder(compat.DispatchMode):
         self.values: Any = WeakIdKeyDictionary()
         #: The block in which each value was made.
         self.homes: dict[Value, Block] = {}
+        #: The blocks that may change the arrays around them. Whoever opens one has to turn those
+        #: changes into results of the block.
+        self.writing_outside: set[Block] = set()
         self.size = 0
 
     def unknown(self, tensor: torch.Tensor) -> Value:
@@ -127,7 +131,8 @@ class GraphBuilder(compat.DispatchMode):
     def writable(self, tensor: torch.Tensor) -> Value:
         """Return the value of `tensor`, or raise if the current block may not change it."""
         value: Value = self.value_of(tensor)
-        if self.homes[value.base] is not self.open[-1]:
+        inner = itertools.takewhile(lambda x: x is not self.homes[value.base], self.open[::-1])
+        if not self.writing_outside.issuperset(inner):
             raise Failure(
                 "a loop or branch changes an array from outside it in place",
                 "Pass the array as part of the carry, or return a changed copy.",

@@ -68,6 +68,11 @@ def _numpy_function(name: str) -> Function:
     return quietly
 
 
+def is_ufunc(name: str) -> bool:
+    """Return whether the function that `numpy_kernel` calls by this name is elementwise."""
+    return isinstance(pkgutil.resolve_name(name.partition(":")[0]), np.ufunc)
+
+
 def _blank_like(name: str, dtype: torch.dtype, like: Tensor, operands: object) -> Tensor:
     return like.new_empty(like.shape, dtype=dtype)
 
@@ -98,9 +103,9 @@ def require_finite(x: Tensor) -> None:
     """Mark the graph as holding only if all of `x` is finite."""
 
 
-def pick(x: Tensor, axis: int, position: Tensor) -> Tensor:
-    """Return the view of `x` that keeps one position along an axis."""
-    return x.narrow(axis, int(position) if is_real(position) else 0, 1)
+def pick(x: Tensor, axis: int, position: Tensor, length: int = 1) -> Tensor:
+    """Return the view of `x` that keeps `length` positions along an axis, from `position` on."""
+    return x.narrow(axis, int(position) if is_real(position) else 0, length)
 
 
 def operate(name: str, floats: Sequence[int], args: Args, kwargs: Kwargs) -> Any:

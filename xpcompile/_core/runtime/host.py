@@ -23,12 +23,10 @@ class HostCall(NamedTuple):
     template: Template
     #: The `outline` that the result must have, or ``None`` for a callback, whose result is ignored.
     expected: tuple[object] | None = None
-    #: Turns a copy of a tensor from the graph into what the function gets.
-    convert: Callable[[Tensor], object] = Tensor.detach
 
     def perform(self, inputs: Sequence[Tensor], variables: Mapping[str, object]) -> list[Tensor]:
         """Call the function, and return its tensors. Raises `GuardFailure` for another outline."""
-        fn, args, kwargs = self.template.build([self.convert(x.clone()) for x in inputs], variables)
+        fn, args, kwargs = self.template.build([x.clone().detach() for x in inputs], variables)
         result = fn(*args, **kwargs)
         if self.expected is None:
             return []

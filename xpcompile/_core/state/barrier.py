@@ -25,6 +25,7 @@ import numpy as np
 from xpcompile._core.state import kinds
 from xpcompile._core.state.stores import METHOD, StoreKind, StoreSite, stores
 from xpcompile._core.util import advice, interrupts
+from xpcompile._core.util.arrays import has_type
 from xpcompile._core.util.errors import Failure
 from xpcompile._core.util.hooks import refresh_locals
 from xpcompile._core.util.origin import stack_of
@@ -147,7 +148,7 @@ class WriteBarrier:
 
     def _arrays(self) -> list[tuple[Any, str]]:
         """Return the protected NumPy arrays, of which more are found as functions are entered."""
-        return [x for x in self._protected.values() if isinstance(x[0], np.ndarray)]
+        return [x for x in self._protected.values() if has_type(x[0], np.ndarray)]
 
     def _require_no_arrays(self, frame: FrameType) -> None:
         for _, label in self._arrays()[:1]:
@@ -271,4 +272,4 @@ def _permissions(code: CodeType) -> list[str]:
 def _permits(name: str, value: object) -> bool:
     if name.startswith("copy"):
         return value is False
-    return value is True or isinstance(value, np.ndarray)
+    return value is True or has_type(value, np.ndarray)

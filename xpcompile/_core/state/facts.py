@@ -19,6 +19,7 @@ from xpcompile._core.ir.expressions import Expression, Variable
 from xpcompile._core.ir.guards import Guard
 from xpcompile._core.state.kinds import CACHED, is_generator, torch_classes
 from xpcompile._core.util import arrays
+from xpcompile._core.util.arrays import has_type
 
 #: The value of a variable, attribute or item that does not exist.
 ABSENT = object()
@@ -39,7 +40,7 @@ def pickled(value: object) -> bytes:
 
 def is_atom(value: object) -> bool:
     """Return whether `value` is one of Python's `ATOMS`, or a NumPy number or boolean."""
-    return type(value) in ATOMS or isinstance(value, (np.number, np.bool_))
+    return type(value) in ATOMS or has_type(value, (np.number, np.bool_))
 
 
 def is_instance(value: object) -> bool:

@@ -61,11 +61,6 @@ class LibraryNames:
         if "." in code.co_qualname and "<" not in code.co_qualname:  # It is a method.
             names.update(code.co_qualname.split("."))
 
-    def include(self, other: NamesRead) -> None:
-        """Add the names that another run has read."""
-        for key, (scope, names) in other.items():
-            self.read.setdefault(key, (scope, set()))[1].update(names)
-
     def add(self, scope: Scope, names: set[str]) -> None:
         """Guard those of `names` that exist in `scope`."""
         self._add(str(scope.get("__name__", "a class")), scope, names)

@@ -1,8 +1,8 @@
 """Checks that the user's code takes the same branches in a retrace as in the real call.
 
-A tensor answers ``isinstance(x, float)``, ``x.size`` or ``x.dtype == "uint8"`` otherwise than a
-NumPy array does, without any error, and so may a proxy for a number. To compare results is not
-enough, since the other branch may well give the same one on this call's data.
+Code in C may take a proxy for something else than its number or array, without any error. To
+compare results is not enough, since the other branch may well give the same one on this call's
+data.
 """
 
 import functools
@@ -33,6 +33,8 @@ class BranchLog:
     def __init__(self, meter: Meter, limit: float = math.inf) -> None:
         """Make a log that stops after `limit` events, or when the meter's time is up."""
         self._limit = limit
+        #: How many of the user's instructions have been logged.
+        self.instructions = 0
         self._meter, self._events, self._is_cut_short = meter, 0, False
         self._edges: dict[tuple[CodeType, int, int], Location] = {}
         #: Maps the id of each code that has run to that code, and whether it is the user's.
@@ -65,6 +67,7 @@ class BranchLog:
             nonlocal last
             self._count()
             if event == "opcode":
+                self.instructions += 1
                 if (edge := (code, last, frame.f_lasti)) not in edges:
                     edges[edge] = Location(code.co_filename, frame.f_lineno)
                 last = frame.f_lasti
@@ -100,10 +103,6 @@ class BranchLog:
             ):
                 return True
         return False
-
-    def is_all_in_libraries(self) -> bool:
-        """Return whether some code has run, and none of it was the user's."""
-        return bool(self._is_users) and not any(x for _, x in self._is_users.values())
 
     def first_divergence(self, other: "BranchLog") -> Location | None:
         """Return where this run has first branched otherwise than `other`, if it has.

@@ -3,7 +3,7 @@
 import enum
 import functools
 import sys
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from types import (
     CodeType,
@@ -26,6 +26,7 @@ from xpcompile._core.state.values import is_fixed_function
 from xpcompile._core.state.walk import PythonState
 from xpcompile._core.util import bytecode, containers
 from xpcompile._core.util.aliases import Args, Function, Kwargs
+from xpcompile._core.util.arrays import TensorProxy
 from xpcompile._core.util.clones import make_function
 from xpcompile._core.util.errors import Failure
 from xpcompile._core.util.origin import true_globals
@@ -60,24 +61,20 @@ class Emitter:
     special: Callable[[object], ex.Expression | None]
     #: Whether to refuse mutable objects that the call has made, because a copy would not do.
     frozen: bool = False
-    #: The ids of objects to build anew, although the guards have variables for them.
-    rebuilt: Collection[int] = ()
-    #: The prefix of the variables for the objects that are built.
-    prefix: str = "o"
     #: The variable of each object built so far, by id. The object is kept so its id is not reused.
     built: dict[int, tuple[str, object]] = field(default_factory=dict)
     depth: int = 0
 
     def emit(self, value: object) -> ex.Expression:
         """Return an expression for `value`. An object that comes up twice is built only once."""
-        if (expression := self.special(value)) is not None:
-            return expression
         if id(value) in self.built:
             return ex.Expression(self.built[id(value)][0])
+        if (expression := self.special(value)) is not None:
+            return self._named(value, expression) if isinstance(value, TensorProxy) else expression
         is_shared = isinstance(value, (*_SHARED, *torch_classes(*_SHARED_IN_TORCH)))
         if is_atom(value) or (is_shared and not issubclass(type(value), PROXY)):
             return ex.Constant(value)
-        if (fact := self.state.fact_of(value)) and id(value) not in self.rebuilt:
+        if fact := self.state.fact_of(value):
             return fact.variable
         if isinstance(value, str) and not (
             getattr(value, "__dict__", None) or slots_of(type(value))
@@ -88,9 +85,13 @@ class Emitter:
         self.depth += 1
         expression = self._build(value)
         self.depth -= 1
-        if isinstance(expression, ex.Constant):
+        return self._named(value, expression)
+
+    def _named(self, value: object, expression: ex.Expression) -> ex.Expression:
+        """Return an expression that also assigns the new object to a variable."""
+        if isinstance(expression, (ex.Constant, ex.Variable)):
             return expression
-        self.built[id(value)] = f"{self.prefix}{len(self.built)}", value
+        self.built[id(value)] = f"o{len(self.built)}", value
         return ex.operation("(" + self.built[id(value)][0] + " := {})", expression)
 
     def _each(self, items: Iterable[object], kind: type = tuple) -> ex.Expression:

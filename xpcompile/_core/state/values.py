@@ -112,7 +112,7 @@ class Values:
         makes_guards: bool,
     ) -> None:
         self.meter, self.is_array, self.unopened = meter or Meter(), is_array, unopened
-        self._makes_guards = makes_guards
+        self.makes_guards = makes_guards
         self.facts: list[Fact] = []
         #: The objects of which only the identity is guarded, though they may hold more.
         self.opaque: list[Fact] = []
@@ -279,7 +279,7 @@ class Values:
                 ex.attribute(fact.variable, "__name__"), value.__name__
             )
         conditions = same_type(fact), *self._parts(fact)
-        if not self._makes_guards or (kind is not object and bases_in_c(kind) <= _UNDERSTOOD):
+        if not self.makes_guards or (kind is not object and bases_in_c(kind) <= _UNDERSTOOD):
             return conditions
         return (*conditions, *self._in_c(fact))
 

@@ -28,6 +28,7 @@ from xpcompile._core.state.libraries import LibraryNames, is_fixed
 from xpcompile._core.state.values import Conditions, Values, same_type
 from xpcompile._core.util import bytecode, interrupts, origin
 from xpcompile._core.util.aliases import Args, Array, Kwargs
+from xpcompile._core.util.arrays import has_type
 from xpcompile._core.util.errors import Failure
 from xpcompile._core.util.ownership import (
     Owner,
@@ -170,7 +171,7 @@ class PythonState(Values):
             x for x in self.facts if type(x.value) is FunctionType and x.contents is not None
         ]
         # An array that has come up before is guarded as being that one.
-        arrays = [x.variable for x in self.traced_arrays()]
+        arrays = [x.variable for x in self.traced_arrays() if id(x.value) not in self.unopened]
         distinct = (ex.distinct(arrays),) if len(arrays) > 1 else ()
         return (
             *self._shape,
@@ -236,16 +237,7 @@ class PythonState(Values):
 
     def arrays(self) -> list[Array]:
         """Return the NumPy arrays that have been reached."""
-        return [fact.value for fact in self.facts if isinstance(fact.value, np.ndarray)]
-
-    def holders_of(self, ids: Iterable[int]) -> set[int]:
-        """Return `ids`, with the ids of all objects that hold one of those, however indirectly."""
-        found, count = set(ids), 0
-        while count < len(found):
-            count = len(found)
-            holders = {x.name.rpartition("_")[0] for x in self.facts if id(x.value) in found}
-            found.update(id(x.value) for x in self.facts if x.name in holders)
-        return found
+        return [fact.value for fact in self.facts if has_type(fact.value, np.ndarray)]
 
     def changes(self) -> list[Fact]:
         """Return the facts whose values have been rebound or modified since the walk."""

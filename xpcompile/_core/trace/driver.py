@@ -123,7 +123,8 @@ class _Tracing:
         self._run.state.meter = Meter()  # So little work remains that it gets no limit.
         try:
             self._require_no_effect()
-            epilogue = _epilogue(result, self._interceptor, library_of(self._job.xp) == "torch")
+            has_graph = self._run.is_retrace or library_of(self._job.xp) == "torch"
+            epilogue = _epilogue(result, self._interceptor, has_graph)
             return self._trace(epilogue, _given(self._run.state, args, kwargs))
         except Exception as error:
             interrupts.reraise(error)
@@ -161,7 +162,7 @@ class _Tracing:
         state, notes = self._run.state, self._run.notes
         self._monitor.add_settings()
         self._observer.add_hooks()
-        libraries, notes.libraries = tuple(state.library_guards()), state.libraries.read
+        libraries = tuple(state.library_guards())
         locks = named_by(notes.codes, state.locks)
         if locks and notes.host_calls:
             raise Failure(f"it takes {locks[0].label}, a lock that a call from its graph may need")
@@ -216,7 +217,7 @@ def _inputs(notes: Notes, tensors: Mapping[str, Tensor], is_grad_enabled: bool) 
     return [tensors[x.form] if isinstance(x, ex.Variable) else x.value for x in notes.inputs]
 
 
-def _epilogue(result: object, interceptor: Interceptor, is_on_tensors: bool) -> Template:
+def _epilogue(result: object, interceptor: Interceptor, has_graph: bool) -> Template:
     """Return the template of the call's result, whose tensors become the graph's results."""
     tracer = interceptor.tracer
     outputs = tracer.root.results
@@ -241,7 +242,7 @@ def _epilogue(result: object, interceptor: Interceptor, is_on_tensors: bool) -> 
             is_marked = is_new and x.is_inference() and not torch.is_inference_mode_enabled()
             return ex.call(as_inference_tensor, made) if is_marked else made
         is_array = type(x) is np.ndarray and tracer.run.state.fact_of(x) is None
-        if is_array and not is_on_tensors:  # A real call on NumPy is only watched for effects.
+        if is_array and not has_graph:  # A real call on NumPy is only watched for effects.
             return ex.Constant(None)
         if is_array and any(np.may_share_memory(x, y) for y in arrays):
             raise Failure("it returns a view of a NumPy array")

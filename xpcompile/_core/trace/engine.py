@@ -24,7 +24,6 @@ from xpcompile._core.ir.blocks import Block
 from xpcompile._core.ir.branches import convert, is_widened, join
 from xpcompile._core.ir.expressions import Constant
 from xpcompile._core.runtime.host import HostCall
-from xpcompile._core.state import kinds
 from xpcompile._core.state.facts import Fact, contents
 from xpcompile._core.state.templates import callback_template
 from xpcompile._core.state.walk import Change, PythonState
@@ -33,6 +32,7 @@ from xpcompile._core.trace.run import Abort, side_effect, warned
 from xpcompile._core.trace.tracer import Tracer
 from xpcompile._core.util import compat, containers, interrupts
 from xpcompile._core.util.aliases import Args, Array, Function
+from xpcompile._core.util.arrays import TensorProxy
 from xpcompile._core.util.errors import BranchMismatchError, Failure, Hint, summary
 
 T = TypeVar("T")
@@ -46,8 +46,6 @@ class TracingEngine(EagerEngine):
     def __init__(self, tracer: Tracer, monitor: Monitor) -> None:
         super().__init__()
         self.tracer, self.monitor = tracer, monitor
-        #: Turns a tensor into what a callback gets.
-        self.deliver: Function = Tensor.detach
         self._random = _numpy_generator()
         self._has_callbacks = False
 
@@ -139,7 +137,8 @@ class TracingEngine(EagerEngine):
         if not tracer.run.active:
             return run()
         self._has_callbacks = True
-        if library_of(context.CURRENT.get().xp) == "torch":  # A real NumPy call has no graph.
+        # A real call on NumPy has no graph.
+        if tracer.run.is_retrace or library_of(context.CURRENT.get().xp) == "torch":
             with tracer.run.pause():
                 tracer.run.attempt(self._note_callback, fn, args)
         if not tracer.run.speculations:
@@ -148,9 +147,9 @@ class TracingEngine(EagerEngine):
     def _note_callback(self, fn: Function, args: Args) -> None:
         tracer = self.tracer
         inputs: list[Tensor] = []
-        emit = functools.partial(tracer.emit, inputs=inputs, for_user=True)
-        template = callback_template(emit, fn, args, kinds.is_tensor)
-        tracer.add_host_call(HostCall("callback", template, convert=self.deliver), inputs, [])
+        emit = functools.partial(tracer.emit, inputs=inputs)
+        template = callback_template(emit, fn, args, lambda x: isinstance(x, (Tensor, TensorProxy)))
+        tracer.add_host_call(HostCall("callback", template), inputs, [])
 
     def _is_true(self, test: Tensor) -> bool:
         with self.tracer.run.pause():

@@ -59,11 +59,14 @@ class Extension:
     def on_operator(self, op: Operator, args: Args, kwargs: Kwargs) -> Finish | None:
         """Inspect an ATen operator before it runs. Return a `Finish` to get its result."""
 
-    def on_write(self, value: Value) -> None:
-        """Note that a value is about to be changed in place."""
+    def on_write(self, tensor: Tensor, value: Value) -> None:
+        """Note that a tensor, which stands for `value`, is about to be changed in place."""
 
-    def on_user_call(self, frame: FrameType) -> None:
-        """Note that one of the user's own functions is starting."""
+    def on_call(self, frame: FrameType) -> None:
+        """Note that a Python function is starting, other than torch's or xpcompile's."""
+
+    def on_return(self, frame: FrameType) -> None:
+        """Note that such a function is returning, raising or yielding."""
 
     def concrete(self, operand: object) -> object:
         """Return what a proxy stands for as an operand of a node. Other operands are unchanged."""

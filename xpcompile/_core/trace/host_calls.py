@@ -9,15 +9,11 @@ import sys
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from types import CodeType, FrameType, ModuleType
-from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from xpcompile._core.function.numbers import is_number
-from xpcompile._core.ir import primitives
 from xpcompile._core.ir.blocks import Block
-from xpcompile._core.ir.operators import is_inexact
 from xpcompile._core.ir.specs import tensors_in
 from xpcompile._core.state.facts import is_instance
 from xpcompile._core.state.templates import Invocation
@@ -28,22 +24,13 @@ from xpcompile._core.util.aliases import Args, Kwargs
 from xpcompile._core.util.arrays import same_data
 from xpcompile._core.util.clones import make_function
 from xpcompile._core.util.containers import walk
-from xpcompile._core.util.errors import Failure, Hint
+from xpcompile._core.util.errors import Failure
 from xpcompile._core.util.origin import Location, stack_of
-from xpcompile._core.util.ownership import is_library, is_trusted, package_of
+from xpcompile._core.util.ownership import is_library
 
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE
 #: What such a function may return beside tensors.
 _LABELS = (type(None), bool, str)
-
-
-class Kernels(NamedTuple):
-    """The library functions for which a NumPy call's graph uses NumPy's kernel, not torch's."""
-
-    #: Gives the name of the function that is starting in a frame, if it is one of them.
-    find: Callable[[FrameType], str | None]
-    #: The function of the node, which takes that name, the dtype of the result and the operands.
-    node: Callable[..., Tensor]
 
 
 @dataclass
@@ -54,8 +41,6 @@ class _Start:
     nodes: int
     forget_reads: Callable[[], None]
     depth: int
-    #: Its name, if it is one of the `Kernels`.
-    kernel: str | None
     #: Each container or ``__dict__`` among the variables, with a copy of it.
     copies: list[tuple[Collection[object], Collection[object]]] = field(default_factory=list)
 
@@ -77,21 +62,15 @@ class HostCallFinder:
         self._stack: list[Location] = []
         self._exported: list[tuple[Tensor, Tensor]] = []
         self._numpy_errors = np.geterr()
-        self.kernels: Kernels | None = None
 
     def on_call(self, frame: FrameType) -> None:
         """Save the arguments of a library function that is starting, and the tracer's position."""
         if self.open is not None or frame.f_code.co_flags & _RESUMABLE:
             return
         tracer, variables = self.tracer, dict(frame.f_locals)
-        kernel = self.kernels and self.kernels.find(frame)
-        if kernel and tensors_in(variables):
-            self.open = frame
-            tracer.run.paused += 1
-        elif tracer.run.notes.is_for_numpy and _enters_library(frame):
-            self._require_finite(tensors_in(variables))
+
         nodes, depth = len(tracer.open[-1].nodes), len(tracer.open)
-        entry = self._starts[frame] = _Start(variables, nodes, tracer.checkpoint(), depth, kernel)
+        entry = self._starts[frame] = _Start(variables, nodes, tracer.checkpoint(), depth)
         for name, value in variables.items():
             if type(value) in (dict, list) and not tracer.run.state.fact_of(value):
                 variables[name] = value.copy()
@@ -99,35 +78,6 @@ class HostCallFinder:
                     entry.copies.append((value, variables[name]))
             elif is_instance(value) and not isinstance(value, Tensor):
                 entry.copies.append((vars(value), vars(value).copy()))
-
-    def _require_finite(self, tensors: list[Tensor]) -> None:
-        """Have the graph check that the arguments of a library function are finite.
-
-        A library's code for torch may treat NaN or infinity otherwise than its code for NumPy.
-        """
-        tracer = self.tracer
-        for tensor in (x for x in tensors if is_inexact(x.dtype)):
-            if not (tracer.run.speculations or tracer.is_finite(tensor)):
-                raise Failure("it passes NaN or infinity to a library", hint=Hint.OTHER_CALL)
-            tracer.append(primitives.require_finite, (tensor,))
-
-    def _keep_kernel(self, name: str, frame: FrameType, entry: _Start, result: object) -> None:
-        """Put one node in the place of what torch has computed for an elementwise function."""
-        assert self.kernels is not None
-        tracer, (_, more_args, more_kwargs) = self.tracer, inspect.getargs(frame.f_code)
-        args, kwargs = entry.variables.get(more_args or ""), entry.variables.get(more_kwargs or "")
-        is_simple = args and all(isinstance(x, Tensor) or is_number(x) for x in args)
-        if kwargs or not is_simple or not isinstance(result, Tensor):
-            raise Failure(f"it calls {name} in a way that only NumPy is known to get right")
-        node = tracer.append(self.kernels.node, (name, result.dtype, *(args or ())))
-        tracer.bind(node, result)
-        tracer.vary(node.result)
-        self._resume()
-
-    def _resume(self) -> None:
-        self.open = None
-        self._exported.clear()
-        self.tracer.run.paused -= 1
 
     def export(self, tensor: Tensor, how: str) -> None:
         """Pause tracing, as the data of `tensor` is about to leave torch by the method `how`."""
@@ -159,9 +109,7 @@ class HostCallFinder:
         entry = self._starts.pop(frame, None)
         if frame is not self.open or entry is None:
             return
-        if entry.kernel:
-            self._keep_kernel(entry.kernel, frame, entry, result)
-        elif not self._close(frame, entry, result):
+        if not self._close(frame, entry, result):
             self._wait_for(frame.f_back)
 
     def _close(self, frame: FrameType, entry: _Start, result: object) -> bool:
@@ -195,7 +143,9 @@ class HostCallFinder:
         tracer.superseded.update(x for x in inner.nodes if x.result or x.writes)
         name = f"{frame.f_globals['__name__']}.{frame.f_code.co_qualname}"
         tracer.host_call(name, call, result)
-        self._resume()
+        self.open = None
+        self._exported.clear()
+        tracer.run.paused -= 1
         return True
 
     def _call(self, frame: FrameType, variables: Kwargs) -> Invocation:
@@ -212,19 +162,6 @@ class HostCallFinder:
         errors = {} if np.geterr() == self._numpy_errors else dict(np.geterr())
         module = sys.modules[frame.f_globals["__name__"]]
         return _call_again, (code, module, cells, errors, *args), kwargs
-
-
-def _enters_library(frame: FrameType) -> bool:
-    """Return whether the user's code, or xpcompile for it, has called a library other than `xp`."""
-    caller = frame.f_back
-    is_called_by_user = caller is not None and (
-        not is_trusted(caller) or package_of(caller.f_globals) == "xpcompile"
-    )
-    return (
-        is_called_by_user
-        and is_trusted(frame)
-        and "array_api_compat" not in str(frame.f_globals.get("__name__"))
-    )
 
 
 def _call_again(

@@ -1,7 +1,6 @@
 """Sees the calls of torch's Python API, for what never reaches the level of ATen operators."""
 
 import functools
-import sys
 from types import FrameType, FunctionType
 from typing import Any
 
@@ -21,7 +20,7 @@ from xpcompile._core.util.aliases import Args, Function, Kwargs
 from xpcompile._core.util.bytecode import Use
 from xpcompile._core.util.containers import walk
 from xpcompile._core.util.errors import Failure, Hint
-from xpcompile._core.util.hooks import unwatched
+from xpcompile._core.util.hooks import call_watched, unwatched
 from xpcompile._core.util.ownership import is_own_file
 
 _READS = ("__bool__", "is_nonzero", "__int__", "__index__", "__float__", "__complex__", "item")
@@ -105,7 +104,7 @@ class Interceptor(TorchFunctionMode):
             for sections in tensors_in((args[1:], kwargs)):
                 tracer.run.attempt(self.host_call_finder.export, sections, "tolist")
         if type(func) is FunctionType:  # It may call the user's code.
-            result = sys.call_tracing(functools.partial(func, **kwargs), args)
+            result = call_watched(func, args, kwargs)
         else:
             result = func(*args, **kwargs)
         if name not in _GUARDED and _tells_python(name, is_attribute, args, result):
@@ -177,16 +176,16 @@ class Interceptor(TorchFunctionMode):
             x, index = pick_positions(x, index, self.pick)
         return func(x, index, *value)
 
-    def pick(self, x: Tensor, axis: int, position: Tensor) -> Tensor:
+    def pick(self, x: Tensor, axis: int, position: Tensor, length: int = 1) -> Tensor:
         """Trace the slice of `x` at a `position` along `axis`, without specializing on that."""
         tracer = self.tracer
         with tracer.run.pause():
             i, size = int(position), x.shape[axis]
-            if tracer.run.speculations and size:
-                i %= size
-            elif not -size <= i < size:
+            if tracer.run.speculations and size >= length:
+                i = min(i % size, size - length)
+            elif not -size <= i <= size - length:
                 tracer.run.stop(Failure("it catches an IndexError", advice.CHECK))
-            picked = x.select(axis, i).unsqueeze(axis)
+            picked = x.select(axis, i).unsqueeze(axis) if length == 1 else x.narrow(axis, i, length)
             tracer.run.attempt(self._note_pick, x, axis, position, picked)
         return picked
 
@@ -194,7 +193,7 @@ class Interceptor(TorchFunctionMode):
         tracer = self.tracer
         # The view may be made again later, when the position has been changed in place.
         fixed = tracer.compute(aten.clone.default, position)
-        node = tracer.append(primitives.pick, (tracer.detached(x), axis, fixed))
+        node = tracer.append(primitives.pick, (tracer.detached(x), axis, fixed, picked.shape[axis]))
         tracer.bind(node, picked)
         tracer.mark_view(node)
         tracer.vary(node.result)

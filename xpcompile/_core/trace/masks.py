@@ -25,7 +25,7 @@ from xpcompile._core.ir.operators import (
     is_view,
     written_by,
 )
-from xpcompile._core.ir.primitives import expect, tolerate
+from xpcompile._core.ir.primitives import expect, is_ufunc, numpy_kernel, tolerate
 from xpcompile._core.ir.specs import Like, tensors_in
 from xpcompile._core.trace.extension import Finish
 from xpcompile._core.util import compat
@@ -180,7 +180,7 @@ class Masks:
         if name in _REDUCTIONS and is_of_vector and not any((*args[2:], *kwargs.values())):
             (only,) = selected
             return lambda y: self._define(y, tracer.compute(reduce, name, only.full, only.mask))
-        if is_elementwise(op):
+        if is_elementwise(op) or (op is numpy_kernel and is_ufunc(args[0])):
             finish = self._elementwise(op, args, kwargs, selected[0])
             return finish if returns_one else None
         return None

@@ -75,7 +75,7 @@ class Observer:
         """Note that `frame` is calling a function that is written in C."""
 
     def on_return(self, frame: FrameType, result: object) -> None:
-        """Note that a function of a library is returning."""
+        """Note that a function is returning, unless it is the array library's."""
 
     def guards_getter(self, function: object) -> bool:
         """Return whether what a getter returns is among the settings that are always guarded."""
@@ -100,7 +100,7 @@ class Monitor:
         #: What has been consulted, such as log levels and the environment. Each is a getter and
         #: its arguments, with a label.
         self.settings: dict[tuple[Any, ...], str] = {}
-        self.mentions_random = self.ignores_warnings = False
+        self.mentions_random = False
         #: The kind of each code object, by id since code is slow to hash. `_met` keeps it alive.
         self._kinds: dict[int, Kind] = {}
         self._met: list[object] = []
@@ -180,8 +180,6 @@ class Monitor:
     def on_warning(self, text: str) -> bool:
         """Note a warning, which may stop the trace, and return whether to hide it."""
         run = self.run
-        if self.ignores_warnings:
-            return True
         if self._ignored is not None or context.CURRENT.get().engine is None:
             return False  # It comes from an import, or from a callback.
         if sys.getprofile() is None:  # A loop is running plain, and has met special data.
@@ -229,7 +227,7 @@ class Monitor:
                 self._observer.on_builtin(arg, frame, kind)
                 if kind != "array":
                     self._on_builtin(arg, kind, frame)
-            elif event == "return" and kind == "library":
+            elif event == "return" and kind != "array":
                 self._observer.on_return(frame, arg)
         except Exception as error:
             interrupts.reraise(error)
@@ -360,7 +358,7 @@ class Monitor:
             self._ordinary.add(id(code))
 
     def _on_builtin(self, function: Function, caller: Kind, frame: FrameType) -> None:
-        if function is warnings.warn and not (self.ignores_warnings or _own_filter_swallows()):
+        if function is warnings.warn and not _own_filter_swallows():
             raise warned()
         if id(function) in _PLAINLY_PURE:
             return

@@ -12,8 +12,9 @@ from xpcompile._core.trace.monitor import Kind, Monitor, Observer
 from xpcompile._core.trace.tracer import Tracer
 from xpcompile._core.util import advice, compat
 from xpcompile._core.util.aliases import Function
+from xpcompile._core.util.arrays import TensorProxy
 from xpcompile._core.util.errors import Failure, Hint
-from xpcompile._core.util.ownership import is_trusted, package_of
+from xpcompile._core.util.ownership import package_of
 
 _GUARDED_ALREADY = (torch.is_grad_enabled, torch.get_default_dtype, torch.get_default_device)
 _CONTROL_FLOW = torch.while_loop.__code__, torch.cond.__code__
@@ -31,7 +32,7 @@ class TorchObserver(Observer):
         return self._finder.open is not None
 
     def is_array(self, value: object) -> bool:
-        return isinstance(value, Tensor)
+        return isinstance(value, (Tensor, TensorProxy))
 
     def kind_of(self, frame: FrameType) -> Kind:
         return "array" if package_of(frame.f_globals) == "torch" else "python"
@@ -40,10 +41,9 @@ class TorchObserver(Observer):
         tracer = self._tracer
         if tracer.needs_grad and not torch.is_grad_enabled() and _is_custom_forward(frame.f_code):
             raise Failure("it uses a custom torch.autograd.Function", "Compile the code around it.")
-        if kind in ("user", "library") and tracer.extensions and not is_trusted(frame):
-            for extension in tracer.extensions:
-                extension.on_user_call(frame)
-        if kind == "library":
+        for extension in tracer.extensions if kind != "array" else ():
+            extension.on_call(frame)
+        if kind == "library" and not tracer.run.notes.is_for_numpy:
             self._finder.on_call(frame)
 
     def on_platform_call(self, monitor: Monitor, frame: FrameType) -> bool:
@@ -52,8 +52,6 @@ class TorchObserver(Observer):
             self._calls_modules = True
         elif code is torch.distributions.Distribution.__init__.__code__:
             monitor.settings[(compat.validates_distributions,)] = "the validation of distributions"
-        elif code is Tensor.__hash__.__code__:
-            self._tracer.run.notes.hashes_tensors |= monitor.is_users(frame.f_back)
         elif code in _CONTROL_FLOW:
             # These start Dynamo. The extension for loops has rules to run in their place.
             raise Failure("it uses torch's own control flow", advice.WHILE, hint=Hint.CONTROL_FLOW)
@@ -77,6 +75,8 @@ class TorchObserver(Observer):
             raise Failure(*RANDOM)
 
     def on_return(self, frame: FrameType, result: object) -> None:
+        for extension in self._tracer.extensions:
+            extension.on_return(frame)
         self._finder.on_return(frame, result)
 
     def guards_getter(self, function: object) -> bool:

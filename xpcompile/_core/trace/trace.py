@@ -12,7 +12,6 @@ from xpcompile._core.ir.expressions import Constant, Expression, Variable
 from xpcompile._core.ir.numbers import NumberPrologue, Position
 from xpcompile._core.ir.prologue import Prologue
 from xpcompile._core.ir.template import Template
-from xpcompile._core.state.libraries import NamesRead
 from xpcompile._core.state.walk import Change
 from xpcompile._core.util.errors import Failure
 from xpcompile._core.util.origin import Location
@@ -47,16 +46,12 @@ class Notes:
     is_for_numpy: bool = False
     #: Whether torch has warned. Many of its warnings come only once.
     torch_warned: bool = False
-    #: Whether the user's code has put a tensor in a set, or looked one up in a dict.
-    hashes_tensors: bool = False
     #: Whether the user's code has branched on the data.
     user_branches: bool = False
     #: Whether a result is an input, or a view of one, on some path. That path runs plain.
     may_return_input: bool = False
     #: The user's functions that have run.
     codes: list[CodeType] = field(default_factory=list)
-    #: The names that are used by the installed libraries' functions that have run.
-    libraries: NamesRead = field(default_factory=dict)
 
 
 @dataclass(eq=False)

@@ -153,7 +153,7 @@ class Tracer(GraphBuilder):
                 raise Failure(f"it changes {name} in place", "Change a copy instead.")
         value = super().writable(tensor)
         for extension in self.extensions:
-            extension.on_write(value)
+            extension.on_write(tensor, value)
         return value
 
     def _note_special(self, tensor: Tensor, value: Value) -> None:
@@ -169,8 +169,11 @@ class Tracer(GraphBuilder):
         with self.run.pause(), compat.without_modes():
             return arrays.is_finite(tensor.numpy(force=True))
 
-    def literal(self, tensor: Tensor) -> None:
-        """Add a tensor that was made from Python or NumPy data to the graph, as a constant."""
+    def literal(self, tensor: Tensor, *, is_own: bool = False) -> None:
+        """Add a tensor that was made from Python or NumPy data to the graph, as a constant.
+
+        If it `is_own`, nothing else can change its memory.
+        """
         with self.run.pause():
             if tensor.nbytes > arrays.MAX_COPY:
                 cause = "it makes a large tensor of other data, which a graph would copy"
@@ -183,7 +186,7 @@ class Tracer(GraphBuilder):
                 self.root.params.append(self.new_value(Spec.of(tensor), self.root))
                 self._note_special(tensor, self.root.params[-1])
                 value = self.compute(aten.clone.default, self.root.params[-1])
-            if self._is_aliased(tensor):
+            if not is_own and self._is_aliased(tensor):
                 self.aliased.add_array(value, tensor)
         self.values[tensor] = value
         self._constants.add(value)
@@ -367,13 +370,8 @@ class Tracer(GraphBuilder):
 
     # Calls to Python
 
-    def emit(
-        self, value: object, inputs: list[Any], *, frozen: bool = False, for_user: bool = False
-    ) -> Expression:
-        """Return `value` as part of a template, and add its tensors to `inputs`.
-
-        In a NumPy call, a template `for_user` code gets the real arguments, and others get tensors.
-        """
+    def emit(self, value: object, inputs: list[Any], *, frozen: bool = False) -> Expression:
+        """Return `value` as part of a template, and add its tensors to `inputs`."""
 
         def place(item: object) -> int:
             if all(item is not other for other in inputs):
@@ -383,14 +381,11 @@ class Tracer(GraphBuilder):
         def special(item: object) -> Expression | None:
             if not isinstance(item, Tensor):
                 return self.emit_other(item, place, emitter.emit)
-            if frozen and (fact := state.fact_of(item)):
-                return fact.source if id(item) in state.unopened else fact.variable
+            if frozen and (fact := self.run.state.fact_of(item)):
+                return fact.variable
             return hole(place(item))
 
-        state = self.run.state
-        loaded = (id(x.value) for x in state.facts if id(x.value) in state.unopened)
-        rebuilt = () if for_user else state.holders_of(loaded)
-        emitter = Emitter(state, special, frozen, rebuilt)
+        emitter = Emitter(self.run.state, special, frozen)
         return emitter.emit(value)
 
     def emit_other(self, item: object, place: Function, emit: Function) -> Expression | None:
@@ -406,12 +401,10 @@ class Tracer(GraphBuilder):
         """Return what to run for a function whose call is part of the trace: maybe a clone."""
         return self.clones.clone(fn) if self.clones else fn
 
-    def host_call(
-        self, name: str, made: Invocation, result: object, *, for_user: bool = False
-    ) -> None:
+    def host_call(self, name: str, made: Invocation, result: object) -> None:
         """Add a host call that repeats the call `made`, whose results must be like `result`."""
         inputs: list[Tensor] = []
-        template = Template(self.emit(made, inputs, for_user=for_user))
+        template = Template(self.emit(made, inputs))
         # A size of a result is taken to be that of an input. Each run checks whether it is.
         sizes = {n: x for each in self.extensions for n, x in each.result_sizes(inputs).items()}
         expected = outline(result, {n: of for n, (of, _) in sizes.items()})

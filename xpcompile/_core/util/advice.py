@@ -41,11 +41,13 @@ def for_control_flow(stack: Sequence[Location]) -> str:
     return BRANCH if line.startswith(("if", "elif")) or " if " in line else ""
 
 
-def fitted(remedy: str, stack: Sequence[Location]) -> str:
+def fitted(remedy: str, stack: Sequence[Location], *, has_switches: bool) -> str:
     """Return `remedy`, or other advice if array API support is off or a library is to blame."""
     if isinstance(remedy, ForCaller):
         return remedy
     packages = [library_in(place.filename) for place in stack]
+    if not has_switches:
+        return _for_whoever_can_follow(remedy, packages)
     if switches := switches_to_set(packages):
         return switches
     # The ufuncs of SciPy are written in C, and so are in no stack.

@@ -15,6 +15,26 @@ MAX_COPY = 8 * 2**20
 _CHUNK = 2**16
 
 
+class TensorProxy:
+    """The base class of a proxy that has a tensor in the place of another library's array.
+
+    ``isinstance`` takes it for that array or scalar, so code that must not asks `has_type`. Call
+    these methods on its class, since an instance shows only the attributes of what it stands for.
+    """
+
+    def length(self) -> object:
+        """Return ``len(self)``, which may be a dynamic size."""
+        raise NotImplementedError
+
+    def real_number(self) -> Array | None:
+        """Return its tensor if that is 0-d, and ``item`` gives the proxy's own number."""
+
+
+def has_type(value: object, kinds: type | tuple[type, ...]) -> bool:
+    """Return ``isinstance(value, kinds)``, without believing what a proxy says of its class."""
+    return issubclass(type(value), kinds)
+
+
 def is_finite(array: Array) -> bool:
     """Return whether a NumPy array has neither NaN nor an infinity."""
     return array.dtype.kind not in "fc" or all(np.isfinite(x).all() for x in _chunks(array))

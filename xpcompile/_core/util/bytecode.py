@@ -157,6 +157,14 @@ def is_at_operator(code: CodeType, offset: int) -> bool:
     return instructions(code)[_after(code, offset) - 1].opname == "BINARY_OP"
 
 
+def method_loaded(code: CodeType, offset: int, ahead: int = 0) -> str | None:
+    """Return the attribute that is looked up to be called, at `offset` or that far `ahead`."""
+    opname, arg = next(itertools.islice(decoded_from(code, offset), ahead, None), ("", 0))
+    index, is_method = divmod(arg, 2 if sys.version_info >= (3, 12) else 1)
+    is_called = opname == "LOAD_METHOD" or (opname == "LOAD_ATTR" and is_method)
+    return code.co_names[index] if is_called else None
+
+
 def compares_with_empty_tuple(code: CodeType, offset: int) -> bool:
     """Return whether the value computed at `offset` goes straight into ``== ()`` or ``!= ()``."""
     following = instructions(code)[_after(code, offset) :][:2]

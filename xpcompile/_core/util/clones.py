@@ -63,7 +63,7 @@ class Clones:
     """Makes and caches clones of the user's functions."""
 
     def __init__(self) -> None:
-        #: Given a function that the user's code is about to call, and its clone: what to call.
+        #: Given a function that is about to be called, and its clone: what to call.
         self.intercept: Callable[[Any, Function], Function] | None = None
         #: Given one of the user's functions: what to run in its place, or ``None`` for a clone.
         self.rewrite: Callable[[FunctionType], Function | None] | None = None
@@ -88,6 +88,14 @@ class Clones:
         self._clones[id(original)] = self._originals[id(clone)] = original, clone
         return clone
 
+    def globals_for(self, scope: dict[str, Any]) -> dict[str, Any]:
+        """Return the globals that a function is to run with in the place of `scope`."""
+        if type(scope) is _Globals:
+            return scope
+        if id(scope) not in self._scopes:
+            self._scopes[id(scope)] = _Globals(scope, self)
+        return self._scopes[id(scope)]
+
     def clone(self, fn: Any) -> Any:
         """Return what to call in the place of `fn`, which may be `fn` itself."""
         if id(fn) in self._clones:
@@ -105,8 +113,6 @@ class Clones:
         scope, is_own = fn.__globals__, is_own_file(fn.__code__.co_filename)
         if vars(fn) if is_own else not self.wants_clone(fn):
             return fn
-        if not is_own and id(scope) not in self._scopes:
-            self._scopes[id(scope)] = _Globals(scope, self)
         old = fn.__closure__ or ()
         chains = [self._chains(fn, name) for name in fn.__code__.co_freevars]
         # A cell that may need a substitute is replaced with a new one, which is filled below. A
@@ -115,7 +121,7 @@ class Clones:
             CellType() if cell != CellType() and (found or _holds_function(cell)) else cell
             for cell, found in zip(old, chains, strict=True)
         )
-        clone = clone_function(fn, scope=self._scopes.get(id(scope)), cells=cells)
+        clone = clone_function(fn, scope=None if is_own else self.globals_for(scope), cells=cells)
         self.keep(fn, clone)  # It may be in its own closure.
         for cell, original, found in zip(cells, old, chains, strict=True):
             if cell is not original:
@@ -159,7 +165,7 @@ class Clones:
 
 def _has_member(owner: object, name: str, of_any_object: bool) -> bool:
     """Return whether an attribute can be looked up ahead of time, since that runs no property."""
-    if type(owner) is ModuleType:
+    if issubclass(type(owner), ModuleType):
         return hasattr(owner, name)
     member = inspect.getattr_static(owner, name, None) if of_any_object else None
     return type(member) is FunctionType or not (member is None or hasattr(type(member), "__get__"))
@@ -175,6 +181,7 @@ class _Globals(Overlay):
     def __init__(self, original: dict[str, Any], clones: Clones) -> None:
         super().__init__(original)
         self._clones = clones
+        self._scope = original  # Its id is a key of the clones, so it has to stay alive.
 
     def __getitem__(self, name: str) -> Any:
         frame = sys._getframe(1)
@@ -182,7 +189,7 @@ class _Globals(Overlay):
             return super().__getitem__(name)
         value = self.get(name) if name in self else frame.f_builtins[name]
         if (chain := bytecode.callee_at(frame.f_code, frame.f_lasti)) is not None:
-            may_intercept = self._clones.intercept is not None and not is_trusted(frame)
+            may_intercept = self._clones.intercept is not None
             return self._clones.callee(value, [chain], may_intercept=may_intercept)
         self._clones.note_load(value, frame)
         return value

@@ -602,3 +602,8 @@ class DynamoValue(NamedTuple):
         cells = map(self.output.side_effects.load_cell, fn.closure.items if fn.closure else ())
         defaults = (x and DynamoValue(x, self.output) for x in (fn.defaults, fn.kwdefaults))
         return fn.get_code(), fn.f_globals, [DynamoValue(x, self.output) for x in cells], *defaults
+
+
+def size_hint(size: Any) -> int:
+    """Return what a size is in the call that is being compiled. `int` would add a guard."""
+    return size if isinstance(size, int) else int(size.node.hint or 0)

@@ -68,22 +68,22 @@ def map_leaves(fn: Callable[[Any], object], value: object) -> Any:
     return unflatten(structure, [fn(leaf) for leaf in leaves])
 
 
-def walk(value: object) -> Iterator[Any]:
+def walk(value: Any) -> Iterator[Any]:
     """Yield the leaves of an operator's arguments or result, ``None`` and dataclasses included."""
-    if isinstance(value, (tuple, list, dict)):
-        for item in value.values() if isinstance(value, dict) else value:
+    if issubclass(type(value), (tuple, list, dict)):
+        for item in value.values() if issubclass(type(value), dict) else value:
             yield from walk(item)
     else:
         yield value
 
 
-def transform(fn: Callable[[Any], object], value: object) -> Any:
+def transform(fn: Callable[[Any], object], value: Any) -> Any:
     """Apply `fn` to each leaf that `walk` yields, and return built-in tuples, lists and dicts."""
-    if isinstance(value, tuple):
+    if issubclass(type(value), tuple):
         return tuple(transform(fn, item) for item in value)
-    if isinstance(value, list):
+    if issubclass(type(value), list):
         return [transform(fn, item) for item in value]
-    if isinstance(value, dict):
+    if issubclass(type(value), dict):
         return {key: transform(fn, item) for key, item in value.items()}
     return fn(value)
 

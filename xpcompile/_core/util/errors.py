@@ -45,6 +45,8 @@ class Hint(enum.Enum):
     UNSTABLE = enum.auto()
     #: Only a caller that waits can get past it, by compiling in its own process or with Dynamo.
     NEEDS_WAITING = enum.auto()
+    #: No other way to trace the call can succeed, and each would take long to fail.
+    FINAL = enum.auto()
     #: The backend has failed on a valid graph.
     BACKEND = enum.auto()
     #: No function can be compiled just now, so one warning does for all of them.
@@ -64,9 +66,7 @@ class Suspects(NamedTuple):
     arguments: frozenset[int] = frozenset()
     #: Whether arrays that the function captures have been made inputs.
     captured: bool = False
-    #: The library functions that were running, innermost first. ``None`` if none could be.
-    callees: tuple[Hashable, ...] | None = None
-    #: The conversion of NumPy input, such as that of scalars or lists, to do otherwise next time.
+    #: The conversion of NumPy input, such as that of lists, to do otherwise next time.
     conversion: str | None = None
 
 

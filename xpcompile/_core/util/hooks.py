@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any, ParamSpec, TypeVar
@@ -51,7 +51,7 @@ _suspend, _resume = (
 
 
 def unwatched(fn: Callable[P, R]) -> Callable[P, R]:
-    """Hide the calls of `fn` from profilers and debuggers, except under ``sys.call_tracing``."""
+    """Hide the calls of `fn` from profilers and debuggers, except under `call_watched`."""
 
     @functools.wraps(fn)
     def run(*args: P.args, **kwargs: P.kwargs) -> R:
@@ -63,3 +63,16 @@ def unwatched(fn: Callable[P, R]) -> Callable[P, R]:
             _resume(state)
 
     return run
+
+
+def call_watched(fn: Callable[..., R], args: Sequence[object], kwargs: Mapping[str, object]) -> R:
+    """Call `fn` in sight of profilers and debuggers, although its caller is `unwatched`."""
+    result: R = sys.call_tracing(_resumed, (fn, args, kwargs))
+    return result
+
+
+def _resumed(fn: Callable[..., R], args: Sequence[object], kwargs: Mapping[str, object]) -> R:
+    # Python 3.11 does not notice that it may trace again until the next switch.
+    _suspend(state := _thread_state())
+    _resume(state)
+    return fn(*args, **kwargs)

@@ -17,12 +17,12 @@ import numpy as np
 
 from xpcompile._core.function.numbers import is_number
 from xpcompile._core.state.kinds import CACHED
+from xpcompile._core.state.values import Placeholder
 from xpcompile._core.util import bytecode
 from xpcompile._core.util.aliases import Function
 from xpcompile._core.util.clones import Clones
 from xpcompile._core.util.ownership import is_installed, is_trusted, package_of
 from xpcompile._ext.dynamic import integers
-from xpcompile._ext.dynamic.proxies import NumberProxy
 from xpcompile._ext.dynamic.symbolic import SymbolicTracer
 
 _OF_SEQUENCES = ("dist", "fsum", "prod", "sumprod")
@@ -50,7 +50,7 @@ class Substitution(Clones):
             for fn in functions:
                 self.keep(fn, functools.partial(substitute, fn))
         self.keep(len, symbolic.length)
-        self.keep(type, _type)
+        self.keep(type, apparent_type)
         self.keep(set, _set)
         self.keep(map, lambda fn, *items, **options: map(self.clone(fn), *items, **options))
 
@@ -81,7 +81,7 @@ class Substitution(Clones):
 
     def _extreme(self, fn: Function, /, *args: object, **kwargs: object) -> object:
         """Trace `max` or `min` of floats without a guard. For sizes, a guard is simpler."""
-        if kwargs or len(args) < 2 or not all(isinstance(x, float) for x in args):
+        if kwargs or len(args) < 2 or not all(is_number(x) and isinstance(x, float) for x in args):
             return fn(*args, **kwargs)
         return self._symbolic.apply(fn, *args)
 
@@ -99,8 +99,9 @@ class Substitution(Clones):
         return (integers.broadcast_shapes if integers.has_proxies(shapes) else fn)(*shapes)
 
 
-def _type(*args: Any, **kwargs: Any) -> Any:
-    is_proxy = len(args) == 1 and isinstance(args[0], (NumberProxy, integers.ArrayProxy))
+def apparent_type(*args: Any, **kwargs: Any) -> Any:
+    """Substitute for `type`, which gives the class that a proxy stands for."""
+    is_proxy = len(args) == 1 and isinstance(args[0], Placeholder)
     return args[0].__class__ if is_proxy else type(*args, **kwargs)
 
 

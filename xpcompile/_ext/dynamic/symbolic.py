@@ -44,6 +44,9 @@ _ABOUT_TYPES = (np.ndim, np.shape, np.size, np.iscomplexobj, np.isrealobj, np.re
 class SymbolicTracer:
     """Traces the dynamic numbers of one call. A subclass handles those that meet an array."""
 
+    #: In a call whose NumPy arrays are traced, this takes over all calls of NumPy's functions.
+    call_numpy: Function | None = None
+
     def __init__(self, entry: FrameType | None = None) -> None:
         self.prologue = NumberPrologue()
         #: The frame that makes the call.
@@ -203,6 +206,7 @@ class SymbolicTracer:
         if (holder := self.in_graph(fn.__name__, kind, operands)) is None:
             return result
         proxy = self.from_data(result, holder)
+        proxy._xp.made = fn, *operands
         is_decided = type(result) in _BOOLEANS and (fn is bool or not self.defers)
         return self.specialize(proxy._xp) if is_decided else proxy
 
@@ -269,6 +273,8 @@ class SymbolicTracer:
 
     def with_numpy(self, fn: Function, args: Args, kwargs: Kwargs) -> object:
         """Call a NumPy function on proxies, and specialize them if it cannot be traced."""
+        if self.call_numpy is not None:
+            return self.call_numpy(fn, *args, **kwargs)
         if fn in _ABOUT_TYPES:
             return fn(*transform(integers.untraced_value, args), **kwargs)
         if isinstance(fn, np.ufunc) and not kwargs and all(map(is_number, args)):

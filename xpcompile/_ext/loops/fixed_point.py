@@ -39,7 +39,9 @@ class FixedPoint:
         self._entry = self._frame.live_variables(loop.live_in_tail)
         #: The variables that an iteration may read.
         self._read: Names = loop.live_in_tail | self._frame.program.always_live
-        self._names = set(loop.assigns & self._entry.keys()) | {JUMP}
+        # An array that is only updated in place stays the same object, and so needs no merging.
+        kept = {x for x in loop.updates if tracing.stage.is_mutable(self._entry.get(x))}
+        self._names = set(loop.assigns & self._entry.keys()) - kept | {JUMP}
         self._merger = Merger(tracing, self._older, self._names)
 
     def trace(self, peeled: int) -> None:

@@ -132,11 +132,8 @@ class Interpreter:
                 and id(frame[name]) in tracing.snapshots[-1].reached
             ):
                 tracing.refuse(f"the data decides how far the iterator {name} is advanced")
-        originals = self._borrow(snippet)
         value = frame.snippets[snippet.index](argument)
-        for name, (original, copy) in originals.items():
-            if frame[name] is copy and not tracing.stage.has_changed(copy):
-                frame[name] = original
+
         frame.snippet = snippet
         frame.assigned_on |= dict.fromkeys(snippet.assigns, snippet.line)
         tracing.require_no_effect(is_quick=True)  # Here the line is known.
@@ -164,15 +161,3 @@ class Interpreter:
             return action()
 
         return branches.split(self._tracing, self._frame[name], narrowing, live)
-
-    def _borrow(self, snippet: Snippet) -> dict[str, tuple[object, object]]:
-        """Give each variable that a snippet may change in place a copy of its array.
-
-        A block may not change an array from outside it. Returns the original and the copy, by name.
-        """
-        stage, frame, found = self._tracing.stage, self._frame, {}
-        for name in sorted(snippet.mutates):
-            if stage.type_of(array := frame[name]) and (copy := stage.borrow(array)) is not array:
-                frame[name], found[name] = copy, (array, copy)
-                stage.name(copy, name)
-        return found

@@ -38,9 +38,8 @@ class Snippet:
     uses: Names = NOTHING
     #: Those that it has only as operands, as in ``x + 1`` and ``x < y``.
     operands: Names = NOTHING
-    #: Those that it assigns, and those whose arrays it may change in place.
+    #: Those that it assigns.
     assigns: Names = NOTHING
-    mutates: Names = NOTHING
     is_while_test: bool = False
 
     def live_before(self, after: Names) -> Names:
@@ -177,6 +176,8 @@ class Loop(Statement):
     #: The variables that the body assigns, and whether more than one test may end the loop.
     assigns: Names = NOTHING
     has_exit: bool = False
+    #: The variables that the body assigns only with an operator such as ``+=``.
+    updates: Names = NOTHING
 
     @property
     def live_in_tail(self) -> Names:

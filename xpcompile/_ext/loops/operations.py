@@ -12,6 +12,7 @@ import numpy as np
 from xpcompile._core.state.kinds import NUMPY_WRITERS
 from xpcompile._core.util import advice
 from xpcompile._core.util.aliases import Args, Function, Kwargs
+from xpcompile._core.util.arrays import has_type
 from xpcompile._core.util.containers import walk
 from xpcompile._core.util.origin import name_of
 from xpcompile._core.util.ownership import is_rewritten, users_function
@@ -171,9 +172,9 @@ class Operations:
             outputs += args[fn.nin :]
         elif getattr(fn, "__name__", None) in NUMPY_WRITERS:
             outputs += args[:1]
-        for output in (x for x in outputs if isinstance(x, np.ndarray)):
+        for output in (x for x in outputs if has_type(x, np.ndarray)):
             for older, name in self._tracing.snapshots[0].reached.values():
-                if isinstance(older, np.ndarray) and np.may_share_memory(older, output):
+                if has_type(older, np.ndarray) and np.may_share_memory(older, output):
                     self._tracing.refuse(f"it changes {name}, a side effect", advice.CALLBACK)
 
     def iterate(self, invoke: Invoke, fn: Any, /, *args: Any, **kwargs: Any) -> object:

@@ -105,13 +105,9 @@ class Stage:
 
     # For libraries whose arrays can change
 
-    def borrow(self, array: Array) -> Array:
-        """Return `array`, or a copy that stands for it if the current block may not change it."""
-        return array
-
-    def has_changed(self, array: Array) -> bool:
-        """Return whether an array may have been changed in place."""
-        return True
+    def is_mutable(self, value: object) -> bool:
+        """Return whether `value` is an array that ``+=`` changes in place."""
+        return False
 
     def name(self, array: Array, name: str) -> None:
         """Note what the user calls an array."""

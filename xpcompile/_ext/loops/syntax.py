@@ -1,7 +1,7 @@
 """Analyses of syntax trees: the names that they read, assign and change, and their jumps."""
 
 import ast
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from xpcompile._ext.loops.nodes import Junction, Names, Span
 
@@ -67,7 +67,7 @@ def only_operands(root: ast.AST) -> Names:
     return read(root) - {x.id for x in names if x not in operands}
 
 
-def _bound_by(nodes: Iterator[ast.AST]) -> Names:
+def _bound_by(nodes: Iterable[ast.AST]) -> Names:
     found = set()
     for node in nodes:
         if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
@@ -85,22 +85,11 @@ def assigned(roots: Sequence[ast.AST]) -> Names:
     return _bound_by(walk(roots, (*SCOPES, *COMPREHENSIONS)))
 
 
-def mutated(root: ast.AST) -> Names:
-    """Return the names whose arrays a statement may change in place, going by its text."""
-    found: list[ast.AST] = []
-    for node in walk([root]):
-        if isinstance(node, ast.AugAssign):
-            found.append(node.target)
-        elif isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
-            found.append(node)
-        elif isinstance(node, ast.Call):
-            found += [x.value for x in node.keywords if x.arg == "out"]
-            # A call whose result is dropped is there for its effect, and `x = at(x, i).set(...)`
-            # changes `x` where it can.
-            operands = [getattr(node.func, "value", node), *node.args]
-            is_dropped = isinstance(root, ast.Expr)
-            found += [x for x in operands if is_dropped or _root(x) in surely_assigned(root)]
-    return frozenset(filter(None, map(_root, found)))
+def only_updated(roots: Sequence[ast.AST]) -> Names:
+    """Return the names that are assigned only by an operator such as ``+=``."""
+    found = list(walk(roots, (*SCOPES, *COMPREHENSIONS)))
+    targets = {node.target for node in found if isinstance(node, ast.AugAssign)}
+    return _bound_by(targets) - _bound_by(node for node in found if node not in targets)
 
 
 def _root(node: ast.AST) -> str | None:

@@ -190,6 +190,7 @@ class _Translator:
             item = f"the counter of the loop on line {line}"
             loop = nodes.Loop(line, self._snippet(statement.iter, self._expressions.iterable), item)
             loop.assigns = syntax.assigned([statement.target, *body]) | {item}
+        loop.updates = syntax.only_updated([statement])
         has_two_tests = isinstance(getattr(statement, "test", None), ast.BoolOp)
         loop.has_exit = has_two_tests or syntax.has_jump(body, ast.Break, ast.Return)
         loop.exhausted = loop.exhausted if statement.orelse else loop.broken
@@ -238,11 +239,11 @@ class _Translator:
     def _snippet(self, root: ast.stmt | ast.expr, rewrite: Function | None = None) -> Snippet:
         needs = syntax.surely_read(root) & self._variables
         uses = needs if rewrite else needs - syntax.moved(root)
-        changes = syntax.surely_assigned(root), syntax.mutated(root) & self._variables
+        assigns = syntax.surely_assigned(root)
         reads, operands = self._known(root), syntax.only_operands(root)
         rewritten = (rewrite or self._expressions.visit)(root)
         return Snippet(
-            self._function(rewritten), root.lineno, reads, needs, uses, operands, *changes
+            self._function(rewritten), root.lineno, reads, needs, uses, operands, assigns
         )
 
     def _function(self, root: ast.stmt | ast.expr) -> int:

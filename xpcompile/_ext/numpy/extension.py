@@ -1,83 +1,123 @@
-"""Makes a trace on tensors stand for a call on NumPy arrays."""
+"""Hooks the tracer of NumPy's operations into a trace on tensors."""
 
 import functools
-from collections.abc import Collection, Hashable
+from collections.abc import Iterator, Sequence
+from types import FrameType
 
+import numpy as np
 from torch import Tensor
 
+from xpcompile._core.function import context
+from xpcompile._core.ir import expressions as ex
 from xpcompile._core.ir import primitives
 from xpcompile._core.ir.guards import Guard
-from xpcompile._core.state.facts import Fact
 from xpcompile._core.trace.engine import TracingEngine
 from xpcompile._core.trace.extension import Extension
-from xpcompile._core.trace.host_calls import Kernels
 from xpcompile._core.trace.interceptor import Interceptor
-from xpcompile._core.trace.retrace import RealCall
 from xpcompile._core.trace.trace import Trace
-from xpcompile._core.util.aliases import Function
+from xpcompile._core.util.aliases import Function, Namespace
+from xpcompile._core.util.arrays import has_type
 from xpcompile._core.util.clones import Clones
-from xpcompile._ext.numpy import kernels
-from xpcompile._ext.numpy.conversion import Converted
-from xpcompile._ext.numpy.host_calls import NumpyHostCalls
-from xpcompile._ext.numpy.semantics import LENIENT, NumpySemantics
-from xpcompile._ext.numpy.tables import TableAccessLog
-
-_KERNELS = Kernels(kernels.special_function, kernels.ufunc)
+from xpcompile._core.util.errors import Failure
+from xpcompile._ext.dynamic.tensors.extension import DynamicExtension
+from xpcompile._ext.loops.tensors.extension import LoopsExtension
+from xpcompile._ext.numpy import leaks
+from xpcompile._ext.numpy.control import NumpyEngine, NumpyStage
+from xpcompile._ext.numpy.errstate import same_errstate
+from xpcompile._ext.numpy.lowering import operands
+from xpcompile._ext.numpy.results import ResultEmitter
+from xpcompile._ext.numpy.substitution import Substitutes
+from xpcompile._ext.numpy.symbolic import NumpyProxy
+from xpcompile._ext.numpy.tracer import NumpyTracer
 
 
 class NumpyExtension(Extension):
-    """Runs the function under NumPy's rules, and has the prologue load each array as a tensor.
-
-    The library functions in `host_calls` run on NumPy. If it is ``None``, calls of library
-    functions are not even watched for failures.
-    """
+    """Runs a function on proxies. It goes on top of the `others`, for sizes and for loops."""
 
     def __init__(
-        self, converted: Converted, real: RealCall, host_calls: Collection[Hashable] | None
+        self, tracer: NumpyTracer, xp: Namespace, others: Sequence[Extension], *, is_long: bool
     ) -> None:
-        self._converted, self._real, self._host_calls = converted, real, host_calls
-        self.semantics = NumpySemantics(converted.lists)
-        #: The library functions in which the trace has failed, innermost first.
-        self.failed_callees: list[Hashable] = []
+        self._tracer, self._xp, self._results = tracer, xp, ResultEmitter(tracer)
+        self._numbers = next((x.symbolic for x in others if isinstance(x, DynamicExtension)), None)
+        for other in others:
+            if isinstance(other, LoopsExtension):
+                other.make_stage = functools.partial(NumpyStage, tracer, is_long)
+        #: The proxy and the caller's array for each input that the trace has changed.
+        self.changed: list[tuple[object, object]] = []
 
     def attach(self, interceptor: Interceptor, engine: TracingEngine) -> None:
-        tracer = interceptor.tracer
-        self._state = tracer.run.state
-        tracer.run.notes.is_for_numpy, self.semantics.on_result = True, tracer.tolerate
-        tracer.append(primitives.for_numpy, ())
-        interceptor.host_call_finder.kernels, engine.deliver = _KERNELS, Tensor.numpy
-        # A library may warn that a tensor lacks the headings of the real table.
-        engine.monitor.ignores_warnings = any(x.ndim == 2 for x in self._converted.tables.values())
-        if self._real.trace is not None:  # A library may have other code for NumPy than for torch.
-            self._state.libraries.include(self._real.trace.notes.libraries)
-        if self._host_calls is not None:
-            calls = NumpyHostCalls(
-                self._host_calls, self.failed_callees, self._converted, self.semantics
-            )
-            tracer.clones = tracer.clones or Clones()
-            tracer.clones.intercept = functools.partial(calls.around, tracer)
+        tracer, graph, numbers = self._tracer, interceptor.tracer, self._numbers
+        graph.run.notes.is_for_numpy = True
+        self._named, self._facts = graph.run.state.libraries.read, graph.run.state.facts
+        graph.append(primitives.for_numpy, ())
+        graph.clones = graph.clones or Clones()
+        tracer.attach(interceptor, engine, numbers)
+        self._engine, self._substitutes = (
+            NumpyEngine(tracer, engine),
+            Substitutes(tracer, graph.clones),
+        )
+        if numbers is not None:
+            numbers.call_numpy = tracer.call
+            for proxy, given in tracer.inputs.proxies.values():
+                if type(given) is np.ndarray and proxy._xp.tensor is not None:
+                    numbers.add_input(proxy._xp.tensor, proxy)
 
     def around(self, fn: Function) -> Function:
-        semantics = self.semantics
+        inner = self._tracer.graph.inlined(fn)
 
-        def under_numpy_rules(*args: object, **kwargs: object) -> object:
-            with semantics:
-                return fn(*args, **kwargs)
+        def on_proxies(*args: object, **kwargs: object) -> object:
+            with (
+                context.changed(engine=self._engine),
+                operands.tracing(self._tracer),
+                self._substitutes.installed(self._xp),
+            ):
+                result = inner(*args, **kwargs)
+            self._results.is_for_caller = True
+            return result
 
-        return under_numpy_rules
+        return on_proxies
+
+    def on_call(self, frame: FrameType) -> None:
+        self._substitutes.on_call(frame)
+
+    def on_return(self, frame: FrameType) -> None:
+        self._substitutes.on_return(frame)
+
+    def emit(self, item: object, place: Function, emit: Function) -> ex.Expression | None:
+        return self._results.emit(item, place, emit) if has_type(item, NumpyProxy) else None
 
     def amend(self, trace: Trace, inputs: list[Tensor]) -> None:
-        facts = (x for x in self._state.traced_arrays() if id(x.value) in self._converted.origins)
-        loads = (guard for fact in facts for guard in self._loading(fact))
-        trace.prologue = trace.prologue._replace(python=(*trace.prologue.python, *loads, LENIENT))
+        state, self.changed = self._tracer.run.state, self._tracer.inputs.changed()
+        assert not trace.notes.unguarded, "The graph has a tensor that no proxy stands for."
+        facts = {fact.name for fact in state.facts}
+        templates = (call.template for call in trace.notes.host_calls)
+        if self.changed and any(facts.intersection(x.variables) for x in templates):
+            # The graph changes copies, which an object that it passes on does not have.
+            raise Failure("it changes an argument in place, and hands an object to a host call")
+        guards = (
+            Guard("which arrays are the same", tuple(self._apart_from_constants())),
+            same_errstate(),
+        )
+        trace.prologue = trace.prologue._replace(python=(*trace.prologue.python, *guards))
 
-    def _loading(self, fact: Fact) -> tuple[Guard, ...]:
-        check, load = self._converted.origins[id(fact.value)].loading(fact)
-        table, path = self._converted.tables.get(id(fact.value)), self._real.path
-        if table is not None and isinstance(path, TableAccessLog):
-            return check, path.guard(fact, table), load
-        return check, load
+    def _apart_from_constants(self) -> Iterator[ex.Expression]:
+        """Yield conditions that keep the inputs from being arrays that have had no proxy."""
+        state, changed = self._tracer.run.state, {id(proxy) for proxy, _ in self.changed}
+        others = [x for x in state.arrays() if state.fact_of(x)]
+        for proxy, given in self._tracer.inputs.proxies.values():
+            for other in others if type(given) is np.ndarray and state.fact_of(proxy) else ():
+                pair = state.variable_of(proxy), state.variable_of(other)
+                if id(proxy) in changed:
+                    yield ex.operation("not {}", ex.call(np.may_share_memory, *pair))
+                elif given is not other and (given.dtype, given.shape) == (
+                    other.dtype,
+                    other.shape,
+                ):
+                    yield ex.operation("{} is not {}", *pair)
 
     def close(self) -> None:
-        self.semantics.on_result = lambda result: None
-        del self._state
+        self._tracer.end()
+        leaks.remove_proxies(self._named, (x.value for x in self._facts if x.of_library))
+        changed = self.changed
+        vars(self).clear()
+        self.changed = changed

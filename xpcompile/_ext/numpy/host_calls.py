@@ -1,234 +1,244 @@
-"""Runs library functions that fail on tensors as host calls on NumPy arrays.
+"""Makes host calls of the functions that cannot be traced.
 
-In a retrace, the user's code calls each library function through a wrapper, which sees whether the
-trace fails in there. In the next retrace, such a function gets arrays, and becomes a host call.
+A library's function is traced until it meets something that proxies cannot do, such as a kernel in
+C. An `Escape` then unwinds to the innermost call that can run on real arrays instead. What that
+call has traced so far is dropped, and it becomes one node, which calls the function again.
 """
 
+from __future__ import annotations
+
 import functools
-import itertools
 import sys
-from collections.abc import Collection, Sequence
-from types import FunctionType, MethodType
-from typing import Any
+from collections.abc import Callable
+from types import MethodType
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import numpy as np
-import torch
-from array_api_compat import torch as torch_xp
 from torch import Tensor
 
+from xpcompile._core.function.arguments import ATOMS
+from xpcompile._core.function.numbers import is_number
 from xpcompile._core.ir import expressions as ex
-from xpcompile._core.state.kinds import is_getter
-from xpcompile._core.trace.tracer import Tracer
-from xpcompile._core.util import containers
-from xpcompile._core.util.aliases import Args, Array, Function, Kwargs
-from xpcompile._core.util.arrays import fingerprint
-from xpcompile._core.util.errors import Failure
-from xpcompile._core.util.hooks import unwatched
-from xpcompile._core.util.origin import name_of
-from xpcompile._core.util.ownership import is_trusted
-from xpcompile._core.util.warning_filters import warning_filter
-from xpcompile._ext.dynamic.integers import untraced_value
-from xpcompile._ext.numpy import dtypes
-from xpcompile._ext.numpy.conversion import Converted
-from xpcompile._ext.numpy.semantics import NumpySemantics
+from xpcompile._core.ir import primitives
+from xpcompile._core.trace.reads import holds
+from xpcompile._core.util import containers, interrupts
+from xpcompile._core.util.aliases import Args, Function, Kwargs
+from xpcompile._core.util.arrays import has_type
+from xpcompile._core.util.errors import Failure, summary
+from xpcompile._core.util.hooks import call_watched, unwatched
+from xpcompile._core.util.origin import stack_of
+from xpcompile._ext.dynamic.integers import has_proxies
+from xpcompile._ext.numpy import functions, on_host
+from xpcompile._ext.numpy.lowering import operands
+from xpcompile._ext.numpy.symbolic import ALLOCATIONS, NumpyProxy, array_of, leaves, real
 
-_NO_LIBRARIES = frozenset({"array_api_compat", "torch", "xpcompile", *sys.stdlib_module_names})
-#: What such a call may return beside arrays. The graph holds only while they stay the same.
-_LABELS = (type(None), bool, int, str)
+if TYPE_CHECKING:
+    from xpcompile._ext.numpy.tracer import NumpyTracer
+
+#: The nodes that say something about the data, and that a host call makes needless.
+_CONDITIONS = (holds, primitives.expect, primitives.require_finite, primitives.tolerate)
 
 
-class NumpyHostCalls:
-    """Wraps the library functions that one retrace calls.
+class Escape(BaseException):
+    """Unwinds to a call that can become a host call. No ``except Exception`` may catch it."""
 
-    Those in `on_numpy` become host calls, and those in which the trace fails are added to
-    `failures`. Both name a function by its `_identity`.
-    """
 
-    def __init__(
-        self,
-        on_numpy: Collection[object],
-        failures: list[object],
-        converted: Converted,
-        semantics: NumpySemantics,
-    ) -> None:
-        self._failures = failures
-        self._on_numpy, self._converted, self._semantics = on_numpy, converted, semantics
-        self._errors = np.geterr()
+class _Mark(NamedTuple):
+    """The state of the trace when a function started."""
 
-    def around(self, tracer: Tracer, fn: Any, clone: Function) -> Function:
-        """Return what the user's code is to call for `fn`: its `clone`, wrapped if a library's."""
-        if not _is_of_library(fn):
-            return clone
+    nodes: int
+    writes: int
+    allocation: int
+    float_read: Failure | None
+    forget_reads: Callable[[], None]
 
-        def watched(*args: object, **kwargs: object) -> object:
-            if not any(isinstance(x, Tensor) for x in self._leaves(fn, args, kwargs)):
-                return clone(*args, **kwargs)
-            was_tracing, has_failed = tracer.run.failure is None, True
-            try:
-                if _identity(fn) in self._on_numpy:
-                    result = self._call(tracer, fn, args, kwargs)
-                else:
-                    result = clone(*args, **kwargs)
-                has_failed = tracer.run.failure is not None
-                return result
-            finally:
-                self._failures += [_identity(fn)] if was_tracing and has_failed else []
 
-        vars(watched)["__wrapped__"] = fn
-        return watched
+class HostCalls:
+    """Makes the host calls of one trace."""
 
-    @staticmethod
-    @unwatched
-    def _leaves(fn: Function, args: Args, kwargs: Kwargs) -> list[object]:
-        return containers.flatten(_without_partials(fn, args, kwargs))[0]
+    def __init__(self, tracer: NumpyTracer) -> None:
+        self._tracer, self._errors = tracer, np.geterr()
+        #: How many calls are running that could become host calls.
+        self._depth = 0
+        #: The reason for the `Escape` that is under way. Code in C may swallow the exception.
+        self._failure: Failure | None = None
+        #: The code that was last entered to be traced through.
+        self.starting: object = None
+        #: The functions that have become host calls.
+        self._made: set[object] = set()
+
+    def escape(self, failure: Failure) -> NoReturn:
+        run = self._tracer.run
+        failure = failure.copy(stack=failure.stack or stack_of(sys._getframe(), run.entry))
+        if not self._depth or not run.active:
+            run.stop(failure)
+        self._failure = failure
+        raise Escape
+
+    def check(self) -> None:
+        """Raise an `Escape` again that has been swallowed."""
+        if self._failure is not None:
+            raise Escape
 
     @unwatched
-    def _call(self, tracer: Tracer, fn: Function, args: Args, kwargs: Kwargs) -> object:
-        """Call `fn` on NumPy arrays, add that to the trace as a host call, and return tensors."""
-        is_tracing = tracer.run.active
-        leaves, structure = containers.flatten(_without_partials(fn, args, kwargs))
-        owner = getattr(leaves[0], "__self__", None) if type(leaves[0]) is MethodType else None
-        if tracer.run.is_speculative and id(owner) in tracer.run.state.protected:
-            tracer.run.stop(Failure(f"it calls {name_of(fn)} in a loop, maybe a side effect"))
-        errors = dict(np.geterr().items() - self._errors.items())
-        with tracer.run.pause(), self._semantics.suspended():
-            forms = tuple(map(self._form, leaves))
-            real = [x.clone() if isinstance(x, Tensor) else self._real(x) for x in leaves]
-            result, parts = _call_on_numpy(structure, forms, errors, real)
-            for kind, part in itertools.pairwise(parts):
-                if isinstance(part, Tensor) and kind is not np.ndarray:
-                    self._semantics.as_scalar(part)
-            if is_tracing:
-                for leaf in leaves:
-                    _require_lasting(tracer, leaf)
-                call = _parts_of_call, (structure, forms, errors, leaves), dict[str, object]()
-                tracer.host_call(name_of(fn), call, parts, for_user=True)
+    def attempt(self, fn: Function, body: Function, args: Args, kwargs: Kwargs) -> object:
+        """Trace through `body`, which does what `fn` does. If that fails, call `fn` on the host."""
+        tracer = self._tracer
+        if not tracer.is_active:
+            if not tracer.has_ended and _identity(fn) in self._made:
+                body, args, kwargs = containers.map_leaves(self._original, (fn, args, kwargs))
+            return call_watched(body, args, kwargs)
+        start, error = self._start(), None
+        self._depth, self.starting = self._depth + 1, getattr(body, "__code__", None)
+        try:
+            result = call_watched(body, args, kwargs)
+        except Escape:
+            result = None
+        except Exception as raised:  # A kernel in C may have refused a proxy for its type.
+            interrupts.reraise(raised)
+            if self._failure is None and not any(map(_is_proxy, leaves((args, kwargs)))):
+                raise
+            error = raised
+        finally:
+            self._depth, self.starting = self._depth - 1, None
+        failure, self._failure = self._failure, None
+        # Python has computed with a float from the data, which no later trace is going to follow.
+        has_read = tracer.run.notes.float_read is not start.float_read
+        has_read = has_read and (tracer.reads_stay or functions.is_pure(fn))
+        if failure is None and error is None and not has_read:
+            return result
+        try:
+            return self._call(fn, args, kwargs, start)
+        except Exception as refusal:
+            interrupts.reraise(refusal)
+        if failure is None and error is None:
+            return result
+        if failure is None:
+            raise error  # type: ignore[misc]
+        if not self._depth:
+            cause = f"it calls {functions.full_name(fn)}, and that {failure.cause[3:]}"
+            failure = failure.copy(cause=cause) if failure.cause.startswith("it ") else failure
+        self.escape(failure)
+
+    def _start(self) -> _Mark:
+        tracer = self._tracer
+        counts = len(tracer.block.nodes), len(tracer.written), next(ALLOCATIONS)
+        return _Mark(*counts, tracer.run.notes.float_read, tracer.graph.checkpoint())
+
+    def _drop(self, start: _Mark) -> None:
+        """Take back what has been traced since `start`. Nodes stay while others need them."""
+        graph, block = self._tracer.graph, self._tracer.block
+        start.forget_reads()
+        self._tracer.run.notes.float_read = start.float_read
+        kept = [node for node in block.nodes[start.nodes :] if node.op not in _CONDITIONS]
+        block.nodes[start.nodes :] = kept
+        graph.superseded.update(node for node in kept if node.result or node.writes)
+
+    def of_numpy(self, fn: Function, args: Args, kwargs: Kwargs) -> object:
+        """Make a host call of one of NumPy's functions."""
+        try:
+            return self._call(fn, args, kwargs)
+        except TypeError:  # Only types decide that, so the function may catch it.
+            raise
+        except Exception as error:
+            interrupts.reraise(error)
+            reason = error.cause[3:] if isinstance(error, Failure) else f"raises {summary(error)}"
+        self.escape(Failure(f"it calls {functions.full_name(fn)}, and that {reason}"))
+
+    def _call(self, fn: Any, args: Args, kwargs: Kwargs, start: _Mark | None = None) -> object:
+        """Call `fn` on real arrays, add that to the trace, and return its result with proxies."""
+        tracer = self._tracer
+        while type(fn) is functools.partial:
+            fn, args, kwargs = fn.func, (*fn.args, *args), fn.keywords | kwargs
+        if start and any(x.serial < start.allocation for x in tracer.written[start.writes :]):
+            raise Failure("it has changed an array in place")
+        given, structure = containers.flatten((fn, args, kwargs))
+        with tracer.run.pause():
+            self._require_repeatable(given)
+        outputs = set(map(id, functions.outputs(fn, args, kwargs)))
+        call = on_host.CallOnHost(
+            structure,
+            tuple(sorted(np.geterr().items() - self._errors.items())),
+            tuple(i for i, x in enumerate(given) if id(x) in outputs),
+        )
+        with tracer.paused():
+            outcome = call.run(list(map(self._original, given)))
+        for i in outcome.changed:
+            self._require_changeable(given[i], given)
+        self._made.add(_identity(fn))
+        if start:
+            self._drop(start)
+        is_node = any(map(self._varies, given))
+        if is_node:
+            made = on_host.parts, (*call, given), dict[str, object]()
+            with tracer.run.pause():
+                tracer.run.attempt(
+                    tracer.graph.host_call, functions.full_name(fn), made, outcome.parts
+                )
+        tensors = (x for x in outcome.parts if isinstance(x, Tensor))
+
+        def traced(y: Any) -> object:
+            if id(y) in outcome.positions:
+                return given[outcome.positions[id(y)]]
+            if is_node and type(y) is float:
+                return tracer.read_number(next(tensors))
+            if is_node:
+                return tracer.over(operands.laid_out(next(tensors), y), y)
+            return tracer.constants.adopt(y.copy("K")) if type(y) is np.ndarray else y
+
+        result = on_host.rebuilt(outcome.result, traced, [])
+        for i, array in outcome.changed.items():
+            tracer.call(np.copyto, given[i], traced(array.copy("K")))
         return result
 
-    def _form(self, leaf: object) -> type:
-        return self._semantics.stands_for(leaf) if isinstance(leaf, Tensor) else object
+    def _require_changeable(self, target: object, given: list[object]) -> None:
+        """Raise a `Failure` unless it is enough to assign the changed copy to `target`."""
+        array, others = array_of(target), (array_of(x) for x in given if x is not target)
+        is_writable = array and not array.memory.unwritable and array.value.flags.writeable
+        if not array or not is_writable or any(x and x.memory is array.memory for x in others):
+            raise Failure("it changes an array in place")
 
-    def _real(self, leaf: Any) -> object:
+    def _varies(self, leaf: object) -> bool:
+        """Return whether an argument may differ in another call, although the guards hold."""
+        if (array := array_of(leaf)) is not None:
+            return array.memory.is_traced
+        return _is_proxy(leaf) or self._original(leaf) is not leaf
+
+    def _original(self, leaf: Any) -> object:
         """Return the caller's own object for a retrace's copy or proxy, as a warm call has it."""
         if type(leaf) is MethodType:
-            return MethodType(leaf.__func__, self._real(leaf.__self__))
-        if type(leaf) is torch.Size:
-            return tuple(map(untraced_value, leaf))
-        return self._converted.originals.get(id(leaf), untraced_value(leaf))
+            owner = self._original(leaf.__self__)
+            return leaf if owner is leaf.__self__ else MethodType(leaf.__func__, owner)
+        if type(leaf) is slice and not any(map(_is_proxy, leaves(leaf))):
+            return leaf
+        clones = self._tracer.graph.clones
+        leaf = clones.original(leaf) if clones else leaf
+        return self._tracer.inputs.originals.get(
+            id(leaf), real(leaf) if _is_proxy(leaf) or type(leaf) is slice else leaf
+        )
+
+    def _require_repeatable(self, given: list[Any]) -> None:
+        """Raise a `Failure` for an argument that a warm call cannot pass, or may not call."""
+        run = self._tracer.run
+        owner = given[0].__self__ if type(given[0]) is MethodType else None
+        if run.is_speculative and id(owner) in run.state.protected:
+            raise Failure("it may have a side effect")
+        for leaf in given:
+            leaf = leaf.__self__ if type(leaf) is MethodType else leaf
+            is_data = _is_proxy(leaf) or is_number(leaf) or type(leaf) in (np.ndarray, slice)
+            is_data = is_data or (type(leaf) is set and ATOMS.issuperset(map(type, leaf)))
+            # An object that the function has made may hide proxies.
+            if not (
+                is_data or isinstance(self._tracer.graph.emit(leaf, []), (ex.Constant, ex.Variable))
+            ):
+                raise Failure(f"it passes on a {type(leaf).__name__} that it has made")
+
+
+def _is_proxy(leaf: object) -> bool:
+    return has_type(leaf, NumpyProxy) or has_proxies(leaf)
 
 
 def _identity(fn: Any) -> object:
-    """Return a key for a function that stays the same from one call to the next."""
-    fn = _without_partials(fn, (), {})[0]
-    fn = getattr(fn, "__func__", fn)
-    return getattr(fn, "__module__", None), name_of(fn)
-
-
-def _without_partials(fn: Any, args: Args, kwargs: Kwargs) -> tuple[Function, Args, Kwargs]:
     while type(fn) is functools.partial:
-        fn, args, kwargs = fn.func, (*fn.args, *args), fn.keywords | kwargs
-    return fn, args, kwargs
-
-
-def _is_of_library(fn: Any) -> bool:
-    """Return whether `fn` is a library's. NumPy's count only if `xp` has no namesake for them."""
-    fn = _without_partials(fn, (), {})[0]
-    fn = fn.__func__ if type(fn) is MethodType else fn
-    if isinstance(fn, type) or not callable(fn):
-        return False
-    if type(fn) is FunctionType:
-        home = fn.__globals__.get("__name__")
-    else:
-        home = getattr(fn, "__module__", None) or type(fn).__module__
-    package, module = str(home).partition(".")[0], sys.modules.get(str(home))
-    if package == "numpy":
-        name, namespaces = getattr(fn, "__name__", ""), (torch_xp, torch_xp.linalg, torch_xp.fft)
-        return not is_getter(fn) and not any(name in vars(xp) for xp in namespaces)
-    return package not in _NO_LIBRARIES and module is not None and is_trusted(module)
-
-
-def _require_lasting(tracer: Tracer, leaf: Any) -> None:
-    """Raise a `Failure` for an object that the function has made, which may hide tensors."""
-    leaf = leaf.__self__ if type(leaf) is MethodType else leaf
-    if isinstance(leaf, (Tensor, torch.Size, np.ndarray)) or untraced_value(leaf) is not leaf:
-        return
-    if not isinstance(tracer.emit(leaf, [], for_user=True), (ex.Constant, ex.Variable)):
-        raise Failure(f"it passes on a {type(leaf).__name__} that it has made")
-
-
-# What a graph calls
-
-
-def _parts_of_call(
-    structure: containers.Structure, forms: Sequence[type], errors: Kwargs, leaves: list[object]
-) -> list[object]:
-    return _call_on_numpy(structure, forms, errors, leaves)[1]
-
-
-def _call_on_numpy(
-    structure: containers.Structure, forms: Sequence[type], errors: Kwargs, leaves: list[object]
-) -> tuple[object, list[object]]:
-    """Make the call on NumPy, and return its result with tensors in it, and that result's parts.
-
-    If this raises in a warm call, the plain call takes over.
-    """
-    leaves = list(map(_for_numpy, leaves, forms))
-    fn, args, kwargs = containers.unflatten(structure, leaves)
-    arrays = [x for x in leaves if type(x) is np.ndarray]
-    before = list(map(fingerprint, arrays))
-    warnings: list[str] = []
-
-    def hide(text: str) -> bool:
-        warnings.append(text)
-        return True
-
-    with np.errstate(**errors), warning_filter(hide):
-        result = fn(*args, **kwargs)
-    if warnings:
-        raise Failure("it issues a warning")
-    if list(map(fingerprint, arrays)) != before:  # That would not reach the graph.
-        raise Failure("it has NumPy change an array in place")
-    parts: list[object] = []
-    return _for_torch(result, parts, arrays), parts
-
-
-def _for_numpy(leaf: Any, form: type) -> object:
-    """Return a leaf as NumPy is to get it. An array is copied; the tensors are copies already."""
-    if type(leaf) is np.ndarray:
-        return leaf.copy("K")
-    if isinstance(leaf, Tensor):
-        leaf = leaf.numpy(force=True)
-    elif type(leaf) is torch.Size or type(leaf) is torch.dtype:
-        return tuple(leaf) if isinstance(leaf, tuple) else dtypes.of(leaf)
-    if form is list or form is np.generic:
-        return leaf.tolist() if form is list else leaf[()]
-    return leaf
-
-
-def _for_torch(value: Any, parts: list[object], arrays: list[Array]) -> object:
-    """Return `value` with tensors for its arrays.
-
-    All that the caller can learn from it is added to `parts`: each type, and then its data.
-    """
-    kind = type(value)
-    parts.append(kind)
-    if kind is np.ndarray:
-        if not value.flags.writeable or any(np.may_share_memory(value, x) for x in arrays):
-            raise Failure("it gets a view of another array from NumPy")
-        arrays.append(value)
-    if kind is np.ndarray or isinstance(value, np.generic):
-        parts.append(torch.from_numpy(np.array(value, order="C")))
-        return parts[-1]
-    if kind in _LABELS:
-        parts.append(value)
-        return value
-    if isinstance(value, tuple) and hasattr(value, "__dict__"):  # Some have further attributes.
-        clone = tuple.__new__(kind, [_for_torch(x, parts, arrays) for x in value])
-        vars(clone).update(_for_torch(dict(vars(value)), parts, arrays))
-        return clone
-    if (children := containers.children(value)) is None:
-        raise Failure(f"it gets a {kind.__name__} from NumPy")
-    keys, items = children
-    parts.append(keys if isinstance(keys, range) else repr(keys))
-    flat = kind, keys, (None,) * len(items)
-    return containers.unflatten(flat, [_for_torch(x, parts, arrays) for x in items])
+        fn = fn.func
+    return id(getattr(fn, "__func__", fn))

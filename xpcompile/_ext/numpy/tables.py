@@ -1,34 +1,39 @@
-"""Lets a table, a pandas Series or DataFrame, stand for an array if a call only converts it.
+"""Proxies for the arguments that NumPy code turns into arrays: pandas objects and lists of numbers.
 
-Pandas' own arithmetic aligns labels and skips NaN, so a call that uses any of that runs plain.
-Pandas is never imported here: a program that has a table has done that.
+Such a proxy can be converted, and asked for its columns and its size. Pandas' own arithmetic aligns
+labels and skips NaN, so a call that uses any of that runs plain. Pandas is never imported here: a
+program that has a table has done that.
 """
 
+from __future__ import annotations
+
+import operator
 import sys
-from types import CodeType, FrameType
-from typing import Any
+from collections.abc import Container
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from xpcompile._core.function.budget import Meter
+from xpcompile._core.function.arguments import MAX_DEPTH, arrays_in
 from xpcompile._core.ir import expressions as ex
-from xpcompile._core.ir.guards import Guard
 from xpcompile._core.state.facts import Fact
-from xpcompile._core.state.paths import BranchLog
+from xpcompile._core.state.values import Conditions, Values
+from xpcompile._core.util import interrupts
 from xpcompile._core.util.advice import ForCaller
-from xpcompile._core.util.aliases import Array
-from xpcompile._core.util.containers import walk
-from xpcompile._core.util.errors import Failure
-from xpcompile._core.util.origin import stack_of
+from xpcompile._core.util.aliases import Array, Function
+from xpcompile._core.util.errors import Failure, Hint, Suspects
+from xpcompile._ext.numpy.lowering import dtypes
+from xpcompile._ext.numpy.symbolic import NumpyProxy
 
-#: The methods and properties that convert a table, or tell only what is guarded. The last three
-#: are how libraries find out what they have been given.
-_HARMLESS = frozenset(
-    "__array__ __len__ dtype dtypes name ndim shape size to_numpy values "
-    "__get__ __getattr__ iloc".split()
-)
-_INDEXING = "__getitem__", "__setitem__"
+if TYPE_CHECKING:
+    from xpcompile._ext.numpy.tracer import NumpyTracer
+
+#: The name in ``Config.conversions`` for leaving lists of numbers as they are.
+KEEP_LISTS = "lists"
 _REMEDY = ForCaller("Pass its .to_numpy() if the labels do not matter.")
+_OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor".split()
+_SPECIAL = "abs bool contains delitem eq ge gt invert iter le lt ne neg pos repr setitem".split()
 
 
 def is_table(value: object) -> bool:
@@ -36,15 +41,7 @@ def is_table(value: object) -> bool:
     return name in ("Series", "DataFrame") and type(value) is getattr(pandas, name, None)
 
 
-def table_as_array(table: Any) -> Array | None:
-    """Return a table as an array, or ``None`` unless all its columns hold NumPy's own numbers."""
-    if not all(isinstance(x, np.dtype) and x.kind in "biufc" for x in _dtypes(table)):
-        return None
-    array = np.asarray(table)
-    return None if array.dtype.hasobject else array
-
-
-def _dtypes(table: Any) -> list[object]:
+def dtypes_of(table: Any) -> list[Any]:
     return [table.dtype] if table.ndim == 1 else table.dtypes.tolist()
 
 
@@ -52,60 +49,240 @@ def _headings(table: Any) -> list[object]:
     return [table.name] if table.ndim == 1 else table.columns.tolist()
 
 
-class TableAccessLog(BranchLog):
-    """A branch log that also sees what a call does with the `tables` among its arguments."""
-
-    def __init__(self, meter: Meter, tables: list[Any]) -> None:
-        super().__init__(meter)
-        self._tables = {id(part) for x in tables for part in (x, x.index)}
-        self._has_read_name = self._has_converted = False
-        #: The failure for the first use of a table that is more than a conversion.
-        self._use: Failure | None = None
-
-    def _on_call(self, frame: FrameType, event: str, arg: object) -> Any:
-        if _package(frame) == "pandas" and _package(frame.f_back) != "pandas":
-            self._on_entering_pandas(frame)
-        tracer = super()._on_call(frame, event, arg)
-        # To read `index` runs no Python, and a tensor has a method of that name.
-        if tracer and "index" in _words_in(frame.f_code) and self._use is None:
-            self._use = Failure("it may look at pandas' labels", _REMEDY, stack_of(frame))
-        return tracer
-
-    def _on_entering_pandas(self, frame: FrameType) -> None:
-        name, variables = frame.f_code.co_name, frame.f_locals
-        is_on_table = not self._tables.isdisjoint(map(id, walk(list(variables.values()))))
-        if name == "__getattr__" and is_on_table:  # It finds columns and rows by their labels.
-            wanted, table = variables["name"], variables["self"]
-            is_harmless = wanted.startswith("_") or wanted not in table.keys()  # noqa: SIM118
-        elif name == "__iter__" and is_on_table:
-            is_harmless = frame.f_back is not None and frame.f_back.f_code is np.iterable.__code__
-        else:
-            is_harmless = name in _HARMLESS if is_on_table else name not in _INDEXING
-        self._has_read_name |= is_on_table and name == "name"
-        self._has_converted |= is_on_table and name in ("__array__", "to_numpy", "values")
-        if not is_harmless and self._use is None:
-            cause = "it computes with pandas, whose rules are not those of arrays"
-            self._use = Failure(cause, _REMEDY, stack_of(frame.f_back or frame))
-
-    def failure(self) -> Failure | None:
-        """Return why the finished call's tables cannot stand for arrays, or ``None`` if they can.
-
-        Under a debugger or a coverage tool nothing has been seen, which is a failure too.
-        """
-        if self._use is not None or self._has_converted:
-            return self._use
-        return Failure("it is not seen to convert its pandas object to an array", _REMEDY)
-
-    def guard(self, fact: Fact, table: Any) -> Guard:
-        """Return a guard on what the call may have seen of a table that its array does not show."""
-        aspects = [_dtypes, *([_headings] if table.ndim == 2 or self._has_read_name else [])]
-        conditions = (ex.equal(ex.call(x, fact.variable), x(table)) for x in aspects)
-        return Guard(fact.label, tuple(conditions))
+def _is_numeric(dtype: object) -> bool:
+    return isinstance(dtype, np.dtype) and dtypes.is_numeric(dtype)
 
 
-def _words_in(code: CodeType) -> tuple[object, ...]:
-    return *code.co_names, *(x for x in code.co_consts if type(x) is str)
+def has_numbers(table: Any) -> bool:
+    return any(map(_is_numeric, dtypes_of(table)))
 
 
-def _package(frame: FrameType | None) -> str:
-    return str(frame and frame.f_globals.get("__name__")).partition(".")[0]
+def lists_among(values: list[Any], conversions: Container[str]) -> list[Any]:
+    """Return the arguments that are lists of data, and not more likely axes, a shape or arrays."""
+    if KEEP_LISTS in conversions or list not in map(type, values):
+        return []
+    kinds = "fc" if next(arrays_in(values), None) is not None else "biufc"
+    return [x for x in values if type(x) is list and _kind_of_list(x) in kinds]
+
+
+def _kind_of_list(items: list[object]) -> str:
+    first: object = items
+    for _ in range(MAX_DEPTH):
+        first = first[0] if type(first) is list and first else first
+    try:
+        return np.asarray(items).dtype.kind if type(first) in (bool, int, float, complex) else "O"
+    except ValueError as error:
+        interrupts.reraise(error)
+        return "O"
+
+
+@dataclass(eq=False)
+class _TableState:
+    """The state of such a proxy."""
+
+    tracer: NumpyTracer
+    value: Any
+    #: The proxy for the argument that it is a part of, and how to get from that one to this.
+    root: Any = None
+    path: tuple[object, ...] = ()
+    #: Its array and its columns, once they have been asked for.
+    array: Any = None
+    parts: dict[object, Any] = field(default_factory=dict)
+
+
+class ArrayLike(NumpyProxy):
+    """A proxy that gives a traced array when it is converted."""
+
+    _xp: _TableState
+    __hash__ = None  # type: ignore[assignment]
+
+    def _guard(self, fact: Fact, state: Values) -> Conditions:
+        state.keep_distinct(fact, self.__class__)
+        return (ex.same(ex.call(type, fact.variable), self.__class__),)
+
+    def _refuse(self) -> NoReturn:
+        raise NotImplementedError
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in ("_xp", "__class__"):
+            return object.__getattribute__(self, name)
+        if name.startswith("__array_") or not hasattr(self._xp.value, name):
+            raise AttributeError(f"{self.__class__.__name__!r} object has no attribute {name!r}")
+        return object.__getattribute__(self, name) if hasattr(type(self), name) else _Unusable(self)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return as_array(self).__array__(dtype, copy)
+
+    def __len__(self) -> int:
+        return operator.index(type(self).length(self))  # type: ignore[arg-type]
+
+    def length(self) -> object:
+        return as_array(self).shape[0]
+
+
+def expression_for(proxy: ArrayLike) -> ex.Expression:
+    """Return what the prologue calls the object of a proxy."""
+    source = proxy._xp
+    found: ex.Expression = source.tracer.run.state.variable_of(_root(proxy))
+    for key in source.path:
+        found = ex.item(found, ex.Constant(key))
+    return found
+
+
+def _root(proxy: ArrayLike) -> Any:
+    return proxy if proxy._xp.root is None else proxy._xp.root
+
+
+def as_array(proxy: ArrayLike) -> Any:
+    """Return the traced array for a table or a list. The first time, it becomes an input."""
+    source, tracer = proxy._xp, proxy._xp.tracer
+    if tracer.has_ended:
+        return np.asarray(source.value)
+    if source.array is None:
+        with tracer.paused():
+            value = np.asarray(source.value)
+            kinds = dtypes_of(source.value) if is_table(source.value) else []
+        if not all(map(_is_numeric, [value.dtype, *kinds])):
+            tracer.escape(Failure("it converts a pandas object that holds more than plain numbers"))
+        cause = f"it changes the data of a {type(source.value).__name__} in place"
+        state, root = tracer.run.state, _root(proxy)
+        with tracer.paused():
+            source.array = tracer.inputs.input(value, Failure(cause))
+            fact = state.fact_of(root)
+            assert fact is not None
+            tracer.inputs.add_loading(state, fact, expression_for(proxy), source.array)
+        if tracer.numbers is not None:
+            tracer.numbers.add_input(source.array._xp.tensor, root)
+    return source.array
+
+
+def converted(proxy: ArrayLike) -> Any:
+    """Return what ``np.asarray`` gives for a table or a list: a view of its data, or a copy."""
+    array = as_array(proxy)
+    # From pandas 3 on, only a copy can be written to.
+    is_copy = proxy.__class__ is list or (
+        array.flags.writeable and sys.modules["pandas"].__version__ >= "3"
+    )
+    return array.copy("K") if is_copy else array.view()
+
+
+class _Table(ArrayLike):
+    """A proxy for a Series or a DataFrame."""
+
+    def _guard(self, fact: Fact, state: Values) -> Conditions:
+        table = self._xp.value
+        aspects = [dtypes_of, *([_headings] if table.ndim == 2 else [])]
+        same = (ex.equal(ex.call(x, fact.variable), x(table)) for x in aspects)
+        return *ArrayLike._guard(self, fact, state), *same
+
+    def _refuse(self) -> NoReturn:
+        cause = "it computes with pandas, whose rules are not those of arrays"
+        self._xp.tracer.escape(Failure(cause, _REMEDY))
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in ("_xp", "__class__"):
+            return object.__getattribute__(self, name)
+        table = self._xp.value
+        if name in ("columns", "dtype", "dtypes", "ndim"):  # The guards cover these.
+            return getattr(table, name)
+        is_column = table.ndim == 2 and not hasattr(type(table), name) and name in table.columns
+        return self[name] if is_column else ArrayLike.__getattribute__(self, name)
+
+    def __getitem__(self, key: Any) -> Any:
+        source = self._xp
+        labels = key if type(key) is list else [key]
+        if source.value.ndim == 1 or not {*map(type, labels)} <= {str, int}:
+            _Table._refuse(self)
+        if repr(key) not in source.parts:
+            with source.tracer.paused():
+                part = source.value[key]
+            path = *source.path, labels[:] if type(key) is list else key
+            source.parts[repr(key)] = _Table(_TableState(source.tracer, part, _root(self), path))
+        return source.parts[repr(key)]
+
+    @property
+    def name(self) -> object:
+        source = self._xp
+        if not source.path and not source.tracer.has_ended:
+            fact = source.tracer.run.state.fact_of(self)
+            assert fact is not None
+            same = ex.equal(ex.call(_headings, fact.variable), _headings(source.value))
+            fact.conditions = *fact.conditions, same
+        return source.value.name
+
+    def length(self) -> object:
+        table = self._xp.value
+        kinds = dtypes_of(table)
+        if len(set(kinds)) == 1:  # It is one array, and so is not copied.
+            return as_array(self).shape[0]
+        labels = (x for x, kind in zip(table.columns, kinds, strict=True) if _is_numeric(kind))
+        return as_array(self[next(labels, None)]).shape[0]
+
+    @property
+    def shape(self) -> tuple[object, ...]:
+        return _Table.length(self), *self._xp.value.shape[1:]
+
+    @property
+    def size(self) -> object:
+        return self.shape[0] * len(dtypes_of(self._xp.value))  # type: ignore[operator]
+
+    @property
+    def values(self) -> Any:
+        return converted(self)
+
+    def to_numpy(self, dtype: Any = None, copy: bool = False, **others: object) -> Any:
+        if others:
+            _Table._refuse(self)
+        return self._xp.tracer.call(np.array, self.values, dtype, copy=copy or None)
+
+
+class _List(ArrayLike):
+    """A proxy for a list of numbers, or of such lists."""
+
+    def _refuse(self) -> NoReturn:
+        tracer, suspects = self._xp.tracer, Suspects(conversion=KEEP_LISTS)
+        cause = "it computes with the items of a list"
+        tracer.escape(Failure(cause, "", (), Hint.OTHER_CALL, suspects))
+
+    def __getitem__(self, key: object) -> Any:
+        source = self._xp
+        if type(key) is not int or type(source.value[key]) is not list:
+            _List._refuse(self)
+        row = _TableState(source.tracer, source.value[key], _root(self), (*source.path, key))
+        return source.parts.setdefault(key, _List(row))
+
+
+class _Unusable:
+    """An attribute that exists, as ``hasattr`` may ask, but that cannot be used."""
+
+    def __init__(self, owner: ArrayLike) -> None:
+        object.__setattr__(self, "_xp", owner)
+
+    def _refuse(self) -> NoReturn:
+        owner: ArrayLike = object.__getattribute__(self, "_xp")
+        type(owner)._refuse(owner)
+
+    def __getattribute__(self, name: str) -> NoReturn:
+        _Unusable._refuse(self)
+
+
+def proxy_for(tracer: NumpyTracer, value: object) -> ArrayLike:
+    return (_List if type(value) is list else _Table)(_TableState(tracer, value))
+
+
+def _add_methods() -> None:
+    refusing: Function = lambda self, *args, **kwargs: type(self)._refuse(self)  # noqa: E731
+    operators = [f"{prefix}{name}" for name in _OPERATORS for prefix in ("", "r", "i")]
+    for name in (*operators, *_SPECIAL, "setattr"):
+        setattr(ArrayLike, f"__{name}__", refusing)
+        setattr(_Unusable, f"__{name}__", refusing)
+    for name in ("call", "getitem", "len"):
+        setattr(_Unusable, f"__{name}__", refusing)
+
+    def array_ufunc(self: _Table, ufunc: np.ufunc, *args: object, **kwargs: object) -> NoReturn:
+        _Table._refuse(self)
+
+    _Table.__array_ufunc__ = array_ufunc  # type: ignore[attr-defined]
+
+
+_add_methods()

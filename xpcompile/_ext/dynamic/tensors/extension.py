@@ -25,7 +25,7 @@ from xpcompile._core.util.aliases import Args, Function, Kwargs
 from xpcompile._core.util.compat import Operator
 from xpcompile._core.util.errors import Failure
 from xpcompile._core.util.origin import Overlay
-from xpcompile._core.util.ownership import is_rewritten
+from xpcompile._core.util.ownership import is_rewritten, is_trusted
 from xpcompile._ext.dynamic.integers import ArrayProxy, has_proxies
 from xpcompile._ext.dynamic.proxies import NumberProxy, symbol_of
 from xpcompile._ext.dynamic.tensors.calls import DynamicCalls
@@ -58,10 +58,12 @@ class DynamicExtension(Extension):
             integers.forget()
         return functools.partial(integers.note, op, args, kwargs) if integers.are_enough else None
 
-    def on_user_call(self, frame: FrameType) -> None:
-        # Code that has no clone gets the real `type`, which tells a proxy from its number.
+    def on_call(self, frame: FrameType) -> None:
+        # The user's code gets the real `type` if it has no clone, and that tells proxies apart.
         code, is_clone = frame.f_code, isinstance(frame.f_globals, Overlay)
-        if not (is_clone or is_rewritten(code)) and bytecode.loads(code, "type"):
+        if not (is_clone or is_rewritten(code) or is_trusted(frame)) and bytecode.loads(
+            code, "type"
+        ):
             with self._tracer.run.resumed():
                 self.symbolic.specialize_all()
 

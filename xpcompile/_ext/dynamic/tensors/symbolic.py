@@ -23,6 +23,7 @@ from xpcompile._core.trace.trace import DynamicInputs, Extent
 from xpcompile._core.trace.tracer import Tracer
 from xpcompile._core.util import bytecode, containers
 from xpcompile._core.util.aliases import Args, Function, Kwargs
+from xpcompile._core.util.arrays import TensorProxy
 from xpcompile._core.util.ownership import is_trusted
 from xpcompile._ext.dynamic.arithmetic import MAX_INTEGER
 from xpcompile._ext.dynamic.proxies import NumberProxy, SymbolicNumber, symbol_of, value_of
@@ -67,6 +68,8 @@ class TorchSymbolicTracer(SymbolicTracer):
         self.size_origins: frozenset[Position] = frozenset()
         #: The sizes and strides of each input, by its id.
         self._extents: dict[int, tuple[list[Any], list[Any]]] = {}
+        #: The position of each dynamic size, by the id of its argument and by its axis.
+        self._dynamic_axes: dict[int, dict[int, Position]] = {}
         self._shapes: dict[Value, torch.Size] = {}
         self._sets: dict[FrameType, list[torch.Size]] = {}
         self._sizes_from_data: dict[Value, object] = {}
@@ -95,32 +98,37 @@ class TorchSymbolicTracer(SymbolicTracer):
         self.inputs = PrologueInputs(tracer, self.prologue)
         self.hoisted = HoistedNodes(tracer, self.prologue, self.inputs)
         self.integers = IntegerTensors(tracer)
-        free: dict[int, dict[int, Position]] = {}
         for i, axis in sorted(x for x in self._config.dynamic if x[1] is not None):
             assert axis is not None
-            free.setdefault(id(self._leaves[i]), {})[axis] = i, axis
+            self._dynamic_axes.setdefault(id(self._leaves[i]), {})[axis] = i, axis
             self.size_origins |= {(i, axis)}
-        for key, tensor in {id(x): x for x in self._leaves if id(x) in free}.items():
-            self._make_sizes_dynamic(tensor, free[key])
+        for tensor in {id(x): x for x in tensors_in(self._leaves)}.values():
+            self.add_input(tensor, tensor)
 
-    def _make_sizes_dynamic(self, tensor: Tensor, axes: dict[int, Position]) -> None:
-        """Make proxies for an input's sizes at `axes`, and guard its strides.
+    def add_input(self, tensor: Tensor, argument: object) -> None:
+        """Make proxies for the dynamic sizes of an input that is `argument`, or a column of it.
 
-        Those have to be dense in the same order as in this call, or else the very same.
+        Its strides have to be dense in the same order as in this call, or else the very same.
         """
+        axes = {
+            i: x for i, x in self._dynamic_axes.get(id(argument), {}).items() if i < tensor.ndim
+        }
+        if not axes:
+            return
         fact = self.tracer.run.state.fact_of(tensor)
         assert fact is not None
         shape = self.inputs.parameter(f"{fact.name}_shape", ex.attribute(fact.variable, "shape"))
-        sizes: list[Any] = list(tensor.shape)
+        with self.tracer.run.pause():
+            sizes: list[Any] = list(real := tensor.shape)
+            strides: list[Any] = list(tensor.stride())
         for axis, position in axes.items():
             made = primitives.length, tensor, axis
             size = ex.item(shape, axis)
             sizes[axis] = self.define(size, sizes[axis], frozenset([position]), *made)
             self.require("{} > 1", sizes[axis])
         bool(math.prod(sizes) < LARGE)  # A guard, so that small and large inputs share no graph.
-        strides: list[Any] = list(tensor.stride())
         dense: Any = 1
-        for axis in sorted(range(tensor.ndim), key=lambda i: (strides[i], tensor.shape[i] > 1)):
+        for axis in sorted(range(tensor.ndim), key=lambda i: (strides[i], real[i] > 1)):
             if strides[axis] == value_of(dense):
                 strides[axis], dense = dense, dense * sizes[axis]
             if symbol_of(strides[axis]):
@@ -190,6 +198,8 @@ class TorchSymbolicTracer(SymbolicTracer):
             self.unhashed = [x for x in map(symbol_of, shape) if x and x.symbolic is self]
 
     def length(self, value: Any) -> object:
+        if isinstance(value, TensorProxy):
+            return type(value).length(value)
         is_traced = isinstance(value, Tensor) and self.active and value.ndim
         return value.shape[0] if is_traced else len(value)
 
@@ -286,9 +296,12 @@ class TorchSymbolicTracer(SymbolicTracer):
         return self.inputs.number(number.name)
 
     def read(self, value: Any) -> object:
-        is_read = self.active and isinstance(value, Tensor)
-        is_read = is_read and (self.dynamic_reads or self.integers.covers([value]))
-        return value.item() if is_read and not (value.ndim or value.is_complex()) else value
+        is_proxy = self.active and isinstance(value, TensorProxy)
+        tensor = type(value).real_number(value) if is_proxy else value
+        if not (self.active and isinstance(tensor, Tensor)):
+            return value
+        is_read = self.dynamic_reads or self.integers.covers([tensor])
+        return tensor.item() if is_read and not (tensor.ndim or tensor.is_complex()) else value
 
     def in_graph(self, name: str, kind: str, operands: Args) -> Value | None:
         def compute() -> Value:

@@ -1,8 +1,8 @@
 """Finds the changes in place that a graph would not pass on as Python does.
 
-A merged variable, a carry, and a copy that a block has borrowed are new arrays in the graph. In
-Python each is the very array that it has come from. That makes no difference until one of two such
-arrays is changed, and the other is read afterwards.
+A merged variable and a carry are new arrays in the graph. In Python each is the very array that it
+has come from. That makes no difference until one of two such arrays is changed, and the other is
+read afterwards.
 """
 
 from collections import defaultdict
@@ -56,9 +56,14 @@ class _Memory:
         return _Memory(same, {new: x for old, x in self.stale.items() for new in now({old})})
 
 
-def require_no_conflict(root: Block, merges: Set[Node], results: Iterable[Value]) -> None:
-    """Raise a `Conflict` if there is one. In Python, the results of `merges` are their operands."""
-    analysis = _AliasAnalysis(root, merges)
+def require_no_conflict(
+    root: Block, merges: Set[Node], results: Iterable[Value], pinned: Set[Value]
+) -> None:
+    """Raise a `Conflict` if there is one. In Python, the results of `merges` are their operands.
+
+    The inputs and the values that are `pinned` may miss no change, whether or not they are read.
+    """
+    analysis = _AliasAnalysis(root, merges, pinned)
     analysis.read(analysis.block(root, _Memory()), results)
 
 
@@ -116,8 +121,8 @@ def _assignments(node: Node) -> list[Iterable[tuple[Value, Value]]]:
 class _AliasAnalysis:
     """Tracks aliases through a graph, node by node, and through loops to a fixed point."""
 
-    def __init__(self, root: Block, merges: Set[Node]) -> None:
-        self._inputs = set(root.params)
+    def __init__(self, root: Block, merges: Set[Node], pinned: Set[Value]) -> None:
+        self._pinned = {*root.params, *pinned}
         self._assignments = {
             x: [{a: b.base for a, b in moves} for moves in _assignments(x)] for x in merges
         }
@@ -153,7 +158,7 @@ class _AliasAnalysis:
             memory |= self.block(block, memory)
             self.read(memory, block.results)
         missed = {other: x.base for x in node.writes for other in memory.same.get(x.base, ())}
-        for other in self._inputs.intersection(missed):
+        for other in self._pinned.intersection(missed):
             raise Conflict(missed[other], other)
         return _Memory(memory.same, memory.stale | missed) if missed else memory
 

@@ -1,5 +1,6 @@
 """Adds Python's loops and branches to a trace on tensors."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,7 @@ from xpcompile._ext.dynamic.tensors.symbolic import TorchSymbolicTracer
 from xpcompile._ext.loops.frames import Outcomes, Unrolling
 from xpcompile._ext.loops.rewriting import Rewriting
 from xpcompile._ext.loops.stage import Bail, Choice, Refusal, emit_choice
-from xpcompile._ext.loops.tensors.stage import Scalars, TorchStage
+from xpcompile._ext.loops.tensors.stage import TorchStage
 from xpcompile._ext.loops.tensors.torch_control import TorchControlFlow
 from xpcompile._ext.loops.values import chosen
 
@@ -40,8 +41,8 @@ class LoopsExtension(Extension):
     def __init__(self, job: Job, config: Config, symbolic: TorchSymbolicTracer) -> None:
         self._fn, self._symbolic, self._may_cut = job.parameters.fn, symbolic, config.cuts_loops
         self._unrolling = Unrolling(config.unrolled)
-        #: For a NumPy call: which tensors stand for NumPy's scalars.
-        self.scalars: Scalars | None = None
+        #: Makes the stage. A call on another library's arrays has one for their proxies.
+        self.make_stage: Callable[..., TorchStage] = TorchStage
         #: Whether the result is a true one. After a loop has been cut short, only its types are.
         self.has_result = True
         self._outcomes: Outcomes = {}
@@ -49,12 +50,9 @@ class LoopsExtension(Extension):
 
     def attach(self, interceptor: Interceptor, engine: TracingEngine) -> None:
         self._interceptor, self._tracer = interceptor, interceptor.tracer
-        stage = self._stage = TorchStage(
-            engine, self._symbolic, self.scalars, may_cut=self._may_cut
-        )
+        stage = self._stage = self.make_stage(engine, self._symbolic, may_cut=self._may_cut)
         self._hazards, self._truth = stage.hazards, stage.truth
-        finish = stage.specialized if self.scalars else Choice
-        self._outcomes = Rewriting(stage, self._unrolling, finish).tracing.outcomes
+        self._outcomes = Rewriting(stage, self._unrolling, Choice).tracing.outcomes
         TorchControlFlow(engine, stage.clones)
 
     def around(self, fn: Function) -> Function:
@@ -98,8 +96,9 @@ class LoopsExtension(Extension):
     def on_operator(self, op: Operator, args: Args, kwargs: Kwargs) -> None:
         self._hazards.on_operator(op, tensors_in((args, kwargs)))
 
-    def on_write(self, value: Value) -> None:
-        self._hazards.on_write(value)
+    def on_write(self, tensor: Tensor, value: Value) -> None:
+        assert self._stage is not None
+        self._stage.on_write(tensor, value)
 
     def emit(self, item: object, place: Function, emit: Function) -> Expression | None:
         return emit_choice(item, emit) if type(item) is Choice else None

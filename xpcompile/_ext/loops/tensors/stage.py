@@ -4,8 +4,8 @@ As in `TracingEngine`, a block is traced by a speculative run. The outermost loo
 runs plain, so that the retrace ends with a result to compare.
 """
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Protocol, TypeVar
+from collections.abc import Callable, Iterable, Sequence, Set
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from xpcompile._core.ir.blocks import Block, Node, Value
 from xpcompile._core.ir.operators import aten, is_inexact
 from xpcompile._core.ir.specs import FLAG, Spec
 from xpcompile._core.trace.engine import TracingEngine
+from xpcompile._core.util import compat
 from xpcompile._core.util.aliases import Args, Function
 from xpcompile._core.util.errors import Failure
 from xpcompile._ext.dynamic.proxies import symbol_of, value_of
@@ -26,7 +27,6 @@ from xpcompile._ext.loops.stage import (
     ArrayType,
     Bail,
     Leaf,
-    Refusal,
     RunPlain,
     Stage,
     Traced,
@@ -34,6 +34,7 @@ from xpcompile._ext.loops.stage import (
 )
 from xpcompile._ext.loops.tensors import aliases
 from xpcompile._ext.loops.tensors.hazards import Hazards, may_always_run, select
+from xpcompile._ext.loops.tensors.writes import functionalize, written_outside
 
 T = TypeVar("T")
 #: The seconds that the `Meter` is charged for a statement that runs plain.
@@ -47,18 +48,8 @@ class _TooLong(BaseException):
     pass  # Cuts short the plain run of a long loop.
 
 
-class Scalars(Protocol):
-    """Knows which tensors stand for NumPy's scalars."""
-
-    def stands_for(self, x: Tensor) -> type: ...
-    def as_scalar(self, x: Tensor) -> Tensor: ...
-
-
 class TorchStage(Stage):
-    """The stage for tensors.
-
-    `scalars` is given for a NumPy call. If it `may_cut`, a long loop is not run to its end.
-    """
+    """The stage for tensors. If it `may_cut`, a long loop is not run to its end."""
 
     symbolic: TorchSymbolicTracer
 
@@ -66,12 +57,11 @@ class TorchStage(Stage):
         self,
         engine: TracingEngine,
         symbolic: TorchSymbolicTracer,
-        scalars: Scalars | None,
         *,
         may_cut: bool,
     ) -> None:
         super().__init__(symbolic, symbolic.substitution, engine.monitor)
-        self._engine, self._tracer, self._scalars = engine, engine.tracer, scalars
+        self._engine, self._tracer = engine, engine.tracer
         self.hazards, self._may_cut, self._statements = Hazards(engine.tracer), may_cut, 0
         #: False once a long loop has been cut short. Values then have the right types, and no more.
         self.has_result = True
@@ -81,12 +71,10 @@ class TorchStage(Stage):
         #: The values that hold numbers.
         self._numbers: set[Value] = set()
         self._names: dict[Value, str] = {}
-
-    def specialized(self, tag: Leaf, options: dict[int, object]) -> object:
-        """Return the option that this call has, since a NumPy call's result has fixed types."""
-        if not self.has_result:
-            raise Refusal(Failure("the type of its result depends on a long loop"))
-        return options[int(tag)]
+        #: For each open block: the tensors around it that it has changed, with their earlier data.
+        self._undo: list[list[tuple[Tensor, Tensor]]] = []
+        #: How often a block has changed what was a constant until then.
+        self._lost_constants = 0
 
     def note_statement(self) -> None:
         if self.is_plain:
@@ -101,8 +89,9 @@ class TorchStage(Stage):
         if not isinstance(value, Tensor):
             return None
         with self.run.pause():
-            details: Any = value.device, self._scalars and self._scalars.stands_for(value)
-            return ArrayType(str(value.dtype).removeprefix("torch."), tuple(value.shape), details)
+            return ArrayType(
+                str(value.dtype).removeprefix("torch."), tuple(value.shape), value.device
+            )
 
     def truth(self, array: Tensor) -> Truth:
         with self.run.pause():
@@ -118,40 +107,39 @@ class TorchStage(Stage):
         self._engine.expect(self._value(ok))
 
     def blank(self, like: Tensor, neighbours: Sequence[object]) -> Tensor:
-        """Take the sizes from a neighbour of the same type if there is one: they may be dynamic."""
-        tracer, kind = self._tracer, self.type_of(like)
-        model = next((x for x in neighbours if self.type_of(x) == kind), None)
+        kind = self.type_of(like)
+        return self._blank(like, (x for x in neighbours if self.type_of(x) == kind))
+
+    def _blank(self, like: Tensor, models: Iterable[object]) -> Tensor:
+        """Take the sizes from one of the `models` if there is any: they may be dynamic."""
+        tracer, model = self._tracer, next(iter(models), None)
         with self.run.pause():
             options = {"dtype": like.dtype, "device": like.device}
             if model is not None and like.ndim:
                 value = tracer.compute(aten.zeros_like.default, model)
             else:
                 value = tracer.compute(aten.full.default, list(like.shape), 0, **options)
-            return self._tensor(torch.zeros_like(like), like, value)
+            return self._tensor(torch.zeros_like(like), value)
 
-    def borrow(self, array: Tensor) -> Tensor:
+    def is_mutable(self, value: object) -> bool:
+        return isinstance(value, Tensor)
+
+    def on_write(self, tensor: Tensor, value: Value) -> None:
+        """Prepare for a change in place. One to an array around the block is undone after that."""
         tracer = self._tracer
-        is_scalar = self._scalars and self._scalars.stands_for(array) is np.generic
-        if is_scalar or len(tracer.open) == 1 or array in tracer.masks.selections:
-            return array
-        with self.run.pause():
-            if tracer.homes[self._value(array).base] is tracer.open[-1]:
-                return array
-            value = tracer.compute(aten.clone.default, array)
-            self._merges.add(tracer.open[-1].nodes[-1])
-            return self._tensor(array.clone(), array, value)
-
-    def has_changed(self, array: Tensor) -> bool:
-        return self._value(array).base in self.hazards.written
+        self.hazards.on_write(value)
+        if self._undo and tracer.homes[value.base] is not tracer.open[-1]:
+            self._lost_constants += tracer.is_constant(tensor)
+            tracer.vary(value)
+            with self.run.pause(), compat.without_modes():
+                self._undo[-1].append((tensor.detach(), tensor.detach().clone()))
 
     def name(self, array: Tensor, name: str) -> None:
         if (value := self._tracer.values.get(array)) is not None:
             self._names.setdefault(value.base, name)
 
-    def _tensor(self, tensor: Tensor, like: Tensor, value: Value) -> Tensor:
+    def _tensor(self, tensor: Tensor, value: Value) -> Tensor:
         self._tracer.values[tensor], value.spec = value, Spec.of(tensor)
-        if self._scalars and self._scalars.stands_for(like) is np.generic:
-            self._scalars.as_scalar(tensor)
         return tensor
 
     def _value(self, leaf: Leaf) -> Any:
@@ -172,7 +160,7 @@ class TorchStage(Stage):
             return self.symbolic.from_data(value_of(sample), value)
         with self.run.pause():
             self.run.attempt(self._tracer.cost.admit, aten.clone.default, (sample,), {})
-            return self._tensor(sample.clone(memory_format=torch.contiguous_format), sample, value)
+            return self._tensor(sample.clone(memory_format=torch.contiguous_format), value)
 
     # Blocks
 
@@ -182,7 +170,9 @@ class TorchStage(Stage):
         params: Sequence[Leaf],
         is_taken: bool,
     ) -> tuple[Block, T]:
-        tracer, block, size = self._tracer, Block(), self._tracer.size
+        tracer, block, size, lost = self._tracer, Block(), self._tracer.size, self._lost_constants
+        tracer.writing_outside.add(block)
+        self._undo.append([])
         self.run.speculations.append(self.run.state)
         self.run.looping += 1
         try:
@@ -192,8 +182,12 @@ class TorchStage(Stage):
         finally:
             self.run.speculations.pop()
             self.run.looping -= 1
+            with self.run.pause(), compat.without_modes():
+                for tensor, before in reversed(self._undo.pop()):
+                    tensor.copy_(before)
         tracer.size = size  # It counts once it is used.
-        return block, result
+        # An array may have been read as a constant before the block changed it.
+        return (block, result) if lost == self._lost_constants else self.trace(fn, params, is_taken)
 
     def _closed(self, traced: Traced) -> Block:
         """Give a block its results, and count its nodes towards the size of the graph."""
@@ -257,6 +251,7 @@ class TorchStage(Stage):
         tracer = self._tracer
         node = tracer.append(op, args)
         node.result = [tracer.new_value(None) for _ in samples]
+        node.writes = written_outside(node)
         self._merges.add(node)
         if not self.run.speculations and self.has_result:
             self._require_no_conflict(())  # Before the plain run can change an argument.
@@ -268,7 +263,7 @@ class TorchStage(Stage):
         return list(map(self._leaf, samples, node.result))
 
     def finish(self) -> None:
-        """Check a graph that has its results for aliases and late reads. Raises a `Failure`."""
+        """Complete a graph that has its results. Raises a `Failure` for aliases or late reads."""
         tracer = self._tracer
         self._require_no_conflict(tracer.root.results)
         if not self.has_result and len(self.run.notes.path) > self._reads:
@@ -278,12 +273,17 @@ class TorchStage(Stage):
                 raise Failure("it may return a view of an argument", "Return a copy.")
             self.run.notes.may_return_input = True
             tracer.append(aliases.expect_different, tuple(copy))
+        functionalize(tracer.root)
+
+    def _pinned(self) -> Set[Value]:
+        """Return the values that share memory with others in a way that the graph does not show."""
+        return set()
 
     def _require_no_conflict(self, results: Iterable[Value]) -> None:
         tracer = self._tracer
         try:
             if self.hazards.written:
-                aliases.require_no_conflict(tracer.root, self._merges, results)
+                aliases.require_no_conflict(tracer.root, self._merges, results, self._pinned())
         except aliases.Conflict as conflict:
             name, other = (self._names.get(x) for x in (conflict.changed, conflict.other))
             if conflict.other in tracer.root.params:

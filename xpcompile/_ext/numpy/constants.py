@@ -1,0 +1,162 @@
+"""Lets NumPy itself compute with the arrays that do not depend on the data.
+
+Those still get proxies, since traced values may be written to them later: ``y = np.zeros(n)``, and
+then ``y[i] = x.sum()``. Only then does a constant join the graph, with all of its views.
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from xpcompile._core.function.arguments import ATOMS
+from xpcompile._core.util.aliases import Args, Array, Function, Kwargs
+from xpcompile._core.util.errors import Failure
+from xpcompile._core.util.hooks import call_watched
+from xpcompile._ext.dynamic.integers import ArrayProxy
+from xpcompile._ext.dynamic.proxies import symbol_of
+from xpcompile._ext.numpy import functions
+from xpcompile._ext.numpy.lowering import dtypes, operands
+from xpcompile._ext.numpy.symbolic import (
+    Allocation,
+    SymbolicArray,
+    array_of,
+    leaves,
+    map_leaves,
+    real,
+)
+
+if TYPE_CHECKING:
+    from xpcompile._ext.numpy.tracer import NumpyTracer
+
+#: A new array with more elements is computed by the graph, rather than read from memory.
+_LARGE = 2**14
+_SIZED = frozenset(functions.named("arange empty eye full linspace ndarray ones repeat zeros"))
+#: Two traces have to agree, and so have no uninitialised memory.
+_INITIALISED: dict[Function, Function] = {np.empty: np.zeros, np.empty_like: np.zeros_like}
+#: NumPy finds no memory and no code behind these.
+_INERT = (*ATOMS, np.generic, np.dtype, type, range, enum.Enum, type(...))
+
+
+class Constants:
+    """Runs the calls whose operands are all constants."""
+
+    def __init__(self, tracer: NumpyTracer) -> None:
+        self._tracer = tracer
+
+    @staticmethod
+    def is_large(fn: Function, args: Args, kwargs: Kwargs) -> bool:
+        """Return whether a call may make a large array, going by its numbers."""
+        numbers = (
+            x for x in leaves(real((args, kwargs))) if isinstance(x, (int, float, np.number))
+        )
+        return (
+            fn in _SIZED and not math.prod(max(abs(x), 1) for x in map(complex, numbers)) < _LARGE
+        )
+
+    def call(self, fn: Function, args: Args, kwargs: Kwargs) -> object:
+        """Call `fn` on real arrays, and return its result with proxies in it."""
+        given = list(leaves((args, kwargs)))
+        real_args, real_kwargs = map_leaves(self._concrete, (args, kwargs))
+        is_inert = all(
+            isinstance(x, _INERT) or type(x) is np.ndarray for x in leaves((real_args, real_kwargs))
+        )
+        run = _INITIALISED.get(fn, fn)
+        result = (
+            run(*real_args, **real_kwargs)
+            if is_inert
+            else call_watched(run, real_args, real_kwargs)
+        )
+        if fn is np.ndarray and is_inert and result.base is None:
+            result.fill(0)
+
+        def wrapped(y: object, index: int | None) -> object:
+            if type(y) is np.ndarray and is_inert:
+                positional, keywords = map_leaves(lambda x: x, (args, kwargs))  # Lists may change.
+                return self._wrapped(y, given, lambda: self._again(fn, positional, keywords, index))
+            for x in given:
+                if (array := array_of(x)) and array.value is y:
+                    return x
+            if not isinstance(y, _INERT):  # It may hold on to their memory.
+                for array in filter(None, map(array_of, given)):
+                    self.export(array)
+            return y
+
+        if isinstance(result, (tuple, list)) and np.ndarray in map(type, result):
+            items = [wrapped(y, i) for i, y in enumerate(result)]
+            return getattr(type(result), "_make", type(result))(items)
+        return result if isinstance(result, (tuple, list)) else wrapped(result, None)
+
+    def _concrete(self, leaf: Any) -> object:
+        if number := symbol_of(leaf):
+            return number.symbolic.specialize(number)
+        return np.asarray(leaf) if isinstance(leaf, ArrayProxy) else real(leaf)
+
+    def _wrapped(self, y: Array, given: list[object], remake: Function) -> object:
+        """Return the proxy for an array, which may be one of those `given` or a view of one."""
+        for x in given:
+            value = real(x)
+            if value is y:
+                return x
+            if type(value) is np.ndarray and np.may_share_memory(value, y):
+                if (parent := array_of(x)) is None:
+                    return y  # It belongs to an array that is guarded by its contents.
+                parent.memory.has_views = True
+                return self._tracer.new(y, parent.memory, remake=remake, is_view=True)
+        return self.adopt(y)
+
+    def adopt(self, array: Array) -> object:
+        """Return a proxy for a new array that nothing else refers to."""
+        memory = Allocation(is_traced=False, home=self._tracer.block)
+        if not (array.flags.forc and array.flags.writeable and dtypes.is_native(array.dtype)):
+            memory.unwritable = Failure(f"it writes traced values to an array of {array.dtype}")
+        return self._tracer.new(array, memory, owns_data=array.base is None)
+
+    def _again(self, fn: Function, args: Args, kwargs: Kwargs, index: int | None) -> object:
+        result: Any = self._tracer.call(fn, *args, **kwargs)
+        return result if index is None else result[index]
+
+    def export(self, array: SymbolicArray) -> Any:
+        """Return the value of a constant, for code whose use of its memory cannot be followed."""
+        tracer, value = self._tracer, array.value
+        cause = "it writes traced values to an array that code in C has seen"
+        array.memory.unwritable = array.memory.unwritable or Failure(cause)
+        if (
+            array.memory.home is not tracer.block
+        ):  # A change would be made once, and not per iteration.
+            value = value.view()
+            value.flags.writeable = False
+        return value
+
+    def promote(self, array: SymbolicArray) -> None:
+        """Add a constant to the graph. It goes where it was made, outside any loop since then."""
+        tracer = self._tracer
+        array.memory.is_traced = True
+        with tracer.run.resumed(), tracer.graph.inside(array.home or tracer.graph.root):
+            if array.remake is not None:
+                view = array_of(array.remake())
+                assert view is not None
+                array.tensor, array.labels, array.mirror = view.tensor, view.labels, view.mirror
+                array.is_detached = view.is_detached
+            elif dtypes.is_numeric(array.value.dtype) and array.memory.unwritable is None:
+                array.tensor = self._over(array.value)
+            else:
+                array.tensor, array.labels = operands.constant_or_labels(array.value)
+
+    def _over(self, value: Array) -> Tensor:
+        """Return a tensor of the graph over the very memory of a constant, which its views use."""
+        graph = self._tracer.graph
+        with self._tracer.run.pause():
+            tensor = torch.from_numpy(dtypes.stored(value))
+        if operands.is_uniform(value):
+            made = operands.laid_out(operands.constant(value), value)
+            graph.values[tensor] = graph.value_of(made)
+        else:
+            self._tracer.run.attempt(functools.partial(graph.literal, is_own=True), tensor)
+        return tensor

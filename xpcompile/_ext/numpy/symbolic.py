@@ -1,0 +1,139 @@
+"""What the tracer knows about each of NumPy's arrays and scalars in a trace."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from torch import Tensor
+
+from xpcompile._core.ir.blocks import Block
+from xpcompile._core.state.values import Placeholder
+from xpcompile._core.util.aliases import Array
+from xpcompile._core.util.arrays import TensorProxy
+from xpcompile._ext.dynamic.integers import untraced_value
+
+if TYPE_CHECKING:
+    from xpcompile._core.util.errors import Failure
+    from xpcompile._ext.numpy.tracer import NumpyTracer
+
+#: Numbers the allocations, so that those inside a call can be told from those before it.
+ALLOCATIONS = itertools.count()
+
+
+@dataclass(eq=False)
+class Allocation:
+    """What an array shares with all of its views."""
+
+    #: False while it is a *constant*: an array that the signature of the call alone decides. NumPy
+    #: itself computes with constants, and the graph does not have them until it needs to.
+    is_traced: bool
+    #: The block of the graph that has allocated a constant.
+    home: Block | None = None
+    is_input: bool = False
+    #: Whether it is a result of a loop or branch, which in Python may be an older array.
+    is_merged: bool = False
+    has_views: bool = False
+    #: Why traced values cannot be written to it, if so.
+    unwritable: Failure | None = None
+    serial: int = field(default_factory=ALLOCATIONS.__next__)
+
+
+@dataclass(eq=False)
+class SymbolicArray:
+    """The state of a proxy, which is kept apart so that the proxy shows only NumPy's attributes."""
+
+    tracer: NumpyTracer
+    #: NumPy's own array or scalar in the traced call. An array lies in the tensor's memory.
+    value: Any
+    memory: Allocation
+    #: The block of the graph in which it was made, or ``None`` for an input.
+    home: Block | None
+    #: It is ``None`` until the graph needs it. See `lowering.dtypes` for unsigned integers.
+    tensor: Tensor | None = None
+    #: For a view of a constant: makes the same view again, once that is traced.
+    remake: Callable[[], Any] | None = None
+    #: For strings and objects: the constant table in which `tensor` has positions.
+    labels: Array | None = None
+    #: The copies that stand for views on the way from its owner: see `mirrors`.
+    mirror: object = None
+    #: Whether it is a view of another proxy, and whether NumPy's array is sure to have no base.
+    is_view: bool = False
+    owns_data: bool = False
+    #: Whether it is a view to NumPy, but will not be one in the compiled graph.
+    is_detached: bool = False
+    #: The function and the operands that an integer or a view has come from.
+    made: tuple[Any, ...] = ()
+
+
+class NumpyProxy(Placeholder, TensorProxy):
+    """The base class of all that a function gets in the place of NumPy's data."""
+
+    _xp: Any
+
+    def __init__(self, state: object) -> None:
+        object.__setattr__(self, "_xp", state)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._xp.value)
+
+
+def array_of(value: object) -> SymbolicArray | None:
+    """Return the state of a proxy for an array or a scalar, or ``None`` for any other value."""
+    state = value._xp if issubclass(type(value), NumpyProxy) else None  # type: ignore[attr-defined]
+    return state if type(state) is SymbolicArray else None
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    """Yield the items of nested arguments, and the bounds of their slices."""
+    kind = type(value)
+    if kind is slice:
+        yield from (value.start, value.stop, value.step)
+    elif issubclass(kind, (tuple, list, dict)):
+        for item in value.values() if issubclass(kind, dict) else value:
+            yield from leaves(item)
+    else:
+        yield value
+
+
+def map_leaves(fn: Callable[[Any], object], value: Any) -> Any:
+    """Apply `fn` to each of the `leaves`. Named tuples become plain ones."""
+    kind = type(value)
+    if kind is slice:
+        return slice(fn(value.start), fn(value.stop), fn(value.step))
+    if issubclass(kind, dict):
+        return {key: map_leaves(fn, item) for key, item in value.items()}
+    if issubclass(kind, (tuple, list)):
+        items = [map_leaves(fn, item) for item in value]
+        return tuple(items) if issubclass(kind, tuple) else items
+    return fn(value)
+
+
+def real(value: object) -> Any:
+    """Return `value` with what each proxy stands for in the traced call. This adds no guard."""
+
+    def of_leaf(x: Any) -> object:
+        return x._xp.value if issubclass(type(x), NumpyProxy) else untraced_value(x)
+
+    return map_leaves(of_leaf, value)
+
+
+def dtype_of(value: object) -> np.dtype[Any]:
+    """Return the dtype that ``np.asarray(value)`` would have."""
+    dtype: np.dtype[Any] = np.asarray(real(value)).dtype
+    return dtype
+
+
+def ndim_of(value: object) -> int:
+    return np.ndim(real(value))
+
+
+def is_view(array: object, of: object) -> bool:
+    """Return whether one real array has been made as a view of another."""
+    if type(array) is not np.ndarray or type(of) is not np.ndarray or array.base is None:
+        return False
+    return array.base is of or array.base is of.base or np.may_share_memory(array, of)

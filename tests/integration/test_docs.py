@@ -56,6 +56,7 @@ def test_docstrings(name):
     ("name", "expected"),
     [
         ("conjugate_gradient", "torch graphs: 1"),
+        slow("heat_equation", "graphs: 1, compiled calls: 6"),
         slow("sinkhorn", "finite differences"),
         slow("k_means", "torch graphs: 1"),
         slow("wrap_scipy", "ttest_ind compiles whole"),

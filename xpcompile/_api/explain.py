@@ -64,7 +64,8 @@ def explain(fn: Function, /, *args: object, **kwargs: object) -> Report:
     """Say whether ``fn(*args, **kwargs)`` compiles whole, and if not, why and what to change.
 
     `fn` need not be decorated. It is called a few times with its callbacks silenced, on copies of
-    the arguments that can be copied, and its own graphs and statistics are left alone.
+    the arguments that can be copied, and its own graphs and statistics are left alone. What it
+    changes in a global or an enclosing variable does change.
 
     Examples
     --------

@@ -1,5 +1,6 @@
 """Has ``torch.compile`` compile the graph of a trace, which the printer writes as Python."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -17,7 +18,7 @@ from xpcompile._core.ir import expressions as ex
 from xpcompile._core.ir import primitives
 from xpcompile._core.ir.blocks import Block, Graph, Node, pruned
 from xpcompile._core.ir.expressions import Expression
-from xpcompile._core.ir.operators import is_operator, packet_of
+from xpcompile._core.ir.operators import is_arithmetic, is_operator, packet_of
 from xpcompile._core.ir.printer import Printer
 from xpcompile._core.ir.specs import Spec
 from xpcompile._core.passes import safety
@@ -97,17 +98,20 @@ def _elements(block: Block) -> list[object]:
     return [math.prod(x.spec.shape) for x in values if isinstance(x.spec, Spec)]
 
 
-def _matters(node: Node) -> bool:
+def _matters(node: Node, *, is_for_numpy: bool) -> bool:
     """Return whether a node may do more than compute its result, and so must not be pruned."""
     if not is_operator(node.op):
         return not node.blocks
+    if is_for_numpy and is_arithmetic(node.op, node.kwargs):  # NumPy may warn or raise.
+        return True
     schema = compat.schema(node.op)
     return schema.is_mutable or not schema.returns or packet_of(node.op) in safety.RULES
 
 
 def _entry(graph: Graph) -> FunctionType:
     """Return the graph as a Python function, which does nothing unless Dynamo is tracing it."""
-    block = pruned(_hiding_out(graph.block), keep=_matters)
+    is_for_numpy = any(node.op is primitives.for_numpy for node in graph.block.nodes)
+    block = pruned(_hiding_out(graph.block), functools.partial(_matters, is_for_numpy=is_for_numpy))
     for node in block.all_nodes():
         if not (
             is_operator(node.op)

@@ -68,11 +68,7 @@ class Constants:
             isinstance(x, _INERT) or type(x) is np.ndarray for x in leaves((real_args, real_kwargs))
         )
         run = _INITIALISED.get(fn, fn)
-        result = (
-            run(*real_args, **real_kwargs)
-            if is_inert
-            else call_watched(run, real_args, real_kwargs)
-        )
+        result = self._run(run, real_args, real_kwargs, given, is_inert)
         if fn is np.ndarray and is_inert and result.base is None:
             result.fill(0)
 
@@ -92,6 +88,37 @@ class Constants:
             items = [wrapped(y, i) for i, y in enumerate(result)]
             return getattr(type(result), "_make", type(result))(items)
         return result if isinstance(result, (tuple, list)) else wrapped(result, None)
+
+    def _run(
+        self, fn: Function, args: Args, kwargs: Kwargs, given: list[object], is_inert: bool
+    ) -> Any:
+        """Call `fn` so that it cannot change an array from outside the present loop or branch.
+
+        NumPy has many ways to ask for a change, such as ``overwrite_input`` or a positional ``out``.
+        """
+        tracer = self._tracer
+        own = {id(x.value) for x in map(array_of, given) if x and x.memory.home is tracer.block}
+        locked: list[Array] = []
+
+        def lock(x: Any) -> object:
+            if type(x) is not np.ndarray or id(x) in own or not tracer.run.speculations:
+                return x
+            locked.append(_read_only(x))
+            return locked[-1]
+
+        def run(args: Args, kwargs: Kwargs) -> Any:
+            return fn(*args, **kwargs) if is_inert else call_watched(fn, args, kwargs)
+
+        try:
+            result = run(*map_leaves(lock, (args, kwargs)))
+        except ValueError:
+            if not locked:
+                raise
+            name = functions.full_name(fn)
+            tracer.escape(Failure(f"in a loop or branch, {name} raises or writes to a constant"))
+        arrays = (y for y in leaves(result) if type(y) is np.ndarray)
+        has_view = any(y is x or np.may_share_memory(x, y) for y in arrays for x in locked)
+        return run(args, kwargs) if has_view else result  # A view must not stay read-only.
 
     def _concrete(self, leaf: Any) -> object:
         if number := symbol_of(leaf):
@@ -124,15 +151,10 @@ class Constants:
 
     def export(self, array: SymbolicArray) -> Any:
         """Return the value of a constant, for code whose use of its memory cannot be followed."""
-        tracer, value = self._tracer, array.value
         cause = "it writes traced values to an array that code in C has seen"
         array.memory.unwritable = array.memory.unwritable or Failure(cause)
-        if (
-            array.memory.home is not tracer.block
-        ):  # A change would be made once, and not per iteration.
-            value = value.view()
-            value.flags.writeable = False
-        return value
+        # A change to an array around this block would be made once, and not per iteration.
+        return array.value if array.memory.home is self._tracer.block else _read_only(array.value)
 
     def promote(self, array: SymbolicArray) -> None:
         """Add a constant to the graph. It goes where it was made, outside any loop since then."""
@@ -160,3 +182,9 @@ class Constants:
         else:
             self._tracer.run.attempt(functools.partial(graph.literal, is_own=True), tensor)
         return tensor
+
+
+def _read_only(array: Array) -> Array:
+    view = array.view()
+    view.flags.writeable = False
+    return view

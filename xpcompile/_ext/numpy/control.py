@@ -131,6 +131,20 @@ class NumpyStage(TorchStage):
     ) -> None:
         super().__init__(engine, symbolic, may_cut=may_cut)
         self._numpy, self._is_long, tracer.truth = tracer, is_long, self.truth
+        #: Whether a loop or branch has passed on an array that cannot be written to.
+        self._has_read_only = False
+
+    def finish(self) -> None:
+        """A merged array is writeable and in C order, so no change may depend on that."""
+        tracer = self._numpy
+        if any(
+            (x.is_merged and self._has_read_only)
+            or (x.depends_on_layout and tracer.has_changed_layout)
+            for x in tracer.written
+        ):
+            cause = "a change in place depends on the layout of an array from a loop or branch"
+            raise Failure(cause, "Change a copy.")
+        super().finish()
 
     def _pinned(self) -> Set[Value]:
         return self._numpy.mirrors.values
@@ -178,7 +192,14 @@ class NumpyStage(TorchStage):
 
     def _value(self, leaf: Leaf) -> Any:
         if (array := array_of(leaf)) is not None:
-            return super()._value(self._numpy.tensor_of(array))
+            tensor, flags = self._numpy.tensor_of(array), array.value.flags
+            if array.mirror is not None:
+                cause = "a loop or branch passes on a reversed view"
+                raise Refusal(Failure(cause, "Make it a copy."))
+            is_read_only = type(array.value) is np.ndarray and not flags.writeable
+            self._numpy.has_changed_layout |= not flags.c_contiguous
+            self._has_read_only |= is_read_only
+            return super()._value(tensor)
         return super()._value(operands.tensor(leaf) if isinstance(leaf, np.generic) else leaf)
 
     def _leaf(self, sample: Leaf, value: Any) -> Leaf:

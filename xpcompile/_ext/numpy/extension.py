@@ -21,7 +21,7 @@ from xpcompile._core.util.clones import Clones
 from xpcompile._core.util.errors import Failure
 from xpcompile._ext.dynamic.tensors.extension import DynamicExtension
 from xpcompile._ext.loops.tensors.extension import LoopsExtension
-from xpcompile._ext.numpy import leaks
+from xpcompile._ext.numpy import functions, leaks
 from xpcompile._ext.numpy.control import NumpyEngine, NumpyStage
 from xpcompile._ext.numpy.errstate import same_errstate
 from xpcompile._ext.numpy.lowering import operands
@@ -72,7 +72,7 @@ class NumpyExtension(Extension):
                 self._substitutes.installed(self._xp),
             ):
                 result = inner(*args, **kwargs)
-            self._results.is_for_caller = True
+            self._results.note_result(result)
             return result
 
         return on_proxies
@@ -84,6 +84,8 @@ class NumpyExtension(Extension):
         self._substitutes.on_return(frame)
 
     def emit(self, item: object, place: Function, emit: Function) -> ex.Expression | None:
+        if functions.ufunc_method(item):
+            return ex.Constant(item)
         return self._results.emit(item, place, emit) if has_type(item, NumpyProxy) else None
 
     def amend(self, trace: Trace, inputs: list[Tensor]) -> None:

@@ -78,6 +78,7 @@ IN_PLACE = {
     getattr(operator, f"__i{name}__"): getattr(operator, f"__{name}__")
     for name in "add sub mul truediv floordiv mod pow matmul lshift rshift and or xor".split()
 }
+_BY_LAYOUT = frozenset([*named("ascontiguousarray asfortranarray ravel reshape"), methods.reshape])
 _WRITERS = frozenset([*named(" ".join(NUMPY_WRITERS)), *methods.WRITERS, operator.setitem])
 
 
@@ -121,6 +122,12 @@ def outputs(fn: Function, args: Args, kwargs: Kwargs) -> list[object]:
         return [*args, *kwargs.values()][:1]
     given = args[fn.nin :] if type(fn) is np.ufunc else ()
     return [x for x in leaves((given, kwargs.get("out"))) if x is not None and x is not Ellipsis]
+
+
+def may_copy_by_layout(fn: Function, args: Args, kwargs: Kwargs) -> bool:
+    """Return whether the order of an array in memory decides if a call gives a view or a copy."""
+    has_order = any(type(x) is str and x in ("C", "F") for x in (*args, *kwargs.values()))
+    return has_order or fn in _BY_LAYOUT
 
 
 def full_name(fn: Any) -> str:

@@ -37,8 +37,8 @@ def conjugate(x: Array, /) -> Array:
     return x.conjugate()
 
 
-def clip(x: Array, /, min: Any = None, max: Any = None, **kwargs: Any) -> Array:
-    return x.clip(min, max, **kwargs)
+def clip(x: Array, /, min: Any = None, max: Any = None, *args: Any, **kwargs: Any) -> Array:
+    return x.clip(min, max, *args, **kwargs)
 
 
 def reshape(x: Array, /, *shape: Any, **kwargs: Any) -> Array:

@@ -214,13 +214,14 @@ class _Flags:
         vars(self)["_proxy"] = proxy
 
     def __getattr__(self, name: str) -> object:
+        array = self._proxy._xp
         if name.lower() in ("owndata", "o"):
             _known(self._proxy, "it asks whether an array owns its memory")
-        return getattr(self._proxy._xp.value.flags, name)
+        elif name.lower() not in ("writeable", "w", "aligned", "a"):
+            array.tracer.require_true_layout(array)
+        return array.value.flags[name] if name.isupper() else getattr(array.value.flags, name)
 
-    def __getitem__(self, name: str) -> object:
-        self.__getattr__("owndata" if name in ("O", "OWNDATA") else "aligned")
-        return self._proxy._xp.value.flags[name]
+    __getitem__ = __getattr__
 
     def __setattr__(self, name: str, value: object) -> None:
         _refuse(self._proxy, "it sets the flags of an array")

@@ -1,5 +1,6 @@
 """Makes NumPy's arrays and scalars of a graph's tensors, for its results and its host calls."""
 
+from collections import Counter
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from xpcompile._core.ir import expressions as ex
 from xpcompile._core.ir.template import hole
 from xpcompile._core.runtime.array_results import MAX_COPIED
+from xpcompile._core.util import containers
 from xpcompile._core.util.aliases import Array, DType, Function
 from xpcompile._core.util.errors import Failure
 from xpcompile._ext.numpy import tables
@@ -25,8 +27,16 @@ class ResultEmitter:
         self._tracer = tracer
         #: Whether the function has returned, so that what is emitted now is its result.
         self.is_for_caller = False
+        #: The memory that several arrays in the result share.
+        self._shared: set[Allocation] = set()
         #: The arrays in the result so far, by their memory.
         self._returned: dict[Allocation, list[SymbolicArray]] = {}
+
+    def note_result(self, result: object) -> None:
+        """Say that the function has returned."""
+        arrays = set(filter(None, map(array_of, containers.walk(result))))
+        users = Counter(x.memory for x in arrays)
+        self._shared, self.is_for_caller = {x for x, count in users.items() if count > 1}, True
 
     def emit(self, proxy: Any, place: Function, emit: Function) -> ex.Expression:
         """Return the expression for a proxy. See `Extension.emit`."""
@@ -47,17 +57,23 @@ class ResultEmitter:
             if dtypes.is_stored_signed(value.dtype):
                 return ex.item(ex.call(_view, output, value.dtype, True), ())
             return ex.call(type(value), ex.method(output, "item"))
-        if array.is_view or not value.flags.writeable or not self.is_for_caller:
+        is_shared = array.is_view or array.memory in self._shared
+        if is_shared or not value.flags.writeable or not self.is_for_caller:
             return ex.call(_view, output, value.dtype, value.flags.writeable)
         return ex.call(_array, output, value.dtype)
 
     def _require_same_sharing(self, array: SymbolicArray) -> None:
         """Raise a `Failure` if a result would not share the memory that it does in NumPy."""
-        together = self._returned.setdefault(array.memory, [])
+        memory = array.memory
+        together = self._returned.setdefault(memory, [])
         together.append(array)
-        is_shared = array.memory.is_input or len(together) > 1
-        if is_shared and (not array.memory.is_traced or any(x.is_detached for x in together)):
-            raise Failure("it returns a view that torch has to copy", "Return a copy.")
+        is_shared = len(set(together)) > 1
+        if (is_shared and memory not in self._shared) or (
+            (memory.is_input or len(together) > 1)
+            and (not memory.is_traced or any(x.is_detached for x in together))
+        ):
+            cause = "it returns an array whose memory the graph cannot share as NumPy does"
+            raise Failure(cause, "Return a copy.")
 
 
 # What templates call

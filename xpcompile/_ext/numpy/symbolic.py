@@ -37,6 +37,8 @@ class Allocation:
     #: Whether it is a result of a loop or branch, which in Python may be an older array.
     is_merged: bool = False
     has_views: bool = False
+    #: Whether its order in memory has decided between a view and a copy, as in ``reshape``.
+    depends_on_layout: bool = False
     #: Why traced values cannot be written to it, if so.
     unwritable: Failure | None = None
     serial: int = field(default_factory=ALLOCATIONS.__next__)

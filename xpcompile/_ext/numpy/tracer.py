@@ -58,6 +58,8 @@ class NumpyTracer:
         self.written: list[Allocation] = []
         #: The blocks that compute with more than single elements.
         self.vectorized: set[Block] = set()
+        #: Whether a loop or branch has put an array in C order that was not.
+        self.has_changed_layout = False
         #: Gives the truth of a scalar in rewritten code. The stage for that sets it.
         self.truth: Function = bool
 
@@ -131,7 +133,11 @@ class NumpyTracer:
         is_vector = any(x.value.size > 1 for x in map(array_of, proxies) if x)
         if is_vector and fn not in (operator.getitem, operator.setitem):
             self.vectorized.update(self.graph.open)
-        return self._trace(fn, args, kwargs, may_specialize=not (is_traced or targets))
+        result = self._trace(fn, args, kwargs, may_specialize=not (is_traced or targets))
+        if self.has_changed_layout and functions.may_copy_by_layout(fn, args, kwargs):
+            for array in filter(None, map(array_of, (*proxies, result))):
+                array.memory.depends_on_layout = True
+        return result
 
     def _on_numbers(self, fn: Function, args: Args, kwargs: Kwargs) -> object:
         """Have the prologue do a call on dynamic numbers or shapes, or return `NotImplemented`."""
@@ -297,7 +303,8 @@ class NumpyTracer:
 
     def require_true_layout(self, array: SymbolicArray) -> None:
         """Escape if an array may lie otherwise in memory than in the plain call, as carries do."""
-        if self.is_active and array.value.ndim > 1 and self.run.is_speculative:
+        is_unknown = self.is_active and (self.run.is_speculative or self.has_changed_layout)
+        if is_unknown and array.value.ndim > 1:
             self.escape(Failure("it depends on the order of an array in memory"))
 
     @contextmanager

@@ -14,12 +14,14 @@ from torch import Tensor
 from xpcompile._core.function.numbers import is_number
 from xpcompile._core.ir import primitives
 from xpcompile._core.ir.blocks import Block, Node, Value
+from xpcompile._core.ir.builder import too_large
 from xpcompile._core.ir.operators import aten, is_inexact
 from xpcompile._core.ir.specs import FLAG, Spec
 from xpcompile._core.trace.engine import TracingEngine
 from xpcompile._core.util import compat
 from xpcompile._core.util.aliases import Args, Function
-from xpcompile._core.util.errors import Failure
+from xpcompile._core.util.errors import Failure, Hint
+from xpcompile._core.util.hooks import unwatched
 from xpcompile._ext.dynamic.proxies import symbol_of, value_of
 from xpcompile._ext.dynamic.tensors import ops
 from xpcompile._ext.dynamic.tensors.symbolic import TorchSymbolicTracer
@@ -42,6 +44,8 @@ _PRICE_OF_STATEMENT = 2e-4
 #: Where validation will compare the graph with a plain call, at most this many statements run
 #: plain.
 _MAX_STATEMENTS = 1000
+#: The whole graph is searched for aliases before each outermost loop or branch that writes.
+_MAX_WRITING = 40
 
 
 class _TooLong(BaseException):
@@ -75,6 +79,8 @@ class TorchStage(Stage):
         self._undo: list[list[tuple[Tensor, Tensor]]] = []
         #: How often a block has changed what was a constant until then.
         self._lost_constants = 0
+        #: How many outermost loops and branches have changed something in place.
+        self._writing = 0
 
     def note_statement(self) -> None:
         if self.is_plain:
@@ -254,7 +260,14 @@ class TorchStage(Stage):
         node.writes = written_outside(node)
         self._merges.add(node)
         if not self.run.speculations and self.has_result:
-            self._require_no_conflict(())  # Before the plain run can change an argument.
+            if any(x.writes for block in node.blocks for x in block.all_nodes()):
+                self._writing += 1
+                if self._writing > _MAX_WRITING:
+                    cause = (
+                        f"it has more than {_MAX_WRITING} loops and branches that write in place"
+                    )
+                    raise Failure(cause, too_large().advice, hint=Hint.CONTROL_FLOW)
+                self._require_no_conflict(())  # Before the plain run can change an argument.
             try:
                 real = dict(enumerate(self._engine.run_plain(run_plain)))
             except _TooLong:
@@ -279,6 +292,7 @@ class TorchStage(Stage):
         """Return the values that share memory with others in a way that the graph does not show."""
         return set()
 
+    @unwatched
     def _require_no_conflict(self, results: Iterable[Value]) -> None:
         tracer = self._tracer
         try:

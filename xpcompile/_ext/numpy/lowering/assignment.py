@@ -26,10 +26,19 @@ def _source(value: Any, target: Any, dtype: DType) -> Tensor:
     return x.clone() if array is not None and array.memory is target._xp.memory else x
 
 
+def _is_same(a: Any, b: Any) -> bool:
+    """Return whether two basic indices are sure to select the same elements."""
+    if type(a) is type(b) is slice:
+        a, b = (a.start, a.stop, a.step), (b.start, b.stop, b.step)
+    if type(a) is type(b) is tuple:
+        return len(a) == len(b) and all(map(_is_same, a, b))
+    return a is b
+
+
 @decomposition(operator.setitem)
 def _setitem(x: Any, index: Any, value: Any) -> None:
     made = getattr(array_of(value), "made", ())
-    if made and made[0] is operator.getitem and made[1] is x and made[2] is index:
+    if made and made[0] is operator.getitem and made[1] is x and _is_same(made[2], index):
         return  # This ends ``x[index] += y``, which has changed a view.
     is_whole_mask = is_traced(index) and operands.is_mask(index) and ndim_of(index) == x.ndim
     if is_whole_mask and not ndim_of(value) and index.shape == x.shape:

@@ -52,6 +52,8 @@ class Index:
             is_mask = operands.is_mask(item)
             need(is_mask or dtype_of(item).kind in "iu" or not np.size(value))
             made = operands.tensor(item, None if is_mask else _INT64)
+            if isinstance(value, np.uint64):  # NumPy raises for one that does not fit.
+                self._tracer.require(made >= 0)
             self.is_basic &= isinstance(value, np.integer)
             self.is_detached = True
         # In a block that the call may not run, a position may be anything.

@@ -7,6 +7,7 @@ import calls
 import numpy as np
 import pandas as pd
 import pytest
+import scipy
 from scipy import stats
 from scipy.spatial import distance
 from sklearn.impute import SimpleImputer
@@ -127,7 +128,7 @@ def test_a_distance(name):
 
 
 def test_the_euclidean_distance_keeps_the_kernel_of_blas():
-    check(distance.euclidean, pair, has_host_call=True)
+    check(distance.euclidean, pair, has_host_call=scipy.__version__.startswith("1.17."))
 
 
 def with_gaps(rows):

@@ -26,6 +26,7 @@ from support import (
 import xpcompile
 from xpcompile import CompileError, FallbackWarning
 
+NUMPY = np.lib.NumpyVersion(np.__version__)
 RNG = np.random.default_rng(0)
 
 
@@ -101,7 +102,9 @@ def reshaped(x):
         with_namespace,
         without_compat,
         filled,
-        reshaped,
+        pytest.param(
+            reshaped, marks=pytest.mark.skipif(NUMPY >= "2.5.0", reason="NumPy deprecates it")
+        ),
         lambda x: np.array([x[1], -np.sin(x[0]), 1]),
         lambda x: list(map(np.asarray, (x * 2, 1.0))),
         lambda x: np.float32(x[0]) * x.astype(np.float32).copy() / x.size,

@@ -74,6 +74,13 @@ def reversed_view(x):
     return y * 1
 
 
+def reversed_view_of_what_changes(x):
+    z = x * 1
+    y = z[::-1] if x[0] < 0 else x * 2
+    z[0] = 50
+    return y * 1
+
+
 def returned_reversed_view(x):
     return x[::-1] if x[0] < 0 else x * 2
 
@@ -99,7 +106,9 @@ def asked_for_flags(x):
     return y * y.flags.c_contiguous
 
 
-@pytest.mark.parametrize("fn", [reversed_view, returned_reversed_view])
+@pytest.mark.parametrize(
+    "fn", [reversed_view, reversed_view_of_what_changes, returned_reversed_view]
+)
 def test_a_reversed_view_from_a_branch(fn):
     check_both_paths(fn, POSITIVE, MIXED)
 

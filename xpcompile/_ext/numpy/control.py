@@ -1,6 +1,6 @@
 """Loops and branches on proxies, which the tracer of tensors sees as loops on their tensors."""
 
-from collections.abc import Sequence, Set
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -146,8 +146,8 @@ class NumpyStage(TorchStage):
             raise Failure(cause, "Change a copy.")
         super().finish()
 
-    def _pinned(self) -> Set[Value]:
-        return self._numpy.mirrors.values
+    def _hidden_views(self) -> Mapping[Value, Value]:
+        return self._numpy.mirrors.owners
 
     def type_of(self, value: object) -> ArrayType | None:
         """NumPy's scalars count as arrays. So do real arrays, which a plain run has for proxies."""
@@ -193,9 +193,6 @@ class NumpyStage(TorchStage):
     def _value(self, leaf: Leaf) -> Any:
         if (array := array_of(leaf)) is not None:
             tensor, flags = self._numpy.tensor_of(array), array.value.flags
-            if array.mirror is not None:
-                cause = "a loop or branch passes on a reversed view"
-                raise Refusal(Failure(cause, "Make it a copy."))
             is_read_only = type(array.value) is np.ndarray and not flags.writeable
             self._numpy.has_changed_layout |= not flags.c_contiguous
             self._has_read_only |= is_read_only

@@ -26,13 +26,14 @@ class Mirrors:
     def __init__(self, graph: Tracer) -> None:
         self._graph = graph
         self._alive: list[weakref.ref[Mirror]] = []
-        #: The values on both sides of each mirror that there has been.
-        self.values: set[Value] = set()
+        #: For each copy that there has been, the value whose memory NumPy's view lies in.
+        self.owners: dict[Value, Value] = {}
 
     def add(self, source: Tensor, axes: list[int], parent: object) -> Mirror:
         mirror = Mirror(source.flip(axes), source, axes, parent)
         self._alive.append(weakref.ref(mirror))
-        self.values |= {self._base(mirror.copy), self._base(source)}
+        base = self._base(source)
+        self.owners[self._base(mirror.copy)] = self.owners.get(base, base)
         return mirror
 
     def update(self, written: Tensor) -> None:

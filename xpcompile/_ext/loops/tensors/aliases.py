@@ -57,13 +57,14 @@ class _Memory:
 
 
 def require_no_conflict(
-    root: Block, merges: Set[Node], results: Iterable[Value], pinned: Set[Value]
+    root: Block, merges: Set[Node], results: Iterable[Value], views: Mapping[Value, Value]
 ) -> None:
     """Raise a `Conflict` if there is one. In Python, the results of `merges` are their operands.
 
-    The inputs and the values that are `pinned` may miss no change, whether or not they are read.
+    The keys of `views` are copies that in Python are views of its values. Neither those nor the
+    inputs may miss a change, whether or not they are read.
     """
-    analysis = _AliasAnalysis(root, merges, pinned)
+    analysis = _AliasAnalysis(root, merges, views)
     analysis.read(analysis.block(root, _Memory()), results)
 
 
@@ -78,7 +79,9 @@ class Copy(NamedTuple):
     outcome: bool
 
 
-def copied_inputs(root: Block, merges: Set[Node], numbers: Set[Value]) -> list[Copy]:
+def copied_inputs(
+    root: Block, merges: Set[Node], numbers: Set[Value], views: Mapping[Value, Value]
+) -> list[Copy]:
     """Return the results that are copies in the graph, but in Python may be inputs."""
     origins, tests = defaultdict(list), {}
     for node in merges:
@@ -91,6 +94,8 @@ def copied_inputs(root: Block, merges: Set[Node], numbers: Set[Value]) -> list[C
     for result in dict.fromkeys(x.base for x in root.results if x not in numbers):
         todo = [(x, True, not i) for i, x in enumerate(origins.get(result, ()))]
         for value, is_complete, outcome in todo:
+            if value.base in views and (owner := (views[value.base], False, outcome)) not in todo:
+                todo.append(owner)
             if value.base in root.params:
                 given = value if is_complete and value in outer else None
                 found.append(Copy(result, given, tests[result], outcome))
@@ -121,10 +126,11 @@ def _assignments(node: Node) -> list[Iterable[tuple[Value, Value]]]:
 class _AliasAnalysis:
     """Tracks aliases through a graph, node by node, and through loops to a fixed point."""
 
-    def __init__(self, root: Block, merges: Set[Node], pinned: Set[Value]) -> None:
-        self._pinned = {*root.params, *pinned}
+    def __init__(self, root: Block, merges: Set[Node], views: Mapping[Value, Value]) -> None:
+        self._pinned = {*root.params, *views, *views.values()}
         self._assignments = {
-            x: [{a: b.base for a, b in moves} for moves in _assignments(x)] for x in merges
+            x: [{a: views.get(b.base, b.base) for a, b in moves} for moves in _assignments(x)]
+            for x in merges
         }
         # Most values have no link to any that is changed, and tracking them would take long.
         links = defaultdict(list)

@@ -4,7 +4,7 @@ As in `TracingEngine`, a block is traced by a speculative run. The outermost loo
 runs plain, so that the retrace ends with a result to compare.
 """
 
-from collections.abc import Callable, Iterable, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -281,23 +281,27 @@ class TorchStage(Stage):
         self._require_no_conflict(tracer.root.results)
         if not self.has_result and len(self.run.notes.path) > self._reads:
             raise Failure("Python reads from the data after a long loop")
-        for copy in aliases.copied_inputs(tracer.root, self._merges, self._numbers):
+        for copy in aliases.copied_inputs(
+            tracer.root, self._merges, self._numbers, self._hidden_views()
+        ):
             if copy.given is None:
                 raise Failure("it may return a view of an argument", "Return a copy.")
             self.run.notes.may_return_input = True
             tracer.append(aliases.expect_different, tuple(copy))
         functionalize(tracer.root)
 
-    def _pinned(self) -> Set[Value]:
-        """Return the values that share memory with others in a way that the graph does not show."""
-        return set()
+    def _hidden_views(self) -> Mapping[Value, Value]:
+        """Return the copies in the graph that are views in Python, each with its owner."""
+        return {}
 
     @unwatched
     def _require_no_conflict(self, results: Iterable[Value]) -> None:
         tracer = self._tracer
         try:
             if self.hazards.written:
-                aliases.require_no_conflict(tracer.root, self._merges, results, self._pinned())
+                aliases.require_no_conflict(
+                    tracer.root, self._merges, results, self._hidden_views()
+                )
         except aliases.Conflict as conflict:
             name, other = (self._names.get(x) for x in (conflict.changed, conflict.other))
             if conflict.other in tracer.root.params:

@@ -1,16 +1,14 @@
 """One whole job in this process: ``job.py JOB CONTESTANT`` prints its seconds and a checksum.
 
 The clock starts once SciPy, scikit-learn and the job's own array library are imported. So a
-job on NumPy arrays pays for importing torch or JAX, if it comes to that.
+job on NumPy arrays pays for importing torch or JAX, if it comes to that. Set
+``SCIPY_ARRAY_API=1`` for a job on tensors and for the peers, which need the array API.
 """
-
-import os
-
-os.environ["SCIPY_ARRAY_API"] = "1"
 
 import functools
 import gc
 import importlib
+import os
 import sys
 import time
 import warnings
@@ -179,7 +177,7 @@ def converter(contestant):
 
 def main(description, contestant):
     job, is_on_tensors = JOBS[description]
-    sklearn.set_config(array_api_dispatch=True)
+    sklearn.set_config(array_api_dispatch="SCIPY_ARRAY_API" in os.environ)
     warnings.simplefilter("ignore")
     work = list(job())
     if is_on_tensors:

@@ -21,8 +21,11 @@ def run(description, contestant, folder, *flags):
     # For the worker it keeps them, and its kernels, in the user's cache folder.
     names = ("XPCOMPILE_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TMPDIR", "XDG_CACHE_HOME")
     env = os.environ | dict.fromkeys(names, folder) | {"OMP_NUM_THREADS": "1"}
+    is_ours = contestant in ("plain", "xpcompile")
+    if is_ours and not JOBS[description][1]:  # A user of NumPy has the switches off.
+        env.pop("SCIPY_ARRAY_API", None)
     command = [sys.executable, *flags, Path(__file__).with_name("job.py"), description, contestant]
-    limit = None if contestant in ("plain", "xpcompile") else LIMIT
+    limit = None if is_ours else LIMIT
     try:
         done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=limit)
     except subprocess.TimeoutExpired:

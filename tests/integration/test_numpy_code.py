@@ -132,6 +132,12 @@ def test_sizes_stay_dynamic_in_methods(counter):
     assert_serves_new_calls(fast, lambda k: [Mean(), normal(5 + k), k / 9], counter)
 
 
+def test_sizes_stay_dynamic_across_a_host_call(counter):
+    fast = counter.compile(lambda x: np.i0(x * 2) + x, numpy="torch")
+    assert_serves_new_calls(fast, lambda k: (normal(10 + k),), counter, 2)
+    assert "host_call" in counter.graphs[-1].code
+
+
 def test_a_hash_on_unsigned_integers():
     def mix(x):
         x = (x ^ (x >> 30)) * np.uint64(0xBF58476D1CE4E5B9)

@@ -14,7 +14,7 @@ import scipy.spatial
 import scipy.special
 import sklearn
 import torch
-from sklearn.preprocessing import StandardScaler
+from sklearn.preprocessing import Normalizer, StandardScaler
 from support import assert_served, auto, rand, run_python, warm, warm_in_background
 
 import xpcompile
@@ -114,7 +114,7 @@ def test_advice_is_not_to_edit_a_library(counter, call, advice):
 
 def test_the_switch_of_scikit_learn_is_named_and_followed(counter):
     x = rand(9, 2)
-    scaler = counter.wrap(StandardScaler().fit(x), strict=False)
+    scaler = counter.wrap(Normalizer().fit(x), strict=False)
     with sklearn.config_context(array_api_dispatch=False):
         with pytest.warns(FallbackWarning, match="array_api_dispatch=True"):
             warm(scaler.transform, x)

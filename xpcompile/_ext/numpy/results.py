@@ -50,7 +50,9 @@ class ResultEmitter:
         if not array.memory.is_traced:
             constant: ex.Expression = emit(array.value)
             return constant
-        value, output = array.value, hole(place(tracer.graph.value_of(tracer.tensor_of(array))))
+        value, tensor = array.value, tracer.tensor_of(array)
+        # A host call needs the tensor, from which its results may take their dynamic sizes.
+        output = hole(place(tracer.graph.value_of(tensor) if self.is_for_caller else tensor))
         if array.labels is not None:
             return ex.call(_looked_up, array.labels, output, type(value) is np.ndarray)
         if type(value) is not np.ndarray:

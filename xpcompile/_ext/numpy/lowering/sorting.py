@@ -74,3 +74,12 @@ def _searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Ten
 def _interp(x: Any, xp: Any, fp: Any) -> Tensor:
     points = [tensor(y, np.float64) for y in (x, xp, fp)]
     return kernel("numpy.interp", np.dtype(np.float64), points[0], *points)
+
+
+@primitive(np.isin)
+def _isin(
+    element: Any, test_elements: Any, assume_unique: bool = False, invert: bool = False
+) -> Tensor:
+    need(not any(dtypes.is_stored_signed(dtype_of(x)) for x in (element, test_elements)))
+    x, options = tensor(element), (bool(assume_unique), bool(invert))
+    return kernel("numpy.isin", np.dtype(bool), x, x, tensor(test_elements), *options)

@@ -94,7 +94,7 @@ class Constants:
     ) -> Any:
         """Call `fn` so that it cannot change an array from outside the present loop or branch.
 
-        NumPy has many ways to ask for a change, such as ``overwrite_input`` or a positional ``out``.
+        NumPy has many ways to ask for that, such as ``overwrite_input`` or a positional ``out``.
         """
         tracer = self._tracer
         own = {id(x.value) for x in map(array_of, given) if x and x.memory.home is tracer.block}

@@ -132,7 +132,6 @@ def _with_other_inputs(config: Config, suspects: Suspects) -> Retry | None:
     fresh = replace(_most_general(config), captured=True)
     if suspects.captured and config.captured:
         return Retry(replace(fresh, captured=False))
-
     if (conversions := _conversions(config, suspects)) != config.conversions:
         return Retry(replace(fresh, conversions=conversions), is_at_once=False)
     return None

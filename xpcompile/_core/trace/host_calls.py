@@ -68,7 +68,6 @@ class HostCallFinder:
         if self.open is not None or frame.f_code.co_flags & _RESUMABLE:
             return
         tracer, variables = self.tracer, dict(frame.f_locals)
-
         nodes, depth = len(tracer.open[-1].nodes), len(tracer.open)
         entry = self._starts[frame] = _Start(variables, nodes, tracer.checkpoint(), depth)
         for name, value in variables.items():

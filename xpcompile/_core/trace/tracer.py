@@ -161,11 +161,11 @@ class Tracer(GraphBuilder):
 
         The graph for finite data then needs fewer checks.
         """
-        if self.run.notes.is_for_numpy and not self.is_finite(tensor):
+        if self.run.notes.is_for_numpy and not self._is_finite(tensor):
             self.root.nodes.append(Node(primitives.tolerate, (value, "")))
             self.run.note_path("not finite")
 
-    def is_finite(self, tensor: Tensor) -> bool:
+    def _is_finite(self, tensor: Tensor) -> bool:
         with self.run.pause(), compat.without_modes():
             return arrays.is_finite(tensor.numpy(force=True))
 

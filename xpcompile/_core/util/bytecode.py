@@ -152,11 +152,6 @@ def is_returning(code: CodeType, offset: int) -> bool:
     return _running(code, offset).startswith("RETURN")
 
 
-def is_at_operator(code: CodeType, offset: int) -> bool:
-    """Return whether a frame at `offset` is running an operator such as ``+=``, and not a call."""
-    return instructions(code)[_after(code, offset) - 1].opname == "BINARY_OP"
-
-
 def method_loaded(code: CodeType, offset: int, ahead: int = 0) -> str | None:
     """Return the attribute that is looked up to be called, at `offset` or that far `ahead`."""
     opname, arg = next(itertools.islice(decoded_from(code, offset), ahead, None), ("", 0))

@@ -133,7 +133,6 @@ class Interpreter:
             ):
                 tracing.refuse(f"the data decides how far the iterator {name} is advanced")
         value = frame.snippets[snippet.index](argument)
-
         frame.snippet = snippet
         frame.assigned_on |= dict.fromkeys(snippet.assigns, snippet.line)
         tracing.require_no_effect(is_quick=True)  # Here the line is known.

@@ -92,12 +92,6 @@ def only_updated(roots: Sequence[ast.AST]) -> Names:
     return _bound_by(targets) - _bound_by(node for node in found if node not in targets)
 
 
-def _root(node: ast.AST) -> str | None:
-    while isinstance(node, (ast.Subscript, ast.Attribute)):
-        node = node.value
-    return node.id if isinstance(node, ast.Name) else None
-
-
 def has_jump(roots: Sequence[ast.AST], *kinds: type) -> bool:
     """Return whether a statement of one of these `kinds` jumps out of `roots`."""
     for node in walk(roots, (*SCOPES, *_LOOPS)):

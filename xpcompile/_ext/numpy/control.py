@@ -65,9 +65,8 @@ class NumpyEngine(Engine):
         return on_tensors
 
     def repeat(self, step: Step, go: Array, carry: list[Array]) -> list[Array] | None:
-        results: list[Any] = _Samples()
-        tensors = list(map(self._tensor, carry))
-        last = self._inner.repeat(self._on_tensors(step, carry, results), self._tensor(go), tensors)
+        tensors, body = list(map(self._tensor, carry)), self._on_tensors(step, carry, _Samples())
+        last = self._inner.repeat(body, self._tensor(go), tensors)
         return None if last is None else self._proxies(last, carry)
 
     def scan(self, step: Step, carry: list[Array], xs: list[Array]) -> list[Array]:
@@ -193,9 +192,8 @@ class NumpyStage(TorchStage):
     def _value(self, leaf: Leaf) -> Any:
         if (array := array_of(leaf)) is not None:
             tensor, flags = self._numpy.tensor_of(array), array.value.flags
-            is_read_only = type(array.value) is np.ndarray and not flags.writeable
             self._numpy.has_changed_layout |= not flags.c_contiguous
-            self._has_read_only |= is_read_only
+            self._has_read_only |= type(array.value) is np.ndarray and not flags.writeable
             return super()._value(tensor)
         return super()._value(operands.tensor(leaf) if isinstance(leaf, np.generic) else leaf)
 

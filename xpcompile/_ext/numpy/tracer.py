@@ -112,7 +112,7 @@ class NumpyTracer:
         if not self.is_active or fn in functions.ABOUT_TYPES:
             return fn(*real(args), **real(kwargs))
         given = list(leaves((args, kwargs)))
-        proxies = [x for x in given if issubclass(type(x), NumpyProxy)]
+        proxies = [x for x in given if has_type(x, NumpyProxy)]
         if self.native and not proxies:
             return fn(*args, **kwargs)
         self.host_calls.check()
@@ -250,17 +250,15 @@ class NumpyTracer:
     def take_over(self, target: Any, result: Any) -> bool:
         """Let a selection without views stand for `result`, since a copy would need its size."""
         array, new = target._xp, result._xp
-        is_alone = (
-            self.is_selection(target) and not array.memory.has_views and array.home is self.block
-        )
-        if (
-            is_alone := is_alone
-            and self.is_selection(result)
-            and (new.value.dtype, new.value.shape) == (array.value.dtype, array.value.shape)
-        ):
-            array.value, array.tensor = new.value, new.tensor
-            self.written.append(array.memory)
-        return is_alone
+        if array.memory.has_views or array.home is not self.block:
+            return False
+        if not (self.is_selection(target) and self.is_selection(result)):
+            return False
+        if (new.value.dtype, new.value.shape) != (array.value.dtype, array.value.shape):
+            return False
+        array.value, array.tensor = new.value, new.tensor
+        self.written.append(array.memory)
+        return True
 
     def reshape_in_place(self, proxy: Any, shape: object) -> bool:
         """Trace ``proxy.shape = shape`` if the array is new in this block. Return whether it is."""

@@ -241,6 +241,7 @@ def test_arguments_end_as_the_plain_call_leaves_them(fn, step, counter):
     fast = counter.compile(fn, numpy="torch")
     for _ in range(4):
         whole = normal(2, 12)
+        whole[0, :3] = abs(whole[0, :3]) + 1  # A mask that selects under two has its own graph.
         copied = whole.copy()
         assert_same(fast(*whole[:, ::step]), fn(*copied[:, ::step]))
         assert_same(whole, copied)

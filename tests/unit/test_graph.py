@@ -7,7 +7,7 @@ import torch
 from graphs import halving, names, run, trace
 
 from xpcompile._core.backend.fx import Export
-from xpcompile._core.ir import primitives
+from xpcompile._core.ir import torch_ops
 from xpcompile._core.ir.blocks import Graph, free_values, pruned
 from xpcompile._core.ir.dataflow import gradient_sources
 from xpcompile._core.ir.printer import to_text
@@ -61,7 +61,7 @@ def test_body_captures_the_base_of_a_view():
 def test_pruning_keeps_effects_and_writes():
     def fn(_, x):
         x.sin()
-        primitives.expect(x.all())
+        torch_ops.expect(x.all())
         x[0].add_(1)
         return x.cos()
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from graphs import halving, names, run, text, trace
 
-from xpcompile._core.ir import primitives
+from xpcompile._core.ir import primitives, torch_ops
 from xpcompile._core.ir.printer import to_function
 from xpcompile._core.passes import (
     flag,
@@ -41,7 +41,7 @@ def everything(builder, x, i, c):
     z = x.repeat(4)
     builder.for_numpy()
     z = z - z.mean()
-    primitives.expect(((z > -1) & ~z.isinf()).all())
+    torch_ops.expect(((z > -1) & ~z.isinf()).all())
     return *halving(builder, y[i]), x[1:]
 
 
@@ -337,8 +337,8 @@ class TestFlag:
 
     def test_expectations_become_the_first_result(self):
         def fn(_, x):
-            primitives.expect(x[0] > 0)
-            primitives.expect(x[1] > 0)
+            torch_ops.expect(x[0] > 0)
+            torch_ops.expect(x[1] > 0)
             return -x
 
         graph = flag.gather_expectations(trace(fn, X))
@@ -348,14 +348,14 @@ class TestFlag:
 
     def test_loop_stops_when_its_body_fails(self):
         def fn(builder, x):
-            return halving(builder, x, lambda v: primitives.expect(v[0] != 2))
+            return halving(builder, x, lambda v: torch_ops.expect(v[0] != 2))
 
         ok, x = run(flag.gather_expectations(trace(fn, X)), f64(4, math.inf))
         assert (bool(ok), x[0]) == (False, 1)
 
     def test_loop_does_not_start_after_a_failure(self):
         def fn(builder, x):
-            primitives.expect(x[0] < 0)
+            torch_ops.expect(x[0] < 0)
             return halving(builder, x)
 
         ok, x = run(flag.gather_expectations(trace(fn, X)), X)
@@ -365,7 +365,7 @@ class TestFlag:
         def fn(builder, x):
             for bound in (3, 9):
                 builder.open_block([])
-                primitives.expect(x[0] > bound)
+                torch_ops.expect(x[0] > bound)
                 builder.close_block(is_branch=True)
             return builder.close_cond(x[1] > 0, [[], []], [[], []])
 
@@ -374,7 +374,7 @@ class TestFlag:
 
     def test_no_host_call_after_a_failure(self):
         def fn(builder, x):
-            primitives.expect(x[0] < 0)
+            torch_ops.expect(x[0] < 0)
             return builder.host_call(0, (x,), [])
 
         graph = flag.gather_expectations(trace(fn, X))

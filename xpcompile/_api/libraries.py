@@ -1,9 +1,5 @@
 """Loads the support for an array library, once that library has turned up in a call."""
 
-import gc
-import importlib
-import sys
-
 from xpcompile._core.control.eager import EAGER
 from xpcompile._core.control.engine import Engine
 from xpcompile._core.dispatch.frontend import Frontend, Why
@@ -31,30 +27,13 @@ def frontend_for(job: Job) -> Frontend | Why:
 
             return TensorFrontend(job, loader)
         if library == "numpy" and job.options.numpy != "plain":
-            _import_torch()
-            from xpcompile._ext import loader
             from xpcompile._ext.numpy.frontend import NumpyFrontend
 
-            return NumpyFrontend(job, loader)
+            return NumpyFrontend(job)
     except (ImportError, AttributeError, OSError) as error:
         interrupts.reraise(error)
         return unloadable(library, error)
     return reasons.NO_COMPILER
-
-
-def _import_torch() -> None:
-    """Import torch without the garbage collections that the import would set off."""
-    if "torch" not in sys.modules and gc.isenabled():
-        gc.disable()
-        try:
-            importlib.import_module("torch")
-        finally:
-            gc.enable()
-        if gc.get_freeze_count():  # The program has frozen objects, which must stay frozen.
-            gc.collect()
-        else:  # Move the new objects to the oldest generation, or the first trace pays for that.
-            gc.freeze()
-            gc.unfreeze()
 
 
 def engine_for(xp: Namespace) -> Engine:

@@ -11,14 +11,14 @@ def for_trace(job: Job, config: Config) -> list[Extension]:
     """Return the extensions that `config` calls for, in the order in which they stack."""
     if not (config.dynamic or config.reads or config.loops):
         return []
-    from xpcompile._ext.dynamic.tensors.extension import DynamicExtension
+    from xpcompile._ext.dynamic.tensors.extension import DynamicTensors
 
-    dynamic = DynamicExtension(config)
+    dynamic = DynamicTensors(config)
     if not config.loops:
         return [dynamic]
-    from xpcompile._ext.loops.tensors.extension import LoopsExtension
+    from xpcompile._ext.loops.tensors.extension import TensorLoops
 
-    return [dynamic, LoopsExtension(job, config, dynamic.symbolic)]
+    return [dynamic, TensorLoops(job, config, dynamic.symbolic)]
 
 
 def source_reader(job: Job, options: TorchOptions) -> SourceReader:

@@ -15,8 +15,9 @@ from xpcompile._core.backend.portable import PortableInductor
 from xpcompile._core.backend.separation import SeparateResults
 from xpcompile._core.ir.blocks import Block, Graph
 from xpcompile._core.ir.dataflow import gradient_sources
+from xpcompile._core.ir.prologue import Program
 from xpcompile._core.passes.numerics.elementwise import INDUCTOR_SETTINGS
-from xpcompile._core.runtime.program import Program, assemble
+from xpcompile._core.runtime.program import assemble
 from xpcompile._core.runtime.surroundings import autocast_off
 from xpcompile._core.util import compat, interrupts
 from xpcompile._core.util.advice import ForCaller

@@ -1,6 +1,8 @@
 """Builds a graph from what `reader` runs: operators, dynamic floats, slices and blocks."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -8,7 +10,7 @@ from torch import Tensor
 
 from xpcompile._core.backend import probe
 from xpcompile._core.backend.control import Samples, fresh, joined
-from xpcompile._core.ir import primitives
+from xpcompile._core.ir import primitives, torch_ops
 from xpcompile._core.ir.blocks import Block, Node, Value
 from xpcompile._core.ir.branches import convert, is_widened
 from xpcompile._core.ir.operators import LITERALS, find_operator, is_inexact, written_by
@@ -21,13 +23,14 @@ from xpcompile._core.util.compat import Operator
 from xpcompile._core.util.containers import transform, walk
 
 
-class _Pick(NamedTuple):
-    """A slice at a position that is a tensor. The graph has a copy, kept equal to its source."""
+class _Copy(NamedTuple):
+    """A view that torch cannot make. The graph has a copy, which is kept equal to its source."""
 
     copy: Tensor
     source: Tensor
-    axis: int
-    position: Tensor
+    #: These make the view's data from the source, and write the copy's data to the source.
+    load: Callable[[], Tensor]
+    store: Callable[[Tensor], Tensor]
 
 
 class FxBuilder(FakeTracer):
@@ -46,7 +49,7 @@ class FxBuilder(FakeTracer):
         self.floats: dict[str, Tensor] = {}
         #: Becomes `Graph.tolerated`.
         self.tolerated: dict[Value, str] | None = None
-        self._picks: list[_Pick] = []
+        self._copies: list[_Copy] = []
         self._is_writing_through = False
         self._branches: list[Block] = []
 
@@ -107,37 +110,46 @@ class FxBuilder(FakeTracer):
         if not floats:
             return op(*args, **kwargs)
         node = self.prepare(op, args, kwargs)
-        result = self.untraced(lambda: primitives.operate(name, floats, args, kwargs))
+        result = self.untraced(lambda: torch_ops.operate(name, floats, args, kwargs))
         self.complete(node, result)
         node.args = name, tuple(floats), node.args, node.kwargs
-        node.op, node.kwargs = primitives.operate, {}
+        node.op, node.kwargs = torch_ops.operate, {}
         self._write_through(written_by(op, args, kwargs))
         return result
 
-    # Slices at a position that is a tensor
+    # Slices at a position that is a tensor, and slices with a negative step
 
     def pick(self, x: Tensor, axis: int, position: Tensor, length: int = 1) -> Tensor:
         position = position.to(x.device, torch.int64)
         position = torch.where(position < 0, position + x.shape[axis], position).reshape(1)
         if length > 1:
             position = position + torch.arange(length, device=x.device)
-        self._picks.append(_Pick(x.index_select(axis, position), x, axis, position))
-        return self._picks[-1].copy
+        load = functools.partial(x.index_select, axis, position)
+        return self._copy(x, load, functools.partial(x.index_copy_, axis, position))
+
+    def mirror(self, x: Tensor, axes: Sequence[int]) -> Tensor:
+        return self._copy(x, lambda: x.flip(list(axes)), lambda y: x.copy_(y.flip(list(axes))))
+
+    def _copy(
+        self, source: Tensor, load: Callable[[], Tensor], store: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        self._copies.append(_Copy(load(), source, load, store))
+        return self._copies[-1].copy
 
     def _write_through(self, written: Sequence[Tensor]) -> None:
         """Pass a change on from each slice to its source, and from each source to its slices."""
         if self._is_writing_through:
             return
         self._is_writing_through = True
-        waiting = [x for x in self._picks if self.homes[self.values[x.copy]] in self.open]
+        waiting = [x for x in self._copies if self.homes[self.values[x.copy]] in self.open]
         changed = [self.value_of(tensor).base for tensor in written]
         # The list grows in this loop, since each update is a change too.
         for base in changed:
             for pick in list(waiting):
                 if self.values[pick.copy] is base:
-                    target = pick.source.index_copy_(pick.axis, pick.position, pick.copy)
+                    target = pick.store(pick.copy)
                 elif self.values[pick.source].base is base:
-                    target = pick.copy.copy_(pick.source.index_select(pick.axis, pick.position))
+                    target = pick.copy.copy_(pick.load())
                 else:
                     continue
                 waiting = [other for other in waiting if other is not pick]
@@ -155,6 +167,19 @@ class FxBuilder(FakeTracer):
 
     def require_finite(self, x: Tensor) -> None:
         self.append(primitives.require_finite, (x,)).effect = True
+
+    @contextmanager
+    def tentatively(self) -> Iterator[Callable[[], list[Node]]]:
+        """Take back what is traced inside the block if that raises.
+
+        Yields a function that returns the nodes so far, which must not have changed any older array.
+        """
+        nodes, count, copies = self.open[-1].nodes, len(self.open[-1].nodes), len(self._copies)
+        try:
+            yield lambda: nodes[count:]
+        except BaseException:
+            del nodes[count:], self._copies[copies:]
+            raise
 
     # Calls to Python, and control flow
 
@@ -203,7 +228,7 @@ class FxBuilder(FakeTracer):
                 is_widened(x if kind is None else kind, like)
                 for x, kind, like in zip(tensors, kinds, likes, strict=True)
             ):
-                primitives.expect(torch.zeros((), dtype=torch.bool))
+                torch_ops.expect(torch.zeros((), dtype=torch.bool))
             self._close(list(map(convert, tensors, likes)))
         return self._results(self.append(primitives.cond, (pred, *blocks)), likes)
 
@@ -220,7 +245,7 @@ class FxBuilder(FakeTracer):
         """Return new contiguous tensors. They require grad because some decompositions ask."""
 
         def make() -> list[Tensor]:
-            tensors = primitives.blanks(likes)
+            tensors = torch_ops.blanks(likes)
             return [
                 x.requires_grad_(self.needs_grad and is_inexact(x.dtype)).clone() for x in tensors
             ]

@@ -19,9 +19,9 @@ from xpcompile._core.backend.options import TorchOptions, call_torch_compile
 from xpcompile._core.function import context
 from xpcompile._core.ir.blocks import Graph
 from xpcompile._core.ir.printer import to_text
+from xpcompile._core.ir.prologue import Program
 from xpcompile._core.ir.specs import tensors_in
 from xpcompile._core.passes import pipeline
-from xpcompile._core.runtime.program import Program
 from xpcompile._core.runtime.surroundings import require_ordinary
 from xpcompile._core.util import advice, compat, interrupts
 from xpcompile._core.util.aliases import Function

@@ -20,7 +20,7 @@ from torch.compiler import allow_in_graph
 
 from xpcompile._core.control import carries
 from xpcompile._core.control.engine import Branch, branch_mismatch
-from xpcompile._core.ir import primitives
+from xpcompile._core.ir import primitives, torch_ops
 from xpcompile._core.ir.branches import SCALAR_DTYPES, convert, join
 from xpcompile._core.ir.primitives import Body
 from xpcompile._core.ir.specs import Like
@@ -30,7 +30,7 @@ from xpcompile._core.util import compat, containers
 Samples: TypeAlias = Sequence[complex | None]
 
 comptime = compat.comptime
-allow_in_graph([primitives.pick, primitives.operate, primitives.host_call])
+allow_in_graph([torch_ops.pick, torch_ops.operate, primitives.host_call])
 wrap = torch.ops.higher_order.wrap
 
 # The markers. They only ever run on fake tensors, to tell Dynamo the types of their results.

@@ -142,7 +142,7 @@ class _FxWriter:
             return leaf
         text = str(leaf)
         if text not in self.proxies:
-            self.proxies[text] = eval(text, dict(compat.SIZE_FUNCTIONS), self.proxies)
+            self.proxies[text] = eval(text, compat.symbolic_size_functions(), self.proxies)
         return getattr(self.proxies[text], "node", self.proxies[text])
 
 

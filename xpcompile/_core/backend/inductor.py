@@ -17,11 +17,11 @@ from xpcompile._core.ir import primitives
 from xpcompile._core.ir.blocks import Block, Graph, Node, Value, captures, uses_in, values_in
 from xpcompile._core.ir.dataflow import gradient_sources
 from xpcompile._core.ir.operators import aten
+from xpcompile._core.ir.prologue import Program
 from xpcompile._core.ir.specs import FLAG, Spec
 from xpcompile._core.passes.memory import on_copies
 from xpcompile._core.runtime import launcher, shortcuts
 from xpcompile._core.runtime.kernels import join, looping
-from xpcompile._core.runtime.program import Program
 from xpcompile._core.runtime.wrapper import NotStraight, Wrapper
 from xpcompile._core.util import compat
 from xpcompile._core.util.compat import Operator

@@ -1,10 +1,11 @@
-"""Parses the option ``torch={...}``, and has ``torch.compile`` itself check it."""
+"""Parses the option ``torch={...}``, and has ``torch.compile`` itself check it.
+
+The default options need no import of torch.
+"""
 
 import os
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
-
-import torch
 
 from xpcompile._core.backend.session import session
 from xpcompile._core.util import compat
@@ -44,12 +45,18 @@ class TorchOptions(NamedTuple):
 
 
 def default_backend() -> str | Function:
+    if not compat.has_loaded_dynamo():
+        return "inductor"
+    import torch
+
     getter = getattr(torch.compiler, "get_default_backend", None)  # torch 2.11 has only Inductor.
-    return getter() if getter and compat.has_loaded_dynamo() else "inductor"
+    return getter() if getter else "inductor"
 
 
 def _validate(given: Mapping[str, Any], backend: object) -> None:
     """Raise if the options are invalid. This imports Dynamo, so the default options skip it."""
+    import torch
+
     with session():
         if isinstance(backend, str) and backend not in torch.compiler.list_backends(()):
             raise ValueError(
@@ -66,6 +73,8 @@ def _nothing() -> None:
 
 def call_torch_compile(fn: Function, **keywords: Any) -> Function:
     """Return ``torch.compile(fn, fullgraph=True, **keywords)``, without its side effects."""
+    import torch
+
     if isinstance(keywords.get("options"), dict):
         keywords["options"] = dict(keywords["options"])  # torch takes some entries out of it.
     keywords.pop("fullgraph", None)

@@ -17,7 +17,7 @@ from xpcompile._core.backend.inductor import Inductor
 from xpcompile._core.ir.blocks import Block, Node, Value
 from xpcompile._core.ir.operators import aten, find_operator
 from xpcompile._core.runtime import shortcuts
-from xpcompile._core.runtime.kernels import Backward, Module, Piece, load_kernel
+from xpcompile._core.runtime.kernels import Backward, Module, Piece
 from xpcompile._core.runtime.launcher import Carried
 from xpcompile._core.runtime.wrapper import find_call
 from xpcompile._core.util import compat
@@ -94,9 +94,9 @@ class _Pass:
             compiled = compat.compile_fx_inner(self._module, inputs, **options)
         source, scope = compat.generated_module(compiled)
         # A cache that has just been cleared fails this compile, and is no fault of the shortcut.
-        libraries = {x: _library(x) for x in scope.values() if _is_kernel(x)}
-        light = shortcuts.attempt("loader", lambda: _without_inductor(source, scope, libraries))
-        self.generated = Module(source, dict(compiled.constants or {}), light)
+        libraries = {name: _library(x) for name, x in scope.items() if _is_kernel(x)}
+        light = shortcuts.attempt("loader", lambda: _without_inductor(source, scope))
+        self.generated = Module(source, dict(compiled.constants or {}), light, libraries)
         return compiled
 
 
@@ -134,15 +134,10 @@ def _library(kernel: BuiltinFunctionType) -> bytes:
 
 
 class _ScopePickler(pickle.Pickler):
-    """Pickles the globals of a generated module, with each kernel as the bytes of its library."""
-
-    def __init__(self, file: io.BytesIO, libraries: dict[object, bytes]) -> None:
-        super().__init__(file)
-        self._libraries = libraries
+    """Pickles the globals of a generated module, other than its kernels."""
 
     def reducer_override(self, value: Any) -> Any:
-        if _is_kernel(value):
-            return load_kernel, (self._libraries[value],)
+
         if value is aten:
             return find_operator, ("aten",)
         is_module = isinstance(value, ModuleType)
@@ -152,9 +147,7 @@ class _ScopePickler(pickle.Pickler):
         return (importlib.import_module, (home,)) if is_module else NotImplemented
 
 
-def _without_inductor(
-    source: str, scope: dict[str, Any], libraries: dict[object, bytes]
-) -> tuple[str, bytes] | None:
+def _without_inductor(source: str, scope: dict[str, Any]) -> tuple[str, bytes] | None:
     """Return the value for `Module.light`, or ``None`` if the module needs Inductor to load.
 
     It does for an accelerator, whose kernels are Inductor's own objects.
@@ -166,7 +159,7 @@ def _without_inductor(
     if any(isinstance(x, ast.Name) and x.id == "self" for x in nodes):
         return None
     needed = {x.id: scope[x.id] for x in nodes if isinstance(x, ast.Name) and x.id in scope}
-    needed |= {name: scope[name] for name in (ALLOCATE, REINTERPRET)}  # For the launcher.
+    needed |= {name: scope[name] for name in (ALLOCATE, REINTERPRET, "torch")}  # For the launcher.
     # Keep only the external kernels that are called. Most are torch's own functions.
     if (externs := needed.get(compat.EXTERN_KERNELS)) is not None:
         attributes = (x for x in nodes if isinstance(x, ast.Attribute))
@@ -174,7 +167,7 @@ def _without_inductor(
         needed[compat.EXTERN_KERNELS] = SimpleNamespace(**{x: getattr(externs, x) for x in names})
     data = io.BytesIO()
     try:
-        _ScopePickler(data, libraries).dump(needed)
+        _ScopePickler(data).dump({name: x for name, x in needed.items() if not _is_kernel(x)})
     except (_NeedsInductor, pickle.PicklingError):
         return None
     pickle.loads(data.getvalue())  # If this way of loading does not fit torch, it fails here.

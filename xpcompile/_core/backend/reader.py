@@ -11,7 +11,7 @@ from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from xpcompile._core.backend import control
 from xpcompile._core.backend.builder import FxBuilder
-from xpcompile._core.ir import primitives
+from xpcompile._core.ir import primitives, torch_ops
 from xpcompile._core.ir.blocks import Graph, Value
 from xpcompile._core.ir.operators import CONSTRUCTORS, is_inexact, pick_positions
 from xpcompile._core.ir.specs import Spec
@@ -26,8 +26,8 @@ _STATEFUL = "backward get_data_attr register_hook requires_grad_ retain_grad set
 _INTERPOLATING = ("interpolate", "upsample_bi")
 #: For each of these, the reader calls the method of `FxBuilder` that has its name.
 _BUILT = (
-    *(*control.MARKERS, primitives.pick, primitives.operate, primitives.host_call),
-    *(primitives.for_numpy, primitives.tolerate, primitives.require_finite),
+    *(*control.MARKERS, torch_ops.pick, torch_ops.operate, primitives.host_call),
+    *(primitives.for_numpy, primitives.tolerate),
 )
 _SCALAR = Spec((), (), torch.float64, torch.device("cpu"))
 #: The cause for refusing a trace in which Dynamo has specialized a number by converting it.
@@ -183,7 +183,7 @@ class _GraphReader(fx.Interpreter):
             tensor = _TOTAL[name](*map(builder.float_tensor, args))
         elif name in _PARTIAL:
             tensor = _PARTIAL[name](*map(builder.float_tensor, args))
-            primitives.expect(tensor.isfinite())
+            torch_ops.expect(tensor.isfinite())
         else:
             return
         builder.floats[str(example)] = tensor

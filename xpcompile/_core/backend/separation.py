@@ -41,7 +41,7 @@ class SeparateResults(compat.InductorPass):  # type: ignore[misc]
 def _lineage(node: Any) -> list[fx.Node]:
     """Return a node, what it is a view of, and so on up to the node that owns the memory."""
     maker = node.args[0] if node.target is operator.getitem else node
-    shares = is_view(maker.target) or maker.target in compat.SILENT_VIEWS
+    shares = is_view(maker.target) or str(maker.target) in compat.SILENT_VIEWS
     return [node, *(_lineage(node.args[0]) if shares else ())]
 
 

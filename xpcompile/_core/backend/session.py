@@ -4,11 +4,10 @@ import functools
 import logging
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-
-import torch
 
 from xpcompile._core.util import compat, interrupts
 from xpcompile._core.util.errors import Failure, unloadable
@@ -103,7 +102,7 @@ def is_forked() -> bool:
 def _in_child() -> None:
     _Process.lock = threading.RLock()
     _Process.is_forked = _Process.has_compiled
-    if _Process.is_forked:
+    if _Process.is_forked and (torch := sys.modules.get("torch")):
         torch.set_num_threads(1)  # A kernel that waits for OpenMP's threads would hang.
 
 

@@ -1,28 +1,28 @@
 """Has ``torch.compile`` compile the graph of a trace, which the printer writes as Python."""
 
-import functools
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from types import FunctionType
 from typing import Any
 
 import torch
 
-from xpcompile._core.backend import backend, control
+from xpcompile._core.backend import control
 from xpcompile._core.backend.compilation import Compilation, DryRun, Output
 from xpcompile._core.backend.options import TorchOptions
+from xpcompile._core.cache.stored import Account
 from xpcompile._core.ir import expressions as ex
-from xpcompile._core.ir import primitives
+from xpcompile._core.ir import primitives, torch_ops
 from xpcompile._core.ir.blocks import Block, Graph, Node, pruned
 from xpcompile._core.ir.expressions import Expression
-from xpcompile._core.ir.operators import is_arithmetic, is_operator, packet_of
+from xpcompile._core.ir.operators import is_operator, packet_of
 from xpcompile._core.ir.printer import Printer
+from xpcompile._core.ir.prologue import Program
 from xpcompile._core.ir.specs import Spec
 from xpcompile._core.passes import safety
-from xpcompile._core.runtime.program import Program, without_autocast
+from xpcompile._core.runtime.program import without_autocast
 from xpcompile._core.runtime.surroundings import Layout, autocast_off
 from xpcompile._core.trace.fitting import REFUSED, Fitting
 from xpcompile._core.util import compat
@@ -30,12 +30,14 @@ from xpcompile._core.util.aliases import Function
 from xpcompile._core.util.clones import clone_function
 from xpcompile._core.util.errors import Failure
 
-#: Gives the context in which the backend runs, so that the stats can count and time it.
-Account = Callable[[], AbstractContextManager[None]]
 #: Hands a lowered graph to a backend, with its options, and returns the program.
 Build = Callable[[Graph, str | Function, Mapping[str, Any]], Program]
 
 _serials = itertools.count()
+#: With these in the place of their names, an expression needs no torch.
+_FUNCTIONS: dict[Expression, Expression] = {
+    ex.parse(name): ex.Constant(fn) for name, fn in compat.SIZE_FUNCTIONS.items()
+}
 
 
 class CompiledGraph:
@@ -52,7 +54,7 @@ class CompiledGraph:
         axes: Sequence[tuple[int, int]],
         options: TorchOptions,
         account: Account,
-        build: Build = backend.build,
+        build: Build,
     ) -> None:
         # Dynamo calls no backend for a function without operations.
         lowered, conditions, sources = Block(), list[str](), dict[str, str]()
@@ -67,7 +69,7 @@ class CompiledGraph:
         def parsed(size: object) -> Expression:
             symbols: dict[Expression, Expression]
             symbols = {ex.Variable(name): ex.parse(text) for name, text in sources.items()}
-            return ex.parse(str(size)).substitute(symbols)
+            return ex.parse(str(size)).substitute(symbols | _FUNCTIONS)
 
         options = options._replace(dynamic=False)  # `axes` say what is symbolic.
         self.compilation = Compilation(_entry(graph), options, account, build=build_and_note)
@@ -85,7 +87,7 @@ class CompiledGraph:
         self.fitting = Fitting(
             [parsed(param.spec) if type(x) is int else positions[id(x)] for param, x in pairs],
             [y.position if type(y) is Output else (positions[id(y)],) for y in results],
-            list(map(ex.parse, conditions)),
+            [ex.parse(text).substitute(_FUNCTIONS) for text in conditions],
             {name: parsed(size) for name, size in dry_run.sizes.items()},
             list(map(parsed, sorted(set(map(str, _elements(lowered)))))),
         )
@@ -98,20 +100,18 @@ def _elements(block: Block) -> list[object]:
     return [math.prod(x.spec.shape) for x in values if isinstance(x.spec, Spec)]
 
 
-def _matters(node: Node, *, is_for_numpy: bool) -> bool:
+def _matters(node: Node) -> bool:
     """Return whether a node may do more than compute its result, and so must not be pruned."""
     if not is_operator(node.op):
         return not node.blocks
-    if is_for_numpy and is_arithmetic(node.op, node.kwargs):  # NumPy may warn or raise.
-        return True
+
     schema = compat.schema(node.op)
     return schema.is_mutable or not schema.returns or packet_of(node.op) in safety.RULES
 
 
 def _entry(graph: Graph) -> FunctionType:
     """Return the graph as a Python function, which does nothing unless Dynamo is tracing it."""
-    is_for_numpy = any(node.op is primitives.for_numpy for node in graph.block.nodes)
-    block = pruned(_hiding_out(graph.block), functools.partial(_matters, is_for_numpy=is_for_numpy))
+    block = pruned(_hiding_out(graph.block), _matters)
     for node in block.all_nodes():
         if not (
             is_operator(node.op)
@@ -143,6 +143,6 @@ def _hiding_out(block: Block) -> Block:
         if "out" not in node.kwargs:
             return node.map_blocks(_hiding_out)
         operands = str(node.op), (), node.args, node.kwargs
-        return replace(node, op=primitives.operate, args=operands, kwargs={})
+        return replace(node, op=torch_ops.operate, args=operands, kwargs={})
 
     return replace(block, nodes=list(map(hidden, block.nodes)))

@@ -1,8 +1,10 @@
-"""Calls ``torch.compile`` on a request, and keeps the result as data. This runs in the worker."""
+"""Calls ``torch.compile`` on the graph of a trace, for this process or in the worker."""
 
 import pickle
-from collections.abc import Mapping
+import pkgutil
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,10 +14,12 @@ from xpcompile._core.backend.options import TorchOptions
 from xpcompile._core.backend.session import session
 from xpcompile._core.cache.compiled import CompiledGraph
 from xpcompile._core.cache.request import Request, dumps, environment
-from xpcompile._core.cache.stored import StoredGraph
+from xpcompile._core.cache.stored import Account, Compiler
+from xpcompile._core.cache.stored_tensors import TensorGraph
 from xpcompile._core.cache.toolchain import header_folder
 from xpcompile._core.ir.blocks import Block, Graph
-from xpcompile._core.runtime.program import Program
+from xpcompile._core.ir.prologue import Program
+from xpcompile._core.runtime.surroundings import Layout
 from xpcompile._core.util import compat
 from xpcompile._core.util.advice import ForCaller
 from xpcompile._core.util.aliases import Function
@@ -40,24 +44,45 @@ def compile_request(data: bytes) -> bytes:
             torch.set_grad_enabled(settings.grad),
             session(),
         ):
-            return dumps(_PortableBuilder().compile(request))
+            options = TorchOptions(request.backend, False, request.keywords, disabled=False)
+            compiler: Compiler = pkgutil.resolve_name(request.compiler)
+            parts = request.graph, request.layouts, request.axes
+            return dumps(replace(compiler(*parts, options, nullcontext, is_portable=True), text=""))
     finally:
         torch.compiler.reset()
 
 
-class _PortableBuilder:
-    """Replaces the last step of the backend, to keep the kernels in a form that can be pickled."""
+def compile_tensors(
+    graph: Graph,
+    layouts: Sequence[Layout],
+    axes: Sequence[tuple[int, int]],
+    options: TorchOptions,
+    account: Account,
+    *,
+    is_portable: bool,
+) -> TensorGraph:
+    """Compile a graph on tensors. This is a `Compiler`."""
+    # Dynamo calls no backend for a function without operations.
+    lowered, pieces = Graph(Block()), Block()
 
-    def __init__(self) -> None:
-        # Dynamo calls no backend for a function without operations.
-        self.lowered, self.pieces = Graph(Block()), Block()
-
-    def compile(self, request: Request) -> StoredGraph:
-        options = TorchOptions(request.backend, False, request.keywords, disabled=False)
-        parts = request.graph, request.layouts, request.axes
-        compiled = CompiledGraph(*parts, options, nullcontext, self._build)
-        return StoredGraph(self.lowered, self.pieces, compiled.fitting)
-
-    def _build(self, graph: Graph, chosen: str | Function, keywords: Mapping[str, Any]) -> Program:
-        self.lowered, self.pieces = graph, backend.build_portable(graph, chosen, keywords)
+    def build(graph: Graph, chosen: str | Function, keywords: Mapping[str, Any]) -> Program:
+        nonlocal lowered, pieces
+        lowered = graph
+        if not is_portable:
+            return backend.build(graph, chosen, keywords)
+        pieces = backend.build_portable(graph, chosen, keywords)
         return lambda *inputs: ()
+
+    compiled = CompiledGraph(graph, layouts, axes, options, account, build)
+    stored = TensorGraph(
+        fitting=compiled.fitting,
+        mutated=lowered.mutated,
+        flagged=lowered.flagged,
+        text=compiled.compilation.text,
+        operations=compiled.compilation.operations,
+        lowered=lowered,
+        pieces=pieces,
+    )
+    if not is_portable:
+        stored.program = compiled.program
+    return stored

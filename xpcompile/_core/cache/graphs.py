@@ -25,8 +25,8 @@ class GraphCache:
     each holds only for the sizes that Dynamo's guards accept.
     """
 
-    def __init__(self, job: Job, options: TorchOptions) -> None:
-        self._stats, self._options = job.stats, options
+    def __init__(self, job: Job, options: TorchOptions, compiler: str) -> None:
+        self._stats, self._options, self._compiler = job.stats, options, compiler
         #: The futures of each family, by `request.family_name`.
         self._families: dict[str, list[GraphFuture]] = {}
         #: The names of the entries of the cache whose kernels could not be loaded here.
@@ -69,8 +69,9 @@ class GraphCache:
             try:
                 _ = future.graph().program
                 break
-            except Failure:
-                if not (future.is_from_cache and isinstance(future.outcome, StoredGraph)):
+            except Failure as failure:
+                is_damaged = future.is_from_cache and isinstance(future.outcome, StoredGraph)
+                if not (is_damaged and failure.hint is Hint.OUTAGE):
                     raise
             logger.info("cannot load the graph of %s from the cache", self._stats.name)
             self._unloadable.add(future.name)
@@ -122,7 +123,7 @@ class GraphCache:
             raise Failure(
                 "the worker cannot hand back what its backend makes", hint=Hint.NEEDS_WAITING
             )
-        parts = trace.graph, trace.layouts, trace.settings, dynamic_axes(trace)
+        parts = self._compiler, trace.graph, trace.layouts, trace.settings, dynamic_axes(trace)
         wanted = request.Request(*parts, backend, self._options.keywords, request.environment())
         try:
             data = dumps(wanted)

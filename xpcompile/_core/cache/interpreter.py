@@ -5,10 +5,9 @@ import sys
 import sysconfig
 from pathlib import Path
 
-import torch
-
 from xpcompile._core.util.advice import TRY_FIRST
 from xpcompile._core.util.errors import Failure, Hint
+from xpcompile._core.util.installation import torch_folder
 
 _POSIX_FUNCTIONS = ("geteuid", "killpg", "register_at_fork", "setpriority")
 _FLAGS = {"isolated": "-I", "ignore_environment": "-E", "no_site": "-S", "no_user_site": "-s"}
@@ -52,7 +51,7 @@ def _import_path() -> list[str]:
     here = working_directory()
     path = [os.path.normpath(os.path.join(here, x)) for x in sys.path if isinstance(x, str)]
     # A program may have taken these off the path again, and an editable install is never on it.
-    homes = [str(Path(__file__).parents[3]), str(Path(torch.__file__).parents[1])]
+    homes = [str(Path(__file__).parents[3]), str(torch_folder().parent)]
     script = getattr(sys.modules.get("__main__"), "__file__", None) or "-c"
     scripts = {here, os.path.dirname(os.path.realpath(os.path.join(here, script)))}
 

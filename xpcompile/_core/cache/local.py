@@ -3,30 +3,27 @@
 from __future__ import annotations
 
 import functools
+import pkgutil
 from collections.abc import Hashable
-from typing import TYPE_CHECKING
 
 from xpcompile._core.backend.options import TorchOptions
+from xpcompile._core.cache.stored import Compiler, StoredGraph
 from xpcompile._core.function.job import Job
 from xpcompile._core.function.stats import Summary
 from xpcompile._core.trace.fitting import REFUSED, dynamic_axes
 from xpcompile._core.trace.trace import Confirmed, Trace
 from xpcompile._core.util.errors import Failure
 
-if TYPE_CHECKING:
-    from xpcompile._core.cache.compiled import CompiledGraph
-
 
 class LocalGraphs:
-    """The graphs of one function, by the structure of their traces."""
+    """The graphs of one function, by the structure of their traces. `compiler` names a `Compiler`."""
 
-    def __init__(self, job: Job, options: TorchOptions) -> None:
-        self._stats, self._options = job.stats, options
-        self._by_structure: dict[Hashable, list[CompiledGraph]] = {}
+    def __init__(self, job: Job, options: TorchOptions, compiler: str) -> None:
+        self._stats, self._options, self._compiler = job.stats, options, compiler
+        self._by_structure: dict[Hashable, list[StoredGraph]] = {}
 
-    def find(self, confirmed: Confirmed) -> CompiledGraph:
+    def find(self, confirmed: Confirmed) -> StoredGraph:
         """Return a graph that fits a trace, and compile one if need be. Raises a `Failure`."""
-        from xpcompile._core.cache.compiled import CompiledGraph  # This imports Dynamo.
 
         trace, stats = confirmed.trace, self._stats
         family = self._by_structure.setdefault(trace.structure, [])
@@ -35,9 +32,9 @@ class LocalGraphs:
                 return graph
         stats.require_room()
         account = functools.partial(stats.compiling, confirmed.arguments, confirmed.novelty)
-        graph = CompiledGraph(
-            trace.graph, trace.layouts, dynamic_axes(trace), self._options, account
-        )
+        compiler: Compiler = pkgutil.resolve_name(self._compiler)  # This imports Dynamo.
+        parts = trace.graph, trace.layouts, dynamic_axes(trace)
+        graph = compiler(*parts, self._options, account, is_portable=False)
         if not graph.fitting.fits(trace):
             raise Failure(REFUSED)
         family.append(graph)
@@ -45,10 +42,10 @@ class LocalGraphs:
         return graph
 
 
-def _summary(trace: Trace, graph: CompiledGraph) -> Summary:
+def _summary(trace: Trace, graph: StoredGraph) -> Summary:
     names = list(dict.fromkeys(x.name for x in trace.notes.host_calls))
-    text = f"{graph.compilation.text}\n\n{graph.fitting.source(trace, graph.program)}".lstrip()
+    text = f"{graph.text}\n\n{graph.fitting.source(trace, graph.program)}".lstrip()
     guarded = list(trace.labels)
     if reads := len(trace.notes.path):
         guarded.append(f"{reads} {'value' if reads == 1 else 'values'} read from the data")
-    return Summary("trace", graph.compilation.operations, guarded, names, text)
+    return Summary("trace", graph.operations, guarded, names, text)

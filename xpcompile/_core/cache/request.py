@@ -17,21 +17,22 @@ from importlib import resources
 from importlib.resources.abc import Traversable
 from typing import Any, NamedTuple
 
-import torch
+import numpy as np
 
 from xpcompile._core.cache.toolchain import digest, processor
 from xpcompile._core.ir.blocks import Graph
-from xpcompile._core.ir.operators import find_operator, is_operator
 from xpcompile._core.ir.printer import Symbol
-from xpcompile._core.runtime.surroundings import Layout, Settings
+from xpcompile._core.util.installation import torch_folder
 
 
 class Request(NamedTuple):
     """What is sent to the worker. The prologue and the epilogue stay with the caller."""
 
+    #: The name of the `Compiler` for the trace's array library.
+    compiler: str
     graph: Graph
-    layouts: Sequence[Layout]
-    settings: Settings
+    layouts: Sequence[Any]
+    settings: Any
     #: The dynamic sizes, each as the index of an input and an axis.
     axes: Sequence[tuple[int, int]]
     backend: str
@@ -41,16 +42,20 @@ class Request(NamedTuple):
     environment: str
 
 
-def family_name(structure: Hashable, layouts: Sequence[Layout], options: object) -> str:
+def family_name(structure: Hashable, layouts: Sequence[Any], options: object) -> str:
     """Return the common prefix of the names of all graphs for traces with one structure."""
-    devices = sorted({x.spec.device for x in layouts if x.spec.device.type == "cuda"}, key=str)
-    accelerators = [
-        (torch.cuda.get_device_name(x), torch.cuda.get_device_capability(x)) for x in devices
-    ]
+    devices = sorted({str(x.spec.device) for x in layouts})
+    accelerators = [_describe(x) for x in devices if x.startswith("cuda")]
     return digest(environment(), structure, options, accelerators)
 
 
-def graph_name(family: str, layouts: Sequence[Layout], compiler: str) -> str:
+def _describe(accelerator: str) -> object:
+    import torch
+
+    return torch.cuda.get_device_name(accelerator), torch.cuda.get_device_capability(accelerator)
+
+
+def graph_name(family: str, layouts: Sequence[Any], compiler: str) -> str:
     """Return the name of one graph of a family.
 
     It covers the layouts, since the sizes that a dynamic graph is compiled with decide which others
@@ -65,14 +70,15 @@ def environment() -> str:
     source = hashlib.sha256()
     for module in _modules(resources.files("xpcompile")):
         source.update(module.read_bytes())
-    versions = sys.version, torch.__version__, torch.version.git_version, platform.libc_ver()
+    source.update((torch_folder() / "version.py").read_bytes())
+    versions = sys.version, np.__version__, platform.libc_ver()
     return digest(source.digest(), versions, processor())
 
 
 def _modules(package: Traversable) -> Iterator[Traversable]:
     """Yield the files of a package's code, which may be in an archive, or be bytecode alone."""
     for item in sorted(package.iterdir(), key=lambda x: x.name):
-        if item.name.endswith((".py", ".pyc")):
+        if item.name.endswith((".py", ".pyc", ".cpp")):
             yield item
         elif item.name != "__pycache__" and item.is_dir():
             yield from _modules(item)
@@ -85,6 +91,12 @@ class _Pickler(pickle.Pickler):
     """Pickles operators, symbolic sizes and memory formats by name."""
 
     def reducer_override(self, value: Any) -> Any:
+        if not type(value).__module__.startswith("torch"):
+            return NotImplemented
+        import torch
+
+        from xpcompile._core.ir.operators import find_operator, is_operator
+
         if is_operator(value):
             return find_operator, (str(value),)
         if isinstance(value, torch.SymInt):

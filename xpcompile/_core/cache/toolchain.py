@@ -10,8 +10,6 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-import torch
-
 from xpcompile._core.cache import inductor_cache
 from xpcompile._core.util.interrupts import suppress
 
@@ -34,7 +32,7 @@ def digest(*parts: object) -> str:
 
 def processor() -> object:
     """Describe the exact processor that kernels are built for, as ``-march=native`` finds it."""
-    return platform.machine(), _cpu_model(), torch.backends.cpu.get_cpu_capability()
+    return platform.machine(), _cpu_model()
 
 
 @functools.cache

@@ -13,8 +13,6 @@ from xpcompile._core.dispatch.validation import Validation
 from xpcompile._core.ir.blocks import Value
 from xpcompile._core.ir.numbers import Position
 from xpcompile._core.ir.prologue import Serve
-from xpcompile._core.runtime.program import for_numpy
-from xpcompile._core.runtime.surroundings import Settings
 from xpcompile._core.trace.fitting import size_class
 from xpcompile._core.trace.trace import Confirmed
 from xpcompile._core.util import compat
@@ -35,7 +33,9 @@ class Candidate:
         config: Config,
         cache: GraphCache,
         results: dict[Hashable, ValidationResult],
+        validation: type[Validation],
     ) -> None:
+        self._validation = validation
         self.trace, self.config, self.future = confirmed.trace, config, cache.future(confirmed)
         self._confirmed, self._cache, self._results = confirmed, cache, results
         #: Runs the guards without the graph, and raises `_GuardsHold` if they hold. `load` sets it.
@@ -54,8 +54,8 @@ class Candidate:
         return self.future.needs_inductor and not compat.has_loaded_inductor()
 
     def has_present_settings(self) -> bool:
-        """Return whether torch's settings are those of the trace, as linking requires."""
-        return self.trace.settings == Settings.now()
+        """Return whether the library's settings are those of the trace, as linking requires."""
+        return bool(self.trace.settings == self.trace.settings.now())
 
     def load(self) -> frozenset[Position]:
         """Load the graph, unless it turns out that another is needed. Raises a `Failure`.
@@ -90,9 +90,7 @@ class Candidate:
 
     def validation(self) -> Validation:
         link = functools.partial(self._graph.fitting.link, self.trace)
-        program = self._graph.program
-        program = for_numpy(program) if self.trace.notes.is_for_numpy else program
-        return Validation(link, self._graph.lowered, program)
+        return self._validation(link, self._graph)
 
     def admit(self, result: ValidationResult) -> Executable:
         """Return the executable, which serves the sizes of `result` from now on."""

@@ -1,11 +1,9 @@
 """Puts off loading a compiler, for as long as a function's calls have not paid for that."""
 
-import sys
 import time
 from weakref import WeakKeyDictionary
 
-from xpcompile._core.function import context, reasons
-from xpcompile._core.function.budget import BUDGET
+from xpcompile._core.function import reasons
 from xpcompile._core.function.job import Job
 from xpcompile._core.function.options import current_mode
 from xpcompile._core.function.reasons import Reason
@@ -14,8 +12,6 @@ from xpcompile._core.function.stats import LINGERING, RunningStats
 from xpcompile._core.util.aliases import Args, Kwargs
 from xpcompile._core.util.origin import code_of
 
-#: The seconds that an import of torch is taken to cost.
-_IMPORTING_TORCH = 1.3
 #: Once so many closures or partials in a row have had only a few calls, the next start out plain.
 _MANY_IN_A_ROW, _FEW_CALLS = 32, 8
 #: For each code object: the stats of its latest function, and how many before that were unused.
@@ -25,9 +21,6 @@ _last_made: WeakKeyDictionary[object, tuple[RunningStats, int]] = WeakKeyDiction
 class Deferral:
     """Runs a function's first calls plain, until it is worth loading the compiler."""
 
-    #: The seconds of all plain NumPy calls that would have gone through torch, were it imported.
-    _numpy_seconds = 0.0
-
     def __init__(self, job: Job) -> None:
         self._job, self._library, self._seconds = job, library_of(job.xp), 0.0
         self._is_auto = self._library in ("numpy", "torch") and not job.options.waits
@@ -36,7 +29,6 @@ class Deferral:
     @classmethod
     def end_all(cls) -> None:
         """End every deferral, since the program has chosen to wait for its graphs."""
-        cls._numpy_seconds = _IMPORTING_TORCH
         _last_made.clear()
 
     def reason(self) -> Reason | None:
@@ -50,8 +42,7 @@ class Deferral:
         # Setting up a compiler takes longer than many a call, and the budget does not cover it.
         if self._throwaways >= _MANY_IN_A_ROW and self._job.stats.dispatched <= _FEW_CALLS:
             return reasons.MADE_ANEW
-        is_paid_for = Deferral._numpy_seconds >= _IMPORTING_TORCH or "torch" in sys.modules
-        return None if is_paid_for else reasons.NOT_WORTH_IMPORTING
+        return None
 
     def plain(self, why: Reason, args: Args, kwargs: Kwargs) -> object:
         """Run a call plain, and count its time."""
@@ -59,12 +50,7 @@ class Deferral:
         try:
             result = self._job.plain_because(why, args, kwargs)
         finally:
-            seconds = time.perf_counter() - started
-            self._seconds += seconds
-            # Inside another compiled function, the call around this one counts it.
-            if why is reasons.NOT_WORTH_IMPORTING and context.CURRENT.get().xp is None:
-                Deferral._numpy_seconds += seconds
-                BUDGET.earn(seconds)
+            self._seconds += time.perf_counter() - started
         if why is reasons.MADE_ANEW and self._throwaways == LINGERING and stats.dispatched == 1:
             stats.warn_of_lingering(why)
         return result

@@ -8,21 +8,16 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-from torch import Tensor
-
+from xpcompile._core.cache.stored import StoredGraph
 from xpcompile._core.dispatch.timings import Timing
 from xpcompile._core.function import context
-from xpcompile._core.ir.blocks import Graph
+from xpcompile._core.function.arguments import has_elements
 from xpcompile._core.ir.guards import MISS, GuardFailure
-from xpcompile._core.ir.prologue import Serve
-from xpcompile._core.ir.specs import Spec, tensors_in
-from xpcompile._core.runtime import generators
-from xpcompile._core.runtime.program import Program, require_apart
+from xpcompile._core.ir.prologue import Program, Serve
 from xpcompile._core.state.compare import assert_same, magnitude
 from xpcompile._core.util import interrupts
 from xpcompile._core.util.advice import ForCaller
-from xpcompile._core.util.aliases import Args, Kwargs
+from xpcompile._core.util.aliases import Args, Array, Kwargs
 from xpcompile._core.util.errors import Failure
 from xpcompile._core.util.warning_filters import warning_filter
 
@@ -40,12 +35,13 @@ class _Captured(Exception):
 class Validation:
     """Validates a graph on one call. Use `admits`, `time_plain` and `judge`, in that order.
 
-    `program` runs `graph`, and `serving` links a program with the prologue and the epilogue.
+    `serving` links a program with the prologue and the epilogue. A subclass adds what depends on the
+    array library.
     """
 
-    def __init__(self, serving: Callable[[Program], Serve], graph: Graph, program: Program) -> None:
-        self._serve, self._program = serving(self._capture), program
-        self._mutated, self._random = graph.mutated, generators.drawing_devices(graph.block)
+    def __init__(self, serving: Callable[[Program], Serve], graph: StoredGraph) -> None:
+        self._serve, self._program = serving(self._capture), graph.program
+        self._mutated = graph.mutated
         #: The graph's inputs: the real ones, as they were before the call, and after the last run.
         self._real: Sequence[Any] = ()
         self._before: list[Any] | None = None
@@ -55,14 +51,13 @@ class Validation:
 
     def would_disturb(self) -> bool:
         """Return whether rewinding the generators could make another thread repeat a draw."""
-        return bool(self._random) and generators.others_may_draw()
+        return False
 
     def admits(self, args: Args, kwargs: Kwargs) -> bool:
-        """Return whether the guards hold. If so, save the inputs and the random state."""
+        """Return whether the guards hold. If so, save what the graph starts from."""
         try:
             self._serve(args, kwargs)
         except _Captured:
-            self._rewind = generators.restorer(self._random)
             return True
         except GuardFailure:
             pass
@@ -80,10 +75,8 @@ class Validation:
 
         Returns ``None`` if the graph is not for this data, and raises a `Failure` if it is wrong.
         """
-        drawn = generators.states_of(self._random)
         times: list[float] = []
         with (
-            generators.rewinding(self._random),
             context.changed(replay=context.Replay(silent=True)),
             warning_filter(lambda text: True),
         ):
@@ -99,28 +92,27 @@ class Validation:
                     # On data that takes another path, an operator may raise before the flag tells.
                     if self._is_flagged and isinstance(error, _DATA_ERRORS):
                         return None
-                    raise _wrong(f"it raises {type(error).__name__}: {error}") from None
+                    raise wrong_answer(f"it raises {type(error).__name__}: {error}") from None
                 times.append(self._clock() - started)
                 if actual is MISS:
                     return None
-            if not all(map(torch.equal, drawn, generators.states_of(self._random))):
-                raise _wrong("it draws other random numbers")
+
             self._compare(actual, expected)
         return Timing(self._plain_seconds, min(times))
 
     def _compare(self, actual: object, expected: object) -> None:
-        scale = magnitude(tensors_in(self._before))
+        scale = magnitude(filter(has_elements, self._before or ()))
         try:
             assert_same(actual, expected, "the result", scale)
             for i in self._mutated:
-                assert_same(self._after[i], self._real[i].detach(), "a changed argument", scale)
+                assert_same(self._after[i], self._plain_input(i), "a changed argument", scale)
         except AssertionError as error:
-            raise _wrong(str(error)) from None
+            raise wrong_answer(str(error)) from None
 
-    def _capture(self, *inputs: object) -> Sequence[Tensor]:
+    def _capture(self, *inputs: object) -> Sequence[Array]:
         """Act as the program: only save the inputs at first, and run on those from then on."""
         if self._before is None:
-            require_apart(self._mutated, inputs)
+            self._require_apart(inputs)
             self._real, self._before = inputs, self._copied(inputs)
             raise _Captured
         self._after = self._copied(self._before)
@@ -128,15 +120,24 @@ class Validation:
 
     def _copied(self, inputs: Sequence[Any]) -> list[Any]:
         """Return the inputs, with a copy of each one that the graph changes in place."""
-        return [
-            Spec.of(x).empty().copy_(x.detach()) if i in self._mutated else x
-            for i, x in enumerate(inputs)
-        ]
+        return [self._copy(x) if i in self._mutated else x for i, x in enumerate(inputs)]
+
+    def _copy(self, x: Array) -> Array:
+        """Return a copy of an input, with the same strides."""
+        raise NotImplementedError
+
+    def _require_apart(self, inputs: Sequence[Any]) -> None:
+        """Raise `GuardFailure` if an input that the graph changes overlaps another."""
+        raise NotImplementedError
+
+    def _plain_input(self, position: int) -> Array:
+        """Return an input as the plain call has left it."""
+        return self._real[position]
+
+    def _rewind(self) -> None:
+        """Restore what a run of the graph changes, apart from its inputs."""
 
     def _clock(self) -> float:
-        """Return the time, once the accelerators have finished their work."""
-        for device in {x.device for x in tensors_in(self._real) if not x.is_cpu}:
-            torch.accelerator.synchronize(device)
         return time.perf_counter()
 
 
@@ -145,7 +146,8 @@ def _needs_another_run(times: Sequence[float]) -> bool:
     return is_quick and len(times) < _MAX_RUNS
 
 
-def _wrong(difference: str) -> Failure:
+def wrong_answer(difference: str) -> Failure:
+    """Return the failure for a graph that differs from the plain call."""
     detail = " ".join(difference.split())[:300].rstrip(".")
     remedy = f"In its validation: {detail}. Rounding can do that, if the function magnifies it."
     return Failure("its graph gives another answer than the plain call", ForCaller(remedy))

@@ -7,7 +7,7 @@ import numpy as np
 
 from xpcompile._core.util import containers
 from xpcompile._core.util.aliases import Array
-from xpcompile._core.util.arrays import TensorProxy
+from xpcompile._core.util.arrays import DataProxy
 
 DYNAMIC_TYPES = frozenset({int, float, np.int64, np.float64, np.float32})
 
@@ -44,4 +44,4 @@ def unpacked(arguments: list[Any]) -> list[Any]:
 def is_number(value: object) -> bool:
     """Return whether `value` is a number, or a proxy for one that is not traced as an array."""
     kinds = int, float, complex, np.number, np.bool_
-    return isinstance(value, kinds) and not isinstance(value, TensorProxy)
+    return isinstance(value, kinds) and not isinstance(value, DataProxy)

@@ -19,7 +19,6 @@ OTHER_TABLE = Reason("it gets a pandas object that holds more than plain numbers
 STRICT_ERRORS = Reason("numpy.errstate or JAX is set to raise on floating-point errors")
 TRANSFORMED = Reason("it is part of a JAX transform")
 NOT_WORTH_COMPILING = Reason("its calls have not yet taken as long as a compile")
-NOT_WORTH_IMPORTING = Reason("its calls have not yet taken as long as an import of torch")
 OVER_BUDGET = Reason("its calls have not yet taken long enough to pay for warming up")
 COMPILING = Reason("its graph is being compiled")
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from xpcompile._core.util import compat
 from xpcompile._core.util.aliases import Array
 from xpcompile._core.util.containers import transform, walk
 
@@ -114,6 +115,19 @@ def uses_in(block: Block) -> Counter[Value]:
     """Count how often the nodes and the results of a block use the memory of each value."""
     operands = (x for node in block.nodes for x in node.operands())
     return Counter(x.base for x in (*operands, *block.results))
+
+
+def written_in(block: Block) -> set[Value]:
+    """Return the values whose memory some node may change, at any depth."""
+    nodes = list(block.all_nodes())
+    written = {x.base for node in nodes for x in node.writes}
+    for node in reversed(nodes):
+        is_operator = hasattr(node.op, "overloadpacket")
+        may_pass_operand_on = not is_operator or str(node.op) in compat.SILENT_VIEWS
+        passed_on = values_in((node.result, [inner.params for inner in node.blocks]))
+        if may_pass_operand_on and not written.isdisjoint(passed_on):
+            written.update(x.base for x in node.operands())
+    return written
 
 
 def captures(blocks: Iterable[Block], sizes: Iterable[Value]) -> list[Value]:

@@ -13,12 +13,8 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 
-import torch
-
 from xpcompile._core.ir.blocks import Block, Node, Value, values_in
 from xpcompile._core.ir.expressions import Scope
-from xpcompile._core.ir.operators import is_operator
-from xpcompile._core.ir.specs import Spec
 from xpcompile._core.util import compat
 from xpcompile._core.util.aliases import Function
 from xpcompile._core.util.containers import transform
@@ -40,13 +36,19 @@ class Printer:
     def __init__(
         self, *, types: bool = True, replacements: Mapping[Function, Function] | None = None
     ) -> None:
-        self.scope = Scope({"torch": torch, "aten": torch.ops.aten, **compat.SIZE_FUNCTIONS})
+        self.scope = Scope(self._names())
         self.lines: list[str] = []
         self._types = types
         self._replacements = replacements or {}
         self._serials = itertools.count()
         #: The node first printed for each view. Its numbers may differ from those in `Value.view`.
         self._views: dict[Value, Node] = {}
+
+    def _names(self) -> dict[str, object]:
+        """Return the globals that the text may use."""
+        import torch
+
+        return {"torch": torch, "aten": torch.ops.aten, **compat.symbolic_size_functions()}
 
     def write(self, block: Block, preamble: Sequence[str] = ()) -> "Printer":
         """Write the function ``graph``, whose parameters are ``a0``, ``a1`` and so on."""
@@ -70,7 +72,7 @@ class Printer:
         names |= {param: f"a{next(self._serials)}" for param in block.params}
         self.lines.append(f"{indent}def {name}({', '.join(names[x] for x in block.params)}):")
         indent += "    "
-        typed = [f"{names[x]}: {x.spec}" for x in block.params if isinstance(x.spec, Spec)]
+        typed = [f"{names[x]}: {x.spec}" for x in block.params if isinstance(x.spec, tuple)]
         if typed and self._types:
             self.lines.append(f"{indent}# {', '.join(typed)}")
         self.lines += [indent + line for line in preamble]
@@ -78,10 +80,13 @@ class Printer:
             self._node(node, names, indent)
         self.lines.append(f"{indent}return {self._operand(tuple(block.results), names, indent)}")
 
-    def _node(self, node: Node, names: dict[Value, str], indent: str) -> None:
+    def _call(self, node: Node, names: dict[Value, str], indent: str) -> str:
         args = [self._operand(arg, names, indent) for arg in node.args]
         args += [f"{key}={self._operand(x, names, indent)}" for key, x in node.kwargs.items()]
-        line = f"{self._callee(node.op)}({', '.join(args)})"
+        return f"{self._callee(node.op)}({', '.join(args)})"
+
+    def _node(self, node: Node, names: dict[Value, str], indent: str) -> None:
+        line = self._call(node, names, indent)
         results = list(values_in(node.result))
         for result in results:
             if result in names:  # It is assigned again, so its views have to be made again.
@@ -93,12 +98,12 @@ class Printer:
         if results:
             targets = transform(lambda x: Symbol(names.get(x, "_")), node.result)
             line = f"{self._operand(targets, names, indent)} = {line}"
-        if results and self._types and all(isinstance(x.spec, Spec) for x in results):
+        if results and self._types and all(isinstance(x.spec, tuple) for x in results):
             line += f"  # {', '.join(str(x.spec) for x in results)}"
         self.lines.append(indent + line)
 
     def _callee(self, op: Function) -> str:
-        if not is_operator(op):
+        if not hasattr(op, "overloadpacket"):  # It is no operator of torch's.
             return self.scope.emit(self._replacements.get(op, op))
         return str(op) if str(op).startswith("aten.") else f"torch.ops.{op}"
 
@@ -121,11 +126,16 @@ class Printer:
             return f"complex({self._operand((x.real, x.imag), names, indent)[1:]}"
         if isinstance(x, float):
             return repr(float(x)) if math.isfinite(x) else f"float('{x}')"
+        return repr(x) if isinstance(x, (str, bool)) or x is None else self._literal(x)
+
+    def _literal(self, x: object) -> str:
+        """Return the text for an operand that is neither a value, a container nor a float."""
+        import torch
+
         if isinstance(x, torch.device):
             return f"torch.device('{x}')"
-        if isinstance(x, (str, torch.SymInt, torch.dtype, torch.layout, torch.memory_format)):
-            return repr(x)
-        return self.scope.emit(x)
+        is_printable = isinstance(x, (torch.SymInt, torch.dtype, torch.layout, torch.memory_format))
+        return repr(x) if is_printable else self.scope.emit(x)
 
 
 def to_function(block: Block) -> Function:

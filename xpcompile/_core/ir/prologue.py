@@ -10,7 +10,7 @@
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple, TypeAlias
 
@@ -22,6 +22,10 @@ from xpcompile._core.util.aliases import Args, Kwargs
 
 #: Takes a call's ``args`` and ``kwargs``. Returns its result or `MISS`, or raises `GuardFailure`.
 Serve: TypeAlias = Callable[[Args, Kwargs], Any]
+
+
+#: Takes a graph's inputs and returns its results, or raises `GuardFailure` with nothing changed.
+Program: TypeAlias = Callable[..., Sequence[Any]]
 
 
 class Prologue(NamedTuple):

@@ -14,7 +14,7 @@ import math
 import torch
 from torch import Tensor
 
-from xpcompile._core.ir import primitives
+from xpcompile._core.ir import torch_ops
 from xpcompile._core.ir.blocks import Graph, Node, Value, values_in
 from xpcompile._core.ir.dataflow import is_float
 from xpcompile._core.ir.operators import aten, by_name, is_operator, is_view, packet_of, packets
@@ -167,7 +167,7 @@ def _expect_apart(axes: list[int], is_unweighted: bool, data: Tensor, total: Ten
         counts = torch.where(is_close, data.real.new_ones(()), 0).sum(axes)
         # In float32, some of many elements are that close by chance.
         chance = 0 if data.real.dtype == torch.float64 else math.prod(data.shape[i] for i in axes)
-        primitives.expect((64 * counts < 2 * 64 + chance).all())
+        torch_ops.expect((64 * counts < 2 * 64 + chance).all())
         return
     # Three elements stand for all. If those mislead, the plain call merely runs.
     first, *others = (_along(data, axes, i) for i in ((0, 1, -1) if axes else (0,)))
@@ -184,7 +184,7 @@ def _expect_distance(distance: Tensor, level: Tensor, terms: Tensor | None) -> N
     margin = _tolerance(distance) * level.abs()
     if terms is not None and not level.is_complex():
         margin = torch.where(distance + _last_digits(level, terms) == 0, 0, margin)
-    primitives.expect(~(distance < margin).any())
+    torch_ops.expect(~(distance < margin).any())
 
 
 def _along(x: Tensor, axes: list[int], index: int) -> Tensor:
@@ -214,4 +214,4 @@ def _expect_spread(node: Node, x: Tensor, spread: Tensor) -> None:
 
 
 def _expect_not_one(x: Tensor) -> None:
-    primitives.expect(~((x.detach().abs() - 1).abs() < _tolerance(x)).any())
+    torch_ops.expect(~((x.detach().abs() - 1).abs() < _tolerance(x)).any())

@@ -6,7 +6,7 @@ bad data ends soon, does no harm, and can be handed to the plain function.
 
 from dataclasses import replace
 
-from xpcompile._core.ir import primitives
+from xpcompile._core.ir import primitives, torch_ops
 from xpcompile._core.ir.blocks import Block, Graph, Node, Value, pruned
 from xpcompile._core.ir.operators import aten
 from xpcompile._core.ir.specs import FLAG
@@ -24,7 +24,7 @@ def gather_expectations(graph: Graph) -> Graph:
 
 
 def _sets_flag(block: Block) -> bool:
-    return any(node.op in (primitives.expect, primitives.host_call) for node in block.all_nodes())
+    return any(node.op in (torch_ops.expect, primitives.host_call) for node in block.all_nodes())
 
 
 class _Threading:
@@ -60,7 +60,7 @@ class _Threading:
         )
 
     def _node(self, node: Node) -> None:
-        if node.op is primitives.expect:
+        if node.op is torch_ops.expect:
             self.ok = self._add(aten.clone.default, self._and_flag(node.args[0]))
         elif node.op is primitives.host_call:
             index, inputs, _ = node.args

@@ -16,8 +16,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from xpcompile._core.ir import primitives
-from xpcompile._core.ir.blocks import Block, Graph, Node, Value, values_in
+from xpcompile._core.ir import primitives, torch_ops
+from xpcompile._core.ir.blocks import Block, Graph, Node, Value, values_in, written_in
 from xpcompile._core.ir.dataflow import is_float, sources_among
 from xpcompile._core.ir.operators import (
     aten,
@@ -28,7 +28,6 @@ from xpcompile._core.ir.operators import (
     quick_sum,
 )
 from xpcompile._core.ir.specs import is_one
-from xpcompile._core.passes.repeats import written_in
 from xpcompile._core.passes.tracing import trace_beside
 from xpcompile._core.util.aliases import Function
 from xpcompile._core.util.compat import CAST
@@ -134,7 +133,7 @@ def _expect_finite(x: Tensor) -> None:
     if x.is_complex():  # Inductor writes no kernels for those.
         x = torch.view_as_real(x.resolve_conj())
     total = quick_sum(x.to(torch.promote_types(x.dtype, torch.float32)))
-    primitives.expect(total.abs() < torch.inf)
+    torch_ops.expect(total.abs() < torch.inf)
 
 
 def _expect_nothing_new(node: Node, ignored: str, result: Tensor, *operands: Tensor) -> None:
@@ -149,7 +148,7 @@ def _expect_nothing_new(node: Node, ignored: str, result: Tensor, *operands: Ten
     def expect_inherited(is_bad: Function, is_bad_number: Function) -> None:
         if not any(map(is_bad_number, numbers)):
             causes = [is_bad(x) if is_elementwise else is_bad(x).any() for x in operands]
-            primitives.expect(functools.reduce(operator.or_, causes, ~is_bad(result)).all())
+            torch_ops.expect(functools.reduce(operator.or_, causes, ~is_bad(result)).all())
 
     if "invalid" not in ignored:
         expect_inherited(torch.isnan, cmath.isnan)

@@ -7,23 +7,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from xpcompile._core.ir.blocks import Block, Node, Value, values_in
+from xpcompile._core.ir.blocks import Block, Node, Value, values_in, written_in
 from xpcompile._core.ir.operators import aten, is_operator, is_seeded
 from xpcompile._core.ir.specs import Spec, is_one
 from xpcompile._core.util import compat
 from xpcompile._core.util.containers import transform, walk
-
-
-def written_in(block: Block) -> set[Value]:
-    """Return the values whose memory some node may change, at any depth."""
-    nodes = list(block.all_nodes())
-    written = {x.base for node in nodes for x in node.writes}
-    for node in reversed(nodes):
-        may_pass_operand_on = node.op in compat.SILENT_VIEWS or not is_operator(node.op)
-        passed_on = values_in((node.result, [inner.params for inner in node.blocks]))
-        if may_pass_operand_on and not written.isdisjoint(passed_on):
-            written.update(x.base for x in node.operands())
-    return written
 
 
 def is_pure(node: Node, written: Collection[Value]) -> bool:

@@ -12,9 +12,8 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from xpcompile._core.ir.blocks import Block, Node, Value, values_in
+from xpcompile._core.ir.blocks import Block, Node, Value, values_in, written_in
 from xpcompile._core.ir.operators import aten, is_operator
-from xpcompile._core.passes.repeats import written_in
 from xpcompile._core.passes.tracing import expand
 
 

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from xpcompile._core.ir import primitives
+from xpcompile._core.ir import torch_ops
 from xpcompile._core.ir.blocks import Graph, Node
 from xpcompile._core.ir.operators import aten, is_inexact, is_mask, packet_of, packets
 from xpcompile._core.passes.tracing import expand, map_nodes, trace_beside
@@ -32,9 +32,9 @@ def expect_valid_operands(graph: Graph) -> Graph:
 def _made_safe(node: Node) -> list[Node]:
     packet = packet_of(node.op)
     if packet is compat.CHECK_LINALG:
-        return expand(node, lambda info, *_, **__: primitives.expect((info == 0).all()))
+        return expand(node, lambda info, *_, **__: torch_ops.expect((info == 0).all()))
     if packet is compat.ASSERT:
-        return expand(node, lambda ok, *_: primitives.expect(ok.reshape(()) != 0))
+        return expand(node, lambda ok, *_: torch_ops.expect(ok.reshape(()) != 0))
     if node.op in (compat.CAST, aten.copy_.default):
         return [*_checks_of_cast(node), node]
     if packet not in RULES:
@@ -42,7 +42,7 @@ def _made_safe(node: Node) -> list[Node]:
 
     def safely(*args: object, **kwargs: object) -> object:
         operands = list(args)
-        RULES[packet](primitives.expect, operands, kwargs)
+        RULES[packet](torch_ops.expect, operands, kwargs)
         is_same = all(a is b for a, b in zip(args, operands, strict=True))
         return NotImplemented if is_same else node.op(*operands, **kwargs)
 
@@ -58,7 +58,7 @@ def _checks_of_cast(node: Node) -> list[Node]:
     if not source.spec.dtype.is_floating_point or is_inexact(dtype) or dtype == torch.bool:
         return []
     low, high = float(torch.iinfo(dtype).min - 1), float(torch.iinfo(dtype).max + 1)
-    return trace_beside(lambda x: primitives.expect(((x > low) & (x < high)).all()), source)
+    return trace_beside(lambda x: torch_ops.expect(((x > low) & (x < high)).all()), source)
 
 
 def _in_bounds(expect: Expect, index: torch.Tensor, size: int, *, wraps: bool) -> torch.Tensor:

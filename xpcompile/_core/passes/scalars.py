@@ -7,19 +7,19 @@ from collections.abc import Sequence
 
 import torch
 
-from xpcompile._core.ir import primitives
+from xpcompile._core.ir import torch_ops
 from xpcompile._core.ir.blocks import Graph
 from xpcompile._core.ir.operators import aten, find_operator, is_inexact, packets
-from xpcompile._core.ir.primitives import expect
 from xpcompile._core.ir.specs import tensors_in
+from xpcompile._core.ir.torch_ops import expect
 from xpcompile._core.passes.tracing import expand, map_nodes
 from xpcompile._core.util.aliases import Args, Kwargs
 from xpcompile._core.util.compat import Operator
 
 
 def compute_floats_as_tensors(graph: Graph) -> Graph:
-    """Turn each `primitives.operate` into operators that never read the floats in Python."""
-    return map_nodes(graph, lambda x: expand(x, _operate) if x.op is primitives.operate else [x])
+    """Turn each `torch_ops.operate` into operators that never read the floats in Python."""
+    return map_nodes(graph, lambda x: expand(x, _operate) if x.op is torch_ops.operate else [x])
 
 
 #: Elementwise operators, their overloads that take scalars, and the one that takes tensors instead.
@@ -61,7 +61,7 @@ def takes_tensor(op: Operator, position: int, dtypes: list[torch.dtype]) -> bool
 
 
 def _operate(name: str, floats: Sequence[int], args: Args, kwargs: Kwargs) -> object:
-    """Do what `primitives.operate` does, but keep the floats in their tensors."""
+    """Do what `torch_ops.operate` does, but keep the floats in their tensors."""
     op = find_operator(name)
     if op in _FILLS:
         position = _FILLS[op]

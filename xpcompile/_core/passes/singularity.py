@@ -6,7 +6,7 @@ The last bits of such a matrix decide between an exception and a "solution" of 1
 import torch
 from torch import Tensor
 
-from xpcompile._core.ir import primitives
+from xpcompile._core.ir import torch_ops
 from xpcompile._core.ir.blocks import Graph, Node, Value, values_in
 from xpcompile._core.ir.operators import is_operator, quick_sum
 from xpcompile._core.passes.tracing import map_nodes, trace_beside
@@ -25,7 +25,7 @@ def expect_regular_matrices(graph: Graph) -> Graph:
         if not is_operator(node.op) or (found := _factorisation(node)) is None:
             return [node]
         rule, values = found
-        is_plain_kernel = node.op is primitives.numpy_kernel or graph.tolerated is None
+        is_plain_kernel = node.op is torch_ops.numpy_kernel or graph.tolerated is None
         is_same = is_plain_kernel and values[1].base in graph.block.params
         return [node] if is_same else [node, *trace_beside(rule, *values)]
 
@@ -37,15 +37,15 @@ def _factorisation(node: Node) -> tuple[Function, list[Value]] | None:
 
     It comes with its arguments: the first result, the matrix and any right side.
     """
-    if node.op is primitives.numpy_kernel:
-        name, operands = node.args[0].rpartition(".")[2], node.args[-1]
+    if node.op is torch_ops.numpy_kernel:
+        name, operands = node.args[0].partition("(")[0].rpartition(".")[2], node.args[-1]
     else:
         name = node.op.overloadpacket.__name__.strip("_").removeprefix("linalg_")
         name, operands = name.removesuffix("_ex"), list(values_in(node.args))
     if name not in ("cholesky", "inv", "solve"):
         return None
     rule: Function = _expect_pivots if name == "cholesky" else _expect_bounded
-    if name == "solve" and node.op is primitives.numpy_kernel:
+    if name == "solve" and node.op is torch_ops.numpy_kernel:
         rule = _expect_regular
     return rule, [next(values_in(node.result)), *operands]
 
@@ -53,7 +53,7 @@ def _factorisation(node: Node) -> tuple[Function, list[Value]] | None:
 def _expect_pivots(factor: Tensor, matrix: Tensor) -> None:
     """Expect each pivot of a Cholesky factor to be larger than a rounding error."""
     roots, diagonal = (x.detach().diagonal(dim1=-2, dim2=-1).abs() for x in (factor, matrix))
-    primitives.expect((roots * roots >= _FEW_ULPS * torch.finfo(matrix.dtype).eps * diagonal).all())
+    torch_ops.expect((roots * roots >= _FEW_ULPS * torch.finfo(matrix.dtype).eps * diagonal).all())
 
 
 def _expect_bounded(solution: Tensor, *system: Tensor) -> None:
@@ -62,7 +62,7 @@ def _expect_bounded(solution: Tensor, *system: Tensor) -> None:
     The norm is the sum of the absolute values. For an inverse, ``|b|`` is taken as 1.
     """
     x, a, *b = (quick_sum(y.detach().abs()) for y in (solution, *system))
-    primitives.expect(~(x * a * torch.finfo(solution.dtype).eps > (b[0] if b else 1)))
+    torch_ops.expect(~(x * a * torch.finfo(solution.dtype).eps > (b[0] if b else 1)))
 
 
 def _expect_regular(solution: Tensor, matrix: Tensor, right: Tensor) -> None:
@@ -71,7 +71,7 @@ def _expect_regular(solution: Tensor, matrix: Tensor, right: Tensor) -> None:
     A singular system may have small solutions, but hardly for such a right side.
     """
     probe = torch.arange(2, matrix.shape[-1] + 2, dtype=torch.float64).sqrt().to(matrix.dtype)
-    found = primitives.numpy_kernel(
-        "numpy.linalg.solve", probe.dtype, matrix[..., 0], [matrix, probe]
+    found = torch_ops.numpy_kernel(
+        "numpy.linalg.solve(a0, a1)", "", probe.dtype, matrix.shape[:-1], [matrix, probe]
     )
     _expect_bounded(found * _FEW_ULPS, matrix, probe.expand(found.shape))

@@ -8,7 +8,7 @@ from typing import TypeVar
 import torch
 
 from xpcompile._core.ir.blocks import Block, Graph, Node, Value, values_in
-from xpcompile._core.ir.builder import GraphBuilder
+from xpcompile._core.ir.operator_builder import OperatorBuilder
 from xpcompile._core.ir.operators import aten, decomposed, is_mask, packets
 from xpcompile._core.ir.specs import tensors_in
 from xpcompile._core.util import compat
@@ -25,7 +25,7 @@ _SIZE_QUERIES = packets(
 )
 
 
-class FakeTracer(GraphBuilder):
+class FakeTracer(OperatorBuilder):
     """A tracer that works on the fake tensors of the compile in progress."""
 
     def __init__(self, *, needs_grad: bool = False) -> None:

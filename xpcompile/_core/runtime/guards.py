@@ -5,8 +5,9 @@ from collections.abc import Mapping
 import torch
 
 from xpcompile._core.ir import expressions as ex
-from xpcompile._core.ir.guards import MISS, Guard, LibraryGuard, guarded_function
+from xpcompile._core.ir.guards import Guard
 from xpcompile._core.ir.prologue import Prologue
+from xpcompile._core.runtime.dict_versions import by_versions
 from xpcompile._core.runtime.surroundings import Layout, Settings
 from xpcompile._core.util import compat
 
@@ -34,7 +35,9 @@ def in_cpp(prologue: Prologue, tensors: Mapping[str, Layout], settings: Settings
         checks = _settings_guards(ex.call(check_settings), ex.same(has_mode, False))
         prologue = prologue._replace(settings=checks)
     arrays = _layout_guards(ex.call(check_tensors, *map(ex.Variable, tensors)))
-    return prologue._replace(libraries=_by_versions(prologue.libraries), arrays=arrays)
+    version = compat.dict_version
+    libraries = by_versions(prologue.libraries, lambda dicts: [*map(version, dicts)])
+    return prologue._replace(libraries=libraries, arrays=arrays)
 
 
 def _settings_guards(*conditions: ex.Expression) -> tuple[Guard, ...]:
@@ -43,23 +46,3 @@ def _settings_guards(*conditions: ex.Expression) -> tuple[Guard, ...]:
 
 def _layout_guards(*conditions: ex.Expression) -> tuple[Guard, ...]:
     return (Guard("the type or layout of an array", conditions),)
-
-
-def _by_versions(libraries: tuple[LibraryGuard, ...]) -> tuple[LibraryGuard, ...]:
-    """Skip the guards on dicts for as long as none of those dicts has changed."""
-    on_dicts, scope = [x for x in libraries if x.scope is not None], ex.Scope()
-    if not on_dicts:
-        return libraries
-    check = scope.define(guarded_function((x.guard for x in on_dicts), ["return None"], scope))
-    dicts, version = list({id(x): x for _, x in on_dicts}.values()), compat.dict_version
-    checked: list[int] = []
-
-    def hold() -> bool:
-        nonlocal checked
-        if (versions := [*map(version, dicts)]) != checked and check((), {}) is MISS:
-            return False
-        checked = versions
-        return True
-
-    combined = LibraryGuard(Guard("a library", (ex.call(hold),)), None)
-    return combined, *(x for x in libraries if x.scope is None)

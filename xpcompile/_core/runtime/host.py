@@ -3,16 +3,18 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from torch import Tensor
+import numpy as np
 
 from xpcompile._core.function import context
 from xpcompile._core.ir import expressions as ex
 from xpcompile._core.ir.guards import GuardFailure
-from xpcompile._core.ir.specs import tensors_in
+from xpcompile._core.ir.primitives import library_of
 from xpcompile._core.ir.template import Template, variables_of
-from xpcompile._core.util.containers import transform
+from xpcompile._core.state.kinds import is_tensor
+from xpcompile._core.util.aliases import Array
+from xpcompile._core.util.containers import transform, walk
 
 
 class HostCall(NamedTuple):
@@ -24,9 +26,15 @@ class HostCall(NamedTuple):
     #: The `outline` that the result must have, or ``None`` for a callback, whose result is ignored.
     expected: tuple[object] | None = None
 
-    def perform(self, inputs: Sequence[Tensor], variables: Mapping[str, object]) -> list[Tensor]:
-        """Call the function, and return its tensors. Raises `GuardFailure` for another outline."""
-        fn, args, kwargs = self.template.build([x.clone().detach() for x in inputs], variables)
+    #: Whether the function takes and returns NumPy's arrays, even in a graph that runs on tensors.
+    is_for_numpy: bool = False
+
+    def perform(self, inputs: Sequence[Array], variables: Mapping[str, object]) -> list[Array]:
+        """Call the function, and return its arrays. Raises `GuardFailure` for another outline."""
+        copies = [
+            np.asarray(x).copy("K") if self.is_for_numpy else x.clone().detach() for x in inputs
+        ]
+        fn, args, kwargs = self.template.build(copies, variables)
         result = fn(*args, **kwargs)
         if self.expected is None:
             return []
@@ -35,7 +43,8 @@ class HostCall(NamedTuple):
         )
         if outline(result) != expected:
             raise GuardFailure
-        return [y.resolve_conj().contiguous() for y in tensors_in(result)]
+        results = arrays_of(result)
+        return results if self.is_for_numpy else [y.resolve_conj().contiguous() for y in results]
 
 
 @dataclass(frozen=True)
@@ -46,14 +55,23 @@ class SizeOf:
     axis: int
 
 
+def _is_array(x: object) -> bool:
+    return type(x) is np.ndarray or is_tensor(x)
+
+
+def arrays_of(result: object) -> list[Array]:
+    """Return the arrays in the result of a host call."""
+    return list(filter(_is_array, walk(result)))
+
+
 def outline(result: object, sizes: Mapping[object, SizeOf] = {}) -> tuple[object]:
-    """Return a result with each tensor replaced by its shape, dtype and device.
+    """Return a result with each array replaced by its shape, dtype and device.
 
     A size that is a key of `sizes` is replaced by its value there.
     """
 
-    def described(x: object) -> object:
-        if not isinstance(x, Tensor):
+    def described(x: Any) -> object:
+        if not _is_array(x):
             return x
         return [sizes.get(size, size) for size in x.shape], x.dtype, x.device
 
@@ -68,16 +86,17 @@ class Link:
     variables: Mapping[str, object]
     replay: context.Replay = field(default_factory=context.Replay)
 
-    def perform(self, index: int, ok: Tensor, inputs: Sequence[Tensor]) -> list[Tensor]:
+    def perform(self, index: int, ok: Array, inputs: Sequence[Array]) -> list[Array]:
         """Make a host call, and return ``[ok, *results]``.
 
         The flag `ok` goes in and comes out, which keeps the compiler from reordering the calls.
         """
         if not ok:
             raise GuardFailure
-        call = self.calls[index]
+        call, xp = self.calls[index], library_of(ok)
         if call.expected is not None:
-            return [ok.clone(), *call.perform(inputs, self.variables)]
+            results = call.perform(inputs, self.variables)
+            return [xp.ones_like(ok), *(map(xp.asarray, results) if call.is_for_numpy else results)]
         if not context.is_silent():
             self.replay.delivered += 1
             try:
@@ -85,10 +104,10 @@ class Link:
             except Exception as error:  # The plain call that takes over raises it again.
                 self.replay.error = error
                 raise
-        return [ok.clone()]
+        return [xp.ones_like(ok)]
 
 
-def perform(index: int, ok: Tensor, inputs: Sequence[Tensor]) -> list[Tensor]:
+def perform(index: int, ok: Array, inputs: Sequence[Array]) -> list[Array]:
     """Call `Link.perform` on the link of the call in progress. Graphs call this as a node."""
     link = context.CURRENT.get().link
     assert isinstance(link, Link)

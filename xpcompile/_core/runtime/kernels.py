@@ -1,14 +1,9 @@
 """Holds what Inductor has generated in the worker as data, and loads it into this process."""
 
-import hashlib
-import importlib.util
 import pickle
-import sys
-import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -19,44 +14,19 @@ from xpcompile._core.ir.blocks import Block
 from xpcompile._core.ir.expressions import Scope
 from xpcompile._core.ir.operators import is_operator
 from xpcompile._core.ir.printer import Printer
+from xpcompile._core.ir.prologue import Program
 from xpcompile._core.runtime import (
     launcher,
     shortcuts,
     sorting,  # noqa: F401  # Modules call it.
 )
-from xpcompile._core.runtime.program import Program
+from xpcompile._core.runtime.libraries import load_kernel
 from xpcompile._core.runtime.wrapper import NotStraight, Wrapper
 from xpcompile._core.util import compat
-from xpcompile._core.util.aliases import Function
 
 _ALIGNMENT = 16
 #: Inductor's settings for a module whose kernels the worker has built already.
 _ONLY_LOADING = {"compile_threads": 1, "cpp_cache_precompile_headers": False}
-#: The loaded kernels, by their library's hash. Python never unloads one, so each is loaded once.
-_kernels: dict[bytes, Function] = {}
-
-
-def load_kernel(library: bytes) -> Function:
-    """Return the function in one of Inductor's extension modules."""
-    key = hashlib.sha256(library).digest()
-    if key not in _kernels:
-        _kernels[key] = _import_kernel(library)
-    return _kernels[key]
-
-
-def _import_kernel(library: bytes) -> Function:
-    """Load a copy of the library, so that nothing done to the cache can harm a running process."""
-    compat.announce_data_getter()
-    with tempfile.TemporaryDirectory(prefix="xpcompile-") as folder:
-        path = Path(folder, "kernel.so")
-        path.write_bytes(library)
-        spec = importlib.util.spec_from_file_location(
-            f"{Path(folder).name}.{compat.KERNEL_FUNCTION}", path
-        )
-        assert spec is not None
-        kernel: Function = getattr(importlib.util.module_from_spec(spec), compat.KERNEL_FUNCTION)
-        sys.modules.pop(spec.name, None)
-    return kernel
 
 
 class Module(NamedTuple):
@@ -65,8 +35,10 @@ class Module(NamedTuple):
     source: str
     #: The tensors that Inductor puts among its globals.
     constants: dict[str, Tensor]
-    #: The source of ``call`` alone and a pickle of what it uses, if none of that is Inductor's.
+    #: The source of ``call`` alone and a pickle of what else it uses, if none of that is Inductor's.
     light: tuple[str, bytes] | None
+    #: The extension module of each kernel for the CPU, by the kernel's name.
+    libraries: dict[str, bytes]
 
     @property
     def needs_inductor(self) -> bool:
@@ -76,6 +48,8 @@ class Module(NamedTuple):
         """Return the module as a function of the inputs, and the source and globals of ``call``."""
         if self.light is not None and not self.needs_inductor:
             source, scope = self.light[0], pickle.loads(self.light[1])
+            compat.announce_data_getter()
+            scope |= {name: load_kernel(x) for name, x in self.libraries.items()}
             method = Scope(scope).define([source])
             return lambda *inputs: method(None, list(inputs)), source, scope
         scope = {"__name__": "xpcompile_generated"}

@@ -11,12 +11,10 @@ import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-import torch
-
 from xpcompile._core.ir.expressions import Scope
-from xpcompile._core.runtime.array_results import copying_results
-from xpcompile._core.runtime.program import Program, offering_arrays
-from xpcompile._core.runtime.wrapper import MAX_SCRATCH, Lines, Wrapper
+from xpcompile._core.ir.prologue import Program
+from xpcompile._core.runtime.wrapper import MAX_SCRATCH, Wrapper
+from xpcompile._core.util.aliases import DType
 
 #: The first inputs of a loop's body are its carry. This says whose last values are used.
 Carried: TypeAlias = Sequence[bool]
@@ -33,7 +31,7 @@ class _Scratch:
     def __init__(self, wrapper: Wrapper) -> None:
         self._allocate, self._bytes = wrapper.allocate, 0
 
-    def __call__(self, shape: list[int], strides: list[int], dtype: torch.dtype) -> object:
+    def __call__(self, shape: list[int], strides: list[int], dtype: DType) -> object:
         self._bytes += math.prod(shape) * dtype.itemsize
         return self._allocate(shape, strides, dtype)
 
@@ -42,26 +40,16 @@ class _Scratch:
 
 
 def launcher(wrapper: Wrapper) -> Program:
-    """Return the graph as a function of its inputs. Concurrent calls get separate buffers."""
-    without_scratch = wrapper.factory(wrapper.lines(keep_temporaries=False))(None)
-    program = _pooled(wrapper, wrapper.lines(keep_temporaries=True), without_scratch)
-
-    def with_arrays() -> Program:
-        lines = copying_results(wrapper)
-        return program if lines is None else _pooled(wrapper, lines, without_scratch)
-
-    return offering_arrays(program, with_arrays)
-
-
-def _pooled(wrapper: Wrapper, lines: Lines, without_scratch: Program) -> Program:
-    """Return a function that takes a set of buffers from a pool for each call."""
+    """Return the graph as a function of its inputs. Each call takes its buffers from a pool."""
+    without_scratch: Program = wrapper.factory(wrapper.lines(keep_temporaries=False))(None)
+    lines = wrapper.lines(keep_temporaries=True)
     if not lines.setup:
         return without_scratch
     factory = wrapper.factory(lines)
 
     def make() -> Any:
         scratch = _Scratch(wrapper)
-        with torch.inference_mode(False):
+        with wrapper.torch.inference_mode(False):
             run = factory(scratch)
         return run if scratch.is_small() else without_scratch
 
@@ -145,5 +133,9 @@ def loop(wrapper: Wrapper, carried: Carried) -> Program:
     source = _LOOP.replace("{iterations}", iterations.strip()).format(
         **{name: "".join(f"{x}, " for x in part) for name, part in parts.items()}
     )
-    scope = {"make": make, "kernel": kernel, "is_inference": torch.is_inference_mode_enabled}
+    scope = {
+        "make": make,
+        "kernel": kernel,
+        "is_inference": wrapper.torch.is_inference_mode_enabled,
+    }
     return Scope({**scope, "idle": {}}).define([source])

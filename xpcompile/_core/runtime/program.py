@@ -1,9 +1,9 @@
 """Wraps a compiled kernel so that a run either equals the plain call, or changes nothing."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
-from functools import cache, partial
-from typing import Any, TypeAlias
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,35 +13,13 @@ from xpcompile._core.ir.blocks import Block, Graph
 from xpcompile._core.ir.dataflow import gradient_sources
 from xpcompile._core.ir.guards import GuardFailure
 from xpcompile._core.ir.printer import to_function
-from xpcompile._core.runtime import shortcuts
+from xpcompile._core.ir.prologue import Program
 from xpcompile._core.runtime.generators import drawing_devices, others_may_draw, restorer
 from xpcompile._core.runtime.surroundings import Settings, autocast_off
-
-#: Takes a graph's inputs and returns its results, or raises `GuardFailure` with nothing changed.
-Program: TypeAlias = Callable[..., Sequence[Tensor]]
-
-
-def offering_arrays(program: Program, make: Callable[[], Program]) -> Program:
-    """Return `program`, with `make` attached to build the variant that `for_numpy` returns."""
-    vars(program)["for_numpy"] = cache(make)
-    return program
-
-
-def for_numpy(program: Program) -> Program:
-    """Return a variant of `program` whose results may be NumPy arrays, if that is quicker."""
-    make = getattr(program, "for_numpy", None)
-    return (make and shortcuts.attempt("launcher", make)) or program
 
 
 def assemble(graph: Graph, kernel: Program) -> Program:
     """Return the program for a graph that has been through the passes, given its `kernel`."""
-    program = _surround(graph, kernel)
-    if program is kernel or graph.views or graph.mutated or graph.tracked:
-        return program
-    return offering_arrays(program, lambda: _surround(graph, for_numpy(kernel)))
-
-
-def _surround(graph: Graph, kernel: Program) -> Program:
     block, sources = graph.block, gradient_sources(graph)
     random = drawing_devices(block)
 

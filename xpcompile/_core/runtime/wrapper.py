@@ -6,10 +6,9 @@ import re
 from collections.abc import Container, Iterable, Sequence, Set
 from typing import Any, NamedTuple
 
-import torch
+import numpy as np
 
 from xpcompile._core.ir.expressions import Scope
-from xpcompile._core.ir.primitives import numpy_kernel, run_numpy
 from xpcompile._core.util import compat
 from xpcompile._core.util.aliases import Function
 from xpcompile._core.util.compat import ALLOCATE, KERNEL_PREFIX, REINTERPRET
@@ -18,7 +17,6 @@ from xpcompile._core.util.compat import ALLOCATE, KERNEL_PREFIX, REINTERPRET
 MAX_SCRATCH = 256 * 1024
 #: How many views of each kept buffer are cached.
 _REMEMBERED = 1024
-_NUMPY_KERNEL = f"torch.ops.{numpy_kernel}"
 
 
 class NotStraight(Exception):
@@ -47,10 +45,7 @@ class Lines(NamedTuple):
     setup: list[str]
     body: list[str]
     returned: list[str]
-    #: The variables that stay the same from call to call.
-    fixed: set[str]
-    #: Maps each temporary ``x`` of varying size to the condition that it fits in ``kept_x``.
-    rooms: dict[str, str]
+
     #: The sizes that `setup` is for.
     sizes: Sequence[str]
 
@@ -76,14 +71,15 @@ class Wrapper:
         *body, last = statements
         if not all(isinstance(x, (ast.Assign, ast.Expr, ast.Delete)) for x in body):
             raise NotStraight
-        # To go through torch's dispatcher would take longer than a small kernel of NumPy's.
-        self._texts = {x: ast.unparse(x).replace(_NUMPY_KERNEL, "run_numpy") for x in body}
+        self._texts = {x: ast.unparse(x) for x in body}
         has_inputs = body and self._texts[body[0]].endswith(" = args")
         self.params = [name.id for name in body.pop(0).targets[0].elts] if has_inputs else []
         self.body = [statement for statement in body if not self._is_about_inputs(statement)]
         self.results: list[ast.expr] = last.value.elts
         self.sizes, self.flagged, self.scope = list(sizes), flagged, scope
         self.allocate: Function = scope[ALLOCATE]
+        #: What the wrapper calls ``torch``. On NumPy's arrays, that is a substitute.
+        self.torch = scope["torch"]
         assigned = (names_in(x.targets[0]) for x in body if isinstance(x, ast.Assign))
         self.locals = {*self.params}.union(*assigned)
 
@@ -100,9 +96,9 @@ class Wrapper:
                 found |= names_in(node.value)
         return found
 
-    def _address_only(self, shown: list[ast.expr]) -> set[str]:
+    def _address_only(self) -> set[str]:
         """Return the buffers and views of which only the address is used, as by a kernel."""
-        seen: set[str] = set().union(*map(names_in, shown))
+        seen: set[str] = set().union(*map(names_in, self.results))
         for node in reversed(self.body):
             value: Any = getattr(node, "value", node)
             if callee_of(value).startswith(KERNEL_PREFIX):
@@ -123,20 +119,17 @@ class Wrapper:
         keep_temporaries: bool,
         keep_results: bool = False,
         sizes: Sequence[str] = (),
-        any_shape: bool = False,
     ) -> Lines:
         """Split the statements into those that run once for `sizes`, and those for each call.
 
-        The buffers of temporaries, and of results, can be kept between calls. With `any_shape`, a
-        result that is kept need only start at the right address.
+        The buffers of temporaries, and of results, can be kept between calls.
         """
         fresh = set() if keep_results else self.behind(self.results[self.flagged :])
         fixed = set(sizes) if keep_temporaries else set()
-        setup, body, rooms = [], [], dict[str, str]()
-        shown = self.results[: self.flagged] if any_shape else self.results
+        setup, body, rooms = [], [], set[str]()
         address_only, kept = set[str](), set[str]()
         if keep_temporaries and not sizes:
-            address_only = self._address_only(shown)
+            address_only = self._address_only()
             kept = (address_only | self._made_by(ALLOCATE)) - fresh
         for node in self.body:
             if isinstance(node, ast.Delete):
@@ -148,21 +141,21 @@ class Wrapper:
                 if callee_of(node.value) == REINTERPRET:
                     once, each = _without_viewing(name, node.value, rooms)
                 else:
-                    capacity = MAX_SCRATCH // (2 * len(kept))
-                    once, each, rooms[name] = _in_kept_buffer(
-                        name, node.value, capacity, name in address_only
-                    )
+                    dtype = eval(ast.unparse(node.value.args[2]), self.scope)  # type: ignore[attr-defined]
+                    count = MAX_SCRATCH // (2 * len(kept) * dtype.itemsize)
+                    once, each = _in_kept_buffer(name, node.value, count, name in address_only)
+                    rooms.add(name)
                 setup += once
                 body.append(each)
             else:
                 body.append(self._texts[node])
         returned = [ast.unparse(result) for result in self.results]
         if self.flagged and names_in(self.results[0]) & self.locals <= fixed:
-            setup.append(f"flag = memoryview({returned[0]}.numpy().reshape(1))")
+            setup.append(f"flag = memoryview(asarray({returned[0]}).reshape(1))")
             returned[0] = "flag[0]"
         elif self.flagged:
             returned[0] += ".item()"
-        return Lines(setup, body, returned, fixed, rooms, sizes)
+        return Lines(setup, body, returned, sizes)
 
     def factory(self, lines: Lines, given_away: Set[str] = frozenset()) -> Function:
         """Return ``factory(allocate, *lines.sizes)``, which runs the setup for those sizes.
@@ -184,7 +177,7 @@ class Wrapper:
             "    launch.renew = renew",
             "    return launch",
         ]
-        helpers = {"remembering": _remembering, "run_numpy": run_numpy}
+        helpers = {"remembering": _remembering, "asarray": np.asarray}
         return Scope({**self.scope, **helpers}).define(source)
 
     def _is_fixed(self, node: ast.stmt, fixed: set[str], fresh: set[str]) -> bool:
@@ -223,20 +216,19 @@ def _remembering(view: Function, *given: object) -> Function:
 
 
 def _in_kept_buffer(
-    name: str, call: Any, capacity: int, is_address_only: bool
-) -> tuple[list[str], str, str]:
-    """Place a temporary whose size varies in a kept buffer of `capacity` bytes, whenever it fits.
+    name: str, call: Any, count: int, is_address_only: bool
+) -> tuple[list[str], str]:
+    """Place a temporary whose size varies in a kept buffer of `count` elements, whenever it fits.
 
-    Returns the setup lines, the line for each call, and the condition under which it fits. If it
-    `is_address_only`, nothing looks at its shape, so it needs no view.
+    Returns the setup lines, and the line for each call. If it `is_address_only`, nothing looks at
+    its shape, so it needs no view.
     """
     shape, strides = (map(ast.unparse, x.elts) for x in call.args[:2])
     steps = [f"({n} - 1) * ({x})" for n, x in zip(shape, strides, strict=True) if n != "1"]
     dtype = ast.unparse(call.args[2])
-    count = capacity // getattr(torch, dtype.removeprefix("torch.")).itemsize
     fits = f"{' + '.join(steps) or 0} < {count}"
     once, small = [f"kept_{name} = {ALLOCATE}(({count},), (1,), {dtype})"], f"kept_{name}"
     if not is_address_only:
         once.append(f"view_{name} = remembering({REINTERPRET}, kept_{name})")
         small = f"view_{name}({', '.join(map(ast.unparse, call.args[:2]))}, 0)"
-    return once, f"{name} = {small} if {fits} else {ast.unparse(call)}", fits
+    return once, f"{name} = {small} if {fits} else {ast.unparse(call)}"

@@ -26,7 +26,7 @@ from xpcompile._core.state.values import is_fixed_function
 from xpcompile._core.state.walk import PythonState
 from xpcompile._core.util import bytecode, containers
 from xpcompile._core.util.aliases import Args, Function, Kwargs
-from xpcompile._core.util.arrays import TensorProxy
+from xpcompile._core.util.arrays import DataProxy
 from xpcompile._core.util.clones import make_function
 from xpcompile._core.util.errors import Failure
 from xpcompile._core.util.origin import true_globals
@@ -70,7 +70,7 @@ class Emitter:
         if id(value) in self.built:
             return ex.Expression(self.built[id(value)][0])
         if (expression := self.special(value)) is not None:
-            return self._named(value, expression) if isinstance(value, TensorProxy) else expression
+            return self._named(value, expression) if isinstance(value, DataProxy) else expression
         is_shared = isinstance(value, (*_SHARED, *torch_classes(*_SHARED_IN_TORCH)))
         if is_atom(value) or (is_shared and not issubclass(type(value), PROXY)):
             return ex.Constant(value)

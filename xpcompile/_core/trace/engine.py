@@ -6,22 +6,17 @@ it would change anything. Then the whole construct runs plain, with tracing paus
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import numpy as np
-import torch
-from array_api_compat import torch as wrapped
-from torch import Tensor
 
 from xpcompile._core.control import carries
 from xpcompile._core.control.eager import EagerEngine, fail
 from xpcompile._core.control.engine import Branch, Step, match_branches
 from xpcompile._core.function import context
-from xpcompile._core.function.resolver import library_of
 from xpcompile._core.ir import primitives
 from xpcompile._core.ir.blocks import Block
-from xpcompile._core.ir.branches import convert, is_widened, join
 from xpcompile._core.ir.expressions import Constant
 from xpcompile._core.runtime.host import HostCall
 from xpcompile._core.state.facts import Fact, contents
@@ -30,18 +25,18 @@ from xpcompile._core.state.walk import Change, PythonState
 from xpcompile._core.trace.monitor import Monitor
 from xpcompile._core.trace.run import Abort, side_effect, warned
 from xpcompile._core.trace.tracer import Tracer
-from xpcompile._core.util import compat, containers, interrupts
+from xpcompile._core.util import containers, interrupts
 from xpcompile._core.util.aliases import Args, Array, Function
-from xpcompile._core.util.arrays import TensorProxy
 from xpcompile._core.util.errors import BranchMismatchError, Failure, Hint, summary
 
 T = TypeVar("T")
 
 
 class TracingEngine(EagerEngine):
-    """The engine for control flow, checks and callbacks while a call on tensors is traced."""
+    """The engine for control flow, checks and callbacks while a call is traced.
 
-    xp = wrapped
+    A subclass says how the results of two branches are joined.
+    """
 
     def __init__(self, tracer: Tracer, monitor: Monitor) -> None:
         super().__init__()
@@ -79,7 +74,8 @@ class TracingEngine(EagerEngine):
         block, results = self._speculate(step, [*carry, *row], True, is_loop=True)
         if tracer.run.speculations:
             with tracer.run.pause():
-                results[count:] = [y.expand(len(xs[0]), *y.shape) for y in results[count:]]
+                stacked = (self.xp.broadcast_to(y, (len(xs[0]), *y.shape)) for y in results[count:])
+                results[count:] = stacked
         else:
             results = self.run_plain(lambda: plain(step, carry, xs))
         return self._finish(primitives.scan, (block, carry, xs), results)
@@ -95,7 +91,7 @@ class TracingEngine(EagerEngine):
         these, those, structure = match_branches(this, that)
         with tracer.run.pause():
             pairs = zip(these, those, strict=True)
-            likes = tracer.run.attempt(lambda: [join(a, b, pred.device) for a, b in pairs])
+            likes = tracer.run.attempt(lambda: [self._join(a, b, pred) for a, b in pairs])
         tracer.run.attempt(self._end, first, these)
         tracer.run.attempt(self._end, second, those)
         result = speculated if tracer.run.speculations else self.run_plain(branch)
@@ -103,16 +99,28 @@ class TracingEngine(EagerEngine):
         if likes is None or real is None or tracer.run.failure is not None:
             return result
         with tracer.run.pause():
-            is_narrow = not tracer.run.speculations and any(map(is_widened, real, likes))
+            is_narrow = not tracer.run.speculations and any(map(self._is_widened, real, likes))
         if is_narrow:
             tracer.run.stop(
                 Failure("its branches return different dtypes or shapes", hint=Hint.OTHER_CALL)
             )
             return result
         with tracer.run.pause():
-            wide = list(map(convert, real, likes))
+            wide = list(map(self._convert, real, likes))
         results = self._finish(primitives.cond, (pred, first, second), wide)
         return containers.unflatten(structure, results)
+
+    def _join(self, a: object, b: object, pred: Array) -> Any:
+        """Return the type that holds a result of either branch, or raise a `Failure`."""
+        raise NotImplementedError
+
+    def _is_widened(self, x: object, like: Any) -> bool:
+        """Return whether `_convert` changes the type of an array, or broadcasts a number."""
+        raise NotImplementedError
+
+    def _convert(self, x: object, like: Any) -> Array:
+        """Return an array or a number as an array of the type `like`."""
+        raise NotImplementedError
 
     def expect(self, ok: Array) -> None:
         self.tracer.run.attempt(self.tracer.append, primitives.expect, (ok,))
@@ -137,8 +145,7 @@ class TracingEngine(EagerEngine):
         if not tracer.run.active:
             return run()
         self._has_callbacks = True
-        # A real call on NumPy has no graph.
-        if tracer.run.is_retrace or library_of(context.CURRENT.get().xp) == "torch":
+        if tracer.run.is_retrace or not tracer.is_for_numpy:  # A real call on NumPy has no graph.
             with tracer.run.pause():
                 tracer.run.attempt(self._note_callback, fn, args)
         if not tracer.run.speculations:
@@ -146,17 +153,17 @@ class TracingEngine(EagerEngine):
 
     def _note_callback(self, fn: Function, args: Args) -> None:
         tracer = self.tracer
-        inputs: list[Tensor] = []
+        inputs: list[Array] = []
         emit = functools.partial(tracer.emit, inputs=inputs)
-        template = callback_template(emit, fn, args, lambda x: isinstance(x, (Tensor, TensorProxy)))
+        template = callback_template(emit, fn, args, tracer.is_array)
         tracer.add_host_call(HostCall("callback", template), inputs, [])
 
-    def _is_true(self, test: Tensor) -> bool:
+    def _is_true(self, test: Array) -> bool:
         with self.tracer.run.pause():
             return bool(test)
 
     def _speculate(
-        self, fn: Function, params: Sequence[Tensor], is_taken: bool, *, is_loop: bool = False
+        self, fn: Function, params: Sequence[Array], is_taken: bool, *, is_loop: bool = False
     ) -> tuple[Block | None, Any]:
         """Trace `fn` into a block. Return that and its result, or ``None``s after a failure."""
         tracer, block = self.tracer, Block()
@@ -165,7 +172,7 @@ class TracingEngine(EagerEngine):
         try:
             with self._sandbox(fn, is_loop), tracer.cost.branch(is_taken), tracer.inside(block):
                 with tracer.run.pause():
-                    copies = [param.clone() for param in params]
+                    copies = list(map(tracer.copy, params))
                     for copy in copies:
                         tracer.add_param(copy, block)
                 result = fn(*copies)
@@ -223,9 +230,7 @@ class TracingEngine(EagerEngine):
             if self._has_callbacks:
                 tracer.run.attempt(self.require_pure)
             try:
-                # Clones may come with proxies, which cannot do without the interceptor.
-                aside = nullcontext() if tracer.clones else tracer.without_interceptor()
-                with compat.without_modes(), aside:
+                with tracer.aside():
                     result = run()
             except Exception as error:
                 interrupts.reraise(error)
@@ -238,12 +243,12 @@ class TracingEngine(EagerEngine):
                     tracer.run.state.forget(fact, fact.is_rebound())
         return result
 
-    def _finish(self, op: Function, args: Args, results: Sequence[Tensor]) -> list[Tensor]:
+    def _finish(self, op: Function, args: Args, results: Sequence[Array]) -> list[Array]:
         """Add the node for a construct, and return copies of `results` as its results."""
         tracer = self.tracer
         if tracer.run.failure is None:
             with tracer.run.pause():
-                results = [x.clone(memory_format=torch.contiguous_format) for x in results]
+                results = list(map(tracer.copy, results))
                 tracer.run.attempt(lambda: tracer.bind(tracer.append(op, args), results))
         return list(results)
 

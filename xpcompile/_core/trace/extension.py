@@ -6,21 +6,17 @@ from collections.abc import Callable, Mapping
 from types import FrameType
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from torch import Tensor
-
 from xpcompile._core.ir.blocks import Value
 from xpcompile._core.ir.expressions import Expression
-from xpcompile._core.ir.specs import Like
 from xpcompile._core.runtime.host import SizeOf
 from xpcompile._core.state.templates import Invocation
 from xpcompile._core.trace.trace import Trace
-from xpcompile._core.util.aliases import Args, Function, Kwargs
+from xpcompile._core.util.aliases import Args, Array, Function, Kwargs
 from xpcompile._core.util.compat import Operator
 from xpcompile._core.util.errors import Failure
 
 if TYPE_CHECKING:
     from xpcompile._core.trace.engine import TracingEngine
-    from xpcompile._core.trace.interceptor import Interceptor
 
 #: A function that is called with the result of an operator that has just run.
 Finish: TypeAlias = Callable[[Any], None]
@@ -43,7 +39,7 @@ class Extension:
         """Return the arguments that the function is to get."""
         return args, kwargs
 
-    def attach(self, interceptor: Interceptor, engine: TracingEngine) -> None:
+    def attach(self, engine: TracingEngine) -> None:
         """Connect to the tracer, once the prologue has variables for the arguments."""
 
     def around(self, fn: Function) -> Function:
@@ -59,8 +55,8 @@ class Extension:
     def on_operator(self, op: Operator, args: Args, kwargs: Kwargs) -> Finish | None:
         """Inspect an ATen operator before it runs. Return a `Finish` to get its result."""
 
-    def on_write(self, tensor: Tensor, value: Value) -> None:
-        """Note that a tensor, which stands for `value`, is about to be changed in place."""
+    def on_write(self, array: Array, value: Value) -> None:
+        """Note that an array, which stands for `value`, is about to be changed in place."""
 
     def on_call(self, frame: FrameType) -> None:
         """Note that a Python function is starting, other than torch's or xpcompile's."""
@@ -78,10 +74,10 @@ class Extension:
         `place` gives the position of a `Value` among the template's arrays.
         """
 
-    def hoist(self, call: Invocation, likes: list[Like]) -> list[Value] | None:
+    def hoist(self, call: Invocation, samples: list[Array]) -> list[Value] | None:
         """Have the prologue make a call whose results have data-dependent sizes, if it can.
 
-        Returns inputs for those results, whose types in this call are `likes`.
+        Returns inputs for those results, which in this call are like the contiguous `samples`.
         """
 
     def result_sizes(self, inputs: list[Any]) -> Mapping[object, tuple[SizeOf, Callable[[], Any]]]:
@@ -97,11 +93,11 @@ class Extension:
 
     # After the call
 
-    def finish(self) -> dict[str, Tensor]:
+    def finish(self) -> dict[str, Array]:
         """Complete the graph, which has its results. Returns more inputs by their variables."""
         return {}
 
-    def amend(self, trace: Trace, inputs: list[Tensor]) -> None:
+    def amend(self, trace: Trace, inputs: list[Array]) -> None:
         """Complete the trace."""
 
     def comparable(self, result: object) -> tuple[object] | None:

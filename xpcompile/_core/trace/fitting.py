@@ -5,27 +5,19 @@ import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
-import torch
-
 from xpcompile._core.ir import expressions as ex
 from xpcompile._core.ir.expressions import Expression
 from xpcompile._core.ir.guards import Guard
 from xpcompile._core.ir.numbers import LARGE, Position
-from xpcompile._core.ir.printer import to_text
-from xpcompile._core.ir.prologue import Prologue, Serve, link, source_of
+from xpcompile._core.ir.prologue import Program, Prologue, Serve, link, source_of
 from xpcompile._core.ir.template import hole
 from xpcompile._core.runtime import host, shortcuts
-from xpcompile._core.runtime.guards import in_cpp
-from xpcompile._core.runtime.program import Program, for_numpy
 from xpcompile._core.trace.trace import DynamicInputs, Trace
-from xpcompile._core.util import compat
 
 REFUSED = "its graph does not accept the sizes that it was compiled for"
 
 #: Dynamic graphs are validated together up to this many elements.
 _SMALL = 4096
-#: What Dynamo's expressions may call.
-_FUNCTIONS = {"math": math, "torch": torch, **compat.SIZE_FUNCTIONS}
 
 
 def size_class(*elements: int) -> int:
@@ -33,9 +25,12 @@ def size_class(*elements: int) -> int:
     return int(max(elements)).bit_length() // 2
 
 
-def structure_of(trace: Trace) -> Hashable:
-    """Return a value that is equal for the traces that one compiled graph may serve."""
-    text, layouts = to_text(trace.graph.block, types=False), trace.layouts
+def structure_of(trace: Trace, text: str) -> Hashable:
+    """Return a value that is equal for the traces that one compiled graph may serve.
+
+    `text` is that of its graph, without any size that may be dynamic.
+    """
+    layouts = trace.layouts
     if trace.dynamic is None:
         return text, tuple(layouts), trace.settings
     loose = [
@@ -106,9 +101,8 @@ class Fitting(NamedTuple):
         A dynamic graph serves only the calls whose `size_class` `admits` accepts. The settings of
         the trace must be the present ones.
         """
-        program = for_numpy(program) if trace.notes.is_for_numpy else program
         prologue, run, _ = self._parts(trace, program, admits)
-        quicker = functools.partial(in_cpp, prologue, trace.guarded, trace.settings)
+        quicker = functools.partial(trace.quicken, prologue)
         return link(shortcuts.attempt("guards", quicker) or prologue, run, trace.epilogue)
 
     def source(self, trace: Trace, program: Program) -> str:
@@ -155,12 +149,12 @@ class Fitting(NamedTuple):
         return trace.prologue._replace(numbers=(*guards, *admission)), run, source
 
 
-_AS_FLOAT, _SIZE_CLASS = ex.parse("torch.sym_float"), ex.Variable("size_class_0")
+_AS_FLOAT, _SIZE_CLASS = ex.Constant(float), ex.Variable("size_class_0")
 
 
 def _names_in(dynamic: DynamicInputs) -> dict[Expression, Expression]:
     """Return what each name in Dynamo's expressions is in terms of the trace's prologue."""
-    names: dict[str, object] = dict(_FUNCTIONS)
+    names: dict[str, object] = {"math": math}
     for i, (sizes, strides) in enumerate(dynamic.extents):
         names |= {f"L['a{i}'].size()[{axis}]": x for axis, x in enumerate(sizes)}
         names |= {f"L['a{i}'].stride()[{axis}]": x for axis, x in enumerate(strides)}

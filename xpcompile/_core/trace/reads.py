@@ -1,28 +1,25 @@
-"""The values that Python reads from tensors. The graph holds only while each stays the same."""
+"""The values that Python reads from arrays. The graph holds only while each stays the same."""
 
 from __future__ import annotations
 
+from collections.abc import Container
 from types import FrameType
 from typing import TYPE_CHECKING
 
-import torch
-from torch import Tensor
-
 from xpcompile._core.ir import primitives
 from xpcompile._core.ir.blocks import Value
-from xpcompile._core.ir.operators import aten
 from xpcompile._core.util import advice, bytecode
-from xpcompile._core.util.aliases import Args, Kwargs
-from xpcompile._core.util.compat import Operator
+from xpcompile._core.util.aliases import Array
+from xpcompile._core.util.bytecode import Use
 from xpcompile._core.util.errors import Failure, Hint
 from xpcompile._core.util.origin import stack_of
-from xpcompile._core.util.ownership import is_library, is_trusted
+from xpcompile._core.util.ownership import is_library, is_own_file, is_trusted
 
 if TYPE_CHECKING:
     from xpcompile._core.trace.tracer import Tracer
 
 
-def holds(x: Tensor, value: complex) -> None:
+def holds(x: Array, value: complex) -> None:
     """Check that `x` still has the value that Python read. Graphs call this as a node."""
     x = x.reshape(())
     if isinstance(value, bool):
@@ -30,7 +27,7 @@ def holds(x: Tensor, value: complex) -> None:
     elif isinstance(value, (float, complex)):
         # NaN counts as equal to itself, and the reciprocal tells -0.0 from 0.0.
         same = x.isnan() if value != value else x == value
-        primitives.expect(same & (1 / x == 1 / torch.full_like(x, value)) if value == 0 else same)
+        primitives.expect(same & (1 / x == 1 / x.new_full((), value)) if value == 0 else same)
     else:
         primitives.expect((x.trunc() if x.is_floating_point() else x) == value)
 
@@ -42,19 +39,56 @@ class Reads:
         self._tracer, self._run = tracer, tracer.run
         #: What the user's own code has read, by the place of the read.
         self._outcomes: dict[object, object] = {}
+        #: The numbers that go nowhere but into the result: each with a copy of its array, and
+        #: whether it is the whole result.
+        self._returned: list[tuple[complex, Value, bool]] = []
 
-    def read(self, tensor: Tensor, value: complex) -> None:
-        """Guard a `value` that Python has read from a tensor, unless that is a constant."""
-        if not self._tracer.is_constant(tensor):
+    def convert(self, array: Array, value: complex, *, is_index: bool) -> None:
+        """Note a call such as ``float(array)``. It is guarded, unless only the result gets it."""
+        use = Use.COMPUTED_WITH if is_index else self._use(self._run.caller())
+        # Small integers and booleans cannot be found again by their identity.
+        if use is Use.RETURNED or (use is Use.PACKED and isinstance(value, (float, complex))):
+            if copy := self._run.attempt(self._tracer.copy_value, array):
+                self._returned.append((value, copy, use is Use.RETURNED))
+        else:
+            self._run.attempt(self.read, array, value)
+
+    def _use(self, frame: FrameType | None) -> Use:
+        """Return what happens to the value that `frame` is reading, there and in its callers."""
+        # A rewritten statement returns to the interpreter, which may do anything with the value.
+        if self._run.speculations or self._run.is_speculative:
+            return Use.COMPUTED_WITH
+        uses = set()
+        while frame is not None and frame is not self._run.entry:
+            if not is_own_file(frame.f_code.co_filename) and Use.COMPUTED_WITH not in uses:
+                uses.add(bytecode.use_of_value(frame.f_code, frame.f_lasti))
+            frame = frame.f_back
+        return max(uses, default=Use.COMPUTED_WITH)
+
+    def source_of(self, x: object, *, is_result: bool) -> Value | None:
+        """Return the value that a number in the call's result has been read from, if any."""
+        copy = next((copy for number, copy, _ in self._returned[::-1] if number is x), None)
+        whole = [copy for _, copy, is_whole in self._returned if is_whole]
+        return copy if isinstance(x, (float, complex)) or (is_result and whole == [copy]) else None
+
+    def guard_others(self, outputs: Container[Value]) -> None:
+        """Guard the numbers that were read for the result, and have not been found in it."""
+        for number, copy, _ in self._returned:
+            if copy not in outputs:
+                self.specialize(copy, number)
+
+    def read(self, array: Array, value: complex) -> None:
+        """Guard a `value` that Python has read from an array, unless that is a constant."""
+        if not self._tracer.is_constant(array):
             self.decide(
-                self._tracer.value_of(tensor), value, is_input=bool(self._run.state.fact_of(tensor))
+                self._tracer.value_of(array), value, is_input=bool(self._run.state.fact_of(array))
             )
 
     def decide(self, holder: Value, value: complex, *, is_input: bool = False) -> None:
         """Specialize the graph on `holder` having this value, or note why that is of no use."""
         frame, notes = self._run.caller(), self._run.notes
         is_users = not is_library(frame)
-        self._note_branch(frame, value)
+        self.note_branch(frame, value)
         if is_users or (self._run.is_speculative and not is_trusted(frame)):
             self._require_guardable(holder, value, frame)
         # Another call would hardly have the same float, unless it is a count or a setting.
@@ -72,7 +106,8 @@ class Reads:
         else:
             self.specialize(holder, value)
 
-    def _note_branch(self, frame: FrameType, outcome: complex) -> None:
+    def note_branch(self, frame: FrameType, outcome: complex) -> None:
+        """Note whether the user's own code may branch on what it has read."""
         self._run.notes.user_branches |= isinstance(outcome, int) and not is_trusted(frame)
 
     def _require_guardable(self, holder: Value, value: complex, frame: FrameType) -> None:
@@ -91,14 +126,3 @@ class Reads:
         """Have the graph check that `value` equals `outcome`, and add that to the path."""
         self._tracer.append(holds, (value, outcome))
         self._run.note_path(outcome)
-
-    def compare(self, op: Operator, args: Args, kwargs: Kwargs, outcome: bool) -> None:
-        """Guard the outcome of ``torch.equal`` or ``torch.allclose``."""
-        if op is aten.allclose.default:
-            same = self._tracer.compute(aten.isclose.default, *args, **kwargs)
-        elif args[0].shape == args[1].shape:
-            same = self._tracer.compute(aten.eq.Tensor, *args)
-        else:
-            return
-        self._note_branch(self._run.caller(), outcome)
-        self.specialize(self._tracer.compute(aten.all.default, same), outcome)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from types import CodeType
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from xpcompile._core.ir.blocks import Graph
 from xpcompile._core.ir.expressions import Constant, Expression, Variable
@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from xpcompile._core.runtime.host import HostCall
-    from xpcompile._core.runtime.surroundings import Layout, Settings
 
 #: A size or stride of an input: a number, or what the `NumberPrologue` calls it.
 Extent: TypeAlias = int | Expression
@@ -42,8 +41,6 @@ class Notes:
     float_read: Failure | None = None
     #: What callbacks have changed, and what is therefore not guarded.
     volatile: list[Change] = field(default_factory=list)
-    #: Whether the tensors stand for NumPy's arrays.
-    is_for_numpy: bool = False
     #: Whether torch has warned. Many of its warnings come only once.
     torch_warned: bool = False
     #: Whether the user's code has branched on the data.
@@ -77,10 +74,11 @@ class Trace:
     graph: Graph
     epilogue: Template
     notes: Notes
-    settings: Settings
-    #: The layout of each input of the graph, and that of each tensor which the prologue checks.
-    layouts: list[Layout]
-    guarded: dict[str, Layout]
+    #: The settings of the array library. Their method ``now`` gives the present ones.
+    settings: Any
+    #: The layout of each input of the graph, and that of each array which the prologue checks.
+    layouts: list[Any]
+    guarded: dict[str, Any]
     #: The user's names for the things that are guarded.
     labels: list[str]
     #: The variables for the tensors that can be reached through one argument alone, each with its
@@ -89,6 +87,8 @@ class Trace:
     dynamic: DynamicInputs | None = None
     #: This is equal for traces that one compiled graph may serve.
     structure: Hashable = None
+    #: Returns an equivalent prologue that takes a shortcut.
+    quicken: Callable[[Prologue], Prologue] = lambda prologue: prologue
 
 
 class Confirmed(NamedTuple):

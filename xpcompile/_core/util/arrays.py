@@ -15,8 +15,8 @@ MAX_COPY = 8 * 2**20
 _CHUNK = 2**16
 
 
-class TensorProxy:
-    """The base class of a proxy that has a tensor in the place of another library's array.
+class DataProxy:
+    """The base class of a proxy for one of NumPy's arrays or scalars, or for a table.
 
     ``isinstance`` takes it for that array or scalar, so code that must not asks `has_type`. Call
     these methods on its class, since an instance shows only the attributes of what it stands for.
@@ -26,9 +26,6 @@ class TensorProxy:
         """Return ``len(self)``, which may be a dynamic size."""
         raise NotImplementedError
 
-    def real_number(self) -> Array | None:
-        """Return its tensor if that is 0-d, and ``item`` gives the proxy's own number."""
-
 
 def has_type(value: object, kinds: type | tuple[type, ...]) -> bool:
     """Return ``isinstance(value, kinds)``, without believing what a proxy says of its class."""
@@ -37,7 +34,7 @@ def has_type(value: object, kinds: type | tuple[type, ...]) -> bool:
 
 def is_finite(array: Array) -> bool:
     """Return whether a NumPy array has neither NaN nor an infinity."""
-    return array.dtype.kind not in "fc" or all(np.isfinite(x).all() for x in _chunks(array))
+    return array.dtype.kind not in "fc" or all(np.isfinite(x).all() for x in chunks(array))
 
 
 def fingerprint(array: Array) -> bytes:
@@ -45,12 +42,13 @@ def fingerprint(array: Array) -> bytes:
     if array.nbytes <= _CHUNK:
         return bytes(array.tobytes())
     digest = hashlib.sha1(usedforsecurity=False)
-    for chunk in _chunks(array):
+    for chunk in chunks(array):
         digest.update(chunk.tobytes())
     return digest.digest()
 
 
-def _chunks(array: Array) -> Iterable[Array]:
+def chunks(array: Array) -> Iterable[Array]:
+    """Return the elements of a NumPy array in small vectors, and each part of its memory once."""
     flags: Any = ["external_loop", "buffered", "zerosize_ok"]
     return np.nditer(_without_repeats(array), flags, buffersize=_CHUNK)
 

@@ -1,9 +1,11 @@
 """All of torch's internals that xpcompile uses, each with its reason.
 
 That is private names, but also attributes, settings and strings that torch does not document. The
-names in `IMPORTS` are looked up on first use. So this module does not load Dynamo, and a name that
-has moved fails only the attempt that needs it.
+names in `IMPORTS` are looked up on first use. So this module loads neither torch nor Dynamo, and a
+name that has moved fails only the attempt that needs it.
 """
+
+from __future__ import annotations
 
 import functools
 import gc
@@ -12,23 +14,28 @@ import math
 import operator
 import os
 import pkgutil
+import shlex
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from types import CellType, CodeType, FunctionType, MethodType
-from typing import Any, NamedTuple
-
-import torch
-from torch import fx
-from torch.autograd import forward_ad
-
-# Torch's guide to extending it has this class, but no public module does.
-from torch.utils._python_dispatch import TorchDispatchMode
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from xpcompile._core.util.aliases import Function
 
+if TYPE_CHECKING:
+    import torch
+    from torch import fx
+
 IMPORTS = {
+    # Torch's guide to extending it has this class, but no public module does.
+    "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
+    # Public functions turn into these operators, so they are what a dispatch mode sees.
+    "CAST": "torch:ops.aten._to_copy.default",
+    "CHECK_LINALG": "torch:ops.aten._linalg_check_errors",
+    "ASSERT": "torch:ops.aten._assert_async",
     # A graph would bypass modes and transforms, and nothing public says whether one is active.
     "dispatch_mode": "torch.utils._python_dispatch:_get_current_dispatch_mode",
     "function_modes": "torch.overrides:_get_current_function_mode_stack",
@@ -96,15 +103,11 @@ def require_essentials() -> None:
 
 #: An ATen overload, such as ``aten.add.Tensor``. Its class has no public name.
 Operator = Any
-#: Public functions turn into these operators, so they are what a dispatch mode sees.
-CAST = torch.ops.aten._to_copy.default
-CHECK_LINALG = torch.ops.aten._linalg_check_errors
-ASSERT = torch.ops.aten._assert_async
 #: The operators that return views, although their schemas do not say so.
 SILENT_VIEWS = (
-    torch.ops.aten._unsafe_view.default,
-    torch.ops.aten.unsafe_split.Tensor,
-    torch.ops.aten.unsafe_split_with_sizes.default,
+    "aten._unsafe_view.default",
+    "aten.unsafe_split.Tensor",
+    "aten.unsafe_split_with_sizes.default",
 )
 
 
@@ -114,8 +117,8 @@ def schema(op: Operator) -> torch.FunctionSchema:
     return declared
 
 
-class DispatchMode(TorchDispatchMode):
-    """Sees every ATen operator that runs in this thread while it is entered."""
+class WithoutDynamo:
+    """A base class for a dispatch mode, to be listed before ``TorchDispatchMode``."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -132,13 +135,16 @@ def version(tensor: torch.Tensor) -> int:
 
 def global_hooks() -> list[dict[int, Function]]:
     """Return the hooks that apply to every ``nn.Module``. Torch has no public way to list them."""
-    scope = vars(torch.nn.modules.module)
+    scope = vars(sys.modules["torch.nn.modules.module"])
     return [x for name, x in scope.items() if name.startswith("_global_") and isinstance(x, dict)]
+
+
+_FORWARD_MODE = "torch.autograd.forward_ad"
 
 
 def forward_mode_active() -> bool:
     """Return whether forward-mode autograd is on. The public way asks each tensor in turn."""
-    return forward_ad._current_level >= 0
+    return bool(sys.modules[_FORWARD_MODE]._current_level >= 0)
 
 
 def validates_distributions() -> bool:
@@ -146,7 +152,7 @@ def validates_distributions() -> bool:
 
     ``torch.compile`` turns this off for good, and it has a setter only.
     """
-    return torch.distributions.Distribution._validate_args
+    return bool(sys.modules["torch.distributions"].Distribution._validate_args)
 
 
 def has_loaded_dynamo() -> bool:
@@ -184,9 +190,15 @@ def is_special_call() -> bool:
     Every warm call asks, so `forward_mode_active` and `stance` are written out here.
     """
     current = getattr(sys.modules.get("torch._dynamo.eval_frame"), "_stance", None)
-    return forward_ad._current_level >= 0 or (
+    return bool(sys.modules[_FORWARD_MODE]._current_level >= 0) or (
         current is not None and (current.stance == "force_eager" or current.backend is not None)
     )
+
+
+def has_special_stance() -> bool:
+    """Return whether a stance may rule out a graph. This is all that a call on NumPy asks."""
+    current = getattr(sys.modules.get("torch._dynamo.eval_frame"), "_stance", None)
+    return current is not None and (current.stance == "force_eager" or current.backend is not None)
 
 
 def belongs_to_transforms(value: object) -> bool:
@@ -264,19 +276,31 @@ def fixed_numbers(fake_mode: Any) -> tuple[bool, bool]:
     return any(is_size), not all(x.is_integer for x in symbols)
 
 
-#: What the text of a symbolic size may call.
+#: What the text of a symbolic size, or of a guard on sizes, may call. These are for integers.
 SIZE_FUNCTIONS: dict[str, Function] = {
-    "Max": lambda *sizes: functools.reduce(torch.sym_max, sizes),
-    "Min": lambda *sizes: functools.reduce(torch.sym_min, sizes),
+    **dict.fromkeys(("Max", "torch.sym_max"), max),
+    **dict.fromkeys(("Min", "torch.sym_min"), min),
+    **dict.fromkeys(("ToFloat", "torch.sym_float"), float),
     "Abs": operator.abs,
     "CeilToInt": math.ceil,
     "FloorToInt": math.floor,
     "TruncToInt": math.trunc,
-    "ToFloat": torch.sym_float,
     "PowByNatural": operator.pow,
+    "torch._sym_sqrt": math.sqrt,
     **dict.fromkeys(("Mod", "PythonMod"), operator.mod),
     **dict.fromkeys(("IntTrueDiv", "FloatTrueDiv"), operator.truediv),
 }
+
+
+def symbolic_size_functions() -> dict[str, Function]:
+    """Return `SIZE_FUNCTIONS` for symbolic sizes, on which some of those would add guards."""
+    import torch
+
+    return SIZE_FUNCTIONS | {
+        "Max": lambda *sizes: functools.reduce(torch.sym_max, sizes),
+        "Min": lambda *sizes: functools.reduce(torch.sym_min, sizes),
+        "ToFloat": torch.sym_float,
+    }
 
 
 def size_conditions(fake_mode: Any) -> tuple[list[str], dict[str, str]]:
@@ -362,11 +386,23 @@ def differentiated_output(placeholder: fx.Node) -> int:
 ENTRY, ALLOCATE, REINTERPRET = "call", "empty_strided_cpu", "reinterpret_tensor"
 CHECK_LAYOUT, EXTERN_KERNELS = "assert_size_stride", "extern_kernels"
 KERNEL_PREFIX, KERNEL_FUNCTION = "cpp_fused", "kernel"
+CHECK_ALIGNMENT = "assert_alignment"
+#: The environment variable in which a kernel finds the function that gives an operand's address.
+DATA_GETTER = "_TORCHINDUCTOR_PYOBJECT_TENSOR_DATA_PTR"
+#: The libraries of torch's that a kernel may be linked with: for threads, errors and vector maths.
+LIBRARIES = ("libgomp", "libomp", "libc10", "libtorch_cpu")
 
 
 def announce_data_getter() -> None:
     """Put the address that Inductor's kernels need when they are loaded into the environment."""
-    os.environ["_TORCHINDUCTOR_PYOBJECT_TENSOR_DATA_PTR"] = str(_this.data_getter)
+    os.environ[DATA_GETTER] = str(_this.data_getter)
+
+
+def build_extension(source: str, include: str) -> bytes:
+    """Return the file of an extension module, built with Inductor's compiler, flags and cache."""
+    flags = [f"-I{shlex.quote(include)}"]
+    library = _this.codecache.CppCodeCache.load(source, extra_flags=flags, needs_vec_isa=False)
+    return Path(library._name).read_bytes()
 
 
 _FLAG_SETTERS = (
@@ -461,10 +497,10 @@ class DynamoFrame:
         #: What the expressions of sources refer to.
         self.scope = {"L": self._output.local_scope, "G": self._output.global_scope}
 
-    def __getitem__(self, name: str) -> "DynamoValue":
+    def __getitem__(self, name: str) -> DynamoValue:
         return DynamoValue(self._tx.symbolic_locals[name], self._output)
 
-    def __setitem__(self, name: str, value: "DynamoValue | bool") -> None:
+    def __setitem__(self, name: str, value: DynamoValue | bool) -> None:
         """Assign to a local variable. For a bool, it must hold one already."""
         variables = self._tx.symbolic_locals
         variables[name] = (
@@ -487,6 +523,8 @@ class DynamoFrame:
     def graphs(self) -> list[fx.Graph]:
         """Return the trace's graph and those of its loops and branches, with no node dropped."""
         modules = self._output.nn_modules.values()
+        from torch import fx
+
         return [self.graph, *(x.graph for x in modules if isinstance(x, fx.GraphModule))]
 
     def submodule(self, node: fx.Node) -> fx.GraphModule:
@@ -571,13 +609,15 @@ class DynamoValue(NamedTuple):
     def proxy(self) -> fx.Proxy | None:
         """Return the FX proxy of a tensor or of a symbolic number."""
         proxy = getattr(self.variable.realize(), "proxy", None)
+        from torch import fx
+
         return self.variable.as_proxy() if isinstance(proxy, fx.Proxy) else None
 
     def constant(self) -> tuple[object] | None:
         """Return a constant's value in a tuple of one, since it may be ``None`` itself."""
         return (self.variable.as_python_constant(),) if self.variable.is_python_constant() else None
 
-    def items(self) -> dict[object, "DynamoValue"]:
+    def items(self) -> dict[object, DynamoValue]:
         """Return the contents of a tuple, list or dict, by index or key."""
         items = self.variable.realize().items
         if isinstance(items, dict):
@@ -587,7 +627,7 @@ class DynamoValue(NamedTuple):
             }
         return {i: DynamoValue(item, self.output) for i, item in enumerate(items)}
 
-    def method(self) -> tuple["DynamoValue", str | FunctionType] | None:
+    def method(self) -> tuple[DynamoValue, str | FunctionType] | None:
         """Return the instance of a bound method, and its function or, if that is in C, its name."""
         variable = self.variable.realize()
         member = getattr(variable, "fn", None) or getattr(variable, "name", None)

@@ -16,7 +16,7 @@ from xpcompile._core.backend.compilation import DryRun
 from xpcompile._core.control.eager import fail_unless
 from xpcompile._core.control.engine import Branch, Engine, Step
 from xpcompile._core.function import context
-from xpcompile._core.ir import primitives
+from xpcompile._core.ir import primitives, torch_ops
 from xpcompile._core.util import compat, containers
 from xpcompile._core.util.aliases import Args, Array, Function
 from xpcompile._core.util.errors import Failure
@@ -58,11 +58,11 @@ class DynamoEngine(Engine):
 
     def expect(self, ok: Array) -> None:
         if _is_own():
-            primitives.expect(ok)
+            torch_ops.expect(ok)
 
     def check(self, ok: Array, message: str, error: type[BaseException]) -> None:
         if _is_own():
-            primitives.expect(ok)
+            torch_ops.expect(ok)
         else:  # There is no plain function to hand over to.
             self.callback(fail_unless, (ok, message, error))
 

@@ -13,7 +13,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from xpcompile._core.backend import control, reader
 from xpcompile._core.backend.fx import Export
-from xpcompile._core.ir import primitives
+from xpcompile._core.ir import torch_ops
 from xpcompile._core.ir.blocks import Block, Graph, Node, Value
 from xpcompile._core.ir.dataflow import gradient_sources
 from xpcompile._core.ir.specs import FLAG
@@ -51,7 +51,7 @@ def lower_last_capture(context: object) -> None:
 def _lowered(graph: Graph, link: host.Link) -> Graph:
     """Return the graph after its passes, with the flag as its first input and its first result."""
     ok, block = Value(FLAG), graph.block
-    nodes = [Node(primitives.expect, (ok,), effect=True), *block.nodes]
+    nodes = [Node(torch_ops.expect, (ok,), effect=True), *block.nodes]
     graph = replace(graph, block=Block([ok, *block.params], nodes, block.results[1:]))
     graph = safety.expect_valid_operands(scalars.compute_floats_as_tensors(graph))
     graph = flag.gather_expectations(graph)

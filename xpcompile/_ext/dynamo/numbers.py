@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from xpcompile._core.ir import primitives
+from xpcompile._core.ir import torch_ops
 from xpcompile._core.ir.operators import pick_positions
 from xpcompile._core.util.aliases import Args, Function, Kwargs
 
@@ -27,7 +27,7 @@ class NumbersAsTensors(TorchFunctionMode):
     ) -> object:
         kwargs = kwargs or {}
         if func is Tensor.__getitem__ or func is Tensor.__setitem__:
-            x, index = pick_positions(args[0], args[1], primitives.pick)
+            x, index = pick_positions(args[0], args[1], torch_ops.pick)
             return func(x, index, *args[2:])
         is_converting = (func is torch.asarray or func is torch.as_tensor) and len(args) == 1
         is_usual = not kwargs.get("requires_grad") and kwargs.get("copy") is not False

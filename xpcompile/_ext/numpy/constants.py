@@ -7,13 +7,10 @@ then ``y[i] = x.sum()``. Only then does a constant join the graph, with all of i
 from __future__ import annotations
 
 import enum
-import functools
 import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from xpcompile._core.function.arguments import ATOMS
 from xpcompile._core.util.aliases import Args, Array, Function, Kwargs
@@ -21,11 +18,12 @@ from xpcompile._core.util.errors import Failure
 from xpcompile._core.util.hooks import call_watched
 from xpcompile._ext.dynamic.integers import ArrayProxy
 from xpcompile._ext.dynamic.proxies import symbol_of
-from xpcompile._ext.numpy import functions
-from xpcompile._ext.numpy.lowering import dtypes, operands
+from xpcompile._ext.numpy import dtypes, functions
+from xpcompile._ext.numpy.recorder import INITIALISED
 from xpcompile._ext.numpy.symbolic import (
     Allocation,
     SymbolicArray,
+    ViewCall,
     array_of,
     leaves,
     map_leaves,
@@ -38,8 +36,6 @@ if TYPE_CHECKING:
 #: A new array with more elements is computed by the graph, rather than read from memory.
 _LARGE = 2**14
 _SIZED = frozenset(functions.named("arange empty eye full linspace ndarray ones repeat zeros"))
-#: Two traces have to agree, and so have no uninitialised memory.
-_INITIALISED: dict[Function, Function] = {np.empty: np.zeros, np.empty_like: np.zeros_like}
 #: NumPy finds no memory and no code behind these.
 _INERT = (*ATOMS, np.generic, np.dtype, type, range, enum.Enum, type(...))
 
@@ -67,7 +63,7 @@ class Constants:
         is_inert = all(
             isinstance(x, _INERT) or type(x) is np.ndarray for x in leaves((real_args, real_kwargs))
         )
-        run = _INITIALISED.get(fn, fn)
+        run = INITIALISED.get(fn, fn)
         result = self._run(run, real_args, real_kwargs, given, is_inert)
         if fn is np.ndarray and is_inert and result.base is None:
             result.fill(0)
@@ -75,7 +71,7 @@ class Constants:
         def wrapped(y: object, index: int | None) -> object:
             if type(y) is np.ndarray and is_inert:
                 positional, keywords = map_leaves(lambda x: x, (args, kwargs))  # Lists may change.
-                return self._wrapped(y, given, lambda: self._again(fn, positional, keywords, index))
+                return self._wrapped(y, given, ViewCall(fn, positional, keywords, index))
             for x in given:
                 if (array := array_of(x)) and array.value is y:
                     return x
@@ -125,7 +121,7 @@ class Constants:
             return number.symbolic.specialize(number)
         return np.asarray(leaf) if isinstance(leaf, ArrayProxy) else real(leaf)
 
-    def _wrapped(self, y: Array, given: list[object], remake: Function) -> object:
+    def _wrapped(self, y: Array, given: list[object], view: ViewCall) -> object:
         """Return the proxy for an array, which may be one of those `given` or a view of one."""
         for x in given:
             value = real(x)
@@ -135,7 +131,7 @@ class Constants:
                 if (parent := array_of(x)) is None:
                     return y  # It belongs to an array that is guarded by its contents.
                 parent.memory.has_views = True
-                return self._tracer.new(y, parent.memory, remake=remake, is_view=True)
+                return self._tracer.new(y, parent.memory, view=view)
         return self.adopt(y)
 
     def adopt(self, array: Array) -> object:
@@ -144,10 +140,6 @@ class Constants:
         if not (array.flags.forc and array.flags.writeable and dtypes.is_native(array.dtype)):
             memory.unwritable = Failure(f"it writes traced values to an array of {array.dtype}")
         return self._tracer.new(array, memory, owns_data=array.base is None)
-
-    def _again(self, fn: Function, args: Args, kwargs: Kwargs, index: int | None) -> object:
-        result: Any = self._tracer.call(fn, *args, **kwargs)
-        return result if index is None else result[index]
 
     def export(self, array: SymbolicArray) -> Any:
         """Return the value of a constant, for code whose use of its memory cannot be followed."""
@@ -158,30 +150,25 @@ class Constants:
 
     def promote(self, array: SymbolicArray) -> None:
         """Add a constant to the graph. It goes where it was made, outside any loop since then."""
-        tracer = self._tracer
+        tracer, graph = self._tracer, self._tracer.graph
+        home = array.memory.home or graph.root
+        graph.lost_constants += not array.memory.is_traced and home is not tracer.block
         array.memory.is_traced = True
-        with tracer.run.resumed(), tracer.graph.inside(array.home or tracer.graph.root):
-            if array.remake is not None:
-                view = array_of(array.remake())
-                assert view is not None
-                array.tensor, array.labels, array.mirror = view.tensor, view.labels, view.mirror
-                array.is_detached = view.is_detached
-            elif dtypes.is_numeric(array.value.dtype) and array.memory.unwritable is None:
-                array.tensor = self._over(array.value)
+        with tracer.run.resumed(), graph.inside(array.home or graph.root):
+            if array.view is not None:
+                fn, args, kwargs, position = array.view
+                made = tracer.call(fn, *args, **kwargs)
+                view = array_of(made if position is None else made[position])
+                if view is None or view.memory is not array.memory:
+                    raise Failure(
+                        f"it writes traced values to a view from {functions.full_name(fn)}"
+                    )
+                array.node, array.labels = view.node, view.labels
+            elif dtypes.is_numeric(array.value.dtype):
+                array.node = graph.constant(array.value)
             else:
-                array.tensor, array.labels = operands.constant_or_labels(array.value)
-
-    def _over(self, value: Array) -> Tensor:
-        """Return a tensor of the graph over the very memory of a constant, which its views use."""
-        graph = self._tracer.graph
-        with self._tracer.run.pause():
-            tensor = torch.from_numpy(dtypes.stored(value))
-        if operands.is_uniform(value):
-            made = operands.laid_out(operands.constant(value), value)
-            graph.values[tensor] = graph.value_of(made)
-        else:
-            self._tracer.run.attempt(functools.partial(graph.literal, is_own=True), tensor)
-        return tensor
+                array.node = graph.constant(np.arange(array.value.size).reshape(array.value.shape))
+                array.labels = array.value.flatten()
 
 
 def _read_only(array: Array) -> Array:

@@ -7,7 +7,11 @@ import numpy as np
 
 from xpcompile._core.ir import expressions as ex
 from xpcompile._core.ir.guards import Guard
-from xpcompile._core.trace.masks import ignored_errors
+
+
+def ignored_errors() -> str:
+    """Return the floating-point errors that ``numpy.errstate`` silences, underflow aside."""
+    return " ".join(x for x, action in np.geterr().items() if action == "ignore" and x != "under")
 
 
 def _error_settings() -> "contextvars.ContextVar[object]":

@@ -1,30 +1,24 @@
-"""Hooks the tracer of NumPy's operations into a trace on tensors."""
+"""Hooks the tracer of NumPy's operations into a retrace."""
 
-import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from types import FrameType
 
 import numpy as np
-from torch import Tensor
 
-from xpcompile._core.function import context
 from xpcompile._core.ir import expressions as ex
 from xpcompile._core.ir import primitives
 from xpcompile._core.ir.guards import Guard
 from xpcompile._core.trace.engine import TracingEngine
 from xpcompile._core.trace.extension import Extension
-from xpcompile._core.trace.interceptor import Interceptor
 from xpcompile._core.trace.trace import Trace
-from xpcompile._core.util.aliases import Function, Namespace
+from xpcompile._core.util.aliases import Array, Function, Namespace
 from xpcompile._core.util.arrays import has_type
 from xpcompile._core.util.clones import Clones
 from xpcompile._core.util.errors import Failure
-from xpcompile._ext.dynamic.tensors.extension import DynamicExtension
-from xpcompile._ext.loops.tensors.extension import LoopsExtension
-from xpcompile._ext.numpy import functions, leaks
-from xpcompile._ext.numpy.control import NumpyEngine, NumpyStage
+from xpcompile._ext.dynamic.sizes import GraphSymbolicTracer
+from xpcompile._ext.numpy import functions, leaks, operands
 from xpcompile._ext.numpy.errstate import same_errstate
-from xpcompile._ext.numpy.lowering import operands
+from xpcompile._ext.numpy.graph import ArrayGraph
 from xpcompile._ext.numpy.results import ResultEmitter
 from xpcompile._ext.numpy.substitution import Substitutes
 from xpcompile._ext.numpy.symbolic import NumpyProxy
@@ -32,47 +26,37 @@ from xpcompile._ext.numpy.tracer import NumpyTracer
 
 
 class NumpyExtension(Extension):
-    """Runs a function on proxies. It goes on top of the `others`, for sizes and for loops."""
+    """Runs a function on proxies. It goes on top of the extensions for sizes and for loops."""
 
     def __init__(
-        self, tracer: NumpyTracer, xp: Namespace, others: Sequence[Extension], *, is_long: bool
+        self, tracer: NumpyTracer, xp: Namespace, numbers: GraphSymbolicTracer | None
     ) -> None:
         self._tracer, self._xp, self._results = tracer, xp, ResultEmitter(tracer)
-        self._numbers = next((x.symbolic for x in others if isinstance(x, DynamicExtension)), None)
-        for other in others:
-            if isinstance(other, LoopsExtension):
-                other.make_stage = functools.partial(NumpyStage, tracer, is_long)
+        self._numbers = numbers
         #: The proxy and the caller's array for each input that the trace has changed.
         self.changed: list[tuple[object, object]] = []
 
-    def attach(self, interceptor: Interceptor, engine: TracingEngine) -> None:
-        tracer, graph, numbers = self._tracer, interceptor.tracer, self._numbers
-        graph.run.notes.is_for_numpy = True
+    def attach(self, engine: TracingEngine) -> None:
+        tracer, graph, numbers = self._tracer, engine.tracer, self._numbers
+        assert isinstance(graph, ArrayGraph)
         self._named, self._facts = graph.run.state.libraries.read, graph.run.state.facts
         graph.append(primitives.for_numpy, ())
         graph.clones = graph.clones or Clones()
-        tracer.attach(interceptor, engine, numbers)
-        self._engine, self._substitutes = (
-            NumpyEngine(tracer, engine),
-            Substitutes(tracer, graph.clones),
-        )
+        tracer.attach(graph, numbers)
+        self._substitutes = Substitutes(tracer, graph.clones)
         if numbers is not None:
             numbers.call_numpy = tracer.call
             for proxy, given in tracer.inputs.proxies.values():
-                if type(given) is np.ndarray and proxy._xp.tensor is not None:
-                    numbers.add_input(proxy._xp.tensor, proxy)
+                if type(given) is np.ndarray and proxy._xp.layout is not None:
+                    numbers.add_input(proxy, proxy)
 
     def around(self, fn: Function) -> Function:
         inner = self._tracer.graph.inlined(fn)
 
         def on_proxies(*args: object, **kwargs: object) -> object:
-            with (
-                context.changed(engine=self._engine),
-                operands.tracing(self._tracer),
-                self._substitutes.installed(self._xp),
-            ):
+            with operands.tracing(self._tracer), self._substitutes.installed(self._xp):
                 result = inner(*args, **kwargs)
-            self._results.note_result(result)
+            self._results.is_for_caller = True
             return result
 
         return on_proxies
@@ -86,11 +70,13 @@ class NumpyExtension(Extension):
     def emit(self, item: object, place: Function, emit: Function) -> ex.Expression | None:
         if functions.ufunc_method(item):
             return ex.Constant(item)
-        return self._results.emit(item, place, emit) if has_type(item, NumpyProxy) else None
+        if not has_type(item, NumpyProxy):
+            return None
+        with operands.tracing(self._tracer):  # A constant or a selection may join the graph.
+            return self._results.emit(item, place, emit)
 
-    def amend(self, trace: Trace, inputs: list[Tensor]) -> None:
+    def amend(self, trace: Trace, inputs: list[Array]) -> None:
         state, self.changed = self._tracer.run.state, self._tracer.inputs.changed()
-        assert not trace.notes.unguarded, "The graph has a tensor that no proxy stands for."
         facts = {fact.name for fact in state.facts}
         templates = (call.template for call in trace.notes.host_calls)
         if self.changed and any(facts.intersection(x.variables) for x in templates):

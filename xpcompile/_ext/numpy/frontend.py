@@ -4,6 +4,7 @@ The real call runs on NumPy, and is watched for side effects. It is then retrace
 that has to take the same branches and give the same result.
 """
 
+import functools
 from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
@@ -12,7 +13,7 @@ import numpy as np
 
 from xpcompile._core.dispatch.config import Config
 from xpcompile._core.dispatch.frontend import Attempt, Executable, Why
-from xpcompile._core.dispatch.tensors import Extensions, TensorAttempt, TensorFrontend
+from xpcompile._core.dispatch.tracing import TracingAttempt, TracingFrontend
 from xpcompile._core.function import reasons
 from xpcompile._core.function.arguments import Parameters, signature_of
 from xpcompile._core.function.budget import Meter
@@ -20,25 +21,26 @@ from xpcompile._core.function.job import Job
 from xpcompile._core.function.reasons import Reason
 from xpcompile._core.ir import primitives
 from xpcompile._core.ir.builder import too_large
-from xpcompile._core.runtime.generators import drawing_devices
 from xpcompile._core.state.compare import assert_same, magnitude
-from xpcompile._core.state.effects import RANDOM
 from xpcompile._core.state.paths import BranchLog
 from xpcompile._core.trace.driver import trace_call
 from xpcompile._core.trace.extension import Extension
 from xpcompile._core.trace.retrace import silenced
 from xpcompile._core.trace.run import Retrace
 from xpcompile._core.trace.trace import Trace
-from xpcompile._core.util import interrupts
+from xpcompile._core.util import compat, interrupts
 from xpcompile._core.util.aliases import Args, Kwargs
 from xpcompile._core.util.errors import Failure, Hint, summary
+from xpcompile._core.util.installation import torch_folder
 from xpcompile._core.util.origin import places_in
-from xpcompile._ext.dynamic.tensors import ops
+from xpcompile._ext.dynamic import nodes
 from xpcompile._ext.numpy import tables
+from xpcompile._ext.numpy.driver import NumpyTracing
 from xpcompile._ext.numpy.errstate import has_strict_errstate
 from xpcompile._ext.numpy.extension import NumpyExtension
 from xpcompile._ext.numpy.inputs import ArrayCheckpoint, ChangingFloats, Inputs, has_arrays
 from xpcompile._ext.numpy.tracer import NumpyTracer
+from xpcompile._ext.numpy.validation import ArrayValidation
 
 #: The branches of a real call are logged for this many events, unless it is all traced.
 _MAX_LOGGED_EVENTS = 20_000
@@ -46,18 +48,23 @@ _MAX_LOGGED_EVENTS = 20_000
 _LONG = 15_000
 #: A graph of nothing but these has left all the work to NumPy.
 _NO_WORK = (
-    *(primitives.host_call, primitives.length, ops.note_size, primitives.for_numpy),
+    *(primitives.host_call, primitives.length, nodes.note_size, primitives.for_numpy),
     primitives.tolerate,
 )
 
 
-class NumpyFrontend(TensorFrontend):
-    """Traces and compiles one function for calls on NumPy arrays."""
+class NumpyFrontend(TracingFrontend):
+    """Traces and compiles one function for calls on NumPy arrays.
 
-    has_last_resort = False  # Dynamo would compute by torch's rules, and could not be checked.
+    It has no last resort: Dynamo would compute by torch's rules, and could not be checked.
+    """
 
-    def __init__(self, job: Job, extensions: Extensions) -> None:
-        super().__init__(job, extensions)
+    compiler = "xpcompile._ext.numpy.lowering.compiling:compile_arrays"
+    validation, is_bypassed = ArrayValidation, staticmethod(compat.has_special_stance)
+
+    def __init__(self, job: Job) -> None:
+        torch_folder()  # Only the worker imports it, but it has to be there.
+        super().__init__(job)
         self.floats = ChangingFloats()
 
     def values(self, args: Args, kwargs: Kwargs, config: Config) -> list[object]:
@@ -91,9 +98,10 @@ class NumpyFrontend(TensorFrontend):
         return attempt
 
 
-class NumpyAttempt(TensorAttempt):
+class NumpyAttempt(TracingAttempt):
     """A call on NumPy's arrays. Each of its traces is a retrace on proxies."""
 
+    tracing = NumpyTracing
     _frontend: NumpyFrontend
     _before: ArrayCheckpoint | None = None
     #: The failure to report, if leaving the captured arrays as they are turns out to be of no use.
@@ -146,14 +154,32 @@ class NumpyAttempt(TensorAttempt):
 
     # The retrace
 
+    def _extensions(self, config: Config) -> list[Extension]:
+        tracer = self._tracer = NumpyTracer()
+        numbers, extensions = None, list[Extension]()
+        if config.dynamic or config.reads or config.loops:
+            from xpcompile._ext.dynamic.extension import DynamicExtension
+            from xpcompile._ext.numpy.numbers import ArraySymbolicTracer
+
+            numbers = ArraySymbolicTracer(config)
+            extensions.append(DynamicExtension(numbers))
+        if config.loops:
+            from xpcompile._ext.loops.extension import LoopsExtension
+            from xpcompile._ext.numpy.stage import NumpyStage
+
+            assert numbers is not None
+            stage = functools.partial(
+                NumpyStage, tracer, self._is_long, symbolic=numbers, may_cut=config.cuts_loops
+            )
+            extensions.append(LoopsExtension(self._job, config, stage))
+        return [*extensions, NumpyExtension(tracer, self._job.xp, numbers)]
+
     def _retrace(self, extensions: list[Extension], config: Config) -> Trace:
-        real = self._real
-        if real.trace is not None and drawing_devices(real.trace.graph.block):
-            raise Failure(*RANDOM)
+
         if self._is_long and not config.loops:
             raise too_large()
         try:
-            trace = self._checked_trace(NumpyTracer(), extensions, config)
+            trace = self._checked_trace(extensions, config)
         except Failure:
             raise
         except Exception as error:
@@ -164,25 +190,24 @@ class NumpyAttempt(TensorAttempt):
             raise Failure(f"all of its work would be done by {names}, which is not traced")
         return trace
 
-    def _checked_trace(
-        self, tracer: NumpyTracer, extensions: list[Extension], config: Config
-    ) -> Trace:
+    def _checked_trace(self, extensions: list[Extension], config: Config) -> Trace:
         """Trace the call on proxies, and check that against the real call."""
         assert self._before is not None
-        real, job = self._real, self._job
+        real, job, tracer = self._real, self._job, self._tracer
         inputs = tracer.inputs = Inputs(tracer, self._before, captured=config.captured)
-        extension = NumpyExtension(tracer, job.xp, extensions, is_long=self._is_long)
-        loops: Any = extensions[-1] if config.loops else None
+        extension: Any = extensions[-1]
+        loops: Any = extensions[-2] if config.loops else None
         parameters = Parameters(inputs.fn)
         with silenced(real.meter, logs_branches=loops is None) as path:
             result, trace = trace_call(
+                NumpyTracing,
                 replace(job, parameters=parameters, fn=parameters.bind(job.xp)),
                 inputs.args,
                 inputs.kwargs,
                 real.meter,
-                retrace=Retrace(real.volatile, inputs.scratch(), function=job.parameters.fn),
-                extensions=[*extensions, extension],
-                unopened=inputs.tensors,
+                retrace=Retrace(real.volatile, function=job.parameters.fn),
+                extensions=extensions,
+                unopened=inputs.traced,
             )
         if isinstance(trace, Failure):
             raise trace

@@ -9,17 +9,18 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import MethodType
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import numpy as np
-from torch import Tensor
 
 from xpcompile._core.function.arguments import ATOMS
 from xpcompile._core.function.numbers import is_number
 from xpcompile._core.ir import expressions as ex
 from xpcompile._core.ir import primitives
+from xpcompile._core.ir.blocks import Value
+from xpcompile._core.runtime.host import arrays_of
 from xpcompile._core.trace.reads import holds
 from xpcompile._core.util import containers, interrupts
 from xpcompile._core.util.aliases import Args, Function, Kwargs
@@ -29,14 +30,22 @@ from xpcompile._core.util.hooks import call_watched, unwatched
 from xpcompile._core.util.origin import stack_of
 from xpcompile._ext.dynamic.integers import has_proxies
 from xpcompile._ext.numpy import functions, on_host
-from xpcompile._ext.numpy.lowering import operands
-from xpcompile._ext.numpy.symbolic import ALLOCATIONS, NumpyProxy, array_of, leaves, real
+from xpcompile._ext.numpy.nodes import Operation
+from xpcompile._ext.numpy.specs import ArraySpec
+from xpcompile._ext.numpy.symbolic import (
+    ALLOCATIONS,
+    Allocation,
+    NumpyProxy,
+    array_of,
+    leaves,
+    real,
+)
 
 if TYPE_CHECKING:
     from xpcompile._ext.numpy.tracer import NumpyTracer
 
 #: The nodes that say something about the data, and that a host call makes needless.
-_CONDITIONS = (holds, primitives.expect, primitives.require_finite, primitives.tolerate)
+_CONDITIONS = (holds, primitives.expect, primitives.tolerate)
 
 
 class Escape(BaseException):
@@ -169,27 +178,43 @@ class HostCalls:
         if start:
             self._drop(start)
         is_node = any(map(self._varies, given))
-        if is_node:
-            made = on_host.parts, (*call, given), dict[str, object]()
-            with tracer.run.pause():
-                tracer.run.attempt(
-                    tracer.graph.host_call, functions.full_name(fn), made, outcome.parts
-                )
-        tensors = (x for x in outcome.parts if isinstance(x, Tensor))
+        results: Iterator[Any] = iter(self._node(fn, (*call, given), outcome) if is_node else ())
 
         def traced(y: Any) -> object:
             if id(y) in outcome.positions:
                 return given[outcome.positions[id(y)]]
-            if is_node and type(y) is float:
-                return tracer.read_number(next(tensors))
-            if is_node:
-                return tracer.over(operands.laid_out(next(tensors), y), y)
-            return tracer.constants.adopt(y.copy("K")) if type(y) is np.ndarray else y
+            if not is_node:
+                return tracer.constants.adopt(y.copy("K")) if type(y) is np.ndarray else y
+            return self._result(next(results), y)
 
         result = on_host.rebuilt(outcome.result, traced, [])
         for i, array in outcome.changed.items():
             tracer.call(np.copyto, given[i], traced(array.copy("K")))
         return result
+
+    def _node(self, fn: Function, fields: Args, outcome: on_host.Outcome) -> list[Value]:
+        """Add the node of a host call, and return its results."""
+        graph, made = self._tracer.graph, (on_host.parts, fields, dict[str, object]())
+        with graph.run.pause():
+            node = graph.run.attempt(graph.host_call, functions.full_name(fn), made, outcome.parts)
+        assert node is not None
+        node.result = [graph.new_value(None) for _ in arrays_of(outcome.parts)]
+        return list(node.result)
+
+    def _result(self, value: Value, y: Any) -> object:
+        """Return the proxy for what a host call has returned. The graph has that in C order."""
+        tracer = self._tracer
+        data = y.copy("K") if type(y) is np.ndarray else np.asarray(y)[()]
+        value.spec = ArraySpec.of(np.array(data, order="C") if data.ndim else data)
+        if value.spec != (spec := ArraySpec.of(data)):
+            value = tracer.graph.operate(Operation("numpy.copy"), (value,), {}, spec)
+        proxy = tracer.new(
+            data,
+            Allocation(is_traced=True),
+            node=value,
+            owns_data=getattr(y, "base", None) is None and not tracer.run.is_speculative,
+        )
+        return tracer.read_number(proxy) if type(y) is float else proxy
 
     def _require_changeable(self, target: object, given: list[object]) -> None:
         """Raise a `Failure` unless it is enough to assign the changed copy to `target`."""

@@ -1,24 +1,23 @@
-"""Puts proxies in the place of a call's NumPy arrays, and has the prologue load those as tensors.
+"""Puts proxies in the place of a call's NumPy arrays, and has the prologue fetch those.
 
 A call that is traced gets copies of its containers, instances and functions, with proxies in them.
-A call that is served needs no copies: its guards fetch each array, and view it as a tensor.
+A call that is served needs no copies: its guards fetch each array, and pass it to the graph.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Container
-from types import FunctionType, MethodType, SimpleNamespace
+from collections.abc import Container
+from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from xpcompile._core.dispatch.config import Config
 from xpcompile._core.function.arguments import arrays_in
 from xpcompile._core.ir import expressions as ex
 from xpcompile._core.state.facts import Fact, is_instance
+from xpcompile._core.state.kinds import is_tensor
 from xpcompile._core.state.objects import LeafPlace, Tree, is_container
 from xpcompile._core.state.values import Conditions, Values
 from xpcompile._core.util import arrays
@@ -26,8 +25,8 @@ from xpcompile._core.util.advice import ForCaller
 from xpcompile._core.util.aliases import Args, Array, DType, Function, Kwargs
 from xpcompile._core.util.errors import Failure, Hint, Suspects
 from xpcompile._core.util.ownership import is_own_file, is_trusted
-from xpcompile._ext.numpy import tables
-from xpcompile._ext.numpy.lowering import dtypes
+from xpcompile._ext.numpy import dtypes, tables
+from xpcompile._ext.numpy.specs import ArraySpec
 from xpcompile._ext.numpy.symbolic import Allocation
 
 if TYPE_CHECKING:
@@ -92,7 +91,9 @@ class ArrayCheckpoint:
             return type(value) is not FunctionType or not (
                 is_trusted(value) or is_own_file(value.__code__.co_filename)
             )
-        if is_instance(value) and not isinstance(value, (tuple, dict, Tensor, np.ndarray)):
+        if is_instance(value) and not (
+            isinstance(value, (tuple, dict, np.ndarray)) or is_tensor(value)
+        ):
             return not tables.is_table(value) and has_arrays(value, in_objects=True)
         return is_container(value) and id(value) not in self._lists
 
@@ -134,8 +135,9 @@ class Inputs:
 
     def __init__(self, tracer: NumpyTracer, checkpoint: ArrayCheckpoint, *, captured: bool) -> None:
         self._tracer, self._checkpoint = tracer, checkpoint
-        #: The ids of the tensors. The prologue makes them, so that they need few guards.
-        self.tensors: set[int] = set()
+        #: The proxy for each input of the graph, by the id of its state. The walk over Python's
+        #: objects gives that state a variable, and does not look into it.
+        self.traced: dict[int, Any] = {}
         #: Each proxy with what it stands for, by the id of the latter.
         self.proxies: dict[int, tuple[Any, Any]] = {}
         new = {}
@@ -173,17 +175,11 @@ class Inputs:
 
     def input(self, value: Any, unwritable: Failure | None) -> Any:
         """Return the proxy for an input of the graph."""
-        layout = layout_of(np.asarray(value))
-        tensor = _over_memory(np.asarray(value), layout)
-        self.tensors.add(id(tensor))
+        layout = ArraySpec.of(_usable(np.asarray(value)))._replace(kind=type(value))
         memory = Allocation(is_traced=True, is_input=True, unwritable=unwritable)
-        is_copy = layout not in (_WRITEABLE, _READ_ONLY)
-        return self._tracer.new(value, memory, tensor=tensor, is_detached=is_copy)
-
-    def scratch(self) -> Collection[int]:
-        """Return the ids of the tensors over copies, which the retrace may change."""
-        states = (proxy._xp for proxy, x in self.proxies.values() if type(x) is np.ndarray)
-        return {id(x.tensor) for x in states if x.memory.unwritable is None}
+        proxy = self._tracer.new(value, memory, layout=layout)
+        self.traced[id(proxy._xp)] = proxy
+        return proxy
 
     def changed(self) -> list[tuple[Any, Array]]:
         """Return the proxy and the caller's array for each input that has been written to.
@@ -199,29 +195,30 @@ class Inputs:
         return changed
 
     def guard(self, proxy: Any, fact: Fact, state: Values) -> Conditions:
-        """Return the conditions for the array of a proxy, and have the guards load its tensor."""
+        """Return the conditions for the array of a proxy, and have the guards fetch the input."""
         array, given = proxy._xp, fact.variable
         if not state.makes_guards:
             return ()
         state.keep_distinct(fact, Inputs)  # The array may be reached without a proxy too.
-        if array.tensor is None:  # A constant, which is guarded by its contents.
+        if array.layout is None:  # A constant, which is guarded by its contents.
             state.add_child(fact, given, array.value, fact.label)
             return ()
         conditions = [ex.same(ex.call(type, given), type(array.value))]
-        is_quick = type(array.value) is np.ndarray and layout_of(array.value) == _WRITEABLE
-        if is_quick and not dtypes.is_stored_signed(array.value.dtype):
-            # Torch raises for strides that it cannot take, and the tensor's dtype is guarded.
-            conditions.append(ex.attribute(given, "flags.behaved"))
-            state.add_child(fact, ex.call(torch.from_numpy, given), array.tensor, fact.label)
+        layout = layout_of(np.asarray(array.value))
+        if type(array.value) is np.ndarray and layout in (_WRITEABLE, _READ_ONLY):
+            # The guards on its layout see to the strides and the byte order.
+            flags = "{0}.behaved" if layout == _WRITEABLE else "{0}.aligned and not {0}.writeable"
+            conditions.append(ex.operation(flags, ex.attribute(given, "flags")))
+            state.add_child(fact, given, array, fact.label)
         else:
             self.add_loading(state, fact, given, proxy)
         return tuple(conditions)
 
     def add_loading(self, state: Values, fact: Fact, source: ex.Expression, proxy: Any) -> None:
-        """Have the guards load `source`, which must be like the array of `proxy`, as its tensor."""
+        """Have the guards load `source`, which must be like the array of `proxy`, as an input."""
         value = np.asarray(proxy._xp.value)
         loaded = ex.call(_load, source, value.dtype, layout_of(value))
-        state.add_child(fact, loaded, proxy._xp.tensor, fact.label)
+        state.add_child(fact, loaded, proxy._xp, fact.label)
 
 
 def has_arrays(value: object, *, in_objects: bool = False) -> bool:
@@ -262,16 +259,16 @@ def copy_with_strides(array: Array) -> Array:
     return copy
 
 
-def _load(value: object, dtype: DType, layout: object) -> Tensor:
-    """Return a value as a tensor. Raises for another dtype or layout, which fails the guard."""
+def _load(value: object, dtype: DType, layout: object) -> Array:
+    """Return a value as an input. Raises for another dtype or layout, which fails the guard."""
     array = np.asarray(value)
     if array.dtype != dtype or layout_of(array) != layout:
         raise TypeError
-    return _over_memory(array, layout)
+    return array if layout in (_WRITEABLE, _READ_ONLY) else _usable(array)
 
 
 def layout_of(array: Array) -> object:
-    """Return `_WRITEABLE` or `_READ_ONLY` if torch can use the memory of an array.
+    """Return `_WRITEABLE` or `_READ_ONLY` if a kernel can use the memory of an array.
 
     If not, return what decides which views NumPy can take of it: its contiguity, and the signs of
     its strides.
@@ -283,16 +280,11 @@ def layout_of(array: Array) -> object:
     return flags.forc, flags.writeable, *(step < 0 for step in array.strides)
 
 
-def _over_memory(array: Array, layout: object) -> Tensor:
-    """Return a tensor over the memory of an array, or over a copy if torch cannot use that."""
-    if layout == _READ_ONLY:
-        # Torch would warn. No graph writes to such an input.
-        interface = array.__array_interface__
-        interface["data"] = interface["data"][0], False
-        array = np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
-    elif layout != _WRITEABLE:
-        if array.nbytes > arrays.MAX_COPY:
-            cause = "it gets a large array that is reversed, unaligned or in another byte order"
-            raise Failure(cause, ForCaller("Copy it once, with np.ascontiguousarray."))
-        array = np.array(array, array.dtype.newbyteorder("="), order="K")
-    return torch.from_numpy(dtypes.stored(array))
+def _usable(array: Array) -> Array:
+    """Return an array, or a copy if a kernel cannot use its memory."""
+    if layout_of(array) in (_WRITEABLE, _READ_ONLY):
+        return array
+    if array.nbytes > arrays.MAX_COPY:
+        cause = "it gets a large array that is reversed, unaligned or in another byte order"
+        raise Failure(cause, ForCaller("Copy it once, with np.ascontiguousarray."))
+    return np.array(array, array.dtype.newbyteorder("="), order="K")

@@ -3,13 +3,12 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from xpcompile._core.util import containers
 from xpcompile._core.util.aliases import Array, Function
 from xpcompile._core.util.errors import Failure
 from xpcompile._core.util.warning_filters import warning_filter
-from xpcompile._ext.numpy.lowering import dtypes
+from xpcompile._ext.numpy import dtypes
 
 #: What a host call may return beside arrays. The graph holds only while they stay the same.
 _LABELS = (type(None), bool, int, str)
@@ -19,7 +18,7 @@ class Outcome(NamedTuple):
     """What has come of a host call, which has had copies of the arrays."""
 
     result: object
-    #: All that the trace learns from it, in order: types, labels and tensors.
+    #: All that the trace learns from it, in order: types, labels and arrays.
     parts: list[object]
     #: The copies that it has changed, by their positions among the arguments.
     changed: dict[int, Array]
@@ -87,7 +86,7 @@ def _add_array(array: Any, parts: list[object], others: list[Array]) -> None:
         others.append(array)
     if not dtypes.is_native(array.dtype):
         raise Failure(f"it returns an array of {array.dtype}")
-    parts += [array.dtype, torch.from_numpy(dtypes.stored(np.array(array, order="C")))]
+    parts += [array.dtype, dtypes.stored(np.array(array, order="C"))]
 
 
 def rebuilt(value: Any, on_array: Function, parts: list[object]) -> object:

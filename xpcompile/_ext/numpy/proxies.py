@@ -13,7 +13,6 @@ from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import numpy as np
-from torch import Tensor
 
 from xpcompile._core.state.facts import Fact
 from xpcompile._core.state.values import Conditions, Values
@@ -93,7 +92,7 @@ class _ArrayOrScalar(NumpyProxy):
     def shape(self) -> tuple[Any, ...]:
         array = self._xp
         is_traced = array.memory.is_traced and array.value.ndim and array.tracer.is_active
-        return tuple((array.tracer.tensor_of(array) if is_traced else array.value).shape)
+        return array.tracer.shape_of(self) if is_traced else array.value.shape
 
     @property
     def size(self) -> Any:
@@ -114,7 +113,11 @@ class _ArrayOrScalar(NumpyProxy):
         array = self._xp
         if array.owns_data:
             return None
-        if array.is_view and array.tracer.is_active and array.tracer.is_called_by_library():
+        if (
+            array.view is not None
+            and array.tracer.is_active
+            and array.tracer.is_called_by_library()
+        ):
             return NotImplemented  # It only asks whether there is one.
         return _exported(self, "it asks for the base of an array").base
 
@@ -128,15 +131,10 @@ class _ArrayOrScalar(NumpyProxy):
 
     # Reading the data
 
-    def real_number(self) -> Tensor | None:
-        array = self._xp
-        is_number = array.value.dtype.kind in "bif" and not array.value.ndim
-        return array.tracer.tensor_of(array) if is_number and array.memory.is_traced else None
-
     def item(self, *index: Any) -> Any:
         if index:
             return (self.flat[index[0]] if len(index) == 1 else self[index]).item()  # type: ignore[index]
-        return self._xp.tracer.read(self._xp, "item")
+        return self._xp.tracer.read(self, "item")
 
     def tolist(self) -> Any:
         if not self._xp.value.ndim:
@@ -287,7 +285,7 @@ def _add_methods() -> None:
         return method
 
     def reading(name: str) -> Function:
-        return lambda self: self._xp.tracer.read(self._xp, name)
+        return lambda self: self._xp.tracer.read(self, name)
 
     for name in (*_BINARY, *_OTHERS):
         setattr(_ArrayOrScalar, f"__{name}__", calling(getattr(operator, f"__{name}__")))

@@ -1,23 +1,23 @@
-"""Makes NumPy's arrays and scalars of a graph's tensors, for its results and its host calls."""
+"""Makes NumPy's arrays and scalars of a graph's outputs, for its result and for its host calls.
 
-from collections import Counter
-from typing import Any, TypeAlias
+The graph returns no views. The epilogue takes them again with NumPy, so that a result shares just
+the memory that it does in the plain call.
+"""
+
+from typing import Any
 
 import numpy as np
 
 from xpcompile._core.ir import expressions as ex
 from xpcompile._core.ir.template import hole
-from xpcompile._core.runtime.array_results import MAX_COPIED
-from xpcompile._core.util import containers
+from xpcompile._core.state.values import Placeholder
 from xpcompile._core.util.aliases import Array, DType, Function
-from xpcompile._core.util.errors import Failure
-from xpcompile._ext.numpy import tables
-from xpcompile._ext.numpy.lowering import dtypes
-from xpcompile._ext.numpy.symbolic import Allocation, SymbolicArray, array_of
+from xpcompile._ext.numpy import dtypes, nodes, tables
+from xpcompile._ext.numpy.symbolic import ViewCall, array_of, leaves
 from xpcompile._ext.numpy.tracer import NumpyTracer
 
-#: A graph gives tensors, or arrays with memory of their own.
-_Output: TypeAlias = Any
+#: A result with more elements is not worth a copy, merely so that it owns its memory.
+_MAX_COPIED = 8192
 
 
 class ResultEmitter:
@@ -27,16 +27,6 @@ class ResultEmitter:
         self._tracer = tracer
         #: Whether the function has returned, so that what is emitted now is its result.
         self.is_for_caller = False
-        #: The memory that several arrays in the result share.
-        self._shared: set[Allocation] = set()
-        #: The arrays in the result so far, by their memory.
-        self._returned: dict[Allocation, list[SymbolicArray]] = {}
-
-    def note_result(self, result: object) -> None:
-        """Say that the function has returned."""
-        arrays = set(filter(None, map(array_of, containers.walk(result))))
-        users = Counter(x.memory for x in arrays)
-        self._shared, self.is_for_caller = {x for x, count in users.items() if count > 1}, True
 
     def emit(self, proxy: Any, place: Function, emit: Function) -> ex.Expression:
         """Return the expression for a proxy. See `Extension.emit`."""
@@ -44,59 +34,59 @@ class ResultEmitter:
         if array is None:
             return tables.expression_for(proxy)
         if self.is_for_caller:
-            if fact := tracer.run.state.fact_of(proxy):
+            if fact := tracer.run.state.fact_of(proxy) or tracer.graph.fact_of(proxy):
                 return fact.variable
-            self._require_same_sharing(array)
+            if array.view is not None and array.labels is None:
+                return _viewed(array.view, emit)
         if not array.memory.is_traced:
             constant: ex.Expression = emit(array.value)
             return constant
-        value, tensor = array.value, tracer.tensor_of(array)
-        # A host call needs the tensor, from which its results may take their dynamic sizes.
-        output = hole(place(tracer.graph.value_of(tensor) if self.is_for_caller else tensor))
+        value, node = array.value, tracer.graph.value_of(proxy)
+        # A host call needs the proxy, from which its results may take their dynamic sizes.
+        output = hole(place(node if self.is_for_caller else proxy))
         if array.labels is not None:
             return ex.call(_looked_up, array.labels, output, type(value) is np.ndarray)
+        is_stored = value.dtype == dtypes.stored_dtype(value.dtype)
         if type(value) is not np.ndarray:
-            if dtypes.is_stored_signed(value.dtype):
-                return ex.item(ex.call(_view, output, value.dtype, True), ())
-            return ex.call(type(value), ex.method(output, "item"))
-        is_shared = array.is_view or array.memory in self._shared
-        if is_shared or not value.flags.writeable or not self.is_for_caller:
-            return ex.call(_view, output, value.dtype, value.flags.writeable)
-        return ex.call(_array, output, value.dtype)
+            scalar = ex.item(output if is_stored else ex.method(output, "view", value.dtype), ())
+            is_usual = np.dtype(value.dtype.str).type is type(value)
+            return scalar if is_usual else ex.call(type(value), scalar)
+        if is_stored and value.flags.writeable:
+            return ex.call(_owning, output)
+        return ex.call(_converted, output, value.dtype, value.flags.writeable)
 
-    def _require_same_sharing(self, array: SymbolicArray) -> None:
-        """Raise a `Failure` if a result would not share the memory that it does in NumPy."""
-        memory = array.memory
-        together = self._returned.setdefault(memory, [])
-        together.append(array)
-        is_shared = len(set(together)) > 1
-        if (is_shared and memory not in self._shared) or (
-            (memory.is_input or len(together) > 1)
-            and (not memory.is_traced or any(x.is_detached for x in together))
-        ):
-            cause = "it returns an array whose memory the graph cannot share as NumPy does"
-            raise Failure(cause, "Return a copy.")
+
+def _viewed(call: ViewCall, emit: Function) -> ex.Expression:
+    """Return the expression that takes a view again."""
+
+    def argument(x: Any) -> ex.Expression:
+        if not any(isinstance(y, (Placeholder, np.ndarray)) for y in leaves(x)):
+            return ex.Constant(x)
+        if type(x) is slice:
+            return ex.call(slice, *map(argument, (x.start, x.stop, x.step)))
+        return ex.display(type(x), map(argument, x)) if type(x) in (tuple, list) else emit(x)
+
+    fn, args, kwargs, position = call
+    if fn is nodes.get_item:
+        return ex.item(emit(args[0]), argument(args[1:]))
+    holes = ", ".join(["{}"] * len(args) + [f"{name}={{}}" for name in kwargs])
+    made = ex.operation(f"{{}}({holes})", fn, *map(argument, (*args, *kwargs.values())))
+    return made if position is None else ex.item(made, position)
 
 
 # What templates call
 
 
-def _array(output: _Output, dtype: DType) -> Array:
-    """Return a new array. A small one is copied merely so that it owns its memory."""
-    array = output if type(output) is np.ndarray else output.numpy(force=True)
-    if array.dtype != dtype:
-        array = array.view(dtype.newbyteorder("=")).astype(dtype, copy=False)
-    return array.copy("K") if array.base is not None and array.size <= MAX_COPIED else array
+def _owning(output: Array) -> Array:
+    return output if output.base is None or output.size > _MAX_COPIED else output.copy("K")
 
 
-def _view(output: _Output, dtype: DType, is_writeable: bool) -> Array:
-    array = output if type(output) is np.ndarray else output.numpy(force=True)
-    array = array.view(dtype.newbyteorder("=")).astype(dtype, copy=False)
-    if not is_writeable:
-        array.flags.writeable = False
+def _converted(output: Array, dtype: DType, is_writeable: bool) -> Array:
+    array = _owning(output.view(dtype.newbyteorder("=")).astype(dtype, copy=False))
+    array.flags.writeable = is_writeable
     return array
 
 
-def _looked_up(labels: Array, positions: _Output, is_array: bool) -> object:
-    found = labels[np.asarray(positions), ...]
+def _looked_up(labels: Array, positions: Array, is_array: bool) -> object:
+    found = labels[positions, ...]
     return found if is_array else found[()]

@@ -28,8 +28,7 @@ from xpcompile._core.util.ownership import is_own_file, is_rewritten, is_trusted
 from xpcompile._ext.dynamic import integers
 from xpcompile._ext.dynamic.substitution import apparent_type
 from xpcompile._ext.numpy import functions
-from xpcompile._ext.numpy.lowering.operands import is_traced
-from xpcompile._ext.numpy.symbolic import array_of
+from xpcompile._ext.numpy.symbolic import array_of, is_traced
 from xpcompile._ext.numpy.tracer import NumpyTracer
 
 _NO_LIBRARIES = frozenset({"array_api_compat", "torch", "xpcompile", *sys.stdlib_module_names})

@@ -5,19 +5,20 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from torch import Tensor
 
-from xpcompile._core.ir.blocks import Block
+from xpcompile._core.ir.blocks import Block, Value
 from xpcompile._core.state.values import Placeholder
-from xpcompile._core.util.aliases import Array
-from xpcompile._core.util.arrays import TensorProxy
+from xpcompile._core.util.aliases import Args, Array, Function, Kwargs
+from xpcompile._core.util.arrays import DataProxy
 from xpcompile._ext.dynamic.integers import untraced_value
+from xpcompile._ext.numpy.specs import ArraySpec
 
 if TYPE_CHECKING:
     from xpcompile._core.util.errors import Failure
+    from xpcompile._ext.numpy.selections import Selection
     from xpcompile._ext.numpy.tracer import NumpyTracer
 
 #: Numbers the allocations, so that those inside a call can be told from those before it.
@@ -44,34 +45,42 @@ class Allocation:
     serial: int = field(default_factory=ALLOCATIONS.__next__)
 
 
+class ViewCall(NamedTuple):
+    """A call whose result, or the item of it at `position`, is a view of one of its arguments."""
+
+    fn: Function
+    args: Args
+    kwargs: Kwargs
+    position: int | None = None
+
+
 @dataclass(eq=False)
 class SymbolicArray:
     """The state of a proxy, which is kept apart so that the proxy shows only NumPy's attributes."""
 
     tracer: NumpyTracer
-    #: NumPy's own array or scalar in the traced call. An array lies in the tensor's memory.
+    #: NumPy's own array or scalar in the traced call.
     value: Any
     memory: Allocation
     #: The block of the graph in which it was made, or ``None`` for an input.
     home: Block | None
-    #: It is ``None`` until the graph needs it. See `lowering.dtypes` for unsigned integers.
-    tensor: Tensor | None = None
-    #: For a view of a constant: makes the same view again, once that is traced.
-    remake: Callable[[], Any] | None = None
-    #: For strings and objects: the constant table in which `tensor` has positions.
+    #: Its value in the graph. That is ``None`` until the graph needs it.
+    node: Value | None = None
+    #: What the graph has in its place, if a mask has selected it and nothing has needed its size.
+    selection: Selection | None = None
+    #: If it is a view of another proxy: the call that makes it.
+    view: ViewCall | None = None
+    #: For strings and objects: the constant table in which `node` has positions.
     labels: Array | None = None
-    #: The copies that stand for views on the way from its owner: see `mirrors`.
-    mirror: object = None
-    #: Whether it is a view of another proxy, and whether NumPy's array is sure to have no base.
-    is_view: bool = False
+    #: For an input: the type of the array that the prologue passes to the graph.
+    layout: ArraySpec | None = None
+    #: Whether NumPy's array is sure to have no base.
     owns_data: bool = False
-    #: Whether it is a view to NumPy, but will not be one in the compiled graph.
-    is_detached: bool = False
     #: The function and the operands that an integer or a view has come from.
     made: tuple[Any, ...] = ()
 
 
-class NumpyProxy(Placeholder, TensorProxy):
+class NumpyProxy(Placeholder, DataProxy):
     """The base class of all that a function gets in the place of NumPy's data."""
 
     _xp: Any
@@ -88,6 +97,11 @@ def array_of(value: object) -> SymbolicArray | None:
     """Return the state of a proxy for an array or a scalar, or ``None`` for any other value."""
     state = value._xp if issubclass(type(value), NumpyProxy) else None  # type: ignore[attr-defined]
     return state if type(state) is SymbolicArray else None
+
+
+def is_traced(x: object) -> bool:
+    """Return whether `x` is a proxy for an array or a scalar that may depend on the data."""
+    return (array := array_of(x)) is not None and array.memory.is_traced
 
 
 def leaves(value: Any) -> Iterator[Any]:
@@ -128,6 +142,10 @@ def dtype_of(value: object) -> np.dtype[Any]:
     """Return the dtype that ``np.asarray(value)`` would have."""
     dtype: np.dtype[Any] = np.asarray(real(value)).dtype
     return dtype
+
+
+def is_mask(x: object) -> bool:
+    return dtype_of(x).kind == "b"
 
 
 def ndim_of(value: object) -> int:

@@ -23,7 +23,7 @@ from xpcompile._core.util import interrupts
 from xpcompile._core.util.advice import ForCaller
 from xpcompile._core.util.aliases import Array, Function
 from xpcompile._core.util.errors import Failure, Hint, Suspects
-from xpcompile._ext.numpy.lowering import dtypes
+from xpcompile._ext.numpy import dtypes
 from xpcompile._ext.numpy.symbolic import NumpyProxy
 
 if TYPE_CHECKING:
@@ -152,7 +152,7 @@ def as_array(proxy: ArrayLike) -> Any:
             assert fact is not None
             tracer.inputs.add_loading(state, fact, expression_for(proxy), source.array)
         if tracer.numbers is not None:
-            tracer.numbers.add_input(source.array._xp.tensor, root)
+            tracer.numbers.add_input(source.array, root)
     return source.array
 
 

@@ -3,40 +3,41 @@
 import functools
 import logging
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import numpy as np
-from torch import Tensor
 
 from xpcompile._core.function.numbers import is_number
+from xpcompile._core.ir import primitives as markers
 from xpcompile._core.ir.blocks import Block
-from xpcompile._core.trace.engine import TracingEngine
-from xpcompile._core.trace.interceptor import Interceptor
-from xpcompile._core.util import compat, interrupts
-from xpcompile._core.util.aliases import Args, Array, Function, Kwargs
+from xpcompile._core.util import bytecode, interrupts
+from xpcompile._core.util.aliases import Args, Function, Kwargs
 from xpcompile._core.util.arrays import has_type
 from xpcompile._core.util.errors import Failure, Hint, summary
 from xpcompile._core.util.hooks import unwatched
 from xpcompile._core.util.ownership import is_trusted
-from xpcompile._ext.dynamic import integers
+from xpcompile._ext.dynamic import integers, nodes
+from xpcompile._ext.dynamic.arithmetic import MAX_INTEGER
 from xpcompile._ext.dynamic.proxies import is_data_dependent, symbol_of
-from xpcompile._ext.dynamic.tensors.symbolic import TorchSymbolicTracer
-from xpcompile._ext.numpy import functions, lowering, methods, tables
+from xpcompile._ext.dynamic.sizes import GraphSymbolicTracer
+from xpcompile._ext.loops.hazards import Hazards
+from xpcompile._ext.numpy import decompositions, functions, methods, primitives, tables
 from xpcompile._ext.numpy.constants import Constants
+from xpcompile._ext.numpy.graph import ArrayGraph
 from xpcompile._ext.numpy.host_calls import HostCalls
 from xpcompile._ext.numpy.inputs import Inputs
-from xpcompile._ext.numpy.lowering import dtypes, operands
-from xpcompile._ext.numpy.lowering.operands import Unsupported, need
-from xpcompile._ext.numpy.mirrors import Mirrors
+from xpcompile._ext.numpy.operands import need
 from xpcompile._ext.numpy.proxies import proxy_for
+from xpcompile._ext.numpy.recorder import Recorder
+from xpcompile._ext.numpy.selections import Selections, selection_of
 from xpcompile._ext.numpy.symbolic import (
     Allocation,
     NumpyProxy,
     SymbolicArray,
     array_of,
-    is_view,
     leaves,
     map_leaves,
     real,
@@ -46,7 +47,7 @@ logger = logging.getLogger("xpcompile")
 
 
 class NumpyTracer:
-    """Traces the NumPy operations of one retrace, as torch's operations on the proxies' tensors."""
+    """Traces the NumPy operations of one retrace, which its proxies hand to it."""
 
     inputs: Inputs
 
@@ -60,17 +61,15 @@ class NumpyTracer:
         self.vectorized: set[Block] = set()
         #: Whether a loop or branch has put an array in C order that was not.
         self.has_changed_layout = False
-        #: Gives the truth of a scalar in rewritten code. The stage for that sets it.
+        #: The stage for rewritten code sets these. `truth` gives that of a scalar in such code.
         self.truth: Function = bool
+        self.hazards: Hazards | None = None
 
-    def attach(
-        self, interceptor: Interceptor, engine: TracingEngine, numbers: TorchSymbolicTracer | None
-    ) -> None:
-        """Connect to the tracer of tensors, and to that of dynamic numbers if there is one."""
-        self.graph, self.run, self.numbers = engine.tracer, engine.tracer.run, numbers
-        self.pick, self._engine = interceptor.pick, engine
+    def attach(self, graph: ArrayGraph, numbers: GraphSymbolicTracer | None) -> None:
+        """Connect to the graph, and to the tracer of dynamic numbers if there is one."""
+        self.graph, self.run, self.numbers, graph.tracer = graph, graph.run, numbers, self
         self.constants, self.host_calls = Constants(self), HostCalls(self)
-        self.mirrors = Mirrors(self.graph)
+        self.recorder, self.selections = Recorder(self), Selections(self)
 
     def end(self) -> None:
         """Let go of the trace. A proxy that outlives it acts as its value."""
@@ -88,15 +87,22 @@ class NumpyTracer:
 
     def new(self, value: object, memory: Allocation, **fields: Any) -> Any:
         """Return a new proxy. `fields` are those of `SymbolicArray`."""
-        home = None if memory.is_input and not fields.get("is_view") else self.block
+        home = None if memory.is_input and not fields.get("view") else self.block
         return proxy_for(SymbolicArray(self, value, memory, home, **fields))
 
-    def tensor_of(self, array: SymbolicArray) -> Tensor:
-        """Return the tensor of an array. If that has been a constant, it is traced from now on."""
-        if array.tensor is None:
-            self.constants.promote(array)
-        assert array.tensor is not None
-        return array.tensor
+    @unwatched
+    def shape_of(self, proxy: Any) -> tuple[Any, ...]:
+        """Return the shape of a traced array, with a proxy for each size that may be dynamic."""
+        if selection_of(proxy):
+            frame = self.run.caller()
+            if bytecode.compares_with_empty_tuple(frame.f_code, frame.f_lasti):
+                return real(proxy).shape  # type: ignore[no-any-return]
+            self.run.attempt(self.graph.value_of, proxy)
+        if self.numbers is None:
+            return real(proxy).shape  # type: ignore[no-any-return]
+        shape: Any = self.run.attempt(self.numbers.shape_of, proxy)
+        self.numbers.note_set_of_shapes(self.run.caller(), shape)
+        return tuple(shape)
 
     def escape(self, failure: Failure) -> NoReturn:
         """Give up on what is running: make a host call of a function around it, or else fail."""
@@ -129,7 +135,7 @@ class NumpyTracer:
             self.written += [x.memory for x in targets if x]
             return self.constants.call(fn, args, kwargs)
         for target in filter(None, targets):
-            self._writable(target)
+            self._require_writable(target)
         is_vector = any(x.value.size > 1 for x in map(array_of, proxies) if x)
         if is_vector and fn not in (operator.getitem, operator.setitem):
             self.vectorized.update(self.graph.open)
@@ -152,113 +158,30 @@ class NumpyTracer:
         if not is_shape or (fn in functions.UNDISPATCHED and not self.is_called_by_library()):
             return NotImplemented
         args, kwargs = map_leaves(lambda x: real(x) if array_of(x) else x, (args, kwargs))
-        return integers.compute(numbers, lowering.ufuncs.OPERATORS.get(fn, fn), args, kwargs)
+        return integers.compute(numbers, primitives.OPERATORS.get(fn, fn), args, kwargs)
 
     def is_called_by_library(self) -> bool:
         return is_trusted(self.run.caller())
 
     def _trace(self, fn: Function, args: Args, kwargs: Kwargs, *, may_specialize: bool) -> object:
-        """Lower a call if a rule can, or else trace through it, or else make it a host call."""
+        """Trace a call as primitives, or else trace through it, or else make it a host call."""
         if not (functions.is_pure(fn) or is_own(fn)):
             self.escape(Failure(f"it calls {functions.full_name(fn)}, which is not traced"))
         try:
             need(np.geterr()["under"] == "ignore")  # A graph checks for all other errors.
-            return lowering.lower(
+            return decompositions.trace(
                 fn, *map_leaves(functools.partial(_converted, fn), (args, kwargs))
             )
-        except Exception as error:  # If it is not the rule's fault, NumPy raises it below.
+        except Exception as error:  # If it is NumPy's own, that raises it again below.
             interrupts.reraise(error)
-            logger.debug("%s is not lowered (%s)", functions.full_name(fn), summary(error))
+            logger.debug("%s is no node (%s)", functions.full_name(fn), summary(error))
         if (body := functions.python_form(fn)) is not None:
             return self.host_calls.attempt(fn, body, args, kwargs)
         if may_specialize and not any(map(is_data_dependent, leaves((args, kwargs)))):
             return self.constants.call(fn, args, kwargs)
         return self.host_calls.of_numpy(fn, args, kwargs)
 
-    # For the rules
-
-    def result(self, tensor: Tensor, expected: Any, given: Sequence[object], **fields: Any) -> Any:
-        """Return a proxy for a rule's `tensor`, in all respects like NumPy's result, `expected`.
-
-        So no rule has to mind the dtype, the layout, or whether NumPy gives a view or a scalar.
-        `given` are the operands.
-        """
-        arrays = [(x, array) for x in given if (array := array_of(x))]
-        with self.paused():
-            if tuple(tensor.shape) != np.shape(expected):
-                raise Unsupported
-        if (same := next((x for x, array in arrays if array.value is expected), None)) is not None:
-            return same
-        parent = next((array for _, array in arrays if is_view(expected, array.value)), None)
-        if any(type(x) is np.ndarray and (x is expected or is_view(expected, x)) for x in given):
-            raise Unsupported
-        is_aliased = any(self._shares(tensor, array) for _, array in arrays)
-        if not isinstance(expected, (np.ndarray, np.generic)):  # An object from an array of them.
-            need({*map(type, operands.labels_of(given[0]))} == {str})
-            expected = np.str_(expected)
-        if not dtypes.is_numeric(expected.dtype):
-            fields["labels"] = operands.labels_of(given[0])
-        elif tensor.dtype != (dtype := dtypes.to_torch(expected.dtype)):
-            tensor, is_aliased = tensor.to(dtype), False
-        if parent is not None:
-            if not (is_aliased or fields.get("mirror")):
-                raise Unsupported
-            parent.memory.has_views = True
-            fields = {"mirror": parent.mirror} | fields
-            fields["is_detached"] = parent.is_detached or fields.get("is_detached", False)
-            return self.new(expected, parent.memory, tensor=tensor, is_view=True, **fields)
-        tensor = operands.laid_out(tensor.clone() if is_aliased else tensor, expected)
-        self.graph.tolerate(tensor)
-        return self.over(tensor, expected, fields.get("labels"))
-
-    def over(self, tensor: Tensor, like: Any, labels: Array | None = None) -> Any:
-        """Return a proxy for a tensor that owns its memory, with the class and dtype of `like`."""
-        with self.paused():
-            data = tensor.numpy()
-        if labels is not None:
-            value = labels[data, ...]
-        else:
-            value = data.view(like.dtype.newbyteorder("="))
-            value.flags.writeable = like.flags.writeable or type(like) is not np.ndarray
-        memory = Allocation(is_traced=True)
-        if labels is not None:
-            memory.unwritable = Failure(f"it writes to an array of {value.dtype}")
-        value = value if type(like) is np.ndarray else type(like)(value[()])
-        return self.new(
-            value,
-            memory,
-            tensor=tensor,
-            labels=labels,
-            owns_data=like.base is None and not self.run.is_speculative,
-        )
-
-    def _shares(self, tensor: Tensor, array: SymbolicArray) -> bool:
-        if array.tensor is None or tensor is array.tensor:
-            return tensor is array.tensor
-        ours, theirs = self.graph.values.get(tensor), self.graph.values.get(array.tensor)
-        return ours is not None and theirs is not None and ours.base is theirs.base
-
-    def is_selection(self, x: object) -> bool:
-        """Return whether a mask has selected `x`, and the graph does not know its size."""
-        array = array_of(x)
-        return (
-            array is not None
-            and array.tensor is not None
-            and array.tensor in self.graph.masks.selections
-        )
-
-    def take_over(self, target: Any, result: Any) -> bool:
-        """Let a selection without views stand for `result`, since a copy would need its size."""
-        array, new = target._xp, result._xp
-        if array.memory.has_views or array.home is not self.block:
-            return False
-        if not (self.is_selection(target) and self.is_selection(result)):
-            return False
-        if (new.value.dtype, new.value.shape) != (array.value.dtype, array.value.shape):
-            return False
-        array.value, array.tensor = new.value, new.tensor
-        self.written.append(array.memory)
-        return True
+    # For the decompositions
 
     def reshape_in_place(self, proxy: Any, shape: object) -> bool:
         """Trace ``proxy.shape = shape`` if the array is new in this block. Return whether it is."""
@@ -268,12 +191,14 @@ class NumpyTracer:
             return True
         if array.home is not self.block or self.run.state.fact_of(proxy):
             return False
-        # The views of a constant would be made again from the new shape.
-        has_views = array.memory.has_views and not array.memory.is_traced
+        has_views = array.memory.has_views  # They would be made again from the new shape.
         view = array_of(self.call(methods.reshape, proxy, shape))
         if has_views or view is None or view.memory is not array.memory:
             return False
-        array.value, array.tensor, array.made = view.value, view.tensor, ()
+        if view.view is not None:  # It becomes a view of what it has been.
+            before = proxy_for(replace(array))
+            array.view = view.view._replace(args=(before, *view.view.args[1:]))
+        array.value, array.node, array.selection, array.made = view.value, view.node, None, ()
         return True
 
     @property
@@ -283,21 +208,18 @@ class NumpyTracer:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Run NumPy or torch inside, on the data of the traced call, without tracing that."""
+        """Run NumPy inside, on the data of the traced call, without tracing that."""
         self.native += 1
         try:
-            with self.run.pause(), compat.without_modes():
+            with self.run.pause():
                 yield
         finally:
             self.native -= 1
 
-    def require(self, ok: Tensor) -> None:
-        """Leave the call to the plain function unless the 0-d `ok` is true."""
-        with self.paused():
-            is_false = not self.run.speculations and not ok
-        if is_false:
-            raise Unsupported
-        self._engine.expect(ok)
+    def expect(self, ok: Any) -> None:
+        """Leave the call to the plain function unless the boolean scalar `ok` is true."""
+        need(self.run.speculations or real(ok))
+        self.graph.append(markers.expect, (ok,))
 
     def require_true_layout(self, array: SymbolicArray) -> None:
         """Escape if an array may lie otherwise in memory than in the plain call, as carries do."""
@@ -305,33 +227,30 @@ class NumpyTracer:
         if is_unknown and array.value.ndim > 1:
             self.escape(Failure("it depends on the order of an array in memory"))
 
-    @contextmanager
-    def writing(self, target: object) -> Iterator[Tensor]:
-        """Yield the tensor of an array that is about to be changed in place."""
+    def writable(self, target: object, *, is_in_graph: bool = True) -> Any:
+        """Note that an array is about to be changed in place, and return its value in the graph."""
         array = array_of(target)
         if array is None:
             cause = "it writes traced values to an array that is not traced"
             self.escape(Failure(cause, "Pass that array in, or make it with NumPy's functions."))
-        tensor = self._writable(array)
+        self._require_writable(array)
         self.written.append(array.memory)
-        yield tensor
-        self.mirrors.update(tensor)
+        return self.run.attempt(self.graph.writable, target) if is_in_graph else None
 
-    def _writable(self, array: SymbolicArray) -> Tensor:
+    def _require_writable(self, array: SymbolicArray) -> None:
         if (failure := array.memory.unwritable) is not None:
             if failure.hint is Hint.OTHER_CALL:  # The next call gets a copy to change.
                 self.run.stop(failure)
             self.escape(failure)
         if type(array.value) is not np.ndarray or not array.value.flags.writeable:
             self.escape(Failure("it writes to an array that is read-only"))
-        return self.tensor_of(array)
 
     # Python's view of the data
 
     @unwatched
-    def read(self, array: SymbolicArray, name: str) -> Any:
+    def read(self, proxy: Any, name: str) -> Any:
         """Trace a method such as ``__bool__`` or ``item``, which gives Python a number."""
-        value = array.value
+        array, value = proxy._xp, proxy._xp.value
         if not (array.memory.is_traced and self.is_active):
             return getattr(value, name)()
         self.host_calls.check()
@@ -340,15 +259,19 @@ class NumpyTracer:
         _READS[name](blank if type(value) is np.ndarray else blank[()])
         if array.labels is not None or (value.dtype == np.uint64 and name != "__bool__"):
             self.escape(Failure(f"it reads an element of an array of {value.dtype} in Python"))
-        tensor = self.tensor_of(array)
-        if value.ndim:
-            tuple(map(operator.index, tensor.shape))  # The size has to stay 1.
-        if value.dtype.kind == "u":
-            tensor = dtypes.cast(tensor, value.dtype, np.dtype(np.int64))
-        return _READS[name](tensor)
+        tuple(map(operator.index, proxy.shape))  # The size has to stay 1.
+        if value.dtype.kind == "u" and name != "__bool__":
+            proxy = self.call(np.asarray, proxy, np.int64)
+        number = _READS[name](value)
+        is_exact = type(number) is float or (type(number) is int and abs(number) < MAX_INTEGER)
+        if name == "item" and is_exact and self.numbers is not None and self.reads_stay:
+            holder = self.run.attempt(self.graph.compute, nodes.read_number, proxy)
+            return self.numbers.from_data(number, holder)
+        self.graph.reads.convert(proxy, number, is_index=name == "__index__")
+        return number
 
-    def read_number(self, x: Tensor) -> Any:
-        """Return the number in a 0-d tensor, for a use that the caller's bytecode does not show."""
+    def read_number(self, x: Any) -> Any:
+        """Return the number in a scalar, for a use that the caller's bytecode does not show."""
         if not self.reads_stay:
             self.run.stop(
                 Failure("it computes in Python with the value of an array", hint=Hint.READS_DATA)

@@ -14,7 +14,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from xpcompile._core.ir import primitives
+from xpcompile._core.ir import torch_ops
 from xpcompile._core.util.compat import Operator
 
 Repair = TypeVar("Repair", bound=Callable[..., object])
@@ -44,10 +44,10 @@ def stored(x: Tensor) -> Tensor:
 
 
 # This takes 50 ms, so it is not where the operator is defined: only a compile needs it.
-torch.library.register_fake("xpcompile::eager", primitives.apply_by_name)
+torch.library.register_fake("xpcompile::eager", torch_ops.apply_by_name)
 
 
 def run_eagerly(op: Operator, *operands: Tensor) -> Tensor:
     """Apply a functional ATen overload so that a compiled graph calls its eager kernel."""
-    result: Tensor = primitives.eager(str(op), operands)
+    result: Tensor = torch_ops.eager(str(op), operands)
     return result

@@ -23,11 +23,12 @@ from xpcompile._core.ir.operators import (
     pick_positions,
 )
 from xpcompile._core.ir.specs import tensors_in
-from xpcompile._core.trace import masks
 from xpcompile._core.trace.extension import Proceed
+from xpcompile._core.trace.tensors import masks
 from xpcompile._core.util import bytecode, compat, interrupts
 from xpcompile._core.util.aliases import Args, Function, Kwargs
 from xpcompile._core.util.containers import transform, walk
+from xpcompile._ext.dynamic import nodes
 from xpcompile._ext.dynamic.arithmetic import MAX_INTEGER
 from xpcompile._ext.dynamic.integers import has_proxies, untraced_value
 from xpcompile._ext.dynamic.proxies import NumberProxy, is_data_dependent
@@ -46,8 +47,8 @@ _PRINTABLE = (
 )
 #: The nodes that bring a size or a selection into the graph, in the middle of some call.
 _PLUMBING = (
-    *(ops.note_size, primitives.length, *primitives.ON_SIZES),
-    *(masks.select, masks.all_positions, masks.finite_where, primitives.tolerate),
+    *(nodes.note_size, primitives.length, *primitives.ON_SIZES),
+    *(masks.select, masks.all_positions),
 )
 
 
@@ -101,7 +102,7 @@ class DynamicCalls:
             with tracer.run.pause():
                 number = func(*args)
             if type(number) is float or (type(number) is int and abs(number) < MAX_INTEGER):
-                holder = tracer.run.attempt(tracer.compute, ops.read_number, args[0])
+                holder = tracer.run.attempt(tracer.compute, nodes.read_number, args[0])
                 return number if holder is None else symbolic.from_data(number, holder)
         elif name == "result_type":
             return func(*_real(args), **kwargs)

@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from xpcompile._core.ir.operators import aten, is_view, packet_of, packets
 from xpcompile._core.ir.specs import tensors_in
-from xpcompile._core.trace.tracer import Tracer
+from xpcompile._core.trace.tensors.tracer import TensorTracer
 from xpcompile._core.util.aliases import Args, Array, Function, Kwargs
 from xpcompile._core.util.compat import Operator
 from xpcompile._core.util.containers import transform
@@ -42,7 +42,7 @@ _ALONG_AXES = aten.cumsum.default, aten.sum.dim_IntList
 class IntegerTensors:
     """Keeps an array of proxies for each such tensor, and repeats its operations on that."""
 
-    def __init__(self, tracer: Tracer) -> None:
+    def __init__(self, tracer: TensorTracer) -> None:
         self._tracer = tracer
         self._items: Any = WeakIdKeyDictionary()
         #: Whether all operands of the running torch call are known, so that its result can be too.

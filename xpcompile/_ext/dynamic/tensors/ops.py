@@ -8,13 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from xpcompile._core.function import context
 from xpcompile._core.ir.blocks import Node
 from xpcompile._core.ir.operators import is_operator, pick_positions
-from xpcompile._core.ir.primitives import expect
 from xpcompile._core.ir.specs import tensors_in
+from xpcompile._core.ir.torch_ops import expect
 from xpcompile._core.util.aliases import Args, Function, Kwargs
-from xpcompile._ext.dynamic import arithmetic
 
 _OWNERS = ("Tensor", "", "fft", "linalg", "special", "nn.functional")
 
@@ -143,16 +141,6 @@ def same_shape(a: Tensor, b: Tensor) -> None:
 # Sizes
 
 
-def note_size(name: str, x: Tensor, axis: int) -> None:
-    """Tell the compile in progress which size the prologue calls `name`.
-
-    It is noted at once. Later, torch may express it by a size that the prologue computes from it.
-    """
-    link: Any = context.CURRENT.get().link
-    if hasattr(link, "sizes"):
-        link.sizes.setdefault(name, str(x.shape[axis]))
-
-
 def contiguous_results(fn: Function, args: Args, kwargs: Kwargs) -> list[Tensor]:
     result = fn(*args, **kwargs)
     return [x.contiguous() for x in (result if isinstance(result, tuple) else (result,))]
@@ -165,38 +153,6 @@ def shaped_like(x: Tensor, like: Tensor) -> Tensor:
     """
     strides = [math.prod(like.shape[axis + 1 :]) for axis in range(like.ndim)]
     return x.as_strided(like.shape, strides)
-
-
-# Numbers that Python has read from the data. Each is a float64 tensor on the CPU, integers too.
-
-
-def read_number(x: Tensor) -> Tensor:
-    number = x.detach().reshape(()).to("cpu", torch.float64, copy=True)
-    if not x.is_floating_point():
-        expect(number.abs() < arithmetic.MAX_INTEGER)
-    return number
-
-
-def read_truth(x: Tensor) -> Tensor:
-    return x.detach().reshape(()).to("cpu", torch.bool, copy=True)
-
-
-def same_number(a: Tensor, b: Tensor) -> None:
-    expect(a == b)
-
-
-def compute_number(name: str, kind: str, *operands: Tensor | float) -> Tensor:
-    """Apply Python's operation called `name`, whose result is of the type named `kind`."""
-    tensors = [
-        x if isinstance(x, Tensor) else torch.full((), x, dtype=torch.float64, device="cpu")
-        for x in operands
-    ]
-    result: Tensor = arithmetic.compute(torch, _convert, expect, (name, kind), tensors)
-    return result
-
-
-def _convert(x: Tensor, dtype: str) -> Tensor:
-    return x.to(getattr(torch, dtype))
 
 
 def expect_as_for_scalar(base: Tensor, exponent: Tensor) -> None:

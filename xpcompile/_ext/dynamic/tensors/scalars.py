@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from xpcompile._core.ir import primitives
+from xpcompile._core.ir import torch_ops
 from xpcompile._core.ir.specs import tensors_in
 from xpcompile._core.util.aliases import Args, Function, Kwargs
 from xpcompile._core.util.containers import transform
@@ -44,7 +44,7 @@ def as_tensor(symbolic: TorchSymbolicTracer, number: object, like: Tensor) -> Te
     with tracer.run.pause():
         tensor = torch.zeros((), **options).copy_(torch.tensor(known.value, dtype=torch.float64))
     operands: Args = "aten.full.default", (1,), ([], symbolic.value_in_graph(known)), options
-    tracer.bind(tracer.append(primitives.operate, operands), tensor)
+    tracer.bind(tracer.append(torch_ops.operate, operands), tensor)
     if options["dtype"] == torch.int64 and isinstance(number, (int, np.int64)):
         symbolic.integers.add(tensor, symbolic.apply(int, number))
     return tensor

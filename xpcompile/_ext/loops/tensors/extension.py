@@ -1,6 +1,6 @@
 """Adds Python's loops and branches to a trace on tensors."""
 
-from collections.abc import Callable
+import functools
 from typing import Any
 
 import numpy as np
@@ -9,66 +9,35 @@ from torch import Tensor
 
 from xpcompile._core.dispatch.config import Config
 from xpcompile._core.function.job import Job
-from xpcompile._core.ir.blocks import Value
-from xpcompile._core.ir.expressions import Expression
 from xpcompile._core.ir.specs import tensors_in
-from xpcompile._core.state.effects import WARNS
-from xpcompile._core.state.paths import BranchLog
 from xpcompile._core.trace.engine import TracingEngine
-from xpcompile._core.trace.extension import Extension, Proceed
-from xpcompile._core.trace.interceptor import Interceptor
+from xpcompile._core.trace.extension import Proceed
 from xpcompile._core.util.aliases import Args, Function, Kwargs
 from xpcompile._core.util.compat import Operator
-from xpcompile._core.util.errors import Failure, Hint
-from xpcompile._core.util.origin import Location
 from xpcompile._core.util.ownership import is_rewritten
 from xpcompile._ext.dynamic.proxies import is_data_dependent
 from xpcompile._ext.dynamic.tensors import scalars
 from xpcompile._ext.dynamic.tensors.symbolic import TorchSymbolicTracer
-from xpcompile._ext.loops.frames import Outcomes, Unrolling
-from xpcompile._ext.loops.rewriting import Rewriting
-from xpcompile._ext.loops.stage import Bail, Choice, Refusal, emit_choice
+from xpcompile._ext.loops.extension import LoopsExtension
 from xpcompile._ext.loops.tensors.stage import TorchStage
 from xpcompile._ext.loops.tensors.torch_control import TorchControlFlow
-from xpcompile._ext.loops.values import chosen
+from xpcompile._ext.loops.tensors.total import is_total
 
 
-class LoopsExtension(Extension):
-    """Runs the user's functions in their rewritten form. It needs a `DynamicExtension` below it."""
-
-    is_speculative = True
+class TensorLoops(LoopsExtension):
+    """Also traces torch's own control flow, and the calls of torch that return Python's booleans."""
 
     def __init__(self, job: Job, config: Config, symbolic: TorchSymbolicTracer) -> None:
-        self._fn, self._symbolic, self._may_cut = job.parameters.fn, symbolic, config.cuts_loops
-        self._unrolling = Unrolling(config.unrolled)
-        #: Makes the stage. A call on another library's arrays has one for their proxies.
-        self.make_stage: Callable[..., TorchStage] = TorchStage
-        #: Whether the result is a true one. After a loop has been cut short, only its types are.
-        self.has_result = True
-        self._outcomes: Outcomes = {}
-        self._stage: TorchStage | None = None
+        stage = functools.partial(TorchStage, symbolic=symbolic, may_cut=config.cuts_loops)
+        super().__init__(job, config, stage)
+        self._symbolic = symbolic
 
-    def attach(self, interceptor: Interceptor, engine: TracingEngine) -> None:
-        self._interceptor, self._tracer = interceptor, interceptor.tracer
-        stage = self._stage = self.make_stage(engine, self._symbolic, may_cut=self._may_cut)
-        self._hazards, self._truth = stage.hazards, stage.truth
-        self._outcomes = Rewriting(stage, self._unrolling, Choice).tracing.outcomes
-        TorchControlFlow(engine, stage.clones)
-
-    def around(self, fn: Function) -> Function:
-        clone, run = self._tracer.inlined(fn), self._tracer.run
-
-        def rewritten(*args: object, **kwargs: object) -> object:
-            try:
-                return clone(*args, **kwargs)
-            except Bail:
-                failure = Failure(*WARNS, hint=Hint.OTHER_CALL)
-            except Refusal as refusal:
-                failure = refusal.failure
-            run.stop(failure)
-            return None
-
-        return rewritten
+    def attach(self, engine: TracingEngine) -> None:
+        super().attach(engine)
+        assert self._stage is not None
+        self._interceptor = self._symbolic.tracer.interceptor
+        self._hazards, self._truth = self._stage.hazards, self._stage.truth
+        TorchControlFlow(engine, self._stage.clones)
 
     def intercept(self, proceed: Proceed, func: Function, args: Args, kwargs: Kwargs) -> object:
         name, run = getattr(func, "__name__", ""), self._tracer.run
@@ -94,43 +63,9 @@ class LoopsExtension(Extension):
         )
 
     def on_operator(self, op: Operator, args: Args, kwargs: Kwargs) -> None:
-        self._hazards.on_operator(op, tensors_in((args, kwargs)))
-
-    def on_write(self, tensor: Tensor, value: Value) -> None:
-        assert self._stage is not None
-        self._stage.on_write(tensor, value)
-
-    def emit(self, item: object, place: Function, emit: Function) -> Expression | None:
-        return emit_choice(item, emit) if type(item) is Choice else None
-
-    def finish(self) -> dict[str, Tensor]:
-        assert self._stage is not None
-        self._stage.finish()
-        return {}
-
-    def comparable(self, result: object) -> tuple[object] | None:
-        return (chosen(result),) if self.has_result else None
-
-    def diagnose(self, failure: Failure) -> Failure:
-        if not self.has_result and failure.hint is not Hint.OUT_OF_TIME:
-            return failure.copy(hint=Hint.CUT_SHORT)
-        return self._unrolling.diagnose(self._fn, failure)
-
-    def other_branch(self, path: BranchLog) -> Location | None:
-        """Return a test on which `path` took the other side, though the data does not decide it."""
-        for (filename, junction), seen in self._outcomes.items():
-            if seen in ({True}, {False}):
-                taken, other = junction[1:] if True in seen else junction[:0:-1]
-                is_missed = path.is_complete and path.has_run(filename, junction.test)
-                is_missed = is_missed and taken is not None and not path.has_run(filename, taken)
-                if path.has_run(filename, other) if other else is_missed:
-                    return Location(filename, junction.test[0][0])
-        return None
-
-    def close(self) -> None:
-        if self._stage is not None:
-            self.has_result = self._stage.has_result
-            vars(self._stage).clear()
+        tensors = tensors_in((args, kwargs))
+        is_large = any(x.ndim for x in tensors)
+        self._hazards.on_operation(is_total=is_total(op, tensors), is_large=is_large)
 
 
 def _all_alike(

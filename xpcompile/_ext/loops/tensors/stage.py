@@ -1,95 +1,31 @@
-"""Adds the loops and branches of rewritten code to a trace on tensors.
+"""The stage for tensors."""
 
-As in `TracingEngine`, a block is traced by a speculative run. The outermost loop or branch then
-runs plain, so that the retrace ends with a result to compare.
-"""
-
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from xpcompile._core.function.numbers import is_number
-from xpcompile._core.ir import primitives
-from xpcompile._core.ir.blocks import Block, Node, Value
-from xpcompile._core.ir.builder import too_large
+from xpcompile._core.ir import torch_ops
+from xpcompile._core.ir.blocks import Node, Value
 from xpcompile._core.ir.operators import aten, is_inexact
 from xpcompile._core.ir.specs import FLAG, Spec
-from xpcompile._core.trace.engine import TracingEngine
+from xpcompile._core.trace.tensors.tracer import TensorTracer
 from xpcompile._core.util import compat
-from xpcompile._core.util.aliases import Args, Function
-from xpcompile._core.util.errors import Failure, Hint
-from xpcompile._core.util.hooks import unwatched
-from xpcompile._ext.dynamic.proxies import symbol_of, value_of
 from xpcompile._ext.dynamic.tensors import ops
-from xpcompile._ext.dynamic.tensors.symbolic import TorchSymbolicTracer
+from xpcompile._ext.loops.graph_stage import GraphStage
 from xpcompile._ext.loops.stage import (
     ArrayType,
-    Bail,
     Leaf,
-    RunPlain,
-    Stage,
     Traced,
-    Truth,
 )
-from xpcompile._ext.loops.tensors import aliases
-from xpcompile._ext.loops.tensors.hazards import Hazards, may_always_run, select
-from xpcompile._ext.loops.tensors.writes import functionalize, written_outside
-
-T = TypeVar("T")
-#: The seconds that the `Meter` is charged for a statement that runs plain.
-_PRICE_OF_STATEMENT = 2e-4
-#: Where validation will compare the graph with a plain call, at most this many statements run
-#: plain.
-_MAX_STATEMENTS = 1000
-#: The whole graph is searched for aliases before each outermost loop or branch that writes.
-_MAX_WRITING = 40
 
 
-class _TooLong(BaseException):
-    pass  # Cuts short the plain run of a long loop.
+class TorchStage(GraphStage):
+    """Adds loops and branches to a graph of ATen's operators."""
 
-
-class TorchStage(Stage):
-    """The stage for tensors. If it `may_cut`, a long loop is not run to its end."""
-
-    symbolic: TorchSymbolicTracer
-
-    def __init__(
-        self,
-        engine: TracingEngine,
-        symbolic: TorchSymbolicTracer,
-        *,
-        may_cut: bool,
-    ) -> None:
-        super().__init__(symbolic, symbolic.substitution, engine.monitor)
-        self._engine, self._tracer = engine, engine.tracer
-        self.hazards, self._may_cut, self._statements = Hazards(engine.tracer), may_cut, 0
-        #: False once a long loop has been cut short. Values then have the right types, and no more.
-        self.has_result = True
-        #: How many values Python had read from the data when a loop was cut short.
-        self._reads = 0
-        self._merges: set[Node] = set()
-        #: The values that hold numbers.
-        self._numbers: set[Value] = set()
-        self._names: dict[Value, str] = {}
-        #: For each open block: the tensors around it that it has changed, with their earlier data.
-        self._undo: list[list[tuple[Tensor, Tensor]]] = []
-        #: How often a block has changed what was a constant until then.
-        self._lost_constants = 0
-        #: How many outermost loops and branches have changed something in place.
-        self._writing = 0
-
-    def note_statement(self) -> None:
-        if self.is_plain:
-            self.run.attempt(self.run.state.meter.charge, _PRICE_OF_STATEMENT)
-            self._statements += 1
-            if self._statements > _MAX_STATEMENTS and self._may_cut:
-                raise _TooLong
-
-    # Arrays and numbers
+    _tracer: TensorTracer
 
     def type_of(self, value: object) -> ArrayType | None:
         if not isinstance(value, Tensor):
@@ -99,220 +35,51 @@ class TorchStage(Stage):
                 str(value.dtype).removeprefix("torch."), tuple(value.shape), value.device
             )
 
-    def truth(self, array: Tensor) -> Truth:
-        with self.run.pause():
-            value = bool(array)
-            if self._tracer.is_constant(array):
-                return value
-            holder = self.run.attempt(self._tracer.compute, ops.read_truth, array)
-        return self.symbolic.from_data(value, holder)
-
-    def expect(self, ok: Truth) -> None:
-        if self.has_result and not (self.run.speculations or value_of(ok)):
-            raise Bail
-        self._engine.expect(self._value(ok))
-
-    def blank(self, like: Tensor, neighbours: Sequence[object]) -> Tensor:
-        kind = self.type_of(like)
-        return self._blank(like, (x for x in neighbours if self.type_of(x) == kind))
-
-    def _blank(self, like: Tensor, models: Iterable[object]) -> Tensor:
-        """Take the sizes from one of the `models` if there is any: they may be dynamic."""
-        tracer, model = self._tracer, next(iter(models), None)
-        with self.run.pause():
-            options = {"dtype": like.dtype, "device": like.device}
-            if model is not None and like.ndim:
-                value = tracer.compute(aten.zeros_like.default, model)
-            else:
-                value = tracer.compute(aten.full.default, list(like.shape), 0, **options)
-            return self._tensor(torch.zeros_like(like), value)
-
     def is_mutable(self, value: object) -> bool:
         return isinstance(value, Tensor)
 
-    def on_write(self, tensor: Tensor, value: Value) -> None:
-        """Prepare for a change in place. One to an array around the block is undone after that."""
+    def on_write(self, array: Tensor, value: Value) -> None:
         tracer = self._tracer
-        self.hazards.on_write(value)
         if self._undo and tracer.homes[value.base] is not tracer.open[-1]:
-            self._lost_constants += tracer.is_constant(tensor)
+            tracer.lost_constants += tracer.is_constant(array)
             tracer.vary(value)
-            with self.run.pause(), compat.without_modes():
-                self._undo[-1].append((tensor.detach(), tensor.detach().clone()))
+        super().on_write(array, value)
 
-    def name(self, array: Tensor, name: str) -> None:
-        if (value := self._tracer.values.get(array)) is not None:
-            self._names.setdefault(value.base, name)
+    def _zeros(self, like: Tensor) -> Value:
+        options = {"dtype": like.dtype, "device": like.device}
+        return self._tracer.compute(aten.full.default, list(like.shape), 0, **options)
 
-    def _tensor(self, tensor: Tensor, value: Value) -> Tensor:
-        self._tracer.values[tensor], value.spec = value, Spec.of(tensor)
-        return tensor
+    def _number(self, number: bool | float) -> Value:
+        options = {"dtype": _spec_of(number).dtype, "device": FLAG.device}
+        return self._tracer.compute(aten.full.default, [], float(number), **options)
 
-    def _value(self, leaf: Leaf) -> Any:
-        tracer, number = self._tracer, symbol_of(leaf)
-        if not is_number(leaf):
-            with self.run.pause():
-                return self.run.attempt(tracer.value_of, leaf)
-        if number is not None and number.symbolic is self.symbolic:
-            return self.symbolic.value_in_graph(number)
-        options = {"dtype": _spec_of(leaf).dtype, "device": FLAG.device}
-        return tracer.compute(aten.full.default, [], float(value_of(leaf)), **options)
+    def _saved(self, array: Tensor) -> Callable[[], object]:
+        with compat.without_modes():
+            target, before = array.detach(), array.detach().clone()
+
+        def restore() -> None:
+            with compat.without_modes():
+                target.copy_(before)
+
+        return restore
 
     def _leaf(self, sample: Leaf, value: Value) -> Leaf:
-        """Return a new leaf for `value`, with the data of `sample`."""
         if is_number(sample):
             value.spec = _spec_of(sample)
-            self._numbers.add(value)
-            return self.symbolic.from_data(value_of(sample), value)
-        with self.run.pause():
-            self.run.attempt(self._tracer.cost.admit, aten.clone.default, (sample,), {})
-            return self._tensor(sample.clone(memory_format=torch.contiguous_format), value)
-
-    # Blocks
-
-    def trace(
-        self,
-        fn: Callable[[list[Leaf]], tuple[T, list[Leaf]]],
-        params: Sequence[Leaf],
-        is_taken: bool,
-    ) -> tuple[Block, T]:
-        tracer, block, size, lost = self._tracer, Block(), self._tracer.size, self._lost_constants
-        tracer.writing_outside.add(block)
-        self._undo.append([])
-        self.run.speculations.append(self.run.state)
-        self.run.looping += 1
-        try:
-            with tracer.cost.branch(is_taken and self.has_result), tracer.inside(block):
-                block.params = [tracer.new_value(None) for _ in params]
-                result, _ = fn(list(map(self._leaf, params, block.params)))
-        finally:
-            self.run.speculations.pop()
-            self.run.looping -= 1
-            with self.run.pause(), compat.without_modes():
-                for tensor, before in reversed(self._undo.pop()):
-                    tensor.copy_(before)
-        tracer.size = size  # It counts once it is used.
-        # An array may have been read as a constant before the block changed it.
-        return (block, result) if lost == self._lost_constants else self.trace(fn, params, is_taken)
-
-    def _closed(self, traced: Traced) -> Block:
-        """Give a block its results, and count its nodes towards the size of the graph."""
-        block: Block = traced.block
-        with self._tracer.inside(block):
-            block.results = list(map(self._value, traced.results))
-        self._tracer.size += sum(1 for _ in block.all_nodes())
-        return block
-
-    def choose(
-        self, test: Truth, sides: tuple[Traced, Traced], run_plain: RunPlain, *, is_lopsided: bool
-    ) -> list[Leaf]:
-        tracer, pred = self._tracer, self._value(test)
-        samples = list(sides[not value_of(test)].results)
-        if all(self._may_always_run(side, is_lopsided) for side in sides):
-            these, those = (self._spliced(self._closed(side)) for side in sides)
-            made = [tracer.append(select, (pred, *pair)) for pair in zip(these, those, strict=True)]
-            self._merges.update(made)
-            for node in made:
-                node.result = tracer.new_value(None)
-            return [self._leaf(x, node.result) for x, node in zip(samples, made, strict=True)]
-        # A branch with nothing but a check in it has to return something.
-        blocks = [self._closed(x._replace(results=x.results or [False])) for x in sides]
-        results = self._add(primitives.cond, (pred, *blocks), samples or [False], run_plain)
-        return results[: len(samples)]
+        return super()._leaf(sample, value)
 
     def _may_always_run(self, side: Traced, may_be_large: bool) -> bool:
-        """Return whether running a block in vain is harmless, and cheaper than a test."""
-        tracer, block = self._tracer, side.block
-        if block in self.hazards.delicate or (block in self.hazards.large and not may_be_large):
-            return False
-        # What is computed in vain may be NaN, which would get into the gradients.
+        """What is computed in vain may be NaN, which must not get into the gradients."""
+        tracer = self._tracer
         tensors = [x for x in side.results if isinstance(x, Tensor)] if tracer.needs_grad else []
         with self.run.pause():
             values = [tracer.values.get(x) for x in tensors if is_inexact(x.dtype)]
-        if any(tracer.homes.get(value) is block for value in values):
-            return False
-        return all(map(may_always_run, block.nodes))
+        is_differentiated = any(tracer.homes.get(value) is side.block for value in values)
+        return not is_differentiated and super()._may_always_run(side, may_be_large)
 
-    def _spliced(self, block: Block) -> list[Value]:
-        """Move the nodes of a block into the current one, and return its results."""
-        tracer, outer = self._tracer, self._tracer.open[-1]
-        outer.nodes += block.nodes
-        tracer.homes |= {x: outer for x, home in tracer.homes.items() if home is block}
-        if block in self.hazards.large:
-            self.hazards.large.add(outer)
-        return block.results
-
-    def repeat(
-        self, step: Traced, go: Truth, carry: Sequence[Leaf], run_plain: RunPlain
-    ) -> list[Leaf]:
-        tracer, body = self._tracer, self._closed(step)
-        body.params += [tracer.new_value(None, body) for _ in carry[len(body.params) :]]
-        args = body, self._value(go), list(map(self._value, carry))
-        return self._add(primitives.while_loop, args, step.results[1:], run_plain)
-
-    def _add(
-        self, op: Function, args: Args, samples: Sequence[Leaf], run_plain: RunPlain
-    ) -> list[Leaf]:
-        """Append a loop or branch. If it is the outermost, run it plain for its results' data."""
-        tracer = self._tracer
-        node = tracer.append(op, args)
-        node.result = [tracer.new_value(None) for _ in samples]
-        node.writes = written_outside(node)
-        self._merges.add(node)
-        if not self.run.speculations and self.has_result:
-            if any(x.writes for block in node.blocks for x in block.all_nodes()):
-                self._writing += 1
-                if self._writing > _MAX_WRITING:
-                    cause = (
-                        f"it has more than {_MAX_WRITING} loops and branches that write in place"
-                    )
-                    raise Failure(cause, too_large().advice, hint=Hint.CONTROL_FLOW)
-                self._require_no_conflict(())  # Before the plain run can change an argument.
-            try:
-                real = dict(enumerate(self._engine.run_plain(run_plain)))
-            except _TooLong:
-                real, self.has_result, self._reads = {}, False, len(self.run.notes.path)
-            samples = [x if real.get(i) is None else real[i] for i, x in enumerate(samples)]
-        return list(map(self._leaf, samples, node.result))
-
-    def finish(self) -> None:
-        """Complete a graph that has its results. Raises a `Failure` for aliases or late reads."""
-        tracer = self._tracer
-        self._require_no_conflict(tracer.root.results)
-        if not self.has_result and len(self.run.notes.path) > self._reads:
-            raise Failure("Python reads from the data after a long loop")
-        for copy in aliases.copied_inputs(
-            tracer.root, self._merges, self._numbers, self._hidden_views()
-        ):
-            if copy.given is None:
-                raise Failure("it may return a view of an argument", "Return a copy.")
-            self.run.notes.may_return_input = True
-            tracer.append(aliases.expect_different, tuple(copy))
-        functionalize(tracer.root)
-
-    def _hidden_views(self) -> Mapping[Value, Value]:
-        """Return the copies in the graph that are views in Python, each with its owner."""
-        return {}
-
-    @unwatched
-    def _require_no_conflict(self, results: Iterable[Value]) -> None:
-        tracer = self._tracer
-        try:
-            if self.hazards.written:
-                aliases.require_no_conflict(
-                    tracer.root, self._merges, results, self._hidden_views()
-                )
-        except aliases.Conflict as conflict:
-            name, other = (self._names.get(x) for x in (conflict.changed, conflict.other))
-            if conflict.other in tracer.root.params:
-                cause = f"it changes {name or 'an array'} in place, and that may be an argument"
-            else:
-                also = other if other and other != name else "another name"
-                cause = (
-                    f"it changes {name or 'an array'} in place, and {also} may be the same array"
-                )
-            remedy = "Start from a copy, or write `x = x + y` for `x += y`."
-            raise Failure(cause, remedy, self.hazards.written.get(conflict.changed, ())) from None
+    def _is_operation(self, node: Node) -> bool:
+        is_call = node.op in (ops.call, ops.same_shape, torch_ops.operate)
+        return is_call or getattr(node.op, "namespace", "") == "aten"
 
 
 def _spec_of(number: Leaf) -> Spec:

@@ -1,7 +1,6 @@
 """Lowers the functions that make or convert arrays, and those that choose among elements."""
 
 import functools
-import math
 import operator
 from typing import Any
 
@@ -10,45 +9,41 @@ import torch
 from torch import Tensor
 
 from xpcompile._core.util.aliases import Function
-from xpcompile._ext.numpy import methods
-from xpcompile._ext.numpy.lowering import dtypes
+from xpcompile._ext.numpy import dtypes, methods, nodes
 from xpcompile._ext.numpy.lowering.operands import (
-    call,
-    integer,
-    is_traced,
-    moved,
-    need,
+    EXPECTED,
+    Operand,
+    dtype_of,
+    is_literal,
+    ndim_of,
     promoted,
     sizes,
     tensor,
+    to_torch,
 )
-from xpcompile._ext.numpy.lowering.rules import decomposition, primitive, with_out
-from xpcompile._ext.numpy.symbolic import dtype_of, ndim_of, real
+from xpcompile._ext.numpy.lowering.rules import primitive
+from xpcompile._ext.numpy.operands import need
+from xpcompile._ext.numpy.primitives import CONVERSIONS, SCALAR_TYPES
 
 _FLOAT64 = np.dtype(np.float64)
-_SCALAR_TYPES = {np.dtype(code).type for code in "?bhilqBHILQefdFD"}
 
 # Conversions. NumPy's own result says whether there is a copy, and in which order.
 
 
-@primitive(np.array, np.asarray, np.asanyarray, methods.astype, np.astype)
-def _array(x: Any, dtype: Any = None, *others: Any, ndmin: int = 0, **options: Any) -> Tensor:
-    result = moved(x) if dtype is None or np.dtype(dtype) == dtype_of(x) else tensor(x, dtype)
+@primitive(*CONVERSIONS, *SCALAR_TYPES)
+def _array(x: Any, /, *others: Any, ndmin: int = 0, **options: Any) -> Tensor:
+    result = tensor(x, EXPECTED.get().dtype)
     return result[(None,) * (ndmin - result.ndim)] if ndmin > result.ndim else result
 
 
-@primitive(np.ascontiguousarray, np.asfortranarray)
-def _dense(x: Any, dtype: Any = None) -> Tensor:
-    return _array(x, dtype, ndmin=1)
+primitive(np.ascontiguousarray, np.asfortranarray)(functools.partial(_array, ndmin=1))
 
 
-@primitive(np.copy, np.from_dlpack, methods.copy, methods.to_device)
-def _copy(x: Any, *others: Any, **options: Any) -> Tensor:
-    return moved(x)
+@primitive(nodes.number)
+def _number(kind: type, *parts: Operand) -> Tensor:
+    tensors = [x.tensor for x in parts]
+    return torch.complex(*tensors) if len(parts) > 1 else tensors[0]
 
-
-for _kind in _SCALAR_TYPES:
-    primitive(_kind)(functools.partial(lambda kind, x: tensor(x, kind), _kind))
 
 # New arrays. Uninitialised ones are zeros, which a compiler drops if they are overwritten.
 
@@ -56,10 +51,10 @@ for _kind in _SCALAR_TYPES:
 def _filled(blank: Function, fill: Any, dtype: Any) -> Tensor:
     """Return ``blank(value, dtype=...)``, filled with an array or a number."""
     dtype = np.dtype(dtype)
-    if type(fill) in (bool, int, float) or type(real(fill)) is type(fill) is np.float64:
+    if is_literal(fill) and not ndim_of(fill):
         value = dtypes.stored(np.full((), fill, dtype)).item()
-        return blank(value, dtype=dtypes.to_torch(dtype))  # type: ignore[no-any-return]
-    return blank(0, dtype=dtypes.to_torch(dtype)).copy_(tensor(fill, dtype))  # type: ignore[no-any-return]
+        return blank(value, dtype=to_torch(dtype))  # type: ignore[no-any-return]
+    return blank(0, dtype=to_torch(dtype)).copy_(tensor(fill, dtype))  # type: ignore[no-any-return]
 
 
 @primitive(np.full)
@@ -84,7 +79,7 @@ def _full_like(
     dtype = dtype_of(a) if dtype is None else dtype
     if shape is not None:
         return _full(shape, fill_value, dtype)
-    return _filled(functools.partial(torch.full_like, moved(a)), fill_value, dtype)
+    return _filled(functools.partial(torch.full_like, tensor(a)), fill_value, dtype)
 
 
 def _new(
@@ -107,38 +102,20 @@ primitive(np.ones_like)(functools.partial(_new_like, 1))
 def _eye(
     N: Any, M: Any = None, k: Any = 0, dtype: Any = float, order: Any = "C", *, device: Any = None
 ) -> Tensor:
-    rows, columns = torch.arange(integer(N)), torch.arange(integer(N if M is None else M))
-    return torch.eq(rows[:, None] + integer(k), columns)
+    rows, columns = torch.arange(N), torch.arange(N if M is None else M)
+    return torch.eq(rows[:, None] + k, columns)
 
 
 # Evenly spaced floats follow NumPy's formulas, since the last bit decides at the edge of a bin.
 
 
 @primitive(np.arange)
-def _arange(
-    start: Any, stop: Any = None, step: Any = None, dtype: Any = None, *, device: Any = None
-) -> Tensor:
-    start, stop = (0, start) if stop is None else (start, stop)
-    bounds = start, stop, 1 if step is None else step
-    if all(dtype_of(x).kind in "iu" for x in bounds):
-        start, stop, step = map(integer, bounds)
-        need(
-            dtype is None
-            or np.dtype(dtype) in (np.int64, np.float64)
-            or max(abs(start), abs(stop)) < _exact(dtype)
-        )
-        return torch.arange(start, stop if (stop - start) * step > 0 else start, step)
-    need(dtype in (None, np.float64) and promoted(*bounds, 1.0) == np.float64)
-    need(not any(map(is_traced, bounds)))
-    count = max(math.ceil((bounds[1] - bounds[0]) / bounds[2]), 0)
-    first, spacing = (tensor(x, _FLOAT64) for x in (start, (start + bounds[2]) - start))
-    return torch.arange(count, dtype=torch.float64) * spacing + first
-
-
-def _exact(dtype: Any) -> int:
-    """Return a bound below which the dtype holds every positive integer."""
-    dtype = np.dtype(dtype)
-    return int(np.iinfo(dtype).max if dtype.kind in "iu" else 2 ** np.finfo(dtype).nmant)
+def _arange(start: Any, stop: Any, step: Any, dtype: Any) -> Tensor:
+    if dtype is not None and np.dtype(dtype) not in (np.int64, np.float64):
+        dtype = np.dtype(dtype)
+        exact = np.iinfo(dtype).max if dtype.kind in "iu" else 2 ** np.finfo(dtype).nmant
+        need(max(abs(start), abs(stop)) < min(exact, 2**62))
+    return torch.arange(start, stop if (stop - start) * step > 0 else start, step)
 
 
 @primitive(np.linspace)
@@ -153,7 +130,7 @@ def _linspace(
 ) -> Tensor:
     need(promoted(start, stop, 1.0) == np.float64 and not ndim_of(start) and not ndim_of(stop))
     need(dtype is None or np.dtype(dtype).kind == "f")
-    first, last, count = tensor(start, _FLOAT64), tensor(stop, _FLOAT64), integer(num)
+    first, last, count = tensor(start, _FLOAT64), tensor(stop, _FLOAT64), num
     need(count > 1)
     positions = torch.arange(count, dtype=torch.float64)
     steps = positions[-1] + (not endpoint)
@@ -163,14 +140,8 @@ def _linspace(
 # Choices
 
 
-@decomposition(np.where)
-def _where(condition: Any, /, *options: Any) -> Any:
-    return (
-        with_out(np.where, _chosen, condition, *options) if options else call(np.nonzero, condition)
-    )
-
-
-def _chosen(condition: Any, a: Any, b: Any) -> Tensor:
+@primitive(np.where)
+def _where(condition: Any, a: Any, b: Any) -> Tensor:
     dtype = promoted(a, b)
     return torch.where(tensor(condition, bool), tensor(a, dtype), tensor(b, dtype))
 
@@ -205,17 +176,10 @@ def _round(a: Any, decimals: Any = 0) -> Tensor:
     return (x * scale).round() / scale if decimals else x.round()
 
 
-@decomposition(methods.array_wrap)
-def _array_wrap(x: Any, y: Any) -> Any:
-    need(x.__class__ is np.ndarray)
-    return call(np.asarray, y)
-
-
 @primitive(np.nan_to_num)
 def _nan_to_num(
     x: Any, copy: Any = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
 ) -> Tensor:
-    need(copy is True and dtype_of(x).kind == "f")
     values, dtype = tensor(x), dtype_of(x)
     high, low = (
         getattr(np.finfo(dtype), end) if y is None else y

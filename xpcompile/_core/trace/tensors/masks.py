@@ -11,7 +11,6 @@ import functools
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
@@ -19,14 +18,13 @@ from torch.utils.weak import WeakIdKeyDictionary
 from xpcompile._core.ir.blocks import Block, Value
 from xpcompile._core.ir.operators import (
     aten,
-    is_arithmetic,
     is_inexact,
     is_mask,
     is_view,
     written_by,
 )
-from xpcompile._core.ir.primitives import expect, is_ufunc, numpy_kernel, tolerate
 from xpcompile._core.ir.specs import Like, tensors_in
+from xpcompile._core.ir.torch_ops import blanks, expect
 from xpcompile._core.trace.extension import Finish
 from xpcompile._core.util import compat
 from xpcompile._core.util.aliases import Args, Kwargs
@@ -34,7 +32,7 @@ from xpcompile._core.util.compat import Operator
 from xpcompile._core.util.containers import transform
 
 if TYPE_CHECKING:
-    from xpcompile._core.trace.tracer import Tracer
+    from xpcompile._core.trace.tensors.tracer import TensorTracer
 
 #: In the path of a trace, in place of a count: the graph is for masks that are all true.
 ALL = "all"
@@ -88,15 +86,6 @@ def put(x: Tensor, mask: Tensor, axis: int, values: Tensor) -> None:
     x.copy_(torch.where(_along(mask, axis), values.to(x.device), flat).reshape(x.shape))
 
 
-def finite_where(full: Tensor, mask: Tensor, axis: int) -> None:
-    expect((full.isfinite() | ~_along(mask, axis)).all())
-
-
-def ignored_errors() -> str:
-    """Return the floating-point errors that ``numpy.errstate`` silences, underflow aside."""
-    return " ".join(x for x, action in np.geterr().items() if action == "ignore" and x != "under")
-
-
 def same_masks(a: Tensor, b: Tensor) -> None:
     expect((a.reshape(-1) == b.reshape(-1)).all())
 
@@ -139,7 +128,7 @@ class Selection:
 class Masks:
     """Traces the operators that take a mask or a `Selection`."""
 
-    def __init__(self, tracer: Tracer) -> None:
+    def __init__(self, tracer: TensorTracer) -> None:
         self.tracer = tracer
         self.selections: Any = WeakIdKeyDictionary()
 
@@ -180,7 +169,7 @@ class Masks:
         if name in _REDUCTIONS and is_of_vector and not any((*args[2:], *kwargs.values())):
             (only,) = selected
             return lambda y: self._define(y, tracer.compute(reduce, name, only.full, only.mask))
-        if is_elementwise(op) or (op is numpy_kernel and is_ufunc(args[0])):
+        if is_elementwise(op):
             finish = self._elementwise(op, args, kwargs, selected[0])
             return finish if returns_one else None
         return None
@@ -198,7 +187,7 @@ class Masks:
         """Return the positions where a mask is true. Their count is guarded unless hoisted."""
         tracer = self.tracer
         like: Like = [count, real.ndim], torch.int64, real.device
-        if found := tracer.hoist((Tensor.nonzero, (mask,), {}), [like]):
+        if found := tracer.hoist((Tensor.nonzero, (mask,), {}), blanks([like])):
             return found[0]
         if count and count == real.numel() and real.ndim == 1:  # As when no value is missing.
             tracer.run.note_path(ALL)
@@ -271,16 +260,4 @@ class Masks:
         if is_view(op):
             made.owner, made.views = first.owner or first, (*first.views, op)
 
-        def finish(result: Tensor) -> None:
-            selections[result] = made
-            if (
-                tracer.run.notes.is_for_numpy
-                and is_inexact(result.dtype)
-                and is_arithmetic(op, kwargs)
-            ):
-                # NumPy does not compute the entries that are left out, so those may be anything.
-                tracer.append(tolerate, (value, "divide over invalid"))
-                if not ignored_errors():
-                    tracer.append(finite_where, (value, made.mask, made.axis))
-
-        return finish
+        return lambda result: selections.__setitem__(result, made)

@@ -18,7 +18,7 @@ from xpcompile._core.ir.specs import tensors_in
 from xpcompile._core.state.facts import is_instance
 from xpcompile._core.state.templates import Invocation
 from xpcompile._core.trace.reads import holds
-from xpcompile._core.trace.tracer import Tracer
+from xpcompile._core.trace.tensors.tracer import TensorTracer
 from xpcompile._core.util import advice, bytecode
 from xpcompile._core.util.aliases import Args, Kwargs
 from xpcompile._core.util.arrays import same_data
@@ -48,7 +48,7 @@ class _Start:
 class HostCallFinder:
     """Watches the calls of library functions, and makes host calls of those that export data."""
 
-    def __init__(self, tracer: Tracer, fn: object) -> None:
+    def __init__(self, tracer: TensorTracer, fn: object) -> None:
         self.tracer = tracer
         #: The code of the function being compiled, which must not become a node.
         self.own_codes = set()
@@ -141,7 +141,7 @@ class HostCallFinder:
         block.nodes[entry.nodes :] = [node for node in inner.nodes if node.op is not holds]
         tracer.superseded.update(x for x in inner.nodes if x.result or x.writes)
         name = f"{frame.f_globals['__name__']}.{frame.f_code.co_qualname}"
-        tracer.host_call(name, call, result)
+        tracer.bind(tracer.host_call(name, call, result), outputs)
         self.open = None
         self._exported.clear()
         tracer.run.paused -= 1

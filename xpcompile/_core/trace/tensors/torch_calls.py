@@ -7,12 +7,11 @@ from torch import Tensor
 
 from xpcompile._core.ir import expressions as ex
 from xpcompile._core.state.effects import RANDOM
-from xpcompile._core.trace.host_calls import HostCallFinder
 from xpcompile._core.trace.monitor import Kind, Monitor, Observer
-from xpcompile._core.trace.tracer import Tracer
+from xpcompile._core.trace.tensors.host_calls import HostCallFinder
+from xpcompile._core.trace.tensors.tracer import TensorTracer
 from xpcompile._core.util import advice, compat
 from xpcompile._core.util.aliases import Function
-from xpcompile._core.util.arrays import TensorProxy
 from xpcompile._core.util.errors import Failure, Hint
 from xpcompile._core.util.ownership import package_of
 
@@ -23,7 +22,7 @@ _CONTROL_FLOW = torch.while_loop.__code__, torch.cond.__code__
 class TorchObserver(Observer):
     """Refuses the parts of torch that work outside its operators, and finds host calls."""
 
-    def __init__(self, tracer: Tracer, finder: HostCallFinder) -> None:
+    def __init__(self, tracer: TensorTracer, finder: HostCallFinder) -> None:
         self._tracer, self._finder = tracer, finder
         self._calls_modules = False
 
@@ -32,7 +31,7 @@ class TorchObserver(Observer):
         return self._finder.open is not None
 
     def is_array(self, value: object) -> bool:
-        return isinstance(value, (Tensor, TensorProxy))
+        return isinstance(value, Tensor)
 
     def kind_of(self, frame: FrameType) -> Kind:
         return "array" if package_of(frame.f_globals) == "torch" else "python"
@@ -43,7 +42,7 @@ class TorchObserver(Observer):
             raise Failure("it uses a custom torch.autograd.Function", "Compile the code around it.")
         for extension in tracer.extensions if kind != "array" else ():
             extension.on_call(frame)
-        if kind == "library" and not tracer.run.notes.is_for_numpy:
+        if kind == "library":
             self._finder.on_call(frame)
 
     def on_platform_call(self, monitor: Monitor, frame: FrameType) -> bool:

@@ -10,14 +10,12 @@ from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from torch import Tensor
-
 from xpcompile._core.ir import primitives
 from xpcompile._core.ir.blocks import Block, Node, Value, values_in
-from xpcompile._core.ir.operators import aten
-from xpcompile._ext.dynamic.tensors import ops
+from xpcompile._core.util.aliases import Array
+from xpcompile._ext.dynamic import nodes
 
-_READ_NO_DATA = (primitives.tolerate, primitives.length, ops.note_size, aten.zeros_like.default)
+_READ_NO_DATA = (primitives.tolerate, primitives.length, nodes.note_size, primitives.zeros_like)
 
 
 class Conflict(Exception):
@@ -56,15 +54,12 @@ class _Memory:
         return _Memory(same, {new: x for old, x in self.stale.items() for new in now({old})})
 
 
-def require_no_conflict(
-    root: Block, merges: Set[Node], results: Iterable[Value], views: Mapping[Value, Value]
-) -> None:
+def require_no_conflict(root: Block, merges: Set[Node], results: Iterable[Value]) -> None:
     """Raise a `Conflict` if there is one. In Python, the results of `merges` are their operands.
 
-    The keys of `views` are copies that in Python are views of its values. Neither those nor the
-    inputs may miss a change, whether or not they are read.
+    The inputs may miss no change, whether or not they are read.
     """
-    analysis = _AliasAnalysis(root, merges, views)
+    analysis = _AliasAnalysis(root, merges)
     analysis.read(analysis.block(root, _Memory()), results)
 
 
@@ -79,9 +74,7 @@ class Copy(NamedTuple):
     outcome: bool
 
 
-def copied_inputs(
-    root: Block, merges: Set[Node], numbers: Set[Value], views: Mapping[Value, Value]
-) -> list[Copy]:
+def copied_inputs(root: Block, merges: Set[Node], numbers: Set[Value]) -> list[Copy]:
     """Return the results that are copies in the graph, but in Python may be inputs."""
     origins, tests = defaultdict(list), {}
     for node in merges:
@@ -94,8 +87,6 @@ def copied_inputs(
     for result in dict.fromkeys(x.base for x in root.results if x not in numbers):
         todo = [(x, True, not i) for i, x in enumerate(origins.get(result, ()))]
         for value, is_complete, outcome in todo:
-            if value.base in views and (owner := (views[value.base], False, outcome)) not in todo:
-                todo.append(owner)
             if value.base in root.params:
                 given = value if is_complete and value in outer else None
                 found.append(Copy(result, given, tests[result], outcome))
@@ -105,7 +96,7 @@ def copied_inputs(
     return found
 
 
-def expect_different(result: Tensor, given: Tensor, test: Tensor | None, outcome: bool) -> None:
+def expect_different(result: Array, given: Array, test: Array | None, outcome: bool) -> None:
     """Expect a `Copy` to differ from its input, or Python may have returned that very input."""
     differs = ((result != given) & ((result == result) | (given == given))).any()
     primitives.expect(differs if test is None else differs | (~test if outcome else test))
@@ -126,11 +117,10 @@ def _assignments(node: Node) -> list[Iterable[tuple[Value, Value]]]:
 class _AliasAnalysis:
     """Tracks aliases through a graph, node by node, and through loops to a fixed point."""
 
-    def __init__(self, root: Block, merges: Set[Node], views: Mapping[Value, Value]) -> None:
-        self._pinned = {*root.params, *views, *views.values()}
+    def __init__(self, root: Block, merges: Set[Node]) -> None:
+        self._pinned = set(root.params)
         self._assignments = {
-            x: [{a: views.get(b.base, b.base) for a, b in moves} for moves in _assignments(x)]
-            for x in merges
+            x: [{a: b.base for a, b in moves} for moves in _assignments(x)] for x in merges
         }
         # Most values have no link to any that is changed, and tracking them would take long.
         links = defaultdict(list)

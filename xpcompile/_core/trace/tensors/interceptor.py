@@ -1,27 +1,24 @@
 """Sees the calls of torch's Python API, for what never reaches the level of ATen operators."""
 
 import functools
-from types import FrameType, FunctionType
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from xpcompile._core.ir import primitives
-from xpcompile._core.ir.blocks import Value
+from xpcompile._core.ir import torch_ops
 from xpcompile._core.ir.operators import CONSTRUCTORS, aten, is_position, pick_positions
 from xpcompile._core.ir.specs import tensors_in
 from xpcompile._core.trace.extension import Proceed
-from xpcompile._core.trace.host_calls import HostCallFinder
-from xpcompile._core.trace.tracer import Tracer
+from xpcompile._core.trace.tensors.host_calls import HostCallFinder
+from xpcompile._core.trace.tensors.tracer import TensorTracer
 from xpcompile._core.util import advice, bytecode, compat
 from xpcompile._core.util.aliases import Args, Function, Kwargs
-from xpcompile._core.util.bytecode import Use
 from xpcompile._core.util.containers import walk
 from xpcompile._core.util.errors import Failure, Hint
 from xpcompile._core.util.hooks import call_watched, unwatched
-from xpcompile._core.util.ownership import is_own_file
 
 _READS = ("__bool__", "is_nonzero", "__int__", "__index__", "__float__", "__complex__", "item")
 _EXPORTS = ("__array__", "numpy", "tolist", "__dlpack__", "data_ptr", "untyped_storage", "storage")
@@ -48,13 +45,11 @@ _USES_AUTOGRAD = "it uses autograd itself", "Differentiate the compiled function
 class Interceptor(TorchFunctionMode):
     """A function mode that traces reads, constructors and indexing, and refuses the unguarded."""
 
-    def __init__(self, tracer: Tracer, host_call_finder: HostCallFinder) -> None:
+    def __init__(self, tracer: TensorTracer, host_call_finder: HostCallFinder) -> None:
         super().__init__()
         self.tracer = tracer
         self.host_call_finder = host_call_finder
-        #: Numbers read from tensors that go nowhere but into the result: the number, a copy of the
-        #: tensor, and whether the number is the whole result.
-        self.returned: list[tuple[complex, Value, bool]] = []
+
         self._proceed: Proceed = self._intercept
         for extension in reversed(tracer.extensions):
             self._proceed = functools.partial(extension.intercept, self._proceed)
@@ -122,34 +117,10 @@ class Interceptor(TorchFunctionMode):
         return data
 
     def _read(self, func: Function, name: str, tensor: Tensor) -> object:
-        """Read a number from a tensor. It is guarded, unless it only goes into the result."""
-        tracer = self.tracer
-        with tracer.run.pause():
+        with self.tracer.run.pause():
             value = func(tensor)
-            use = Use.COMPUTED_WITH if name == "__index__" else self._use(tracer.run.caller())
-            # Small integers and booleans cannot be found again by their identity.
-            if use is Use.RETURNED or (use is Use.PACKED and isinstance(value, (float, complex))):
-                tracer.run.attempt(self._keep_for_result, tensor, value, use is Use.RETURNED)
-            else:
-                tracer.run.attempt(tracer.reads.read, tensor, value)
+            self.tracer.reads.convert(tensor, value, is_index=name == "__index__")
         return value
-
-    def _keep_for_result(self, tensor: Tensor, value: complex, is_result: bool) -> None:
-        tracer = self.tracer
-        copy = tracer.compute(aten.clone.default, tracer.compute(aten.detach.default, tensor))
-        self.returned.append((value, copy, is_result))
-
-    def _use(self, frame: FrameType | None) -> Use:
-        """Return what happens to the value that `frame` is reading, there and in its callers."""
-        # A rewritten statement returns to the interpreter, which may do anything with the value.
-        if self.tracer.run.speculations or self.tracer.run.is_speculative:
-            return Use.COMPUTED_WITH
-        uses = set()
-        while frame is not None and frame is not self.tracer.run.entry:
-            if not is_own_file(frame.f_code.co_filename) and Use.COMPUTED_WITH not in uses:
-                uses.add(bytecode.use_of_value(frame.f_code, frame.f_lasti))
-            frame = frame.f_back
-        return max(uses, default=Use.COMPUTED_WITH)
 
     def _construct(self, func: Function, name: str, args: Args, kwargs: Kwargs) -> object:
         """Trace a call such as ``torch.asarray(data)``, which copies without an operator."""
@@ -193,7 +164,7 @@ class Interceptor(TorchFunctionMode):
         tracer = self.tracer
         # The view may be made again later, when the position has been changed in place.
         fixed = tracer.compute(aten.clone.default, position)
-        node = tracer.append(primitives.pick, (tracer.detached(x), axis, fixed, picked.shape[axis]))
+        node = tracer.append(torch_ops.pick, (tracer.detached(x), axis, fixed, picked.shape[axis]))
         tracer.bind(node, picked)
         tracer.mark_view(node)
         tracer.vary(node.result)

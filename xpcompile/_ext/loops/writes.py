@@ -7,12 +7,9 @@ compiler wants pure blocks. So each array becomes one more carry or result, and 
         u[1:-1] += ...     ->     u.copy_(u2)
 """
 
-import torch
-from torch import Tensor
-
 from xpcompile._core.ir import primitives
 from xpcompile._core.ir.blocks import Block, Node, Value, made_in, redirect
-from xpcompile._core.ir.operators import aten
+from xpcompile._core.util.aliases import Array
 
 
 def written_outside(node: Node) -> list[Value]:
@@ -49,9 +46,13 @@ def _pass_through(node: Node, outer: Value) -> Node:
         block.nodes.insert(0, Node(copy_like, (source, outer), {}, inner))
         block.results.append(inner)
     node.result.append(Value(outer.spec))
-    return Node(aten.copy_.default, (outer, node.result[-1]), writes=[outer])
+    return Node(write_back, (outer, node.result[-1]), writes=[outer])
 
 
-def copy_like(x: Tensor, like: Tensor) -> Tensor:
+def copy_like(x: Array, like: Array) -> Array:
     """Return a copy of `x` with its axes in memory as in `like`, so that it has the same views."""
-    return x.clone() if like.is_contiguous() else torch.empty_like(like).copy_(x)
+    return x.clone() if like.is_contiguous() else primitives.library_of(x).empty_like(like).copy_(x)
+
+
+def write_back(target: Array, x: Array) -> None:
+    target.copy_(x)

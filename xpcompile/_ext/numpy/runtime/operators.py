@@ -1,0 +1,158 @@
+"""NumPy's substitutes for what Inductor leaves to torch: products, views and a few operators.
+
+A graph that needs any other can only run in a process that has imported torch.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from contextlib import nullcontext
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from xpcompile._core.ir import primitives
+from xpcompile._core.ir.numpy_kernels import run_numpy
+from xpcompile._core.util import compat
+from xpcompile._core.util.aliases import Array, Function
+from xpcompile._ext.numpy import dtypes
+
+#: How the generated code begins the name of an operator whose layout it checks.
+PREFIXES = ("aten.", "torch.ops.aten.", "torch.ops.xpcompile.eager", f"{compat.EXTERN_KERNELS}.")
+
+
+def _along(axis: int, ndim: int, item: object) -> tuple[Any, ...]:
+    return *[slice(None)] * (axis % ndim), item, ...
+
+
+def write_rows(x: Array, axis: int, positions: Array, rows: Array) -> None:
+    x[_along(axis, x.ndim, positions)] = rows
+
+
+def loop_on_copies(
+    body: primitives.Body, go: Array, carry: list[Array], owned: list[int]
+) -> object:
+    copies = [x.copy("K") if i in owned else x for i, x in enumerate(carry)]
+    return primitives.while_loop(body, go, copies)
+
+
+def _conform(x: Any, shape: Sequence[int], strides: Sequence[int]) -> Array:
+    """Return an operator's result as an array with these strides, which count elements."""
+    x = np.asarray(x)
+    if x.shape != shape:
+        raise ValueError(f"An operator has given the shape {x.shape}, and not {shape}.")
+    wanted = [step * x.itemsize for step in strides]
+    if all(n <= 1 or a == b for n, a, b in zip(shape, x.strides, wanted, strict=True)):
+        return x
+    span = 1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
+    copy = np.ndarray(shape, x.dtype, np.empty(span, x.dtype), strides=wanted)
+    copy[...] = x
+    return copy
+
+
+def _product(a: Array, b: Array, *, out: Array) -> None:
+    np.matmul(a, b, out)
+
+
+def _add_product(
+    x: Array, a: Array, b: Array, *, alpha: Any = 1, beta: Any = 1, out: Array
+) -> None:
+    np.add(x * beta, np.matmul(a, b) * alpha, out)
+
+
+def _slice(x: Array, axis: int = 0, start: Any = None, stop: Any = None, step: int = 1) -> Array:
+    return x[_along(axis, x.ndim, slice(start, stop, step))]
+
+
+def _expand(x: Array, shape: Sequence[int]) -> Array:
+    own = (1,) * (len(shape) - x.ndim) + x.shape
+    return np.broadcast_to(x, [m if n < 0 else n for m, n in zip(own, shape, strict=True)])
+
+
+def _squeeze(x: Array, axes: Any) -> Array:
+    return x.squeeze(tuple(i for i in np.ravel(axes).tolist() if x.ndim and x.shape[i] == 1))
+
+
+def _as_real(x: Array) -> Array:
+    return x[..., None].view(x.real.dtype)
+
+
+def _index_put(x: Array, indices: Sequence[Any], values: Array, accumulate: bool = False) -> Array:
+    index: Any = tuple(slice(None) if i is None else i for i in indices)
+    if accumulate:
+        np.add.at(x, index, values)
+    else:
+        x[index] = values
+    return x
+
+
+def _copy(x: Array, source: Array, non_blocking: bool = False) -> Array:
+    x[...] = source
+    return x
+
+
+def _nonzero(mask: Array, *, size: int, fill_value: int) -> Array:
+    found, result = np.argwhere(mask)[:size], np.full((size, mask.ndim), fill_value)
+    result[: len(found)] = found
+    return result
+
+
+_ATEN: dict[str, Function] = {
+    # Views
+    "alias.default": lambda x: x,
+    "detach.default": lambda x: x,
+    "diagonal.default": np.diagonal,
+    "expand.default": _expand,
+    "permute.default": np.transpose,
+    "select.int": lambda x, axis, i: x[_along(axis, x.ndim, i)],
+    "slice.Tensor": _slice,
+    "squeeze.dim": _squeeze,
+    "squeeze.dims": _squeeze,
+    "t.default": np.transpose,
+    "transpose.int": np.swapaxes,
+    "unsqueeze.default": np.expand_dims,
+    "view.default": np.reshape,
+    "reshape.default": np.reshape,
+    "view_as_real.default": _as_real,
+    # Others
+    "clone.default": lambda x, memory_format=None: x.copy("K"),
+    "copy_.default": _copy,
+    "copy.default": lambda x, source, non_blocking=False: _copy(np.empty_like(x), source),
+    "index_put_.default": _index_put,
+    "nonzero_static.default": _nonzero,
+}
+_NAMES: dict[str, Any] = {
+    **{f"{root}.{name}": x for root in ("aten", "torch.ops.aten") for name, x in _ATEN.items()},
+    **{f"torch.{name}": dtype for name, dtype in dtypes.STORED.items()},
+    **compat.SIZE_FUNCTIONS,
+    **{f"math.{name}": getattr(math, name) for name in ("ceil", "floor", "sqrt", "trunc")},
+    **{f"{compat.EXTERN_KERNELS}.{name}": _product for name in ("bmm", "mm")},
+    **{f"{compat.EXTERN_KERNELS}.{name}": _add_product for name in ("addmm", "baddbmm")},
+    "torch.ops.xpcompile.numpy_kernel.default": run_numpy,
+    "torch.contiguous_format": None,
+    # The launcher asks these.
+    "torch.inference_mode": nullcontext,
+    "torch.is_inference_mode_enabled": bool,
+    "conform": _conform,
+    "inf": math.inf,
+    "nan": math.nan,
+}
+
+
+def has(name: str) -> bool:
+    """Return whether generated code may use a dotted name."""
+    return name in _NAMES
+
+
+@functools.cache
+def scope() -> dict[str, Any]:
+    """Return the globals for generated code."""
+    root = SimpleNamespace()
+    for name, value in _NAMES.items():
+        *path, last = name.split(".")
+        owner = root
+        for part in path:
+            owner = vars(owner).setdefault(part, SimpleNamespace())
+        setattr(owner, last, value)
+    return vars(root)

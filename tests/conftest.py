@@ -6,6 +6,7 @@ os.environ.pop("XPCOMPILE_MODE", None)
 
 import gc
 import importlib
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -18,6 +19,9 @@ import torch
 pytest.register_assert_rewrite("support")
 
 from support import Counter, remove_timing, use_route  # noqa: E402
+
+from xpcompile._core.cache import backlog  # noqa: E402
+from xpcompile._core.cache.store import RESULT, Store  # noqa: E402
 
 hypothesis.settings.register_profile(
     "same every time",
@@ -56,13 +60,28 @@ def _own_cache(tmp_path_factory):
     shared = Path(tempfile.gettempdir(), f"xpcompile-tests-{os.geteuid()}")
     os.environ["XDG_CACHE_HOME"] = str(shared)
     os.environ["XPCOMPILE_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+    # No worker stays behind: not for a test's subprocess, since the slots of this cache are taken,
+    # nor for this process or its forks.
+    Store().create()
+    while backlog.Backlog(Store().root, "tests").take_slot() is not None:
+        pass
+    backlog.SLOTS = 0
+    return Store(RESULT)
+
+
+@pytest.fixture(autouse=True)
+def _no_stored_refusals(_own_cache):
+    """Tests may share graphs, but a graph that is slower in one gets its chance in the next."""
+    for name in _own_cache.names(""):
+        _own_cache.discard(name)
 
 
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
-    """An empty disk cache."""
+    """An empty disk cache. Its removal ends the workers that subprocesses have left behind."""
     monkeypatch.setenv("XPCOMPILE_CACHE_DIR", str(tmp_path / "a cache"))
-    return tmp_path / "a cache"
+    yield tmp_path / "a cache"
+    shutil.rmtree(tmp_path / "a cache", ignore_errors=True)
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import time
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -23,6 +24,7 @@ from support import (
 import xpcompile
 from xpcompile import FallbackWarning, stats
 from xpcompile._core.cache import compile_queue, process
+from xpcompile._core.cache.store import REQUEST, Store
 
 pytestmark = pytest.mark.usefixtures("cache", "untimed")
 
@@ -217,6 +219,7 @@ def test_a_temporary_folder_with_a_space(own_worker, monkeypatch, tmp_path):
 PARENT = """
     import os, signal, sys, time, torch, xpcompile
     from support import remove_timing
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     remove_timing()
@@ -228,24 +231,25 @@ PARENT = """
         os.closerange(0, 3)
         time.sleep(1000)
     print(child, flush=True)
-    input()
+    while True:
+        time.sleep(0.1)
 """
 
 
-@pytest.mark.parametrize("ending", ["exit", "kill"])
-def test_ends_with_its_parent(ending, tmp_path):
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL], ids=lambda x: x.name)
+def test_ends_with_a_parent_that_is_interrupted_or_killed(ending, tmp_path):
     environment = slow_compiler(tmp_path)
     with start_python(PARENT, "-W", "ignore::DeprecationWarning", **environment) as parent:
         (worker,) = eventually(lambda: workers(parent.pid))
-        compilers = eventually(lambda: ending == "exit" or worker.children(recursive=True))
+        compilers = eventually(lambda: worker.children(recursive=True))
         print(file=parent.stdin, flush=True)
         child = int(parent.stdout.readline())
         try:
-            if ending == "kill":
-                parent.kill()
-            assert parent.communicate("\n", timeout=60) == ("", "")
-            for started in [worker] if ending == "exit" else [worker, *compilers]:
+            parent.send_signal(ending)
+            assert parent.wait(60) == -ending
+            for started in [worker, *compilers]:
                 assert eventually(lambda started=started: has_ended(started))
+            assert Store(REQUEST).names("") == []
         finally:
             os.kill(child, signal.SIGKILL)
 
@@ -265,3 +269,191 @@ def test_fork_while_a_compile_is_pending():
             os._exit(0)
         assert os.waitpid(child, 0)[1] == 0
     """)
+
+
+# After a normal exit
+
+
+def workers_of(cache):
+    """The workers for a cache, whose parents may be gone."""
+    found = []
+    for each in psutil.process_iter():
+        with suppress(psutil.Error):
+            is_worker = "cache.worker import main" in " ".join(each.cmdline())
+            if is_worker and each.environ().get("XPCOMPILE_CACHE_DIR") == str(cache):
+                found.append(each)
+    # A worker's fork looks like it, until that has become a compiler.
+    return [x for x in found if x.pid == group_of(x)]
+
+
+def group_of(process):
+    with suppress(OSError):
+        return os.getpgid(process.pid)
+
+
+@pytest.fixture
+def gate(tmp_path, monkeypatch):
+    """New workers hang at the start of Python until this function has been called."""
+    (folder := tmp_path / "gate").mkdir()
+    (folder / "sitecustomize.py").write_text(
+        "import os, sys, time\n"
+        "if any('cache.worker import main' in x for x in sys.orig_argv):\n"
+        f"    while not os.path.exists({str(folder / 'open')!r}):\n"
+        "        time.sleep(0.02)\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+    yield (folder / "open").touch
+    (folder / "open").touch()
+
+
+#: The start of a program that asks for graphs.
+ASKS = """
+import multiprocessing, os, sys, time, torch, xpcompile
+from support import assert_served, auto, remove_timing, warm, warm_in_background
+from xpcompile._core.cache import compile_queue, process
+
+remove_timing()
+
+def ask(*functions, backend="eager"):
+    compiled = [auto(fn, backend) for fn in functions]
+    for fn in compiled:
+        warm(fn, torch.ones(3))
+    return compiled
+"""
+
+
+def test_a_short_script_leaves_its_graphs_to_the_worker_and_not_to_its_next_run(gate, cache):
+    """Its first request is no graph, and too large for the socket to a worker that is not up."""
+    first = """
+from xpcompile._core.cache.future import GraphFuture
+from xpcompile._core.cache.store import Store
+
+compile_queue.submit(GraphFuture("0"), bytes(2**23), os.environ.copy(), Store(), lambda *x: None)
+ask(torch.sin, torch.cos)
+sys.exit(3)
+"""
+    second = """
+compiled = ask(torch.sin, torch.cos)
+print(xpcompile.wait(0.5), compile_queue._queue.worker, flush=True)
+for fn in compiled:
+    warm_in_background(fn, torch.ones(3))
+    assert_served(fn, torch.ones(3))
+    print(xpcompile.stats(fn).compiles)
+"""
+    done = run_python(ASKS + first, "-W", "error::ResourceWarning", check=False)
+    assert (done.returncode, done.stdout, done.stderr) == (3, "", "")
+    (worker,) = workers_of(cache)
+    with start_python(ASKS + second) as again:
+        waiting = again.stdout.readline()
+        gate()
+        assert (waiting, *again.communicate(timeout=300)) == ("False None\n", "0\n0\n", "")
+    assert eventually(lambda: has_ended(worker))
+    assert (len(Store().names("")), Store(REQUEST).names("")) == (2, [])
+
+
+def test_many_children_of_multiprocessing_leave_two_workers_for_all_graphs(gate, cache):
+    source = """
+def job(fn):
+    ask(fn)
+    if fn is torch.exp:
+        raise KeyboardInterrupt
+
+functions = torch.sin, torch.cos, torch.tan, torch.tanh, torch.tanh, torch.exp
+fork = multiprocessing.get_context("fork")
+for child in [fork.Process(target=job, args=(fn,)) for fn in functions]:
+    child.start()
+"""
+    run_python(ASKS + source)
+    assert eventually(lambda: len(workers_of(cache)) == 2)
+    gate()
+    assert eventually(lambda: not workers_of(cache))
+    assert (len(Store().names("")), Store(REQUEST).names("")) == (4, [])
+
+
+def test_a_compile_that_is_under_way_is_finished_and_not_begun_again(cache, tmp_path):
+    """The worker's `compile_request` is one that counts, and ends only after the parent has."""
+    (tmp_path / "sitecustomize.py").write_text(f"""
+import os, sys, time, types
+
+def compile_request(data, parent=os.getppid()):
+    with open({str(tmp_path / "compiles")!r}, "a") as file:
+        print(os.getpid(), file=file)
+    while os.getppid() == parent:
+        time.sleep(0.02)
+    return b"graph"
+
+name = "xpcompile._core.cache.compiling"
+sys.modules[name] = types.SimpleNamespace(compile_request=compile_request)
+""")
+    path = os.pathsep.join([str(tmp_path), str(ROOT)])
+    with start_python(ASKS + "ask(torch.sin); input()", PYTHONPATH=path) as parent:
+        eventually((tmp_path / "compiles").exists)
+        (worker,) = workers(parent.pid)
+        assert parent.communicate("\n", timeout=60) == ("", "")
+    assert eventually(lambda: has_ended(worker))
+    assert [Store().read(name) for name in Store().names("")] == [b"graph"]
+    assert (tmp_path / "compiles").read_text() == f"{worker.pid}\n"
+
+
+def test_holds_nothing_of_its_parent_and_stops_when_the_cache_is_removed(cache, tmp_path):
+    source = """
+import fcntl, termios
+
+os.setsid()
+controller, terminal = os.openpty()
+fcntl.ioctl(terminal, termios.TIOCSCTTY, 0)
+os.set_inheritable(terminal, True)
+os.set_inheritable(os.dup(1), True)
+if os.fork():  # This is the shell, which keeps the terminal open.
+    os.wait()
+    print("ended", flush=True)
+    sys.exit(input() or None)
+ask(torch.sin, backend="inductor")
+input()
+"""
+    environment = slow_compiler(tmp_path) | {"XDG_CACHE_HOME": str(cache)}
+    flags = "-W", "ignore::DeprecationWarning"
+    with start_python(ASKS + source, *flags, **environment) as shell:
+        (worker,) = eventually(lambda: workers_of(cache))
+        compilers = eventually(lambda: worker.children(recursive=True))
+        assert worker.terminal()
+        print(file=shell.stdin, flush=True)
+        assert shell.stdout.readline() == "ended\n"
+        assert eventually(lambda: (worker.cwd(), worker.terminal()) == ("/", None))
+        worker.send_signal(signal.SIGHUP)
+        assert shell.communicate("\n", timeout=60) == ("", "")
+    assert (has_ended(worker), worker.nice() >= 10) == (False, True)
+    cache.rename(tmp_path / "removed")
+    for started in [worker, *compilers]:
+        assert eventually(lambda started=started: has_ended(started))
+    assert not cache.exists()
+
+
+@pytest.mark.parametrize("ending", ["removed", "cleared", "out of time"])
+def test_a_worker_that_starts_too_late_does_nothing(ending, gate, cache):
+    limit = "process.LINGER_SECONDS = 0\n" if ending == "out of time" else ""
+    run_python(f"{ASKS}{limit}ask(torch.sin)", XDG_CACHE_HOME=str(cache))
+    (worker,) = workers_of(cache)
+    if ending == "removed":
+        shutil.rmtree(cache)
+    elif ending == "cleared":
+        Store().clear()
+    gate()
+    assert eventually(lambda: has_ended(worker))
+    assert (cache.exists(), Store().names("")) == (ending != "removed", [])
+
+
+def test_stops_in_a_compile_when_its_time_is_up(cache, tmp_path):
+    source = "process.LINGER_SECONDS = 3; ask(torch.sin, backend='inductor'); input()"
+    with start_python(ASKS + source, **slow_compiler(tmp_path)) as parent:
+        (worker,) = eventually(lambda: workers(parent.pid))
+        compilers = eventually(lambda: worker.children(recursive=True))
+        parent.communicate("\n", timeout=60)
+    for started in [worker, *compilers]:
+        assert eventually(lambda started=started: has_ended(started))
+
+
+def test_an_idle_worker_does_not_stay(cache):
+    run_python(ASKS + "ask(torch.sin); xpcompile.wait()")
+    assert eventually(lambda: not workers_of(cache))
+    assert [x.name for x in cache.rglob("worker*")] == []

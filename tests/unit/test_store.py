@@ -55,6 +55,20 @@ def test_unused_entries_go_first(filled, monkeypatch):
     assert filled.names("") == ["new", "one"]
 
 
+@pytest.mark.parametrize("kind", [store.REQUEST, store.RESULT])
+def test_other_kinds_are_kept_apart_but_trimmed_and_cleared_too(kind, filled, monkeypatch):
+    other = Store(kind)
+    for name in ("old", "one"):
+        other.write(name, b"more")
+    assert (filled.read("one"), other.read("one"), filled.usage()[0]) == (b"data", b"more", 1)
+    os.utime(filled.folder / f"old{kind}", (0, 0))
+    monkeypatch.setattr(store, "MAX_BYTES", 2 * filled.usage()[1])
+    filled.write("one", b"data")
+    assert other.names("") == ["one"]
+    filled.clear()
+    assert other.names("") == []
+
+
 def test_failed_write_leaves_the_old_entry_and_nothing_else(filled, monkeypatch):
     def full(*paths):
         raise OSError("No space left on device")

@@ -6,6 +6,9 @@ process, `worker` has `compiling` call ``torch.compile``, and sends back a `stor
 that waits uses `local` instead, and compiles in its own process. Both go through `compiled`,
 which alone needs Dynamo.
 
+`claims` keep two processes from compiling one graph. At its exit, a process leaves its requests in
+the `backlog`, which a `lingering` worker compiles. `refusals` remembers which graphs were slower.
+
 `interpreter` has the worker's command line, `toolchain` what its kernels depend on, and
 `inductor_cache` the folder in which it builds them.
 """

@@ -1,24 +1,26 @@
 """The thread that takes requests to the worker, one at a time, and brings back their graphs.
 
 The thread first claims the graph's name in the disk cache. So of several processes that want one
-graph, one starts a worker, and the others find the graph on disk.
+graph, one starts a worker, and the others find the graph on disk. At a normal exit, what is
+left in the queue goes to the cache's `backlog`, and a worker stays behind for it.
 """
 
-import atexit
 import os
 import pickle
 import signal
+import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from multiprocessing.util import Finalize
 from typing import NamedTuple
 
-import filelock
-
+from xpcompile._core.cache.backlog import Backlog
+from xpcompile._core.cache.claims import claim
 from xpcompile._core.cache.future import GraphFuture, load
-from xpcompile._core.cache.process import Worker, lost
+from xpcompile._core.cache.process import Worker, lost, setup
 from xpcompile._core.cache.store import Store
 from xpcompile._core.function import pending
 from xpcompile._core.util.advice import TRY_FIRST
@@ -47,6 +49,10 @@ class _Task(NamedTuple):
     report: Report
     submitted: float
 
+    @property
+    def backlog(self) -> Backlog:
+        return Backlog(self.store.root, setup(self.environ))
+
 
 class _Queue:
     """The waiting requests of this process, with the thread and the worker that serve them."""
@@ -57,16 +63,51 @@ class _Queue:
         self.is_running = False
         self.worker: Worker | None = None
         self.losses: list[Failure] = []
+        #: Whether the process is exiting, and the hook that sees to that.
+        self.is_closed = False
+        self._at_exit: Finalize[None] | None = None
 
     def add(self, task: _Task) -> None:
         with self.changed:
             if not self.is_running:
                 threading.Thread(target=self._work, name="xpcompile", daemon=True).start()
                 self.is_running = True
+            # Unlike a hook of `atexit`, this also runs in a forked child of multiprocessing.
+            self._at_exit = self._at_exit or Finalize(None, self.close, exitpriority=-1)
+            self.is_closed = False  # There, other threads may run on after it.
             task.future.is_pending = True
             pending.add(task.future)
             self.tasks.append(task)
             self.changed.notify()
+
+    def close(self) -> None:
+        """Hand over what is left, unless the process was interrupted, or else end the worker."""
+        with self.changed:
+            self.is_closed = True
+            left: dict[Backlog, list[_Task]] = {}
+            for task in () if _is_interrupted() else self.tasks:
+                if task.future.outcome is None and os.path.isdir(task.store.folder):
+                    left.setdefault(task.backlog, []).append(task)
+            for backlog, tasks in left.items():
+                for task in tasks:
+                    backlog.add(task.future.name, task.request)
+                with suppress(Failure, OSError):
+                    self._leave_worker(backlog, tasks[0].environ)
+            if self.worker is not None:
+                self.worker.interrupt()
+
+    def _leave_worker(self, backlog: Backlog, environ: Mapping[str, str]) -> None:
+        """Have a worker stay behind for a backlog, unless enough others have stayed."""
+        if (slot := backlog.take_slot()) is None:
+            return
+        try:
+            if self.worker is not None and self.worker.suits(environ):
+                self.worker.leave(backlog, slot)
+                self.worker = None
+            else:
+                Worker(environ).leave(backlog, slot)
+        finally:
+            os.close(slot)
 
     def _work(self) -> None:
         # Writing to a dead worker must not end a program that has restored this signal's default.
@@ -97,8 +138,9 @@ class _Queue:
     def _fulfil(self, task: _Task) -> bool:
         """Read or compile a task's graph. Return false if another process is compiling it."""
         future, store = task.future, task.store
-        with _claim(store, future.name) as is_free:
+        with claim(store, future.name) as is_free:
             future.outcome = None if future.skips_cache else load(store.read(future.name))
+            is_free = is_free and not task.backlog.will_compile(future.name)
             if future.outcome is not None:
                 future.is_from_cache = True
                 task.report(None, False)
@@ -115,10 +157,12 @@ class _Queue:
         if len(self.losses) >= _MAX_LOSSES:
             return self.losses[-1]
         try:
-            if self.worker is not None and not self.worker.suits(environ):
-                self.worker.stop()
+            if (old := self.worker) is not None and not old.suits(environ):
+                old.stop()
                 self.worker = None
             with self.changed:  # A fork must not come between a new socket and its owner.
+                if self.is_closed:
+                    return lost("the process is ending")
                 worker = self.worker = self.worker or Worker(environ)
             answer = worker.compile(request)
         except Failure as loss:
@@ -128,17 +172,11 @@ class _Queue:
         return answer
 
 
-@contextmanager
-def _claim(store: Store, name: str) -> Iterator[bool]:
-    """Try to lock a graph's name, and yield whether no other process is building that graph."""
-    is_free = True
-    with ExitStack() as stack:
-        try:
-            lock = filelock.FileLock(store.lock_file(name), mode=0o600)
-            stack.enter_context(lock.acquire(blocking=False))
-        except OSError as error:  # Where the disk cannot be written, each builds its own.
-            is_free = not isinstance(error, filelock.Timeout)
-        yield is_free
+def _is_interrupted() -> bool:
+    """Return whether a `KeyboardInterrupt` is what ends this process."""
+    # A prompt outlives its last exception. In a child of multiprocessing, that is still in flight.
+    uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+    return isinstance(sys.exception() or uncaught, KeyboardInterrupt)
 
 
 _queue = _Queue()
@@ -148,14 +186,8 @@ def submit(
     future: GraphFuture, request: bytes, environ: Mapping[str, str], store: Store, report: Report
 ) -> None:
     """Queue a pickled request. The thread sets the outcome of `future`, and calls `report`."""
+    store.create()  # So if the folder is missing at the exit, it has been removed.
     _queue.add(_Task(future, request, environ, store, report, time.monotonic()))
-
-
-def _at_exit() -> None:
-    """End the worker, and keep the thread from starting another."""
-    _queue.losses = [lost("the process is ending")] * _MAX_LOSSES
-    if _queue.worker is not None:
-        _queue.worker.interrupt()
 
 
 def _in_child() -> None:
@@ -168,7 +200,6 @@ def _in_child() -> None:
     _queue = _Queue()
 
 
-atexit.register(_at_exit)
 os.register_at_fork(
     before=lambda: _queue.changed.acquire(),
     after_in_parent=lambda: _queue.changed.release(),

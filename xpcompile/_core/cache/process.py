@@ -1,8 +1,11 @@
 """Starts, watches and ends the worker process. One thread at a time may use it."""
 
 import os
+import pickle
 import signal
+import socket
 import subprocess
+import sys
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -11,6 +14,7 @@ from multiprocessing import Pipe
 import psutil
 
 from xpcompile._core.cache import interpreter, toolchain
+from xpcompile._core.cache.backlog import Backlog
 from xpcompile._core.cache.inductor_cache import suits_inductor
 from xpcompile._core.util.advice import TRY_FIRST
 from xpcompile._core.util.errors import Failure, Hint
@@ -19,6 +23,8 @@ from xpcompile._core.util.errors import Failure, Hint
 NICENESS = 15
 #: The worker counts as hung after so many seconds without progress, or of work on one graph.
 STALL_SECONDS, MAX_PROCESSOR_SECONDS = 30.0, 600.0
+#: A worker stays behind for this long at most after its parent's exit.
+LINGER_SECONDS = 120.0
 #: The prefixes of the variables that a worker depends on, beyond those in the cache key.
 _RELEVANT = ("CC", "CUDA", "CXX", "DYLD_", "HOME", "LD_", "PATH", "TMPDIR", "XDG_CACHE_HOME")
 
@@ -28,10 +34,11 @@ def lost(cause: str) -> Failure:
     return Failure(cause, TRY_FIRST, hint=Hint.OUTAGE)
 
 
-def _setup(environ: Mapping[str, str]) -> object:
-    """Return the part of an environment that a running worker cannot follow if it changes."""
-    relevant = {name: x for name, x in environ.items() if name.startswith(_RELEVANT)}
-    return relevant, toolchain.variables(environ), toolchain.compiler(environ)
+def setup(environ: Mapping[str, str]) -> str:
+    """Return a hash of what a running worker cannot follow if it changes."""
+    relevant = sorted(x for x in environ.items() if x[0].startswith(_RELEVANT))
+    compiler = toolchain.variables(environ), toolchain.compiler(environ)
+    return toolchain.digest(sys.prefix, __file__, relevant, compiler)
 
 
 def _environment(environ: Mapping[str, str]) -> dict[str, str]:
@@ -41,26 +48,28 @@ def _environment(environ: Mapping[str, str]) -> dict[str, str]:
 
 
 class Worker:
-    """A running worker process, and the socket to it."""
+    """A running worker process, and the sockets to it."""
 
     def __init__(self, environ: Mapping[str, str]) -> None:
         """Start the process, or raise a `Failure`."""
-        self._setup, self._directory = _setup(environ), interpreter.working_directory()
+        self._setup, self._directory = setup(environ), interpreter.working_directory()
         self._connection, theirs = Pipe()
+        # The connection may be in the middle of a request when this process exits.
+        self._handover, their_handover = socket.socketpair()
         try:
-            with theirs:
+            with theirs, their_handover:
                 # In a group of its own it is spared Ctrl-C. A session of its own would undo `nice`.
                 self._process = subprocess.Popen(
                     interpreter.command(),
                     stdin=theirs.fileno(),
-                    stdout=subprocess.DEVNULL,
+                    stdout=their_handover.fileno(),
                     stderr=subprocess.DEVNULL,
                     cwd=self._directory,
                     env=_environment(environ),
                     process_group=0,
                 )
         except (OSError, TypeError, ValueError) as error:
-            self._connection.close()
+            self._close()
             raise lost(f"the worker cannot be started ({error})") from None
         with suppress(OSError):  # Its priority may be lower already.
             os.setpriority(os.PRIO_PROCESS, self._process.pid, NICENESS)
@@ -68,7 +77,7 @@ class Worker:
     def suits(self, environ: Mapping[str, str]) -> bool:
         """Return whether it is running, and would compile as a new one with `environ` would."""
         is_running = self._process.poll() is None and os.path.isdir(self._directory)
-        return is_running and self._setup == _setup(environ)
+        return is_running and self._setup == setup(environ)
 
     def compile(self, request: bytes) -> bytes | Failure:
         """Return the worker's answer: a pickled graph, or the failure of the compile.
@@ -110,6 +119,16 @@ class Worker:
                     total += sum(process.cpu_times()[:4])
         return total
 
+    def leave(self, backlog: Backlog, slot: int) -> None:
+        """Have the worker stay behind for a backlog, in `slot`. Any thread may call this.
+
+        It need not have started yet, and first answers the request that it has. Raises `OSError`.
+        """
+        message = pickle.dumps((backlog, time.time() + LINGER_SECONDS))
+        with self._handover:
+            socket.send_fds(self._handover, [message], [slot])
+        self._process.returncode = 0  # Nothing here is to signal it, or to wait for it.
+
     def interrupt(self) -> None:
         """Tell the worker to end, without waiting. Any thread may call this."""
         if self._process.returncode is None:
@@ -119,7 +138,7 @@ class Worker:
 
     def stop(self) -> None:
         self.interrupt()
-        self._connection.close()
+        self._close()
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(5)
         self._process.kill()
@@ -127,5 +146,9 @@ class Worker:
 
     def disown(self) -> None:
         """Let go of the parent's worker in a forked child, so that it sees the parent end."""
-        self._connection.close()
+        self._close()
         self._process.returncode = 0
+
+    def _close(self) -> None:
+        self._connection.close()
+        self._handover.close()

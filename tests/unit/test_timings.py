@@ -4,6 +4,7 @@ import pytest
 
 from xpcompile._core.dispatch.timings import Timing, ValidationResult
 from xpcompile._core.function import reasons
+from xpcompile._core.util.errors import Failure
 
 
 def judge(*microseconds, is_last=False):
@@ -42,3 +43,28 @@ def test_quick_call_that_warms_up_late():
 
 def test_wide_win_over_a_quick_call_needs_few_timings():
     assert judge(*[(200, 20)] * 3).gain == pytest.approx(180e-6)
+
+
+def test_a_rare_slow_call_casts_no_doubt():
+    result = judge((10_000, 1000))
+    for seconds in ([1.0] + [1e-3] * 10) * 100:
+        result.note_call(seconds)
+    assert result.gain > 0
+
+
+def test_mixed_calls_are_validated_again_ever_more_rarely():
+    result, validations = judge((10_000, 1000)), 0
+    for seconds in [1.0, 1e-3] * 1000:
+        result.note_call(seconds)
+        if result.gain is None:
+            result.weigh(Timing(1e-2, 1e-3), is_last=False)
+            validations += 1
+    assert 1 <= validations < 10
+
+
+def test_a_wrong_graph_gets_no_second_chance():
+    result = judge((10_000, 1000))
+    result.refusal = wrong = Failure("it is wrong")
+    for _ in range(100):
+        result.note_call(1.0)
+    assert result.refusal is wrong

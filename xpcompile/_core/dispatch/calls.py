@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from xpcompile._core.dispatch.frontend import Executable, Why
+from xpcompile._core.dispatch.timings import ValidationResult
 from xpcompile._core.function.context import Replay
 from xpcompile._core.ir.guards import GuardFailure
 from xpcompile._core.util.aliases import Args, Kwargs
@@ -43,6 +44,8 @@ class Call:
     #: The `Pipeline.version` when its lookup began, and whether it has compiled a graph itself.
     version: int = 0
     has_compiled: bool = False
+    #: The validation whose refusal has it run plain, and which has to hear how long that takes.
+    refused_by: ValidationResult | None = None
 
     def may_try_another(self) -> bool:
         """Return whether another graph may run for this call.

@@ -2,14 +2,18 @@
 
 import functools
 import math
+import zlib
 from collections.abc import Hashable, Iterable
 from typing import NoReturn
 
+from xpcompile._core.cache import refusals
 from xpcompile._core.cache.graphs import GraphCache
 from xpcompile._core.dispatch.config import Config
 from xpcompile._core.dispatch.frontend import Executable
+from xpcompile._core.dispatch.sampling import Sampler
 from xpcompile._core.dispatch.timings import ValidationResult
 from xpcompile._core.dispatch.validation import Validation
+from xpcompile._core.function import reasons
 from xpcompile._core.ir.blocks import Value
 from xpcompile._core.ir.numbers import Position
 from xpcompile._core.ir.prologue import Serve
@@ -23,10 +27,10 @@ from xpcompile._core.util.errors import Failure
 
 
 class Candidate:
-    """A confirmed trace and the future of its graph, until the graph has been validated.
+    """A confirmed trace and the future of its graph, which has to be validated before it serves.
 
-    A dynamic graph is validated once for each class of sizes, and so stays a candidate. `results`
-    holds the outcome of each validation of the function, by graph and class of sizes.
+    It stays a candidate after that: a validation is for one class of sizes, and may start over.
+    `results` holds the outcome of each validation of the function, by graph and class of sizes.
     """
 
     def __init__(
@@ -38,14 +42,17 @@ class Candidate:
     ) -> None:
         self.trace, self.config, self.future = confirmed.trace, config, cache.future(confirmed)
         self._confirmed, self._cache, self._results = confirmed, cache, results
-        #: Runs the guards without the graph, and raises `_GuardsHold` if they hold. `load` sets it.
+        #: Runs the guards without the graph, and raises `_GuardsHold` if they hold. `link` sets it.
         self._probe: Serve | None = None
         self._size_class: Hashable = None
-        self._admitted: set[Hashable] = set()
+        #: Whether the kernels are loaded. They are not needed to learn that the graph was slower.
+        self.is_loaded = False
+        is_static, has_masks = self.trace.dynamic is None, self.trace.notes.has_masks
+        self._sampler = Sampler(is_static=is_static, has_masks=has_masks)
         self._executable: Executable | None = None
 
     @property
-    def is_loaded(self) -> bool:
+    def is_linked(self) -> bool:
         return self._probe is not None
 
     @property
@@ -57,15 +64,16 @@ class Candidate:
         """Return whether torch's settings are those of the trace, as linking requires."""
         return self.trace.settings == Settings.now()
 
-    def load(self) -> frozenset[Position]:
-        """Load the graph, unless it turns out that another is needed. Raises a `Failure`.
+    def link(self, function: str) -> frozenset[Position]:
+        """Link the guards, unless it turns out that another graph is needed. Raises a `Failure`.
 
-        Returns the dynamic sizes and numbers that the compile has specialized on.
+        Returns the dynamic sizes and numbers that the compile has specialized on. `function` is the
+        name of the function, since another one with the same graph may be slower when plain.
         """
-        self.future = self._cache.load(self._confirmed)
+        self.future = self._cache.future(self._confirmed)
         if self.future.is_pending:  # The awaited graph does not fit, and another is requested.
             return frozenset()
-        self._graph = self.future.graph()
+        self._graph, self._function = self.future.graph(), function
         # The class counts intermediate tensors too. The inputs alone may be mostly weights, or say
         # nothing of a size that an integer gives.
         block = self.trace.graph.block
@@ -73,20 +81,46 @@ class Candidate:
         self._probe = self._graph.fitting.link(self.trace, _stop, self._note_class)
         return self._graph.fitting.specialized(self.trace)
 
+    def load(self) -> None:
+        """Load the kernels, or go back to waiting if they are built again. Raises a `Failure`."""
+        future = self._cache.load(self._confirmed)
+        if future is self.future:
+            self.is_loaded = True
+        else:
+            self.future, self._probe = future, None
+
     def _note_class(self, size_class: int) -> bool:
         self._size_class = size_class
         return True
 
     def result_for(self, args: Args, kwargs: Kwargs) -> ValidationResult | None:
         """Return the validation's result so far, if the graph fits the call and awaits one."""
-        assert self._probe is not None
+        if self._probe is None:
+            return None
         try:
             self._probe(args, kwargs)
         except _GuardsHold:
             key = self.future.name, self._size_class
-            if self._size_class not in self._admitted:
-                return self._results.setdefault(key, ValidationResult(*key))
+            if not self._sampler.admits(self._size_class):
+                return self._results.get(key) or self._results.setdefault(key, self._recall(*key))
         return None
+
+    def _recall(self, name: str, size_class: Hashable) -> ValidationResult:
+        """Return a new result, which has the refusal of an earlier process if one is on disk."""
+        result = ValidationResult(name, size_class)
+        if (plain := refusals.read(self._stored_name(result))) is not None:
+            result.refusal, result.assumed = reasons.SLOWER, plain
+        return result
+
+    def remember(self, result: ValidationResult) -> None:
+        """Tell later processes if the graph has proved slower, or no longer is."""
+        if result.refusal is reasons.SLOWER:
+            refusals.write(self._stored_name(result), result.assumed)
+        elif result.gain is not None:
+            refusals.discard(self._stored_name(result))
+
+    def _stored_name(self, result: ValidationResult) -> str:
+        return f"{result.name}-{zlib.crc32(repr((self._function, result.size_class)).encode()):08x}"
 
     def validation(self) -> Validation:
         link = functools.partial(self._graph.fitting.link, self.trace)
@@ -97,11 +131,16 @@ class Candidate:
     def admit(self, result: ValidationResult) -> Executable:
         """Return the executable, which serves the sizes of `result` from now on."""
         assert result.gain is not None
-        self._admitted.add(result.size_class)
+        graph, sampler = self._graph, self._sampler
+        sampler.add(result)
         if self._executable is None:
-            graph, cost = self._graph, min(timing.graph for timing in result.timings)
-            serve = graph.fitting.link(self.trace, graph.program, self._admitted.__contains__)
-            self._executable = Executable(serve, result.gain, cost, self.future.name)
+            serve = graph.fitting.link(self.trace, graph.program, sampler.admits)
+            self._executable = Executable(
+                serve, result.gain, result.assumed, self.future.name, sample=sampler.serve
+            )
+        elif self.trace.dynamic is None:
+            self._executable.gain, self._executable.cost = result.gain, result.assumed
+        self._executable.untimed = 0
         return self._executable
 
     def refuse(self, failure: Failure) -> None:

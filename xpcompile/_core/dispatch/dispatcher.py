@@ -90,7 +90,11 @@ class Dispatcher:
         if executable is None or self._is_bypassed():
             return self._dispatch(Call(args, kwargs))
         try:
-            result = executable.serve(args, kwargs)
+            if untimed := executable.untimed:  # This is `Executable.run`, without a call.
+                executable.untimed = untimed - 1
+                result = executable.serve(args, kwargs)
+            else:
+                result = executable.sample(executable, args, kwargs)
         except Exception as error:
             interrupts.reraise(error)
             failed_run = FailedRun(executable, error)
@@ -136,7 +140,10 @@ class Dispatcher:
             return outcome.result
         if outcome is None:  # There is a new executable.
             return self._dispatch(call)
+        started = time.perf_counter()
         result = self._plain(call, outcome)
+        if call.refused_by is not None:
+            call.refused_by.note_call(time.perf_counter() - started)
         if call.failed_run is not None:
             pipeline.note_plain_success(entry, call.failed_run)
         return result
@@ -148,7 +155,7 @@ class Dispatcher:
                 if executable is call.tried or not call.may_try_another():
                     continue
                 try:
-                    result = executable.serve(call.args, call.kwargs)
+                    result = executable.run(call.args, call.kwargs)
                 except Exception as error:
                     interrupts.reraise(error)
                     call.failed_run, result = FailedRun(executable, error), MISS

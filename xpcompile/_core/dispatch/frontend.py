@@ -45,6 +45,17 @@ class Executable:
     has_all_paths: bool = False
     #: The dynamic sizes and numbers that the compile has specialized on.
     specialized: frozenset[Position] = frozenset()
+    #: If it has been validated: what serves a call in its place, to time it, once `untimed` has
+    #: been counted down to zero. Otherwise that is negative.
+    sample: Callable[[Executable, Args, Kwargs], object] = lambda *call: MISS
+    untimed: int = -1
+
+    def run(self, args: Args, kwargs: Kwargs) -> object:
+        """Serve a call, and time it if that is due."""
+        if untimed := self.untimed:
+            self.untimed = untimed - 1
+            return self.serve(args, kwargs)
+        return self.sample(self, args, kwargs)
 
 
 class Attempt:

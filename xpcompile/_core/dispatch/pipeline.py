@@ -119,9 +119,13 @@ class Pipeline:
             entry = own if own.history.confirmed else self._dynamic_entry(call) or own
             is_trace_due, entry.took_other_path = entry.took_other_path, False
             for candidate in () if is_trace_due else entry.candidates:
-                if why := self._load(own, entry, candidate, call):
+                why = self._load(own, entry, candidate, call, kernels=False)
+                result = None if why else candidate.result_for(call.args, call.kwargs)
+                if result and result.refusal is None:
+                    why = self._load(own, entry, candidate, call, kernels=True)
+                if why:
                     return NextStep(State.PLAIN if own.why_plain else State.COMPILING, entry, why)
-                if candidate.is_loaded and (result := candidate.result_for(call.args, call.kwargs)):
+                if result:
                     return NextStep(State.VALIDATING, entry, validated=(candidate, result))
         finally:
             self._lock.release()
@@ -361,17 +365,27 @@ class Pipeline:
         is_same_path = self._last is None or self._last.notes.path == trace.notes.path
         return "an earlier graph was of no use" if is_same_path else "the data took another path"
 
-    def _load(self, own: Entry, entry: Entry, candidate: Candidate, call: Call) -> Why | None:
-        """Load a candidate's graph if it has come. Returns why the call has to run plain, if so."""
+    def _load(
+        self, own: Entry, entry: Entry, candidate: Candidate, call: Call, *, kernels: bool
+    ) -> Why | None:
+        """Link a candidate's guards if its graph has come, or after that load its `kernels`.
+
+        Returns why the call has to run plain, if so.
+        """
         if candidate.future.is_pending:
             return reasons.COMPILING
-        if candidate.is_loaded or not candidate.has_present_settings():
+        is_done = candidate.is_loaded if kernels else candidate.is_linked
+        if is_done or not candidate.has_present_settings():
             return None
-        if self._overhead.available() < (_IMPORTING_INDUCTOR if candidate.needs_import else 0):
+        cost = _IMPORTING_INDUCTOR if kernels and candidate.needs_import else 0
+        if self._overhead.available() < cost:
             return reasons.OVER_BUDGET
         started = time.perf_counter()
         try:
-            specialized = candidate.load()
+            if kernels:
+                candidate.load()
+            else:
+                specialized = candidate.link(self._stats.name)
         except Failure as error:
             failure = error.copy()
             entry.candidates, entry.history.confirmed, entry.history.unconfirmed = [], [], []
@@ -383,9 +397,10 @@ class Pipeline:
         finally:
             self._overhead.spend(seconds := time.perf_counter() - started)
             call.started += seconds  # The budget has paid for this, so the backoff must not.
-        if not candidate.is_loaded:
+        if not candidate.is_linked:
             return reasons.COMPILING
-        self._note_graph(entry, candidate.config, specialized)
+        if not kernels:
+            self._note_graph(entry, candidate.config, specialized)
         return None
 
     def _note_graph(self, entry: Entry, config: Config, specialized: frozenset[Position]) -> None:
@@ -422,6 +437,7 @@ class Pipeline:
         assert step.validated is not None
         entry, (candidate, result) = step.entry, step.validated
         if result.refusal is not None:
+            call.refused_by = result
             return result.refusal
         if result.gain is not None:  # The same graph has passed for another trace.
             self._admit(entry, candidate, result)
@@ -431,9 +447,9 @@ class Pipeline:
         )
         # The graph has been checked and timed. Beside a quick call, it would distort the timing.
         if result.is_about_quick_calls:
-            started = time.perf_counter()
+            last, started = result.timings[-1], time.perf_counter()
             value = plain()
-            timing = result.timings[-1]._replace(plain=time.perf_counter() - started)
+            timing = last._replace(plain=time.perf_counter() - started)
             self._weigh(step, timing, is_last=False)
             return Done(value)
         if result.attempts and self._overhead.available() < 0:
@@ -482,12 +498,11 @@ class Pipeline:
         candidate, result = step.validated
         self._overhead.earn(timing.plain)
         result.weigh(timing, is_last=is_last)
+        candidate.remember(result)
         if result.gain is not None and candidate in step.entry.candidates:
             self._admit(step.entry, candidate, result)
 
     def _admit(self, entry: Entry, candidate: Candidate, result: ValidationResult) -> None:
-        """Install a validated graph. A dynamic one also stays a candidate, for other sizes."""
-        if candidate.trace.dynamic is None:
-            entry.candidates = [other for other in entry.candidates if other is not candidate]
+        """Install a validated graph. It also stays a candidate, for later validations."""
         self._install(entry, candidate.admit(result), MAX_PATHS)
         self._overhead.note_ready()

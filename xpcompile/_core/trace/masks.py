@@ -210,6 +210,7 @@ class Masks:
         tracer = self.tracer
         full = tracer.compute(flatten, tracer.detached(x), mask, axis)
         copy = tracer.compute(flat_copy, mask)
+        tracer.run.notes.has_masks = True
         self.selections[result] = Selection(full, copy, flat_copy(mask), axis, tracer.open[-1])
 
     def _index(self, op: Operator, args: Args, kwargs: Kwargs) -> Finish:
@@ -226,6 +227,7 @@ class Masks:
                 values = self._aligned(args[2], mask, tracer.value_of(mask), axis)
                 if values is not None and args[2].ndim <= x.ndim - mask.ndim + 1:
                     tracer.append(put, (x, mask, axis, values)).writes = [target]
+                    tracer.run.notes.has_masks = True
                     return lambda result: tracer.vary(target)
         indices = []
         for index in args[1]:

@@ -50,6 +50,8 @@ class Notes:
     user_branches: bool = False
     #: Whether a result is an input, or a view of one, on some path. That path runs plain.
     may_return_input: bool = False
+    #: Whether the graph works on whole arrays where the call works on what a mask selects.
+    has_masks: bool = False
     #: The user's functions that have run.
     codes: list[CodeType] = field(default_factory=list)
 

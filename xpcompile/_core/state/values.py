@@ -204,7 +204,11 @@ class Values:
         """Return the conditions for a value that is not looked into, or ``()`` for one that is."""
         variable, value = fact.variable, fact.value
         kind = type(value)
-        if issubclass(kind, (PROXY, Placeholder)) or self.is_array(value) or id(value) in self.unopened:
+        if (
+            issubclass(kind, (PROXY, Placeholder))
+            or self.is_array(value)
+            or id(value) in self.unopened
+        ):
             return ()
         if value is None or kind is bool:
             return (ex.same(variable, value),)

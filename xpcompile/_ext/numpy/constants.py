@@ -130,7 +130,7 @@ class Constants:
             if type(value) is np.ndarray and np.may_share_memory(value, y):
                 if (parent := array_of(x)) is None:
                     return y  # It belongs to an array that is guarded by its contents.
-                parent.memory.has_views = True
+                parent.has_views = True
                 return self._tracer.new(y, parent.memory, view=view)
         return self.adopt(y)
 

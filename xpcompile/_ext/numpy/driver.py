@@ -19,7 +19,7 @@ from xpcompile._core.trace.trace import Trace
 from xpcompile._core.util.aliases import Args, Function, Kwargs
 from xpcompile._core.util.arrays import DataProxy
 from xpcompile._core.util.errors import Failure
-from xpcompile._core.util.ownership import package_of
+from xpcompile._core.util.ownership import is_own_file, package_of
 from xpcompile._ext.numpy.engine import NumpyEngine
 from xpcompile._ext.numpy.graph import ArrayGraph
 from xpcompile._ext.numpy.printer import structure_text
@@ -49,10 +49,13 @@ class _Observer(Observer):
             extension.on_call(frame)
 
     def on_platform_call(self, monitor: Monitor, frame: FrameType) -> bool:
-        is_check = frame.f_code.co_name in ("__instancecheck__", "__getattr__")
-        if package_of(frame.f_globals) == "torch" and not is_check:
+        if package_of(frame.f_globals) != "torch":
+            return False
+        # xpcompile itself asks whether Dynamo is running, and libraries ask for types.
+        caller = frame.f_back and frame.f_back.f_code.co_filename
+        if not (is_own_file(caller or "") or frame.f_code.co_name == "__instancecheck__"):
             raise Failure(*_USES_TORCH)
-        return False
+        return True
 
     def on_builtin(self, function: Function, frame: FrameType, kind: Kind) -> None:
         if module_of(function).partition(".")[0] == "torch":

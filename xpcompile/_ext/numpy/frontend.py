@@ -20,6 +20,7 @@ from xpcompile._core.function.budget import Meter
 from xpcompile._core.function.job import Job
 from xpcompile._core.function.reasons import Reason
 from xpcompile._core.ir import primitives
+from xpcompile._core.ir.blocks import Node, Value
 from xpcompile._core.ir.builder import too_large
 from xpcompile._core.state.compare import assert_same, magnitude
 from xpcompile._core.state.paths import BranchLog
@@ -46,7 +47,7 @@ from xpcompile._ext.numpy.validation import ArrayValidation
 _MAX_LOGGED_EVENTS = 20_000
 #: With more of the user's instructions than this, a call cannot be unrolled into one graph.
 _LONG = 15_000
-#: A graph of nothing but these has left all the work to NumPy.
+#: A graph of nothing but views and these has left all the work to NumPy.
 _NO_WORK = (
     *(primitives.host_call, primitives.length, nodes.note_size, primitives.for_numpy),
     primitives.tolerate,
@@ -185,7 +186,7 @@ class NumpyAttempt(TracingAttempt):
         except Exception as error:
             interrupts.reraise(error)
             raise _not_on_proxies(error) from None
-        if trace.notes.host_calls and all(x.op in _NO_WORK for x in trace.graph.block.all_nodes()):
+        if trace.notes.host_calls and not any(map(_computes, trace.graph.block.all_nodes())):
             names = ", ".join(dict.fromkeys(call.name for call in trace.notes.host_calls))
             raise Failure(f"all of its work would be done by {names}, which is not traced")
         return trace
@@ -219,6 +220,11 @@ class NumpyAttempt(TracingAttempt):
             for proxy, given in extension.changed:
                 assert_same(proxy, given, "an argument", scale)
         return trace
+
+
+def _computes(node: Node) -> bool:
+    is_view = isinstance(node.result, Value) and node.result.view is not None
+    return not (is_view or node.op in _NO_WORK)
 
 
 def _not_on_proxies(error: Exception) -> Failure:

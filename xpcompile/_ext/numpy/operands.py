@@ -5,6 +5,7 @@ it, so that NumPy can compute with it. `operand` then puts values of the graph i
 """
 
 import contextvars
+import enum
 import operator
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -142,6 +143,8 @@ def _static(x: Any) -> Any:
     if isinstance(x, (np.ndarray, np.generic)):
         need(not is_traced(x) and x.dtype.kind in "biuf" and x.size <= MAX_ITEMS)
         return x.tolist()
+    if isinstance(x, enum.Enum) and type(x).__module__.startswith("numpy"):  # A mode for `copy`.
+        return x.value if type(x.value) is bool else None
     if isinstance(x, np.dtype):
         need(x.metadata is None and x.names is None)
     else:

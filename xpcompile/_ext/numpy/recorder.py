@@ -133,9 +133,9 @@ class Recorder:
                 memory.unwritable = Failure(f"it writes to an array of {value.dtype}")
             owns_data = value.base is None and not tracer.run.is_speculative
             return tracer.new(value, memory, labels=labels, owns_data=owns_data)
-        need(array_of(parent) and is_single and call.args and parent is call.args[0])
+        need(array_of(parent) and is_single and any(parent is x for x in call.args[:2]))
         self._graph.value_of(parent)  # If it has been a constant, it is traced from now on.
-        parent._xp.memory.has_views = True
+        parent._xp.has_views = True
         return tracer.new(value, parent._xp.memory, view=call, labels=parent._xp.labels)
 
     def _node(self, op: Operation, call: ViewCall, roles: str, results: list[Any]) -> Node:
@@ -148,7 +148,7 @@ class Recorder:
         assert node is not None
         node.args, node.kwargs, node.result = args, kwargs, list(map(graph.define, results))
         if results and results[0]._xp.view is not None:
-            graph.mark_view(node)
+            node.result[0].base, node.result[0].view = next(values_in(args)).base, node
         return node
 
     def _keeps_kernel(self, fn: Function, given: list[Any]) -> bool:

@@ -73,7 +73,7 @@ class Selections:
             x = x.ravel()
         elif mask.ndim > 1:
             x = x.reshape(*shape[:first], mask.size, *shape[last:])
-        axis = last - 1 - len(shape)
+        axis, self._tracer.run.notes.has_masks = last - 1 - len(shape), True
         selection = Selection(record(np.copy, x), mask.flatten(), axis, self._tracer.block)
         return self._tracer.new(expected, Allocation(is_traced=True), selection=selection)
 
@@ -94,6 +94,7 @@ class Selections:
             shape, at = source.shape, source.ndim + axis
             source = source.reshape(*shape[:at], *mask.shape, *shape[at + 1 :])
         call(np.copyto, x, source, "unsafe", _along(mask, axis))
+        self._tracer.run.notes.has_masks = True
         return True
 
     def elementwise(self, fn: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -101,7 +102,7 @@ class Selections:
         tracer, given = self._tracer, list(leaves((args, kwargs)))
         first = next(filter(None, map(selection_of, given)), None)
         is_write = fn is np.copyto
-        is_whole_view = fn is nodes.get_item and args[1:] in ((), (...,))
+        is_whole_view = fn is nodes.get_item and all(x is Ellipsis for x in args[1:])
         if first is None or not (is_write or is_whole_view or primitives.is_elementwise(fn)):
             return NotImplemented
         if is_write and getattr(selection_of(args[0]), "block", None) is not tracer.block:
@@ -148,7 +149,7 @@ class Selections:
         array = x._xp
         if (expected.shape, expected.dtype) != (array.value.shape, array.value.dtype):
             return NotImplemented
-        array.memory.has_views = True
+        array.has_views = True
         return self._tracer.new(expected, array.memory, selection=array.selection, view=view)
 
     def _like(self, first: Selection, fn: Function, full: Any, expected: Array) -> Any:

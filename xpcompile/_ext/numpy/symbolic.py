@@ -37,7 +37,6 @@ class Allocation:
     is_input: bool = False
     #: Whether it is a result of a loop or branch, which in Python may be an older array.
     is_merged: bool = False
-    has_views: bool = False
     #: Whether its order in memory has decided between a view and a copy, as in ``reshape``.
     depends_on_layout: bool = False
     #: Why traced values cannot be written to it, if so.
@@ -70,6 +69,8 @@ class SymbolicArray:
     selection: Selection | None = None
     #: If it is a view of another proxy: the call that makes it.
     view: ViewCall | None = None
+    #: Whether another proxy has been made as a view of this very one.
+    has_views: bool = False
     #: For strings and objects: the constant table in which `node` has positions.
     labels: Array | None = None
     #: For an input: the type of the array that the prologue passes to the graph.

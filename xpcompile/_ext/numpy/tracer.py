@@ -191,7 +191,7 @@ class NumpyTracer:
             return True
         if array.home is not self.block or self.run.state.fact_of(proxy):
             return False
-        has_views = array.memory.has_views  # They would be made again from the new shape.
+        has_views = array.has_views  # They would be made again from the new shape.
         view = array_of(self.call(methods.reshape, proxy, shape))
         if has_views or view is None or view.memory is not array.memory:
             return False

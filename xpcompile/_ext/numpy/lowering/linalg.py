@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from xpcompile._ext.numpy.dtypes import inexact
-from xpcompile._ext.numpy.lowering.operands import dtype_of, tensor
+from xpcompile._ext.numpy.lowering.operands import EXPECTED, dtype_of, tensor
 from xpcompile._ext.numpy.lowering.rules import primitive
 from xpcompile._ext.numpy.operands import axes_in, need
 
@@ -40,7 +40,7 @@ def _vdot(a: Any, b: Any) -> Tensor:
 
 @primitive(np.einsum)
 def _einsum(subscripts: str, /, *arrays: Any, dtype: Any = None, optimize: Any = False) -> Tensor:
-    need(type(subscripts) is str)
+    need(type(subscripts) is str and not (EXPECTED.get().is_view and EXPECTED.get().is_written))
     return torch.einsum(subscripts, *_factors(*arrays, dtype=dtype))
 
 

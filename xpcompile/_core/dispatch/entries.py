@@ -103,7 +103,7 @@ class Variation:
 
     def dynamic(self, values: dict[Position, Hashable]) -> frozenset[Position]:
         """Take note of a call's values, and return the positions that should be dynamic."""
-        self._varying.update(key for key, value in values.items() if value != self._first[key])
+        self._varying.update(key for key, value in values.items() if value != self._first.get(key))
         # A size of 0 or 1 changes how an operator behaves.
         special = {key for key, value in values.items() if key[1] is not None and value in (0, 1)}
         return frozenset(self._varying - self.specialized - special)
@@ -153,9 +153,12 @@ class Entries:
                 self._variations.clear()
             variation = Variation(values, all_vary=bool(self._frontend.dynamic))
             self._variations[outline, mode] = variation
+        floats = self._frontend.global_floats.changing()  # These have differed already.
+        values = values | {(variable, None): signature_of(x) for variable, x in floats.items()}
         if not (positions := variation.dynamic(values) - static):
             return None
-        key = outline, mode, positions, *(x for at, x in values.items() if at not in positions)
+        fixed = (x for at, x in values.items() if at not in positions)
+        key = outline, mode, positions, *fixed, *map(type, floats.values())
         entry = self._dynamic.get(key) or _add(self._dynamic, key, Entry(positions))
         entry.variation = variation
         return entry

@@ -13,6 +13,7 @@ from xpcompile._core.dispatch.config import Config
 from xpcompile._core.dispatch.prospects import Prospects, prospects_of
 from xpcompile._core.function.budget import Meter
 from xpcompile._core.function.context import Replay
+from xpcompile._core.function.floats import GlobalFloats
 from xpcompile._core.function.job import Job
 from xpcompile._core.function.reasons import Reason
 from xpcompile._core.ir.guards import MISS
@@ -75,7 +76,7 @@ class Frontend:
     has_last_resort = False
 
     def __init__(self, job: Job) -> None:
-        self.job = job
+        self.job, self.global_floats = job, GlobalFloats()
         #: The dispatcher sets this, to hear when the library has dropped all its graphs.
         self.on_reset: Callable[[], None] = lambda: None
 

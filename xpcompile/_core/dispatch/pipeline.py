@@ -22,7 +22,7 @@ import functools
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
@@ -103,7 +103,11 @@ class Pipeline:
         if type(signature) is Reason:
             return signature
         # A caller that waits has a last resort, and no validation. So it has separate entries.
-        return self.entries.exact((signature, self.frontend.mode(), call.waits))
+        return self.entries.exact((signature, *self._surroundings(), call.waits))
+
+    def _surroundings(self) -> tuple[Hashable, ...]:
+        """Return what tells entries apart, other than the arguments."""
+        return self.frontend.mode(), self.frontend.global_floats.changed()
 
     def next_step(self, own: Entry, call: Call) -> NextStep:
         """Return the state for a call, which is that of its `own` entry or of a dynamic one.
@@ -146,7 +150,7 @@ class Pipeline:
 
     def known_failure(self, args: Args, kwargs: Kwargs) -> Failure | None:
         """Return the failure of an earlier call that rules out a graph for this one, if any."""
-        key = self.frontend.signature(args, kwargs, self._retries.latest), self.frontend.mode()
+        key = self.frontend.signature(args, kwargs, self._retries.latest), *self._surroundings()
         for entry in filter(None, (self.entries.known((*key, waits)) for waits in (False, True))):
             if isinstance(entry.why_plain, Failure) and not entry.executables:
                 return entry.why_plain
@@ -305,6 +309,7 @@ class Pipeline:
             return self._install(target, outcome, self._job.options.max_graphs)
         trace, history, args, kwargs = outcome, target.history, call.args, call.kwargs
         with self.frontend.lock() if call.waits else self._lock:
+            self.frontend.global_floats.add(trace.prologue.floats())
             history.require_general_enough(trace, config)
             is_confirmed = history.confirms(trace, args, kwargs, has_failed=bool(call.failed_run))
             is_first, self._has_traced, self._only = not self._has_traced, True, None

@@ -10,16 +10,18 @@ from xpcompile._core.util.aliases import Array
 from xpcompile._core.util.arrays import TensorProxy
 
 DYNAMIC_TYPES = frozenset({int, float, np.int64, np.float64, np.float32})
+#: The types of the numbers that may be dynamic in a global too.
+FLOAT_TYPES = frozenset({float, np.float64})
 
 
 #: More numbers than this are data in a list, which stays part of the signature.
-_MAX_NUMBERS = 32
+MAX_NUMBERS = 32
 
 
 def numbers_among(leaves: Sequence[object]) -> frozenset[tuple[int, None]]:
     """Return the positions of the leaves that may be dynamic."""
     found = [(i, None) for i, leaf in enumerate(leaves) if type(leaf) in DYNAMIC_TYPES]
-    return frozenset(found if len(found) <= _MAX_NUMBERS else ())
+    return frozenset(found if len(found) <= MAX_NUMBERS else ())
 
 
 _MAX_ITEMS = 16

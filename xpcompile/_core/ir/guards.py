@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from xpcompile._core.function.context import Replay
 from xpcompile._core.ir.expressions import Expression, Scope
 from xpcompile._core.util import interrupts
+from xpcompile._core.util.origin import Global
 
 #: What guarded code returns for a call that it does not serve. Nothing has run.
 MISS = object()
@@ -26,6 +27,8 @@ class Guard(NamedTuple):
     conditions: tuple[Expression, ...]
     variable: str = "_"
     source: Expression | None = None
+    #: The global that `source` reads, if it is a float that the user's code names.
+    float_in: Global | None = None
 
     def lines(self, scope: Scope) -> Iterator[str]:
         """Yield the guard as lines of Python."""

@@ -24,10 +24,11 @@ from xpcompile._core.ir import expressions as ex
 from xpcompile._core.ir.expressions import Constant, Expression, Scope, Variable
 from xpcompile._core.ir.guards import MISS, Guard
 from xpcompile._core.util.errors import Failure, Suspects
-from xpcompile._core.util.origin import Location
+from xpcompile._core.util.origin import Global, Location
 
 #: The index of a leaf among the arguments, with an axis for a size or ``None`` for a number.
-Position: TypeAlias = tuple[int, int | None]
+#: A float in a global has that variable in the place of an index.
+Position: TypeAlias = tuple[int | Global, int | None]
 #: Among the origins of a number, this stands for the data of the arrays.
 DATA: Position = -1, None
 #: Inductor decides from the first size whether to use threads, so arrays with at least this many

@@ -19,6 +19,7 @@ from xpcompile._core.ir.expressions import Expression, Scope
 from xpcompile._core.ir.guards import MISS, Guard, LibraryGuard, first_failure, guarded_function
 from xpcompile._core.ir.template import Template
 from xpcompile._core.util.aliases import Args, Kwargs
+from xpcompile._core.util.origin import Global
 
 #: Takes a call's ``args`` and ``kwargs``. Returns its result or `MISS`, or raises `GuardFailure`.
 Serve: TypeAlias = Callable[[Args, Kwargs], Any]
@@ -42,6 +43,10 @@ class Prologue(NamedTuple):
         """Return all of its guards, in the order in which they run."""
         libraries = (x.guard for x in self.libraries)
         return [*self.settings, *self.python, *libraries, *self.arrays, *self.numbers]
+
+    def floats(self) -> list[Global]:
+        """Return the globals in which the user's code has found a float."""
+        return [guard.float_in for guard in self.python if guard.float_in]
 
     def first_change(self, args: Args, kwargs: Kwargs) -> str | None:
         """Return the label of the first guard that fails for a call, if any does."""

@@ -20,6 +20,7 @@ from xpcompile._core.ir.guards import Guard
 from xpcompile._core.state.kinds import CACHED, is_generator, torch_classes
 from xpcompile._core.util import arrays
 from xpcompile._core.util.arrays import has_type
+from xpcompile._core.util.origin import Global
 
 #: The value of a variable, attribute or item that does not exist.
 ABSENT = object()
@@ -140,13 +141,15 @@ class Fact:
     #: A snapshot from the time of the walk, for `is_modified`.
     contents: Any = None
     children: int = 0
+    #: Its global, if it is a float that the user's code names.
+    float_in: Global | None = None
 
     @property
     def variable(self) -> Variable:
         return Variable(self.name)
 
     def guard(self) -> Guard:
-        return Guard(self.label.rstrip("."), self.conditions, self.name, self.source)
+        return Guard(self.label.rstrip("."), self.conditions, self.name, self.source, self.float_in)
 
     def is_rebound(self) -> bool:
         """Return whether another value has been assigned to its slot since the walk."""

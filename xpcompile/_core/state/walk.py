@@ -20,6 +20,7 @@ import numpy as np
 from xpcompile._core.function.arguments import ATOMS
 from xpcompile._core.function.budget import Meter
 from xpcompile._core.function.job import Job
+from xpcompile._core.function.numbers import FLOAT_TYPES
 from xpcompile._core.ir import expressions as ex
 from xpcompile._core.ir.guards import Guard, LibraryGuard
 from xpcompile._core.state import absence, effects, kinds, speculation
@@ -117,10 +118,12 @@ class PythonState(Values):
         # An attribute of a module or class is followed if any of the code names it.
         self._attributes: set[str] = set()
         #: Whether any code looks up attributes by a computed name, and whether the user's does.
-        self._computes_names = self._user_computes_names = False
+        self._computes_names = self.user_computes_names = False
         #: The modules and classes that have been reached, with the names followed in each so far.
         self._namespaces: dict[int, tuple[ModuleType | type, set[str]]] = {}
-        self._globals: set[tuple[int, str, int]] = set()
+        self._globals: dict[tuple[int, str, int], Fact] = {}
+        #: Is given what `enter` is, and may raise a `Failure`.
+        self.on_enter: Callable[[CodeType, dict[str, object]], None] = lambda code, seen: None
         self.libraries = LibraryNames(self._walk_into_library)
         self._shape: list[Guard] = []
 
@@ -147,6 +150,7 @@ class PythonState(Values):
 
         The function is not an installed one. `seen` is the globals that it runs with.
         """
+        self.on_enter(code, seen)
         scope = origin.true_globals(seen)
         if code not in self._codes:
             self._attributes.add(code.co_name)
@@ -235,6 +239,16 @@ class PythonState(Values):
         """Return the code of the user's functions that have been reached, with their globals."""
         return self._users
 
+    def facts_of_global(self, variable: origin.Global) -> list[Fact]:
+        """Return the facts of a global, which is added if no code has named it yet."""
+        scope, name = variable.scope, variable.name
+        self._global(scope, name, name, Slot.item(scope, name), False)
+        return [fact for key, fact in self._globals.items() if key[:2] == (id(scope), name)]
+
+    def attributes_reached(self) -> Iterator[tuple[ModuleType | type, str]]:
+        """Yield each module or class with each of its attributes that the code may look up."""
+        return ((owner, name) for owner, names in self._namespaces.values() for name in names)
+
     def arrays(self) -> list[Array]:
         """Return the NumPy arrays that have been reached."""
         return [fact.value for fact in self.facts if has_type(fact.value, np.ndarray)]
@@ -265,7 +279,7 @@ class PythonState(Values):
 
     def _visit(self, fact: Fact) -> None:
         if type(fact.value).__name__ in _GETTERS_OF_NAMES:
-            self._computes_names = self._user_computes_names = True
+            self._computes_names = self.user_computes_names = True
         super()._visit(fact)
 
     def _function(self, fact: Fact) -> Conditions:
@@ -337,11 +351,13 @@ class PythonState(Values):
             self._asked |= names.attributes if absence.is_asked_by(code) else set()
         if not _COMPUTING_NAMES.isdisjoint((*names.globals, *names.attributes)):
             self._computes_names = True
-            self._user_computes_names |= not of_library
+            self.user_computes_names |= not of_library
         for name in names.globals:
             if name in scope or name in names.assigned:
                 home = scope if seen.get(name) is scope.get(name) else seen
-                self._global(scope, name, name, Slot.item(home, name), of_library)
+                fact = self._global(scope, name, name, Slot.item(home, name), of_library)
+                if owner < Owner.CHECKOUT and type(fact.value) in FLOAT_TYPES:
+                    fact.float_in = origin.Global.of(scope, name)
         self.libraries.add(vars(builtins), set(names.globals) - scope.keys())
         for module in absence.imported_by(code, scope):
             if sys.modules.get(module) is not None:
@@ -351,11 +367,14 @@ class PythonState(Values):
 
     def _global(
         self, scope: Mapping[str, object], name: str, label: str, slot: Slot, of_library: bool
-    ) -> None:
+    ) -> Fact:
         if (key := (id(scope), name, id(slot.get()) if self.unopened else 0)) not in self._globals:
-            self._globals.add(key)
             source = ex.method(scope, "get", name, ABSENT)
-            self._visit(Fact(next(self._names), source, label, slot.get(), slot, of_library))
+            self._globals[key] = Fact(
+                next(self._names), source, label, slot.get(), slot, of_library
+            )
+            self._visit(self._globals[key])
+        return self._globals[key]
 
     def _walk_into_library(self, scope: Mapping[str, object], name: str, label: str) -> None:
         self._global(scope, name, label, Slot.item(scope, name), True)
@@ -374,7 +393,7 @@ class PythonState(Values):
             return names
         if is_library(owner):  # Its functions and classes are followed when they run.
             return names | {n for n, x in scope.items() if _is_data(x) and n[:2] != "__"}
-        return names | {n for n in scope if self._user_computes_names and n[:2] != "__"}
+        return names | {n for n in scope if self.user_computes_names and n[:2] != "__"}
 
     def _follow_attributes(self) -> None:
         while todo := [

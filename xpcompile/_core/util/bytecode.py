@@ -5,6 +5,7 @@ import enum
 import functools
 import itertools
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from types import CodeType
 from typing import NamedTuple
@@ -50,6 +51,12 @@ def names(code: CodeType) -> Names:
         frozenset(assigned) | frozenset(arguments("STORE_DEREF")).intersection(code.co_freevars),
         any(handler.opname != "WITH_EXCEPT_START" for handler in handlers),
     )
+
+
+def attribute_counts(code: CodeType) -> Counter[str]:
+    """Return how often `code` looks up each attribute, nested functions included."""
+    found = (x for inner in with_nested(code) for x in instructions(inner))
+    return Counter(x.argval for x in found if x.opname in (*_ATTRIBUTES, "IMPORT_FROM"))
 
 
 @functools.lru_cache(_CACHED)

@@ -76,8 +76,17 @@ class Clones:
         """Return whether to clone a function that is not xpcompile's own."""
         return not is_trusted(fn)
 
-    def note_load(self, value: object, frame: FrameType) -> None:
-        """Let a subclass see that a clone has read a global for another use than to call it."""
+    def loaded(self, value: object, frame: FrameType) -> object:
+        """Return what a clone gets for a global that it reads for another use than to call it."""
+        return value
+
+    def replaced_in(self, scope: dict[str, Any]) -> dict[str, object]:
+        """Return the values that clones find in the place of some of these globals."""
+        return {}
+
+    def replaces_globals(self) -> bool:
+        """Return whether a rewritten function needs a clone's globals too, for more than calls."""
+        return False
 
     def original(self, value: object) -> object:
         """Return what `value` is a clone or substitute of, or else `value` itself."""
@@ -107,6 +116,8 @@ class Clones:
         if type(fn) is not FunctionType or is_rewritten(fn.__code__):
             return fn
         if self.rewrite and users_function(fn) and (rewritten := self.rewrite(fn)):
+            if self.replaces_globals():
+                rewritten = clone_function(rewritten, scope=self.globals_for(fn.__globals__))
             return self.keep(fn, rewritten)
         if type(fn.__globals__) is _Globals:
             return fn
@@ -180,6 +191,7 @@ class _Globals(Overlay):
 
     def __init__(self, original: dict[str, Any], clones: Clones) -> None:
         super().__init__(original)
+        self.update(clones.replaced_in(original))
         self._clones = clones
         self._scope = original  # Its id is a key of the clones, so it has to stay alive.
 
@@ -188,8 +200,8 @@ class _Globals(Overlay):
         if frame.f_globals is not self:
             return super().__getitem__(name)
         value = self.get(name) if name in self else frame.f_builtins[name]
-        if (chain := bytecode.callee_at(frame.f_code, frame.f_lasti)) is not None:
+        is_plain = not is_rewritten(frame.f_code)  # Otherwise it finds its substitutes itself.
+        if is_plain and (chain := bytecode.callee_at(frame.f_code, frame.f_lasti)) is not None:
             may_intercept = self._clones.intercept is not None
             return self._clones.callee(value, [chain], may_intercept=may_intercept)
-        self._clones.note_load(value, frame)
-        return value
+        return self._clones.loaded(value, frame)

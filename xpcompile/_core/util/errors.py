@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from xpcompile._core.util.advice import ForCaller
-from xpcompile._core.util.origin import Location
+from xpcompile._core.util.origin import Global, Location
 
 
 class CompileError(RuntimeError):
@@ -59,7 +59,7 @@ class Suspects(NamedTuple):
     """The parts of a call that may be to blame for a `Failure`."""
 
     #: The dynamic sizes and numbers whose values were needed.
-    positions: frozenset[tuple[int, int | None]] = frozenset()
+    positions: frozenset[tuple[int | Global, int | None]] = frozenset()
     #: The rewritten loops that might work unrolled.
     loops: frozenset[Hashable] = frozenset()
     #: The arguments that the call changes in place, by their positions among the leaves.

@@ -5,7 +5,8 @@ import inspect
 import linecache
 import sys
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -23,6 +24,22 @@ class Overlay(dict[str, Any]):
 def true_globals(scope: dict[str, Any]) -> dict[str, Any]:
     """Return the module's own globals, if `scope` is an `Overlay` of them."""
     return scope.original if isinstance(scope, Overlay) else scope
+
+
+@dataclass(frozen=True)
+class Global:
+    """A global variable of some module."""
+
+    name: str
+    scope_id: int
+    scope: Mapping[str, object] = field(compare=False, repr=False)
+
+    @classmethod
+    def of(cls, scope: Mapping[str, object], name: str) -> "Global":
+        return cls(name, id(scope), scope)
+
+    def get(self) -> object:
+        return self.scope.get(self.name)
 
 
 class Location(NamedTuple):

@@ -21,7 +21,7 @@ from xpcompile._core.state.values import Placeholder
 from xpcompile._core.util import bytecode
 from xpcompile._core.util.aliases import Function
 from xpcompile._core.util.clones import Clones
-from xpcompile._core.util.ownership import is_installed, is_trusted, package_of
+from xpcompile._core.util.ownership import is_installed, is_rewritten, is_trusted, package_of
 from xpcompile._ext.dynamic import integers
 from xpcompile._ext.dynamic.symbolic import SymbolicTracer
 
@@ -37,7 +37,7 @@ class Substitution(Clones):
 
     def __init__(self, symbolic: SymbolicTracer) -> None:
         super().__init__()
-        self._symbolic = symbolic
+        self._symbolic, self._globals = symbolic, symbolic.globals
         tables = (
             (_MATH, self._of_numbers),
             (_CONVERSIONS, self._of_numbers),
@@ -57,9 +57,28 @@ class Substitution(Clones):
     def wants_clone(self, fn: FunctionType) -> bool:
         return package_of(fn.__globals__) not in _LEFT_ALONE or not is_trusted(fn)
 
-    def note_load(self, value: object, frame: FrameType) -> None:
-        if value is type and not is_trusted(frame):  # The real `type` tells proxies apart.
-            self._symbolic.specialize_all()
+    def loaded(self, value: object, frame: FrameType) -> object:
+        if value is type and not (is_trusted(frame) or is_rewritten(frame.f_code)):
+            self._symbolic.specialize_all()  # The real `type` tells proxies apart.
+        return self._passed_on(value)
+
+    def replaced_in(self, scope: dict[str, Any]) -> dict[str, object]:
+        return self._globals.within(scope)
+
+    def replaces_globals(self) -> bool:
+        return bool(self._globals.proxies)
+
+    def around(self, fn: Function) -> Function:
+        """Return `fn`, made to get clones for those of its arguments that read a dynamic global."""
+        passed_on = self._passed_on
+
+        def with_clones(*args: object, **kwargs: object) -> object:
+            return fn(*map(passed_on, args), **{k: passed_on(x) for k, x in kwargs.items()})
+
+        return with_clones if self._globals.proxies else fn
+
+    def _passed_on(self, value: object) -> object:
+        return self.clone(value) if self._globals.is_reader(value) else value
 
     def clone(self, fn: Any) -> Any:
         if type(fn) is CACHED and is_installed(sys.modules.get(fn.__module__, {})):

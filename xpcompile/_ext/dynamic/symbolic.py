@@ -19,7 +19,7 @@ from xpcompile._core.util import interrupts
 from xpcompile._core.util.aliases import Args, Function, Kwargs
 from xpcompile._core.util.containers import transform
 from xpcompile._core.util.errors import Failure
-from xpcompile._core.util.origin import stack_of
+from xpcompile._core.util.origin import Global, stack_of
 from xpcompile._core.util.ownership import is_own_file
 from xpcompile._ext.dynamic import arithmetic, integers
 from xpcompile._ext.dynamic.integers import ArrayProxy, packed
@@ -32,6 +32,7 @@ from xpcompile._ext.dynamic.proxies import (
     symbol_of,
     value_of,
 )
+from xpcompile._ext.dynamic.variables import DynamicGlobals
 
 _SIGNS = {getattr(operator, f"__{name}__"): sign for name, sign in BINARY.items()}
 #: The type of their result depends on the values: ``2 ** -1``, ``(-1.0) ** 0.5``, ``max(1, 0.5)``.
@@ -51,8 +52,9 @@ class SymbolicTracer:
         self.prologue = NumberPrologue()
         #: The frame that makes the call.
         self.entry = entry
-        #: The dynamic numbers among the arguments.
+        #: The dynamic numbers among the arguments and the globals.
         self.arguments: list[SymbolicNumber] = []
+        self.globals = DynamicGlobals()
         #: Why the trace has failed. It is not raised, since the function might catch it.
         self.failure: Failure | None = None
         self.has_ended = False
@@ -87,24 +89,31 @@ class SymbolicTracer:
         `tree` is that of the `unpacked` arguments. `others` replaces more of its leaves, by index.
         """
         args, kwargs = call
-        numbers = sorted(i for i, axis in positions if axis is None)
+        places = [place for place, axis in positions if axis is None]
+        numbers = sorted(i for i in places if isinstance(i, int))
+        variables = (x for x in places if isinstance(x, Global))
+        for i, x in enumerate(sorted(variables, key=lambda x: (x.name, x.scope_id))):
+            self.globals.proxies[x] = self._argument(x.get(), x, f"g{i}")
         values = tree.with_leaves(
-            {**others, **{i: self._argument(tree.leaves[i], i) for i in numbers}}
+            {**others, **{i: self._argument(tree.leaves[i], i, f"p{i}") for i in numbers}}
         )
         pairs = zip((*args, *kwargs.values()), values, strict=True)
         values = [packed(x, y) if is_vector(x) and x is not y else y for x, y in pairs]
         return tuple(values[: len(args)]), dict(zip(kwargs, values[len(args) :], strict=True))
 
-    def _argument(self, value: object, index: int) -> Any:
-        name = f"p{index}"
+    def _argument(self, value: object, place: int | Global, name: str) -> Any:
         self.prologue.samples[name] = value
-        self.arguments.append(SymbolicNumber(self, value, name, frozenset([(index, None)])))
+        self.arguments.append(SymbolicNumber(self, value, name, frozenset([(place, None)])))
         return self.proxy(self.arguments[-1])
 
     def find_parameters(self, state: PythonState) -> None:
-        """Give the prologue its parameters, now that the guards have variables for the proxies."""
+        """Give the prologue its parameters, now that the guards have variables for the proxies.
+
+        Raises a `Failure` if a global cannot be dynamic.
+        """
         facts = (fact for fact in state.facts if self.owns(fact.value))
         self.prologue.parameters |= {fact.value._xp.name: fact.variable for fact in facts}
+        self.prologue.parameters |= {x._xp.name: source for x, source in self.globals.attach(state)}
 
     def define(
         self, expression: Expression, value: object, origins: frozenset[Position], *made: object

@@ -114,7 +114,7 @@ class JaxAttempt(Attempt):
     def __init__(self, frontend: JaxFrontend, args: Args, kwargs: Kwargs, config: Config) -> None:
         args, kwargs = self._call = frontend.with_own_constants(args, kwargs)
         self._job, self._refuse = frontend.job, frontend.conflicts.append
-        self._tree = frontend.tree(args, kwargs, config)
+        self._tree, self._floats = frontend.tree(args, kwargs, config), frontend.global_floats
         values = unpacked([*args, *kwargs.values()])
         # The leaves of an argument come after those of the arguments before it.
         self._static = {
@@ -127,6 +127,7 @@ class JaxAttempt(Attempt):
         job, stats = self._job, self._job.stats
         stats.require_room()
         trace = self._checked_trace(config)
+        self._floats.add(trace.prologue.floats())
         with stats.compiling(
             job.describe(*self._call), "an object that it gets or reads has changed"
         ):

@@ -75,7 +75,7 @@ class WatchedCall:
         symbolic, clones = self.symbolic, self._clones
         run = Run(self.state, sys._getframe(), Retrace(()), is_speculative=True)
         self.monitor = monitor = Monitor(run, JaxObserver(run))
-        symbolic.entry, result = run.entry, None
+        symbolic.entry, fn, result = run.entry, clones.around(self._job.fn), None
         if unrolling is not None:
             Rewriting(JaxStage(engine, symbolic, clones, monitor), unrolling, finish)
         if has_proxies := unrolling is not None or bool(symbolic.arguments):
@@ -89,7 +89,7 @@ class WatchedCall:
                 monitor.watching(),
                 passing_arrays_to_jax() if has_proxies else nullcontext(),
             ):
-                result = engine.inlined(self._job.fn)(*self._args, **self._kwargs)
+                result = engine.inlined(fn)(*self._args, **self._kwargs)
         except Refusal as refusal:
             raise refusal.failure from None
         except Bail:
@@ -177,7 +177,8 @@ class JaxTrace:
             interrupts.reraise(error)
             failure = explained(error)
             if dynamic:
-                raise self._specialized(failure.stack, self._suspects) from None
+                suspects = failure.suspects.positions or self._suspects
+                raise self._specialized(failure.stack, suspects) from None
             raise unrolling.diagnose(job.parameters.fn, failure) if unrolling else failure from None
 
     def _trace(self) -> None:
@@ -238,8 +239,7 @@ class JaxTrace:
         self, stack: Sequence[Location], suspects: frozenset[Position] = frozenset()
     ) -> Failure:
         """Return a failure that blames some numbers. Integers are likeliest, as axes or sizes."""
-        integers = frozenset(
-            x for x in self._dynamic if isinstance(self._tree.leaves[x[0]], Integral)
-        )
+        leaves = enumerate(self._tree.leaves)
+        integers = self._dynamic & {(i, None) for i, x in leaves if isinstance(x, Integral)}
         blamed = (suspects & self._dynamic) or integers or self._dynamic
         return Failure(SPECIALIZED, "", stack, suspects=Suspects(blamed))

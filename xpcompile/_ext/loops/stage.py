@@ -118,7 +118,8 @@ class Stage:
         """Tell the monitor that `fn` is starting, since that only sees its rewritten form."""
         if not self.is_plain:
             with self.run.pause():
-                self.run.attempt(self._monitor.enter, fn.__code__, fn.__globals__, owner_of(fn))
+                scope = self.clones.globals_for(fn.__globals__)
+                self.run.attempt(self._monitor.enter, fn.__code__, scope, owner_of(fn))
 
     def adapted(self, fn: Function, clone: Function) -> Function:
         """Return what rewritten code is to call for `fn`, which is not rewritten."""

@@ -47,6 +47,9 @@ class DynamicExtension(Extension):
         self.symbolic.attach(self._tracer)
         self._calls = DynamicCalls(self.symbolic, interceptor.pick)
 
+    def around(self, fn: Function) -> Function:
+        return self.symbolic.substitution.around(fn)
+
     def intercept(self, proceed: Proceed, func: Function, args: Args, kwargs: Kwargs) -> object:
         return self._calls.intercept(proceed, func, args, kwargs)
 

@@ -99,7 +99,7 @@ class TorchSymbolicTracer(SymbolicTracer):
         self.hoisted = HoistedNodes(tracer, self.prologue, self.inputs)
         self.integers = IntegerTensors(tracer)
         for i, axis in sorted(x for x in self._config.dynamic if x[1] is not None):
-            assert axis is not None
+            assert isinstance(i, int) and axis is not None
             self._dynamic_axes.setdefault(id(self._leaves[i]), {})[axis] = i, axis
             self.size_origins |= {(i, axis)}
         for tensor in {id(x): x for x in tensors_in(self._leaves)}.values():

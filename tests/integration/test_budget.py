@@ -14,11 +14,14 @@ from support import assert_served, assert_whole, auto, rand, run_python, warm, w
 
 import xpcompile
 from xpcompile import FallbackWarning, explain, stats
+from xpcompile._api.decorator import _require_compiled
 from xpcompile._core.dispatch import backoff, overhead
 from xpcompile._core.dispatch.backoff import Backoff
 from xpcompile._core.dispatch.deferral import Deferral
 from xpcompile._core.dispatch.dispatcher import Dispatcher
-from xpcompile._core.function import budget, reasons
+from xpcompile._core.function import arguments, budget, reasons
+from xpcompile._core.state.objects import Tree
+from xpcompile._core.state.values import Values
 from xpcompile._core.trace import monitor
 from xpcompile._core.util import compat
 from xpcompile._core.util.errors import Failure
@@ -73,11 +76,120 @@ def test_nothing_is_traced_without_budget(own_budget):
 def test_calls_earn_while_a_function_backs_off(own_budget, monkeypatch):
     earned = []
     monkeypatch.setattr(own_budget, "earn", earned.append)
-    monkeypatch.setattr(backoff, "_TOLERANCE", 0.0)
-    monkeypatch.setattr(backoff, "_FACTOR", 1e9)
+    ticks = itertools.count()
+    monkeypatch.setattr(overhead, "time", SimpleNamespace(perf_counter=lambda: next(ticks)))
+    account = overhead.Overhead(_require_compiled(auto(abs)).resolve((), {})[0].job)
+    account.run_plain(str, reasons.OVER_BUDGET, 0)
+    account.quiet_calls = 5
+    ticks = itertools.count(100)
+    account.run_plain(str, reasons.OVER_BUDGET, 100)
+    assert earned == [1, 6]
+
+
+def count_calls(monkeypatch, owner, name):
+    """Return a list that gains an item for each call of a function."""
+    calls, real = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *a, **k: (calls.append(None), real(*a, **k))[1])
+    return calls
+
+
+def distinct(count):
+    return [xpcompile.wrap(eval(f"lambda x: x + {k}")) for k in range(count)]
+
+
+@pytest.mark.parametrize("make", [torch.ones, np.ones])
+def test_many_functions_are_set_up_only_while_the_budget_lasts(
+    make, own_budget, cache, monkeypatch
+):
+    monkeypatch.setattr(overhead.Overhead, "spend", lambda self, seconds: own_budget.spend(0.004))
+    loads = count_calls(monkeypatch, Dispatcher, "load")
+    functions = distinct(200)
+    assert [fn(make(())) for fn in functions] == list(range(1, 201))
+    assert 8 <= len(loads) <= 20
+    assert stats(functions[-1]).plain_calls == {OVER_BUDGET: 1}
+    xpcompile.wait()
+    own_budget.refill()
+    functions[-1](make(()))
+    assert stats(functions[-1]).plain_calls == {OVER_BUDGET: 1, TRACING: 1}
+
+
+def test_functions_without_graphs_share_what_they_may_waste(own_budget, monkeypatch):
     own_budget.spend(10)
-    warm(auto(lambda x: x + 1), rand(3))
-    assert len(earned) == 3
+    monkeypatch.setattr(overhead, "_BOOKKEEPING", 1e-3)
+    monkeypatch.setattr(overhead, "QUICK", 1e9)
+    monkeypatch.setattr(backoff, "_TOLERANCE", 1.0)
+    monkeypatch.setattr(backoff, "_FACTOR", 1e9)
+    looks, x = count_calls(monkeypatch, overhead.Overhead, "run_plain"), rand(3)
+    for fn in distinct(100) * 20:
+        fn(x)
+    assert len(looks) <= 125
+
+
+def test_a_stance_is_followed_without_budget(own_budget, counter):
+    own_budget.spend(10)
+    with torch.compiler.set_stance(force_backend=counter):
+        warm(xpcompile.xp_compile(lambda x: x + 1), rand(3))
+    assert counter.runs == 1
+
+
+def nested(depth, width=1):
+    value = [1.0]
+    for _ in range(depth):
+        value = [value] * width
+    return value
+
+
+def cyclic():
+    value = [1.0]
+    value += value, value
+    return value
+
+
+LARGE = {
+    "a dict of lists": lambda: {i: [i] for i in range(200_000)},
+    "a shorter one": lambda: {i: [i] for i in range(20_000)},
+    "deep": lambda: nested(5000),
+    "shared": lambda: (nested(30, 2),),
+    "cyclic": cyclic,
+    "a wide tuple": lambda: tuple((i,) for i in range(100_000)),
+    "instances": lambda: [SimpleNamespace(a=[i]) for i in range(20_000)],
+}
+
+
+@pytest.mark.filterwarnings("ignore::xpcompile.FallbackWarning")
+@pytest.mark.parametrize("make", [torch.ones, np.ones])
+@pytest.mark.parametrize("is_captured", [False, True])
+@pytest.mark.parametrize("name", LARGE)
+def test_walks_over_a_large_object_are_bounded(
+    name, is_captured, make, clock, own_budget, cache, monkeypatch
+):
+    def ticking(real):
+        def step(*args):
+            clock.now += 1e-4
+            return real(*args)
+
+        return step
+
+    for owner in (Tree, Values):
+        monkeypatch.setattr(owner, "_visit", ticking(owner._visit))
+    monkeypatch.setattr(backoff, "_FACTOR", 1e9)
+    monkeypatch.setattr(backoff, "_TOLERANCE", 0.0)
+    opened, data = count_calls(monkeypatch, arguments, "items_of"), LARGE[name]()
+    fn = xpcompile.wrap((lambda x, _: x * bool(data)) if is_captured else (lambda x, y: x * 1))
+    for _ in range(50):
+        assert fn(make(()), None if is_captured else data) == 1
+    assert clock.now < 0.7
+    assert len(opened) < 5 * arguments.MAX_OBJECTS
+
+
+def test_the_namespace_is_found_in_containers():
+    fn = xpcompile.xp_compile(lambda *args, xp: xp.__name__, when="hot")
+    y = torch.ones(1)
+    for flat, other in (([1], [y]), ({"a": 1}, {"a": y}), ((), ([y],))) * 2:
+        assert (fn(flat), fn(other), fn(y, flat)) == ("numpy", "torch", "torch")
+        with pytest.raises(TypeError, match="two libraries"):
+            fn(np.ones(1), other)
+    assert fn([1.0] * 100_000 + [[y]]) == "torch"
 
 
 @pytest.mark.parametrize("make", [torch.ones, np.ones])

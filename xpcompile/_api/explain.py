@@ -3,6 +3,7 @@
 import copy
 import html
 import inspect
+import sys
 import textwrap
 import warnings
 from dataclasses import dataclass, replace
@@ -86,7 +87,7 @@ def explain(fn: Function, /, *args: object, **kwargs: object) -> Report:
 def copied(value: object) -> Any:
     """Return a deep copy, as far as one can be made. A tensor's autograd history is replaced."""
     memo: dict[int, object] = {}
-    for array in arrays_in(value, through_objects=True):
+    for array in arrays_in(value, sys.maxsize, through_objects=True):
         if getattr(array, "grad_fn", None) is not None:
             leaf = array.detach().clone().requires_grad_()
             memo[id(array)] = computed if (computed := leaf.clone()).requires_grad else leaf

@@ -10,11 +10,11 @@ import numpy as np
 
 from xpcompile._api import transfer
 from xpcompile._api.control import active_engine
-from xpcompile._api.libraries import frontend_for
+from xpcompile._api.libraries import frontend_for, is_urgent
 from xpcompile._api.namespace import extend
 from xpcompile._core.dispatch.dispatcher import Dispatcher
 from xpcompile._core.function import context, reasons
-from xpcompile._core.function.arguments import Parameters
+from xpcompile._core.function.arguments import Parameters, are_flat, has_containers
 from xpcompile._core.function.job import Job
 from xpcompile._core.function.options import ENVIRONMENT, MODE_KEY, Options, current_mode
 from xpcompile._core.function.stats import RunningStats
@@ -38,7 +38,8 @@ class CompiledFunction:
         self._token = token
         self._dispatchers: dict[Namespace, Dispatcher] = {}
         #: A trie from argument types and keywords to the dispatcher, which is under ``None``.
-        self._by_types: dict[type | str | None, Any] = {}
+        #: If there are containers, it is under `are_flat`, which has to hold.
+        self._by_types: dict[object, Any] = {}
         self._cached_calls = 0
         FUNCTIONS.add(self)
         weakref.finalize(self, _retire, self.stats).atexit = False
@@ -66,7 +67,9 @@ class CompiledFunction:
             if kwargs:
                 for name in kwargs:
                     node = node[name][type(kwargs[name])]
-            dispatcher = node[None]
+            dispatcher = node.get(None)
+            if dispatcher is None and are_flat((*args, *kwargs.values()) if kwargs else args):
+                dispatcher = node[are_flat]
         except KeyError:
             dispatcher = None
         if dispatcher is None:
@@ -106,19 +109,20 @@ class CompiledFunction:
         if dispatcher is None:
             fn = self.parameters.bind(xp)
             job = Job(self.parameters, xp, fn, self.options, self.stats, extend)
-            dispatcher = self._dispatchers.setdefault(xp, Dispatcher(job, frontend_for))
+            dispatcher = self._dispatchers.setdefault(xp, Dispatcher(job, frontend_for, is_urgent))
         if rest is args and keywords is kwargs and self._cached_calls < _MAX_CACHED_CALLS:
             self._cache_by_types(dispatcher, args, kwargs)
         return dispatcher, rest, keywords
 
     def _cache_by_types(self, dispatcher: Dispatcher, args: Args, kwargs: Kwargs) -> None:
-        if not self.parameters.types_decide((*args, *kwargs.values())):
+        values = *args, *kwargs.values()
+        if not (are_flat(values) and self.parameters.types_decide(values)):
             return
         self._cached_calls += 1
         node = self._by_types
         for key in (*map(type, args), *(x for k, v in kwargs.items() for x in (k, type(v)))):
             node = node.setdefault(key, {})
-        node[None] = dispatcher
+        node[are_flat if has_containers(values) else None] = dispatcher
 
     def _namespace(self, args: Args, kwargs: Kwargs) -> Namespace:
         """Return the namespace of the arguments, or NumPy if they have no arrays."""

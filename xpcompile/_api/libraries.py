@@ -42,6 +42,16 @@ def frontend_for(job: Job) -> Frontend | Why:
     return reasons.NO_COMPILER
 
 
+def is_urgent(job: Job) -> bool:
+    """Return whether torch's own switches have a say in even the job's first call."""
+    if "torch._dynamo" not in sys.modules:  # Setting a switch imports it.
+        return False
+    from xpcompile._core.backend.options import default_backend
+    from xpcompile._core.util import compat
+
+    return compat.stance() != ("default", None) or default_backend() != "inductor"
+
+
 def _import_torch() -> None:
     """Import torch without the garbage collections that the import would set off."""
     if "torch" not in sys.modules and gc.isenabled():

@@ -31,12 +31,20 @@ class Backoff:
         self._balance = max(self._balance, min(self._balance + calls * gain, ceiling))
 
     def debit(
-        self, waste: float, why: Reason | Failure, now: float, is_quiet: bool = False
+        self,
+        waste: float,
+        why: Reason | Failure,
+        now: float,
+        is_quiet: bool = False,
+        excess: float = 0.0,
     ) -> None:
-        """Subtract the seconds wasted before a plain call, and back off if they are too many."""
+        """Subtract the seconds wasted before a plain call, and back off if they are too many.
+
+        `excess` is how much all functions together have wasted above their share.
+        """
         self._balance -= waste
-        if self._balance < 0:
-            self.until, self.why, self._balance = now + _FACTOR * waste, why, 0.0
+        if self._balance < 0 or excess:
+            self.until, self.why, self._balance = now + _FACTOR * max(waste, excess), why, 0.0
             self.quiet_until = self.until if is_quiet else 0.0
 
     def wake(self) -> None:

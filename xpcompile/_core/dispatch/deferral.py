@@ -39,15 +39,19 @@ class Deferral:
         cls._numpy_seconds = _IMPORTING_TORCH
         _last_made.clear()
 
+    def has_budget(self) -> bool:
+        """Return whether the call goes by the budget, as far as xpcompile's own options say."""
+        return self._is_auto and current_mode() != "strict"
+
     def reason(self) -> Reason | None:
         """Return why the compiler is not to be loaded for this call, if so."""
         if self._job.options.when == "hot":
             # To compile once the plain calls have cost as much as a compile is never more than
             # twice as slow as the better of never compiling and compiling at once.
             return reasons.NOT_WORTH_COMPILING if self._seconds < self._compile_cost() else None
-        if not self._is_auto or current_mode() == "strict":
+        if not self.has_budget():
             return None
-        # Setting up a compiler takes longer than many a call, and the budget does not cover it.
+        # Setting up a compiler takes longer than many a call, and would use up the budget.
         if self._throwaways >= _MANY_IN_A_ROW and self._job.stats.dispatched <= _FEW_CALLS:
             return reasons.MADE_ANEW
         is_paid_for = Deferral._numpy_seconds >= _IMPORTING_TORCH or "torch" in sys.modules

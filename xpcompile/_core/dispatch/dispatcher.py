@@ -35,10 +35,14 @@ from xpcompile._core.util.errors import Failure
 class Dispatcher:
     """Serves each call with an executable or a plain run. Calls enter at `run`.
 
-    `load` returns the frontend for the job's library, or the reason why there is none.
+    `load` returns the frontend for the job's library, or the reason why there is none. `is_urgent`
+    says whether the library's own settings forbid putting that off for the budget's sake.
     """
 
-    def __init__(self, job: Job, load: Callable[[Job], Frontend | Why]) -> None:
+    def __init__(
+        self, job: Job, load: Callable[[Job], Frontend | Why], is_urgent: Callable[[Job], bool]
+    ) -> None:
+        self._is_urgent = is_urgent
         self.job, self.fn, self._stats, self._load = job, job.fn, job.stats, load
         self._is_numpy = library_of(job.xp) == "numpy"
         #: Whether calls go straight to the function. On NumPy they need no context, since control
@@ -59,7 +63,15 @@ class Dispatcher:
         """Run a call plain if loading the frontend is not yet worth it, or else load that."""
         if self._deferral and (why := self._deferral.reason()):
             return self._deferral.plain(why, args, kwargs)
+        started, job = time.perf_counter(), self.job
+        is_paid = bool(self._deferral and self._deferral.has_budget()) and not self._is_urgent(job)
+        if is_paid and not self._overhead.may_set_up():
+            plain = functools.partial(job.plain_because, args=args, kwargs=kwargs)
+            return self._overhead.run_plain(plain, reasons.OVER_BUDGET, started)
         self.load()
+        if is_paid:
+            self._overhead.note_set_up(time.perf_counter() - started)
+        self.backoff.wake()
         return self.run(args, kwargs)
 
     def load(self) -> None:
@@ -195,6 +207,7 @@ class Dispatcher:
         """Run a call plain during a backoff, and only count it, since it may be tiny."""
         stats, why = self._stats, self.backoff.why
         stats.plain_calls[why.cause] += 1
+        self._overhead.quiet_calls += 1
         if self._is_numpy:
             stats.plain_runs += 1
             result = self.fn(*args, **kwargs)
@@ -212,8 +225,8 @@ class Dispatcher:
 
     def start_waiting(self) -> None:
         """End the backoff and request a lone trace's graph, since the user is about to wait."""
+        self.backoff.wake()
         if self.frontend is not None:
-            self.backoff.wake()
             self._pipeline.request_only_trace()
 
     def finish_waiting(self) -> None:

@@ -14,10 +14,15 @@ from xpcompile._core.util.errors import Failure
 
 #: The seconds that the first trace of a function is expected to take.
 _FIRST_TRACE = 0.02
+#: Once so many functions have been set up, more are only while the budget has these seconds. Each
+#: costs a little even if it is never set up, and those that have begun should get their graphs.
+_MANY, _KEPT_BACK = 16, 0.15
+#: Imports that take longer than this come once, and must leave enough for the first traces.
+_MAX_SET_UP = 0.1
 #: After so many seconds of calls that the budget has held up, a function says so.
 _LONG_WARM_UP = 5.0
-#: To time a call of fewer seconds than this for the budget would slow it much.
-_TINY = 2e-5
+#: The seconds of counting and timing a plain call, which are not measured themselves.
+_BOOKKEEPING = 1e-5
 
 
 class Overhead:
@@ -33,6 +38,9 @@ class Overhead:
         #: The count of compiled calls at the last `credit`, and the gain of the latest executable.
         self._credited, self._gain = 0, 0.0
         self._seconds_over_budget = 0.0
+        #: The calls of a quiet backoff that have yet to earn. And when the last timed call has
+        #: ended, with its seconds.
+        self.quiet_calls, self._last_timed = 0, (0.0, 0.0)
 
     # Gains
 
@@ -66,6 +74,19 @@ class Overhead:
                 overhead.credit()
         return BUDGET.available()
 
+    def may_set_up(self) -> bool:
+        """Return whether the budget has enough to set up a frontend, and to trace a call."""
+        return self.available() >= (self.trace_cost if BUDGET.functions < _MANY else _KEPT_BACK)
+
+    def note_set_up(self, seconds: float) -> None:
+        """Pay for setting up a frontend."""
+        BUDGET.functions += 1
+        self.spend(min(seconds, _MAX_SET_UP))
+
+    def lookup_meter(self) -> Meter:
+        """Return a meter that stops a walk over the arguments, if no trace could be paid for."""
+        return Meter(max(BUDGET.available(), _FIRST_TRACE))
+
     def spend(self, seconds: float) -> None:
         BUDGET.spend(seconds)
         self._stats.saved -= seconds
@@ -94,14 +115,23 @@ class Overhead:
         try:
             return plain(why)
         finally:
-            ended, waste = time.perf_counter(), started - since
+            ended, waste = time.perf_counter(), started - since + _BOOKKEEPING
+            seconds = ended - started + self._quiet_seconds(since, ended - started)
+            self._last_timed = ended, ended - started
             if why is reasons.OVER_BUDGET:
-                self._seconds_over_budget += ended - started
+                self._seconds_over_budget += seconds
             self._stats.saved -= waste
             self.credit()
             is_quiet = self._may_skip_bookkeeping(why, ended - started)
-            self.backoff.debit(waste, self._for_later_calls(why), ended, is_quiet)
-            self.earn(ended - started)
+            # Each function may waste a little, and there may be thousands.
+            excess = 0.0 if self._stats.compiled else BUDGET.waste(waste)
+            self.backoff.debit(waste, self._for_later_calls(why), ended, is_quiet, excess)
+            self.earn(seconds)
+
+    def _quiet_seconds(self, now: float, seconds: float) -> float:
+        """Estimate the time of the calls since the last timed one, given that of the next."""
+        (then, before), calls, self.quiet_calls = self._last_timed, self.quiet_calls, 0
+        return min(calls * min(before, seconds), max(now - then, 0.0))
 
     def _for_later_calls(self, why: Why) -> Why:
         """Return the reason to give for the calls that run plain during a backoff."""
@@ -112,9 +142,11 @@ class Overhead:
     def _may_skip_bookkeeping(self, why: Why, seconds: float) -> bool:
         """Return whether later plain calls may skip timing and warnings."""
         # The reason for a library's method depends on what the call does to its instance.
-        if not isinstance(why, Failure) or self._job.is_library_method:
-            return why is reasons.SLOWER or (why is reasons.COMPILING and seconds < _TINY)
-        return seconds < QUICK and why.cause in self._stats.warned
+        if why is reasons.SLOWER or seconds >= QUICK or self._job.is_library_method:
+            return why is reasons.SLOWER
+        if isinstance(why, Failure):
+            return why.cause in self._stats.warned
+        return not (self._job.options.strict or self._stats.may_warn_of(why))
 
 
 #: The accounts of the functions that have an executable.

@@ -138,7 +138,8 @@ class Pipeline:
         args, kwargs, frontend = call.args, call.kwargs, self.frontend
         mode = *kwargs, *map(type, (*args, *kwargs.values())), frontend.mode(), call.waits
         try:
-            tree = frontend.tree(args, kwargs, self._retries.latest)
+            with (Meter() if call.waits else self._overhead.lookup_meter()).enforced():
+                tree = frontend.tree(args, kwargs, self._retries.latest)
             entry = self.entries.dynamic(tree, mode, static)
         except Exception as error:  # The arguments cannot be taken apart, as the trace will report.
             interrupts.reraise(error)
@@ -171,7 +172,8 @@ class Pipeline:
         config = self._retries.start(entry, call)
         if not frontend.needs_real_call(config):
             return self._trace_without_call(own, entry, call, config)
-        allowance = math.inf if call.waits else self._overhead.available()
+        lookup = time.perf_counter() - call.started
+        allowance = math.inf if call.waits else self._overhead.available() - lookup
         if allowance < self._overhead.trace_cost:
             return reasons.OVER_BUDGET
         max_unpaid = _MAX_UNPAID_WAITING if call.waits else self._max_unpaid
@@ -180,8 +182,10 @@ class Pipeline:
             return self._read_unrepeated(own, call, replace(config, dynamo=True))
         if why := not_now or frontend.why_unfit(call.args, call.kwargs):
             return why
-        with interrupts.from_finalizers():
-            return Done(self._trace_real_call(own, entry, call, config, Meter(allowance)))
+        if not call.waits:
+            self._overhead.spend(time.perf_counter() - call.started)
+        with interrupts.from_finalizers(), (meter := Meter(allowance)).enforced():
+            return Done(self._trace_real_call(own, entry, call, config, meter))
 
     def _trace_without_call(self, own: Entry, entry: Entry, call: Call, config: Config) -> Outcome:
         """Compile before the call, as JAX and Dynamo do, so that the new executable serves it."""

@@ -2,13 +2,16 @@
 
 import functools
 import inspect
-from collections.abc import Hashable, Iterable, Iterator, Sized
+import itertools
+import sys
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from types import FunctionType, MethodType, ModuleType
 from typing import Any, TypeGuard
 
 import array_api_compat
 import numpy as np
 
+from xpcompile._core.function.budget import require_time
 from xpcompile._core.function.resolver import library_of
 from xpcompile._core.util.advice import ForCaller
 from xpcompile._core.util.aliases import Args, Array, Function, Kwargs, Namespace
@@ -16,6 +19,9 @@ from xpcompile._core.util.containers import children
 from xpcompile._core.util.errors import Failure
 
 MAX_DEPTH, MAX_OBJECTS = 32, 50_000
+#: The search for a namespace goes past so many items of an argument only if it has found no array.
+_NEAR = 256
+_CONTAINERS = frozenset({tuple, list, dict})
 #: The types of the values that hold nothing and never change.
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 
@@ -78,11 +84,12 @@ class Parameters:
         yield from kwargs.items()
 
     def types_decide(self, values: Args) -> bool:
-        """Return whether the types of these arguments are enough to tell their namespace."""
-        kinds = set(map(type, values))
-        if not kinds.isdisjoint((tuple, list, dict)):
-            return False
-        if kinds <= ATOMS:
+        """Return whether the types of these arguments are enough to tell their namespace.
+
+        That is provided that `are_flat` holds of a call with those types.
+        """
+        values = tuple(value for value in values if type(value) not in _CONTAINERS)
+        if ATOMS.issuperset(map(type, values)):
             return self._is_function
         return any(map(counts_as_array, values)) and not any(
             isinstance(value, ModuleType) or items_of(value) is not None for value in values
@@ -98,8 +105,8 @@ class Parameters:
             kind = type(value)
             if kind in ATOMS:
                 continue
-            if (kind is tuple or kind is list) and len(todo) < 256:
-                todo += value
+            if kind in _CONTAINERS and len(todo) + len(value) < _NEAR:
+                todo += value.values() if kind is dict else value
                 continue
             xp = _NAMESPACES.get(kind)
             if xp is None or (found is not None and xp is not found):
@@ -117,25 +124,41 @@ class Parameters:
         while isinstance(fn, functools.partial):
             named += [*Parameters(fn.func).named(fn.args, fn.keywords)]
             fn = fn.func
-        found = _namespaces(named, through_objects=False)
+        found = _namespaces(named, _NEAR) or _namespaces(named, sys.maxsize)
         if found:
             return found
         if args and self.names[:1] == ["self"]:
             instance = args[0]
         else:
             instance = getattr(fn, "__self__", None if inspect.isroutine(fn) else fn)
-        found = _namespaces([("self", instance)], through_objects=True)
+        found = _namespaces([("self", instance)], MAX_OBJECTS, through_objects=True)
         if len(found) > 1:  # An estimator fitted on tensors also keeps NumPy arrays.
             found.pop("numpy", None)
         return found
 
 
+def are_flat(values: Iterable[Any]) -> bool:
+    """Return whether each tuple, list and dict is short, and holds only numbers and strings."""
+    for value in values:
+        if (kind := type(value)) in _CONTAINERS:
+            if len(value) > _NEAR:
+                return False
+            for item in value.values() if kind is dict else value:
+                if type(item) not in ATOMS:
+                    return False
+    return True
+
+
+def has_containers(values: Iterable[object]) -> bool:
+    return not _CONTAINERS.isdisjoint(map(type, values))
+
+
 def _namespaces(
-    named: Iterable[tuple[str, object]], *, through_objects: bool
+    named: Iterable[tuple[str, object]], limit: int, *, through_objects: bool = False
 ) -> dict[str, tuple[str, Namespace]]:
     found: dict[str, tuple[str, Namespace]] = {}
     for name, value in named:
-        for array in arrays_in(value, through_objects=through_objects):
+        for array in arrays_in(value, limit, through_objects=through_objects):
             xp = namespace_of(array)
             found.setdefault(library_of(xp), (name, xp))
     return found
@@ -177,7 +200,7 @@ def has_elements(value: object) -> TypeGuard[Array]:
     return counts_as_array(value) and hasattr(value, "dtype") and hasattr(value, "shape")
 
 
-def items_of(value: object) -> Iterable[object] | None:
+def items_of(value: object) -> Collection[object] | None:
     """Return the items of a tuple, list, dict or dataclass, or of a subclass. Else ``None``."""
     if isinstance(value, (tuple, list)):
         return value
@@ -187,22 +210,31 @@ def items_of(value: object) -> Iterable[object] | None:
     return None if parts is None else parts[1]
 
 
-def arrays_in(root: object, *, through_objects: bool = False) -> Iterator[Array]:
-    """Yield the arrays in a container of any depth, which may be cyclic."""
-    seen = set()
-    todo = [root]
-    while todo:
-        value = todo.pop()
-        if type(value) in ATOMS or id(value) in seen:
+def arrays_in(
+    root: object, limit: int = MAX_OBJECTS, *, through_objects: bool = False
+) -> Iterator[Array]:
+    """Yield the arrays in a container of any depth, which may be cyclic. The outermost come first.
+
+    The search ends after `limit` items.
+    """
+    seen, skipped, todo = set[int](), set(ATOMS), [root]
+    for value in todo:
+        kind = type(value)
+        if kind in skipped or id(value) in seen:
             continue
-        if counts_as_array(value):
+        if kind not in _CONTAINERS and counts_as_array(value):
             yield value
             continue
-        seen.add(id(value))
         items = items_of(value)
         if items is None and through_objects and not isinstance(value, (type, ModuleType)):
             items = getattr(value, "__dict__", {}).values()
-        todo.extend(items or ())
+        if items is None:
+            skipped.add(kind)
+        elif (room := limit - len(todo)) > 0:
+            require_time(len(seen))
+            seen.add(id(value))
+            if not ATOMS.issuperset(map(type, itertools.islice(items, room))):
+                todo += itertools.islice(items, room)
 
 
 def too_deep() -> Failure:
@@ -221,14 +253,20 @@ def too_many() -> Failure:
     )
 
 
-def signature_of(value: Any, depth: int = 0) -> Hashable:
+def signature_of(value: Any) -> Hashable:
     """Return a key that holds no array and no instance. Calls with equal keys are likely alike."""
+    return _signature(value, 0, [0])
+
+
+def _signature(value: Any, depth: int, count: list[int]) -> Hashable:
+    """Return `signature_of` a part of an argument. `count` holds the number of its items so far."""
     kind: type = type(value)
     if kind is float or kind is complex:
         return repr(value)  # Tells -0.0 from 0.0, and makes NaN equal to itself.
     if kind in ATOMS:
         return kind, value
-    if (kind in _NAMESPACES and hasattr(value, "dtype")) or has_elements(value):
+    is_array = kind in _NAMESPACES and hasattr(value, "dtype")
+    if is_array or (kind not in _CONTAINERS and has_elements(value)):
         return kind, value.dtype, getattr(value, "shape", None)
     items = items_of(value)
     if items is None:
@@ -237,9 +275,10 @@ def signature_of(value: Any, depth: int = 0) -> Hashable:
         return repr(value) if isinstance(value, np.generic) else kind
     if depth >= MAX_DEPTH:
         raise too_deep()
-    if isinstance(items, Sized) and len(items) > MAX_OBJECTS:
+    count[0] += len(items)
+    if count[0] > MAX_OBJECTS:
         raise too_many()
-    return kind, *[signature_of(item, depth + 1) for item in items]
+    return kind, *[_signature(item, depth + 1, count) for item in items]
 
 
 def describe(value: object, depth: int = 0) -> str:
@@ -251,7 +290,8 @@ def describe(value: object, depth: int = 0) -> str:
         return f"{text} requiring grad" if getattr(value, "requires_grad", False) else text
     items = items_of(value)
     if items is not None and depth < 2:
-        return f"{type(value).__name__}({', '.join(describe(x, depth + 1) for x in items)})"[:200]
+        parts = (describe(x, depth + 1) for x in itertools.islice(items, 70))
+        return f"{type(value).__name__}({', '.join(parts)})"[:200]
     if type(value) in ATOMS or isinstance(value, np.generic):
         return repr(value)[:60]
     is_named = isinstance(value, type) or inspect.isroutine(value)

@@ -8,6 +8,7 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 from xpcompile._core.function import pending
 from xpcompile._core.util.errors import out_of_time
@@ -19,6 +20,11 @@ _REFILL_RATE = 0.04
 _EARNING_RATE, _RATE_BESIDE_WORKER = 0.14, 0.06
 #: What each second adds that graphs are estimated to have saved.
 _SAVING_RATE = 0.5
+#: The share of the time that all functions together may waste on looking for a graph that they do
+#: not have, and the seconds that are put up with on top of that.
+_WASTE_RATE, _TOLERATED_WASTE = 0.03, 0.02
+#: A walk looks at the clock once in so many steps, so a short one is never stopped.
+_BATCH = 512
 
 
 class Budget:
@@ -26,14 +32,23 @@ class Budget:
 
     def __init__(self) -> None:
         self._seconds = _RESERVE
+        self._wasted = 0.0
+        #: How many functions the job has set up.
+        self.functions = 0
         self._updated = time.perf_counter()
 
     def available(self) -> float:
         """Return the seconds that are left, which are negative after an overrun."""
+        excess = self.waste(0.0)
+        return self._seconds - excess
+
+    def waste(self, seconds: float) -> float:
+        """Count a lookup that had no graph to find. Return the seconds of too much waste by now."""
         now = time.perf_counter()
-        refilled = min(self._seconds + _REFILL_RATE * (now - self._updated), _RESERVE)
-        self._seconds, self._updated = max(self._seconds, refilled), now
-        return self._seconds
+        passed, self._updated = now - self._updated, now
+        self._seconds = max(self._seconds, min(self._seconds + _REFILL_RATE * passed, _RESERVE))
+        self._wasted = max(self._wasted - _WASTE_RATE * passed, 0.0) + seconds
+        return max(self._wasted - _TOLERATED_WASTE, 0.0)
 
     def earn(self, plain_seconds: float) -> None:
         """Add a share of the time that plain calls have taken."""
@@ -50,7 +65,7 @@ class Budget:
 
     def refill(self, seconds: float = _RESERVE) -> None:
         """Top up to `seconds`, for a program that has chosen to wait and so starts a new job."""
-        self._seconds = max(self._seconds, seconds)
+        self._seconds, self._wasted, self.functions = max(self._seconds, seconds), 0.0, 0
 
 
 BUDGET = Budget()
@@ -82,6 +97,20 @@ class Meter:
         finally:
             self._checkpoint(None)
 
+    @contextmanager
+    def enforced(self) -> Iterator[None]:
+        """Have `require_time` go by this meter inside the block, except in the user's call."""
+        outer = _ENFORCED.get()
+        try:
+            _ENFORCED.set(self)
+            yield
+        finally:
+            _ENFORCED.set(outer)
+
+    @property
+    def is_calling(self) -> bool:
+        return self._charged is not None
+
     def _checkpoint(self, charged: float | None) -> None:
         self._base, self._since, self._charged = self.cost(), time.perf_counter(), charged
 
@@ -108,3 +137,12 @@ class Meter:
         """Return the estimated overhead so far, in seconds."""
         seconds = time.perf_counter() - self._since
         return self._base + (seconds if self._charged is None else min(seconds, self._charged))
+
+
+_ENFORCED: ContextVar[Meter | None] = ContextVar("xpcompile meter", default=None)
+
+
+def require_time(steps: int) -> None:
+    """Let a walk that has taken so many steps go on, or raise a `Failure` if its time is up."""
+    if steps % _BATCH == _BATCH - 1 and (meter := _ENFORCED.get()) and not meter.is_calling:
+        meter.require(0.0)

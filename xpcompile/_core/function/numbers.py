@@ -5,6 +5,7 @@ from typing import Any, TypeGuard
 
 import numpy as np
 
+from xpcompile._core.function.arguments import signature_of
 from xpcompile._core.util import containers
 from xpcompile._core.util.aliases import Array
 from xpcompile._core.util.arrays import TensorProxy
@@ -40,6 +41,7 @@ def unpacked(arguments: list[Any]) -> list[Any]:
     if not ids or len(set(ids)) < len(ids):  # One that is given twice has to stay one object.
         return arguments
     tuples = [tuple(x) if id(x) in ids else x for x in arguments]
+    signature_of(tuples)  # This raises if they are too many or too deep to be flattened.
     return tuples if numbers_among(containers.flatten(tuples)[0]) else arguments
 
 

@@ -209,6 +209,10 @@ class RunningStats:
             if lingering.total() >= max(LINGERING, self.compiled):
                 self.warn_of_lingering(lingering.most_common()[0][0])
 
+    def may_warn_of(self, why: Reason) -> bool:
+        """Return whether the calls that run plain for a reason still count towards a warning."""
+        return bool(why.advice) and self._lingering is not None
+
     def warn_of_lingering(self, why: Reason) -> None:
         """Warn that the function mostly runs plain, and stop counting towards that warning."""
         self._lingering = None

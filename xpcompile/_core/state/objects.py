@@ -15,6 +15,7 @@ from types import CellType, FunctionType, MemberDescriptorType, MethodType, Simp
 from typing import Any, NamedTuple
 
 from xpcompile._core.function.arguments import ATOMS, MAX_DEPTH, MAX_OBJECTS, too_deep, too_many
+from xpcompile._core.function.budget import require_time
 from xpcompile._core.state.kinds import PROXY, bases_in_c, is_written_in_c, slots_of
 from xpcompile._core.util import bytecode, containers
 from xpcompile._core.util.clones import clone_function
@@ -140,6 +141,8 @@ class _Branch:
     value: Any
     #: A function has no recipe. This then has the names of the globals among its items.
     recipe: Recipe | tuple[str, ...]
+    #: Its position in the tree's structure.
+    index: int
     #: Each is a branch, or the position of a leaf.
     children: list["_Branch | int"] = field(default_factory=list)
 
@@ -186,12 +189,13 @@ class Tree:
         return tuple(self._structure)
 
     def _visit(self, value: object, place: LeafPlace, depth: int) -> _Branch | int:
-        # Python shares equal tuples as it pleases, so each occurrence has leaves of its own.
-        if id(value) in self._branches and type(value) is not tuple:
-            self._structure.append(list(self._branches).index(id(value)))
-            return self._branches[id(value)]
+        require_time(len(self._structure))
         if len(self._structure) > MAX_OBJECTS:
             raise too_many()
+        # Python shares equal tuples as it pleases, so each occurrence has leaves of its own.
+        if id(value) in self._branches and type(value) is not tuple:
+            self._structure.append(self._branches[id(value)].index)
+            return self._branches[id(value)]
         is_open = type(value) not in ATOMS and depth <= MAX_DEPTH and self._opens(value)
         if not is_open or (parts := self._parts(value)) is None:
             self._structure.append(None)
@@ -199,7 +203,9 @@ class Tree:
             self.places.append(place)
             return len(self.leaves) - 1
         recipe, items = parts
-        branch = self._branches[id(value)] = _Branch(value, recipe)
+        if len(items) > MAX_OBJECTS:
+            raise too_many()
+        branch = self._branches[id(value)] = _Branch(value, recipe, len(self._structure))
         names = (recipe.attributes or ()) if isinstance(recipe, Recipe) else ()
         code = value.__code__ if type(value) is FunctionType else None
         self._structure.append((recipe, code, len(items)))
@@ -285,4 +291,4 @@ def is_lookup_table(value: Any, longer_than: int) -> bool:
     if type(value) not in (tuple, list, dict) or len(value) <= longer_than:
         return False
     items = itertools.chain(value, value.values()) if type(value) is dict else value
-    return {*map(type, items)} <= ATOMS
+    return ATOMS.issuperset(map(type, items))

@@ -7,8 +7,8 @@ sees it, as in a host call. So a global is dynamic only if nothing but clones ca
 
 import functools
 import gc
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -21,7 +21,7 @@ from xpcompile._core.state.walk import PythonState
 from xpcompile._core.util import bytecode
 from xpcompile._core.util.errors import Failure, Suspects
 from xpcompile._core.util.origin import Global, Location, true_globals
-from xpcompile._core.util.ownership import is_own_file, is_trusted
+from xpcompile._core.util.ownership import is_installed, is_own_file, is_trusted
 
 #: With these, code can read or assign a global that it does not name.
 _ANY_GLOBAL = frozenset("__globals__ eval exec f_globals globals".split())
@@ -75,9 +75,10 @@ class _Reach:
     def __init__(self, state: PythonState) -> None:
         self._state, self._attributes = state, list(state.attributes_reached())
         facts = [fact for fact in state.facts if type(fact.value) is FunctionType]
-        self._callees = {fact.value: self._named_by(fact.value) for fact in facts}
+        self._functions = {fact.value for fact in facts}
         holders = {fact.name: fact for fact in state.facts}
         held = [fact.value for fact in facts if not _is_cloned(fact, holders)]
+        held += map(_function_in, _special_methods(state.facts))
         called = _only_called(state)
         held += [
             _function_in(vars(owner).get(name))
@@ -85,13 +86,15 @@ class _Reach:
             if isinstance(owner, type) or name not in called
         ]
         #: The functions that may run as they are. So may all that they call.
-        self._uncloned = _closure(filter(None, held), self._callees)
+        self._uncloned = _closure(filter(None, held), self._named_by)
 
     def _named_by(self, fn: FunctionType) -> list[FunctionType]:
-        names = bytecode.names(fn.__code__)
-        values = [*map(fn.__globals__.get, names.globals), vars(fn).get("__wrapped__")]
-        values += gc.get_referents(*(fn.__closure__ or ()))  # A cell may be empty.
-        values += [vars(x).get(name) for x, name in self._attributes if name in names.attributes]
+        values = gc.get_referents(*(fn.__closure__ or ()))  # A cell may be empty.
+        values.append(vars(fn).get("__wrapped__"))
+        if not is_installed(fn):
+            names = bytecode.names(fn.__code__)
+            values += map(fn.__globals__.get, names.globals)
+            values += [vars(x).get(y) for x, y in self._attributes if y in names.attributes]
         return list(filter(None, map(_function_in, values)))
 
     def is_exposed(self, variable: Global) -> bool:
@@ -106,11 +109,12 @@ class _Reach:
 
     def readers_of(self, variables: Iterable[Global]) -> set[FunctionType]:
         """Return the functions that read one of these globals, or lead to one that does."""
-        callers: dict[FunctionType, list[FunctionType]] = {}
-        for fn, callees in self._callees.items():
-            for callee in callees:
-                callers.setdefault(callee, []).append(fn)
-        return _closure((fn for x in variables for fn in self._callees if _reads(fn, x)), callers)
+        callers = defaultdict(list)
+        for fn in self._functions:
+            for callee in self._named_by(fn):
+                callers[callee].append(fn)
+        readers = (fn for x in variables for fn in self._functions if _reads(fn, x))
+        return _closure(readers, callers.__getitem__)
 
 
 def _refuse(variables: Iterable[Global], *stack: Location) -> None:
@@ -143,6 +147,17 @@ def _is_cloned(fact: Fact, facts: Mapping[str, Fact]) -> bool:
     return not is_trusted(holder.value) and bool(bytecode.callees_through(code, fact.label))
 
 
+def _special_methods(facts: Iterable[Fact]) -> Iterator[object]:
+    """Yield the methods, such as ``__call__``, that Python may call although no code names them."""
+    classes = {x.value for x in facts if issubclass(type(x.value), type)}
+    for kind in classes | {type(x.value) for x in facts}:
+        for base in (x for x in kind.__mro__ if not is_installed(x)):
+            names = (
+                x for x in vars(base) if x[:2] == "__" and (x != "__init__" or kind in classes)
+            )
+            yield from map(vars(base).get, names)
+
+
 def _only_called(state: PythonState) -> set[str]:
     """Return the attributes that the user's code names only as in ``module.name(x)``."""
     called, others = set[str](), set[str]()
@@ -158,11 +173,11 @@ def _only_called(state: PythonState) -> set[str]:
 
 
 def _closure(
-    start: Iterable[FunctionType], edges: Mapping[FunctionType, list[FunctionType]]
+    start: Iterable[FunctionType], edges: Callable[[FunctionType], list[FunctionType]]
 ) -> set[FunctionType]:
     todo, found = list(start), set[FunctionType]()
     for fn in todo:
         if fn not in found:
             found.add(fn)
-            todo += edges.get(fn, ())
+            todo += edges(fn)
     return found

@@ -107,8 +107,8 @@ def test_many_functions_are_set_up_only_while_the_budget_lasts(
     assert [fn(make(())) for fn in functions] == list(range(1, 201))
     assert 8 <= len(loads) <= 20
     assert stats(functions[-1]).plain_calls == {OVER_BUDGET: 1}
-    xpcompile.wait()
     own_budget.refill()
+    _require_compiled(functions[-1]).dispatchers()[0].start_waiting()
     functions[-1](make(()))
     assert stats(functions[-1]).plain_calls == {OVER_BUDGET: 1, TRACING: 1}
 

@@ -255,11 +255,14 @@ def too_many() -> Failure:
 
 def signature_of(value: Any) -> Hashable:
     """Return a key that holds no array and no instance. Calls with equal keys are likely alike."""
-    return _signature(value, 0, [0])
+    return _signature(value, (), [0])
 
 
-def _signature(value: Any, depth: int, count: list[int]) -> Hashable:
-    """Return `signature_of` a part of an argument. `count` holds the number of its items so far."""
+def _signature(value: Any, outer: tuple[int, ...], count: list[int]) -> Hashable:
+    """Return `signature_of` a part of an argument.
+
+    `outer` has the ids of the containers around it, and `count` the number of items seen so far.
+    """
     kind: type = type(value)
     if kind is float or kind is complex:
         return repr(value)  # Tells -0.0 from 0.0, and makes NaN equal to itself.
@@ -273,12 +276,13 @@ def _signature(value: Any, depth: int, count: list[int]) -> Hashable:
         if isinstance(value, (FunctionType, MethodType)):
             return getattr(value, "__code__", kind)
         return repr(value) if isinstance(value, np.generic) else kind
-    if depth >= MAX_DEPTH:
+    if len(outer) >= MAX_DEPTH or id(value) in outer:
         raise too_deep()
     count[0] += len(items)
     if count[0] > MAX_OBJECTS:
         raise too_many()
-    return kind, *[_signature(item, depth + 1, count) for item in items]
+    outer = *outer, id(value)
+    return kind, *[_signature(item, outer, count) for item in items]
 
 
 def describe(value: object, depth: int = 0) -> str:

@@ -42,9 +42,9 @@ def frontend_for(job: Job) -> Frontend | Why:
     return reasons.NO_COMPILER
 
 
-def is_urgent(job: Job) -> bool:
-    """Return whether torch's own switches have a say in even the job's first call."""
-    if "torch._dynamo" not in sys.modules:  # Setting a switch imports it.
+def is_urgent() -> bool:
+    """Return whether torch's own switches have a say in even a function's first call."""
+    if "torch" not in sys.modules:
         return False
     from xpcompile._core.backend.options import default_backend
     from xpcompile._core.util import compat

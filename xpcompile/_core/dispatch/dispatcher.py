@@ -40,7 +40,7 @@ class Dispatcher:
     """
 
     def __init__(
-        self, job: Job, load: Callable[[Job], Frontend | Why], is_urgent: Callable[[Job], bool]
+        self, job: Job, load: Callable[[Job], Frontend | Why], is_urgent: Callable[[], bool]
     ) -> None:
         self._is_urgent = is_urgent
         self.job, self.fn, self._stats, self._load = job, job.fn, job.stats, load
@@ -64,8 +64,8 @@ class Dispatcher:
         if self._deferral and (why := self._deferral.reason()):
             return self._deferral.plain(why, args, kwargs)
         started, job = time.perf_counter(), self.job
-        is_paid = bool(self._deferral and self._deferral.has_budget()) and not self._is_urgent(job)
-        if is_paid and not self._overhead.may_set_up():
+        is_paid = self._deferral is not None and self._deferral.has_budget()
+        if is_paid and not self._overhead.may_set_up() and not self._is_urgent():
             plain = functools.partial(job.plain_because, args=args, kwargs=kwargs)
             return self._overhead.run_plain(plain, reasons.OVER_BUDGET, started)
         self.load()

@@ -16,7 +16,7 @@ from xpcompile._core.util.errors import Failure
 _FIRST_TRACE = 0.02
 #: Once so many functions have been set up, more are only while the budget has these seconds. Each
 #: costs a little even if it is never set up, and those that have begun should get their graphs.
-_MANY, _KEPT_BACK = 16, 0.15
+_MANY, _KEPT_BACK = 8, 0.15
 #: Imports that take longer than this come once, and must leave enough for the first traces.
 _MAX_SET_UP = 0.1
 #: After so many seconds of calls that the budget has held up, a function says so.

@@ -23,7 +23,7 @@ from xpcompile._core.util.compat import Operator
 from xpcompile._core.util.containers import transform, walk
 
 
-class _Copy(NamedTuple):
+class _KeptCopy(NamedTuple):
     """A view that torch cannot make. The graph has a copy, which is kept equal to its source."""
 
     copy: Tensor
@@ -49,7 +49,7 @@ class FxBuilder(FakeTracer):
         self.floats: dict[str, Tensor] = {}
         #: Becomes `Graph.tolerated`.
         self.tolerated: dict[Value, str] | None = None
-        self._copies: list[_Copy] = []
+        self._copies: list[_KeptCopy] = []
         self._is_writing_through = False
         self._branches: list[Block] = []
 
@@ -133,7 +133,7 @@ class FxBuilder(FakeTracer):
     def _copy(
         self, source: Tensor, load: Callable[[], Tensor], store: Callable[[Tensor], Tensor]
     ) -> Tensor:
-        self._copies.append(_Copy(load(), source, load, store))
+        self._copies.append(_KeptCopy(load(), source, load, store))
         return self._copies[-1].copy
 
     def _write_through(self, written: Sequence[Tensor]) -> None:

@@ -22,7 +22,7 @@ import functools
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
@@ -103,7 +103,11 @@ class Pipeline:
         if type(signature) is Reason:
             return signature
         # A caller that waits has a last resort, and no validation. So it has separate entries.
-        return self.entries.exact((signature, self.frontend.mode(), call.waits))
+        return self.entries.exact((signature, *self._surroundings(), call.waits))
+
+    def _surroundings(self) -> tuple[Hashable, ...]:
+        """Return what tells entries apart, other than the arguments."""
+        return self.frontend.mode(), self.frontend.global_floats.changed()
 
     def next_step(self, own: Entry, call: Call) -> NextStep:
         """Return the state for a call, which is that of its `own` entry or of a dynamic one.
@@ -138,7 +142,8 @@ class Pipeline:
         args, kwargs, frontend = call.args, call.kwargs, self.frontend
         mode = *kwargs, *map(type, (*args, *kwargs.values())), frontend.mode(), call.waits
         try:
-            tree = frontend.tree(args, kwargs, self._retries.latest)
+            with (Meter() if call.waits else self._overhead.lookup_meter()).enforced():
+                tree = frontend.tree(args, kwargs, self._retries.latest)
             entry = self.entries.dynamic(tree, mode, static)
         except Exception as error:  # The arguments cannot be taken apart, as the trace will report.
             interrupts.reraise(error)
@@ -150,7 +155,7 @@ class Pipeline:
 
     def known_failure(self, args: Args, kwargs: Kwargs) -> Failure | None:
         """Return the failure of an earlier call that rules out a graph for this one, if any."""
-        key = self.frontend.signature(args, kwargs, self._retries.latest), self.frontend.mode()
+        key = self.frontend.signature(args, kwargs, self._retries.latest), *self._surroundings()
         for entry in filter(None, (self.entries.known((*key, waits)) for waits in (False, True))):
             if isinstance(entry.why_plain, Failure) and not entry.executables:
                 return entry.why_plain
@@ -171,7 +176,8 @@ class Pipeline:
         config = self._retries.start(entry, call)
         if not frontend.needs_real_call(config):
             return self._trace_without_call(own, entry, call, config)
-        allowance = math.inf if call.waits else self._overhead.available()
+        lookup = time.perf_counter() - call.started
+        allowance = math.inf if call.waits else self._overhead.available() - lookup
         if allowance < self._overhead.trace_cost:
             return reasons.OVER_BUDGET
         max_unpaid = _MAX_UNPAID_WAITING if call.waits else self._max_unpaid
@@ -180,8 +186,10 @@ class Pipeline:
             return self._read_unrepeated(own, call, replace(config, dynamo=True))
         if why := not_now or frontend.why_unfit(call.args, call.kwargs):
             return why
-        with interrupts.from_finalizers():
-            return Done(self._trace_real_call(own, entry, call, config, Meter(allowance)))
+        if not call.waits:
+            self._overhead.spend(time.perf_counter() - call.started)
+        with interrupts.from_finalizers(), (meter := Meter(allowance)).enforced():
+            return Done(self._trace_real_call(own, entry, call, config, meter))
 
     def _trace_without_call(self, own: Entry, entry: Entry, call: Call, config: Config) -> Outcome:
         """Compile before the call, as JAX and Dynamo do, so that the new executable serves it."""
@@ -309,6 +317,7 @@ class Pipeline:
             return self._install(target, outcome, self._job.options.max_graphs)
         trace, history, args, kwargs = outcome, target.history, call.args, call.kwargs
         with self.frontend.lock() if call.waits else self._lock:
+            self.frontend.global_floats.add(trace.prologue.floats())
             history.require_general_enough(trace, config)
             is_confirmed = history.confirms(trace, args, kwargs, has_failed=bool(call.failed_run))
             is_first, self._has_traced, self._only = not self._has_traced, True, None

@@ -5,21 +5,24 @@ from typing import Any, TypeGuard
 
 import numpy as np
 
+from xpcompile._core.function.arguments import signature_of
 from xpcompile._core.util import containers
 from xpcompile._core.util.aliases import Array
 from xpcompile._core.util.arrays import DataProxy
 
 DYNAMIC_TYPES = frozenset({int, float, np.int64, np.float64, np.float32})
+#: The types of the numbers that may be dynamic in a global too.
+FLOAT_TYPES = frozenset({float, np.float64})
 
 
 #: More numbers than this are data in a list, which stays part of the signature.
-_MAX_NUMBERS = 32
+MAX_NUMBERS = 32
 
 
 def numbers_among(leaves: Sequence[object]) -> frozenset[tuple[int, None]]:
     """Return the positions of the leaves that may be dynamic."""
     found = [(i, None) for i, leaf in enumerate(leaves) if type(leaf) in DYNAMIC_TYPES]
-    return frozenset(found if len(found) <= _MAX_NUMBERS else ())
+    return frozenset(found if len(found) <= MAX_NUMBERS else ())
 
 
 _MAX_ITEMS = 16
@@ -38,6 +41,7 @@ def unpacked(arguments: list[Any]) -> list[Any]:
     if not ids or len(set(ids)) < len(ids):  # One that is given twice has to stay one object.
         return arguments
     tuples = [tuple(x) if id(x) in ids else x for x in arguments]
+    signature_of(tuples)  # This raises if they are too many or too deep to be flattened.
     return tuples if numbers_among(containers.flatten(tuples)[0]) else arguments
 
 

@@ -35,6 +35,9 @@ class DynamicExtension(Extension):
         self._tracer.clones = self.symbolic.substitution
         self.symbolic.attach(self._tracer)
 
+    def around(self, fn: Function) -> Function:
+        return self.symbolic.substitution.around(fn)
+
     def on_call(self, frame: FrameType) -> None:
         # The user's code gets the real `type` if it has no clone, and that tells proxies apart.
         code, is_clone = frame.f_code, isinstance(frame.f_globals, Overlay)

@@ -83,7 +83,7 @@ class GraphSymbolicTracer(SymbolicTracer):
         self.find_parameters(tracer.run.state)
 
         for i, axis in sorted(x for x in self._config.dynamic if x[1] is not None):
-            assert axis is not None
+            assert isinstance(i, int) and axis is not None
             self._dynamic_axes.setdefault(id(self._leaves[i]), {})[axis] = i, axis
             self.size_origins |= {(i, axis)}
 

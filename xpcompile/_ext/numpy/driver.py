@@ -30,7 +30,7 @@ from xpcompile._ext.numpy.threads import Threads
 _USES_TORCH = "it uses torch, and its arguments are NumPy's", "Pass it tensors, or leave torch out."
 
 
-class _Observer(Observer):
+class _NumpyObserver(Observer):
     """Shows Python's calls to the extensions, and refuses torch, whose work no proxy would see."""
 
     def __init__(self, graph: ArrayGraph) -> None:
@@ -74,7 +74,7 @@ class NumpyTracing(Tracing):
     def __init__(self, job: Job, run: Run, extensions: Sequence[Extension]) -> None:
         super().__init__(job, run, extensions)
         self._tracer = ArrayGraph(run, extensions)
-        self._monitor = Monitor(run, _Observer(self._tracer))
+        self._monitor = Monitor(run, _NumpyObserver(self._tracer))
         self._engine = NumpyEngine(self._tracer, self._monitor)
 
     def _emit_array(self, x: object, place: Callable[[Value], int]) -> ex.Expression | None:

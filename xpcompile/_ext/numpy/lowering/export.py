@@ -25,7 +25,7 @@ from xpcompile._core.util import compat
 from xpcompile._core.util.aliases import Function
 from xpcompile._core.util.compat import ALLOCATE, CHECK_ALIGNMENT, CHECK_LAYOUT, REINTERPRET
 from xpcompile._ext.numpy.runtime import operators
-from xpcompile._ext.numpy.runtime.stored import ArrayPiece, Source
+from xpcompile._ext.numpy.runtime.stored import ArrayFunction, ArrayPiece
 
 #: The functions of nodes that work on arrays as they are, or have a substitute.
 _ON_ARRAYS: dict[object, Function] = {
@@ -58,7 +58,7 @@ def _helper() -> bytes:
     return compat.build_extension(f"// NumPy {np.__version__}\n{source}", np.get_include())
 
 
-def _source(block: Block) -> Source:
+def _source(block: Block) -> ArrayFunction:
     """Return a block of pieces and control flow as Python."""
     printer = Printer(types=False)
     known = set(printer.scope.values)
@@ -74,7 +74,7 @@ def _source(block: Block) -> Source:
     _require_known(ast.parse(text), set(names))
     only = block.nodes[0] if len(block.nodes) == 1 else None
     is_one_call = only and (list(only.args), only.result) == (block.params, block.results)
-    return Source("" if is_one_call and len(names) == 1 else text, names)
+    return ArrayFunction("" if is_one_call and len(names) == 1 else text, names)
 
 
 def _piece(piece: Piece) -> ArrayPiece:

@@ -80,7 +80,7 @@ def _lowered(node: Node, written: set[Value]) -> Node:
         return replace(node, args=(*node.args[:2], likes))
     if not isinstance(node.op, Operation):
         return node
-    call = _Call(node, written)
+    call = _LoweredCall(node, written)
 
     def run(*given: Any) -> object:
         return call.run(given)
@@ -89,7 +89,7 @@ def _lowered(node: Node, written: set[Value]) -> Node:
     return replace(node, op=run, args=tuple(call.values), kwargs={})
 
 
-class _Call:
+class _LoweredCall:
     """One node of NumPy's, as a function of the tensors and sizes for its `values`."""
 
     def __init__(self, node: Node, written: set[Value]) -> None:

@@ -42,7 +42,7 @@ class ArrayPiece(NamedTuple):
         return np.errstate(all="ignore")(run) if self.may_warn else run
 
 
-class Source(NamedTuple):
+class ArrayFunction(NamedTuple):
     """A Python function, and the pieces and functions that it names. One piece needs no text."""
 
     text: str
@@ -58,8 +58,8 @@ class ArrayKernels(StoredGraph):
     """A graph whose kernels run on the arrays themselves. Its fields are as in `Graph`."""
 
     helper: bytes
-    body: Source
-    views: Source | None
+    body: ArrayFunction
+    views: ArrayFunction | None
     constants: tuple[Array, ...]
     #: Whether some input has unsigned integers.
     unsigned: bool

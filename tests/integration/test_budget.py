@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from support import assert_served, assert_whole, auto, rand, run_python, warm, warm_in_background
+from support import assert_served, assert_whole, auto, rand, warm, warm_in_background
 
 import xpcompile
 from xpcompile import FallbackWarning, explain, stats
@@ -150,6 +150,7 @@ LARGE = {
     "a shorter one": lambda: {i: [i] for i in range(20_000)},
     "deep": lambda: nested(5000),
     "shared": lambda: (nested(30, 2),),
+    "shared rows": lambda: nested(30, 2),
     "cyclic": cyclic,
     "a wide tuple": lambda: tuple((i,) for i in range(100_000)),
     "instances": lambda: [SimpleNamespace(a=[i]) for i in range(20_000)],
@@ -363,20 +364,3 @@ def test_a_function_backs_off_once_waste_outweighs_gain():
     for _ in range(10):
         policy.debit(2e-3, reasons.GUARDS_FAIL, now=1.0)
     assert policy.until > 1.0 + 10 * 2e-3
-
-
-def test_torch_is_imported_for_numpy_only_once_the_calls_have_paid_for_it():
-    run_python("""
-        import gc, sys, types, numpy as np, xpcompile
-        from xpcompile._core.dispatch import deferral
-        ticks = iter(range(1000))
-        deferral.time = types.SimpleNamespace(perf_counter=lambda: 0.2 * next(ticks))
-        fn = xpcompile.xp_compile(lambda x: x + 1, numpy="torch")
-        for _ in range(5):
-            fn(np.ones(3))
-        assert "torch" not in sys.modules
-        for _ in range(4):
-            fn(np.ones(3))
-        assert "torch" in sys.modules and "torch._dynamo" not in sys.modules
-        assert gc.isenabled()
-    """)

@@ -111,15 +111,21 @@ class TestInOneProcess:
     @pytest.mark.parametrize(
         ("name", "value"),
         [
-            ("torch.__version__", "9.9"),
+            ("numpy.__version__", "9.9"),
             ("sys.version", "9.9"),
             ("platform.machine", lambda: "other"),
-            ("torch.backends.cpu.get_cpu_capability", lambda: "other"),
+            ("xpcompile._core.cache.toolchain._cpu_model", lambda: "other"),
         ],
     )
     def test_another_version_or_processor_has_other_names(self, name, value, monkeypatch):
         before = request.environment()
         monkeypatch.setattr(name, value)
+        assert request.environment.__wrapped__() != before
+
+    def test_another_torch_has_other_names(self, monkeypatch, tmp_path):
+        before = request.environment()
+        (tmp_path / "version.py").write_text("__version__ = '9.9'")
+        monkeypatch.setattr(request, "torch_folder", lambda: tmp_path)
         assert request.environment.__wrapped__() != before
 
     def test_another_environment_is_not_served(self, monkeypatch):

@@ -2,12 +2,10 @@
 
 import logging
 
-import numpy as np
 import pytest
 import torch
 
 from xpcompile._core.runtime import launcher, shortcuts
-from xpcompile._core.runtime.program import for_numpy
 from xpcompile._core.runtime.wrapper import NotStraight, Wrapper
 
 #: ``(x.sum() < 100, 2 * x + 1)``, by way of a temporary.
@@ -81,29 +79,6 @@ def test_any_size_that_fits_gets_the_same_temporaries(wrapper, allocated):
     for n in (2, 3, 10**6):
         assert torch.equal(launch(n, torch.ones(n))[1], torch.full((n,), 3.0))
     assert allocated == [(2,), (3,), (10**6,), (10**6,)]
-
-
-def test_small_results_for_numpy_are_copies_from_kept_buffers(wrapper, allocated):
-    launch = for_numpy(launcher.launcher(wrapper(2)))
-    allocated.clear()
-    (_, first), (ok, second) = launch(torch.ones(2)), launch(torch.full((2,), 50.0))
-    assert type(first) is np.ndarray and first.flags.owndata and not allocated
-    assert (first.tolist(), second.tolist(), ok) == ([3, 3], [101, 101], False)
-    assert type(for_numpy(launcher.launcher(wrapper(10**4)))(torch.ones(10**4))[1]) is torch.Tensor
-
-
-def test_results_of_any_size_for_numpy(wrapper):
-    def flat(x, doubled, flag, result):
-        kernel(x, doubled, flag, result[: len(x)])
-
-    view = "buf3 = reinterpret_tensor(buf2, (2, {n} // 2 - 1), (1, 2), 2); del buf2"
-    rewritten = wrapper("s0", SOURCE.replace("del buf0", view).replace("buf2, )", "buf3, )"))
-    rewritten.scope["cpp_fused"] = flat
-    launch, sizes = for_numpy(launcher.launcher(rewritten)), (4, 8, 10**6)
-    results = [launch(n, torch.arange(float(n)))[1] for n in sizes]
-    assert list(map(type, results)) == [np.ndarray, np.ndarray, torch.Tensor]
-    for n, result in zip(sizes, results, strict=True):
-        np.testing.assert_array_equal(result, (2 * np.arange(2, n) + 1).reshape(-1, 2).T)
 
 
 def test_a_part_of_a_kept_temporary_is_kept_too(wrapper):

@@ -172,7 +172,7 @@ class FxBuilder(FakeTracer):
     def tentatively(self) -> Iterator[Callable[[], list[Node]]]:
         """Take back what is traced inside the block if that raises.
 
-        Yields a function that returns the nodes so far, which must not have changed any older array.
+        Yields a function that returns the nodes so far. Those must have changed no older array.
         """
         nodes, count, copies = self.open[-1].nodes, len(self.open[-1].nodes), len(self._copies)
         try:

@@ -16,7 +16,7 @@ from xpcompile._core.util.errors import Failure
 
 
 class LocalGraphs:
-    """The graphs of one function, by the structure of their traces. `compiler` names a `Compiler`."""
+    """One function's graphs, by the structure of their traces. `compiler` names a `Compiler`."""
 
     def __init__(self, job: Job, options: TorchOptions, compiler: str) -> None:
         self._stats, self._options, self._compiler = job.stats, options, compiler

@@ -27,12 +27,13 @@ class Config:
     loops: bool | None = None
     #: False if the function is a library's, whose loops are left as they are.
     is_rewritable: bool = True
-    #: These three apply with `loops`: the loops that are unrolled, whether every number among the
-    #: arguments is dynamic, and whether a long loop may be cut short because a validation is going
-    #: to check the result.
+    #: These two apply with `loops`: the loops that are unrolled, and whether every number among the
+    #: arguments is dynamic.
     unrolled: frozenset[Hashable] = frozenset()
     all_numbers: bool = True
-    cuts_loops: bool = True
+    #: Whether a retrace may leave out most of a long loop, or of an operation on a large array.
+    #: Its result is then made up, and only a validation can check the graph.
+    cuts_short: bool = True
     #: The arguments that calls change in place, of which a retrace needs copies.
     copied: frozenset[int] = frozenset()
     #: For NumPy input: whether captured arrays are inputs, and the kinds of value that are treated
@@ -78,6 +79,19 @@ def next_config(config: Config, failure: Failure) -> Retry | None:
     if config.dynamo or hint in (Hint.OUTAGE, Hint.NO_ROOM, Hint.FINAL):
         return None
 
+    # The failure asks for a feature.
+    if hint is Hint.CONTROL_FLOW and config.loops is None and config.is_rewritable:
+        return Retry(replace(config, loops=True))
+    if hint is Hint.READS_DATA and config.reads is None and not config.loops:
+        return Retry(replace(config, reads=True))
+
+    # Made-up values may be to blame, if nothing else is.
+    is_explained = (
+        hint is Hint.OUT_OF_TIME or suspects.arguments or suspects.positions - config.static
+    )
+    if suspects.cut_short and config.cuts_short and not is_explained:
+        return Retry(replace(config, cuts_short=False))
+
     # The failure may be this call's alone.
     if hint in (Hint.OUT_OF_TIME, Hint.OTHER_CALL):
         copied, conversions = config.copied | suspects.arguments, _conversions(config, suspects)
@@ -85,14 +99,6 @@ def next_config(config: Config, failure: Failure) -> Retry | None:
     is_rounding = hint is Hint.OTHER_RESULT and config.loops and config.doubts < _MAX_OTHER_RESULTS
     if is_rounding or (hint is Hint.CHANGES_STATE and not config.doubts):
         return Retry(replace(config, doubts=config.doubts + 1), is_at_once=False)
-
-    # The failure asks for a feature.
-    if hint is Hint.CONTROL_FLOW and config.loops is None and config.is_rewritable:
-        return Retry(replace(config, loops=True))
-    if hint is Hint.READS_DATA and config.reads is None and not config.loops:
-        return Retry(replace(config, reads=True))
-    if hint is Hint.CUT_SHORT and config.cuts_loops:
-        return Retry(replace(config, cuts_loops=False))
 
     # A feature may be to blame, unless the function as such is.
     if hint not in (Hint.CHANGES_STATE, Hint.NEEDS_WAITING):

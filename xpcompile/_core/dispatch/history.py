@@ -73,6 +73,9 @@ class History:
         if earlier is None:
             self._keep(trace, args, kwargs)
             return False
+        if earlier in self.confirmed and trace.notes.is_cut_short:
+            # Its graph has not served this call, whose true values may take another path.
+            raise Failure("its path has been guessed wrong").blaming(cut_short=True)
         if earlier in self.confirmed and (has_failed or trace.dynamic is None):
             self._repeat(trace, has_failed=has_failed)
             return False

@@ -95,7 +95,7 @@ class Overhead:
         """Pay for a traced call, and learn what the next one will cost."""
         cost = meter.cost()
         self.spend(cost)
-        self.earn(meter.elapsed() - cost)
+        self.earn(meter.plain_seconds())
         if is_out_of_time:  # With doubling, all failed attempts cost less than the last one.
             self.trace_cost = 2 * max(meter.allowance, self.trace_cost)
         elif has_trace:

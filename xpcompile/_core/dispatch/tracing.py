@@ -242,8 +242,8 @@ class TracingAttempt(Attempt):
     def _adjusted(self, config: Config) -> Config:
         """Leave out what the options forbid, and what only a validation would make safe."""
         all_numbers = config.all_numbers and self._frontend.dynamic is not False
-        cuts_loops = config.cuts_loops and not self._waits
-        return replace(config, all_numbers=all_numbers, cuts_loops=cuts_loops)
+        cuts_short = config.cuts_short and not self._waits
+        return replace(config, all_numbers=all_numbers, cuts_short=cuts_short)
 
     def _extensions(self, config: Config) -> list[Extension]:
         """Return the extensions that `config` calls for, in the order in which they stack."""

@@ -35,8 +35,8 @@ class _Captured(Exception):
 class Validation:
     """Validates a graph on one call. Use `admits`, `time_plain` and `judge`, in that order.
 
-    `serving` links a program with the prologue and the epilogue. A subclass adds what depends on the
-    array library.
+    `serving` links a program with the prologue and the epilogue. A subclass adds what depends on
+    the array library.
     """
 
     def __init__(self, serving: Callable[[Program], Serve], graph: StoredGraph) -> None:

@@ -120,6 +120,14 @@ class Meter:
             self._charged += seconds
         self.require(0.0)
 
+    def charge_all(self) -> None:
+        """Count the whole time of the running call, which is not the user's own."""
+        self.charge(math.inf)
+
+    def plain_seconds(self) -> float:
+        """Return the estimated time of the user's own call."""
+        return self.elapsed() - self.cost()
+
     def add(self, seconds: float) -> None:
         """Count work that is about to be done and will not be charged. Raise if it is too much."""
         self.require(seconds)

@@ -35,7 +35,7 @@ class Module(NamedTuple):
     source: str
     #: The tensors that Inductor puts among its globals.
     constants: dict[str, Tensor]
-    #: The source of ``call`` alone and a pickle of what else it uses, if none of that is Inductor's.
+    #: The source of ``call`` alone and a pickle of what else it uses, if none is Inductor's.
     light: tuple[str, bytes] | None
     #: The extension module of each kernel for the CPU, by the kernel's name.
     libraries: dict[str, bytes]

@@ -62,7 +62,7 @@ class TracingEngine(EagerEngine):
                 again, *state = step(*state)
             return state
 
-        final = results[1:] if self.tracer.run.speculations else self.run_plain(run)
+        final = self.run_plain(run) if self.tracer.run.has_data else results[1:]
         return self._finish(primitives.while_loop, (block, go, carry), final)
 
     def scan(self, step: Step, carry: list[Array], xs: list[Array]) -> list[Array]:
@@ -72,7 +72,7 @@ class TracingEngine(EagerEngine):
         with tracer.run.pause():
             row = [x[0] for x in xs]
         block, results = self._speculate(step, [*carry, *row], True, is_loop=True)
-        if tracer.run.speculations:
+        if not tracer.run.has_data:
             with tracer.run.pause():
                 stacked = (self.xp.broadcast_to(y, (len(xs[0]), *y.shape)) for y in results[count:])
                 results[count:] = stacked
@@ -94,7 +94,7 @@ class TracingEngine(EagerEngine):
             likes = tracer.run.attempt(lambda: [self._join(a, b, pred) for a, b in pairs])
         tracer.run.attempt(self._end, first, these)
         tracer.run.attempt(self._end, second, those)
-        result = speculated if tracer.run.speculations else self.run_plain(branch)
+        result = self.run_plain(branch) if tracer.run.has_data else speculated
         real = containers.leaves_like(structure, result)
         if likes is None or real is None or tracer.run.failure is not None:
             return result
@@ -128,7 +128,7 @@ class TracingEngine(EagerEngine):
     def check(self, ok: Array, message: str, error: type[BaseException]) -> None:
         tracer = self.tracer
         with tracer.run.pause():
-            failed = not tracer.run.speculations and not ok
+            failed = tracer.run.has_data and not ok
         if failed:
             tracer.run.note_path(False)
             tracer.run.stop(warned())

@@ -20,8 +20,6 @@ from xpcompile._core.util.warning_filters import warning_filter
 @contextmanager
 def silenced(meter: Meter, *, logs_branches: bool) -> Iterator[BranchLog]:
     """Hide the callbacks and warnings of the call inside, and log its branches if asked to."""
-    # Pay in advance: a retrace runs to its end, and takes about as long as the real call.
-    meter.add(meter.elapsed() - meter.cost())
     path = BranchLog(meter)
     with (
         context.changed(replay=context.Replay(silent=True)),

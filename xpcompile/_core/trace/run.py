@@ -85,6 +85,11 @@ class Run:
         return not self.paused and self.failure is None
 
     @property
+    def has_data(self) -> bool:
+        """Whether arrays have the values that they have at this point of the real call."""
+        return not (self.speculations or self.notes.is_cut_short)
+
+    @property
     def aborts(self) -> bool:
         """Whether `stop` ends what is running."""
         return bool(self.speculations) or (self.is_retrace and self._is_running)

@@ -49,6 +49,8 @@ class Notes:
     may_return_input: bool = False
     #: Whether the graph works on whole arrays where the call works on what a mask selects.
     has_masks: bool = False
+    #: Whether work has been left out. Values from then on have the right types, and no more.
+    is_cut_short: bool = False
     #: The user's functions that have run.
     codes: list[CodeType] = field(default_factory=list)
 

@@ -39,8 +39,6 @@ class Hint(enum.Enum):
     READS_DATA = enum.auto()
     #: A rewritten function has given another result than the real call, maybe by rounding.
     OTHER_RESULT = enum.auto()
-    #: The trace has failed after it cut a long loop short, so it ran on made-up values.
-    CUT_SHORT = enum.auto()
     #: Traces of the same call do not agree.
     UNSTABLE = enum.auto()
     #: Only a caller that waits can get past it, by compiling in its own process or with Dynamo.
@@ -68,6 +66,8 @@ class Suspects(NamedTuple):
     captured: bool = False
     #: The conversion of NumPy input, such as that of lists, to do otherwise next time.
     conversion: str | None = None
+    #: Whether the trace has cut its work short, and so has run on made-up values.
+    cut_short: bool = False
 
 
 class Failure(Exception):

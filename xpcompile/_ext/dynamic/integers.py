@@ -170,6 +170,8 @@ def made(symbolic: SymbolicProtocol, array: Array) -> object:
 
 def compute(symbolic: SymbolicProtocol, fn: Function, args: Args, kwargs: Kwargs) -> object:
     """Return ``fn(*args, **kwargs)`` with its integers kept dynamic, or `NotImplemented`."""
+    if kwargs.get("copy") is not False and args and isinstance(args[0], (tuple, list)):
+        kwargs = {k: x for k, x in kwargs.items() if k != "copy"}  # It is copied anyway.
     if fn not in _ON_OBJECTS or not kwargs.keys() <= {"axis", "keepdims", "dtype"}:
         return NotImplemented
     data = [*range(_ON_OBJECTS[fn]), *([2] if fn is np.insert else [])]

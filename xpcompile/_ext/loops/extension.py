@@ -10,6 +10,7 @@ from xpcompile._core.state.effects import WARNS
 from xpcompile._core.state.paths import BranchLog
 from xpcompile._core.trace.engine import TracingEngine
 from xpcompile._core.trace.extension import Extension
+from xpcompile._core.trace.trace import Notes
 from xpcompile._core.util.aliases import Array, Function
 from xpcompile._core.util.errors import Failure, Hint
 from xpcompile._core.util.origin import Location
@@ -30,13 +31,13 @@ class LoopsExtension(Extension):
     ) -> None:
         self._fn, self._make_stage = job.parameters.fn, make_stage
         self._unrolling = Unrolling(config.unrolled)
-        #: Whether the result is a true one. After a loop has been cut short, only its types are.
-        self.has_result = True
         self._outcomes: Outcomes = {}
         self._stage: GraphStage | None = None
+        self._notes = Notes()
 
     def attach(self, engine: TracingEngine) -> None:
         self._tracer, self._stage = engine.tracer, self._make_stage(engine)
+        self._notes = engine.tracer.run.notes
         self._outcomes = Rewriting(self._stage, self._unrolling, Choice).tracing.outcomes
 
     def around(self, fn: Function) -> Function:
@@ -67,11 +68,10 @@ class LoopsExtension(Extension):
         return {}
 
     def comparable(self, result: object) -> tuple[object] | None:
-        return (chosen(result),) if self.has_result else None
+        return None if self._notes.is_cut_short else (chosen(result),)
 
     def diagnose(self, failure: Failure) -> Failure:
-        if not self.has_result and failure.hint is not Hint.OUT_OF_TIME:
-            return failure.copy(hint=Hint.CUT_SHORT)
+        failure = failure.blaming(cut_short=self._notes.is_cut_short)
         return self._unrolling.diagnose(self._fn, failure)
 
     def other_branch(self, path: BranchLog) -> Location | None:
@@ -87,5 +87,4 @@ class LoopsExtension(Extension):
 
     def close(self) -> None:
         if self._stage is not None:
-            self.has_result = self._stage.has_result
             vars(self._stage).clear()

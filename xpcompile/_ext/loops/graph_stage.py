@@ -62,10 +62,8 @@ class GraphStage(Stage):
         super().__init__(symbolic, symbolic.substitution, engine.monitor)
         self._engine, self._tracer = engine, engine.tracer
         self.hazards, self._may_cut, self._statements = Hazards(engine.tracer), may_cut, 0
-        #: False once a long loop has been cut short. Values then have the right types, and no more.
-        self.has_result = True
-        #: How many values Python had read from the data when a loop was cut short.
-        self._reads = 0
+        #: How many values Python had read from the data when a loop was first cut short.
+        self._reads: int | None = None
         self._merges: set[Node] = set()
         #: The values that hold numbers.
         self._numbers: set[Value] = set()
@@ -93,7 +91,7 @@ class GraphStage(Stage):
         return self.symbolic.from_data(value, holder)
 
     def expect(self, ok: Truth) -> None:
-        if self.has_result and not (self.run.speculations or value_of(ok)):
+        if self.run.has_data and not value_of(ok):
             raise Bail
         self._engine.expect(self._value(ok))
 
@@ -177,7 +175,8 @@ class GraphStage(Stage):
         self.run.speculations.append(self.run.state)
         self.run.looping += 1
         try:
-            with tracer.cost.branch(is_taken and self.has_result), tracer.inside(block):
+            is_taken = is_taken and self._reads is None
+            with tracer.cost.branch(is_taken), tracer.inside(block):
                 block.params = [tracer.new_value(None) for _ in params]
                 result, _ = fn(list(map(self._leaf, params, block.params)))
         finally:
@@ -256,7 +255,7 @@ class GraphStage(Stage):
         node.result = [tracer.new_value(None) for _ in samples]
         node.writes = written_outside(node)
         self._merges.add(node)
-        if not self.run.speculations and self.has_result:
+        if self.run.has_data:
             if any(x.writes for block in node.blocks for x in block.all_nodes()):
                 self._writing += 1
                 if self._writing > _MAX_WRITING:
@@ -268,15 +267,17 @@ class GraphStage(Stage):
             try:
                 real = dict(enumerate(self._engine.run_plain(run_plain)))
             except _TooLong:
-                real, self.has_result, self._reads = {}, False, len(self.run.notes.path)
+                real, self.run.notes.is_cut_short = {}, True
             samples = [x if real.get(i) is None else real[i] for i, x in enumerate(samples)]
+        if self.run.notes.is_cut_short and op is primitives.while_loop and self._reads is None:
+            self._reads = len(self.run.notes.path)
         return list(map(self._leaf, samples, node.result))
 
     def finish(self) -> None:
         """Complete a graph that has its results. Raises a `Failure` for aliases or late reads."""
         tracer = self._tracer
         self._require_no_conflict(tracer.root.results)
-        if not self.has_result and len(self.run.notes.path) > self._reads:
+        if self._reads is not None and len(self.run.notes.path) > self._reads:
             raise Failure("Python reads from the data after a long loop")
         for copy in aliases.copied_inputs(tracer.root, self._merges, self._numbers):
             if copy.given is None:

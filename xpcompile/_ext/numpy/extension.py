@@ -10,7 +10,7 @@ from xpcompile._core.ir import primitives
 from xpcompile._core.ir.guards import Guard
 from xpcompile._core.trace.engine import TracingEngine
 from xpcompile._core.trace.extension import Extension
-from xpcompile._core.trace.trace import Trace
+from xpcompile._core.trace.trace import Notes, Trace
 from xpcompile._core.util.aliases import Array, Function, Namespace
 from xpcompile._core.util.arrays import has_type
 from xpcompile._core.util.clones import Clones
@@ -32,7 +32,7 @@ class NumpyExtension(Extension):
         self, tracer: NumpyTracer, xp: Namespace, numbers: GraphSymbolicTracer | None
     ) -> None:
         self._tracer, self._xp, self._results = tracer, xp, ResultEmitter(tracer)
-        self._numbers = numbers
+        self._numbers, self._notes = numbers, Notes()
         #: The proxy and the caller's array for each input that the trace has changed.
         self.changed: list[tuple[object, object]] = []
 
@@ -40,6 +40,7 @@ class NumpyExtension(Extension):
         tracer, graph, numbers = self._tracer, engine.tracer, self._numbers
         assert isinstance(graph, ArrayGraph)
         self._named, self._facts = graph.run.state.libraries.read, graph.run.state.facts
+        self._notes = graph.run.notes
         graph.append(primitives.for_numpy, ())
         graph.clones = graph.clones or Clones()
         tracer.attach(graph, numbers)
@@ -54,6 +55,8 @@ class NumpyExtension(Extension):
         inner = self._tracer.graph.inlined(fn)
 
         def on_proxies(*args: object, **kwargs: object) -> object:
+            if (tracer := self._tracer).may_cut:
+                tracer.run.attempt(tracer.run.state.meter.charge_all)
             with operands.tracing(self._tracer), self._substitutes.installed(self._xp):
                 result = inner(*args, **kwargs)
             self._results.is_for_caller = True
@@ -76,6 +79,7 @@ class NumpyExtension(Extension):
             return self._results.emit(item, place, emit)
 
     def amend(self, trace: Trace, inputs: list[Array]) -> None:
+        self._tracer.require_only_truths_guessed()
         state, self.changed = self._tracer.run.state, self._tracer.inputs.changed()
         facts = {fact.name for fact in state.facts}
         templates = (call.template for call in trace.notes.host_calls)
@@ -103,9 +107,12 @@ class NumpyExtension(Extension):
                 ):
                     yield ex.operation("{} is not {}", *pair)
 
+    def diagnose(self, failure: Failure) -> Failure:
+        return failure.blaming(cut_short=self._notes.is_cut_short)
+
     def close(self) -> None:
         self._tracer.end()
         leaks.remove_proxies(self._named, (x.value for x in self._facts if x.of_library))
-        changed = self.changed
+        kept = self.changed, self._notes
         vars(self).clear()
-        self.changed = changed
+        self.changed, self._notes = kept

@@ -47,6 +47,8 @@ from xpcompile._ext.numpy.validation import ArrayValidation
 _MAX_LOGGED_EVENTS = 20_000
 #: With more of the user's instructions than this, a call cannot be unrolled into one graph.
 _LONG = 15_000
+#: With fewer elements in its arrays, a call that takes long is hardly made slow by their size.
+_MAY_BE_HEAVY = 1000
 #: A graph of nothing but views and these has left all the work to NumPy.
 _NO_WORK = (
     *(primitives.host_call, primitives.length, nodes.note_size, primitives.for_numpy),
@@ -156,7 +158,9 @@ class NumpyAttempt(TracingAttempt):
     # The retrace
 
     def _extensions(self, config: Config) -> list[Extension]:
-        tracer = self._tracer = NumpyTracer()
+        assert self._before is not None
+        size = sum(x.size for x in self._before.data.values() if type(x) is np.ndarray)
+        tracer = self._tracer = NumpyTracer(may_cut=config.cuts_short and size >= _MAY_BE_HEAVY)
         numbers, extensions = None, list[Extension]()
         if config.dynamic or config.reads or config.loops:
             from xpcompile._ext.dynamic.extension import DynamicExtension
@@ -170,13 +174,12 @@ class NumpyAttempt(TracingAttempt):
 
             assert numbers is not None
             stage = functools.partial(
-                NumpyStage, tracer, self._is_long, symbolic=numbers, may_cut=config.cuts_loops
+                NumpyStage, tracer, self._is_long, symbolic=numbers, may_cut=config.cuts_short
             )
             extensions.append(LoopsExtension(self._job, config, stage))
         return [*extensions, NumpyExtension(tracer, self._job.xp, numbers)]
 
     def _retrace(self, extensions: list[Extension], config: Config) -> Trace:
-
         if self._is_long and not config.loops:
             raise too_large()
         try:
@@ -199,6 +202,8 @@ class NumpyAttempt(TracingAttempt):
         extension: Any = extensions[-1]
         loops: Any = extensions[-2] if config.loops else None
         parameters = Parameters(inputs.fn)
+        if not tracer.may_cut:  # It runs to its end, and takes about as long as the real call.
+            real.meter.add(real.meter.plain_seconds())
         with silenced(real.meter, logs_branches=loops is None) as path:
             result, trace = trace_call(
                 NumpyTracing,
@@ -214,6 +219,8 @@ class NumpyAttempt(TracingAttempt):
             raise trace
         if place := loops.other_branch(real.path) if loops else real.path.first_divergence(path):
             raise Failure("it takes another branch when it is traced", "", [place])
+        if trace.notes.is_cut_short:
+            return trace
         scale = magnitude(x for x in self._before.data.values() if type(x) is np.ndarray)
         for own in (loops.comparable(result) if loops else (result,)) or ():
             assert_same(own, real.result, "the result", scale)

@@ -15,7 +15,7 @@ from xpcompile._core.trace.tracer import Tracer
 from xpcompile._core.util import arrays
 from xpcompile._core.util.aliases import Args, Array, Kwargs
 from xpcompile._core.util.errors import Failure
-from xpcompile._ext.numpy import dtypes
+from xpcompile._ext.numpy import corners, dtypes
 from xpcompile._ext.numpy.nodes import Operation
 from xpcompile._ext.numpy.specs import ArraySpec
 from xpcompile._ext.numpy.symbolic import Allocation, array_of, is_traced, real
@@ -78,6 +78,9 @@ class ArrayGraph(Tracer):
 
         The graph for finite data then needs fewer checks.
         """
+        if self.tracer.may_cut and data.size >= corners.LARGE:
+            data = arrays.sample(data)
+            self.tracer.cut_short()
         if not arrays.is_finite(np.asarray(data)):
             self.root.nodes.append(Node(primitives.tolerate, (param, "")))
             self.run.note_path("not finite")

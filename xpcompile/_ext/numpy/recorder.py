@@ -15,7 +15,7 @@ from xpcompile._core.trace.cost import PRODUCTS_PER_UNIT, broadcast_size
 from xpcompile._core.util.aliases import Args, Function, Kwargs
 from xpcompile._core.util.arrays import is_finite
 from xpcompile._core.util.errors import Failure
-from xpcompile._ext.numpy import dtypes, functions, nodes, primitives
+from xpcompile._ext.numpy import corners, dtypes, functions, nodes, primitives
 from xpcompile._ext.numpy.errstate import ignored_errors
 from xpcompile._ext.numpy.nodes import Operation
 from xpcompile._ext.numpy.operands import Unsupported, need, normalised, operand
@@ -38,6 +38,8 @@ INITIALISED: dict[Function, Function] = {np.empty: np.zeros, np.empty_like: np.z
 _PRODUCTS = (np.dot, np.inner, np.matmul, operator.matmul)
 #: These may take as long as a factorisation does.
 _SUPERLINEAR = (np.einsum, *functions.named("cholesky det inv slogdet solve", np.linalg))
+#: These take one pass over their data at most.
+_COPYING = primitives.MOVING | {operator.getitem, *nodes.WRITERS, np.imag, np.pad, np.real}
 _CHOOSING = (*primitives.MOVING, np.argmax, np.argmin, np.where)
 
 
@@ -63,10 +65,11 @@ class Recorder:
         need(all(dtypes.is_numeric(x.dtype) for x in given[is_moved:]))
         if (result := tracer.selections.elementwise(fn, args, kwargs)) is not NotImplemented:
             return result
-        tracer.run.attempt(self._admit, fn, args, roles, given)
+        work = _work(fn, args, roles, given)
+        tracer.run.attempt(self._admit, fn, work)
         is_writer = fn in nodes.WRITERS
         writes = [tracer.writable(args[0])] if is_writer else []
-        expected = self.evaluate(fn, instead or args, kwargs)
+        expected = self.evaluate(fn, instead or args, kwargs, work)
         if (
             same := next((x for x in given if real(x) is expected and array_of(x)), None)
         ) is not None:
@@ -83,34 +86,30 @@ class Recorder:
         node.result = node.result[0] if proxies else None
         return next(iter(proxies), None)
 
-    def evaluate(self, fn: Function, args: Args, kwargs: Kwargs) -> Any:
-        """Return what NumPy gives for a call on the data of the proxies."""
-        run = np.zeros if fn is np.ndarray else INITIALISED.get(fn, fn)
-        with self._tracer.paused(), np.errstate(all="ignore"):  # The graph checks for those.
-            return run(*real(args), **real(kwargs))
+    def evaluate(self, fn: Function, args: Args, kwargs: Kwargs, work: int = 0) -> Any:
+        """Return what NumPy gives for a call on the data of the proxies, or on a corner of it.
 
-    def _admit(self, fn: Function, args: Args, roles: str, given: list[Any]) -> None:
+        `work` is an estimate in elementwise operations, if there may be more of those than data.
+        """
+        tracer, run = self._tracer, np.zeros if fn is np.ndarray else INITIALISED.get(fn, fn)
+        args, kwargs = real((args, kwargs))
+        size = max((x.size for x in leaves((args, kwargs)) if type(x) is np.ndarray), default=0)
+        is_large = max(work, size) >= corners.LARGE
+        with tracer.paused(), np.errstate(all="ignore"):  # The graph checks for those.
+            # Once values are made up, only their corners are worth anything.
+            if tracer.may_cut and (is_large or tracer.run.notes.is_cut_short):
+                result = corners.evaluate(run, args, kwargs)
+                if result is not NotImplemented:
+                    tracer.cut_short()
+                    return result
+            if size >= corners.LARGE and fn not in _COPYING:
+                tracer.require_time_of_call()
+            return run(*args, **kwargs)
+
+    def _admit(self, fn: Function, work: int) -> None:
         """Charge for an operation, and fail if it is too large for a branch that is not taken."""
         self._tracer.run.state.meter.charge(_PRICE_OF_OPERATION)
-        shapes = [np.shape(real(x)) for x in given]
-        work = max(map(math.prod, shapes), default=1)
-        if primitives.is_elementwise(fn):
-            work = broadcast_size(shapes)
-        elif fn in _PRODUCTS and len(shapes) == 2 and all(shapes):
-            inner = max(shapes[0][-1], 1)
-            results = math.prod(shapes[0]) * math.prod(shapes[1]) // inner**2
-            work = results * (1 + inner // PRODUCTS_PER_UNIT)
-        elif fn is nodes.get_item:
-            work = broadcast_size(shapes[1:]) * math.prod(shapes[0][len(shapes) - 1 :])
-            work *= any(shapes[1:])  # Without an array in the index, it is a view.
-        elif fn not in primitives.MOVING or fn is np.repeat:
-            sizes = (
-                x for arg, role in zip(args, roles, strict=True) if role == "s" for x in leaves(arg)
-            )
-            work *= math.prod(max(abs(real(x) or 1), 1) for x in sizes)
-        is_bound = fn in _SUPERLINEAR
-        longest = max((size for shape in shapes for size in shape), default=1) if is_bound else 1
-        self._graph.cost.admit(functions.full_name(fn), work * longest, is_bound)
+        self._graph.cost.admit(functions.full_name(fn), work, fn in _SUPERLINEAR)
 
     def _proxy(self, value: Any, call: ViewCall, given: list[Any], *, is_single: bool) -> Any:
         """Return a proxy for one of NumPy's results, which has no value in the graph yet."""
@@ -154,7 +153,7 @@ class Recorder:
     def _keeps_kernel(self, fn: Function, given: list[Any]) -> bool:
         """Give one of SciPy's ufuncs a path of its own for operands that are not finite."""
         run = self._tracer.run
-        if type(fn) is not np.ufunc or primitives.is_numpys(fn) or run.speculations:
+        if type(fn) is not np.ufunc or primitives.is_numpys(fn) or not run.has_data:
             return False
         if all(is_finite(np.asarray(real(x))) for x in given):
             return False
@@ -174,3 +173,27 @@ class Recorder:
         )
         is_total = primitives.is_total(fn) and not (has_integers or has_index)
         hazards.on_operation(is_total=is_total, is_large=any(x.ndim for x in given))
+
+
+def _work(fn: Function, args: Args, roles: str, given: list[Any]) -> int:
+    """Estimate the work of a call, in elementwise operations."""
+    shapes = [np.shape(real(x)) for x in given]
+    work: int = max(map(math.prod, shapes), default=1)
+    if primitives.is_elementwise(fn):
+        return broadcast_size(shapes)
+    if fn in _PRODUCTS and len(shapes) == 2 and all(shapes):
+        inner = max(shapes[0][-1], 1)
+        results = math.prod(shapes[0]) * math.prod(shapes[1]) // inner**2
+        return results * (1 + inner // PRODUCTS_PER_UNIT)
+    if fn is nodes.get_item:  # Without an array in the index, it is a view.
+        return (
+            broadcast_size(shapes[1:]) * math.prod(shapes[0][len(shapes) - 1 :]) * any(shapes[1:])
+        )
+    if fn in _SUPERLINEAR:
+        return work * max((size for shape in shapes for size in shape), default=1)
+    if fn not in primitives.MOVING or fn is np.repeat:
+        sizes = (
+            x for arg, role in zip(args, roles, strict=True) if role == "s" for x in leaves(arg)
+        )
+        work *= math.prod(max(abs(real(x) or 1), 1) for x in sizes)
+    return work

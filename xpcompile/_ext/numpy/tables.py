@@ -34,6 +34,8 @@ KEEP_LISTS = "lists"
 _REMEDY = ForCaller("Pass its .to_numpy() if the labels do not matter.")
 _OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor".split()
 _SPECIAL = "abs bool contains delitem eq ge gt invert iter le lt ne neg pos repr setitem".split()
+#: A list that repeats its rows may stand for far more numbers than it holds. So many are converted.
+_MAX_REPEATED = 2**16
 
 
 def is_table(value: object) -> bool:
@@ -67,8 +69,13 @@ def lists_among(values: list[Any], conversions: Container[str]) -> list[Any]:
 
 def _kind_of_list(items: list[object]) -> str:
     first: object = items
+    size, is_repeated = 1, False
     for _ in range(MAX_DEPTH):
-        first = first[0] if type(first) is list and first else first
+        if type(first) is list and first:
+            size, row, first = size * len(first), first, first[0]
+            is_repeated |= type(first) is list and len(row) > 1 and first is row[-1]
+    if is_repeated and size > _MAX_REPEATED:
+        return "O"
     try:
         return np.asarray(items).dtype.kind if type(first) in (bool, int, float, complex) else "O"
     except ValueError as error:

@@ -47,12 +47,17 @@ logger = logging.getLogger("xpcompile")
 
 
 class NumpyTracer:
-    """Traces the NumPy operations of one retrace, which its proxies hand to it."""
+    """Traces the NumPy operations of one retrace, which its proxies hand to it.
+
+    If it `may_cut`, large operations run only on `corners` of their operands.
+    """
 
     inputs: Inputs
 
-    def __init__(self) -> None:
-        self.has_ended = False
+    def __init__(self, *, may_cut: bool) -> None:
+        self.has_ended, self.may_cut = False, may_cut
+        #: How many values Python had read from the data when an operation was first cut short.
+        self._true_reads: int | None = None
         #: While this is not zero, code is running on real arrays, and must be given no proxy.
         self.native = 0
         #: The memory of each change in place so far.
@@ -109,6 +114,26 @@ class NumpyTracer:
         if self.has_ended:
             raise TypeError(f"An array from a trace has been kept, and {failure.cause}.")
         self.host_calls.escape(failure)
+
+    # Large data
+
+    def cut_short(self) -> None:
+        """Note that an operation has run on a corner, so that values are made up from now on."""
+        notes = self.run.notes
+        notes.is_cut_short = True
+        self._true_reads = len(notes.path) if self._true_reads is None else self._true_reads
+
+    def require_only_truths_guessed(self) -> None:
+        """Raise a `Failure` if the graph is specialized on a number or size that is made up."""
+        guesses = () if self._true_reads is None else self.run.notes.path[self._true_reads :]
+        if not {"True", "False"}.issuperset(guesses):
+            raise Failure("Python reads a number from large arrays")
+
+    def require_time_of_call(self) -> None:
+        """Stop unless there is time to repeat the whole call, as what comes next may amount to."""
+        if self.may_cut:  # Otherwise that has been paid in advance.
+            meter = self.run.state.meter
+            self.run.attempt(meter.require, meter.plain_seconds())
 
     # Calls
 
@@ -218,7 +243,7 @@ class NumpyTracer:
 
     def expect(self, ok: Any) -> None:
         """Leave the call to the plain function unless the boolean scalar `ok` is true."""
-        need(self.run.speculations or real(ok))
+        need(not self.run.has_data or real(ok))
         self.graph.append(markers.expect, (ok,))
 
     def require_true_layout(self, array: SymbolicArray) -> None:

@@ -64,6 +64,8 @@ class Checkpoint:
                 if draws:
                     stack.enter_context(generators.rewinding(self._devices))
                     self._rewind()
+                # Pay in advance: it runs to its end, and takes about as long as the real call.
+                real.meter.add(real.meter.plain_seconds())
                 path = stack.enter_context(silenced(real.meter, logs_branches=not is_speculative))
                 call = job, self._args, self._kwargs, real.meter
                 result, trace = trace_call(

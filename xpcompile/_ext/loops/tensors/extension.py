@@ -25,10 +25,10 @@ from xpcompile._ext.loops.tensors.total import is_total
 
 
 class TensorLoops(LoopsExtension):
-    """Also traces torch's own control flow, and the calls of torch that return Python's booleans."""
+    """Also traces torch's own control flow, and its calls that return Python's booleans."""
 
     def __init__(self, job: Job, config: Config, symbolic: TorchSymbolicTracer) -> None:
-        stage = functools.partial(TorchStage, symbolic=symbolic, may_cut=config.cuts_loops)
+        stage = functools.partial(TorchStage, symbolic=symbolic, may_cut=config.cuts_short)
         super().__init__(job, config, stage)
         self._symbolic = symbolic
 

@@ -48,7 +48,7 @@ def _allow_special(results: Any) -> None:
     """Give NaN or an infinity from one of SciPy's ufuncs a path of its own. They do not warn."""
     tracer = current()
     for x in filter(array_of, leaves(results)):
-        is_known = not (tracer.run.speculations or selection_of(x))
+        is_known = tracer.run.has_data and not selection_of(x)
         if is_known and not is_finite(np.asarray(x._xp.value)):
             tracer.run.note_path("not finite")
             tracer.graph.append(markers.tolerate, (x, "divide over invalid"))

@@ -109,9 +109,14 @@ def _conforming(statements: list[ast.stmt]) -> Iterator[ast.stmt]:
                 layout = ", ".join(map(ast.unparse, value.args[:3]))
                 yield ast.parse(f"{name} = conform({layout})").body[0]
             continue
+        if callee.endswith(".copy_"):
+            value.args.insert(0, value.func.value)
+            value.func = ast.parse("aten.copy_.default", mode="eval").body
         target = ast.unparse(statement.targets[0]) if isinstance(statement, ast.Assign) else ""
         if isinstance(value, ast.Name) and value.id in pending:
             pending[target] = pending[value.id]
+        elif operators.makes_new_array(callee):
+            pass  # It takes operands in any layout.
         elif value is not None and not pending.keys().isdisjoint(names_in(value)):
             raise NeedsTorch(f"an unchecked result in `{ast.unparse(statement)[:80]}`")
         if target and callee.startswith(operators.PREFIXES):
@@ -131,6 +136,8 @@ def _require_known(tree: ast.AST, given: set[str]) -> set[str]:
         for x in nodes
         if isinstance(x, (ast.Name, ast.Attribute)) and id(x) not in inner
     }
+    calls: Any = (x for x in nodes if isinstance(x, ast.Call))
+    used |= {x.args[0].value for x in calls if ast.unparse(x.func) == operators.EAGER}
     for name in used:
         root, _, rest = name.partition(".")
         is_local = root in own | given | vars(builtins).keys() and rest in ("", *_METHODS)

@@ -5,6 +5,7 @@ A graph that needs any other can only run in a process that has imported torch.
 
 import functools
 import math
+import sys
 from collections.abc import Sequence
 from contextlib import nullcontext
 from types import SimpleNamespace
@@ -15,11 +16,13 @@ import numpy as np
 from xpcompile._core.ir import primitives
 from xpcompile._core.ir.numpy_kernels import run_numpy
 from xpcompile._core.util import compat
-from xpcompile._core.util.aliases import Array, Function
+from xpcompile._core.util.aliases import Array, DType, Function
 from xpcompile._ext.numpy import dtypes
 
+#: It is called with the name of one of ATen's operators.
+EAGER = "torch.ops.xpcompile.eager.default"
 #: How the generated code begins the name of an operator whose layout it checks.
-PREFIXES = ("aten.", "torch.ops.aten.", "torch.ops.xpcompile.eager", f"{compat.EXTERN_KERNELS}.")
+PREFIXES = ("aten.", "torch.ops.aten.", "torch.ops.prims.", EAGER, f"{compat.EXTERN_KERNELS}.")
 
 
 def _along(axis: int, ndim: int, item: object) -> tuple[Any, ...]:
@@ -78,8 +81,12 @@ def _as_real(x: Array) -> Array:
     return x[..., None].view(x.real.dtype)
 
 
+def _as_index(indices: Sequence[Any]) -> Any:
+    return tuple(slice(None) if i is None else i for i in indices)
+
+
 def _index_put(x: Array, indices: Sequence[Any], values: Array, accumulate: bool = False) -> Array:
-    index: Any = tuple(slice(None) if i is None else i for i in indices)
+    index = _as_index(indices)
     if accumulate:
         np.add.at(x, index, values)
     else:
@@ -98,14 +105,51 @@ def _nonzero(mask: Array, *, size: int, fill_value: int) -> Array:
     return result
 
 
-_ATEN: dict[str, Function] = {
-    # Views
+def _full(shape: Sequence[int], value: Any, *, dtype: DType, **placement: object) -> Array:
+    return np.full(shape, value, dtype)
+
+
+def _scattered(view: Function, x: Array, source: Array, *args: object) -> Array:
+    """Return a copy of `x` in which ``view(x, *args)`` is `source`."""
+    copy = x.copy("K")
+    view(copy, *args)[...] = source
+    return copy
+
+
+def _select(x: Array, axis: int, position: int) -> Array:
+    return x[_along(axis, x.ndim, position)]
+
+
+def _index(x: Array, indices: Sequence[Any]) -> Array:
+    return x[_as_index(indices)]
+
+
+def _padded(x: Array, widths: Sequence[int], value: Any = 0) -> Array:
+    pairs = np.reshape([*widths, *[0] * (2 * x.ndim - len(widths))], (-1, 2))[::-1]
+    return np.pad(x, pairs, constant_values=value)
+
+
+def _special(name: str, x: Array) -> Array:
+    """Apply a ufunc of SciPy's. Only a call of that very ufunc leads here."""
+    return getattr(sys.modules["scipy.special"], name)(x)
+
+
+#: The operators that a repair leaves to their own kernels.
+_EAGER: dict[str, Function] = {
+    "aten.bmm.default": np.matmul,
+    "aten.erf.default": functools.partial(_special, "erf"),
+    "aten.erfinv.default": functools.partial(_special, "erfinv"),
+    "aten.floor_divide.default": np.floor_divide,
+    "aten.fmod.Tensor": np.fmod,
+    "aten.remainder.Tensor": np.remainder,
+}
+_VIEWS: dict[str, Function] = {
     "alias.default": lambda x: x,
     "detach.default": lambda x: x,
     "diagonal.default": np.diagonal,
     "expand.default": _expand,
     "permute.default": np.transpose,
-    "select.int": lambda x, axis, i: x[_along(axis, x.ndim, i)],
+    "select.int": _select,
     "slice.Tensor": _slice,
     "squeeze.dim": _squeeze,
     "squeeze.dims": _squeeze,
@@ -115,11 +159,27 @@ _ATEN: dict[str, Function] = {
     "view.default": np.reshape,
     "reshape.default": np.reshape,
     "view_as_real.default": _as_real,
+}
+_ATEN: dict[str, Function] = _VIEWS | {
+    # Inductor has no kernels for complex numbers.
+    "mul.Tensor": np.multiply,
+    "abs.default": np.abs,
+    "empty_strided.default": lambda shape, strides, *, dtype, **placement: np.empty(shape, dtype),
+    "view_as_complex.default": lambda x: x.copy().view(np.result_type(x, 1j))[..., 0],
+    "cat.default": np.concatenate,
+    "constant_pad_nd.default": _padded,
+    "full.default": _full,
+    "index.Tensor": _index,
+    "select_scatter.default": functools.partial(_scattered, _select),
+    "slice_scatter.default": functools.partial(_scattered, _slice),
+    "where.self": np.where,
     # Others
+    "pow.Tensor_Tensor": np.power,
     "clone.default": lambda x, memory_format=None: x.copy("K"),
     "copy_.default": _copy,
     "copy.default": lambda x, source, non_blocking=False: _copy(np.empty_like(x), source),
     "index_put_.default": _index_put,
+    "index_put.default": lambda x, *rest: _index_put(x.copy("K"), *rest),
     "nonzero_static.default": _nonzero,
 }
 _NAMES: dict[str, Any] = {
@@ -130,7 +190,10 @@ _NAMES: dict[str, Any] = {
     **{f"{compat.EXTERN_KERNELS}.{name}": _product for name in ("bmm", "mm")},
     **{f"{compat.EXTERN_KERNELS}.{name}": _add_product for name in ("addmm", "baddbmm")},
     "torch.ops.xpcompile.numpy_kernel.default": run_numpy,
-    "torch.contiguous_format": None,
+    "torch.ops.prims.rev.default": lambda x, axes: np.flip(x, axes).copy(),
+    EAGER: lambda name, operands: _EAGER[name](*operands),
+    **dict.fromkeys(("torch.contiguous_format", "torch.strided")),
+    "device": lambda type: None,
     # The launcher asks these.
     "torch.inference_mode": nullcontext,
     "torch.is_inference_mode_enabled": bool,
@@ -141,8 +204,14 @@ _NAMES: dict[str, Any] = {
 
 
 def has(name: str) -> bool:
-    """Return whether generated code may use a dotted name."""
-    return name in _NAMES
+    """Return whether generated code may use a dotted name, or pass it to `EAGER`."""
+    return name in _NAMES or name in _EAGER
+
+
+def makes_new_array(name: str) -> bool:
+    """Return whether a dotted name is of an operator that neither views nor changes an operand."""
+    short = name.rpartition("aten.")[2]
+    return short in _ATEN and short not in _VIEWS and "_." not in short
 
 
 @functools.cache

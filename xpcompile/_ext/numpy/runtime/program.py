@@ -1,4 +1,4 @@
-"""Wraps the kernels of a NumPy call so that a run either equals the plain call, or changes nothing."""
+"""Wraps the kernels of a NumPy call, so that a run equals the plain call or changes nothing."""
 
 from collections.abc import Sequence
 from typing import Any

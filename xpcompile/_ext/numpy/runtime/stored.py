@@ -77,7 +77,7 @@ class ArrayKernels(StoredGraph):
 
 @dataclass(eq=False, kw_only=True)
 class TensorKernels(StoredGraph):
-    """A graph that runs on tensors over the arrays, as that of another backend than Inductor does."""
+    """A graph that runs on tensors over the arrays, as those of other backends than Inductor do."""
 
     #: A pickled `TensorGraph`. To unpickle it imports torch.
     pickled: bytes
@@ -96,6 +96,8 @@ class TensorKernels(StoredGraph):
                 ForCaller("Import torch before the call."),
                 hint=Hint.FINAL,
             )
+        from xpcompile._core.ir import torch_ops  # noqa: F401  # The graph names its operators.
+
         return on_arrays(pickle.loads(self.pickled).program)
 
 

@@ -210,7 +210,7 @@ class Monitor:
                 sys.setprofile(None)
             return
         # A host call counts as one pause, during which the monitor keeps watching.
-        if run.paused > (self._observer.is_on_host):
+        if run.paused and run.paused > self._observer.is_on_host:
             return
         known = self._kinds.get(id(frame.f_code))
         if known is None and event == "call" and interrupts.is_signal_handler(frame):

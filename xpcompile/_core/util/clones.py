@@ -22,6 +22,7 @@ from typing import Any
 
 from xpcompile._core.util import bytecode
 from xpcompile._core.util.aliases import Args, Function, Kwargs
+from xpcompile._core.util.hooks import unwatched
 from xpcompile._core.util.origin import Overlay
 from xpcompile._core.util.ownership import is_own_file, is_rewritten, is_trusted, users_function
 
@@ -199,6 +200,10 @@ class _Globals(Overlay):
         frame = sys._getframe(1)
         if frame.f_globals is not self:
             return super().__getitem__(name)
+        return self._load(name, frame)
+
+    @unwatched
+    def _load(self, name: str, frame: FrameType) -> Any:
         value = self.get(name) if name in self else frame.f_builtins[name]
         is_plain = not is_rewritten(frame.f_code)  # Otherwise it finds its substitutes itself.
         if is_plain and (chain := bytecode.callee_at(frame.f_code, frame.f_lasti)) is not None:

@@ -130,6 +130,7 @@ class Substitutes:
 
     # Modules
 
+    @unwatched
     def for_attribute(self, fn: Function, frame: FrameType) -> Function:
         """Return what `frame` is to get for a module's function."""
         tracer, package = self._tracer, package_of(frame.f_globals)

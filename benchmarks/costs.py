@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from race import contestants
-from timing import take_turns
+from timing import take_turns, warm_up
 
 import xpcompile
 
@@ -33,13 +33,13 @@ def _on_arrays_and_on_tensors(count):
 
 
 def numpy_input():
-    """Rows of the microseconds that a warm call takes on tensors, and more on NumPy arrays."""
+    """Rows of the microseconds that a warm call takes on tensors, and on NumPy arrays."""
     for count in (1, 4):
         calls = _on_arrays_and_on_tensors(count)
         for call in calls * 3:
             call()
         arrays, tensors = take_turns(dict(enumerate(calls))).values()
-        yield str(count), f"{tensors * 1e6:.1f} µs", f"{(arrays - tensors) * 1e6:.1f} µs"
+        yield str(count), f"{tensors * 1e6:.1f} µs", f"{arrays * 1e6:.1f} µs"
 
 
 def overheads():
@@ -78,6 +78,5 @@ def _peak_bytes(call, device):
 def peak_memory(workload, device):
     """Megabytes that a warm call adds at its peak, compiled and plain. On the CPU, needs Linux."""
     for call in contestants(workload, device, ("xpcompile", "plain torch")).values():
-        for _ in range(3):
-            call()
+        warm_up(call)
         yield f"{_peak_bytes(call, device) / 1e6:.0f}"

@@ -1,19 +1,19 @@
 """One whole job in this process: ``job.py JOB CONTESTANT`` prints its seconds and a checksum.
 
-The clock starts once SciPy, scikit-learn and the job's own array library are imported. So a
-job on NumPy arrays pays for importing torch or JAX, if it comes to that. Set
-``SCIPY_ARRAY_API=1`` for a job on tensors and for the peers, which need the array API.
+The clock starts once SciPy, scikit-learn and the job's own array library are imported, so each
+contestant pays for its own import. Set ``SCIPY_ARRAY_API=1`` for a job on tensors, and for
+torch.compile and JAX, which need the array API.
 """
 
 import functools
 import gc
-import importlib
 import os
 import sys
 import time
 import warnings
 
 import numpy as np
+import scipy.integrate
 import scipy.special
 import scipy.stats
 import sklearn
@@ -25,13 +25,14 @@ from sklearn.preprocessing import StandardScaler
 
 RNG = np.random.default_rng(0)
 
-# A job yields its functions, each with the arguments of its calls. Making those is not timed.
+# A job yields its functions, each with the arguments of its calls or with a program that makes
+# them. Only the calls are timed.
 
 
-def three_functions():
+def three_functions(count):
     x = RNG.normal(size=(8, 16))
     for fn in (scipy.stats.zscore, scipy.stats.skew, scipy.special.logsumexp):
-        yield functools.partial(fn, axis=-1), [(x,)] * 3000
+        yield functools.partial(fn, axis=-1), [(x,)] * count
 
 
 def newton_sqrt(a, *, xp, loop):
@@ -56,25 +57,50 @@ def python_solver():
     yield python_sqrt, [(RNG.uniform(1, 1e6, 256),) for _ in range(5000)]
 
 
-def bootstrap(count):
+def lorenz96(t, x):
+    return (np.roll(x, -1) - np.roll(x, 2)) * np.roll(x, 1) - x + 8.0
+
+
+def ode():
+    start = 8 + 0.01 * RNG.normal(size=40)
+
+    def solve(fn):  # The system is chaotic, so only its first steps can be compared.
+        return [scipy.integrate.solve_ivp(fn, (0, 400), start, rtol=1e-8, t_eval=[1.0]).y]
+
+    yield lorenz96, solve
+
+
+def bootstrap():
+    sample = RNG.normal(size=10_000)
+
+    def interval(fn):
+        options = {"batch": 600, "vectorized": True, "rng": 0}
+        return scipy.stats.bootstrap((sample,), fn, **options).confidence_interval
+
+    yield scipy.stats.skew, interval
+
+
+def resamples(count):
     sample = RNG.normal(size=500)
     yield scipy.stats.skew, [(RNG.choice(sample, 500),) for _ in range(count)]
 
 
 def pipeline():
-    x = RNG.normal(size=(10_000, 20))
+    x = RNG.normal(size=(40_000, 20))
     model = make_pipeline(StandardScaler(), PCA(5, svd_solver="full"), Ridge(solver="svd"))
     yield model.fit(x, x[:, 0]).predict, [(row[None],) for row in x]
 
 
 def groups():
-    yield scipy.stats.zscore, [(RNG.normal(size=n),) for n in RNG.integers(20, 400, 2000)]
-
-
-def many_groups():
     samples = [(RNG.normal(size=n),) for n in RNG.integers(20, 2001, 20_000)]
     yield scipy.stats.zscore, samples
-    yield scipy.stats.skew, samples
+    yield scipy.stats.sem, samples
+
+
+def many_functions():
+    x = RNG.normal(size=100)
+    for i in range(1000):
+        yield eval(f"lambda x: (x * x * {i} + x).sum() / abs(x).max()"), [(x,)] * 20
 
 
 def floats(count):
@@ -93,30 +119,24 @@ def quartiles():
     yield scipy.stats.iqr, [(RNG.normal(size=100_000),)] * 2000
 
 
-def after_imports(job):
-    """The job in a program that uses torch and JAX anyway."""
-    for name in ("torch", "jax"):
-        importlib.import_module(name)
-    return job
-
-
+_THREE = "calls each of zscore, skew and logsumexp, 8 by 16"
 #: By description: the job, and whether it is on tensors.
 JOBS = {
-    "3,000 calls each of zscore, skew and logsumexp, 8 by 16": (three_functions, True),
-    "5,000 solves with while_loop, n = 256": (solver, True),
-    "5,000 solves with a plain Python loop, n = 256": (python_solver, True),
-    "8,000 resamples of skew, n = 500": (lambda: bootstrap(8000), True),
-    "8 calls of find_root": (roots, True),
-    "20,000 resamples of skew, on NumPy": (lambda: bootstrap(20_000), False),
-    "those resamples, torch and JAX imported": (lambda: after_imports(bootstrap(20_000)), False),
-    "2,000 resamples of skew, on NumPy": (lambda: bootstrap(2000), False),
-    "a scikit-learn pipeline on 10,000 single rows, on NumPy": (pipeline, False),
-    "that pipeline, torch and JAX imported": (lambda: after_imports(pipeline()), False),
-    "zscore of 2,000 groups of 20 to 400 values, on NumPy": (groups, False),
-    "zscore and skew of 20,000 groups of 20 to 2,000 values, on NumPy": (many_groups, False),
-    "boxcox_llf for 500 floats, on NumPy": (lambda: floats(500), False),
-    "boxcox_llf for 12,000 floats, on NumPy": (lambda: floats(12_000), False),
-    "2,000 calls of iqr, n = 100,000, on NumPy": (quartiles, False),
+    f"5,000 {_THREE}": (lambda: three_functions(5000), False),
+    "22,000 calls each of those": (lambda: three_functions(22_000), False),
+    "55,000 calls each of those": (lambda: three_functions(55_000), False),
+    "a scikit-learn pipeline on 40,000 single rows": (pipeline, False),
+    "solve_ivp on Lorenz 96, 40 variables": (ode, False),
+    "bootstrap of skew, n = 10,000": (bootstrap, False),
+    "zscore and sem of 20,000 groups of 20 to 2,000 values": (groups, False),
+    "boxcox_llf for 12,000 floats": (lambda: floats(12_000), False),
+    "2,000 calls of iqr, n = 100,000": (quartiles, False),
+    "1,000 resamples of skew, n = 500": (lambda: resamples(1000), False),
+    "1,000 small functions, 20 calls each": (many_functions, False),
+    f"tensors: 5,000 {_THREE}": (lambda: three_functions(5000), True),
+    "tensors: 5,000 solves with while_loop, n = 256": (solver, True),
+    "tensors: 5,000 solves with a Python loop, n = 256": (python_solver, True),
+    "tensors: 8 calls of find_root": (roots, True),
 }
 
 
@@ -146,12 +166,14 @@ def with_jit(fn):
     return jax.jit(functools.partial(fn, xp=jax.numpy, loop=loop) if fn is newton_sqrt else fn)
 
 
-def plain(fn):
-    if fn is newton_sqrt:  # With no decorator, xpcompile's loop is a Python loop.
-        import xpcompile
+def with_numba(fn):
+    import numba
 
-        return functools.partial(fn, xp=sys.modules["torch"], loop=xpcompile.while_loop)
-    return fn
+    return numba.njit(fn, cache=True)
+
+
+def plain(fn):
+    return python_sqrt if fn is newton_sqrt else fn
 
 
 CONTESTANTS = {
@@ -159,6 +181,7 @@ CONTESTANTS = {
     "xpcompile": with_xpcompile,
     "torch.compile": with_torch_compile,
     "jax.jit": with_jit,
+    "Numba": with_numba,
 }
 
 
@@ -171,7 +194,6 @@ def converter(contestant):
         return jax.numpy.asarray
     import torch
 
-    torch.set_num_threads(1)
     return torch.from_numpy
 
 
@@ -187,7 +209,7 @@ def main(description, contestant):
     started, results = time.perf_counter(), []
     for fn, calls in work:
         fn = CONTESTANTS[contestant](fn)
-        results += [fn(*args) for args in calls]
+        results += calls(fn) if callable(calls) else [fn(*args) for args in calls]
     np.asarray(results[-1])  # JAX computes in the background.
     seconds = time.perf_counter() - started
     print(seconds, sum(float(np.abs(np.asarray(y)).sum()) for y in results))

@@ -21,6 +21,7 @@ import numpy as np
 from timing import take_turns
 
 import xpcompile
+from xpcompile._core.function.reasons import SLOWER
 from xpcompile._core.runtime.host import HostCall
 from xpcompile._core.state.compare import assert_same, magnitude
 from xpcompile._core.util.containers import walk
@@ -28,7 +29,7 @@ from xpcompile._core.util.containers import walk
 SMALL, LARGE = 256, 131_072
 #: For a call whose result grows much quicker than its input, this takes the place of `LARGE`.
 LARGE_IF_QUADRATIC = 512
-_MOVES_DATA = re.compile(r"alias|clone|detach|view|_to_copy")
+_SHORT = {SLOWER.cause: "slower"}
 
 
 class Outcome(NamedTuple):
@@ -89,10 +90,10 @@ def measure(expression, size, when):
     reasons = [
         k for k, n in xpcompile.stats(fast).plain_calls.items() if n > before.plain_calls.get(k, 0)
     ]
-    failure, on_host = "".join(f"plain: {x}" for x in reasons), share_on_host(lambda: fast(*args))
-    if on_host and not failure:
-        operators = re.findall(r"aten\.(\w+)", xpcompile.explain(fast, *args).graph)
-        failure = "only a host call" * all(map(_MOVES_DATA.fullmatch, operators))
+    failure, on_host = (
+        "".join(f"plain: {_SHORT.get(x, x)}" for x in reasons),
+        share_on_host(lambda: fast(*args)),
+    )
     times = take_turns({"plain": lambda: fn(*args), "ours": lambda: fast(*args)}, 5, 0.02)
     return Outcome(failure, **times, on_host=on_host)
 
@@ -114,7 +115,7 @@ def summary(title, outcomes):
     mean = statistics.geometric_mean(x.plain / x.ours for x in outcomes.values())
     name, worst = max(outcomes.items(), key=lambda x: (x[1].ours - 5e-6) / x[1].plain)
     return (
-        f"{title}: {whole} of {len(outcomes)} are compiled, and the geometric mean is {mean:.2f}. "
+        f"{title}: {whole} of {len(outcomes)} are served, and the geometric mean is {mean:.2f}. "
         f"The worst is {name}, with {worst.ours * 1e6:.0f} µs for NumPy's {worst.plain * 1e6:.0f}."
     )
 
@@ -123,7 +124,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("lists", nargs="*", default=[calls.LIST], help="of tests/ecosystem/")
     parser.add_argument("--calls", nargs="*", default=[""], help="only those with one of these")
-    parser.add_argument("--when", default="first", choices=["first", "auto"])
+    parser.add_argument("--when", default="auto", choices=["first", "auto"])
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     listed = (line for path in options.lists for line in calls.expressions(path))

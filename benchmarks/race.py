@@ -6,11 +6,11 @@ import warnings
 import jax
 import numpy as np
 import torch
-from timing import take_turns
+from timing import take_turns, warm_up
 
 import xpcompile
 
-CONTESTANTS = ("xpcompile", "NumPy", "plain torch", "torch.compile", "jax.jit")
+CONTESTANTS = ("xpcompile", "plain torch", "torch.compile", "jax.jit")
 
 
 def _waiting(fn, tensors):
@@ -30,9 +30,8 @@ def contestants(workload, device, names=CONTESTANTS):
     tensors = [torch.asarray(x, device=device) for x in workload.arguments]
     on_torch = functools.partial(_waiting, tensors=tensors)
     calls = {
-        "xpcompile": on_torch(xpcompile.xp_compile(workload.fn, when="first")),
-        "NumPy": lambda: workload.fn(*workload.arguments),
-        "plain torch": on_torch(workload.fn),
+        "xpcompile": on_torch(xpcompile.xp_compile(workload.fn)),
+        "plain torch": on_torch(workload.plain or workload.fn),
         "torch.compile": on_torch(torch.compile(workload.for_torch or workload.fn)),
     }
     try:
@@ -54,8 +53,8 @@ def race(workload, device="cpu", names=CONTESTANTS):
         warnings.simplefilter("ignore")
         warnings.simplefilter("error", xpcompile.FallbackWarning)
         for name, call in calls.items():
-            for _ in range(4):
-                result = call()
+            warm_up(call)
+            result = call()
             result = result.cpu() if isinstance(result, torch.Tensor) else result
             slack = tolerance * np.max(np.abs(expected))
             np.testing.assert_allclose(result, expected, atol=slack, err_msg=f"{name} is wrong")

@@ -16,6 +16,7 @@ def parse_arguments():
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--rounds", type=int, default=3, help="how often to run each whole job")
     parser.add_argument("--jobs", nargs="+", help="run only the jobs with one of these words")
+    parser.add_argument("--alone", action="store_true", help="run the whole jobs without peers")
     parser.add_argument("--groups", nargs="+", help="race only these groups of workloads")
     parser.add_argument("--chart", metavar="PNG", help="where to draw the race")
     return parser.parse_args()
@@ -79,8 +80,9 @@ def main():
     if "jobs" in options.only and device == "cpu":  # Before the pinning: the worker needs a core.
         import whole_jobs
 
-        rows = whole_jobs.rows(options.rounds, options.jobs)
-        table("Whole jobs, in seconds", whole_jobs.HEADER, rows)
+        peers = () if options.alone else whole_jobs.PEERS
+        rows = whole_jobs.rows(options.rounds, options.jobs, options.threads, peers)
+        table("Whole jobs, in seconds", (*whole_jobs.HEADER, *peers), rows)
     cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
     if cores:  # JAX and BLAS size their thread pools by this, when they are imported.
         os.sched_setaffinity(0, cores[-options.threads :])
@@ -117,7 +119,7 @@ def main():
         table("A graph for any size", header, size_rows(device))
     if "overhead" in options.only:
         table("Overhead", ("call", "added"), costs.overheads())
-        table("NumPy input", ("arrays", "on tensors", "added on NumPy"), costs.numpy_input())
+        table("NumPy input", ("arrays", "on tensors", "on NumPy"), costs.numpy_input())
     if "startup" in options.only:
         header = "work", "xpcompile", "torch.compile", "xpcompile / torch.compile"
         table('The first three calls with when="first"', header, startup.first_calls(device))

@@ -3,6 +3,8 @@
 import statistics
 import time
 
+import xpcompile
+
 
 def _per_call(call, count):
     started = time.perf_counter()
@@ -19,3 +21,14 @@ def take_turns(calls, rounds=7, seconds=0.04):
         for name, call in calls.items():
             times[name].append(_per_call(call, counts[name]))
     return {name: statistics.median(samples) for name, samples in times.items()}
+
+
+def warm_up(call):
+    """Make enough calls for a function on default settings to be compiled and validated."""
+    for _ in range(5):
+        started = time.perf_counter()
+        for k in range(20):
+            call()
+            if k >= 2 and time.perf_counter() - started > 0.1:
+                break
+        xpcompile.wait()

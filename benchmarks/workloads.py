@@ -19,7 +19,8 @@ class Workload:
     name: str
     fn: Callable[..., Any]
     arguments: tuple[np.ndarray, ...]
-    #: Versions for the compilers that need their own control flow.
+    #: Versions with Python's own control flow, and with that of each compiler.
+    plain: Callable[..., Any] | None = None
     for_torch: Callable[..., Any] | None = None
     for_jax: Callable[..., Any] | None = None
 
@@ -118,6 +119,12 @@ def explicit_cg(b, tol=0.0, maxiter=200):
     return x, xp.where(k < maxiter, 0, k)
 
 
+def python_loop(cond_fn, body_fn, carry):
+    while cond_fn(*carry):
+        carry = body_fn(*carry)
+    return carry
+
+
 def torch_loop(cond_fn, body_fn, init):
     import torch
 
@@ -145,7 +152,7 @@ def workloads(scale=1):
         ]
 
     def cg(group, n):
-        solvers = map(make_cg, (while_loop, torch_loop, jax_loop))
+        solvers = map(make_cg, (while_loop, python_loop, torch_loop, jax_loop))
         return Workload(group, f"n = {n:,}", next(solvers), (normal(size=n),), *solvers)
 
     rbf = normal(size=(10_000 * scale, 2)), normal(size=(200, 2)), normal(size=200)

@@ -68,6 +68,7 @@ HEAVY = {
     "pairs": lambda x: np.exp(-abs(x[:, :1] - x[0])).mean(),
     "joined": lambda x: np.sort(np.concatenate([x, np.roll(x, 1, 0) * 2], 1), -1)[:, 7],
     "a float": lambda x: float((x * x).sum()),
+    "a corner would warn": lambda x: x[x > 3].mean() + x.ravel().std(ddof=20),
     "stencil": stencil,
     "shrink": shrink,
     "shrink explicitly": shrink_explicitly,

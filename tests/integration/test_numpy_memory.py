@@ -202,3 +202,22 @@ def test_rows_of_a_large_trajectory_on_inductor():
         copies, before = copy.deepcopy(args), plain_runs(fast)
         assert_same((fast(*args), args), (fn(*copies), copies))
     assert plain_runs(fast) == before
+
+
+@pytest.mark.filterwarnings("ignore::xpcompile.FallbackWarning")
+@pytest.mark.parametrize("sizes", [[200] * 5, [*range(5, 12), 200, 201]], ids=["fixed", "dynamic"])
+@pytest.mark.parametrize("add", [lambda f, c: 2 * f + c, lambda f, c: c + 2 * f])
+def test_the_order_of_a_result_in_a_reused_temporary(add, sizes, counter):
+    def clipped(f, c):
+        y = add(f, c)
+        flat = y.reshape(-1)  # It is a view in C order only.
+        flat[flat > 20] = 20
+        return y
+
+    fast = counter.compile(clipped, numpy="torch", strict=False)
+    for k, n in enumerate(sizes):
+        f, c = np.full((n, n), 2.0**k, order="F"), np.ones((n, n))
+        found, expected = fast(f, c), clipped(f, c)
+        assert found.strides == expected.strides
+        np.testing.assert_array_equal(found, expected)
+    assert counter.runs or sizes[0] == 200

@@ -51,7 +51,7 @@ cases = [(xpcompile.wrap(fn, numpy="torch"), fn, size) for fn, size in cases]
 for k in range(9):
     for fast, fn, size in cases:
         x, before = rng.normal(size=size(k)), xpcompile.stats(fast).compiled_calls
-        x[:2] = 1, -1
+        x.flat[:2] = 1, -1
         y = x.copy()
         found, expected = fast(x), fn(y)
         pairs = zip(found, expected) if type(expected) is tuple else [(found, expected)]
@@ -82,7 +82,12 @@ assert xpcompile.wait(300)
 assert xpcompile.stats(skew).compiles == 1
 for _ in range(3):
     assert np.isclose(skew(x), scipy.stats.skew(x))
-assert xpcompile.stats(skew).compiled_calls == 1 and "torch" not in sys.modules
+assert xpcompile.stats(skew).compiled_calls == 1
+# The guards on a library's globals are skipped while its dicts are unchanged.
+for _ in range(3):
+    skew(x)
+scipy.stats._stats_py._moment = lambda *args, **kwargs: np.float64(4)
+assert skew(x) == scipy.stats.skew(x) == 0.5 and "torch" not in sys.modules
 """
     )
 
@@ -100,5 +105,19 @@ with warnings.catch_warnings(record=True) as caught:
 assert any(x.category is xpcompile.FallbackWarning for x in caught)
 pickle.loads(pickle.dumps(xpcompile.wrap(scipy.stats.skew)))(np.arange(4.0))
 assert "torch" not in sys.modules
+"""
+    )
+
+
+def test_two_matrices_of_any_shape():
+    run_python(
+        PRELUDE
+        + """
+fast = xpcompile.wrap(lambda a, b: a - b)
+for k in range(9):
+    (a, b), before = rng.normal(size=(2, 5 + k, 30 - k)), xpcompile.stats(fast).compiled_calls
+    np.testing.assert_array_equal(fast(a, b), a - b)
+    assert xpcompile.wait(300)
+assert xpcompile.stats(fast).compiled_calls > before and "torch" not in sys.modules
 """
     )

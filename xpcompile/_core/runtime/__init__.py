@@ -2,5 +2,6 @@
 
 Start with `program`, which wraps a compiled kernel so that it behaves as the plain call does.
 `kernels` loads what the worker has compiled. Nothing here imports Dynamo, and Inductor is imported
-only for kernels that cannot be loaded without it.
+only for kernels that cannot be loaded without it. A call on NumPy's arrays shares the
+`launcher`, `libraries` and `host`, which import no torch either.
 """

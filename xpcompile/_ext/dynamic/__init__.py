@@ -5,6 +5,6 @@ tracer in `symbolic` writes what Python does to them into the prologue, which la
 place of the function: arithmetic as it was, and each comparison as a guard. Any use that is not
 understood *specializes* the number, with a guard on its exact value.
 
-Start with `symbolic`. Only the subpackage `tensors` knows torch. That and `_ext.jax.numbers` each
-subclass the symbolic tracer.
+Start with `symbolic`. Only the subpackage `tensors` knows torch. That, `_ext.numpy.numbers` and
+`_ext.jax.numbers` each subclass the symbolic tracer.
 """

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from xpcompile._ext.numpy.tracer import NumpyTracer
 
 
-class _Values:
+class _ValuesOfProxies:
     """Maps proxies to their values in the graph, which they hold themselves."""
 
     def get(self, x: object) -> Value | None:
@@ -44,7 +44,7 @@ class ArrayGraph(Tracer):
 
     def __init__(self, run: Run, extensions: Sequence[Extension]) -> None:
         super().__init__(run, extensions)
-        self.values = _Values()
+        self.values = _ValuesOfProxies()
 
     def is_array(self, value: object) -> bool:
         return array_of(value) is not None or issubclass(type(value), (np.ndarray, np.generic))

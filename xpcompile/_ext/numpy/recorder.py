@@ -6,6 +6,7 @@ whether it is a scalar, a view or a new array.
 
 import math
 import operator
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from xpcompile._core.trace.cost import PRODUCTS_PER_UNIT, broadcast_size
 from xpcompile._core.util.aliases import Args, Function, Kwargs
 from xpcompile._core.util.arrays import is_finite
 from xpcompile._core.util.errors import Failure
+from xpcompile._core.util.warning_filters import warning_filter
 from xpcompile._ext.numpy import corners, dtypes, functions, nodes, primitives
 from xpcompile._ext.numpy.errstate import ignored_errors
 from xpcompile._ext.numpy.nodes import Operation
@@ -95,13 +97,13 @@ class Recorder:
         args, kwargs = real((args, kwargs))
         size = max((x.size for x in leaves((args, kwargs)) if type(x) is np.ndarray), default=0)
         is_large = max(work, size) >= corners.LARGE
-        with tracer.paused(), np.errstate(all="ignore"):  # The graph checks for those.
-            # Once values are made up, only their corners are worth anything.
-            if tracer.may_cut and (is_large or tracer.run.notes.is_cut_short):
-                result = corners.evaluate(run, args, kwargs)
-                if result is not NotImplemented:
-                    tracer.cut_short()
-                    return result
+        # Once values are made up, only their corners are worth anything, and no warning is.
+        is_cut = tracer.may_cut and (is_large or tracer.run.notes.is_cut_short)
+        silence = warning_filter(lambda text: True) if is_cut else nullcontext()
+        with tracer.paused(), silence, np.errstate(all="ignore"):  # The graph checks for those.
+            if is_cut and (result := corners.evaluate(run, args, kwargs)) is not NotImplemented:
+                tracer.cut_short()
+                return result
             if size >= corners.LARGE and fn not in _COPYING:
                 tracer.require_time_of_call()
             return run(*args, **kwargs)

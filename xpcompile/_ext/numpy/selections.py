@@ -36,7 +36,7 @@ _ALL = "all"
 
 
 @dataclass(eq=False)
-class Selection:
+class ArraySelection:
     """``x[mask]`` in a graph: proxies for all of `x`, and for the vector that selects from it."""
 
     full: Any
@@ -48,7 +48,7 @@ class Selection:
     node: Value | None = None
 
 
-def selection_of(x: object) -> Selection | None:
+def selection_of(x: object) -> ArraySelection | None:
     """Return what the graph has for a proxy, if it does not know the size of that."""
     selection = (array := array_of(x)) and array.selection
     return selection if selection and selection.node is None else None
@@ -59,7 +59,7 @@ class _Misaligned(Exception):
 
 
 class Selections:
-    """Traces the operations that take a mask or a `Selection`."""
+    """Traces the operations that take a mask or a `ArraySelection`."""
 
     def __init__(self, tracer: "NumpyTracer") -> None:
         self._tracer = tracer
@@ -74,7 +74,7 @@ class Selections:
         elif mask.ndim > 1:
             x = x.reshape(*shape[:first], mask.size, *shape[last:])
         axis, self._tracer.run.notes.has_masks = last - 1 - len(shape), True
-        selection = Selection(record(np.copy, x), mask.flatten(), axis, self._tracer.block)
+        selection = ArraySelection(record(np.copy, x), mask.flatten(), axis, self._tracer.block)
         return self._tracer.new(expected, Allocation(is_traced=True), selection=selection)
 
     def put(self, x: Any, mask: Any, first: int, values: Any) -> bool:
@@ -152,7 +152,7 @@ class Selections:
         array.has_views = True
         return self._tracer.new(expected, array.memory, selection=array.selection, view=view)
 
-    def _like(self, first: Selection, fn: Function, full: Any, expected: Array) -> Any:
+    def _like(self, first: ArraySelection, fn: Function, full: Any, expected: Array) -> Any:
         """Return a proxy for the entries of `full` that `first` selects, which must be finite."""
         tracer = self._tracer
         is_arithmetic = fn not in _EXACT and not (
@@ -160,7 +160,7 @@ class Selections:
         )
         if is_arithmetic and full.dtype.kind in "fc" and not ignored_errors():
             tracer.expect(np.all(np.isfinite(full) | ~_along(first.mask, first.axis)))
-        selection = Selection(full, first.mask, first.axis, tracer.block)
+        selection = ArraySelection(full, first.mask, first.axis, tracer.block)
         return tracer.new(expected, Allocation(is_traced=True), selection=selection)
 
     def _aligned(self, x: Any, mask: Any, axis: int) -> Any:

@@ -18,7 +18,7 @@ from xpcompile._ext.numpy.specs import ArraySpec
 
 if TYPE_CHECKING:
     from xpcompile._core.util.errors import Failure
-    from xpcompile._ext.numpy.selections import Selection
+    from xpcompile._ext.numpy.selections import ArraySelection
     from xpcompile._ext.numpy.tracer import NumpyTracer
 
 #: Numbers the allocations, so that those inside a call can be told from those before it.
@@ -66,7 +66,7 @@ class SymbolicArray:
     #: Its value in the graph. That is ``None`` until the graph needs it.
     node: Value | None = None
     #: What the graph has in its place, if a mask has selected it and nothing has needed its size.
-    selection: Selection | None = None
+    selection: ArraySelection | None = None
     #: If it is a view of another proxy: the call that makes it.
     view: ViewCall | None = None
     #: Whether another proxy has been made as a view of this very one.

@@ -44,6 +44,8 @@ from xpcompile._ext.numpy.symbolic import (
 )
 
 logger = logging.getLogger("xpcompile")
+#: NumPy's operators reuse a temporary array of this size or more.
+_REUSED_BYTES = 2**18
 
 
 class NumpyTracer:
@@ -165,10 +167,30 @@ class NumpyTracer:
         if is_vector and fn not in (operator.getitem, operator.setitem):
             self.vectorized.update(self.graph.open)
         result = self._trace(fn, args, kwargs, may_specialize=not (is_traced or targets))
+        if fn in primitives.OPERATORS and fn is not operator.matmul:
+            self._require_certain_order(args, result)
         if self.has_changed_layout and functions.may_copy_by_layout(fn, args, kwargs):
             for array in filter(None, map(array_of, (*proxies, result))):
                 array.memory.depends_on_layout = True
         return result
+
+    def _require_certain_order(self, operands: Args, result: Any) -> None:
+        """Escape if an operator's result may lie otherwise in memory in the plain call.
+
+        There NumPy writes it over a large operand that nothing else refers to, as the product in
+        ``2 * a + b``. It then has the order of that operand. A proxy cannot tell if that is so.
+        """
+        if (made := array_of(result)) is None or made.value.ndim < 2:
+            return
+        for array in filter(None, map(array_of, operands)):
+            x, y = array.value, made.value
+            may_be_reused = array.view is None and not array.memory.is_input
+            if may_be_reused and (x.shape, x.dtype) == (y.shape, y.dtype):
+                steps = zip(x.shape, x.strides, y.strides, strict=True)
+                is_other_order = any(size > 1 and a != b for size, a, b in steps)
+                if is_other_order and result.size * y.itemsize >= _REUSED_BYTES:
+                    cause = "it combines large arrays that have different orders in memory"
+                    self.escape(Failure(cause, "Use a ufunc such as np.add for that operator."))
 
     def _on_numbers(self, fn: Function, args: Args, kwargs: Kwargs) -> object:
         """Have the prologue do a call on dynamic numbers or shapes, or return `NotImplemented`."""

@@ -9,6 +9,8 @@ from torch import Tensor
 #: The most terms to add in sequence. In contiguous memory, a vector's lanes share them.
 _RUN, _CONTIGUOUS_RUN = 64, 1024
 _LANES = 16
+#: Inductor writes out a sum of so many terms, with no loop.
+_WRITTEN_OUT = 7
 
 
 def is_short(x: Tensor, axes: list[int]) -> bool:
@@ -53,11 +55,19 @@ def runs(x: Tensor, axis: int) -> tuple[Tensor, Tensor | None]:
     """
     size, lanes = x.shape[axis], _LANES if str(x.stride(axis)) == "1" else 1
     longest = min(_RUN // 2, size // lanes)
+    if lanes == 1 and torch.get_num_threads() > 1 and _is_narrow(x):
+        # Around an axis that is shorter than a vector, torch 2.13 starts its threads anew for each
+        # run. On a busy machine that can take seconds.
+        longest = min(longest, _WRITTEN_OUT)
     # A run that divides the size leaves no rest, which would need a loop of its own.
     run = next((n for n in range(longest, longest // 2, -1) if not size % (n * lanes)), longest)
     whole = size - size % (run * lanes)
     blocks = x.narrow(axis, 0, whole).unflatten(axis, (-1, run, lanes))
     return blocks, x.narrow(axis, whole, size - whole) if whole < size else None
+
+
+def _is_narrow(x: Tensor) -> bool:
+    return any(isinstance(size, int) and 1 < size < _LANES for size in x.shape)
 
 
 def _by_extraction(x: Tensor, axes: list[int]) -> Tensor:

@@ -33,7 +33,7 @@ _ON_ARRAYS: dict[object, Function] = {
     rows.write_rows: operators.write_rows,
     rows.loop_on_copies: operators.loop_on_copies,
 }
-_METHODS = ("clear", "item")
+_METHODS = ("clear", "item", "shape")
 
 
 class NeedsTorch(Exception):
@@ -109,6 +109,8 @@ def _conforming(statements: list[ast.stmt]) -> Iterator[ast.stmt]:
                 layout = ", ".join(map(ast.unparse, value.args[:3]))
                 yield ast.parse(f"{name} = conform({layout})").body[0]
             continue
+        if isinstance(statement, ast.Assign) and callee.endswith(".size") and not value.args:
+            statement.value = ast.Attribute(value.func.value, "shape", ast.Load())
         if callee.endswith(".copy_"):
             value.args.insert(0, value.func.value)
             value.func = ast.parse("aten.copy_.default", mode="eval").body
@@ -118,7 +120,7 @@ def _conforming(statements: list[ast.stmt]) -> Iterator[ast.stmt]:
         elif operators.makes_new_array(callee):
             pass  # It takes operands in any layout.
         elif value is not None and not pending.keys().isdisjoint(names_in(value)):
-            raise NeedsTorch(f"an unchecked result in `{ast.unparse(statement)[:80]}`")
+            raise NeedsTorch("the layout of an operator's result")
         if target and callee.startswith(operators.PREFIXES):
             pending[target] = statement
         yield statement

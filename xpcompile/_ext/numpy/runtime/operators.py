@@ -21,6 +21,7 @@ from xpcompile._ext.numpy import dtypes
 
 #: It is called with the name of one of ATen's operators.
 EAGER = "torch.ops.xpcompile.eager.default"
+_NUMPY_KERNEL = "torch.ops.xpcompile.numpy_kernel.default"
 #: How the generated code begins the name of an operator whose layout it checks.
 PREFIXES = ("aten.", "torch.ops.aten.", "torch.ops.prims.", EAGER, f"{compat.EXTERN_KERNELS}.")
 
@@ -189,7 +190,7 @@ _NAMES: dict[str, Any] = {
     **{f"math.{name}": getattr(math, name) for name in ("ceil", "floor", "sqrt", "trunc")},
     **{f"{compat.EXTERN_KERNELS}.{name}": _product for name in ("bmm", "mm")},
     **{f"{compat.EXTERN_KERNELS}.{name}": _add_product for name in ("addmm", "baddbmm")},
-    "torch.ops.xpcompile.numpy_kernel.default": run_numpy,
+    _NUMPY_KERNEL: run_numpy,
     "torch.ops.prims.rev.default": lambda x, axes: np.flip(x, axes).copy(),
     EAGER: lambda name, operands: _EAGER[name](*operands),
     **dict.fromkeys(("torch.contiguous_format", "torch.strided")),
@@ -211,7 +212,8 @@ def has(name: str) -> bool:
 def makes_new_array(name: str) -> bool:
     """Return whether a dotted name is of an operator that neither views nor changes an operand."""
     short = name.rpartition("aten.")[2]
-    return short in _ATEN and short not in _VIEWS and "_." not in short
+    is_aten = short in _ATEN and short not in _VIEWS and "_." not in short
+    return is_aten or name in (EAGER, _NUMPY_KERNEL)
 
 
 @functools.cache

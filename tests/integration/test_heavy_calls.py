@@ -69,6 +69,7 @@ HEAVY = {
     "joined": lambda x: np.sort(np.concatenate([x, np.roll(x, 1, 0) * 2], 1), -1)[:, 7],
     "a float": lambda x: float((x * x).sum()),
     "a corner would warn": lambda x: x[x > 3].mean() + x.ravel().std(ddof=20),
+    "a true number": lambda x: (x * 2).sum() * int(abs(x[0, :3]).max() > 99),
     "stencil": stencil,
     "shrink": shrink,
     "shrink explicitly": shrink_explicitly,
@@ -85,6 +86,13 @@ def test_nothing_large_is_computed_to_trace_it(name, requested, monkeypatch):
     assert [x.notes.is_cut_short for x in requested] == [True] and not in_full
     warm(fast, large, 2)
     assert_served(fast, large(5))
+
+
+def test_sizes_that_change(requested):
+    fast = auto(HEAVY["skew"], numpy="torch")
+    warm(fast, lambda seed: large(seed)[seed:], 6)
+    assert_served(fast, large(6)[40:])
+    assert [x.notes.is_cut_short for x in requested if x.dynamic] == [True]
 
 
 def with_outlier(seed, value=50.0):

@@ -4,6 +4,7 @@ import importlib
 import os
 import shutil
 import signal
+import sys
 import time
 from contextlib import suppress
 
@@ -351,6 +352,10 @@ for fn in compiled:
     assert (len(Store().names("")), Store(REQUEST).names("")) == (2, [])
 
 
+@pytest.mark.xfail(
+    sys.version_info >= (3, 12, 4),
+    reason="multiprocessing drops a child's KeyboardInterrupt before it runs the exit handlers",
+)
 def test_many_children_of_multiprocessing_leave_two_workers_for_all_graphs(gate, cache):
     source = """
 def job(fn):

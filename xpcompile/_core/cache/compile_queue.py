@@ -32,6 +32,8 @@ IDLE_SECONDS = 15.0
 _MAX_LOSSES = 3
 #: Another process gets this long to compile a graph that it has claimed. It may be suspended.
 PATIENCE_SECONDS = 120.0
+#: A call gives the thread this long to get on with its work.
+_TURN_SECONDS = 1e-3
 
 #: The thread calls this with the worker's seconds (``None`` if the graph has turned up on disk),
 #: and with whether the compile has failed.
@@ -188,6 +190,17 @@ def submit(
     """Queue a pickled request. The thread sets the outcome of `future`, and calls `report`."""
     store.create()  # So if the folder is missing at the exit, it has been removed.
     _queue.add(_Task(future, request, environ, store, report, time.monotonic()))
+
+
+def give_way() -> None:
+    """Let the thread run for a moment, unless all that it can do is wait for the worker.
+
+    A loop of NumPy calls drops the GIL and takes it back so often that Python never forces a
+    switch. The thread would then take seconds to send a request, or to fetch a finished graph.
+    """
+    worker = _queue.worker
+    if worker is None or not worker.is_busy():
+        time.sleep(_TURN_SECONDS)
 
 
 def _in_child() -> None:

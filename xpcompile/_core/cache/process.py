@@ -54,6 +54,7 @@ class Worker:
         """Start the process, or raise a `Failure`."""
         self._setup, self._directory = setup(environ), interpreter.working_directory()
         self._connection, theirs = Pipe()
+        self._is_asked = False
         # The connection may be in the middle of a request when this process exits.
         self._handover, their_handover = socket.socketpair()
         try:
@@ -79,6 +80,12 @@ class Worker:
         is_running = self._process.poll() is None and os.path.isdir(self._directory)
         return is_running and self._setup == setup(environ)
 
+    def is_busy(self) -> bool:
+        """Return whether it has a request, and has not answered yet. Any thread may call this."""
+        with suppress(OSError, ValueError):
+            return self._is_asked and not self._connection.poll()
+        return False
+
     def compile(self, request: bytes) -> bytes | Failure:
         """Return the worker's answer: a pickled graph, or the failure of the compile.
 
@@ -86,7 +93,9 @@ class Worker:
         """
         try:
             self._connection.send_bytes(request)
+            self._is_asked = True
             self._await_answer()
+            self._is_asked = False
             answer: bytes | Failure = self._connection.recv()
         except (EOFError, OSError):
             self.stop()

@@ -5,6 +5,7 @@ compiler that it has started. But a parent that exits normally may first hand ov
 socket that is the worker's standard output. Then the worker stays behind for that.
 """
 
+import gc
 import os
 import pickle
 import queue
@@ -32,6 +33,7 @@ def main() -> None:
         signal.signal(number, signal.SIG_DFL)
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # It is for the parent to say what a hangup means.
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    gc.set_threshold(100_000)  # Collections would take a sixth of the time of the first compile.
     os.umask(0o077)  # What Inductor writes is private too.
     parent, handover = Connection(os.dup(0)), socket.socket(fileno=os.dup(1))
     for standard in (0, 1):

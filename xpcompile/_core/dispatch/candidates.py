@@ -60,6 +60,12 @@ class Candidate:
         """Whether loading the graph is going to import Inductor."""
         return self.future.needs_inductor and not compat.has_loaded_inductor()
 
+    def is_pending(self) -> bool:
+        """Return whether its graph has yet to come, after giving that a chance."""
+        if self.future.is_pending:
+            self._cache.give_way()
+        return self.future.is_pending
+
     def has_present_settings(self) -> bool:
         """Return whether the library's settings are those of the trace, as linking requires."""
         return bool(self.trace.settings == self.trace.settings.now())

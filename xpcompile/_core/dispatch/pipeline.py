@@ -381,7 +381,7 @@ class Pipeline:
 
         Returns why the call has to run plain, if so.
         """
-        if candidate.future.is_pending:
+        if candidate.is_pending():
             return reasons.COMPILING
         is_done = candidate.is_loaded if kernels else candidate.is_linked
         if is_done or not candidate.has_present_settings():

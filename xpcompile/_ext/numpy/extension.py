@@ -79,7 +79,6 @@ class NumpyExtension(Extension):
             return self._results.emit(item, place, emit)
 
     def amend(self, trace: Trace, inputs: list[Array]) -> None:
-        self._tracer.require_only_truths_guessed()
         state, self.changed = self._tracer.run.state, self._tracer.inputs.changed()
         facts = {fact.name for fact in state.facts}
         templates = (call.template for call in trace.notes.host_calls)

@@ -80,7 +80,7 @@ class ArrayGraph(Tracer):
         """
         if self.tracer.may_cut and data.size >= corners.LARGE:
             data = arrays.sample(data)
-            self.tracer.cut_short()
+            self.run.notes.is_cut_short = True
         if not arrays.is_finite(np.asarray(data)):
             self.root.nodes.append(Node(primitives.tolerate, (param, "")))
             self.run.note_path("not finite")

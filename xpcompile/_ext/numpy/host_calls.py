@@ -157,14 +157,13 @@ class HostCalls:
     def _call(self, fn: Any, args: Args, kwargs: Kwargs, start: _Mark | None = None) -> object:
         """Call `fn` on real arrays, add that to the trace, and return its result with proxies."""
         tracer = self._tracer
-        if tracer.may_cut and tracer.run.notes.is_cut_short:  # It might do anything with those.
-            tracer.run.stop(Failure("it has a host call on made-up values"))
-        tracer.require_time_of_call()
         while type(fn) is functools.partial:
             fn, args, kwargs = fn.func, (*fn.args, *args), fn.keywords | kwargs
         if start and any(x.serial < start.allocation for x in tracer.written[start.writes :]):
             raise Failure("it has changed an array in place")
         given, structure = containers.flatten((fn, args, kwargs))
+        tracer.require_true(given)
+        tracer.require_time_of_call()
         with tracer.run.pause():
             self._require_repeatable(given)
         outputs = set(map(id, functions.outputs(fn, args, kwargs)))

@@ -50,6 +50,8 @@ class Recorder:
 
     def __init__(self, tracer: "NumpyTracer") -> None:
         self._tracer, self._graph = tracer, tracer.graph
+        #: Whether the last result of `evaluate` is made up.
+        self._has_guessed = False
 
     def record(self, fn: Function, args: Args, kwargs: Kwargs, instead: Args | None = None) -> Any:
         """Trace a call of a primitive, and return its result with proxies in it.
@@ -72,6 +74,7 @@ class Recorder:
         is_writer = fn in nodes.WRITERS
         writes = [tracer.writable(args[0])] if is_writer else []
         expected = self.evaluate(fn, instead or args, kwargs, work)
+        is_made_up = self._has_guessed
         if (
             same := next((x for x in given if real(x) is expected and array_of(x)), None)
         ) is not None:
@@ -79,6 +82,8 @@ class Recorder:
         call = ViewCall(fn, args, kwargs)
         items = [] if is_writer else list(expected) if isinstance(expected, tuple) else [expected]
         proxies = [self._proxy(y, call, given, is_single=y is expected) for y in items]
+        for x in (args[0],) if is_writer else proxies:
+            x._xp.memory.is_made_up = is_made_up
         op = Operation(name, ignored_errors(), self._keeps_kernel(fn, given))
         node = self._node(op, call, roles, proxies)
         node.writes = writes
@@ -94,15 +99,16 @@ class Recorder:
         `work` is an estimate in elementwise operations, if there may be more of those than data.
         """
         tracer, run = self._tracer, np.zeros if fn is np.ndarray else INITIALISED.get(fn, fn)
+        is_made_up = tracer.has_made_up((args, kwargs))
         args, kwargs = real((args, kwargs))
         size = max((x.size for x in leaves((args, kwargs)) if type(x) is np.ndarray), default=0)
-        is_large = max(work, size) >= corners.LARGE
+        is_large, self._has_guessed = max(work, size) >= corners.LARGE, is_made_up
         # Once values are made up, only their corners are worth anything, and no warning is.
-        is_cut = tracer.may_cut and (is_large or tracer.run.notes.is_cut_short)
+        is_cut = tracer.may_cut and (is_large or is_made_up)
         silence = warning_filter(lambda text: True) if is_cut else nullcontext()
         with tracer.paused(), silence, np.errstate(all="ignore"):  # The graph checks for those.
             if is_cut and (result := corners.evaluate(run, args, kwargs)) is not NotImplemented:
-                tracer.cut_short()
+                tracer.run.notes.is_cut_short = self._has_guessed = True
                 return result
             if size >= corners.LARGE and fn not in _COPYING:
                 tracer.require_time_of_call()

@@ -208,6 +208,7 @@ class Selections:
     def find(self, mask: Any) -> Any:
         """Return the `positions` where a mask is true. Their count is guarded unless hoisted."""
         tracer, found = self._tracer, nodes.positions(real(mask))
+        tracer.require_true(mask)
         if hoisted := tracer.graph.hoist((nodes.positions, (mask,), {}), [found]):
             inputs = tracer.new(found, Allocation(is_traced=True), node=hoisted[0])
             return inputs.copy()

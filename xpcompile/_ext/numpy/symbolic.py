@@ -39,6 +39,8 @@ class Allocation:
     is_merged: bool = False
     #: Whether its order in memory has decided between a view and a copy, as in ``reshape``.
     depends_on_layout: bool = False
+    #: Whether its values come from work that has been cut short, and so are only a guess.
+    is_made_up: bool = False
     #: Why traced values cannot be written to it, if so.
     unwritable: Failure | None = None
     serial: int = field(default_factory=ALLOCATIONS.__next__)

@@ -58,8 +58,6 @@ class NumpyTracer:
 
     def __init__(self, *, may_cut: bool) -> None:
         self.has_ended, self.may_cut = False, may_cut
-        #: How many values Python had read from the data when an operation was first cut short.
-        self._true_reads: int | None = None
         #: While this is not zero, code is running on real arrays, and must be given no proxy.
         self.native = 0
         #: The memory of each change in place so far.
@@ -95,6 +93,8 @@ class NumpyTracer:
     def new(self, value: object, memory: Allocation, **fields: Any) -> Any:
         """Return a new proxy. `fields` are those of `SymbolicArray`."""
         home = None if memory.is_input and not fields.get("view") else self.block
+        if memory.is_traced and not (memory.is_input or fields.get("view")):
+            memory.is_made_up = self.run.notes.is_cut_short  # The recorder may know better.
         return proxy_for(SymbolicArray(self, value, memory, home, **fields))
 
     @unwatched
@@ -119,17 +119,17 @@ class NumpyTracer:
 
     # Large data
 
-    def cut_short(self) -> None:
-        """Note that an operation has run on a corner, so that values are made up from now on."""
-        notes = self.run.notes
-        notes.is_cut_short = True
-        self._true_reads = len(notes.path) if self._true_reads is None else self._true_reads
+    def has_made_up(self, values: object) -> bool:
+        """Return whether any of some nested arguments comes from work that has been cut short."""
+        return self.run.notes.is_cut_short and any(
+            array.memory.is_made_up if (array := array_of(x)) else is_data_dependent(x)
+            for x in leaves(values)
+        )
 
-    def require_only_truths_guessed(self) -> None:
-        """Raise a `Failure` if the graph is specialized on a number or size that is made up."""
-        guesses = () if self._true_reads is None else self.run.notes.path[self._true_reads :]
-        if not {"True", "False"}.issuperset(guesses):
-            raise Failure("Python reads a number from large arrays")
+    def require_true(self, values: object) -> None:
+        """Stop unless arguments have their true values, since more than a truth depends on them."""
+        if self.may_cut and self.has_made_up(values):
+            self.run.stop(Failure("it needs the true values of a large array"))
 
     def require_time_of_call(self) -> None:
         """Stop unless there is time to repeat the whole call, as what comes next may amount to."""
@@ -314,7 +314,10 @@ class NumpyTracer:
         if name == "item" and is_exact and self.numbers is not None and self.reads_stay:
             holder = self.run.attempt(self.graph.compute, nodes.read_number, proxy)
             return self.numbers.from_data(number, holder)
+        reads = len(self.run.notes.path)
         self.graph.reads.convert(proxy, number, is_index=name == "__index__")
+        if type(number) is not bool and len(self.run.notes.path) > reads:
+            self.require_true(proxy)
         return number
 
     def read_number(self, x: Any) -> Any:

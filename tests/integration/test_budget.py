@@ -364,3 +364,11 @@ def test_a_function_backs_off_once_waste_outweighs_gain():
     for _ in range(10):
         policy.debit(2e-3, reasons.GUARDS_FAIL, now=1.0)
     assert policy.until > 1.0 + 10 * 2e-3
+
+
+def test_a_trace_is_not_charged_for_the_size_of_its_arrays(clock, own_budget, cache):
+    x = np.zeros((2**14, 2**13))  # Its memory is never written to.
+    fn = auto(lambda x: x[:3, :3] * 2, numpy="torch")
+    for _ in range(2):
+        fn(x)
+    assert (stats(fn).plain_calls, stats(fn).compiles) == ({TRACING: 2}, 1)

@@ -60,6 +60,11 @@ def same_type(a: Array, b: Array) -> bool:
     return bool(a.dtype == b.dtype and len(a.shape) == len(b.shape) and a.shape == b.shape)
 
 
+def is_ready(old: Array, new: Array) -> bool:
+    """Return whether `new` can be the next value of a carry as it is."""
+    return type(new) is type(old) and not hasattr(new, "weak_type") and same_type(old, new)
+
+
 def convert(xp: Namespace, x: Array, dtype: DType, shape: Sequence[int]) -> Array:
     """Cast `x` to `dtype`, and broadcast it to `shape`."""
     return xp.broadcast_to(x if x.dtype == dtype else xp.astype(x, dtype), tuple(shape))

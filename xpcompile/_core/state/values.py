@@ -189,7 +189,8 @@ class Values:
         if len(self.facts) > MAX_OBJECTS or self._depth > _MAX_DEPTH:
             raise too_many()
         is_array = type(fact.value) is np.ndarray and not self.is_array(fact.value)
-        reading = arrays.bytes_in_memory(fact.value) * _PRICE_OF_BYTE if is_array else 0.0
+        is_read = is_array and id(fact.value) not in self.unopened
+        reading = arrays.bytes_in_memory(fact.value) * _PRICE_OF_BYTE if is_read else 0.0
         self.meter.require(reading)
         self.meter.charge(_PRICE_OF_FACT + reading)
         self.facts.append(fact)

@@ -22,6 +22,7 @@ import scipy.integrate
 import scipy.stats
 import sklearn
 import sklearn.metrics.pairwise as pairwise
+import torch
 from timing import take_turns
 
 import xpcompile
@@ -90,9 +91,9 @@ print(time.perf_counter() - started)
 def gains(title, calls, without):
     ratios = {}
     for name, (fn, x) in calls.items():
-        timed = {}
+        timed, x = {}, torch.from_numpy(x)
         for key, switch in (("with", contextlib.nullcontext), ("without", without)):
-            fast = xpcompile.xp_compile(fn, numpy="torch", strict=True)
+            fast = xpcompile.xp_compile(fn, strict=True)
             with switch():
                 for _ in range(4):
                     fast(x)

@@ -129,7 +129,7 @@ def main():
     warnings.simplefilter("ignore")
     listed = (line for path in options.lists for line in calls.expressions(path))
     small, large = {}, {}
-    print("| call | compiled | in host calls | small | large |\n|---|---|---|---|---|")
+    print("| call | served | in host calls | small | large |\n|---|---|---|---|---|")
     for line in (x for x in listed if any(word in x for word in options.calls)):
         size = large_size(calls.as_function(line))
         small[line], large[line] = (measure(line, n, options.when) for n in (SMALL, size))

@@ -61,20 +61,15 @@ def race(workload, device="cpu", names=CONTESTANTS):
         return take_turns(calls)
 
 
-def race_sizes(workload, device="cpu", *, on_numpy=False):
+def race_sizes(workload, device="cpu"):
     """The seconds of a graph for the workload's size, and of one that was made on other sizes."""
-    first, *others = (
-        x if on_numpy else torch.asarray(x, device=device) for x in workload.arguments
-    )
-    fixed, dynamic = (
-        xpcompile.xp_compile(workload.fn, strict=True, numpy="torch") for _ in range(2)
-    )
+    first, *others = (torch.asarray(x, device=device) for x in workload.arguments)
+    fixed, dynamic = (xpcompile.xp_compile(workload.fn, strict=True) for _ in range(2))
     for cut in range(5, 0, -1):
         fixed(first, *others)
         dynamic(first[:-cut], *others)
     compiles = xpcompile.stats(dynamic).compiles
     torch.testing.assert_close(dynamic(first, *others), fixed(first, *others))
-    bind = (lambda fn, arrays: lambda: fn(*arrays)) if on_numpy else _waiting
-    times = take_turns({fn: bind(fn, [first, *others]) for fn in (fixed, dynamic)}, rounds=15)
+    times = take_turns({fn: _waiting(fn, [first, *others]) for fn in (fixed, dynamic)}, rounds=15)
     assert xpcompile.stats(dynamic).compiles == compiles, "The size has got a graph of its own."
     return tuple(times.values())

@@ -54,9 +54,7 @@ def size_rows(device):
     for workload in (x for x in workloads() if x.group in ("small", "large")):
         fixed, dynamic = race_sizes(workload, device)
         name = f"{workload.group}: {workload.name}"
-        on_numpy = race_sizes(workload, on_numpy=True)
-        ratios = dynamic / fixed, on_numpy[1] / on_numpy[0]
-        yield name, duration(fixed), duration(dynamic), *(f"{x:.2f}" for x in ratios)
+        yield name, duration(fixed), duration(dynamic), f"{dynamic / fixed:.2f}"
 
 
 def scale_rows(device):
@@ -115,7 +113,7 @@ def main():
         )
         table("A plain Python loop", loops.HEADER, rows)
     if "sizes" in options.only:
-        header = "work", "fixed size", "any size", "any / fixed", "on NumPy input"
+        header = "work", "fixed size", "any size", "any / fixed"
         table("A graph for any size", header, size_rows(device))
     if "overhead" in options.only:
         table("Overhead", ("call", "added"), costs.overheads())

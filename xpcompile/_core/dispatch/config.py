@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
+from types import CodeType
 from typing import NamedTuple
 
 from xpcompile._core.ir.numbers import DATA, Position
@@ -25,8 +26,11 @@ class Config:
     reads: bool | None = None
     #: Whether Python's loops and branches are rewritten into those of the graph.
     loops: bool | None = None
-    #: False if the function is a library's, whose loops are left as they are.
+    #: Whether `loops` has anything of the user's to rewrite.
     is_rewritable: bool = True
+    #: The functions of libraries that `loops` rewrites too, and whether more may be added.
+    rewritten: frozenset[CodeType] = frozenset()
+    rewrites_libraries: bool = True
     #: These two apply with `loops`: the loops that are unrolled, and whether every number among the
     #: arguments is dynamic.
     unrolled: frozenset[Hashable] = frozenset()
@@ -49,6 +53,10 @@ class Config:
     def dynamic(self) -> frozenset[Position]:
         """The sizes and numbers that the graph is to take as inputs."""
         return self.varying - self.static
+
+    def may_rewrite(self, functions: frozenset[CodeType]) -> bool:
+        """Return whether some of these functions of libraries are yet to be tried rewritten."""
+        return self.rewrites_libraries and not functions <= self.rewritten
 
     def for_other_calls(self) -> "Config":
         """Return the part of this config that applies to the function's other signatures too."""
@@ -80,6 +88,8 @@ def next_config(config: Config, failure: Failure) -> Retry | None:
         return None
 
     # The failure asks for a feature.
+    if config.may_rewrite(suspects.functions) and hint is not Hint.OUT_OF_TIME:
+        return Retry(replace(config, loops=True, rewritten=config.rewritten | suspects.functions))
     if hint is Hint.CONTROL_FLOW and config.loops is None and config.is_rewritable:
         return Retry(replace(config, loops=True))
     if hint is Hint.READS_DATA and config.reads is None and not config.loops:
@@ -127,7 +137,10 @@ def _less_general(config: Config, failure: Failure) -> Config | None:
         # After a failure of the backend, each further try would cost a compile.
         if (config.dynamic or config.all_numbers) and failure.hint is not Hint.BACKEND:
             return replace(config, static=config.varying, all_numbers=False, unrolled=frozenset())
-        return replace(_most_general(config), loops=False, reads=config.reads)
+        # The user's own loops may do without the library's, which then become host calls.
+        has_others = config.is_rewritable and bool(config.rewritten)
+        fresh = replace(_most_general(config), reads=config.reads, rewritten=frozenset())
+        return replace(fresh, loops=has_others, rewrites_libraries=False)
     if config.dynamic:
         return replace(config, static=config.varying)
     return replace(config, reads=False) if config.reads else None
@@ -149,7 +162,10 @@ def _most_general(config: Config) -> Config:
         config,
         static=frozenset(),
         reads=config.reads or None,
-        loops=None if config.loops is None else True,
+        loops=None
+        if config.loops is None or not (config.is_rewritable or config.rewritten)
+        else True,
+        rewrites_libraries=True,
         unrolled=frozenset(),
         all_numbers=True,
         doubts=0,

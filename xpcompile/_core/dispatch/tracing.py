@@ -208,6 +208,8 @@ class TracingAttempt(Attempt):
         extensions = self._extensions(self._adjusted(config))
         try:
             trace = self._retrace(extensions, config)
+            if config.may_rewrite(functions := trace.notes.to_rewrite):
+                raise Failure("a library's loop depends on the data").blaming(functions=functions)
             if trace.notes.float_read is not None:
                 # In a loop, it is probably the test for stopping.
                 may_end_loop = config.loops is None and self._frontend.prospects.may_loop

@@ -6,7 +6,7 @@ import logging
 import pickle
 import random
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from types import FunctionType, ModuleType
@@ -102,10 +102,12 @@ class Slot:
     """A place that can be assigned, such as a variable. `get` returns its value, or `ABSENT`."""
 
     get: Callable[[], object]
+    #: Assigns an item or an attribute, without running any code of its owner's class.
+    set: Callable[[object], None] | None = None
 
     @classmethod
-    def item(cls, mapping: Mapping[Any, object], key: object) -> "Slot":
-        return cls(lambda: mapping.get(key, ABSENT))
+    def item(cls, mapping: Any, key: object) -> "Slot":
+        return cls(lambda: mapping.get(key, ABSENT), lambda x: dict.__setitem__(mapping, key, x))
 
     @classmethod
     def variable(cls, variable: ContextVar[object]) -> "Slot":
@@ -119,7 +121,7 @@ class Slot:
             except (AttributeError, ValueError):
                 return ABSENT
 
-        return cls(get)
+        return cls(get, lambda x: object.__setattr__(owner, name, x))
 
 
 @dataclass

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from xpcompile._core.ir import primitives
 from xpcompile._core.ir.blocks import Value
+from xpcompile._core.trace.library_loops import LibraryLoops
 from xpcompile._core.util import advice, bytecode
 from xpcompile._core.util.aliases import Array
 from xpcompile._core.util.bytecode import Use
@@ -37,6 +38,7 @@ class Reads:
 
     def __init__(self, tracer: Tracer) -> None:
         self._tracer, self._run = tracer, tracer.run
+        self._library_loops = LibraryLoops(tracer.run)
         #: What the user's own code has read, by the place of the read.
         self._outcomes: dict[object, object] = {}
         #: The numbers that go nowhere but into the result: each with a copy of its array, and
@@ -89,6 +91,8 @@ class Reads:
         frame, notes = self._run.caller(), self._run.notes
         is_users = not is_library(frame)
         self.note_branch(frame, value)
+        if failure := self._library_loops.note_read(frame, value):
+            self._tracer.refuse_loop(failure)
         if is_users or (self._run.is_speculative and not is_trusted(frame)):
             self._require_guardable(holder, value, frame)
         # Another call would hardly have the same float, unless it is a count or a setting.

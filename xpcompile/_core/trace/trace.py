@@ -45,6 +45,8 @@ class Notes:
     torch_warned: bool = False
     #: Whether the user's code has branched on the data.
     user_branches: bool = False
+    #: The functions of libraries that have looped on the data, with their callers and helpers.
+    to_rewrite: frozenset[CodeType] = frozenset()
     #: Whether a result is an input, or a view of one, on some path. That path runs plain.
     may_return_input: bool = False
     #: Whether the graph works on whole arrays where the call works on what a mask selects.

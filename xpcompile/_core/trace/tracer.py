@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from xpcompile._core.ir import primitives
 from xpcompile._core.ir.blocks import Node, Value, values_in
@@ -18,6 +18,7 @@ from xpcompile._core.trace.reads import Reads
 from xpcompile._core.trace.run import Run
 from xpcompile._core.util.aliases import Array, Function
 from xpcompile._core.util.clones import Clones
+from xpcompile._core.util.errors import Failure
 
 if TYPE_CHECKING:
     from xpcompile._core.ir.specs import Like
@@ -73,6 +74,10 @@ class Tracer(GraphBuilder):
     def aside(self) -> AbstractContextManager[None]:
         """Return a context for a long pause, in which operations run at their usual speed."""
         return nullcontext()
+
+    def refuse_loop(self, failure: Failure) -> NoReturn:
+        """Stop tracing a library's loop that depends on the data."""
+        raise failure
 
     def hoist(self, call: Invocation, samples: list[Array]) -> list[Value] | None:
         """Return inputs for the results of a call, if an extension has the prologue make it."""
@@ -134,11 +139,13 @@ class Tracer(GraphBuilder):
 
     def checkpoint(self) -> Callable[[], None]:
         """Return a function that forgets all that Python reads from the data after this point."""
-        notes, count = self.run.notes, len(self.run.notes.path)
+        notes = self.run.notes
+        count, to_rewrite = len(notes.path), notes.to_rewrite
         others = [extension.checkpoint() for extension in self.extensions]
 
         def forget() -> None:
             del notes.path[count:], notes.reads[count:]
+            notes.to_rewrite = to_rewrite
             for other in others:
                 other()
 

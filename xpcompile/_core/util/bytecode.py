@@ -214,6 +214,30 @@ def lines_in_loops(code: CodeType) -> frozenset[int | None]:
     )
 
 
+def lines_in_conditional_loops(code: CodeType) -> frozenset[int | None]:
+    """Return the lines of each ``while``, and of each loop over a ``range`` that may end early."""
+    found, lines = instructions(code), set[int | None]()
+    for jump in (x for x in found if "BACKWARD" in x.opname and "INTERRUPT" not in x.opname):
+        first = next(x for x in found if x.offset >= jump.argval)
+        end = first.argval if first.opname == "FOR_ITER" else jump.offset + 1
+        inside = [x for x in found if jump.argval <= x.offset < end]
+        header = (x.argval for x in found if _line_of(x) == _line_of(first))
+        is_counted = any(name in ("range", "count") for name in header)
+        has_exit = any(
+            x.opname.startswith("RETURN")
+            or ("JUMP" in x.opname and not jump.argval <= x.argval < end)
+            for x in inside
+        )
+        if first.opname != "FOR_ITER" or (is_counted and has_exit):
+            lines.update(map(_line_of, inside))
+    return frozenset(lines)
+
+
+def _line_of(instruction: dis.Instruction) -> int | None:
+    return instruction.positions and instruction.positions.lineno
+
+
+@functools.lru_cache(_CACHED)
 def has_while_or_range(code: CodeType) -> bool:
     """Return whether `code` has a ``while``, or a ``for`` loop that may be over a ``range``."""
     found = instructions(code)

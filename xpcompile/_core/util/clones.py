@@ -24,7 +24,7 @@ from xpcompile._core.util import bytecode
 from xpcompile._core.util.aliases import Args, Function, Kwargs
 from xpcompile._core.util.hooks import unwatched
 from xpcompile._core.util.origin import Overlay
-from xpcompile._core.util.ownership import is_own_file, is_rewritten, is_trusted, users_function
+from xpcompile._core.util.ownership import is_own_file, is_rewritten, is_trusted
 
 #: The attributes that are looked up between a variable and a call: ``("log",)`` in ``math.log(x)``.
 Chain = tuple[str, ...]
@@ -66,7 +66,7 @@ class Clones:
     def __init__(self) -> None:
         #: Given a function that is about to be called, and its clone: what to call.
         self.intercept: Callable[[Any, Function], Function] | None = None
-        #: Given one of the user's functions: what to run in its place, or ``None`` for a clone.
+        #: Given a function: what to run in its place, or ``None`` for a clone.
         self.rewrite: Callable[[FunctionType], Function | None] | None = None
         #: Pairs of an original and its clone or substitute, by the id of the former and the latter.
         self._clones: dict[int, tuple[object, Any]] = {}
@@ -116,7 +116,7 @@ class Clones:
             return self.keep(fn, functools.partial(self.clone(fn.func), *fn.args, **fn.keywords))
         if type(fn) is not FunctionType or is_rewritten(fn.__code__):
             return fn
-        if self.rewrite and users_function(fn) and (rewritten := self.rewrite(fn)):
+        if self.rewrite and (rewritten := self.rewrite(fn)):
             if self.replaces_globals():
                 rewritten = clone_function(rewritten, scope=self.globals_for(fn.__globals__))
             return self.keep(fn, rewritten)

@@ -2,6 +2,7 @@
 
 import enum
 from collections.abc import Hashable, Sequence
+from types import CodeType
 from typing import Any, NamedTuple
 
 from xpcompile._core.util.advice import ForCaller
@@ -60,6 +61,8 @@ class Suspects(NamedTuple):
     positions: frozenset[tuple[int | Global, int | None]] = frozenset()
     #: The rewritten loops that might work unrolled.
     loops: frozenset[Hashable] = frozenset()
+    #: The functions of libraries whose control flow depends on the data.
+    functions: frozenset[CodeType] = frozenset()
     #: The arguments that the call changes in place, by their positions among the leaves.
     arguments: frozenset[int] = frozenset()
     #: Whether arrays that the function captures have been made inputs.

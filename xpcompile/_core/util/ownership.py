@@ -108,6 +108,12 @@ def is_rewritten(code: CodeType) -> bool:
     return code.co_qualname == REWRITTEN
 
 
+def has_rewritten_code(fn: object) -> bool:
+    """Return whether `fn` is the rewritten form of a function or a method."""
+    fn = fn.__func__ if type(fn) is MethodType else fn
+    return type(fn) is FunctionType and is_rewritten(fn.__code__)
+
+
 def package_of(scope: Mapping[str, object]) -> str:
     return str(scope.get("__name__")).partition(".")[0]
 

@@ -1,5 +1,6 @@
 """Traces both sides of a test that depends on the data, and merges the variables they leave."""
 
+from collections import deque
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -7,11 +8,13 @@ import numpy as np
 
 from xpcompile._core.function.numbers import is_number
 from xpcompile._core.util import interrupts
+from xpcompile._core.util.hooks import unwatched
+from xpcompile._core.util.ownership import is_trusted
 from xpcompile._ext.dynamic.proxies import is_data_dependent, value_of
 from xpcompile._ext.loops.either import UNSET, Either, narrowed, options_of
-from xpcompile._ext.loops.frames import LoopTracer
+from xpcompile._ext.loops.frames import Expectations, LoopTracer
 from xpcompile._ext.loops.nodes import JUMP, Names
-from xpcompile._ext.loops.snapshot import Snapshot
+from xpcompile._ext.loops.snapshot import Fields, Snapshot
 from xpcompile._ext.loops.stage import Bail, BlockError, Leaf, Traced, Truth
 from xpcompile._ext.loops.values import AbstractState, Place, is_same, is_tag, merged
 
@@ -26,6 +29,11 @@ class TracedSide(NamedTuple):
     block: Any
     variables: dict[str, Any]
     value: Any
+    #: What it has changed in a way that cannot be merged: an object that has gained a field, or an
+    #: exposed field that has a value of another kind.
+    reshaped: str | None
+    #: The `Expectations` of the tests in it.
+    expected: list[bool | None]
 
 
 def attempt(
@@ -37,17 +45,22 @@ def attempt(
     is_taken: bool,
 ) -> TracedSide | None:
     """Trace `action` as a block, and restore the variables. Return ``None`` if it would raise."""
-    frame = tracing.frame
-    entry = frame.variables()
+    frame, fields = tracing.frame, snapshot.fields
+    entry, reshaped = frame.variables() | fields.read(), None
 
     def traced(given: list[Leaf]) -> tuple[dict[str, Any], list[Leaf]]:
+        nonlocal reshaped
+        tracing.expectations = Expectations([], deque())
         try:
             with tracing.without_effects(snapshot):
                 value = action(given)
-                variables = frame.live_variables(live) | {_VALUE: value}
+                variables = frame.live_variables(live) | fields.read() | {_VALUE: value}
                 changed = _only(variables, changed_names(entry, [variables]))
-                leaves = tracing.kinds.abstract(changed, snapshot.reached).leaves
-            return variables, list(leaves.values())
+                state = tracing.kinds.abstract(changed, snapshot.reached)
+            exposed = _only(entry, fields.exposed & changed.keys())
+            before = tracing.kinds.abstract(exposed, snapshot.reached)
+            reshaped = next((x for x in exposed if before.of([x]) != state.of([x])), None)
+            return variables, list(state.leaves.values())
         except Bail:
             return {}, []
         except Exception as error:
@@ -56,11 +69,17 @@ def attempt(
                 return {}, []
             raise BlockError(error) from None
         finally:
-            frame.become(entry)
+            reshaped = fields.remove_added() or reshaped
+            frame.become(fields.write(entry))
 
-    block, variables = tracing.stage.trace(traced, params, is_taken)
+    outer = tracing.expectations
+    try:
+        block, variables = tracing.stage.trace(traced, params, is_taken)
+        expected = tracing.expectations.made
+    finally:
+        tracing.expectations = outer
     value = variables.pop(_VALUE, None)
-    return TracedSide(block, variables, value) if variables else None
+    return TracedSide(block, variables, value, reshaped, expected) if variables else None
 
 
 def _is_pythons_own(error: Exception) -> bool:
@@ -69,6 +88,7 @@ def _is_pythons_own(error: Exception) -> bool:
     return is_about_none or isinstance(error, (NameError, ZeroDivisionError))
 
 
+@unwatched
 def changed_names(entry: Mapping[str, object], ends: Iterable[Mapping[str, object]]) -> list[str]:
     """Return the variables that have another value at any of the `ends` than at `entry`."""
     found = {name for end in ends for name, x in end.items() if x is not entry.get(name, UNSET)}
@@ -80,11 +100,15 @@ def _only(variables: Mapping[str, object], names: Container[str]) -> dict[str, o
 
 
 class Merger:
-    """Merges the variables called `names`, as several paths leave them."""
+    """Merges the variables and `fields` called `names`, as several paths leave them."""
 
-    def __init__(self, tracing: LoopTracer, snapshot: Snapshot, names: Container[str]) -> None:
-        self._tracing, self._older, self._names = tracing, snapshot.reached, names
+    def __init__(
+        self, tracing: LoopTracer, snapshot: Snapshot, fields: Fields, names: Container[str]
+    ) -> None:
+        self._tracing, self._older = tracing, snapshot.reached
+        self._fields, self._names = fields, names
 
+    @unwatched
     def abstract(self, variables: Mapping[str, object]) -> AbstractState:
         return self._tracing.kinds.abstract(_only(variables, self._names), self._older)
 
@@ -92,6 +116,7 @@ class Merger:
         """Return whether a leaf has its value outside the blocks too."""
         return id(leaf) in self._older or (is_number(leaf) and not is_data_dependent(leaf))
 
+    @unwatched
     def filled(
         self, abstract: AbstractState, whole: AbstractState, places: Sequence[Place]
     ) -> list[Leaf]:
@@ -112,12 +137,14 @@ class Merger:
         """Run `action` plain, and return the value at each place, or ``None`` if it has none."""
         tracing = self._tracing
         value = tracing.run_plain(action)
-        real = self.abstract(tracing.frame.live_variables(live) | {_VALUE: value})
+        variables = tracing.frame.live_variables(live) | self._fields.read()
+        real = self.abstract(variables | {_VALUE: value})
         for place, kinds in real.kinds.items():
             if not kinds <= whole.kinds.get(place, kinds):
                 refuse_new_object(tracing, place[0])
         return [value_of(real.leaves.get(place)) for place in places]
 
+    @unwatched
     def finish(
         self, whole: AbstractState, results: Mapping[Place, Leaf], others: Mapping[str, Any]
     ) -> Any:
@@ -126,7 +153,7 @@ class Merger:
         whole.leaves |= results
         variables = {**others, **tracing.kinds.build(whole)}
         value = variables.pop(_VALUE, None)
-        tracing.frame.become(variables)
+        tracing.frame.become(self._fields.write(variables))
         tracing.has_merged = True
         name_arrays(tracing, variables)
         return value
@@ -137,6 +164,16 @@ def refuse_new_object(tracing: LoopTracer, name: str) -> NoReturn:
     tracing.refuse(cause, "Keep arrays and numbers in it, in containers of a fixed size.", name)
 
 
+def refuse_reshaping(tracing: LoopTracer, name: str) -> NoReturn:
+    cause = f"the data decides which fields {name} has, or which kind of value"
+    tracing.refuse(cause, "Give it a value of the final kind before the loop or branch.")
+
+
+def _has_jumped(side: TracedSide) -> bool:
+    return None not in options_of(side.variables[JUMP])
+
+
+@unwatched
 def name_arrays(tracing: LoopTracer, variables: Mapping[str, object]) -> None:
     """Tell the stage what the user calls each array, for its messages."""
     for name, value in variables.items():
@@ -167,19 +204,37 @@ def fork(
     stage, frame = tracing.stage, tracing.frame
     if tracing.knows(test):
         return if_true() if value_of(test) else if_false()
-    entry, snapshot, snippet = frame.variables(), tracing.snapshot(), frame.snippet
-    is_true = bool(value_of(test))
-    # A side that raises gets no block. The graph expects the other side instead.
+    made, known = tracing.expectations
+
+    def expecting(outcome: bool, side: TracedSide | None = None) -> Any:
+        """Have the graph expect one outcome, and run that side as part of the present block."""
+        made.append(outcome)
+        known.extendleft(reversed(side.expected if side else ()))
+        stage.expect(test if outcome else negate(test))
+        return if_true() if outcome else if_false()
+
+    if known and (outcome := known.popleft()) is not None:
+        return expecting(outcome)
+    snapshot, snippet = tracing.snapshot().with_fields(), frame.snippet
+    entry, is_true = frame.variables() | snapshot.fields.values, bool(value_of(test))
+    # A side that raises gets no block.
     if (first := attempt(tracing, lambda _: if_true(), [], live, snapshot, is_true)) is None:
-        stage.expect(negate(test))
-        return if_false()
+        return expecting(False)
     if (second := attempt(tracing, lambda _: if_false(), [], live, snapshot, not is_true)) is None:
-        stage.expect(test)
-        return if_true()
+        return expecting(True, first)
+    if first.reshaped or second.reshaped:  # As when it fills a cache.
+        this, other = (first, second) if first.reshaped else (second, first)
+        is_exit = is_users and _has_jumped(this) and not _has_jumped(other)
+        if other.reshaped or is_exit or (stage.run.has_data and is_true != (this is first)):
+            refuse_reshaping(tracing, str(this.reshaped))
+        return expecting(this is first, this)
+    made.append(None)
     ends = [end.variables | {_VALUE: end.value} for end in (first, second)]
-    merger = Merger(tracing, snapshot, changed_names(entry, ends))
+    merger = Merger(tracing, snapshot, snapshot.fields, changed_names(entry, ends))
     a, b = map(merger.abstract, ends)
-    if is_users and ends[0][JUMP] is ends[1][JUMP] and (clash := tracing.kinds.clash(a, b)):
+    # A library cannot be asked to make its sides agree, so it gets an `Either` instead.
+    must_agree = is_users and ends[0][JUMP] is ends[1][JUMP] and not is_trusted(frame.fn)
+    if must_agree and (clash := tracing.kinds.clash(a, b)):
         name = min(snippet.assigns, default=_VALUE) if clash[0] == _VALUE else clash[0]
         cause = f"two branches give {name} a different {clash[1]}"
         tracing.refuse(cause, "Give it the same dtype and shape in both.", clash[0])

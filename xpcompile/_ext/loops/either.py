@@ -70,6 +70,14 @@ def _add_methods() -> None:
         kinds = " and ".join(sorted({x.__class__.__name__ for x in options_of(self)}))
         raise Refusal(Failure(f"the data decides between {kinds}, where Python needs one"))
 
+    def in_place(name: str) -> Function:
+        def method(self: Either, other: object) -> object:
+            if any(hasattr(x.__class__, f"__i{name}__") for x in options_of(self)):
+                refusing(self)
+            return NotImplemented  # Python goes on to the operator that makes a new value.
+
+        return method
+
     for name in (*BINARY, "matmul"):
         fn = getattr(operator, f"__{name}__")
         setattr(Either, f"__{name}__", forwarding(fn))
@@ -77,8 +85,9 @@ def _add_methods() -> None:
             setattr(Either, f"__r{name}__", forwarding(lambda x, y, fn=fn: fn(y, x)))
     for name in ("neg", "pos", "abs", "invert", "getitem"):
         setattr(Either, f"__{name}__", forwarding(getattr(operator, f"__{name}__")))
-    in_place = [f"i{name}" for name in BINARY if hasattr(np.ndarray, f"__i{name}__")]
-    for name in (*"bool contains float format hash index iter len repr str".split(), *in_place):
+    for name in (x for x in BINARY if hasattr(np.ndarray, f"__i{x}__")):
+        setattr(Either, f"__i{name}__", in_place(name))
+    for name in "bool contains float format hash index iter len repr str".split():
         setattr(Either, f"__{name}__", refusing)
 
 

@@ -30,7 +30,7 @@ class LoopsExtension(Extension):
         self, job: Job, config: Config, make_stage: Callable[[TracingEngine], GraphStage]
     ) -> None:
         self._fn, self._make_stage = job.parameters.fn, make_stage
-        self._unrolling = Unrolling(config.unrolled)
+        self._unrolling, self._libraries = Unrolling(config.unrolled), config.rewritten
         self._outcomes: Outcomes = {}
         self._stage: GraphStage | None = None
         self._notes = Notes()
@@ -38,7 +38,8 @@ class LoopsExtension(Extension):
     def attach(self, engine: TracingEngine) -> None:
         self._tracer, self._stage = engine.tracer, self._make_stage(engine)
         self._notes = engine.tracer.run.notes
-        self._outcomes = Rewriting(self._stage, self._unrolling, Choice).tracing.outcomes
+        rewriting = Rewriting(self._stage, self._unrolling, Choice, self._libraries)
+        self._outcomes = rewriting.tracing.outcomes
 
     def around(self, fn: Function) -> Function:
         clone, run = self._tracer.inlined(fn), self._tracer.run
@@ -71,7 +72,9 @@ class LoopsExtension(Extension):
         return None if self._notes.is_cut_short else (chosen(result),)
 
     def diagnose(self, failure: Failure) -> Failure:
-        failure = failure.blaming(cut_short=self._notes.is_cut_short)
+        failure = failure.blaming(
+            cut_short=self._notes.is_cut_short, functions=self._notes.to_rewrite
+        )
         return self._unrolling.diagnose(self._fn, failure)
 
     def other_branch(self, path: BranchLog) -> Location | None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Protocol
 
+from xpcompile._core.function.arguments import ATOMS
 from xpcompile._ext.dynamic.proxies import symbol_of
 from xpcompile._ext.loops import branches
 from xpcompile._ext.loops.branches import Merger, TracedSide, on_jump
@@ -34,15 +35,25 @@ class FixedPoint:
     ) -> None:
         self._looping, self._loop = looping, loop
         self._tracing, self._frame = tracing, tracing.frame
-        self._snapshot = tracing.snapshot()
-        self._older = older or self._snapshot
-        self._entry = self._frame.live_variables(loop.live_in_tail)
+        self._snapshot = tracing.snapshot().with_fields()
+        self._older, self._fields = older or self._snapshot, self._snapshot.fields
+        self._entry = self._frame.live_variables(loop.live_in_tail) | self._fields.values
         #: The variables that an iteration may read.
-        self._read: Names = loop.live_in_tail | self._frame.program.always_live
+        self._read: Names = loop.live_in_tail.union(
+            self._frame.program.always_live, self._fields.values
+        )
         # An array that is only updated in place stays the same object, and so needs no merging.
         kept = {x for x in loop.updates if tracing.stage.is_mutable(self._entry.get(x))}
         self._names = set(loop.assigns & self._entry.keys()) - kept | {JUMP}
-        self._merger = Merger(tracing, self._older, self._names)
+        # An object from a peeled iteration is carried by value, so all its holders must be too.
+        before = self._older.fields
+        born = {id(x) for name, x in before.read().items() if x is not before.values[name]}
+        self._names.update(
+            name
+            for name, x in self._fields.values.items()
+            if id(x) in born and type(x) not in ATOMS
+        )
+        self._merger = Merger(tracing, self._older, self._fields, self._names)
 
     def trace(self, peeled: int) -> None:
         """Retrace the body until the kinds of the carried variables reach a fixed point.
@@ -57,6 +68,10 @@ class FixedPoint:
             given, params = whole.of(self._read), self._places(whole, self._read)
             if (outcome := self._attempt(whole, first, params)) is None:
                 return self._never()
+            if outcome.reshaped and peeled < _MAX_PEELED:
+                return self._peel(peeled)
+            if outcome.reshaped:
+                branches.refuse_reshaping(tracing, outcome.reshaped)
             self._names.update(branches.changed_names(self._entry, [outcome.variables]))
             first, last = merger.abstract(self._entry), merger.abstract(outcome.variables)
             before, whole = whole, merged([whole, last, first])
@@ -85,7 +100,7 @@ class FixedPoint:
             inside = AbstractState(whole.of(self._read), dict(zip(params, leaves, strict=True)))
             variables = tracing.kinds.build(inside)
             kept = {name: x for name, x in self._entry.items() if name in self._read}
-            self._frame.become({**kept, **variables, JUMP: None})
+            self._frame.become(self._fields.write({**kept, **variables, JUMP: None}))
             branches.name_arrays(tracing, variables)
             if least and (counter := symbol_of(variables.get(least[0]))):
                 counter.least = least[1]

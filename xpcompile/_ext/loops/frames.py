@@ -1,14 +1,16 @@
 """The state of one trace of rewritten code: its calls in progress, and their variables."""
 
+from collections import deque
 from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import CellType, FunctionType
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 from xpcompile._core.util import advice
 from xpcompile._core.util.aliases import Function
 from xpcompile._core.util.errors import Failure, Hint
+from xpcompile._core.util.hooks import unwatched
 from xpcompile._core.util.origin import Location
 from xpcompile._core.util.ownership import users_function
 from xpcompile._ext.dynamic.proxies import is_data_dependent
@@ -47,14 +49,17 @@ class CallFrame:
         if value is not self[name] and name not in self.foreign:
             write_cell(self.cells.setdefault(name, CellType()), value)
 
+    @unwatched
     def variables(self) -> dict[str, Any]:
         return {name: self[name] for name in self.cells}
 
+    @unwatched
     def become(self, variables: Mapping[str, object]) -> None:
         """Assign `variables`, and unset all others, which are not needed any more."""
         for name in {*self.cells, *variables}:
             self[name] = variables.get(name, UNSET)
 
+    @unwatched
     def live_variables(self, unless_jumping: Names | None) -> dict[str, Any]:
         """Return the variables that are still needed, or all if `unless_jumping` is ``None``.
 
@@ -94,6 +99,17 @@ class Unrolling:
         return failure.blaming(loops=frozenset([self.blamed] if self.blamed else counting))
 
 
+class Expectations(NamedTuple):
+    """The outcome that the graph expects of each test in a block, or ``None`` where it has both.
+
+    The side that is expected has been traced once already, and then runs again. Its own tests are
+    `known` by then, or else the time would double with each level of nesting.
+    """
+
+    made: list[bool | None]
+    known: deque[bool | None]
+
+
 class LoopTracer:
     """The state that all rewritten calls of a trace share. `split` is passed to each `Either`."""
 
@@ -104,6 +120,7 @@ class LoopTracer:
         #: One for the whole call, and one for each open block.
         self.snapshots: list[Snapshot] = []
         self.outcomes: Outcomes = {}
+        self.expectations = Expectations([], deque())
         #: Whether any variables have been merged.
         self.has_merged = False
         #: Whether a loop is under way, whose number of iterations no guard should depend on.
@@ -134,6 +151,7 @@ class LoopTracer:
         """End the trace with a failure, at the last assignment of `variable` if that is given."""
         raise Refusal(Failure(cause, remedy, self.stack(variable)))
 
+    @unwatched
     def snapshot(self) -> Snapshot:
         """Return a snapshot of what the variables of the innermost call lead to."""
         frame = self.frame
@@ -164,7 +182,11 @@ class LoopTracer:
             self.refuse(f"it changes {name}, a side effect", advice.CALLBACK)
         kind = type(changed).__name__
         subject = f"the {kind} in {name}" if kind in ("list", "set", "deque") else name
-        instead = "Write into an array of the full size" if kind == "list" else "Use variables"
+        instead = (
+            "Write into an array of the full size"
+            if kind == "list"
+            else "Assign fields or variables"
+        )
         self.refuse(
             f"it changes {subject} in a loop or branch that depends on the data",
             f"{instead}, or hand the values to xpcompile.callback.",

@@ -193,6 +193,7 @@ class GraphStage(Stage):
             else self.trace(fn, params, is_taken)
         )
 
+    @unwatched
     def _closed(self, traced: Traced) -> Block:
         """Give a block its results, and count its nodes towards the size of the graph."""
         block: Block = traced.block
@@ -218,6 +219,7 @@ class GraphStage(Stage):
         results = self._add(primitives.cond, (pred, *blocks), samples or [False], run_plain)
         return results[: len(samples)]
 
+    @unwatched
     def _may_always_run(self, side: Traced, may_be_large: bool) -> bool:
         """Return whether running a block in vain is harmless, and cheaper than a test."""
         block = side.block
@@ -229,6 +231,7 @@ class GraphStage(Stage):
         """Return whether a node is an operation of the array library, which `hazards` has seen."""
         raise NotImplementedError
 
+    @unwatched
     def _spliced(self, block: Block) -> list[Value]:
         """Move the nodes of a block into the current one, and return its results."""
         tracer, outer = self._tracer, self._tracer.open[-1]

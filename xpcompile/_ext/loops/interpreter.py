@@ -50,6 +50,8 @@ class Interpreter:
             if self._frame[JUMP] is not None:
                 rest = functools.partial(self._block, block[i:])
                 return on_jump(self._tracing, None, rest, block[-1].after)
+            if node.is_doomed and self._tracing.is_speculative:
+                raise Bail  # Before it formats its message, from values that are not known.
             if isinstance(node, nodes.If):
                 if self._if(node, block[i + 1 :]):
                     return

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from xpcompile._core.util.ownership import is_trusted
 from xpcompile._ext.loops.branches import fork, on_jump
 from xpcompile._ext.loops.either import current_option, options_of
 from xpcompile._ext.loops.fixed_point import FixedPoint
@@ -169,11 +170,13 @@ class Looping:
             return
         if tracing.stage.is_plain:
             return self.to_the_end()
-        tracing.unrolling.traced.add(self._loop)
+        # Unrolled, a library's solver would only take long to outgrow the graph.
+        may_unroll = not is_trusted(self._frame.fn) or (self._loop.item and not self._loop.has_exit)
+        tracing.unrolling.traced.update([self._loop] if may_unroll else ())
         try:
             FixedPoint(self, tracing, self._loop, older).trace(peeled)
         except BaseException as error:
-            if not isinstance(error, Bail):
+            if may_unroll and not isinstance(error, Bail):
                 tracing.unrolling.blamed = tracing.unrolling.blamed or self._loop
             raise
 

@@ -65,6 +65,8 @@ class Statement:
     #: The variables that are needed before it, and after it if it does not jump.
     before: Names = field(default=NOTHING, kw_only=True)
     after: Names = field(default=NOTHING, kw_only=True)
+    #: Whether it is sure to lead to a ``raise`` or a warning.
+    is_doomed: bool = field(default=False, kw_only=True)
 
     def analyse(self) -> Names:
         """Return the variables that are live before it, given `after`."""

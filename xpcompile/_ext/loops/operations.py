@@ -14,12 +14,13 @@ from xpcompile._core.util import advice
 from xpcompile._core.util.aliases import Args, Function, Kwargs
 from xpcompile._core.util.arrays import has_type
 from xpcompile._core.util.containers import walk
+from xpcompile._core.util.hooks import unwatched
 from xpcompile._core.util.origin import name_of
-from xpcompile._core.util.ownership import is_rewritten, users_function
+from xpcompile._core.util.ownership import has_rewritten_code, users_function
 from xpcompile._ext.dynamic.proxies import NumberProxy, is_data_dependent
 from xpcompile._ext.loops import branches
 from xpcompile._ext.loops.branches import fork
-from xpcompile._ext.loops.either import UNSET, Either, options_of, read_cell
+from xpcompile._ext.loops.either import UNSET, Either, options_of
 from xpcompile._ext.loops.frames import CallFrame, LoopTracer
 from xpcompile._ext.loops.loops import Counting, Unshared
 from xpcompile._ext.loops.snapshot import Snapshot
@@ -124,6 +125,7 @@ class Operations:
 
     # Calls
 
+    @unwatched
     def callee(self, fn: object) -> object:
         """Return a function that is about to be called, unless it warns or has an effect.
 
@@ -141,9 +143,9 @@ class Operations:
         """Call the rewritten form of `fn`, or else its substitute or clone for each option."""
         tracing, stage = self._tracing, self._stage
         if type(method := vars(type(fn)).get("__call__")) is FunctionType:
-            fn = MethodType(method, fn) if _is_rewritten(stage.clones.clone(method)) else fn
+            fn = MethodType(method, fn) if has_rewritten_code(stage.clones.clone(method)) else fn
         callee: Any = stage.clones.callee(fn, [()], may_intercept=True)
-        if _is_rewritten(callee):
+        if has_rewritten_code(callee):
             return invoke(callee, args, kwargs)
         self._require_no_output(fn, args, kwargs)
         if tracing.has_merged and (either := first_either((fn, args, kwargs))) is not None:
@@ -161,10 +163,20 @@ class Operations:
             return either._xp.split(either, with_option)
         if (result := substitute(tracing, fn, *args, **kwargs)) is not NotImplemented:
             return result
-        if tracing.has_merged and any(map(_closes_over_either, (fn, *args, *kwargs.values()))):
+        if tracing.has_merged and self._reaches_either(fn, *args, *kwargs.values()):
             tracing.refuse(f"{name_of(fn)} may see a variable whose kind the data decides")
         return invoke(stage.adapted(fn, callee), args, kwargs)
 
+    @unwatched
+    def _reaches_either(self, *values: object) -> bool:
+        """Return whether an `Either` with several values is in a closure or an object.
+
+        One whose only other option is to be unset does no harm, since any use of that fails.
+        """
+        facts = Snapshot(self._stage.run.state, {str(i): x for i, x in enumerate(values)}).facts
+        return any(sum(x is not UNSET for x in options_of(fact.value)) > 1 for fact in facts)
+
+    @unwatched
     def _require_no_output(self, fn: object, args: Args, kwargs: Kwargs) -> None:
         """Refuse an older array as NumPy's output. That writes in C, past the write barrier."""
         outputs = list(walk(kwargs.get("out")))
@@ -193,20 +205,6 @@ class Operations:
         is_wrapper = fn is enumerate or fn is zip or fn is reversed
         is_unshared = is_wrapper and not any(isinstance(x, Iterator) for x in args)
         return Unshared(items) if is_unshared else items
-
-
-def _is_rewritten(fn: object) -> bool:
-    fn = fn.__func__ if type(fn) is MethodType else fn
-    return type(fn) is FunctionType and is_rewritten(fn.__code__)
-
-
-def _closes_over_either(fn: object) -> bool:
-    """Return whether a closure has an `Either` with several values.
-
-    One whose only other option is to be unset does no harm, since any use of that fails.
-    """
-    cells = fn.__closure__ or () if type(fn) is FunctionType else ()
-    return any(sum(x is not UNSET for x in options_of(read_cell(cell))) > 1 for cell in cells)
 
 
 #: The prefixes of the functions by which libraries change their settings.

@@ -1,11 +1,13 @@
 """Gives a trace the rewritten form of each of the user's functions, and runs those."""
 
-from types import CellType, FunctionType
+from collections.abc import Container
+from types import CellType, CodeType, FunctionType
 
 from xpcompile._core.util.aliases import Function
 from xpcompile._core.util.clones import clone_function
 from xpcompile._core.util.errors import Failure
 from xpcompile._core.util.hooks import unwatched
+from xpcompile._core.util.ownership import is_trusted
 from xpcompile._ext.loops import branches
 from xpcompile._ext.loops.either import UNSET, Either
 from xpcompile._ext.loops.expressions import FLOW
@@ -21,12 +23,18 @@ class Rewriting:
     """Makes the clones of the user's functions in one trace their rewritten forms.
 
     `finish` gets the tag and the options of each `Either` in the result of the outermost call, and
-    gives what is returned in its place.
+    gives what is returned in its place. `libraries` has the code of other functions to rewrite.
     """
 
-    def __init__(self, stage: Stage, unrolling: Unrolling, finish: Function) -> None:
+    def __init__(
+        self,
+        stage: Stage,
+        unrolling: Unrolling,
+        finish: Function,
+        libraries: Container[CodeType] = (),
+    ) -> None:
         self.tracing = LoopTracer(stage, unrolling, self._split)
-        self._finish = finish
+        self._finish, self._libraries = finish, libraries
         stage.clones.rewrite = self._rewritten
 
     def _split(self, either: Either, fn: Function) -> object:
@@ -34,6 +42,8 @@ class Rewriting:
 
     def _rewritten(self, fn: FunctionType) -> Function | None:
         """Return the rewritten form of `fn`, or ``None`` if it has to run as it is."""
+        if is_trusted(fn) and fn.__code__ not in self._libraries:
+            return None
         try:
             program = unwatched(program_of)(fn)
         except Failure:

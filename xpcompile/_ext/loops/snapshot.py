@@ -1,21 +1,27 @@
 """Notices changes to the objects that a call has made itself.
 
-A traced block runs once, however often the real one does, so it must change nothing. What is older
-than the call is left to the write barrier.
+A traced block runs once, however often the real one does. So it may assign the *fields* of such
+objects, which are then merged as variables are, and must change nothing else. A field is an
+attribute, an item of a dict, or a variable of a closure. What is older than the call is left to the
+write barrier.
 """
 
-from collections import ChainMap
+import functools
+from collections import ChainMap, OrderedDict
 from collections.abc import Iterable, Mapping
-from types import CellType
+from types import CellType, FunctionType, MethodType
 
 import numpy as np
 
 from xpcompile._core.function.arguments import ATOMS
 from xpcompile._core.ir import expressions as ex
-from xpcompile._core.state.facts import Fact
+from xpcompile._core.state.facts import ABSENT, Fact, Slot
 from xpcompile._core.state.walk import PythonState
+from xpcompile._core.util.arrays import DataProxy, has_type
 from xpcompile._core.util.hooks import unwatched
-from xpcompile._ext.loops.either import UNSET
+from xpcompile._ext.dynamic.proxies import NumberProxy
+from xpcompile._ext.loops.either import UNSET, Either, options_of
+from xpcompile._ext.loops.values import is_plain_data
 
 #: A quick look for changes passes over NumPy arrays with more elements.
 _LARGE = 4096
@@ -33,20 +39,106 @@ class Snapshot:
     ) -> None:
         cells: dict[int, tuple[object, str]] = {id(cell): (cell, "") for cell in own}
         unopened = ChainMap(outer.protected, cells)
-        self._state = PythonState(
+        state = PythonState(
             is_array=outer.is_array, unopened=unopened, is_speculative=True, makes_guards=False
         )
+        self._names, self._roots = set(variables), set[str]()
+        #: The proxies among the variables. They are many, and have nothing in them to look at.
+        proxies: dict[int, tuple[object, str]] = {}
         for name, value in variables.items():
-            if not (type(value) in ATOMS or value is UNSET):
-                self._state.add(ex.Variable(name), value, name)
+            for option in (value._xp.tag, *options_of(value)) if type(value) is Either else [value]:
+                if has_type(option, (DataProxy, NumberProxy)):
+                    proxies[id(option)] = option, name
+                elif not (type(option) in ATOMS or option is UNSET):
+                    start = len(state.facts)
+                    state.add(ex.Variable(name), option, name)
+                    self._roots.add(state.facts[start].name)
+        self.facts = state.facts
         #: All the objects that exist by now, by their ids, each with what the user calls it.
-        self.reached = ChainMap(self._state.protected, outer.protected)
+        self.reached = ChainMap(proxies, state.protected, outer.protected)
+        self.fields = Fields((), ())
+
+    @unwatched
+    def with_fields(self) -> "Snapshot":
+        """Let the fields of the objects be assigned, and return the snapshot."""
+        inside = (x for x in self.facts if x.name.partition("_")[0] in self._roots)
+        self.fields = Fields(inside, self._names)
+        return self
 
     @unwatched
     def changed(self, *, is_quick: bool = False) -> Fact | None:
-        """Return the first thing that has changed since, if any has."""
-        for fact in self._state.facts:
-            is_skipped = is_quick and type(fact.value) is np.ndarray and fact.value.size > _LARGE
-            if not is_skipped and (fact.is_rebound() or fact.is_modified()):
+        """Return the first thing that has changed since, if any has, other than the `fields`."""
+        for fact in self.facts:
+            if is_quick and type(fact.value) is np.ndarray and fact.value.size > _LARGE:
+                continue
+            if fact.is_rebound() and not self.fields.has(fact):
+                return fact
+            if fact.is_modified() and not self.fields.added_to(fact):
                 return fact
         return None
+
+
+class Fields:
+    """The fields among some facts, each under a name that is not `taken` by a variable."""
+
+    def __init__(self, facts: Iterable[Fact], taken: Iterable[str]) -> None:
+        self.slots: dict[str, Slot] = {}
+        #: Each field's value at the time of the snapshot.
+        self.values: dict[str, object] = {}
+        #: The fields that code may read without being rewritten. They can never hold an `Either`.
+        self.exposed: set[str] = set()
+        self._dicts: dict[str, Fact] = {}
+        #: For the name of each fact, whether only rewritten code looks into its value.
+        is_private: dict[str, bool] = {"": True}
+        self._fields, names = set[str](), set(taken)
+        for fact in facts:
+            parent = fact.name.rpartition("_")[0]
+            is_private[fact.name] = is_private[parent] and _is_transparent(fact.value)
+            if isinstance(fact.value, dict) and type(fact.contents) is list:
+                self._dicts[fact.name] = fact
+            if fact.slot is None or fact.slot.set is None or fact.value is ABSENT:
+                continue
+            name = fact.label
+            while name in names:
+                name += " "
+            names.add(name)
+            self._fields.add(fact.name)
+            self.slots[name], self.values[name] = fact.slot, fact.value
+            self.exposed.update(() if is_private[parent] else [name])
+
+    def has(self, fact: Fact) -> bool:
+        """Return whether `fact` is that of a field, which has not been deleted."""
+        return fact.name in self._fields and fact.slot is not None and fact.slot.get() is not ABSENT
+
+    def read(self) -> dict[str, object]:
+        return {name: slot.get() for name, slot in self.slots.items()}
+
+    def write(self, variables: Mapping[str, object]) -> dict[str, object]:
+        """Assign the fields among `variables`, and return the others."""
+        for name, slot in self.slots.items():
+            if slot.set and slot.get() is not variables[name]:
+                slot.set(variables[name])
+        return {name: x for name, x in variables.items() if name not in self.slots}
+
+    def added_to(self, fact: Fact) -> list[object]:
+        """Return the keys that a dict has gained, unless it has changed in another way too."""
+        keys = list(fact.value) if fact.name in self._dicts else []
+        return (
+            keys[len(fact.contents) :]
+            if keys and keys[: len(fact.contents)] == fact.contents
+            else []
+        )
+
+    def remove_added(self) -> str | None:
+        """Remove the fields that have been added since the snapshot. Return an owner of one."""
+        owner = None
+        for fact in self._dicts.values():
+            for key in self.added_to(fact):
+                base = OrderedDict if isinstance(fact.value, OrderedDict) else dict
+                base.__delitem__(fact.value, key)
+                owner = fact.label.rstrip(".")
+        return owner
+
+
+def _is_transparent(value: object) -> bool:
+    return type(value) in (FunctionType, MethodType, functools.partial) or is_plain_data(value)

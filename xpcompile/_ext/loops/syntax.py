@@ -104,6 +104,17 @@ def has_jump(roots: Sequence[ast.AST], *kinds: type) -> bool:
     return False
 
 
+def is_doomed(statements: Sequence[ast.stmt]) -> bool:
+    """Return whether some statements raise or warn before they can jump anywhere else."""
+    for statement in statements:
+        match statement:
+            case ast.Raise() | ast.Expr(ast.Call(ast.Attribute(ast.Name("warnings"), "warn"))):
+                return True
+        if has_jump([statement], ast.Break, ast.Continue, ast.Return):
+            return False
+    return False
+
+
 def weight(roots: Sequence[ast.AST]) -> int:
     """Estimate how much some statements compute, going by their text."""
     return sum(isinstance(x, (ast.Call, ast.BinOp, ast.AugAssign)) for x in walk(roots))

@@ -129,7 +129,12 @@ class _Translator:
     # Statements
 
     def _block(self, statements: Sequence[ast.stmt]) -> list[nodes.Statement]:
-        return [node for statement in statements for node in self._statement(statement)]
+        block: list[nodes.Statement] = []
+        for i, statement in enumerate(statements):
+            for node in self._statement(statement):
+                node.is_doomed = syntax.is_doomed(statements[i:])
+                block.append(node)
+        return block
 
     def _statement(self, statement: ast.stmt) -> list[nodes.Statement]:
         line = statement.lineno

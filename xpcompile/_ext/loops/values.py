@@ -14,6 +14,7 @@ from xpcompile._core.state.kinds import bases_in_c, slots_of
 from xpcompile._core.state.objects import Recipe, Tree, is_container, take_apart
 from xpcompile._core.util.aliases import Function
 from xpcompile._core.util.errors import Failure
+from xpcompile._core.util.hooks import unwatched
 from xpcompile._core.util.ownership import is_installed
 from xpcompile._ext.dynamic.arithmetic import DATA_DEPENDENT_TYPES, MAX_INTEGER
 from xpcompile._ext.dynamic.proxies import NumberProxy
@@ -52,6 +53,7 @@ class AbstractState:
         return {place: kinds for place, kinds in self.kinds.items() if place[0] in names}
 
 
+@unwatched
 def merged(states: Iterable[AbstractState]) -> AbstractState:
     """Return the union of the states' kinds, with one of their leaves for each."""
     whole = AbstractState()
@@ -80,6 +82,7 @@ class Kinds:
         #: Each kind, with the value of a constant or the length of a container.
         self._samples: list[tuple[ValueKind, Any]] = []
 
+    @unwatched
     def abstract(self, variables: Mapping[str, object], older: Container[int]) -> AbstractState:
         """Take variables apart into an abstract state.
 
@@ -133,6 +136,7 @@ class Kinds:
             self._samples.append((found, sample))
         return self._keys[found], items
 
+    @unwatched
     def build(self, abstract: AbstractState) -> dict[str, Any]:
         """Return the variables of an abstract state, with an `Either` for several kinds."""
 
@@ -154,6 +158,7 @@ class Kinds:
 
         return {place[0]: value_at(place) for place in abstract.kinds if len(place) == 1}
 
+    @unwatched
     def clash(self, first: AbstractState, second: AbstractState) -> tuple[str, str] | None:
         """Return a variable whose array has another dtype or shape in each, and how they differ."""
         for place in first.kinds.keys() & second.kinds.keys():
@@ -184,6 +189,11 @@ def _is_mergeable(value: object) -> bool:
     if not kind.__dictoffset__:
         return is_container(value)
     return kind is SimpleNamespace or (not callable(value) and _only_holds_data(kind))
+
+
+def is_plain_data(value: object) -> bool:
+    """Return whether `value` only holds data, and none of its own code may look at that unseen."""
+    return _is_mergeable(value) and not _has_hidden_calls(type(value))
 
 
 def _has_hidden_calls(kind: type) -> bool:
@@ -218,5 +228,6 @@ def chosen(result: object) -> object:
     return replaced(result, lambda x: type(x) is Choice, lambda x: chosen(x.options[int(x.tag)]))
 
 
+@unwatched
 def first_either(value: object) -> Either | None:
     return next(iter(found_in(value, lambda x: type(x) is Either)), None)

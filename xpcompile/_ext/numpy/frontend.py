@@ -160,7 +160,10 @@ class NumpyAttempt(TracingAttempt):
     def _extensions(self, config: Config) -> list[Extension]:
         assert self._before is not None
         size = sum(x.size for x in self._before.data.values() if type(x) is np.ndarray)
-        tracer = self._tracer = NumpyTracer(may_cut=config.cuts_short and size >= _MAY_BE_HEAVY)
+        tracer = self._tracer = NumpyTracer(
+            may_cut=config.cuts_short and size >= _MAY_BE_HEAVY,
+            may_rewrite=config.rewrites_libraries,
+        )
         numbers, extensions = None, list[Extension]()
         if config.dynamic or config.reads or config.loops:
             from xpcompile._ext.dynamic.extension import DynamicExtension

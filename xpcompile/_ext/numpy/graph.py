@@ -1,7 +1,7 @@
 """The graph of a call on NumPy's arrays, and the value that each proxy stands for in it."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
@@ -58,6 +58,12 @@ class ArrayGraph(Tracer):
 
     def is_constant(self, array: Array) -> bool:
         return not is_traced(array)
+
+    def refuse_loop(self, failure: Failure) -> NoReturn:
+        """Unless it may yet be rewritten, the function that loops can be a host call."""
+        if not self.tracer.may_rewrite:
+            self.tracer.escape(failure)
+        raise failure
 
     def unknown(self, array: Array) -> Value:
         """Return the value of an input, of a selection with its true size, or of a constant."""

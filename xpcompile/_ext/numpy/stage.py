@@ -1,6 +1,7 @@
 """Adds the loops and branches of rewritten code to a graph on NumPy's arrays."""
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from xpcompile._core.ir.blocks import Node, Value
 from xpcompile._core.trace.engine import TracingEngine
 from xpcompile._core.util.aliases import Function
 from xpcompile._core.util.errors import Failure, Hint
+from xpcompile._core.util.hooks import unwatched
 from xpcompile._ext.dynamic.sizes import GraphSymbolicTracer
 from xpcompile._ext.loops.graph_stage import GraphStage
 from xpcompile._ext.loops.stage import ArrayType, Leaf, Refusal, RunPlain, Traced, Truth
@@ -20,6 +22,9 @@ from xpcompile._ext.numpy.operands import normalised, operand
 from xpcompile._ext.numpy.primitives import DATA
 from xpcompile._ext.numpy.symbolic import array_of, is_traced, real
 from xpcompile._ext.numpy.tracer import NumpyTracer
+
+#: NumPy takes microseconds to spell out the name of a dtype.
+_name_of = functools.cache(operator.attrgetter("name"))
 
 
 def _unwrapped(x: object) -> object:
@@ -56,6 +61,7 @@ class NumpyStage(GraphStage):
             raise Failure(cause, "Change a copy.")
         super().finish()
 
+    @unwatched
     def type_of(self, value: object) -> ArrayType | None:
         """NumPy's scalars count as arrays. So do real arrays, which a plain run has for proxies."""
         is_real = isinstance(value, np.generic) or (
@@ -65,7 +71,9 @@ class NumpyStage(GraphStage):
             return None
         data = real(value)
         is_numeric = dtypes.is_numeric(data.dtype)
-        return ArrayType(data.dtype.name, data.shape, type(data).__name__) if is_numeric else None
+        return (
+            ArrayType(_name_of(data.dtype), data.shape, type(data).__name__) if is_numeric else None
+        )
 
     def is_mutable(self, value: object) -> bool:
         return array_of(value) is not None and isinstance(value, np.ndarray)
@@ -98,6 +106,7 @@ class NumpyStage(GraphStage):
     def _is_operation(self, node: Node) -> bool:
         return isinstance(node.op, Operation)
 
+    @unwatched
     def _value(self, leaf: Leaf) -> Any:
         if (array := array_of(leaf)) is not None:
             flags = array.value.flags
@@ -108,6 +117,7 @@ class NumpyStage(GraphStage):
             return made if type(made) is Value else self._numpy.graph.constant(np.asarray(made))
         return super()._value(leaf)
 
+    @unwatched
     def _leaf(self, sample: Leaf, value: Any) -> Leaf:
         if not isinstance(sample, (np.ndarray, np.generic)):
             return super()._leaf(sample, value)

@@ -24,7 +24,13 @@ from xpcompile._core.util.clones import Clones
 from xpcompile._core.util.frames import Redirections
 from xpcompile._core.util.hooks import unwatched
 from xpcompile._core.util.origin import Overlay
-from xpcompile._core.util.ownership import is_own_file, is_rewritten, is_trusted, package_of
+from xpcompile._core.util.ownership import (
+    has_rewritten_code,
+    is_own_file,
+    is_rewritten,
+    is_trusted,
+    package_of,
+)
 from xpcompile._ext.dynamic import integers
 from xpcompile._ext.dynamic.substitution import apparent_type
 from xpcompile._ext.numpy import functions
@@ -71,7 +77,7 @@ class Substitutes:
             )
         if type(fn) is CACHED:
             return _Substitute(self._without_proxies, clone)
-        if _is_of_library(fn):
+        if _is_of_library(fn) and not has_rewritten_code(clone):
             attempt = tracer.host_calls.attempt
             return _Substitute(lambda fn, *args, **kwargs: attempt(fn, clone, args, kwargs), fn)
         return clone
@@ -135,7 +141,7 @@ class Substitutes:
         """Return what `frame` is to get for a module's function."""
         tracer, package = self._tracer, package_of(frame.f_globals)
         is_wanted = tracer.is_active and not tracer.native
-        if not is_wanted or package in ("numpy", "torch") or is_own_file(frame.f_code.co_filename):
+        if not is_wanted or package in ("numpy", "torch"):
             return fn
         # Any other may be compared with the original, unless it is only called.
         is_safe = fn in functions.UNDISPATCHED or bytecode.method_loaded(
@@ -214,7 +220,9 @@ def _substituting(base: Any) -> type:
     def get(module: ModuleType, name: str) -> object:
         value = base.__getattribute__(module, name)
         substitutes = getattr(_THREAD, "substitutes", None) if name in _ON_MODULES else None
-        return substitutes.for_attribute(value, sys._getframe(1)) if substitutes else value
+        if substitutes is None or is_own_file((frame := sys._getframe(1)).f_code.co_filename):
+            return value
+        return substitutes.for_attribute(value, frame)
 
     members: dict[str, object] = {"__getattribute__": get, "__slots__": ()}
     if base is ModuleType:  # cloudpickle knows a module by its exact class.

@@ -51,13 +51,14 @@ _REUSED_BYTES = 2**18
 class NumpyTracer:
     """Traces the NumPy operations of one retrace, which its proxies hand to it.
 
-    If it `may_cut`, large operations run only on `corners` of their operands.
+    If it `may_cut`, large operations run only on `corners` of their operands. If it
+    `may_rewrite`, another retrace can rewrite a library's loop that this one fails on.
     """
 
     inputs: Inputs
 
-    def __init__(self, *, may_cut: bool) -> None:
-        self.has_ended, self.may_cut = False, may_cut
+    def __init__(self, *, may_cut: bool, may_rewrite: bool) -> None:
+        self.has_ended, self.may_cut, self.may_rewrite = False, may_cut, may_rewrite
         #: While this is not zero, code is running on real arrays, and must be given no proxy.
         self.native = 0
         #: The memory of each change in place so far.

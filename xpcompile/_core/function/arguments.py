@@ -4,7 +4,7 @@ import functools
 import inspect
 import itertools
 import sys
-from collections.abc import Collection, Hashable, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from types import FunctionType, MethodType, ModuleType
 from typing import Any, TypeGuard
 
@@ -211,18 +211,22 @@ def items_of(value: object) -> Collection[object] | None:
 
 
 def arrays_in(
-    root: object, limit: int = MAX_OBJECTS, *, through_objects: bool = False
+    root: object,
+    limit: int = MAX_OBJECTS,
+    *,
+    through_objects: bool = False,
+    is_wanted: Callable[[object], bool] = counts_as_array,
 ) -> Iterator[Array]:
     """Yield the arrays in a container of any depth, which may be cyclic. The outermost come first.
 
-    The search ends after `limit` items.
+    The search ends after `limit` items. `is_wanted` may ask for other things than arrays.
     """
     seen, skipped, todo = set[int](), set(ATOMS), [root]
     for value in todo:
         kind = type(value)
         if kind in skipped or id(value) in seen:
             continue
-        if kind not in _CONTAINERS and counts_as_array(value):
+        if kind not in _CONTAINERS and is_wanted(value):
             yield value
             continue
         items = items_of(value)

@@ -1,5 +1,6 @@
 """Hooks the tracer of NumPy's operations into a retrace."""
 
+import itertools
 from collections.abc import Iterator
 from types import FrameType
 
@@ -16,7 +17,7 @@ from xpcompile._core.util.arrays import has_type
 from xpcompile._core.util.clones import Clones
 from xpcompile._core.util.errors import Failure
 from xpcompile._ext.dynamic.sizes import GraphSymbolicTracer
-from xpcompile._ext.numpy import functions, leaks, operands
+from xpcompile._ext.numpy import functions, leaks, operands, sparse
 from xpcompile._ext.numpy.errstate import same_errstate
 from xpcompile._ext.numpy.graph import ArrayGraph
 from xpcompile._ext.numpy.results import ResultEmitter
@@ -95,16 +96,22 @@ class NumpyExtension(Extension):
         """Yield conditions that keep the inputs from being arrays that have had no proxy."""
         state, changed = self._tracer.run.state, {id(proxy) for proxy, _ in self.changed}
         others = [x for x in state.arrays() if state.fact_of(x)]
+        matrices = [x for x, y in self._tracer.inputs.proxies.values() if sparse.is_sparse(y)]
+        for pair in itertools.product(matrices, (proxy for proxy, _ in self.changed)):
+            if all(map(state.fact_of, pair)):
+                yield ex.operation(
+                    "not {}", ex.call(sparse.overlaps, *map(state.variable_of, pair))
+                )
         for proxy, given in self._tracer.inputs.proxies.values():
             for other in others if type(given) is np.ndarray and state.fact_of(proxy) else ():
-                pair = state.variable_of(proxy), state.variable_of(other)
+                both = state.variable_of(proxy), state.variable_of(other)
                 if id(proxy) in changed:
-                    yield ex.operation("not {}", ex.call(np.may_share_memory, *pair))
+                    yield ex.operation("not {}", ex.call(np.may_share_memory, *both))
                 elif given is not other and (given.dtype, given.shape) == (
                     other.dtype,
                     other.shape,
                 ):
-                    yield ex.operation("{} is not {}", *pair)
+                    yield ex.operation("{} is not {}", *both)
 
     def diagnose(self, failure: Failure) -> Failure:
         return failure.blaming(cut_short=self._notes.is_cut_short)

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from xpcompile._core.dispatch.config import Config
-from xpcompile._core.function.arguments import arrays_in
+from xpcompile._core.function.arguments import arrays_in, counts_as_array
 from xpcompile._core.ir import expressions as ex
 from xpcompile._core.state.facts import Fact, is_instance
 from xpcompile._core.state.kinds import is_tensor
@@ -24,8 +24,8 @@ from xpcompile._core.util import arrays
 from xpcompile._core.util.advice import ForCaller
 from xpcompile._core.util.aliases import Args, Array, DType, Function, Kwargs
 from xpcompile._core.util.errors import Failure, Hint, Suspects
-from xpcompile._core.util.ownership import is_own_file, is_trusted
-from xpcompile._ext.numpy import dtypes, tables
+from xpcompile._core.util.ownership import is_own_file, is_trusted, users_function
+from xpcompile._ext.numpy import dtypes, sparse, tables
 from xpcompile._ext.numpy.specs import ArraySpec
 from xpcompile._ext.numpy.symbolic import Allocation
 
@@ -88,13 +88,13 @@ class ArrayCheckpoint:
     def _opens(self, value: object) -> bool:
         """Return whether to look for arrays inside a value."""
         if type(value) in _CALLABLES:
-            return type(value) is not FunctionType or not (
-                is_trusted(value) or is_own_file(value.__code__.co_filename)
-            )
+            return type(value) is not FunctionType or _is_users(value)
         if is_instance(value) and not (
             isinstance(value, (tuple, dict, np.ndarray)) or is_tensor(value)
         ):
-            return not tables.is_table(value) and has_arrays(value, in_objects=True)
+            is_leaf = tables.is_table(value) or sparse.is_sparse(value)
+            held = arrays_in(value, through_objects=True, is_wanted=_may_have_data)
+            return not is_leaf and any(True for _ in held)
         return is_container(value) and id(value) not in self._lists
 
     def _is_data(
@@ -113,7 +113,7 @@ class ArrayCheckpoint:
                 return False
             self.optional.add(KEEP_ATTRIBUTES)
             return True
-        return tables.is_table(value) or id(value) in self._lists
+        return tables.is_table(value) or sparse.is_sparse(value) or id(value) in self._lists
 
     @property
     def has_captured(self) -> bool:
@@ -154,7 +154,7 @@ class Inputs:
     def _proxy(self, value: Any, position: int, is_captured: bool) -> object:
         tracer = self._tracer
         if not isinstance(value, (np.ndarray, np.generic)):
-            return tables.proxy_for(tracer, value)
+            return (sparse if sparse.is_sparse(value) else tables).proxy_for(tracer, value)
         if is_captured and not _is_traceable(value):  # Such as the labels of an estimator.
             cause = f"it changes an array of {value.dtype} in place"
             return tracer.new(value, Allocation(False, is_input=True, unwritable=Failure(cause)))
@@ -223,6 +223,16 @@ class Inputs:
 
 def has_arrays(value: object, *, in_objects: bool = False) -> bool:
     return any(True for _ in arrays_in(value, through_objects=in_objects))
+
+
+def _is_users(fn: FunctionType) -> bool:
+    return not (is_trusted(fn) or is_own_file(fn.__code__.co_filename))
+
+
+def _may_have_data(value: object) -> bool:
+    """Return whether `value` is an array, or a function of the user's, which may capture one."""
+    fn = users_function(value)
+    return counts_as_array(value) or (fn is not None and _is_users(fn))
 
 
 def _is_traceable(array: Array) -> bool:

@@ -13,6 +13,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from xpcompile._core.util.aliases import Function
 from xpcompile._ext.numpy import functions, methods, nodes
 from xpcompile._ext.numpy.functions import named
+from xpcompile._ext.numpy.runtime import sparse
 
 #: The roles of a parameter. It takes arrays or numbers to compute with, or takes sizes, which may
 #: be dynamic. Or it is static, as an axis or a dtype is. In an index, the type of an item decides.
@@ -53,7 +54,7 @@ _BY_ROLES: dict[str, list[Function]] = {
     "d---s": _LIKES,
     "d-ddd": [np.nan_to_num],
     "dd": [*named("dot inner vdot"), np.linalg.solve],
-    "dd-": named("argpartition partition searchsorted"),
+    "dd-": [*named("argpartition partition searchsorted"), sparse.product],
     "dd--": [np.isin, nodes.window],
     "dd---s": [np.full_like],
     "ddd": [*named("clip interp where"), methods.clip],

@@ -23,6 +23,7 @@ from xpcompile._core.util import interrupts
 from xpcompile._core.util.advice import ForCaller
 from xpcompile._core.util.aliases import Array, Function
 from xpcompile._core.util.errors import Failure, Hint, Suspects
+from xpcompile._core.util.hooks import unwatched
 from xpcompile._ext.numpy import dtypes
 from xpcompile._ext.numpy.symbolic import NumpyProxy
 
@@ -84,7 +85,7 @@ def _kind_of_list(items: list[object]) -> str:
 
 
 @dataclass(eq=False)
-class _TableState:
+class TableState:
     """The state of such a proxy."""
 
     tracer: NumpyTracer
@@ -92,20 +93,25 @@ class _TableState:
     #: The proxy for the argument that it is a part of, and how to get from that one to this.
     root: Any = None
     path: tuple[object, ...] = ()
-    #: Its array and its columns, once they have been asked for.
-    array: Any = None
+    #: The inputs that have been made of it, and its columns, once they have been asked for.
+    inputs: dict[Function, Any] = field(default_factory=dict)
     parts: dict[object, Any] = field(default_factory=dict)
 
 
 class ArrayLike(NumpyProxy):
     """A proxy that gives a traced array when it is converted."""
 
-    _xp: _TableState
+    _xp: TableState
     __hash__ = None  # type: ignore[assignment]
 
     def _guard(self, fact: Fact, state: Values) -> Conditions:
         state.keep_distinct(fact, self.__class__)
         return (ex.same(ex.call(type, fact.variable), self.__class__),)
+
+    @staticmethod
+    def _part(whole: ex.Expression, key: object) -> ex.Expression:
+        """Return the expression for one step of a `TableState.path`."""
+        return ex.item(whole, ex.Constant(key))
 
     def _refuse(self) -> NoReturn:
         raise NotImplementedError
@@ -130,37 +136,48 @@ class ArrayLike(NumpyProxy):
 def expression_for(proxy: ArrayLike) -> ex.Expression:
     """Return what the prologue calls the object of a proxy."""
     source = proxy._xp
-    found: ex.Expression = source.tracer.run.state.variable_of(_root(proxy))
+    found: ex.Expression = source.tracer.run.state.variable_of(root_of(proxy))
     for key in source.path:
-        found = ex.item(found, ex.Constant(key))
+        found = type(proxy)._part(found, key)
     return found
 
 
-def _root(proxy: ArrayLike) -> Any:
+def root_of(proxy: ArrayLike) -> Any:
     return proxy if proxy._xp.root is None else proxy._xp.root
 
 
+@unwatched
+def loaded(proxy: ArrayLike, convert: Function) -> Any:
+    """Return the traced array for ``convert(value)``. The first time, that becomes an input."""
+    source, tracer = proxy._xp, proxy._xp.tracer
+    if convert not in source.inputs:
+        cause = f"it changes the data of a {type(source.value).__name__} in place"
+        state, root = tracer.run.state, root_of(proxy)
+        with tracer.paused():
+            array = source.inputs[convert] = tracer.inputs.input(
+                convert(source.value), Failure(cause)
+            )
+            fact = state.fact_of(root)
+            assert fact is not None
+            tracer.inputs.add_loading(state, fact, ex.call(convert, expression_for(proxy)), array)
+        if tracer.numbers is not None:
+            tracer.numbers.add_input(array, root)
+    return source.inputs[convert]
+
+
 def as_array(proxy: ArrayLike) -> Any:
-    """Return the traced array for a table or a list. The first time, it becomes an input."""
+    """Return the traced array for a table or a list."""
     source, tracer = proxy._xp, proxy._xp.tracer
     if tracer.has_ended:
         return np.asarray(source.value)
-    if source.array is None:
+    if np.asarray not in source.inputs:
         with tracer.paused():
-            value = np.asarray(source.value)
             kinds = dtypes_of(source.value) if is_table(source.value) else []
-        if not all(map(_is_numeric, [value.dtype, *kinds])):
-            tracer.escape(Failure("it converts a pandas object that holds more than plain numbers"))
-        cause = f"it changes the data of a {type(source.value).__name__} in place"
-        state, root = tracer.run.state, _root(proxy)
-        with tracer.paused():
-            source.array = tracer.inputs.input(value, Failure(cause))
-            fact = state.fact_of(root)
-            assert fact is not None
-            tracer.inputs.add_loading(state, fact, expression_for(proxy), source.array)
-        if tracer.numbers is not None:
-            tracer.numbers.add_input(source.array, root)
-    return source.array
+            kinds.append(np.asarray(source.value).dtype)
+        if not all(map(_is_numeric, kinds)):
+            name = "a pandas object" if is_table(source.value) else "an object"
+            tracer.escape(Failure(f"it converts {name} that holds more than plain numbers"))
+    return loaded(proxy, np.asarray)
 
 
 def converted(proxy: ArrayLike) -> Any:
@@ -204,7 +221,7 @@ class _Table(ArrayLike):
             with source.tracer.paused():
                 part = source.value[key]
             path = *source.path, labels[:] if type(key) is list else key
-            source.parts[repr(key)] = _Table(_TableState(source.tracer, part, _root(self), path))
+            source.parts[repr(key)] = _Table(TableState(source.tracer, part, root_of(self), path))
         return source.parts[repr(key)]
 
     @property
@@ -255,7 +272,7 @@ class _List(ArrayLike):
         source = self._xp
         if type(key) is not int or type(source.value[key]) is not list:
             _List._refuse(self)
-        row = _TableState(source.tracer, source.value[key], _root(self), (*source.path, key))
+        row = TableState(source.tracer, source.value[key], root_of(self), (*source.path, key))
         return source.parts.setdefault(key, _List(row))
 
 
@@ -274,7 +291,7 @@ class _Unusable:
 
 
 def proxy_for(tracer: NumpyTracer, value: object) -> ArrayLike:
-    return (_List if type(value) is list else _Table)(_TableState(tracer, value))
+    return (_List if type(value) is list else _Table)(TableState(tracer, value))
 
 
 def _add_methods() -> None:

@@ -32,6 +32,7 @@ from xpcompile._ext.numpy.inputs import Inputs
 from xpcompile._ext.numpy.operands import need
 from xpcompile._ext.numpy.proxies import proxy_for
 from xpcompile._ext.numpy.recorder import Recorder
+from xpcompile._ext.numpy.runtime import sparse
 from xpcompile._ext.numpy.selections import Selections, selection_of
 from xpcompile._ext.numpy.symbolic import (
     Allocation,
@@ -339,7 +340,7 @@ _READS: dict[str, Function] = {
 
 def is_own(fn: Function) -> bool:
     """Return whether `fn` stands for an operator or a method of a proxy."""
-    return getattr(fn, "__module__", None) in ("_operator", methods.__name__)
+    return getattr(fn, "__module__", None) in ("_operator", methods.__name__, sparse.__name__)
 
 
 def _converted(fn: Function, leaf: Any) -> object:

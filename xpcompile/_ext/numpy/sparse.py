@@ -1,0 +1,126 @@
+"""The proxy for one of SciPy's sparse matrices or arrays.
+
+It can be multiplied with arrays, transposed, conjugated and asked for its diagonal. Any other use
+runs plain, or in a host call. SciPy is never imported here: a program with such a matrix has done
+that.
+"""
+
+from __future__ import annotations
+
+import sys
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+
+from xpcompile._core.function.arguments import arrays_in
+from xpcompile._core.ir import expressions as ex
+from xpcompile._core.state.facts import Fact
+from xpcompile._core.state.values import Conditions, Values
+from xpcompile._core.util.advice import ForCaller
+from xpcompile._core.util.aliases import Array
+from xpcompile._core.util.errors import Failure
+from xpcompile._core.util.hooks import unwatched
+from xpcompile._ext.numpy import tables
+from xpcompile._ext.numpy.runtime.sparse import handle_of, product
+from xpcompile._ext.numpy.tables import ArrayLike, TableState
+
+if TYPE_CHECKING:
+    from xpcompile._ext.numpy.tracer import NumpyTracer
+
+#: The attributes that the guards cover.
+_GUARDED = ("dtype", "format", "ndim", "shape")
+
+
+def is_sparse(value: Any) -> bool:
+    """Return whether `value` is a sparse matrix of one of SciPy's own classes."""
+    is_scipys = type(value).__module__.startswith("scipy.sparse.")
+    return is_scipys and sys.modules["scipy.sparse"].issparse(value) and value.ndim == 2
+
+
+def overlaps(matrix: object, array: Array) -> bool:
+    """Return whether a change to `array` may change `matrix`."""
+    return any(np.may_share_memory(x, array) for x in arrays_in(matrix, through_objects=True))
+
+
+def _outline(matrix: Any) -> tuple[object, ...]:
+    """Return what a trace may learn of a matrix. A solver may look for attributes on it."""
+    return matrix.dtype, matrix.shape, [name for name in vars(matrix) if name[0] != "_"]
+
+
+class _Sparse(ArrayLike):
+    """A proxy for a sparse matrix. Its `path` has the names of methods."""
+
+    __array_ufunc__ = None
+
+    def _guard(self, fact: Fact, state: Values) -> Conditions:
+        same = ex.equal(ex.call(_outline, fact.variable), _outline(self._xp.value))
+        return *ArrayLike._guard(self, fact, state), same
+
+    @staticmethod
+    def _part(whole: ex.Expression, key: Any) -> ex.Expression:
+        return ex.method(whole, key)
+
+    def _refuse(self) -> NoReturn:
+        cause = "it uses a sparse matrix for more than products with arrays"
+        self._xp.tracer.escape(Failure(cause, ForCaller("Do that beforehand.")))
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in _GUARDED:
+            return getattr(self._xp.value, name)
+        return ArrayLike.__getattribute__(self, name)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        _Sparse._refuse(self)
+
+    def length(self) -> object:
+        return len(self._xp.value)
+
+    def __getitem__(self, key: object) -> NoReturn:
+        _Sparse._refuse(self)
+
+    def __matmul__(self, x: object) -> Any:
+        return _product(self, x, is_reflected=False)
+
+    def __rmatmul__(self, x: object) -> Any:
+        return _product(self, x, is_reflected=True)
+
+    def __mul__(self, x: object) -> Any:
+        if not sys.modules["scipy.sparse"].isspmatrix(self._xp.value):  # It is elementwise.
+            _Sparse._refuse(self)
+        return _product(self, x, is_reflected=False)
+
+    dot = __matmul__
+
+    def transpose(self) -> Any:
+        return _derived(self, "transpose")
+
+    def conjugate(self) -> Any:
+        return _derived(self, "conjugate")
+
+    T, conj = property(transpose), conjugate
+
+    def diagonal(self) -> Any:
+        return tables.loaded(self, _diagonal).copy()
+
+
+def _diagonal(matrix: Any) -> Array:
+    return matrix.diagonal()
+
+
+def _product(matrix: _Sparse, x: object, *, is_reflected: bool) -> Any:
+    if x.__class__ is not np.ndarray or not np.ndim(x):
+        _Sparse._refuse(matrix)
+    return matrix._xp.tracer.call(product, tables.loaded(matrix, handle_of), x, is_reflected)
+
+
+@unwatched
+def _derived(matrix: _Sparse, method: str) -> Any:
+    """Return the proxy for what a method gives. A warm call's prologue calls that once."""
+    source = matrix._xp
+    with source.tracer.paused():
+        value = getattr(source.value, method)()
+    return _Sparse(TableState(source.tracer, value, tables.root_of(matrix), (*source.path, method)))
+
+
+def proxy_for(tracer: NumpyTracer, matrix: object) -> ArrayLike:
+    return _Sparse(TableState(tracer, matrix))

@@ -165,6 +165,9 @@ class FxBuilder(FakeTracer):
         assert self.tolerated is not None
         self.tolerated[self.value_of(x)] = ignored
 
+    def mark_exit(self) -> None:
+        self.open[-1].is_exit = True
+
     def require_finite(self, x: Tensor) -> None:
         self.append(primitives.require_finite, (x,)).effect = True
 

@@ -27,7 +27,7 @@ _INTERPOLATING = ("interpolate", "upsample_bi")
 #: For each of these, the reader calls the method of `FxBuilder` that has its name.
 _BUILT = (
     *(*control.MARKERS, torch_ops.pick, torch_ops.operate, primitives.host_call),
-    *(primitives.for_numpy, primitives.tolerate),
+    *(primitives.for_numpy, primitives.tolerate, primitives.mark_exit),
 )
 _SCALAR = Spec((), (), torch.float64, torch.device("cpu"))
 #: The cause for refusing a trace in which Dynamo has specialized a number by converting it.

@@ -64,6 +64,8 @@ class Block:
     params: list[Value] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)
     results: list[Value] = field(default_factory=list)
+    #: Whether it is a branch that leaves a loop, and so is taken only once.
+    is_exit: bool = False
 
     @property
     def sizes(self) -> list[Value]:

@@ -30,6 +30,11 @@ def run_numpy(
     return result if result.dtype is dtype else result.view(dtype)
 
 
+def is_sparse_product(source: str) -> bool:
+    """Return whether an expression multiplies by a sparse matrix, which works on any data."""
+    return source.partition("(")[0].endswith(".sparse.product")
+
+
 @functools.cache
 def _function(source: str, ignored: str, count: int) -> Function:
     modules = set(re.findall(r"\b((?:numpy|operator|scipy|xpcompile)(?:\.\w+)*)\.\w+\(", source))
@@ -37,7 +42,7 @@ def _function(source: str, ignored: str, count: int) -> Function:
     for name in (x for x in modules if x.startswith(("scipy", "xpcompile"))):
         importlib.import_module(name)
     function: Function = eval(f"lambda {', '.join(f'a{i}' for i in range(count))}: {source}", scope)
-    if source.startswith("scipy."):  # Its ufuncs do not heed `errstate`.
+    if source.startswith("scipy.") or is_sparse_product(source):  # SciPy does not heed `errstate`.
         return function
     actions = dict.fromkeys(("under", *ignored.split()), "ignore")
     return np.errstate(all="raise", **actions)(function)  # type: ignore[arg-type]

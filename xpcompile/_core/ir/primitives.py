@@ -54,6 +54,10 @@ def require_finite(x: Array) -> None:
     """Mark the graph as holding only if all of `x` is finite."""
 
 
+def mark_exit() -> None:
+    """Mark the branch around it as one that leaves a loop. This sets `Block.is_exit`."""
+
+
 def host_call(index: int, inputs: Sequence[Array], likes: Sequence["Like"]) -> list[Array]:
     """Stand for a call back to Python, whose results are like `likes`. See `runtime.host`."""
     from xpcompile._core.ir.torch_ops import blanks  # Only a compile runs this.

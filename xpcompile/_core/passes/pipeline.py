@@ -9,6 +9,7 @@ from xpcompile._core.passes import (
     masks,
     memory,
     numerics,
+    predication,
     safety,
     scalars,
     singularity,
@@ -22,6 +23,7 @@ PASSES = (
     cancellation.expect_no_cancellation,
     singularity.expect_regular_matrices,
     safety.expect_valid_operands,
+    predication.predicate_branches,
     speedups.quicken,
     numerics.repair,
     masks.compare_in_vectors,
@@ -31,7 +33,10 @@ PASSES = (
     memory.work_on_copies,
 )
 #: These are left out for a backend that is known not to be Inductor.
-_FOR_INDUCTOR = speedups.quicken, numerics.repair, masks.compare_in_vectors, masks.widen_logic
+_FOR_INDUCTOR = (
+    *(predication.predicate_branches, speedups.quicken, numerics.repair),
+    *(masks.compare_in_vectors, masks.widen_logic),
+)
 
 
 def lower(graph: Graph, *, for_inductor: bool) -> Graph:

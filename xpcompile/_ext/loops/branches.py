@@ -169,6 +169,11 @@ def refuse_reshaping(tracing: LoopTracer, name: str) -> NoReturn:
     tracing.refuse(cause, "Give it a value of the final kind before the loop or branch.")
 
 
+def _leaves_loop(tracing: LoopTracer, side: TracedSide) -> bool:
+    jumps = options_of(side.variables[JUMP])
+    return tracing.frame.open_loops > 0 and all(x is not None and x.is_exit for x in jumps)
+
+
 def _has_jumped(side: TracedSide) -> bool:
     return None not in options_of(side.variables[JUMP])
 
@@ -250,8 +255,8 @@ def fork(
     whole = merged([a, b])
     places = [place for place in whole.leaves if has_say(place, whole) and differs(place)]
     name_arrays(tracing, entry)
-    these = Traced(first.block, merger.filled(a, whole, places))
-    those = Traced(second.block, merger.filled(b, whole, places))
+    these = Traced(first.block, merger.filled(a, whole, places), _leaves_loop(tracing, first))
+    those = Traced(second.block, merger.filled(b, whole, places), _leaves_loop(tracing, second))
     results = stage.choose(test, (these, those), run_plain, is_lopsided=is_lopsided)
     frame.snippet = snippet
     return merger.finish(whole, dict(zip(places, results, strict=True)), ends[0] | ends[1])

@@ -39,6 +39,8 @@ class CallFrame:
         #: The running snippet, and the line on which each variable was last assigned.
         self.snippet = Snippet(-1, fn.__code__.co_firstlineno)
         self.assigned_on: dict[str, int] = {}
+        #: How many of its loops are being traced.
+        self.open_loops = 0
         #: The enclosing variables that are older than the trace, and are never assigned here.
         self.foreign: set[str] = set()
 

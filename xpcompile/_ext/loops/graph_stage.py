@@ -216,6 +216,8 @@ class GraphStage(Stage):
             return [self._leaf(x, node.result) for x, node in zip(samples, made, strict=True)]
         # A branch with nothing but a check in it has to return something.
         blocks = [self._closed(x._replace(results=x.results or [False])) for x in sides]
+        for side in (x for x in sides if x.is_exit):
+            side.block.nodes.append(Node(primitives.mark_exit, ()))
         results = self._add(primitives.cond, (pred, *blocks), samples or [False], run_plain)
         return results[: len(samples)]
 

@@ -96,7 +96,11 @@ class Interpreter:
     def _loop(self, loop: nodes.Loop) -> None:
         tracing = self._tracing
         header = functools.partial(self._evaluate, loop.header, None)
-        Looping(tracing, loop, header, self._block).execute()
+        self._frame.open_loops += 1
+        try:
+            Looping(tracing, loop, header, self._block).execute()
+        finally:
+            self._frame.open_loops -= 1
         if loop.orelse:
             on_jump(tracing, loop.exhausted, lambda: self._block(loop.orelse), loop.after)
         on_jump(tracing, loop.broken, lambda: None, loop.after)

@@ -52,6 +52,8 @@ class Jump:
 
     #: The variables that are needed where it lands.
     live: Names = NOTHING
+    #: Whether it leaves the loop around it, as all but ``continue`` do.
+    is_exit: bool = True
 
 
 RETURNED = Jump(frozenset([RESULT]))
@@ -172,7 +174,7 @@ class Loop(Statement):
     tail: Suite = ()
     orelse: Suite = ()
     broken: Jump = field(default_factory=Jump)
-    continued: Jump = field(default_factory=Jump)
+    continued: Jump = field(default_factory=lambda: Jump(is_exit=False))
     #: The jump for when the header ends the loop. Without an ``else``, it is `broken`.
     exhausted: Jump = field(default_factory=Jump)
     #: The variables that the body assigns, and whether more than one test may end the loop.

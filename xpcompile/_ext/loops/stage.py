@@ -37,6 +37,8 @@ class Traced(NamedTuple):
 
     block: Any
     results: Sequence[Leaf]
+    #: Whether it is a branch that leaves a loop.
+    is_exit: bool = False
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ EAGER = "torch.ops.xpcompile.eager.default"
 _NUMPY_KERNEL = "torch.ops.xpcompile.numpy_kernel.default"
 #: How the generated code begins the name of an operator whose layout it checks.
 PREFIXES = ("aten.", "torch.ops.aten.", "torch.ops.prims.", EAGER, f"{compat.EXTERN_KERNELS}.")
+_SMALL = 2**15
 
 
 def _along(axis: int, ndim: int, item: object) -> tuple[Any, ...]:
@@ -56,7 +57,11 @@ def _conform(x: Any, shape: Sequence[int], strides: Sequence[int]) -> Array:
 
 
 def _product(a: Array, b: Array, *, out: Array) -> None:
-    np.matmul(a, b, out)
+    # `dot` starts in half the time, but it may copy its operands.
+    if out.ndim == 2 and a.size + b.size < _SMALL and out.flags.c_contiguous:
+        a.dot(b, out)
+    else:
+        np.matmul(a, b, out)
 
 
 def _add_product(

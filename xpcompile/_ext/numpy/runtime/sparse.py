@@ -4,26 +4,35 @@ A graph takes only arrays, so it gets a *handle*: an array with a number that st
 One graph then serves any values, any pattern and any number of entries.
 """
 
+import functools
+import sys
 from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
 
-from xpcompile._core.util.aliases import Array
+from xpcompile._core.util.aliases import Array, Function
 
 
 class _Memory(bytearray):
     """The memory of a handle, which keeps the matrix for as long as the handle exists."""
 
     matrix: Any
+    #: For a compressed matrix: adds its product with a vector to another vector.
+    accumulate: Function | None = None
 
 
 _BY_NUMBER: WeakValueDictionary[int, _Memory] = WeakValueDictionary()
 
 
-def handle_of(matrix: object) -> Array:
+def handle_of(matrix: Any) -> Array:
     memory = _Memory(8)
     memory.matrix, _BY_NUMBER[id(memory)] = matrix, memory
+    if matrix.format in ("csr", "csc"):
+        # The operator takes as long to get to this kernel as that does for 5,000 entries.
+        kernel = getattr(sys.modules["scipy.sparse._sparsetools"], f"{matrix.format}_matvec")
+        parts = *matrix.shape, matrix.indptr, matrix.indices, matrix.data
+        memory.accumulate = functools.partial(kernel, *parts)
     handle = np.frombuffer(memory, np.int64)
     handle[0] = id(memory)
     return handle
@@ -31,5 +40,12 @@ def handle_of(matrix: object) -> Array:
 
 def product(handle: Array, x: Array, is_reflected: bool) -> Any:
     """Return ``matrix @ x``, or ``x @ matrix``, for the matrix that `handle` stands for."""
-    matrix = _BY_NUMBER[handle.item()].matrix
-    return x @ matrix if is_reflected else matrix @ x
+    memory = _BY_NUMBER[handle.item()]
+    matrix = memory.matrix
+    if is_reflected:
+        return x @ matrix
+    (rows, columns), shape = matrix.shape, x.shape
+    if memory.accumulate and x.dtype == matrix.data.dtype and shape in ((columns,), (columns, 1)):
+        memory.accumulate(x, result := np.zeros((rows, *shape[1:]), x.dtype))
+        return result
+    return matrix @ x

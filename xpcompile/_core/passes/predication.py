@@ -1,0 +1,98 @@
+"""Computes both sides of a cheap branch and selects the results, so that they share one kernel.
+
+A branch cuts the code around it into several kernels, each of which has to be launched and given
+its buffers. That takes as long as an iteration of a small solver, which may have five exits.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from xpcompile._core.ir import primitives, torch_ops
+from xpcompile._core.ir.blocks import Block, Graph, Node, Value, values_in
+from xpcompile._core.ir.numpy_kernels import is_sparse_product
+from xpcompile._core.ir.operators import aten, is_operator, is_view, packet_of, packets
+from xpcompile._core.ir.specs import Spec, is_one
+from xpcompile._core.passes.tracing import expand, map_nodes, trace_beside
+
+#: Beside elementwise operators and views, these take one pass over their operands.
+_LINEAR = (
+    torch.ops.prims.sum,
+    *packets(
+        "_to_copy _unsafe_view all amax amin any cat clone copy_ dot empty_like empty_strided full "
+        "full_like mean mv new_empty_strided ones_like scalar_tensor stack sum vdot zeros zeros_like"
+    ),
+)
+#: The elements that a side may work on in vain: on each run, or else once for a whole loop.
+_ALWAYS_CHEAP, _CHEAP_ONCE = 2**15, 2**21
+#: With larger results, to select among them takes longer than a branch.
+_MAX_RESULT = 2**14
+
+
+def predicate_branches(graph: Graph) -> Graph:
+    """Replace each ``cond`` that is cheap enough. What runs in vain must not get into gradients."""
+    return graph if graph.tracked else map_nodes(graph, _predicated)
+
+
+def _predicated(node: Node) -> list[Node]:
+    if node.op is not primitives.cond or not _is_worth_it(node):
+        return [node]
+    test, if_true, if_false = node.args
+    nodes: list[Node] = []
+    for side, rule in ((if_true, _expect_if), (if_false, _expect_unless)):
+        for inner in side.nodes:
+            is_check = inner.op is torch_ops.expect
+            nodes += trace_beside(rule, test, *inner.args) if is_check else [inner]
+    for *pair, result in zip(if_true.results, if_false.results, node.result, strict=True):
+        nodes += expand(Node(torch.where, (test, *pair), result=result), torch.where)
+    return nodes
+
+
+def _expect_if(test: Tensor, ok: Tensor) -> None:
+    torch_ops.expect(ok | ~test)
+
+
+def _expect_unless(test: Tensor, ok: Tensor) -> None:
+    torch_ops.expect(ok | test)
+
+
+def _is_worth_it(node: Node) -> bool:
+    """Return whether little is wasted. A side runs in vain whenever the other one is taken."""
+    first, second = node.blocks
+    return all(_elements(x) <= _MAX_RESULT for x in node.result) and all(
+        _work(side) <= (_CHEAP_ONCE if other.is_exit else _ALWAYS_CHEAP)
+        for side, other in ((first, second), (second, first))
+    )
+
+
+def _work(block: Block) -> float:
+    """Return the elements that a block works on, which is infinite unless it may run in vain."""
+    return sum(
+        max(map(_elements, values_in((node.args, node.result))), default=1)
+        if _is_harmless(node)
+        else math.inf
+        for node in block.nodes
+        if not (is_operator(node.op) and is_view(node.op))
+    )
+
+
+def _is_harmless(node: Node) -> bool:
+    """Return whether a node is quick on any data, and has no effect but on its block's arrays."""
+    if node.op is torch_ops.numpy_kernel:
+        return is_sparse_product(node.args[0])
+    if node.op is torch_ops.expect:
+        return True
+    if not is_operator(node.op) or node.effect:
+        return False
+    if node.op is aten.mm.default:
+        return is_one(node.result.spec.shape[1])
+    return torch.Tag.pointwise in node.op.tags or packet_of(node.op) in _LINEAR
+
+
+def _elements(value: Value) -> float:
+    """Return the size of a real tensor on the CPU if that is fixed, and otherwise infinity."""
+    spec = value.spec
+    is_fixed = isinstance(spec, Spec) and all(isinstance(n, int) for n in spec.shape)
+    is_covered = is_fixed and spec.device.type == "cpu" and not spec.dtype.is_complex
+    return math.prod(spec.shape) if is_covered else math.inf

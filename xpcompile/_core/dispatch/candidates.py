@@ -15,6 +15,7 @@ from xpcompile._core.dispatch.timings import ValidationResult
 from xpcompile._core.dispatch.validation import Validation
 from xpcompile._core.function import reasons
 from xpcompile._core.ir.blocks import Value
+from xpcompile._core.ir.expressions import Variable
 from xpcompile._core.ir.numbers import Position
 from xpcompile._core.ir.prologue import Serve
 from xpcompile._core.trace.fitting import size_class
@@ -130,7 +131,19 @@ class Candidate:
 
     def validation(self) -> Validation:
         link = functools.partial(self._graph.fitting.link, self.trace)
-        return self._validation(link, self._graph)
+        return self._validation(link, self._graph, self._data() if self.trace.has_loop else ())
+
+    def _data(self) -> list[int]:
+        """Return the positions of the graph's inputs that the caller has passed or captured."""
+        inputs, dynamic = self.trace.notes.inputs, self.trace.dynamic
+        given = {
+            i
+            for i, x in enumerate(inputs)
+            if isinstance(x, Variable) and not (dynamic and x.form in dynamic.made)
+        }
+        return [
+            i for i, x in enumerate(self._graph.fitting.inputs) if isinstance(x, int) and x in given
+        ]
 
     def admit(self, result: ValidationResult) -> Executable:
         """Return the executable, which serves the sizes of `result` from now on."""

@@ -48,6 +48,7 @@ from xpcompile._core.util.errors import Failure, Hint, as_failure, summary, unlo
 
 if TYPE_CHECKING:
     from xpcompile._core.dispatch.candidates import Candidate
+    from xpcompile._core.dispatch.validation import Validation
 
 #: How many signatures may be traced at first sight without having been served since, for a caller
 #: that waits and for one that does not.
@@ -461,7 +462,7 @@ class Pipeline:
             timing = last._replace(plain=time.perf_counter() - started)
             self._weigh(step, timing, is_last=False)
             return Done(value)
-        if result.attempts and self._overhead.available() < 0:
+        if result.attempts and self._overhead.available() < result.needed:
             return reasons.OVER_BUDGET
         validation = candidate.validation()
         if validation.would_disturb():
@@ -471,29 +472,32 @@ class Pipeline:
         with interrupts.from_finalizers():
             result.attempts += 1
             value = validation.time_plain(plain)
-            self._judge(step, functools.partial(validation.judge, call.args, call.kwargs, value))
+            self._judge(step, validation, call, value)
         return Done(value)
 
-    def _judge(self, step: NextStep, judge: Callable[[], Timing | None]) -> None:
+    def _judge(self, step: NextStep, validation: Validation, call: Call, value: object) -> None:
         """Run the graph after the plain call. Weigh its timing, or refuse it if it is wrong."""
         assert step.validated is not None
         entry, (candidate, result) = step.entry, step.validated
-        started = time.perf_counter()
+        started, spare = time.perf_counter(), self._overhead.available()
         try:
-            timing = judge()
+            timing, failure = validation.judge(call.args, call.kwargs, value, spare), None
         except Failure as error:
-            failure = error.copy()
-        else:
-            seconds = time.perf_counter() - started
-            if result.attempts > 1:  # The first validation of a graph comes on top of the budget.
-                self._overhead.spend(seconds)
-            else:
-                self._stats.saved -= seconds
+            timing, failure = None, error.copy()
+        seconds = time.perf_counter() - started
+        # The first validation of a graph comes on top of the budget, unless that needs more runs.
+        paid = seconds if result.attempts > 1 else validation.extra_seconds
+        self._overhead.spend(paid)
+        self._stats.saved -= seconds - paid
+        if failure is None:
             entry.took_other_path = timing is None
             if timing is None:
                 return self._job.tell(reasons.GUARDS_FAIL)
             is_last = self._overhead.available() < seconds and timing.plain >= QUICK
             return self._weigh(step, timing, is_last=is_last)
+        if failure.hint is Hint.OUT_OF_TIME:
+            result.needed = 2 * max(spare, seconds)
+            return None
         candidate.refuse(failure)
         for other in (entry, *self._drop(lambda x: x.name == candidate.future.name)):
             other.give_up(failure)

@@ -20,8 +20,10 @@ from xpcompile._core.util.aliases import Args, Kwargs
 class TensorValidation(Validation):
     """Runs the graph from the random state that the plain call has started from."""
 
-    def __init__(self, serving: Callable[[Program], Serve], graph: StoredGraph) -> None:
-        super().__init__(serving, graph)
+    def __init__(
+        self, serving: Callable[[Program], Serve], graph: StoredGraph, data: Sequence[int]
+    ) -> None:
+        super().__init__(serving, graph, data)
         assert isinstance(graph, TensorGraph)
         self._random = generators.drawing_devices(graph.lowered.block)
 
@@ -32,15 +34,14 @@ class TensorValidation(Validation):
         self._restore = generators.restorer(self._random)
         return super().admits(args, kwargs)
 
-    def judge(self, args: Args, kwargs: Kwargs, expected: object) -> Timing | None:
+    def judge(self, args: Args, kwargs: Kwargs, expected: object, spare: float) -> Timing | None:
         self._drawn = generators.states_of(self._random)
         with generators.rewinding(self._random):
-            return super().judge(args, kwargs, expected)
+            return super().judge(args, kwargs, expected, spare)
 
-    def _compare(self, actual: object, expected: object) -> None:
+    def _require_same_effects(self) -> None:
         if not all(map(torch.equal, self._drawn, generators.states_of(self._random))):
             raise wrong_answer("it draws other random numbers")
-        super()._compare(actual, expected)
 
     def _copy(self, x: Tensor) -> Tensor:
         return Spec.of(x).empty().copy_(x.detach())

@@ -50,6 +50,8 @@ class ValidationResult:
     gain: float | None = None
     refusal: Reason | Failure | None = None
     attempts: int = 0
+    #: The seconds that the budget must have for another attempt.
+    needed: float = 0.0
     timings: list[Timing] = field(default_factory=list)
     #: The seconds that a call should take now: the graph's if it has won, or else the plain call's.
     assumed: float = 0.0

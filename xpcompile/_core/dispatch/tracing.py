@@ -22,7 +22,6 @@ from xpcompile._core.function import reasons
 from xpcompile._core.function.budget import Meter
 from xpcompile._core.function.job import Job
 from xpcompile._core.function.stats import SAVING_PER_OPERATION
-from xpcompile._core.ir import primitives
 from xpcompile._core.state.objects import Tree
 from xpcompile._core.state.paths import BranchLog
 from xpcompile._core.state.walk import Change, noting_changes
@@ -226,7 +225,7 @@ class TracingAttempt(Attempt):
             and self._gains_by_rewriting(trace, config)
         ):
             raise Failure("it has Python's own loops or branches", hint=Hint.CONTROL_FLOW)
-        if real is not None and trace.notes.may_return_input and not _has_loop(trace):
+        if real is not None and trace.notes.may_return_input and not trace.has_loop:
             # Such a path would run plain, whereas a graph for each path can return the argument.
             with suppress(Failure):
                 return self.trace(replace(config, loops=False))
@@ -254,7 +253,3 @@ class TracingAttempt(Attempt):
     def _retrace(self, extensions: list[Extension], config: Config) -> Trace:
         """Return the trace of the call with `extensions`."""
         raise NotImplementedError
-
-
-def _has_loop(trace: Trace) -> bool:
-    return any(node.op is primitives.while_loop for node in trace.graph.block.all_nodes())

@@ -16,8 +16,7 @@ MAX_OPERATIONS = 3000
 def too_large() -> Failure:
     return Failure(
         f"its graph would be too large: the limit is {MAX_OPERATIONS} operations",
-        "A loop over Python's objects is unrolled. Count with range or use xpcompile.scan, and "
-        "call a library's iterative solver outside the compiled function.",
+        "A loop over Python's objects is unrolled. Count with range, or use xpcompile.scan.",
         hint=Hint.CONTROL_FLOW,
     )
 

@@ -14,7 +14,7 @@ plain, and raises that itself.
 """
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -89,6 +89,17 @@ class NumberPrologue:
         self.samples[name] = sample
         self.add(expression, name)
         return name
+
+    def drop_guards_on_unknown(self, but: Container[str]) -> None:
+        """Drop the guards on the `UNKNOWN` sizes of arrays that are not in the graph after all.
+
+        Those come from a loop's body that has been traced again, and would stay constants.
+        """
+        lost = {name for name, x in self.lines if x is UNKNOWN and name not in but}
+        for name, expression in self.lines:
+            if name and not lost.isdisjoint(expression.variables()):
+                lost.add(name)
+        self.lines = [x for x in self.lines if x.name or lost.isdisjoint(x.expression.variables())]
 
     def key(self) -> object:
         """Return a value that is equal for two calls that have done the same to any numbers."""

@@ -15,15 +15,16 @@ from xpcompile._core.ir.numpy_kernels import is_sparse_product
 from xpcompile._core.ir.operators import aten, is_operator, is_view, packet_of, packets
 from xpcompile._core.ir.specs import Spec, is_one
 from xpcompile._core.passes.tracing import expand, map_nodes, trace_beside
+from xpcompile._core.util import compat
 
 #: Beside elementwise operators and views, these take one pass over their operands.
-_LINEAR = (
-    torch.ops.prims.sum,
-    *packets(
+_LINEAR = frozenset(
+    packets(
         "_to_copy _unsafe_view all amax amin any cat clone copy_ dot empty_like empty_strided full "
-        "full_like mean mv new_empty_strided ones_like scalar_tensor stack sum vdot zeros zeros_like"
-    ),
-)
+        "full_like mean mv new_empty_strided ones_like scalar_tensor stack sum vdot zeros "
+        "zeros_like"
+    )
+) | {torch.ops.prims.sum}
 #: The elements that a side may work on in vain: on each run, or else once for a whole loop.
 _ALWAYS_CHEAP, _CHEAP_ONCE = 2**15, 2**21
 #: With larger results, to select among them takes longer than a branch.
@@ -91,8 +92,9 @@ def _is_harmless(node: Node) -> bool:
 
 
 def _elements(value: Value) -> float:
-    """Return the size of a real tensor on the CPU if that is fixed, and otherwise infinity."""
+    """Return the size of a real tensor on the CPU in the traced call, and otherwise infinity."""
     spec = value.spec
-    is_fixed = isinstance(spec, Spec) and all(isinstance(n, int) for n in spec.shape)
-    is_covered = is_fixed and spec.device.type == "cpu" and not spec.dtype.is_complex
-    return math.prod(spec.shape) if is_covered else math.inf
+    if not isinstance(spec, Spec):  # It is a size.
+        return 1
+    is_covered = spec.device.type == "cpu" and not spec.dtype.is_complex
+    return math.prod(map(compat.size_hint, spec.shape)) if is_covered else math.inf

@@ -120,7 +120,7 @@ class Monitor:
     @contextmanager
     def watching(self, on: bool = True) -> Iterator[None]:
         """Install the profile hook for the code inside, or suspend it if `on` is false."""
-        with profile_hook(self._event if on else None):
+        with profile_hook(self._event if on else None), self.run.pausing_for_finalizers():
             yield
             self._is_broken |= on and sys.getprofile() != self._event
 

@@ -1,6 +1,8 @@
 """The state of one run under the tracer: whether tracing is active, paused or has failed."""
 
+import gc
 import sys
+import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from types import FrameType
@@ -106,6 +108,21 @@ class Run:
             yield
         finally:
             self.paused = paused
+
+    @contextmanager
+    def pausing_for_finalizers(self) -> Iterator[None]:
+        """Pause whenever this thread collects garbage. What runs then is no part of the call."""
+        thread = threading.get_ident()
+
+        def on_collection(phase: str, info: object) -> None:
+            if threading.get_ident() == thread:
+                self.paused += 1 if phase == "start" else -1
+
+        try:
+            gc.callbacks.append(on_collection)
+            yield
+        finally:
+            gc.callbacks.remove(on_collection)
 
     @contextmanager
     def running(self) -> Iterator[None]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from types import CodeType
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
+from xpcompile._core.ir import primitives
 from xpcompile._core.ir.blocks import Graph
 from xpcompile._core.ir.expressions import Constant, Expression, Variable
 from xpcompile._core.ir.numbers import NumberPrologue, Position
@@ -95,6 +96,10 @@ class Trace:
     structure: Hashable = None
     #: Returns an equivalent prologue that takes a shortcut.
     quicken: Callable[[Prologue], Prologue] = lambda prologue: prologue
+
+    @property
+    def has_loop(self) -> bool:
+        return any(node.op is primitives.while_loop for node in self.graph.block.all_nodes())
 
 
 class Confirmed(NamedTuple):

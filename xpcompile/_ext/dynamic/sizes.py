@@ -112,8 +112,8 @@ class GraphSymbolicTracer(SymbolicTracer):
         dense: Any = 1
         for axis in sorted(range(len(real)), key=lambda i: (strides[i], real[i] > 1)):
             if strides[axis] == value_of(dense):
-                strides[axis], dense = dense, dense * sizes[axis]
-            if symbol_of(strides[axis]):
+                strides[axis], dense = dense, dense * (sizes[axis] if real[axis] else 1)
+            if symbol_of(strides[axis]) and all(real):  # Without elements, any will do.
                 source, unit = self._strides(fact.variable, spec)
                 actual = self.inputs.parameter(f"{fact.name}_stride", source)
                 self.require("{} == {}", ex.item(actual, axis), strides[axis] * unit)
@@ -159,7 +159,8 @@ class GraphSymbolicTracer(SymbolicTracer):
     def _measure(self, value: Value, axis: int, size: int) -> Any:
         """Return a proxy for a size that only the compile can tell, and mark it in the graph."""
         number = self.define(UNKNOWN, size, self.size_origins, primitives.length, value, axis)
-        self.tracer.append(nodes.note_size, (number._xp.name, value, axis))
+        with self.tracer.inside(self.tracer.homes[value]):  # The present block may get dropped.
+            self.tracer.append(nodes.note_size, (number._xp.name, value, axis))
         return size if size <= 1 and number == size else number
 
     def note_set_of_shapes(self, frame: FrameType, shape: tuple[Any, ...]) -> None:
@@ -288,6 +289,8 @@ class GraphSymbolicTracer(SymbolicTracer):
 
     def finish(self) -> dict[str, Array]:
         """Complete the graph, and return the inputs that the prologue makes, by their variables."""
+        marks = (x.args[0] for x in self.tracer.root.all_nodes() if x.op is nodes.note_size)
+        self.prologue.drop_guards_on_unknown(but=set(marks))
         self.hoisted.hand_over()
         return self.inputs.finish()
 

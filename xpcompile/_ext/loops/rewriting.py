@@ -1,5 +1,7 @@
 """Gives a trace the rewritten form of each of the user's functions, and runs those."""
 
+import itertools
+import traceback
 from collections.abc import Container
 from types import CellType, CodeType, FunctionType
 
@@ -7,7 +9,7 @@ from xpcompile._core.util.aliases import Function
 from xpcompile._core.util.clones import clone_function
 from xpcompile._core.util.errors import Failure
 from xpcompile._core.util.hooks import unwatched
-from xpcompile._core.util.ownership import is_trusted
+from xpcompile._core.util.ownership import is_own_file, is_rewritten, is_trusted
 from xpcompile._ext.loops import branches
 from xpcompile._ext.loops.either import UNSET, Either
 from xpcompile._ext.loops.expressions import FLOW
@@ -16,7 +18,7 @@ from xpcompile._ext.loops.interpreter import Interpreter
 from xpcompile._ext.loops.operations import Operations
 from xpcompile._ext.loops.stage import BlockError, Refusal, Stage
 from xpcompile._ext.loops.translation import program_of
-from xpcompile._ext.loops.values import replaced
+from xpcompile._ext.loops.values import first_either, replaced
 
 
 class Rewriting:
@@ -60,9 +62,9 @@ class Rewriting:
             state = tracing.stage.run.state
             frame.foreign = {name for name, cell in frame.cells.items() if state.fact_of(cell)}
             if len(tracing.frames) > 1:
-                return Interpreter(tracing).call()
+                return self._call(frame)
             with tracing.without_effects(tracing.snapshot()):
-                return self._finished(Interpreter(tracing).call())
+                return self._finished(self._call(frame))
         except BlockError as escape:
             raise escape if len(tracing.frames) > 1 else escape.error from None
         except Refusal as refusal:
@@ -70,6 +72,25 @@ class Rewriting:
             raise
         finally:
             tracing.frames.pop()
+
+    def _call(self, frame: CallFrame) -> object:
+        """Interpret a call. A library's other code could take an `Either` for what it is not."""
+        result = Interpreter(self.tracing).call()
+        if (
+            is_trusted(frame.fn)
+            and first_either(result) is not None
+            and not self._has_rewritten_caller()
+        ):
+            self.tracing.refuse(f"the data decides the type of what {frame.fn.__name__} returns")
+        return result
+
+    def _has_rewritten_caller(self) -> bool:
+        """Return whether the innermost call is the outermost one, or comes from rewritten code."""
+        run = self.tracing.stage.run
+        frames = (x for x, _ in traceback.walk_stack(run.caller().f_back))
+        inside = itertools.takewhile(lambda x: x is not run.entry, frames)
+        caller = next((x for x in inside if not is_own_file(x.f_code.co_filename)), None)
+        return caller is None or is_rewritten(caller.f_code)
 
     def _finished(self, result: object) -> object:
         def finish(either: Either) -> object:

@@ -35,7 +35,7 @@ from xpcompile._core.util.errors import Failure, Hint, summary
 from xpcompile._core.util.installation import torch_folder
 from xpcompile._core.util.origin import places_in
 from xpcompile._ext.dynamic import nodes
-from xpcompile._ext.numpy import tables
+from xpcompile._ext.numpy import sparse, tables
 from xpcompile._ext.numpy.driver import NumpyTracing
 from xpcompile._ext.numpy.errstate import has_strict_errstate
 from xpcompile._ext.numpy.extension import NumpyExtension
@@ -71,12 +71,12 @@ class NumpyFrontend(TracingFrontend):
         self.floats = ChangingFloats()
 
     def values(self, args: Args, kwargs: Kwargs, config: Config) -> list[object]:
-        """Return the arguments, with an array of the same shape for each table or list of data."""
+        """Return the arguments, with an array of the same shape for each table, matrix or list."""
         given = [*args, *kwargs.values()]
         lists = set(map(id, tables.lists_among(given, config.conversions)))
 
         def as_array(x: Any) -> object:
-            if tables.is_table(x) and tables.has_numbers(x):
+            if sparse.is_sparse(x) or (tables.is_table(x) and tables.has_numbers(x)):
                 return np.broadcast_to(0.0, x.shape)
             return np.asarray(x) if id(x) in lists else x
 

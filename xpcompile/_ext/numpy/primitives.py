@@ -54,10 +54,11 @@ _BY_ROLES: dict[str, list[Function]] = {
     "d---s": _LIKES,
     "d-ddd": [np.nan_to_num],
     "dd": [*named("dot inner vdot"), np.linalg.solve],
-    "dd-": [*named("argpartition partition searchsorted"), sparse.product],
+    "dd-": named("argpartition partition searchsorted"),
     "dd--": [np.isin, nodes.window],
     "dd---s": [np.full_like],
     "ddd": [*named("clip interp where"), methods.clip],
+    "ddd-": [sparse.product],
     "dds-": [np.linspace],
     "ds-": [*named("broadcast_to repeat reshape roll"), sliding_window_view],
     "ds--": _TRANSFORMS,
@@ -95,11 +96,17 @@ _ELEMENTWISE = frozenset(
         *named("around clip full_like imag nan_to_num real round where"),
     )
 )
-#: Beside NumPy's ufuncs, these are quick, and accept any floating-point data.
+#: These are quick, and NumPy warns in them of nothing but an overflow.
 _TOTAL = MOVING.union(
     _ELEMENTWISE,
     SCALAR_TYPES,
     named("argmax argmin concatenate dot empty full inner mean ones stack vdot zeros"),
+    named(
+        "absolute add bitwise_and bitwise_or bitwise_xor ceil conjugate copysign equal fabs floor "
+        "fmax fmin greater greater_equal invert isfinite isinf isnan less less_equal logical_and "
+        "logical_not logical_or logical_xor matmul maximum minimum multiply negative not_equal "
+        "positive rint sign square subtract trunc vecdot"
+    ),
     [np.linalg.norm],
 )
 
@@ -133,7 +140,7 @@ def is_total(fn: Function) -> bool:
     """Return whether `fn` may run in a branch that is not chosen, unless it computes integers."""
     method = functions.ufunc_method(fn)
     ufunc = method[0] if method and method[1] == "reduce" else ufunc_of(fn)
-    return is_numpys(ufunc) if ufunc else fn in _TOTAL
+    return (ufunc or fn) in _TOTAL
 
 
 def is_numpys(ufunc: np.ufunc) -> bool:

@@ -21,14 +21,14 @@ from xpcompile._core.util.aliases import Array
 from xpcompile._core.util.errors import Failure
 from xpcompile._core.util.hooks import unwatched
 from xpcompile._ext.numpy import tables
-from xpcompile._ext.numpy.runtime.sparse import handle_of, product
+from xpcompile._ext.numpy.runtime.sparse import extent_of, handle_of, product
 from xpcompile._ext.numpy.tables import ArrayLike, TableState
 
 if TYPE_CHECKING:
     from xpcompile._ext.numpy.tracer import NumpyTracer
 
 #: The attributes that the guards cover.
-_GUARDED = ("dtype", "format", "ndim", "shape")
+_GUARDED = ("dtype", "format", "ndim")
 
 
 def is_sparse(value: Any) -> bool:
@@ -44,7 +44,7 @@ def overlaps(matrix: object, array: Array) -> bool:
 
 def _outline(matrix: Any) -> tuple[object, ...]:
     """Return what a trace may learn of a matrix. A solver may look for attributes on it."""
-    return matrix.dtype, matrix.shape, [name for name in vars(matrix) if name[0] != "_"]
+    return matrix.dtype, matrix.ndim, [name for name in vars(matrix) if name[0] != "_"]
 
 
 class _Sparse(ArrayLike):
@@ -75,6 +75,14 @@ class _Sparse(ArrayLike):
     def length(self) -> object:
         return len(self._xp.value)
 
+    @property
+    def shape(self) -> tuple[object, ...]:
+        source = self._xp
+        if source.tracer.has_ended:
+            return source.value.shape  # type: ignore[no-any-return]
+        sizes: tuple[object, ...] = _extent(self).shape[:2]
+        return sizes[::-1] if source.path.count("transpose") % 2 else sizes
+
     def __getitem__(self, key: object) -> NoReturn:
         _Sparse._refuse(self)
 
@@ -103,6 +111,10 @@ class _Sparse(ArrayLike):
         return tables.loaded(self, _diagonal).copy()
 
 
+def _extent(matrix: _Sparse) -> Any:
+    return tables.loaded(tables.root_of(matrix), extent_of)
+
+
 def _diagonal(matrix: Any) -> Array:
     return matrix.diagonal()
 
@@ -110,7 +122,8 @@ def _diagonal(matrix: Any) -> Array:
 def _product(matrix: _Sparse, x: object, *, is_reflected: bool) -> Any:
     if x.__class__ is not np.ndarray or not np.ndim(x):
         _Sparse._refuse(matrix)
-    return matrix._xp.tracer.call(product, tables.loaded(matrix, handle_of), x, is_reflected)
+    handle = tables.loaded(matrix, handle_of)
+    return matrix._xp.tracer.call(product, handle, _extent(matrix), x, is_reflected)
 
 
 @unwatched

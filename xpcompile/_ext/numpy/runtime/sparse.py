@@ -33,12 +33,16 @@ def handle_of(matrix: Any) -> Array:
         kernel = getattr(sys.modules["scipy.sparse._sparsetools"], f"{matrix.format}_matvec")
         parts = *matrix.shape, matrix.indptr, matrix.indices, matrix.data
         memory.accumulate = functools.partial(kernel, *parts)
-    handle = np.frombuffer(memory, np.int64)
-    handle[0] = id(memory)
-    return handle
+    memory[:] = id(memory).to_bytes(8, sys.byteorder)
+    return np.ndarray((), np.int64, memory)
 
 
-def product(handle: Array, x: Array, is_reflected: bool) -> Any:
+def extent_of(matrix: Any) -> Array:
+    """Return an array without elements, from which a graph takes the sizes of a matrix."""
+    return np.empty((*matrix.shape, 0), bool)
+
+
+def product(handle: Array, extent: Array, x: Array, is_reflected: bool) -> Any:
     """Return ``matrix @ x``, or ``x @ matrix``, for the matrix that `handle` stands for."""
     memory = _BY_NUMBER[handle.item()]
     matrix = memory.matrix

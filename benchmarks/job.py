@@ -14,6 +14,7 @@ import warnings
 
 import numpy as np
 import scipy.integrate
+import scipy.sparse.linalg
 import scipy.special
 import scipy.stats
 import sklearn
@@ -115,6 +116,16 @@ def roots():
     yield solve, [(RNG.uniform(1, 9, 100),) for _ in range(8)]
 
 
+def linear_systems():
+    factor = RNG.normal(size=(64, 64))
+    A = factor @ factor.T / 64 + 0.1 * np.eye(64)
+
+    def solve(A, b):
+        return scipy.sparse.linalg.cg(A, b, rtol=1e-10)[0]
+
+    yield solve, [(A, b) for b in RNG.normal(size=(50_000, 64))]
+
+
 def quartiles():
     yield scipy.stats.iqr, [(RNG.normal(size=100_000),)] * 2000
 
@@ -127,6 +138,7 @@ JOBS = {
     "55,000 calls each of those": (lambda: three_functions(55_000), False),
     "a scikit-learn pipeline on 40,000 single rows": (pipeline, False),
     "solve_ivp on Lorenz 96, 40 variables": (ode, False),
+    "50,000 calls of SciPy's cg, 64 unknowns": (linear_systems, False),
     "bootstrap of skew, n = 10,000": (bootstrap, False),
     "zscore and sem of 20,000 groups of 20 to 2,000 values": (groups, False),
     "boxcox_llf for 12,000 floats": (lambda: floats(12_000), False),

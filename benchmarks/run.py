@@ -6,7 +6,7 @@ import statistics
 import subprocess
 import sys
 
-PARTS = ("jobs", "race", "loops", "sizes", "overhead", "startup", "hot", "scale", "threads")
+PARTS = "jobs race loops solvers sizes overhead startup hot scale threads".split()
 
 
 def parse_arguments():
@@ -89,6 +89,7 @@ def main():
     import costs
     import jax
     import loops
+    import solvers
     import startup
     import torch
     from race import CONTESTANTS
@@ -112,6 +113,18 @@ def main():
             for name, ours, *explicit, plain in loops.race(device)
         )
         table("A plain Python loop", loops.HEADER, rows)
+    if "solvers" in options.only and device == "cpu":
+        rows = (
+            (
+                name,
+                duration(ours),
+                duration(plain),
+                f"{plain / ours:.1f}",
+                "yes" if is_served else "no",
+            )
+            for name, ours, plain, is_served in solvers.race()
+        )
+        table("SciPy's solvers", solvers.HEADER, rows)
     if "sizes" in options.only:
         header = "work", "fixed size", "any size", "any / fixed"
         table("A graph for any size", header, size_rows(device))

@@ -1,23 +1,20 @@
-"""A preconditioned conjugate gradient solver, written once for NumPy, torch and JAX.
+"""Conjugate gradients on default settings: a solver of your own, and SciPy's as it is.
 
-It solves kernel ridge regression on scikit-learn's digits, and is checked against SciPy.
+Both take 200 implicit steps of diffusion on a network of 60 nodes. Systems that small are where
+Python's overhead is most of the time, and so where compiling matters.
 """
 
-import importlib.util
 import sys
 import time
 
 import numpy as np
 import scipy.sparse.linalg
-import torch
-from sklearn.datasets import load_digits
-from sklearn.metrics.pairwise import rbf_kernel
 
 import xpcompile
 from xpcompile import xp_compile
 
 
-@xp_compile(strict=True)
+@xp_compile(numpy="torch")
 def cg(A, b, x0=None, *, rtol=1e-5, atol=0.0, maxiter=None, M=None, callback=None, xp):
     """Solve ``A x = b`` for a Hermitian positive definite `A`, like ``scipy.sparse.linalg.cg``.
 
@@ -60,50 +57,59 @@ def cg(A, b, x0=None, *, rtol=1e-5, atol=0.0, maxiter=None, M=None, callback=Non
     return x, maxiter
 
 
-def seconds(fn):
-    started = time.perf_counter()
-    fn()
-    return time.perf_counter() - started
+scipy_cg = xpcompile.wrap(scipy.sparse.linalg.cg)
+
+
+def diffuse(solve, A, sources):
+    """Return the heat at each node, after one implicit step for each row of `sources`."""
+    heat = np.zeros(len(A))
+    for source in sources:
+        heat, info = solve(A, heat + source, rtol=1e-10)
+        assert info == 0
+    return heat
+
+
+def best_time(fn):
+    times = []
+    for _ in range(5):
+        started = time.perf_counter()
+        fn()
+        times.append(time.perf_counter() - started)
+    return min(times)
+
+
+def race(name, solve, A, sources):
+    """Warm `solve` up, time it beside the plain call, and return whether the two agree."""
+    print(f"{name}: waiting for the C++ compiler, 20 s or so the first time.", flush=True)
+    # A longer program would just go on, on plain calls, until the graph is there.
+    for _ in range(8):
+        diffuse(solve, A, sources[:40])
+        xpcompile.wait()
+    served = xpcompile.stats(solve).compiled_calls
+    heat = diffuse(solve, A, sources)
+    served = xpcompile.stats(solve).compiled_calls - served
+    compiled = best_time(lambda: diffuse(solve, A, sources))
+    with xpcompile.mode("off"):
+        expected = diffuse(solve, A, sources)
+        plain = best_time(lambda: diffuse(solve, A, sources))
+    difference = np.linalg.norm(heat - expected) / np.linalg.norm(expected)
+    print(
+        f"  plain {plain * 1e3:.1f} ms, compiled {compiled * 1e3:.1f} ms: {plain / compiled:.1f}x"
+    )
+    print(f"  {served} of {len(sources)} solves ran one graph each")
+    print(f"  difference from plain: {difference:.0e}")
+    return difference < 1e-8
 
 
 def main():
-    images, digits = load_digits(return_X_y=True)
-    images, labels = images / 16, np.where(digits % 2, 1.0, -1.0)
-    train, test = slice(0, None, 2), slice(1, None, 2)
-    kernel = rbf_kernel(images[train], gamma=0.1) + 0.1 * np.eye(len(images[train]))
-    reference, _ = scipy.sparse.linalg.cg(kernel, labels[train], rtol=1e-10)
-
-    A, b = torch.asarray(kernel), torch.asarray(labels[train])
-    first = sum(seconds(lambda: cg(A, b, rtol=1e-10)) for _ in range(2))  # The second compiles.
-    compiled = min(seconds(lambda: cg(A, b, rtol=1e-10)) for _ in range(5))
-    with xpcompile.mode("off"):
-        plain = min(seconds(lambda: cg(A, b, rtol=1e-10)) for _ in range(5))
-
-    steps = []
-    results = {
-        "NumPy": cg(kernel, labels[train], rtol=1e-10, callback=steps.append),
-        "torch": cg(A, b, rtol=1e-10),
-    }
-    graphs = xpcompile.stats(cg).compiles
-    if importlib.util.find_spec("jax"):
-        import jax
-
-        jax.config.update("jax_enable_x64", True)
-        results["JAX"] = cg(*map(jax.numpy.asarray, (kernel, labels[train])), rtol=1e-10)
-
-    agree = True
-    for library, (x, info) in results.items():
-        difference = np.linalg.norm(np.asarray(x) - reference) / np.linalg.norm(reference)
-        agree &= bool(difference < 1e-7 and info == 0)
-        print(f"difference from SciPy on {library}: {difference:.1e}")
-    scores = rbf_kernel(images[test], images[train], gamma=0.1) @ results["torch"][0].numpy()
-    print(f"iterations: {len(steps)}")
-    print(f"test accuracy, odd or even digit: {np.mean(np.sign(scores) == labels[test]):.1%}")
-    print(f"torch graphs: {graphs}")
-    print(f"compile time: {first:.1f} s")
-    print(f"plain time: {plain * 1e3:.1f} ms")
-    print(f"compiled time: {compiled * 1e3:.1f} ms")
-    return 0 if agree else 1
+    random = np.random.default_rng(0)
+    places = random.uniform(size=(60, 2))
+    links = np.linalg.norm(places[:, None] - places, axis=-1) < 0.25
+    A = np.eye(60) + 5 * (np.diag(links.sum(axis=1)) - links)
+    sources = random.normal(size=(200, 60))
+    solvers = {"Your own cg": cg, "SciPy's cg": scipy_cg}
+    agree = [race(name, solve, A, sources) for name, solve in solvers.items()]
+    return 0 if all(agree) else 1
 
 
 if __name__ == "__main__":

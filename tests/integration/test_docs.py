@@ -55,7 +55,7 @@ def test_docstrings(name):
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
-        ("conjugate_gradient", "torch graphs: 1"),
+        ("conjugate_gradient", "(?s)200 of 200 solves.*SciPy.*200 of 200 solves"),
         slow("heat_equation", "graphs: 1, compiled calls: 6"),
         slow("sinkhorn", "finite differences"),
         slow("k_means", "torch graphs: 1"),
@@ -64,4 +64,4 @@ def test_docstrings(name):
     ],
 )
 def test_examples(name, expected):
-    assert expected in run_script(ROOT / "examples" / f"{name}.py").stdout
+    assert re.search(expected, run_script(ROOT / "examples" / f"{name}.py").stdout)

@@ -225,7 +225,10 @@ def either_deep_in_the_result(x):
 SERVED = {
     "division_by_reciprocal": {"torch": "+++", "numpy": "+++", "jax": "+++"},
     "either_deep_in_the_result": {"torch": "+++", "numpy": "+++", "jax": "+++"},
+    "iadd_on_either_item": {"torch": "+++", "numpy": "+++", "jax": "+++"},
     "negative_integer_power": {"torch": "+-+", "numpy": "+-+", "jax": "+-+"},
+    "slots_in_branch": {"torch": "+++", "numpy": "+++", "jax": "+++"},
+    "slots_in_loop": {"torch": "+++", "numpy": "+++", "jax": "+++"},
     "subnormal_python_float": {"torch": "+++", "numpy": "+++"},
     "walrus_in_chain": {"torch": "+--", "numpy": "+--"},
     "walrus_in_comprehension": {"torch": "+--", "numpy": "+--"},

@@ -665,3 +665,16 @@ def test_containers_of_other_lengths_or_keys_stay_apart(library):
         assert_same(got, expected)
         assert [*map(type, got[1])] == [*map(type, expected[1])]
     assert_served(fast, x)
+
+
+def test_a_constant_from_a_branch_that_a_loop_inside_it_changes(library):
+    def fn(x, *, xp):
+        if x[1] > 0:
+            total = xp.zeros(2, dtype=x.dtype)
+            while x[0] > 1:
+                x = x / 2
+                total += x
+            return total
+        return x * 0
+
+    library.check(fn, lambda k: (library.array([k + 2.0, k % 3 - 0.5]),), graphs=1)

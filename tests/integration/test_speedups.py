@@ -1,5 +1,6 @@
 """The rewrites that only Inductor gets leave its answers as they are."""
 
+import numpy as np
 import pytest
 from support import assert_served, rand, warm
 
@@ -41,3 +42,24 @@ def test_copy_from_a_branch_is_not_the_argument():
     x = rand(3)
     warm(fn, x)
     assert assert_served(fn, x).data_ptr() != x.data_ptr()
+
+
+def reciprocals(x, table):
+    """Each side that is not taken would divide by zero or read past the end."""
+    total = x * 0
+    for k in range(20):
+        if x[0] == k:
+            return total, k
+        total = total + x / (x[0] - k)
+        if k < 2:
+            total = total + table[k]
+    return total, -1
+
+
+def test_a_side_that_runs_in_vain_fails_no_check():
+    fn = xp_compile(reciprocals, strict=True, numpy="torch")
+    warm(fn, np.array([3.0, 1.0]), np.ones(2))
+    for first in (0.0, 5.0, 0.5):
+        assert_served(fn, np.array([first, 2.0]), np.arange(2.0))
+    with pytest.warns(RuntimeWarning, match="overflow"):
+        fn(np.array([1e-9, 1e308]), np.ones(2))

@@ -12,6 +12,7 @@ from xpcompile._core.util.errors import Failure, Hint, Suspects
 SIZE, NUMBER = frozenset({(0, 0)}), frozenset({(1, None)})
 BOTH = SIZE | NUMBER
 LOOP = frozenset({"a loop"})
+SOLVER = frozenset({"the code of a solver"})
 NOW, NEXT_CALL, PLAIN = True, False, None
 
 
@@ -38,7 +39,25 @@ TABLE = {
     "a cache is filled": ({}, failure(Hint.CHANGES_STATE), NEXT_CALL, {"doubts": 1}),
     "state changes again": ({"doubts": 1, "varying": SIZE}, failure(Hint.CHANGES_STATE), PLAIN, {}),
     "a loop on the data": ({}, failure(Hint.CONTROL_FLOW), NOW, {"loops": True}),
-    "a library's loop": ({"is_rewritable": False}, failure(Hint.CONTROL_FLOW), PLAIN, {}),
+    "nothing to rewrite": ({"is_rewritable": False}, failure(Hint.CONTROL_FLOW), PLAIN, {}),
+    "a library's loop": (
+        {"is_rewritable": False},
+        failure(functions=SOLVER),
+        NOW,
+        {"loops": True, "rewritten": SOLVER},
+    ),
+    "then only the user's": (
+        {"loops": True, "rewritten": SOLVER, "all_numbers": False},
+        failure(functions=SOLVER),
+        NOW,
+        {"rewritten": frozenset(), "rewrites_libraries": False, "all_numbers": True},
+    ),
+    "a library has failed before": (
+        {"rewrites_libraries": False},
+        failure(functions=SOLVER),
+        PLAIN,
+        {},
+    ),
     "rewriting has failed before": ({"loops": False}, failure(Hint.CONTROL_FLOW), PLAIN, {}),
     "a number from the data": ({}, failure(Hint.READS_DATA), NOW, {"reads": True}),
     "that is of no use": ({"reads": True}, failure(), NOW, {"reads": False}),
@@ -63,7 +82,7 @@ TABLE = {
         {"loops": True, "all_numbers": False},
         failure(),
         NOW,
-        {"loops": False, "all_numbers": True},
+        {"loops": False, "all_numbers": True, "rewrites_libraries": False},
     ),
     "it was cut short": ({"loops": True}, failure(cut_short=True), NOW, {"cuts_short": False}),
     "made-up data warns": (
@@ -95,7 +114,7 @@ def test_table(row):
 
 
 def test_the_retries_on_one_call_end():
-    suspects = {"positions": NUMBER, "loops": LOOP, "captured": True}
+    suspects = {"positions": NUMBER, "loops": LOOP, "captured": True, "functions": SOLVER}
     for hints in itertools.product(Hint, repeat=2):
         config, seen = Config(varying=BOTH, dynamo=None), set()
         for hint in itertools.cycle(hints):

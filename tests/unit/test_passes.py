@@ -42,6 +42,12 @@ def everything(builder, x, i, c):
     builder.for_numpy()
     z = z - z.mean()
     torch_ops.expect(((z > -1) & ~z.isinf()).all())
+    sides = []
+    for side in (torch.sin, torch.cos):
+        builder.open_block([])
+        sides.append([side(c)])
+        builder.close_block(True)
+    torch_ops.expect(builder.close_cond(c > 0, sides, [[None]] * 2)[0] > 0)
     return *halving(builder, y[i]), x[1:]
 
 

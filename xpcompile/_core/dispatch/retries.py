@@ -50,8 +50,12 @@ class Retries:
         """Return the `next_config` after a failure, and note on `entry` what that gives up."""
         retry = next_config(config, failure)
         if retry is None or retry.is_at_once:
-            # Unrolling is a guess, so the failure before that says more.
-            if config.loops and not config.unrolled and not config.dynamo:
+            # Unrolling is a guess, so the failure before that says more. So does the one for
+            # which a library's loop has been left as it is.
+            is_echo = config.unrolled or (
+                failure.suspects.functions and not config.rewrites_libraries
+            )
+            if config.loops and not is_echo and not config.dynamo:
                 entry.why_not_rewritten = failure
         else:
             entry.config, self.latest = retry.config, retry.config.for_other_calls()

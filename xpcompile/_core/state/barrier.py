@@ -222,7 +222,9 @@ class WriteBarrier:
             return [owner]
         if attribute == "__dict__":
             return [owner, getattr(owner, "__dict__", None)]
-        member = inspect.getattr_static(owner, attribute, None)
+        # Some dicts, such as SciPy's results, give their items as attributes.
+        item = dict.get(owner, attribute) if issubclass(kind, dict) else None
+        member = inspect.getattr_static(owner, attribute, item)
         if type(member) is MemberDescriptorType:
             return [getattr(owner, attribute, None)]
         return [owner if hasattr(type(member), "__get__") else member]

@@ -73,7 +73,7 @@ class _Comparison:
         def require_value(is_same: bool) -> None:
             require(is_same or _is_within(actual, expected, alike), "the value", actual, expected)
 
-        require(actual.__class__ is expected.__class__, "type", type(actual), type(expected))
+        require(_class_of(actual) == _class_of(expected), "type", type(actual), type(expected))
         alike = [x for x in perturbed if type(x) is type(actual)]
         if has_elements(expected) or isinstance(expected, np.generic):
             for quality in ("dtype", "shape", "device"):
@@ -94,6 +94,13 @@ class _Comparison:
             require(list(a) == list(b), "the keys", list(a), list(b))
             for key in b:
                 self.require_same(a[key], b[key], f"{what}[{key!r}]", [x.get(key) for x in others])
+
+
+def _class_of(value: object) -> object:
+    """Return the class of a value. For a named tuple, which each call may define anew, its name."""
+    kind = value.__class__
+    is_named_tuple = kind.__bases__ == (tuple,) and hasattr(kind, "_fields")
+    return (kind.__module__, kind.__name__, vars(kind).get("_fields")) if is_named_tuple else kind
 
 
 def _is_within(actual: Any, expected: Any, perturbed: Sequence[Any]) -> bool:

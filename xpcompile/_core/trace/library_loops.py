@@ -5,7 +5,6 @@ it runs as it is written, until Python reads from the data inside a loop which t
 """
 
 import itertools
-import traceback
 from collections.abc import Iterable
 from types import FrameType
 
@@ -15,8 +14,9 @@ from xpcompile._core.util.errors import Failure, Hint, Suspects
 from xpcompile._core.util.origin import stack_of
 from xpcompile._core.util.ownership import Owner, is_rewritten, is_trusted, owner_of
 
-#: A loop that has read the same value at one place more often than this is not worth unrolling.
-_MAX_REPEATS = 3
+#: A loop is unrolled for this many nodes at most. If it cannot be rewritten, a short one may still
+#: get a graph for each number of iterations.
+_MAX_UNROLLED = 150
 
 
 class LibraryLoops:
@@ -24,14 +24,12 @@ class LibraryLoops:
 
     def __init__(self, run: Run) -> None:
         self._run = run
-        #: The values that have been read, by the frame of a loop and the place of the read.
-        self._values: dict[object, list[object]] = {}
+        #: The graph's size at the first read, by the frame of a loop and the place of the read.
+        self._sizes: dict[object, int] = {}
 
-    def note_read(self, frame: FrameType, value: object) -> Failure | None:
-        """Note that `frame` has read `value`. Return a failure if no guard on that would hold."""
-        run = self._run
-        frames = (x for x, _ in traceback.walk_stack(frame))
-        stack = list(itertools.takewhile(lambda x: x is not run.entry, frames))
+    def note_read(self, frame: FrameType, size: int) -> Failure | None:
+        """Note a read in `frame`, after `size` nodes. Return a failure if a loop gets long."""
+        run, stack = self._run, self._run.frames(frame)
         libraries = list(itertools.dropwhile(_is_outside_loop, filter(_is_of_library, stack)))
         if not libraries:
             # What a solver's helpers branch on changes from one iteration to the next.
@@ -41,13 +39,18 @@ class LibraryLoops:
             return None
         self._add(libraries)  # Only rewritten code calls the rewritten form of a method.
         loop = libraries[0]
-        values = self._values.setdefault((id(loop), loop.f_code, frame.f_code, frame.f_lasti), [])
-        values.append(value)
-        if value == values[0] and len(values) <= _MAX_REPEATS:
+        key = id(loop), loop.f_code, frame.f_code, frame.f_lasti
+        if size - self._sizes.setdefault(key, size) <= _MAX_UNROLLED:
             return None
         cause = f"a loop in {loop.f_code.co_name} depends on the values in an array"
         suspects = Suspects(functions=run.notes.to_rewrite)
         return Failure(cause, "", stack_of(frame, run.entry), Hint.CONTROL_FLOW, suspects)
+
+    def require_fixed_length(self) -> None:
+        """Raise a `Failure` if a library's loop or branch needs the length of a selection."""
+        run = self._run
+        if run.looping and any(map(_is_rewritten_library, run.frames(run.caller()))):
+            raise Failure("an array shrinks by a mask from step to step")
 
     def _add(self, frames: Iterable[FrameType]) -> None:
         self._run.notes.to_rewrite |= {frame.f_code for frame in frames}

@@ -115,7 +115,8 @@ class Monitor:
         self._barriers: list[WriteBarrier] = []
         self._entered: set[object] = set()
         self._is_broken = False
-        self._events = self._import_events = 0
+        #: The events so far: all, those in imports, and those since tracing has stopped.
+        self._events = self._import_events = self._late_events = 0
 
     @contextmanager
     def watching(self, on: bool = True) -> Iterator[None]:
@@ -204,9 +205,9 @@ class Monitor:
             # A mode cannot be left from inside itself, nor at all from under another, nor while
             # torch's own Python is about to hand it a call.
             kind = self._kinds.get(id(frame.f_code)) or self._meet(frame)
-            if (
-                kind in ("user", "library") and self._observer.leave()
-            ) or self._events % _BATCH == 0:
+            self._late_events += 1
+            has_left = kind in ("user", "library") and self._observer.leave()
+            if has_left or self._late_events > _BATCH:
                 sys.setprofile(None)
             return
         # A host call counts as one pause, during which the monitor keeps watching.

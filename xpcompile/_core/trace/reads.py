@@ -38,7 +38,7 @@ class Reads:
 
     def __init__(self, tracer: Tracer) -> None:
         self._tracer, self._run = tracer, tracer.run
-        self._library_loops = LibraryLoops(tracer.run)
+        self.library_loops = LibraryLoops(tracer.run)
         #: What the user's own code has read, by the place of the read.
         self._outcomes: dict[object, object] = {}
         #: The numbers that go nowhere but into the result: each with a copy of its array, and
@@ -91,7 +91,7 @@ class Reads:
         frame, notes = self._run.caller(), self._run.notes
         is_users = not is_library(frame)
         self.note_branch(frame, value)
-        if failure := self._library_loops.note_read(frame, value):
+        if failure := self.library_loops.note_read(frame, self._tracer.size):
             self._tracer.refuse_loop(failure)
         if is_users or (self._run.is_speculative and not is_trusted(frame)):
             self._require_guardable(holder, value, frame)

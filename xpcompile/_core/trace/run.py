@@ -169,6 +169,14 @@ class Run:
             frame = frame.f_back
         return frame
 
+    def frames(self, frame: FrameType | None) -> list[FrameType]:
+        """Return a frame of the call, followed by those that have led to it."""
+        frames = []
+        while frame is not None and frame is not self.entry:
+            frames.append(frame)
+            frame = frame.f_back
+        return frames
+
     def note_path(self, outcome: object) -> None:
         """Add a value that Python has read from the data to the path of the trace."""
         self.notes.path.append(repr(outcome))

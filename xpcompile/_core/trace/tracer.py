@@ -1,11 +1,12 @@
 """What the tracers of tensors and of NumPy's arrays share."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from xpcompile._core.ir import primitives
-from xpcompile._core.ir.blocks import Node, Value, values_in
+from xpcompile._core.ir.blocks import Block, Node, Value, values_in
 from xpcompile._core.ir.builder import GraphBuilder
 from xpcompile._core.ir.expressions import Expression
 from xpcompile._core.ir.template import Template, hole
@@ -39,8 +40,8 @@ class Tracer(GraphBuilder):
         self.clones: Clones | None = None
         #: The nodes of functions that have become host calls. They stay only if others need them.
         self.superseded: set[Node] = set()
-        #: How often a block has changed an array around it that was a constant until then.
-        self.lost_constants = 0
+        #: How many of each block's constants have been changed by a block inside it.
+        self.lost_constants = Counter[Block]()
 
     # Arrays
 

@@ -72,9 +72,10 @@ def _add_methods() -> None:
 
     def in_place(name: str) -> Function:
         def method(self: Either, other: object) -> object:
-            if any(hasattr(x.__class__, f"__i{name}__") for x in options_of(self)):
+            mutable = (x for x in options_of(self) if hasattr(x.__class__, f"__i{name}__"))
+            if not all(hasattr(x, "shape") for x in mutable):  # A branch may change only arrays.
                 refusing(self)
-            return NotImplemented  # Python goes on to the operator that makes a new value.
+            return forwarding(getattr(operator, f"__i{name}__"))(self, other)
 
         return method
 

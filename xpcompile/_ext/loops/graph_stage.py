@@ -164,12 +164,8 @@ class GraphStage(Stage):
         params: Sequence[Leaf],
         is_taken: bool,
     ) -> tuple[Block, T]:
-        tracer, block, size, lost = (
-            self._tracer,
-            Block(),
-            self._tracer.size,
-            self._tracer.lost_constants,
-        )
+        tracer, block = self._tracer, Block()
+        size, lost = tracer.size, tracer.lost_constants.copy()
         tracer.writing_outside.add(block)
         self._undo.append([])
         self.run.speculations.append(self.run.state)
@@ -187,11 +183,9 @@ class GraphStage(Stage):
                     undo()
         tracer.size = size  # It counts once it is used.
         # An array may have been read as a constant before the block changed it.
-        return (
-            (block, result)
-            if lost == self._tracer.lost_constants
-            else self.trace(fn, params, is_taken)
-        )
+        if any(tracer.lost_constants[outer] > lost[outer] for outer in tracer.open):
+            return self.trace(fn, params, is_taken)
+        return block, result
 
     @unwatched
     def _closed(self, traced: Traced) -> Block:

@@ -1,7 +1,5 @@
 """Gives a trace the rewritten form of each of the user's functions, and runs those."""
 
-import itertools
-import traceback
 from collections.abc import Container
 from types import CellType, CodeType, FunctionType
 
@@ -87,9 +85,8 @@ class Rewriting:
     def _has_rewritten_caller(self) -> bool:
         """Return whether the innermost call is the outermost one, or comes from rewritten code."""
         run = self.tracing.stage.run
-        frames = (x for x, _ in traceback.walk_stack(run.caller().f_back))
-        inside = itertools.takewhile(lambda x: x is not run.entry, frames)
-        caller = next((x for x in inside if not is_own_file(x.f_code.co_filename)), None)
+        outer = run.frames(run.caller())[1:]
+        caller = next((x for x in outer if not is_own_file(x.f_code.co_filename)), None)
         return caller is None or is_rewritten(caller.f_code)
 
     def _finished(self, result: object) -> object:

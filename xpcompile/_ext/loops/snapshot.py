@@ -8,7 +8,7 @@ write barrier.
 
 import functools
 from collections import ChainMap, OrderedDict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from types import CellType, FunctionType, MethodType
 
 import numpy as np
@@ -61,7 +61,7 @@ class Snapshot:
     @unwatched
     def with_fields(self) -> "Snapshot":
         """Let the fields of the objects be assigned, and return the snapshot."""
-        inside = (x for x in self.facts if x.name.partition("_")[0] in self._roots)
+        inside = [x for x in self.facts if x.name.partition("_")[0] in self._roots]
         self.fields = Fields(inside, self._names)
         return self
 
@@ -81,19 +81,15 @@ class Snapshot:
 class Fields:
     """The fields among some facts, each under a name that is not `taken` by a variable."""
 
-    def __init__(self, facts: Iterable[Fact], taken: Iterable[str]) -> None:
+    def __init__(self, facts: Sequence[Fact], taken: Iterable[str]) -> None:
         self.slots: dict[str, Slot] = {}
         #: Each field's value at the time of the snapshot.
         self.values: dict[str, object] = {}
         #: The fields that code may read without being rewritten. They can never hold an `Either`.
         self.exposed: set[str] = set()
         self._dicts: dict[str, Fact] = {}
-        #: For the name of each fact, whether only rewritten code looks into its value.
-        is_private: dict[str, bool] = {"": True}
-        self._fields, names = set[str](), set(taken)
+        self._fields, names, hidden = set[str](), set(taken), _behind_other_code(facts)
         for fact in facts:
-            parent = fact.name.rpartition("_")[0]
-            is_private[fact.name] = is_private[parent] and _is_transparent(fact.value)
             if isinstance(fact.value, dict) and type(fact.contents) is list:
                 self._dicts[fact.name] = fact
             if fact.slot is None or fact.slot.set is None or fact.value is ABSENT:
@@ -104,7 +100,7 @@ class Fields:
             names.add(name)
             self._fields.add(fact.name)
             self.slots[name], self.values[name] = fact.slot, fact.value
-            self.exposed.update(() if is_private[parent] else [name])
+            self.exposed.update([name] if _parent(fact) in hidden else ())
 
     def has(self, fact: Fact) -> bool:
         """Return whether `fact` is that of a field, which has not been deleted."""
@@ -140,5 +136,20 @@ class Fields:
         return owner
 
 
-def _is_transparent(value: object) -> bool:
-    return type(value) in (FunctionType, MethodType, functools.partial) or is_plain_data(value)
+def _parent(fact: Fact) -> str:
+    return fact.name.rpartition("_")[0]
+
+
+def _behind_other_code(facts: Sequence[Fact]) -> set[str]:
+    """Return the names of the facts whose values an object with code of its own can reach."""
+    functions = FunctionType, MethodType, functools.partial  # Each is rewritten when it is called.
+    holders = [x for x in facts if x.children]
+    found = {
+        id(x.value) for x in holders if not (type(x.value) in functions or is_plain_data(x.value))
+    }
+    while True:  # An object that comes up twice has its children only the first time.
+        names = {x.name for x in holders if id(x.value) in found}
+        more = {id(x.value) for x in facts if _parent(x) in names}
+        if more <= found:
+            return names
+        found |= more

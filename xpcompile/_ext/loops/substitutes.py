@@ -4,6 +4,7 @@ The originals branch on their arguments. Each substitute returns ``NotImplemente
 to the original.
 """
 
+import collections
 import functools
 import math
 import operator
@@ -13,6 +14,7 @@ from typing import Any
 
 from xpcompile._core.function.numbers import is_number
 from xpcompile._core.util.aliases import Function
+from xpcompile._core.util.hooks import unwatched
 from xpcompile._ext.dynamic.proxies import is_data_dependent
 from xpcompile._ext.loops.branches import fork, negate, truth
 from xpcompile._ext.loops.frames import LoopTracer
@@ -89,6 +91,15 @@ def _isclose(tracing: LoopTracer, *args: Any, rel_tol: Any = 1e-9, abs_tol: Any 
     return (a == b) | negate(is_infinite) & (is_near | (distance <= abs_tol))
 
 
+def _namedtuple(tracing: LoopTracer, *args: Any) -> object:
+    """Give each trace the same class where each call makes a new one, so that two traces agree."""
+    if len(args) != 2 or type(args[1]) not in (str, tuple, list):
+        return NotImplemented
+    fields = args[1] if type(args[1]) is str else tuple(args[1])
+    return _cached_namedtuple(args[0], fields, module=tracing.frame.fn.__module__)
+
+
+_cached_namedtuple = unwatched(functools.lru_cache(collections.namedtuple))
 _SUBSTITUTES: dict[int, Function] = {
     id(bool): _bool,
     id(max): functools.partial(_extreme, operator.gt, "argmax"),
@@ -96,6 +107,7 @@ _SUBSTITUTES: dict[int, Function] = {
     id(all): functools.partial(_quantified, True),
     id(any): functools.partial(_quantified, False),
     id(math.isclose): _isclose,
+    id(collections.namedtuple): _namedtuple,
 }
 
 

@@ -170,7 +170,9 @@ class _Translator:
         test, body, orelse = statement.test, statement.body, statement.orelse
         junction, visit = syntax.junction(test, body, orelse), self._expressions
         is_exit = self._loops and syntax.has_jump([statement], ast.Break, ast.Return)
-        snippet = self._snippet(test, visit.loop_test if is_exit else visit.truth)
+        # In a first iteration, a test of a counter would add a guard that no later one needs.
+        may_count = self._loops and syntax.read(test) & self._loops[-1].assigns
+        snippet = self._snippet(test, visit.loop_test if is_exit or may_count else visit.truth)
         return nodes.If(statement.lineno, snippet, self._block(body), self._block(orelse), junction)
 
     def _return(self, line: int, value: ast.expr) -> nodes.Statement:

@@ -1,6 +1,7 @@
 """Takes variables apart into arrays and numbers, so that those of two paths can be merged."""
 
 import dataclasses
+from collections import OrderedDict
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from types import SimpleNamespace
@@ -207,7 +208,9 @@ def _has_hidden_calls(kind: type) -> bool:
 
 
 def _only_holds_data(kind: type) -> bool:
-    is_simple = bases_in_c(kind) <= {dict} and not slots_of(kind) and type(kind) is type
+    is_simple = (
+        bases_in_c(kind) <= {dict, OrderedDict} and not slots_of(kind) and type(kind) is type
+    )
     is_result = issubclass(kind, dict) or dataclasses.is_dataclass(kind)
     is_users = not is_installed(kind)
     return is_simple and (is_users or is_result)

@@ -152,7 +152,7 @@ class Constants:
         """Add a constant to the graph. It goes where it was made, outside any loop since then."""
         tracer, graph = self._tracer, self._tracer.graph
         home = array.memory.home or graph.root
-        graph.lost_constants += not array.memory.is_traced and home is not tracer.block
+        graph.lost_constants[home] += not array.memory.is_traced and home is not tracer.block
         array.memory.is_traced = True
         with tracer.run.resumed(), graph.inside(array.home or graph.root):
             if array.view is not None:

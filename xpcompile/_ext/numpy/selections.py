@@ -212,6 +212,7 @@ class Selections:
         if hoisted := tracer.graph.hoist((nodes.positions, (mask,), {}), [found]):
             inputs = tracer.new(found, Allocation(is_traced=True), node=hoisted[0])
             return inputs.copy()
+        tracer.run.attempt(tracer.graph.reads.library_loops.require_fixed_length)
         count = found.shape[1]
         if count and mask.ndim == 1 and count == real(mask).size:  # As when no value is missing.
             tracer.run.note_path(_ALL)

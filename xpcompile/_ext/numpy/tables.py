@@ -119,7 +119,9 @@ class ArrayLike(NumpyProxy):
     def __getattribute__(self, name: str) -> Any:
         if name in ("_xp", "__class__"):
             return object.__getattribute__(self, name)
-        if name.startswith("__array_") or not hasattr(self._xp.value, name):
+        # A property of a sparse matrix would compute with proxies.
+        exists = hasattr(self.__class__, name) and not is_table(self._xp.value)
+        if name.startswith("__array_") or not (exists or hasattr(self._xp.value, name)):
             raise AttributeError(f"{self.__class__.__name__!r} object has no attribute {name!r}")
         return object.__getattribute__(self, name) if hasattr(type(self), name) else _Unusable(self)
 

@@ -189,6 +189,7 @@ class Masks:
         like: Like = [count, real.ndim], torch.int64, real.device
         if found := tracer.hoist((Tensor.nonzero, (mask,), {}), blanks([like])):
             return found[0]
+        tracer.reads.library_loops.require_fixed_length()
         if count and count == real.numel() and real.ndim == 1:  # As when no value is missing.
             tracer.run.note_path(ALL)
             return tracer.compute(all_positions, mask)

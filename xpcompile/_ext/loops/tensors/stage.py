@@ -41,7 +41,7 @@ class TorchStage(GraphStage):
     def on_write(self, array: Tensor, value: Value) -> None:
         tracer = self._tracer
         if self._undo and tracer.homes[value.base] is not tracer.open[-1]:
-            tracer.lost_constants += tracer.is_constant(array)
+            tracer.lost_constants[tracer.homes[value.base]] += tracer.is_constant(array)
             tracer.vary(value)
         super().on_write(array, value)
 

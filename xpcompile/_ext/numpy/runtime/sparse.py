@@ -14,7 +14,7 @@ import numpy as np
 from xpcompile._core.util.aliases import Array, Function
 
 
-class _Memory(bytearray):
+class _HandleMemory(bytearray):
     """The memory of a handle, which keeps the matrix for as long as the handle exists."""
 
     matrix: Any
@@ -22,11 +22,11 @@ class _Memory(bytearray):
     accumulate: Function | None = None
 
 
-_BY_NUMBER: WeakValueDictionary[int, _Memory] = WeakValueDictionary()
+_BY_NUMBER: WeakValueDictionary[int, _HandleMemory] = WeakValueDictionary()
 
 
 def handle_of(matrix: Any) -> Array:
-    memory = _Memory(8)
+    memory = _HandleMemory(8)
     memory.matrix, _BY_NUMBER[id(memory)] = matrix, memory
     if matrix.format in ("csr", "csc"):
         # The operator takes as long to get to this kernel as that does for 5,000 entries.

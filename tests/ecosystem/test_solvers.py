@@ -206,7 +206,9 @@ def integrals(c, *, xp):
 @pytest.mark.parametrize("fn", [roots, slow(minima), slow(integrals)])
 def test_arrays_that_shrink_say_so_and_compile_nothing(fn, array, counter):
     fast = counter.compile(fn, numpy="torch", strict=False)
-    with pytest.warns(FallbackWarning, match="shrinks by a mask|changes the list") as caught:
+    with pytest.warns(
+        FallbackWarning, match="shrinks by a mask|changes the list|the body of a loop reads"
+    ) as caught:
         for _ in range(12):
             c = array(RNG.uniform(1, 9, N))
             with xpcompile.mode("off"):

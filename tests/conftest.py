@@ -8,6 +8,7 @@ import gc
 import importlib
 import shutil
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 
 import array_api_compat
@@ -20,7 +21,7 @@ pytest.register_assert_rewrite("support")
 
 from support import Counter, remove_timing, use_route  # noqa: E402
 
-from xpcompile._core.cache import backlog  # noqa: E402
+from xpcompile._core.cache import backlog, interpreter  # noqa: E402
 from xpcompile._core.cache.store import RESULT, Store  # noqa: E402
 
 hypothesis.settings.register_profile(
@@ -40,6 +41,29 @@ LIBRARIES = {
     "torch": "array_api_compat.torch",
     "jax": "jax.numpy",
 }
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--device",
+        default="cpu",
+        help="where the tests make their tensors: cpu, an accelerator such as cuda, or simulated",
+    )
+
+
+def pytest_configure(config):
+    if config.option.device == "simulated":
+        importlib.import_module("simulated_device").install()
+        in_worker = "import simulated_device; simulated_device.install()\nmain()"
+        interpreter._PROGRAM = interpreter._PROGRAM.replace("main()", in_worker)
+
+
+@pytest.fixture(autouse=True)
+def device(pytestconfig):
+    """The device that ``--device`` names. It is torch's default during the test."""
+    name = pytestconfig.option.device
+    with nullcontext() if name == "cpu" else torch.device(name):
+        yield name
 
 
 @pytest.fixture(autouse=True)
@@ -97,11 +121,6 @@ def xp(request):
         importlib.import_module("jax").config.update("jax_enable_x64", True)
     module = importlib.import_module(LIBRARIES[request.param])
     return array_api_compat.array_namespace(module.asarray(0))
-
-
-@pytest.fixture(params=["cpu", *(["cuda"] if torch.cuda.is_available() else [])])
-def device(request):
-    return request.param
 
 
 @pytest.fixture

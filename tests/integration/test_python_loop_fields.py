@@ -1,7 +1,8 @@
 """A loop or branch may assign the fields of the objects that the call has made."""
 
 import dataclasses
-from collections import OrderedDict
+import functools
+from collections import OrderedDict, defaultdict
 from types import SimpleNamespace
 
 import pytest
@@ -208,3 +209,90 @@ def test_an_older_object_is_never_written_to_in_vain(library):
     for _ in range(4):
         assert_as_plain(fast, library.array([3.0, 1.0]))
     assert (older, Watched.writes) == ({"steps": 0}, ())
+
+
+def keeps_a_method(x):
+    if x[0] > 4:
+        box = {"v": 1}
+        get = box.get
+    else:
+        box = {"v": 2}
+        get = box.get
+    if x[0] > 100:
+        box["v"] = 9
+    return x * get("v")
+
+
+def compares_tuples(x):
+    if x[0] > 4:
+        a = b = (x * 2,)
+    else:
+        a, b = (x * 2,), (x * 3,)
+    return x * (a is b)
+
+
+class Peeking:
+    found = None
+
+    @functools.cached_property
+    def is_empty(self):
+        return self.found is None
+
+    def __eq__(self, other):
+        return self.is_empty == other.is_empty
+
+    __hash__ = None
+
+
+class Asking:
+    def __rmatmul__(self, other):
+        return other.found is None
+
+
+def read_by(read, kind):
+    def fn(x):
+        state = kind()
+        state.found = None
+        if x[0] > 4:
+            state.found = x * 2
+        return x * read(state)
+
+    return fn
+
+
+def assigns(name, new):
+    def fn(x):
+        state = Plain(v=1)
+        if x[0] > 4:
+            if name == "__class__":
+                state.__class__ = new
+            else:
+                state.__dict__ = dict(new)
+        return x * state.v * (type(state) is Plain)
+
+    return fn
+
+
+def changes_a_factory(x):
+    counts = defaultdict(int)
+    if x[0] > 4:
+        counts.default_factory = lambda: 2
+    return x * counts["v"]
+
+
+@pytest.mark.filterwarnings("ignore::xpcompile.FallbackWarning")
+@pytest.mark.parametrize(
+    "fn",
+    [
+        *(keeps_a_method, compares_tuples, changes_a_factory),
+        read_by(lambda state: state.is_empty, Peeking),
+        read_by(lambda state: state == Peeking(), Peeking),
+        read_by(lambda state: state @ Asking(), Plain),
+        *(assigns("__class__", Asking), assigns("__dict__", {"v": 2})),
+    ],
+)
+def test_what_a_merge_would_hide_is_as_plain(library, fn):
+    fast = library.compile(fn, strict=False)
+    for scale in (9.0, 8.0, 7.0, 6.0, 400.0, 0.5, 5.0):
+        x = library.array([scale, 1.0])
+        assert_same(fast(x), plain(fast, x))

@@ -6,6 +6,7 @@ import weakref
 import numpy as np
 import pytest
 import scipy.sparse
+from scipy.sparse.linalg import LinearOperator
 from support import assert_as_plain, assert_served, warm
 
 from xpcompile import FallbackWarning
@@ -91,3 +92,40 @@ def test_no_matrix_is_kept(counter):
     del A
     gc.collect()
     assert (reference(), counter.runs) == (None, 1)
+
+
+@pytest.mark.filterwarnings("ignore::xpcompile.FallbackWarning")
+def test_a_diagonal_that_is_a_view_stays_one(counter):
+    def mending(A, x):
+        diagonal = A.diagonal()
+        diagonal[diagonal == 0] = 1
+        return x / diagonal
+
+    mend = counter.compile(mending, numpy="torch", strict=False)
+    take = counter.compile(lambda A, x: (A.diagonal(), x + 1), numpy="torch", strict=False)
+    for first in (1.0, 1.0, 1.0, 1.0, 0.0):
+        A = scipy.sparse.diags_array([first, 2.0, 3.0])
+        mend(A, np.ones(3))
+        assert A.diagonal()[0] == 1
+        assert np.shares_memory(take(A, np.ones(3))[0], A.data)
+
+
+@pytest.mark.parametrize("name", ["dot", "__matmul__"])
+@pytest.mark.parametrize("convert", [lambda A: A, lambda A: A.toarray()])
+def test_a_bound_product_takes_any_matrix(counter, convert, name):
+    def operator():
+        return LinearOperator((7, 5), getattr(convert(matrix()), name), dtype=float)
+
+    check(counter, lambda A, x: A.matvec(x) + 1, lambda: (operator(), RNG.normal(size=5)))
+
+
+def test_a_matrix_multiplies_from_either_side(counter):
+    check(counter, lambda A, x: (A * x) * A, lambda: (matrix("csr_matrix"), RNG.normal(size=5)))
+
+
+@pytest.mark.filterwarnings("ignore::xpcompile.FallbackWarning")
+def test_a_patched_product_is_seen(counter, monkeypatch):
+    fast = counter.compile(lambda A, x: A @ x + 1, numpy="torch", strict=False)
+    warm(fast, A := matrix(), np.ones(5))
+    monkeypatch.setattr(type(A), "_matmul_vector", lambda self, x: x * 7, raising=False)
+    assert warm(fast, A, np.ones(5)).tolist() == [8] * 5

@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Container
 from dataclasses import replace
 
-from xpcompile._core.backend import rows
+from xpcompile._core.backend import batching, rows
 from xpcompile._core.backend.fx import Export, runs_in_python
 from xpcompile._core.ir import primitives
 from xpcompile._core.ir.blocks import Block, Graph, Node, Value, captures, uses_in, values_in
@@ -20,7 +20,7 @@ from xpcompile._core.ir.operators import aten
 from xpcompile._core.ir.prologue import Program
 from xpcompile._core.ir.specs import FLAG, Spec
 from xpcompile._core.passes.memory import on_copies
-from xpcompile._core.runtime import launcher, shortcuts
+from xpcompile._core.runtime import accelerators, launcher, shortcuts
 from xpcompile._core.runtime.kernels import join, looping
 from xpcompile._core.runtime.wrapper import NotStraight, Wrapper
 from xpcompile._core.util import compat
@@ -79,6 +79,9 @@ class Inductor:
         is_loop = node.op is primitives.while_loop
         if is_loop and not self.tracked and not any(x.blocks for x in node.args[0].nodes):
             node = rows.in_place(node)
+            node = batching.in_batches(node) if node.op is primitives.while_loop else node
+        if node.op is batching.loop_in_batches:
+            return node.map_blocks(self._split)
         if not is_loop or any(map(runs_in_python, node.args[0].nodes)):
             return node.map_blocks(lambda block: self._split(block, flagged=is_loop))
         body, go, carry = node.args
@@ -143,7 +146,7 @@ class LocalInductor(Inductor):
         self.compile_export = compile_export
 
     def compile(self) -> Program:
-        if self.tracked or shortcuts.is_on("launcher"):
+        if self.tracked or shortcuts.is_on("launcher") or accelerators.used_by(self.graph.block):
             return join(self.pieces())
         return self.compile_export(Export(self.graph.block, self.tracked))
 

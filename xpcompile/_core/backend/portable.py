@@ -96,7 +96,8 @@ class _Pass:
         # A cache that has just been cleared fails this compile, and is no fault of the shortcut.
         libraries = {name: _library(x) for name, x in scope.items() if _is_kernel(x)}
         light = shortcuts.attempt("loader", lambda: _without_inductor(source, scope))
-        self.generated = Module(source, dict(compiled.constants or {}), light, libraries)
+        constants = pickle.dumps(dict(compiled.constants or {}))
+        self.generated = Module(source, constants, light, libraries)
         return compiled
 
 

@@ -15,6 +15,7 @@ from xpcompile._core.ir import primitives, torch_ops
 from xpcompile._core.ir.blocks import Graph, Value
 from xpcompile._core.ir.operators import CONSTRUCTORS, is_inexact, pick_positions
 from xpcompile._core.ir.specs import Spec
+from xpcompile._core.runtime import accelerators
 from xpcompile._core.runtime.surroundings import Settings
 from xpcompile._core.util import compat
 from xpcompile._core.util.aliases import Args, Function
@@ -146,6 +147,11 @@ class _GraphReader(fx.Interpreter):
             return getattr(self.builder, name)(*args)
         if name in _STATEFUL or n.target is setattr:
             raise Failure(f"it calls {name}")
+        module = str(getattr(n.target, "__module__", ""))
+        if accelerators.is_control(module, name) or isinstance(
+            example, (torch.Stream, torch.Event)
+        ):
+            raise accelerators.controlled()
         if name in ("grad", "autograd_grad") and self.builder.needs_grad:
             raise Failure("it takes a derivative inside a function that is itself differentiated")
         if name.startswith(_INTERPOLATING) and not is_inexact(example.dtype):

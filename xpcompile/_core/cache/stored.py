@@ -1,6 +1,7 @@
 """A compiled graph as data: what the worker sends back, and the disk cache holds."""
 
 import functools
+import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -49,6 +50,11 @@ class StoredGraph:
             raise Failure(
                 "kernels from the worker cannot be loaded", advice, hint=Hint.OUTAGE
             ) from None
+
+    def timed(self, run: Callable[[], object]) -> tuple[object, float]:
+        """Return the result of `run`, and the seconds until the graph's devices are done."""
+        started = time.perf_counter()
+        return run(), time.perf_counter() - started
 
     def _load(self) -> Program:
         raise NotImplementedError

@@ -1,16 +1,19 @@
 """A compiled graph that runs on tensors."""
 
+import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+
+import torch
 
 from xpcompile._core.backend.session import session
 from xpcompile._core.cache.stored import StoredGraph
 from xpcompile._core.cache.toolchain import cache_variables
 from xpcompile._core.ir.blocks import Block, Graph
 from xpcompile._core.ir.prologue import Program
-from xpcompile._core.runtime import kernels
+from xpcompile._core.runtime import accelerators, kernels
 from xpcompile._core.runtime.program import assemble
 
 
@@ -26,6 +29,16 @@ class TensorGraph(StoredGraph):
     def needs_inductor(self) -> bool:
         pieces = (x.op for x in self.pieces.all_nodes() if isinstance(x.op, kernels.Piece))
         return any(piece.needs_inductor for piece in pieces)
+
+    def timed(self, run: Callable[[], object]) -> tuple[object, float]:
+        on_devices: list[float] = []
+        with accelerators.timed(self._devices, on_devices):
+            result, on_host = super().timed(run)
+        return result, max([on_host, *on_devices])
+
+    @functools.cached_property
+    def _devices(self) -> set[torch.device]:
+        return accelerators.used_by(self.lowered.block)
 
     def _load(self) -> Program:
         with _workers_cache() if self.needs_inductor else nullcontext():

@@ -3,7 +3,7 @@
 import functools
 import math
 import zlib
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import NoReturn
 
 from xpcompile._core.cache import refusals
@@ -128,6 +128,9 @@ class Candidate:
 
     def _stored_name(self, result: ValidationResult) -> str:
         return f"{result.name}-{zlib.crc32(repr((self._function, result.size_class)).encode()):08x}"
+
+    def timed(self, run: Callable[[], object]) -> tuple[object, float]:
+        return self._graph.timed(run)
 
     def validation(self) -> Validation:
         link = functools.partial(self._graph.fitting.link, self.trace)

@@ -457,9 +457,8 @@ class Pipeline:
         )
         # The graph has been checked and timed. Beside a quick call, it would distort the timing.
         if result.is_about_quick_calls:
-            last, started = result.timings[-1], time.perf_counter()
-            value = plain()
-            timing = last._replace(plain=time.perf_counter() - started)
+            value, seconds = candidate.timed(plain)
+            timing = result.timings[-1]._replace(plain=seconds)
             self._weigh(step, timing, is_last=False)
             return Done(value)
         if result.attempts and self._overhead.available() < result.needed:

@@ -1,4 +1,4 @@
-"""Validates a graph on tensors, which may draw random numbers and may run on an accelerator."""
+"""Validates a graph on tensors, which may draw random numbers."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,7 +11,7 @@ from xpcompile._core.cache.stored_tensors import TensorGraph
 from xpcompile._core.dispatch.timings import Timing
 from xpcompile._core.dispatch.validation import Validation, wrong_answer
 from xpcompile._core.ir.prologue import Program, Serve
-from xpcompile._core.ir.specs import Spec, tensors_in
+from xpcompile._core.ir.specs import Spec
 from xpcompile._core.runtime import generators
 from xpcompile._core.runtime.program import require_apart
 from xpcompile._core.util.aliases import Args, Kwargs
@@ -54,9 +54,3 @@ class TensorValidation(Validation):
 
     def _rewind(self) -> None:
         self._restore()
-
-    def _clock(self) -> float:
-        """Return the time, once the accelerators have finished their work."""
-        for device in {x.device for x in tensors_in(self._real) if not x.is_cpu}:
-            torch.accelerator.synchronize(device)
-        return super()._clock()

@@ -17,6 +17,7 @@ from xpcompile._core.function.arguments import arrays_in, signature_of
 from xpcompile._core.function.budget import Meter
 from xpcompile._core.function.job import Job
 from xpcompile._core.function.numbers import unpacked
+from xpcompile._core.runtime import accelerators
 from xpcompile._core.runtime.surroundings import require_ordinary, require_ordinary_state
 from xpcompile._core.state.paths import BranchLog
 from xpcompile._core.trace.extension import Extension
@@ -55,7 +56,8 @@ class TensorFrontend(TracingFrontend):
 
     def __init__(self, job: Job, extensions: Extensions) -> None:
         compat.require_essentials()
-        self.extensions, self.is_bypassed = extensions, compat.is_special_call  # type: ignore[method-assign]
+        is_bypassed = _is_special_or_captured if accelerators.module() else compat.is_special_call
+        self.extensions, self.is_bypassed = extensions, is_bypassed  # type: ignore[method-assign]
         super().__init__(job)
         if self.prospects.uses_torch_control_flow:  # Even a plain call of those starts Dynamo.
             extensions.substitute_resolvers()
@@ -101,6 +103,10 @@ class TensorFrontend(TracingFrontend):
         if not config.dynamo:
             attempt.run(config, meter)
         return attempt
+
+
+def _is_special_or_captured() -> bool:
+    return compat.is_special_call() or accelerators.is_capturing()
 
 
 class TensorAttempt(TracingAttempt):

@@ -63,7 +63,7 @@ class Validation:
         self, serving: Callable[[Program], Serve], graph: StoredGraph, data: Sequence[int]
     ) -> None:
         self._serve, self._program = serving(self._capture), graph.program
-        self._mutated = graph.mutated
+        self._mutated, self._timed = graph.mutated, graph.timed
         #: The graph's inputs: the real ones, as they were before the call, and after the last run.
         self._real: Sequence[Any] = ()
         self._before: list[Any] | None = None
@@ -90,9 +90,7 @@ class Validation:
 
     def time_plain(self, run: Callable[[], object]) -> object:
         """Run and time the plain call, and return its result."""
-        started = self._clock()
-        result = run()
-        self._plain_seconds = self._clock() - started
+        result, self._plain_seconds = self._timed(run)
         return result
 
     def judge(self, args: Args, kwargs: Kwargs, expected: object, spare: float) -> Timing | None:
@@ -108,9 +106,8 @@ class Validation:
         ):
             while _needs_another_run(times):
                 self._rewind()
-                started = self._clock()
                 try:
-                    actual = self._serve(args, kwargs)
+                    actual, seconds = self._timed(lambda: self._serve(args, kwargs))
                 except GuardFailure:
                     return None
                 except Exception as error:
@@ -119,7 +116,7 @@ class Validation:
                     if self._is_flagged and isinstance(error, _DATA_ERRORS):
                         return None
                     raise wrong_answer(f"it raises {type(error).__name__}: {error}") from None
-                times.append(self._clock() - started)
+                times.append(seconds)
                 if actual is MISS:
                     return None
 
@@ -204,9 +201,6 @@ class Validation:
 
     def _rewind(self) -> None:
         """Restore what a run of the graph changes, apart from its inputs."""
-
-    def _clock(self) -> float:
-        return time.perf_counter()
 
 
 def _time_limit(seconds: float) -> AbstractContextManager[None]:

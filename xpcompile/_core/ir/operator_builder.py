@@ -28,6 +28,7 @@ from xpcompile._core.util.errors import Failure
 
 _DETACH = aten.detach.default
 _STRIDING = frozenset(packets("as_strided as_strided_copy as_strided_scatter"))
+_ASYNCHRONOUS = frozenset(packets("_pin_memory is_pinned pin_memory record_stream"))
 
 
 def _has_absolute_offset(op: Operator, args: Args, kwargs: Kwargs) -> bool:
@@ -35,6 +36,17 @@ def _has_absolute_offset(op: Operator, args: Args, kwargs: Kwargs) -> bool:
     return (
         packet_of(op) in _STRIDING and by_name(op, args, kwargs).get("storage_offset") is not None
     )
+
+
+def require_synchronous(op: Operator, args: Args, kwargs: Kwargs) -> None:
+    """Raise for pinned memory and streams. A compiler keeps neither them nor their order."""
+    if packet_of(op) in _ASYNCHRONOUS or op.namespace == "streams" or kwargs.get("pin_memory"):
+        raise Failure("it uses pinned memory or a stream", "Do that around the call.")
+    if op in (compat.CAST, aten.copy_.default) and by_name(op, args, kwargs).get("non_blocking"):
+        source = args[op is not compat.CAST]
+        target = kwargs.get("device") or args[0].device
+        if target.type == "cpu" and not getattr(source, "is_cpu", True):
+            raise Failure("it copies to the CPU without waiting", "Do that around the call.")
 
 
 class OperatorBuilder(GraphBuilder, compat.WithoutDynamo, compat.TorchDispatchMode):  # type: ignore[misc]

@@ -40,6 +40,27 @@ torch.library.impl("xpcompile::eager", "default", apply_by_name)
 eager = torch.ops.xpcompile.eager.default
 
 
+def _send(x: Tensor, device: torch.device) -> Tensor:
+    # A fill gets its value with the launch, whereas a copy may wait for the device.
+    return torch.full(x.shape, x.item(), dtype=x.dtype, device=device)
+
+
+def _fetch(scalars: Sequence[Tensor]) -> list[Tensor]:
+    early = [x.to("cpu", non_blocking=True) for x in scalars[:-1]]
+    last = scalars[-1].cpu()  # This waits for the stream, and so for the other copies too.
+    return [*(x.clone() for x in early), last]  # Those are in pinned memory.
+
+
+torch.library.define("xpcompile::send", "(Tensor x, Device device) -> Tensor")
+torch.library.define("xpcompile::fetch", "(Tensor[] scalars) -> Tensor[]")
+torch.library.impl("xpcompile::send", "default", _send)
+torch.library.impl("xpcompile::fetch", "default", _fetch)
+#: ``send(x, device)`` copies a scalar from the CPU without waiting for the device.
+send = torch.ops.xpcompile.send.default
+#: ``fetch(scalars)`` copies scalars to the CPU, and waits for their device once.
+fetch = torch.ops.xpcompile.fetch.default
+
+
 def _numpy_kernel(
     source: str, ignored: str, dtype: torch.dtype, shape: Sequence[int], operands: Sequence[Tensor]
 ) -> Tensor:

@@ -9,12 +9,14 @@ from xpcompile._core.passes import (
     masks,
     memory,
     numerics,
+    placement,
     predication,
     safety,
     scalars,
     singularity,
     speedups,
 )
+from xpcompile._core.runtime import accelerators
 
 PASSES = (
     history.require_independent_results,
@@ -29,14 +31,12 @@ PASSES = (
     masks.compare_in_vectors,
     masks.widen_logic,
     flag.gather_expectations,
+    placement.keep_scalars_on_device,
     memory.set_views_aside,
     memory.work_on_copies,
 )
 #: These are left out for a backend that is known not to be Inductor.
-_FOR_INDUCTOR = (
-    *(predication.predicate_branches, speedups.quicken, numerics.repair),
-    *(masks.compare_in_vectors, masks.widen_logic),
-)
+_FOR_INDUCTOR = speedups.quicken, numerics.repair, masks.compare_in_vectors, masks.widen_logic
 
 
 def lower(graph: Graph, *, for_inductor: bool) -> Graph:
@@ -45,6 +45,9 @@ def lower(graph: Graph, *, for_inductor: bool) -> Graph:
     # Without Inductor, a graph for tensors rounds exactly as the plain call does.
     if skipped and graph.tolerated is None:
         skipped += cancellation.expect_no_cancellation, singularity.expect_regular_matrices
+    # On an accelerator a branch has to wait for its condition, whatever the backend.
+    if skipped and not accelerators.used_by(graph.block):
+        skipped += (predication.predicate_branches,)
     for run in PASSES:
         if run not in skipped:
             graph = run(graph)

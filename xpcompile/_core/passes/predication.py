@@ -12,7 +12,15 @@ from torch import Tensor
 from xpcompile._core.ir import primitives, torch_ops
 from xpcompile._core.ir.blocks import Block, Graph, Node, Value, values_in
 from xpcompile._core.ir.numpy_kernels import is_sparse_product
-from xpcompile._core.ir.operators import aten, is_operator, is_view, packet_of, packets
+from xpcompile._core.ir.operators import (
+    aten,
+    find_operator,
+    is_operator,
+    is_quick_elementwise,
+    is_view,
+    packet_of,
+    packets,
+)
 from xpcompile._core.ir.specs import Spec, is_one
 from xpcompile._core.passes.tracing import expand, map_nodes, trace_beside
 from xpcompile._core.util import compat
@@ -25,6 +33,14 @@ _LINEAR = frozenset(
         "zeros_like"
     )
 ) | {torch.ops.prims.sum}
+#: These take longer, but accept any data too, once `safety` has seen to their indices.
+_TOTAL = frozenset(
+    packets(
+        "_softmax addmm addmv arange argmax argmin bmm constant_pad_nd cumsum flip floor_divide "
+        "gather index index_copy index_select linalg_vector_norm logsumexp masked_fill max min mm "
+        "prod roll sort"
+    )
+)
 #: The elements that a side may work on in vain: on each run, or else once for a whole loop.
 _ALWAYS_CHEAP, _CHEAP_ONCE = 2**15, 2**21
 #: With larger results, to select among them takes longer than a branch.
@@ -69,32 +85,36 @@ def _is_worth_it(node: Node) -> bool:
 
 def _work(block: Block) -> float:
     """Return the elements that a block works on, which is infinite unless it may run in vain."""
-    return sum(
-        max(map(_elements, values_in((node.args, node.result))), default=1)
-        if _is_harmless(node)
-        else math.inf
-        for node in block.nodes
-        if not (is_operator(node.op) and is_view(node.op))
-    )
+    return sum(work_in_vain(node) if _is_linear(node) else math.inf for node in block.nodes)
 
 
-def _is_harmless(node: Node) -> bool:
+def work_in_vain(node: Node) -> float:
+    """Return the size of a node's largest array, or infinity if it may raise or have an effect."""
+    if is_view(node.op):
+        return 0
+    op = find_operator(node.args[0]) if node.op is torch_ops.eager else node.op
+    is_total = not node.effect and (is_quick_elementwise(op) or packet_of(op) in _TOTAL)
+    if not (is_total or _is_linear(node)):
+        return math.inf
+    return max(map(_elements, values_in((node.args, node.result))), default=1)
+
+
+def _is_linear(node: Node) -> bool:
     """Return whether a node is quick on any data, and has no effect but on its block's arrays."""
     if node.op is torch_ops.numpy_kernel:
         return is_sparse_product(node.args[0])
-    if node.op is torch_ops.expect:
+    if node.op is torch_ops.expect or is_view(node.op):
         return True
     if not is_operator(node.op) or node.effect:
         return False
     if node.op is aten.mm.default:
         return is_one(node.result.spec.shape[1])
-    return torch.Tag.pointwise in node.op.tags or packet_of(node.op) in _LINEAR
+    return is_quick_elementwise(node.op) or packet_of(node.op) in _LINEAR
 
 
 def _elements(value: Value) -> float:
-    """Return the size of a real tensor on the CPU in the traced call, and otherwise infinity."""
+    """Return the size of a real tensor in the traced call, and infinity for a complex one."""
     spec = value.spec
     if not isinstance(spec, Spec):  # It is a size.
         return 1
-    is_covered = spec.device.type == "cpu" and not spec.dtype.is_complex
-    return math.prod(map(compat.size_hint, spec.shape)) if is_covered else math.inf
+    return math.inf if spec.dtype.is_complex else math.prod(map(compat.size_hint, spec.shape))

@@ -8,7 +8,7 @@ from typing import TypeVar
 import torch
 
 from xpcompile._core.ir.blocks import Block, Graph, Node, Value, values_in
-from xpcompile._core.ir.operator_builder import OperatorBuilder
+from xpcompile._core.ir.operator_builder import OperatorBuilder, require_synchronous
 from xpcompile._core.ir.operators import aten, decomposed, is_mask, packets
 from xpcompile._core.ir.specs import tensors_in
 from xpcompile._core.util import compat
@@ -48,6 +48,7 @@ class FakeTracer(OperatorBuilder):
         kwargs = kwargs or {}
         if op.namespace == "prim" or op.overloadpacket in _SIZE_QUERIES:
             return op(*args, **kwargs)
+        require_synchronous(op, args, kwargs)
         with self:
             result = self.substitute(op, args, kwargs)
         return self.add_node(op, args, kwargs) if result is NotImplemented else result

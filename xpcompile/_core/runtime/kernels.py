@@ -33,8 +33,9 @@ class Module(NamedTuple):
     """A Python module of Inductor's, whose ``call`` takes a list of inputs."""
 
     source: str
-    #: The tensors that Inductor puts among its globals.
-    constants: dict[str, Tensor]
+    #: A pickle of the tensors that Inductor puts among its globals. The thread that receives a
+    #: graph must not put them on a device, since another may be capturing a CUDA graph.
+    constants: bytes
     #: The source of ``call`` alone and a pickle of what else it uses, if none is Inductor's.
     light: tuple[str, bytes] | None
     #: The extension module of each kernel for the CPU, by the kernel's name.
@@ -55,7 +56,7 @@ class Module(NamedTuple):
         scope = {"__name__": "xpcompile_generated"}
         with compat.inductor_config.patch(_ONLY_LOADING):
             exec(self.source, scope)
-        scope |= self.constants
+        scope |= pickle.loads(self.constants)
         call = scope[compat.ENTRY]
         return lambda *inputs: call(list(map(_aligned, inputs))), self.source, scope
 

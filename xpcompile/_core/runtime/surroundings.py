@@ -10,6 +10,7 @@ import torch
 
 from xpcompile._core.ir.operators import is_real
 from xpcompile._core.ir.specs import Spec
+from xpcompile._core.runtime import accelerators
 from xpcompile._core.util import compat
 from xpcompile._core.util.advice import ForCaller
 from xpcompile._core.util.errors import Failure
@@ -65,6 +66,8 @@ def require_ordinary_state() -> None:
         raise Failure(
             "it is called under forward-mode differentiation", ForCaller("Use reverse mode.")
         )
+    if accelerators.is_capturing():
+        raise accelerators.captured()
     # One of torch's own modes is behind `set_default_device`, and graphs do follow that.
     modes = [x for x in compat.function_modes() if not _sets_device(x)] if _has_mode() else []
     is_traced = torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
@@ -110,11 +113,18 @@ class Layout(NamedTuple):
             tensor.ndim == len(self.spec.shape) and Layout.of(tensor).loosened(*are_dynamic) == self
         )
 
-    def example(self) -> torch.Tensor:
-        """Return an uninitialised tensor with this layout, with 2 for what is dynamic."""
+    def example(self, *, has_memory: bool = True) -> torch.Tensor:
+        """Return an uninitialised tensor with this layout, with 2 for what is dynamic.
+
+        Unless it `has_memory`, which takes room on a device, only its layout may be looked at.
+        """
         shape, strides = (tuple(2 if x is DYNAMIC else x for x in part) for part in self.spec[:2])
         with torch.inference_mode(self.is_inference):
-            tensor = self.spec._replace(shape=shape, strides=strides).empty()
+            if has_memory:
+                tensor = self.spec._replace(shape=shape, strides=strides).empty()
+            else:
+                tensor = self.spec._replace(shape=(), strides=()).empty()
+                tensor = compat.UNCHECKED_VIEW(tensor, shape, strides).detach()
             if self.kind is torch.nn.Parameter:
                 return torch.nn.Parameter(tensor, self.requires_grad)
             return tensor.requires_grad_(self.requires_grad)
@@ -129,6 +139,8 @@ class Settings(NamedTuple):
     autocast: tuple[tuple[str, torch.dtype], ...]
     default_dtype: torch.dtype
     default_device: torch.device | None
+    #: The index of the current accelerator.
+    device_index: int
     threads: int
     #: As ``torch.get_deterministic_debug_mode`` has it: off, warn or raise.
     deterministic: int
@@ -146,6 +158,7 @@ class Settings(NamedTuple):
             tuple((device, torch.get_autocast_dtype(device)) for device in autocast_devices()),
             torch.get_default_dtype(),
             torch.get_default_device() if _has_mode() else None,
+            accelerators.current_index(),
             torch.get_num_threads(),
             torch.get_deterministic_debug_mode(),
             _read_flags(torch),
@@ -155,6 +168,8 @@ class Settings(NamedTuple):
     def apply(self) -> None:
         """Put the process-wide ones among these settings into force, as the worker must."""
         torch.set_default_dtype(self.default_dtype)
+        if self.device_index != accelerators.current_index():
+            torch.accelerator.set_device_index(self.device_index)
         torch.set_num_threads(self.threads)
         torch.use_deterministic_algorithms(
             self.deterministic > 0, warn_only=self.deterministic == 1

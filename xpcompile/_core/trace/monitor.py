@@ -6,7 +6,7 @@ import math
 import os
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import CodeType, FrameType
 from typing import Any, Literal, NoReturn
@@ -101,6 +101,8 @@ class Monitor:
         #: its arguments, with a label.
         self.settings: dict[tuple[Any, ...], str] = {}
         self.mentions_random = False
+        #: Sees each function of the user's start, unless it is rewritten. May raise a `Failure`.
+        self.on_users_call: Callable[[FrameType], None] = lambda frame: None
         #: The kind of each code object, by id since code is slow to hash. `_met` keeps it alive.
         self._kinds: dict[int, Kind] = {}
         self._met: list[object] = []
@@ -296,6 +298,7 @@ class Monitor:
         is_guarded = kind in ("user", "library") and self.codes and code in self.codes
         if is_guarded and not is_rewritten(code):
             self.enter(code, frame.f_globals, owner_of(frame))
+            self.on_users_call(frame)
         if id(code) in self._drawing:
             effects.require_no_seeding(code)
             if self._is_speculative and self._observer.suspects_random:

@@ -69,7 +69,7 @@ class Tracer(GraphBuilder):
         raise NotImplementedError
 
     def copy_value(self, array: Array) -> Value:
-        """Add a node that copies an array, so that no later change reaches its result."""
+        """Add a node that copies an array to the CPU, where no later change reaches it."""
         raise NotImplementedError
 
     def aside(self) -> AbstractContextManager[None]:

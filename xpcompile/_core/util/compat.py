@@ -36,6 +36,8 @@ IMPORTS = {
     "CAST": "torch:ops.aten._to_copy.default",
     "CHECK_LINALG": "torch:ops.aten._linalg_check_errors",
     "ASSERT": "torch:ops.aten._assert_async",
+    # Unlike ``as_strided``, this makes a tensor of any size over a single element.
+    "UNCHECKED_VIEW": "torch:ops.aten._reshape_alias.default",
     # A graph would bypass modes and transforms, and nothing public says whether one is active.
     "dispatch_mode": "torch.utils._python_dispatch:_get_current_dispatch_mode",
     "function_modes": "torch.overrides:_get_current_function_mode_stack",

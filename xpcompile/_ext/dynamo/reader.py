@@ -15,6 +15,7 @@ from xpcompile._core.function.stats import SAVING_PER_OPERATION, Summary
 from xpcompile._core.ir import expressions as ex
 from xpcompile._core.ir.guards import MISS, Guard, first_failure, guarded_function
 from xpcompile._core.ir.prologue import Serve
+from xpcompile._core.runtime.guards import same_device
 from xpcompile._core.state.walk import ARGS, KWARGS
 from xpcompile._core.util import compat
 from xpcompile._core.util.aliases import Args, Function, Kwargs
@@ -122,7 +123,9 @@ class _DynamoGraph:
         arithmetic.require_exact(frame.graphs(), frame.codes())
         audit = Audit(frame.guarded_values(), frame.codes(), self._job.parameters.names)
         local = ex.display(dict, ("fn", self._job.fn, "args", ARGS, "kwargs", KWARGS))
-        self._guards, self._labels = [Guard("", (), "L", local), *audit.guards], audit.labels
+        device = [Guard("the current device", (x,)) for x in same_device()]
+        self._guards = [Guard("", (), "L", local), *device, *audit.guards]
+        self._labels = audit.labels
 
     def _review(self) -> None:
         """Raise a `Failure` if the function keeps needing a graph for each value."""

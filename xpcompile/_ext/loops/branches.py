@@ -57,6 +57,7 @@ def attempt(
                 variables = frame.live_variables(live) | fields.read() | {_VALUE: value}
                 changed = _only(variables, changed_names(entry, [variables]))
                 state = tracing.kinds.abstract(changed, snapshot.reached)
+            _require_no_holder(tracing, state)
             exposed = _only(entry, fields.exposed & changed.keys())
             before = tracing.kinds.abstract(exposed, snapshot.reached)
             reshaped = next((x for x in exposed if before.of([x]) != state.of([x])), None)
@@ -80,6 +81,15 @@ def attempt(
         tracing.expectations = outer
     value = variables.pop(_VALUE, None)
     return TracedSide(block, variables, value, reshaped, expected) if variables else None
+
+
+@unwatched
+def _require_no_holder(tracing: LoopTracer, state: AbstractState) -> None:
+    """Refuse an object, such as a bound method, that would keep a container which is built anew."""
+    for (name, *_), holder in state.kept.items() if state.rebuilt else ():
+        facts = Snapshot(tracing.stage.run.state, {name: holder}).facts if name != JUMP else ()
+        if any(id(fact.value) in state.rebuilt for fact in facts):
+            tracing.refuse(f"{name} shares a container with another variable")
 
 
 def _is_pythons_own(error: Exception) -> bool:

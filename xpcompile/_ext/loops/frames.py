@@ -161,6 +161,17 @@ class LoopTracer:
         roots = {RESULT: frame.arguments, "its function": frame.fn}
         return Snapshot(self.stage.run.state, frame.variables() | roots, frame.cells.values())
 
+    @unwatched
+    def reaches_either(self, *values: object) -> bool:
+        """Return whether an `Either` with several values is in a closure or an object.
+
+        One whose only other option is to be unset does no harm, since any use of that fails.
+        """
+        if not self.has_merged:
+            return False
+        facts = Snapshot(self.stage.run.state, {str(i): x for i, x in enumerate(values)}).facts
+        return any(sum(x is not UNSET for x in options_of(fact.value)) > 1 for fact in facts)
+
     @contextmanager
     def without_effects(self, snapshot: Snapshot) -> Iterator[None]:
         """Refuse the code inside if it changes an object in `snapshot`."""

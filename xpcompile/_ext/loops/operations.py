@@ -20,14 +20,14 @@ from xpcompile._core.util.ownership import has_rewritten_code, users_function
 from xpcompile._ext.dynamic.proxies import NumberProxy, is_data_dependent
 from xpcompile._ext.loops import branches
 from xpcompile._ext.loops.branches import fork
-from xpcompile._ext.loops.either import UNSET, Either, options_of
+from xpcompile._ext.loops.either import Either
 from xpcompile._ext.loops.frames import CallFrame, LoopTracer
 from xpcompile._ext.loops.loops import Counting, Unshared
 from xpcompile._ext.loops.snapshot import Snapshot
 from xpcompile._ext.loops.stage import Bail, Truth
 from xpcompile._ext.loops.substitutes import substitute
 from xpcompile._ext.loops.translation import Translated
-from xpcompile._ext.loops.values import first_either, found_in, replaced
+from xpcompile._ext.loops.values import first_either, found_in, is_frozen, replaced
 
 #: Makes a call from the user's own line.
 Invoke = Callable[[Function, Args, Kwargs], Any]
@@ -88,7 +88,8 @@ class Operations:
             return a == b
         are_arrays = self._stage.type_of(a) and self._stage.type_of(b)
         are_numbers = any(isinstance(x, NumberProxy) for x in (a, b)) and a.__class__ is b.__class__
-        if a is not b and (are_numbers or (are_arrays and self._tracing.has_merged)):
+        are_copies = self._tracing.has_merged and (are_arrays or (is_frozen(a) and is_frozen(b)))
+        if a is not b and (are_numbers or are_copies):
             self._tracing.refuse("it asks whether two values are the same object")
         return a is b
 
@@ -163,18 +164,9 @@ class Operations:
             return either._xp.split(either, with_option)
         if (result := substitute(tracing, fn, *args, **kwargs)) is not NotImplemented:
             return result
-        if tracing.has_merged and self._reaches_either(fn, *args, *kwargs.values()):
+        if tracing.reaches_either(fn, *args, *kwargs.values()):
             tracing.refuse(f"{name_of(fn)} may see a variable whose kind the data decides")
         return invoke(stage.adapted(fn, callee), args, kwargs)
-
-    @unwatched
-    def _reaches_either(self, *values: object) -> bool:
-        """Return whether an `Either` with several values is in a closure or an object.
-
-        One whose only other option is to be unset does no harm, since any use of that fails.
-        """
-        facts = Snapshot(self._stage.run.state, {str(i): x for i, x in enumerate(values)}).facts
-        return any(sum(x is not UNSET for x in options_of(fact.value)) > 1 for fact in facts)
 
     @unwatched
     def _require_no_output(self, fn: object, args: Args, kwargs: Kwargs) -> None:

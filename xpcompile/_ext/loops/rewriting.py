@@ -1,7 +1,7 @@
 """Gives a trace the rewritten form of each of the user's functions, and runs those."""
 
 from collections.abc import Container
-from types import CellType, CodeType, FunctionType
+from types import CellType, CodeType, FrameType, FunctionType
 
 from xpcompile._core.util.aliases import Function
 from xpcompile._core.util.clones import clone_function
@@ -36,6 +36,17 @@ class Rewriting:
         self.tracing = LoopTracer(stage, unrolling, self._split)
         self._finish, self._libraries = finish, libraries
         stage.clones.rewrite = self._rewritten
+        stage.monitor.on_users_call = self._require_no_either
+
+    def _require_no_either(self, frame: FrameType) -> None:
+        """Refuse code that is not rewritten, as for an operator, if it may see an `Either`."""
+        is_generated = frame.f_code.co_filename == "<string>"  # As a named tuple's constructor is.
+        if (
+            self.tracing.has_merged
+            and not is_generated
+            and self.tracing.reaches_either(*frame.f_locals.values())
+        ):
+            raise Failure(f"{frame.f_code.co_name} may see a variable whose kind the data decides")
 
     def _split(self, either: Either, fn: Function) -> object:
         return branches.split(self.tracing, either, fn, None)

@@ -7,15 +7,17 @@ write barrier.
 """
 
 import functools
-from collections import ChainMap, OrderedDict
+import operator
+from collections import ChainMap, OrderedDict, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from types import CellType, FunctionType, MethodType
+from types import CellType, FunctionType, MethodType, ModuleType
 
 import numpy as np
 
 from xpcompile._core.function.arguments import ATOMS
 from xpcompile._core.ir import expressions as ex
 from xpcompile._core.state.facts import ABSENT, Fact, Slot
+from xpcompile._core.state.values import Placeholder
 from xpcompile._core.state.walk import PythonState
 from xpcompile._core.util.arrays import DataProxy, has_type
 from xpcompile._core.util.hooks import unwatched
@@ -25,6 +27,7 @@ from xpcompile._ext.loops.values import is_plain_data
 
 #: A quick look for changes passes over NumPy arrays with more elements.
 _LARGE = 4096
+_UNOPENED = type, ModuleType, Placeholder
 
 
 class Snapshot:
@@ -54,6 +57,7 @@ class Snapshot:
                     state.add(ex.Variable(name), option, name)
                     self._roots.add(state.facts[start].name)
         self.facts = state.facts
+        self._builds = [(x, _build_of(x.value)) for x in self.facts if _has_build(x.value)]
         #: All the objects that exist by now, by their ids, each with what the user calls it.
         self.reached = ChainMap(proxies, state.protected, outer.protected)
         self.fields = Fields((), ())
@@ -75,7 +79,21 @@ class Snapshot:
                 return fact
             if fact.is_modified() and not self.fields.added_to(fact):
                 return fact
+        for fact, before in () if is_quick else self._builds:
+            if not all(map(operator.is_, before, _build_of(fact.value))):
+                return fact
         return None
+
+
+def _has_build(value: object) -> bool:
+    kind = type(value)
+    return kind is defaultdict or (bool(kind.__dictoffset__) and not issubclass(kind, _UNOPENED))
+
+
+def _build_of(value: object) -> tuple[object, object]:
+    """Return what can be assigned on an object, and yet is no field."""
+    name = "default_factory" if isinstance(value, defaultdict) else "__dict__"
+    return type(value), object.__getattribute__(value, name)
 
 
 class Fields:
@@ -95,7 +113,7 @@ class Fields:
             if fact.slot is None or fact.slot.set is None or fact.value is ABSENT:
                 continue
             name = fact.label
-            while name in names:
+            while name in names:  # Messages show the name, and a space does not show.
                 name += " "
             names.add(name)
             self._fields.add(fact.name)
@@ -137,6 +155,7 @@ class Fields:
 
 
 def _parent(fact: Fact) -> str:
+    """Return the name of the fact that holds this one. A child's is that, ``_`` and a number."""
     return fact.name.rpartition("_")[0]
 
 

@@ -53,7 +53,7 @@ class Stage:
     """Adds loops and branches to a trace. Its symbolic tracer handles their numbers."""
 
     def __init__(self, symbolic: SymbolicTracer, clones: Clones, monitor: Monitor) -> None:
-        self.symbolic, self.clones, self._monitor, self.run = symbolic, clones, monitor, monitor.run
+        self.symbolic, self.clones, self.monitor, self.run = symbolic, clones, monitor, monitor.run
         symbolic.defers = True
         #: Whether a loop or branch that has been traced is running again, plain.
         self.is_plain = False
@@ -121,7 +121,7 @@ class Stage:
         if not self.is_plain:
             with self.run.pause():
                 scope = self.clones.globals_for(fn.__globals__)
-                self.run.attempt(self._monitor.enter, fn.__code__, scope, owner_of(fn))
+                self.run.attempt(self.monitor.enter, fn.__code__, scope, owner_of(fn))
 
     def adapted(self, fn: Function, clone: Function) -> Function:
         """Return what rewritten code is to call for `fn`, which is not rewritten."""

@@ -48,6 +48,10 @@ class AbstractState:
     kinds: dict[Place, set[int]] = field(default_factory=dict)
     #: The arrays and numbers, by a place and a kind. The tag of each place is a leaf too.
     leaves: dict[Place, Leaf] = field(default_factory=dict)
+    #: The ids of the mutable containers, which a merge builds anew, and the new objects that it
+    #: keeps as they are, by their places.
+    rebuilt: set[int] = field(default_factory=set)
+    kept: dict[Place, object] = field(default_factory=dict)
 
     def of(self, names: Container[str]) -> dict[Place, set[int]]:
         """Return the kinds at all places in the variables called `names`."""
@@ -89,7 +93,7 @@ class Kinds:
 
         The mutable objects whose ids are in `older` may have other names, so they stay whole.
         """
-        abstract, seen = AbstractState(), set[int]()
+        abstract = AbstractState()
 
         def add(place: Place, value: Any) -> None:
             keys = abstract.kinds[place] = set()
@@ -98,9 +102,14 @@ class Kinds:
                 keys.add(key)
                 if (sort := self._samples[key][0].sort) in ("array", "number"):
                     abstract.leaves[*place, key] = option
-                elif sort == "container" and not _is_frozen(option) and id(option) in seen:
-                    raise Refusal(Failure(f"{place[0]} shares a container with another variable"))
-                seen.add(id(option))
+                elif sort == "container" and not is_frozen(option):
+                    parts = {id(option), id(getattr(option, "__dict__", option))}
+                    if not parts.isdisjoint(abstract.rebuilt):
+                        cause = f"{place[0]} shares a container with another variable"
+                        raise Refusal(Failure(cause))
+                    abstract.rebuilt |= parts
+                elif sort == "constant" and type(option) not in ATOMS and id(option) not in older:
+                    abstract.kept[*place, key] = option
                 for i, item in enumerate(items):
                     add((*place, key, i), item)
             abstract.leaves[*place, _TAG] = value._xp.tag if type(value) is Either else key
@@ -123,7 +132,7 @@ class Kinds:
             found = ValueKind("constant", (kind, repr(value)))
         elif (
             older is None
-            or (id(value) in older and not _is_frozen(value))
+            or (id(value) in older and not is_frozen(value))
             or not _is_mergeable(value)
             or (parts := take_apart(value)) is None
         ):
@@ -179,7 +188,7 @@ def _is_huge(number: Any) -> bool:
     return not isinstance(number, NumberProxy) and abs(int(number)) >= MAX_INTEGER
 
 
-def _is_frozen(value: object) -> bool:
+def is_frozen(value: object) -> bool:
     parameters = getattr(type(value), "__dataclass_params__", None)
     return isinstance(value, tuple) or bool(parameters and parameters.frozen)
 

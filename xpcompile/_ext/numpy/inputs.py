@@ -25,7 +25,7 @@ from xpcompile._core.util.advice import ForCaller
 from xpcompile._core.util.aliases import Args, Array, DType, Function, Kwargs
 from xpcompile._core.util.errors import Failure, Hint, Suspects
 from xpcompile._core.util.ownership import is_own_file, is_trusted, users_function
-from xpcompile._ext.numpy import dtypes, sparse, tables
+from xpcompile._ext.numpy import bound_methods, dtypes, sparse, tables
 from xpcompile._ext.numpy.specs import ArraySpec
 from xpcompile._ext.numpy.symbolic import Allocation
 
@@ -87,6 +87,8 @@ class ArrayCheckpoint:
 
     def _opens(self, value: object) -> bool:
         """Return whether to look for arrays inside a value."""
+        if bound_methods.is_product(value):
+            return False
         if type(value) in _CALLABLES:
             return type(value) is not FunctionType or _is_users(value)
         if is_instance(value) and not (
@@ -113,7 +115,8 @@ class ArrayCheckpoint:
                 return False
             self.optional.add(KEEP_ATTRIBUTES)
             return True
-        return tables.is_table(value) or sparse.is_sparse(value) or id(value) in self._lists
+        is_matrix = sparse.is_sparse(value) or bound_methods.is_product(value)
+        return is_matrix or tables.is_table(value) or id(value) in self._lists
 
     @property
     def has_captured(self) -> bool:
@@ -144,15 +147,21 @@ class Inputs:
         for i, value in checkpoint.data.items():
             is_captured = checkpoint.tree.places[i].is_captured
             if captured or not is_captured:
-                if id(value) not in self.proxies:
-                    self.proxies[id(value)] = self._proxy(value, i, is_captured), value
-                new[i] = self.proxies[id(value)][0]
+                new[i] = self._proxy(value, i, is_captured)
         self.fn, self.args, self.kwargs = checkpoint.with_leaves(new)
         #: The original of each object that has been copied, by the id of the copy.
         self.originals, checkpoint.tree.originals = checkpoint.tree.originals, {}
 
     def _proxy(self, value: Any, position: int, is_captured: bool) -> object:
+        if id(value) not in self.proxies:
+            self.proxies[id(value)] = self._new_proxy(value, position, is_captured), value
+        return self.proxies[id(value)][0]
+
+    def _new_proxy(self, value: Any, position: int, is_captured: bool) -> object:
         tracer = self._tracer
+        if bound_methods.is_product(value):
+            owner = self._proxy(value.__self__, position, is_captured)
+            return bound_methods.proxy_for(value, owner)
         if not isinstance(value, (np.ndarray, np.generic)):
             return (sparse if sparse.is_sparse(value) else tables).proxy_for(tracer, value)
         if is_captured and not _is_traceable(value):  # Such as the labels of an estimator.
@@ -232,7 +241,8 @@ def _is_users(fn: FunctionType) -> bool:
 def _may_have_data(value: object) -> bool:
     """Return whether `value` is an array, or a function of the user's, which may capture one."""
     fn = users_function(value)
-    return counts_as_array(value) or (fn is not None and _is_users(fn))
+    is_data = counts_as_array(value) or bound_methods.is_product(value)
+    return is_data or (fn is not None and _is_users(fn))
 
 
 def _is_traceable(array: Array) -> bool:

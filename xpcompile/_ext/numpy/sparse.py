@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 
 #: The attributes that the guards cover.
 _GUARDED = ("dtype", "format", "ndim")
+#: The methods between a product and SciPy's kernel. A graph skips them, so they must not change.
+_BYPASSED = ("__matmul__", "_matmul_dispatch", "_matmul_vector")
 
 
 def is_sparse(value: Any) -> bool:
@@ -44,11 +46,12 @@ def overlaps(matrix: object, array: Array) -> bool:
 
 def _outline(matrix: Any) -> tuple[object, ...]:
     """Return what a trace may learn of a matrix. A solver may look for attributes on it."""
-    return matrix.dtype, matrix.ndim, [name for name in vars(matrix) if name[0] != "_"]
+    public = [name for name in vars(matrix) if name[0] != "_"]
+    return matrix.dtype, matrix.ndim, public, [getattr(type(matrix), x, None) for x in _BYPASSED]
 
 
 class _Sparse(ArrayLike):
-    """A proxy for a sparse matrix. Its `path` has the names of methods."""
+    """A proxy for a sparse matrix. That for ``A.T.conj()`` has both methods in its `path`."""
 
     __array_ufunc__ = None
 
@@ -93,22 +96,41 @@ class _Sparse(ArrayLike):
         return _product(self, x, is_reflected=True)
 
     def __mul__(self, x: object) -> Any:
-        if not sys.modules["scipy.sparse"].isspmatrix(self._xp.value):  # It is elementwise.
-            _Sparse._refuse(self)
+        _require(self, _is_matrix(self))
         return _product(self, x, is_reflected=False)
 
-    dot = __matmul__
+    def __rmul__(self, x: object) -> Any:
+        _require(self, _is_matrix(self))
+        return _product(self, x, is_reflected=True)
 
-    def transpose(self) -> Any:
+    def dot(self, other: object) -> Any:
+        return _product(self, other, is_reflected=False)
+
+    def transpose(self, *args: object, **kwargs: object) -> Any:
+        _require(self, not (args or kwargs))
         return _derived(self, "transpose")
 
-    def conjugate(self) -> Any:
+    def conjugate(self, *args: object, **kwargs: object) -> Any:
+        _require(self, not (args or kwargs))
         return _derived(self, "conjugate")
 
     T, conj = property(transpose), conjugate
 
-    def diagonal(self) -> Any:
-        return tables.loaded(self, _diagonal).copy()
+    def diagonal(self, *args: object, **kwargs: object) -> Any:
+        _require(self, not (args or kwargs))
+        diagonal = tables.loaded(self, _diagonal)
+        # In this format it is a view, which may be read but must not be written to or returned.
+        return diagonal if self.format == "dia" else diagonal.copy()
+
+
+def _require(matrix: _Sparse, is_supported: bool) -> None:
+    if not is_supported:
+        _Sparse._refuse(matrix)
+
+
+def _is_matrix(matrix: _Sparse) -> bool:
+    """Return whether ``*`` is the matrix product. For a sparse array it is elementwise."""
+    return bool(sys.modules["scipy.sparse"].isspmatrix(matrix._xp.value))
 
 
 def _extent(matrix: _Sparse) -> Any:
@@ -120,8 +142,7 @@ def _diagonal(matrix: Any) -> Array:
 
 
 def _product(matrix: _Sparse, x: object, *, is_reflected: bool) -> Any:
-    if x.__class__ is not np.ndarray or not np.ndim(x):
-        _Sparse._refuse(matrix)
+    _require(matrix, x.__class__ is np.ndarray and np.ndim(x) > 0)
     handle = tables.loaded(matrix, handle_of)
     return matrix._xp.tracer.call(product, handle, _extent(matrix), x, is_reflected)
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from xpcompile._core.ir import torch_ops
+from xpcompile._core.ir.operator_builder import require_synchronous
 from xpcompile._core.ir.operators import CONSTRUCTORS, aten, is_position, pick_positions
 from xpcompile._core.ir.specs import tensors_in
 from xpcompile._core.trace.extension import Proceed
@@ -132,6 +133,7 @@ class Interceptor(TorchFunctionMode):
             result = func(*args, **kwargs)
         if result.requires_grad:
             tracer.run.stop(Failure(*_USES_AUTOGRAD))
+        tracer.run.attempt(require_synchronous, aten.empty.memory_format, (), kwargs)
         if isinstance(data, (list, tuple)) and tensors_in(data):
             return _stack(data, result).reshape(result.shape)
         tracer.run.attempt(tracer.literal, result)

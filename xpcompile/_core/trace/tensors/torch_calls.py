@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from xpcompile._core.ir import expressions as ex
+from xpcompile._core.runtime import accelerators
 from xpcompile._core.state.effects import RANDOM
 from xpcompile._core.trace.monitor import Kind, Monitor, Observer
 from xpcompile._core.trace.tensors.host_calls import HostCallFinder
@@ -59,6 +60,9 @@ class TorchObserver(Observer):
                 "it calls torch.compile, or a function under torch.compiler.disable",
                 "Compile the code around that call.",
             )
+        elif accelerators.is_control(module, code.co_name):
+            if frame.f_back and package_of(frame.f_back.f_globals) != "torch":
+                raise accelerators.controlled()
         elif code.co_qualname == "checkpoint":
             raise Failure("it uses a checkpoint")
         elif module.startswith("torch.") and module.endswith(".random"):
@@ -70,8 +74,11 @@ class TorchObserver(Observer):
     def on_builtin(self, function: Function, frame: FrameType, kind: Kind) -> None:
         if kind == "array" and compat.sets_flag(function):
             raise Failure("it changes a setting of torch", "Change it around the call.")
-        if kind != "array" and isinstance(getattr(function, "__self__", None), torch.Generator):
+        owner = getattr(function, "__self__", None)
+        if kind != "array" and isinstance(owner, torch.Generator):
             raise Failure(*RANDOM)
+        if isinstance(owner, (torch.Stream, torch.Event)):
+            raise accelerators.controlled()
 
     def on_return(self, frame: FrameType, result: object) -> None:
         for extension in self._tracer.extensions:

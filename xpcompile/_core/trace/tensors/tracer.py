@@ -10,7 +10,7 @@ from torch import Tensor
 
 from xpcompile._core.ir.blocks import Node, Value, values_in
 from xpcompile._core.ir.expressions import Constant, Expression
-from xpcompile._core.ir.operator_builder import OperatorBuilder
+from xpcompile._core.ir.operator_builder import OperatorBuilder, require_synchronous
 from xpcompile._core.ir.operators import (
     LITERALS,
     aten,
@@ -21,7 +21,7 @@ from xpcompile._core.ir.operators import (
     is_view,
     written_by,
 )
-from xpcompile._core.ir.specs import Spec, like, tensors_in
+from xpcompile._core.ir.specs import FLAG, Spec, like, tensors_in
 from xpcompile._core.ir.torch_ops import blanks
 from xpcompile._core.passes import safety
 from xpcompile._core.runtime.generators import others_may_draw, rewinding
@@ -176,7 +176,8 @@ class TensorTracer(Tracer, OperatorBuilder):
             return array.clone(memory_format=torch.contiguous_format)
 
     def copy_value(self, array: Tensor) -> Value:
-        return self.compute(aten.clone.default, self.compute(aten.detach.default, array))
+        detached = self.compute(aten.detach.default, array)
+        return self.compute(compat.CAST, detached, device=FLAG.device)
 
     def vary(self, value: Value) -> None:
         """Mark a value as depending on the data, and so no constant."""
@@ -257,6 +258,7 @@ class TensorTracer(Tracer, OperatorBuilder):
         """Decide how to trace an operator before it runs. Return what to do with its result."""
         self.run.state.meter.charge(_PRICE_OF_OPERATION)
         self.cost.admit(op, *work_of(op, args, kwargs))
+        require_synchronous(op, args, kwargs)
         if op in LITERALS:
             return self.literal
         for tensor in tensors_in((args, kwargs)) if self.aliased else ():

@@ -1,8 +1,8 @@
 """Tells the operators that may run in a branch that is not chosen."""
 
-from torch import Tensor
+from torch import Tag, Tensor
 
-from xpcompile._core.ir.operators import is_view, packet_of, packets
+from xpcompile._core.ir.operators import is_quick_elementwise, is_view, packet_of, packets
 from xpcompile._core.passes import safety
 from xpcompile._core.trace.tensors import masks
 from xpcompile._core.util.compat import Operator
@@ -21,4 +21,6 @@ def is_total(op: Operator, tensors: list[Tensor]) -> bool:
     """Return whether an operator accepts any data in these tensors, and is quick."""
     packet = packet_of(op)
     is_guarded = packet in safety.RULES and not all(x.is_floating_point() for x in tensors)
-    return (packet in _TOTAL or is_view(op) or masks.is_elementwise(op)) and not is_guarded
+    is_pointwise = Tag.pointwise in op.tags
+    is_quick = is_quick_elementwise(op) if is_pointwise else masks.is_elementwise(op)
+    return (packet in _TOTAL or is_view(op) or is_quick) and not is_guarded

@@ -7,6 +7,7 @@ views and a few of ATen's operators, for which `runtime.operators` has substitut
 import ast
 import builtins
 import functools
+import pickle
 from collections.abc import Iterator
 from importlib import resources
 from typing import Any
@@ -83,7 +84,7 @@ def _piece(piece: Piece) -> ArrayPiece:
         raise NeedsTorch("Inductor's own wrapper")
     call: Any = ast.parse(module.light[0]).body[0]
     call.body = list(_conforming(call.body))
-    constants = {name: x.numpy() for name, x in module.constants.items()}
+    constants = {name: x.numpy() for name, x in pickle.loads(module.constants).items()}
     used = _require_known(call, {*module.libraries, *constants, ALLOCATE, REINTERPRET})
     may_warn = any(x.startswith(operators.PREFIXES) for x in used)
     parts = piece.sizes, piece.flagged, piece.carried

@@ -67,6 +67,10 @@ def name_of(info):
 OPERATORS = {name_of(x): x for x in op_db if not any(word in name_of(x) for word in UNDEFINED)}
 
 
+def device_type():
+    return torch.get_default_device().type
+
+
 def extremes(dtype):
     if dtype == torch.bool:
         return [False, True]
@@ -112,7 +116,7 @@ def evaluate(op, dtype, source, operands):
 
 def cases_of(info, dtype, count, rng):
     torch.manual_seed(rng.randrange(2**32))
-    samples = [(x.input, x.args, x.kwargs) for x in info.sample_inputs("cpu", dtype)]
+    samples = [(x.input, x.args, x.kwargs) for x in info.sample_inputs(device_type(), dtype)]
     samples = [x for x in samples if all(map(is_small, tree_leaves(x)))]
     for _ in range(4 * count if samples else 0):
         layout, source = rng.choice(LAYOUTS[: rng.choice((3, 4))]), rng.choice(SOURCES)
@@ -221,7 +225,7 @@ def check(op, cases):
 def sweep(name, seed, count, dtypes=DTYPES):
     """How many cases of an operator have come out the same and have run plain, and the others."""
     info, rng = OPERATORS[name], random.Random(f"{name} {seed}")
-    dtypes = [x for x in dtypes if x in info.supported_dtypes("cpu")]
+    dtypes = [x for x in dtypes if x in info.supported_dtypes(device_type())]
     with warnings.catch_warnings(action="ignore"):
         cases = [case for dtype in dtypes for case in cases_of(info, dtype, count, rng)]
         outcomes = list(check(info.op, cases)) if cases else []
@@ -231,6 +235,8 @@ def sweep(name, seed, count, dtypes=DTYPES):
 
 
 def report(name, options):
+    if options.device != "cpu":
+        torch.set_default_device(options.device)
     same, plain, faults = sweep(name, options.seed, options.samples)
     lines = [f"{name}: {same} same, {plain} plain, {len(faults)} differ"]
     print("\n    ".join([*lines, *(fault[:300] for fault in faults)]), flush=True)
@@ -244,10 +250,13 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--samples", type=int, default=3, help="for each operator and dtype")
     parser.add_argument("--jobs", type=int, default=multiprocessing.cpu_count())
+    parser.add_argument("--device", default="cpu", help="cpu, or an accelerator such as cuda")
     options = parser.parse_args()
     torch.set_num_threads(1)
-    # This loads Inductor, once for all the children.
-    run_together(torch.sin, [Case((torch.ones(9), (), {}), torch.float32)])
+    # An accelerator does not survive a fork.
+    processes = multiprocessing.get_context("fork" if options.device == "cpu" else "spawn")
+    if options.device == "cpu":  # This loads Inductor, once for all the children.
+        run_together(torch.sin, [Case((torch.ones(9), (), {}), torch.float32)])
     # Each operator has a process of its own, since eager torch crashes on some extreme values.
     todo, running, failures = list(options.operators or OPERATORS)[::-1], {}, 0
     if options.pick:
@@ -255,7 +264,7 @@ def main():
     while todo or running:
         while todo and len(running) < options.jobs:
             name = todo.pop()
-            child = multiprocessing.get_context("fork").Process(target=report, args=(name, options))
+            child = processes.Process(target=report, args=(name, options))
             child.start()
             running[child] = name, time.monotonic() + SECONDS
         multiprocessing.connection.wait([child.sentinel for child in running], 5)

@@ -9,10 +9,13 @@ import time
 
 import torch
 from torch._dynamo import device_interface
+from torch._inductor import config as inductor_config
 from torch._inductor.codegen import common, cpp, wrapper
 from torch._inductor.codegen.cpu_device_op_overrides import CpuDeviceOpOverrides
 from torch.utils import _pytree as pytree
 from torch.utils import backend_registration
+
+from xpcompile._core.util.hooks import unwatched  # A trace does not look into real kernels.
 
 NAME = "simulated"
 aten = torch.ops.aten
@@ -81,7 +84,7 @@ def _on_host(x):
     if isinstance(x, torch.device):
         return torch.device("cpu")
     if not _is_here(x):
-        return x
+        return getattr(x, "host", x) if isinstance(x, torch.UntypedStorage) else x
     storage = x.untyped_storage()
     host = torch.empty(0, dtype=x.dtype, device="cpu")
     host.set_(storage.host, x.storage_offset(), x.shape, x.stride())
@@ -93,11 +96,7 @@ def _pointing(x, host, storages):
     memory = host.untyped_storage()
     storage = next((s for s in storages if s.host is memory and _is_intact(s)), None)
     if storage is None:
-        storage = torch._C._construct_storage_from_data_pointer(
-            memory.data_ptr(), x.device, memory.nbytes()
-        )
-        storage.host = memory
-        module.largest_allocation = max(module.largest_allocation, memory.nbytes())
+        storage = _storage_over(memory)
     layout = host.storage_offset(), host.shape, host.stride()
     aten.set_.source_Storage_storage_offset.redispatch(_AS_CPU, x, storage, *layout)
     torch._C._set_conj(x, host.is_conj())
@@ -105,10 +104,24 @@ def _pointing(x, host, storages):
     return x
 
 
+def _storage_over(memory):
+    place = memory.data_ptr(), torch.device(NAME, 0), memory.nbytes()
+    storage = torch._C._construct_storage_from_data_pointer(*place)
+    storage.host = memory
+    module.largest_allocation = max(module.largest_allocation, memory.nbytes())
+    return storage
+
+
+def _clone_storage(storage, clone=torch.UntypedStorage.clone):
+    """Torch's own would ask for an allocator, which this device lacks."""
+    return _storage_over(clone(storage.host)) if hasattr(storage, "host") else clone(storage)
+
+
 def _is_intact(storage):
     return storage.data_ptr() == storage.host.data_ptr()
 
 
+@unwatched
 def _run(op, /, *args, **kwargs):
     with torch._C.DisableTorchFunction(), torch._C._AutoDispatchBelowADInplaceOrView():
         leaves, structure = pytree.tree_flatten((args, kwargs))
@@ -117,7 +130,11 @@ def _run(op, /, *args, **kwargs):
         given = {id(host): x for host, x in zip(hosts, leaves, strict=True) if host is not x}
         storages = [x.untyped_storage() for x in leaves if _is_here(x)]
         host_args, host_kwargs = pytree.tree_unflatten(hosts, structure)
-        result = op(*host_args, **host_kwargs)
+        # A number that torch has wrapped in a tensor arrives as a number again.
+        has_number = op._overloadname.startswith("Tensor") and not isinstance(
+            args[-1], torch.Tensor
+        )
+        result = (op.overloadpacket if has_number else op)(*host_args, **host_kwargs)
 
         def back(host):
             if host.dtype == torch.float64 and not module.has_float64:
@@ -140,6 +157,7 @@ def _account(op, args, kwargs, tensors):
         _wait()
 
 
+@unwatched
 def _copy_from(source, target, non_blocking=False):
     with torch._C.DisableTorchFunction():
         if source.device != target.device and not non_blocking:
@@ -148,23 +166,15 @@ def _copy_from(source, target, non_blocking=False):
     return target
 
 
+@unwatched
 def _to_copy(x, *, non_blocking=False, memory_format=torch.preserve_format, **options):
     """Torch's own would ask for pinned memory, which this device lacks."""
     with torch._C.DisableTorchFunction():
         return torch.empty_like(x, memory_format=memory_format, **options).copy_(x, non_blocking)
 
 
-class _Wrapper(wrapper.PythonWrapperCodegen):
-    @staticmethod
-    def create(is_subgraph, *args, **kwargs):
-        return (
-            wrapper.PythonWrapperCodegen.create(True, *args, **kwargs)
-            if is_subgraph
-            else _Wrapper()
-        )
-
-    def _generate_kernel_call_helper(self, name, call_args, **options):
-        self.writeline(self.wrap_kernel_call(name, call_args))
+def _call_kernel(self, name, call_args, **options):
+    self.writeline(self.wrap_kernel_call(name, call_args))
 
 
 def install():
@@ -175,12 +185,22 @@ def install():
         if space == "aten" and torch._C._dispatch_has_kernel_for_dispatch_key(name, "CPU"):
             packet, _, overload = short.partition(".")
             op = getattr(getattr(aten, packet), overload or "default")
-            _kernels.impl(short, functools.partial(_run, op), "PrivateUse1")
+            run = (
+                functools.partial(op.redispatch, _AS_CPU)
+                if op.is_view
+                else functools.partial(_run, op)
+            )
+            _kernels.impl(short, run, "PrivateUse1")
     _kernels.impl("_copy_from", _copy_from, "PrivateUse1")
     _kernels.impl("_to_copy", _to_copy, "PrivateUse1")
+    torch.UntypedStorage.clone = _clone_storage
     torch.Event, torch._C._accelerator_synchronizeDevice = Event, _synchronize
     # Inductor writes C++ for it, as for the CPU.
-    common.register_backend_for_device(NAME, cpp.CppScheduling, _Wrapper)
+    common.register_backend_for_device(NAME, cpp.CppScheduling, wrapper.PythonWrapperCodegen)
+    wrapper.PythonWrapperCodegen._generate_kernel_call_helper = _call_kernel
+    inductor_config.cuda_backend = "cpp"
+    inductor_config.loop_ordering_after_fusion = False  # These two take any other device for a GPU.
+    inductor_config.loop_reindexing_after_fusion = False
     common.register_device_op_overrides(NAME, CpuDeviceOpOverrides())
     device_interface.register_interface_for_device(NAME, device_interface.CpuInterface)
 

@@ -54,7 +54,7 @@ def run(xp, fn, *args):
 
 
 def as_list(x):
-    return np.asarray(x).tolist()
+    return x.tolist() if hasattr(x, "tolist") else np.asarray(x).tolist()
 
 
 def skip_strict(xp):

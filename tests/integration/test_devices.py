@@ -10,7 +10,6 @@ from support import assert_same, assert_served, auto, plain, served, warm, warm_
 
 import xpcompile
 
-pytestmark = pytest.mark.device
 BACKENDS = ["eager", "aot_eager", "inductor"]
 
 
@@ -84,7 +83,7 @@ def reading(x, t):
 def returning(x, t):
     if (x <= 0).any():
         raise ValueError("not positive")
-    return x * t, float(x.sum()), x.max().item()
+    return x * t, float(x.min()), x.max().item()
 
 
 def indexing(x, t):
@@ -128,6 +127,19 @@ def test_gradients_flow_past_the_checks(rand):
     fast = compiled(checked, lambda k: (rand(8).requires_grad_(), 1.5 + k), "aot_eager")
     x = rand(8).requires_grad_()
     assert_same(*(torch.autograd.grad(f(x, 0.3).square().sum(), x) for f in (fast, checked)))
+
+
+@pytest.mark.usefixtures("untimed")
+def test_a_default_device_reaches_the_worker_with_any_size_and_number(rand, device):
+    def fn(x, t):
+        return x * torch.asarray(t, dtype=x.dtype) + torch.arange(x.shape[0]) + torch.ones(x.shape)
+
+    fast = auto(fn)
+    with torch.device(device):
+        for k in range(12):
+            fast(rand(5 + k), 1.5 + k)
+            xpcompile.wait(300)
+        assert_served(fast, rand(18), 0.3)
 
 
 # Loops

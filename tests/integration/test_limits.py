@@ -62,14 +62,6 @@ def test_long_loop_over_python_numbers(counter):
     assert_whole(counter, compiled, x)
 
 
-def test_each_float_has_a_graph_under_a_default_device(counter):
-    fn, x = counter.compile(lambda x, a, xp: x * xp.asarray(a)), torch.ones(2)
-    with torch.device("cpu"):
-        for a in (1.5, 2.5):
-            assert warm(fn, x, a).tolist() == [a, a]
-    assert (len(counter.graphs), counter.runs) == (2, 2)
-
-
 @pytest.mark.parametrize("cyclic", [False, True])
 def test_deep_and_cyclic_arguments(counter, cyclic):
     def nest(x):

@@ -116,7 +116,7 @@ def _only_tested(block: Block, uses: Counter[Value], *, flagged: bool) -> set[Va
     tests = block.results[:flagged]
     tests += (node.args[1] for node in block.nodes if node.op is primitives.while_loop)
     tests += (node.args[0] for node in block.nodes if node.op is primitives.cond)
-    return {x for x in tests if uses[x] == 1 and x.spec == FLAG}
+    return {x for x in tests if uses[x] == 1 and x.spec == FLAG and not batching.is_read_slow(x)}
 
 
 def _without_last_copies(block: Block) -> Block:

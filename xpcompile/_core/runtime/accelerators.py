@@ -13,6 +13,8 @@ from xpcompile._core.util import compat
 from xpcompile._core.util.advice import ForCaller
 from xpcompile._core.util.errors import Failure
 
+#: The modules for devices. The names of their functions in C start with the same words.
+_MODULES = frozenset({"accelerator", "cuda", "mps", "mtia", "xpu"})
 #: Of the functions in a module like ``torch.cuda``, these only answer what no call changes, or what
 #: is guarded.
 _QUERIES = ("is_", "get_device_", "device_count", "current_device", "current_accelerator")
@@ -60,8 +62,8 @@ def require_float64(device: torch.device) -> None:
 def is_control(module_name: str, function: str) -> bool:
     """Return whether a function of torch's may wait for a device, or switch devices or streams."""
     package, _, rest = module_name.partition(".")
-    names = "accelerator", "cuda", "mps", "mtia", "xpu"
-    is_of_device = package == "torch" and rest.partition(".")[0] in names
+    words = rest.partition(".")[0], function.partition("_")[0]
+    is_of_device = package == "torch" and not _MODULES.isdisjoint(words)
     return is_of_device and not function.startswith(_QUERIES)
 
 

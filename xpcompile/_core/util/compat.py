@@ -38,6 +38,8 @@ IMPORTS = {
     "ASSERT": "torch:ops.aten._assert_async",
     # Unlike ``as_strided``, this makes a tensor of any size over a single element.
     "UNCHECKED_VIEW": "torch:ops.aten._reshape_alias.default",
+    # The functions that ``set_default_device`` applies to.
+    "device_constructors": "torch.utils._device:_device_constructors",
     # A graph would bypass modes and transforms, and nothing public says whether one is active.
     "dispatch_mode": "torch.utils._python_dispatch:_get_current_dispatch_mode",
     "function_modes": "torch.overrides:_get_current_function_mode_stack",

@@ -233,6 +233,8 @@ class DynamicCalls:
             return False
         if name.endswith("etitem__"):
             args = args[0], _as_data(args[1]), *args[2:]
+        if func in compat.device_constructors():  # The worker has no default device.
+            kwargs = kwargs | {"device": results[0].device}
         if not all(isinstance(x, (Tensor, np.number, *_PRINTABLE)) for x in walk((args, kwargs))):
             return False
         block.nodes[start:] = [node for node in block.nodes[start:] if node.op in _PLUMBING]

@@ -50,6 +50,6 @@ class DynamicTensors(DynamicExtension):
         return super().emit(item, place, emit)
 
     def amend(self, trace: Trace, inputs: list[Tensor]) -> None:
-        if trace.settings.autocast or trace.settings.default_device is not None:
-            raise Failure("it runs under autocast, or with a default device")
+        if trace.settings.autocast:
+            raise Failure("it runs under autocast")
         super().amend(trace, inputs)

@@ -171,6 +171,18 @@ def test_a_loop_waits_no_more_than_once_for_each_step(fn, backend, rand, waits):
     assert waits(fast, *args) <= waits(fn, *args) + 3
 
 
+@pytest.mark.parametrize("backend", ["eager", "inductor"])
+def test_a_loop_may_use_tables_on_the_cpu(backend, rand):
+    def fn(x, table):
+        total, steps = torch.zeros((), dtype=x.dtype), 0
+        while x.max() > 0.01:
+            total = total + table[steps % 4] * (table > 0.2).all() + x.sum().cpu()
+            x, steps = x / 2, steps + 1
+        return total, total.view(1), steps
+
+    compiled(fn, lambda k: (rand(8) * (k + 1), torch.rand(4, dtype=torch.float64)), backend)
+
+
 def test_a_long_loop_reads_its_condition_once_in_eight_steps(rand, waits):
     fast = compiled(decaying, lambda k: (rand(16), 1e-3 / (k + 1)), "inductor")
     args = rand(16), 1e-30

@@ -6,6 +6,7 @@ and those among the results are fetched together. One that depends only on the h
 where it can be checked for nothing, and is sent to the device if that needs it.
 """
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -63,14 +64,11 @@ def _runs_anywhere(node: Node) -> bool:
     """Return whether a node gives the same result with its scalars on the device."""
     if not is_operator(node.op) or node.effect:
         return False
+    if is_view(node.op) or packet_of(node.op) in _ANYWHERE:
+        return True
     # Half precision computes with a scalar from the host in float32.
-    specs = (x.spec for x in values_in((node.args, node.result)))
-    if any(isinstance(spec, Spec) and spec.dtype in HALVES for spec in specs) and not is_view(
-        node.op
-    ):
-        return packet_of(node.op) in _ANYWHERE
-    tags = node.op.tags
-    return torch.Tag.pointwise in tags or is_view(node.op) or packet_of(node.op) in _ANYWHERE
+    dtypes = {getattr(x.spec, "dtype", None) for x in values_in((node.args, node.result))}
+    return torch.Tag.pointwise in node.op.tags and dtypes.isdisjoint(HALVES)
 
 
 class _Placement:
@@ -89,9 +87,7 @@ class _Placement:
         self._sent: dict[Value, Value] = {}
 
     def placed(self) -> Block:
-        for node in self._root.all_nodes():
-            if not (node.blocks or _runs_anywhere(node)):
-                self._fixed.update(x.base for x in _outputs(node)[node.op is host.perform :])
+        self._fix()
         while self._spread(self._root, is_on_device=False):
             pass
         block = self._block(self._root)
@@ -105,6 +101,21 @@ class _Placement:
         return replace(block, results=[fetched.get(x, x) for x in block.results])
 
     # Which scalars move
+
+    def _fix(self) -> None:
+        """Keep on the host what only that can compute, and the results that share memory."""
+        for node in self._root.all_nodes():
+            outputs = _outputs(node)[node.op is host.perform :]  # That passes the flag on.
+            on_host = filter(_is_on_host, values_in((node.args, node.kwargs)))
+            can_be_sent = all(_is_scalar(x) and x not in self._tracked for x in on_host)
+            may_move = _runs_anywhere(node) and can_be_sent and len(outputs) == 1
+            if not (node.blocks or may_move or is_view(node.op)):
+                self._fixed.update(x.base for x in outputs)
+            if node.op is primitives.scan:  # Its rows stay where their arrays are.
+                self._fixed.update(node.args[0].params[len(node.args[1]) :])
+        shared = Counter(x.base for x in set(self._root.results))
+        self._fixed.update(x for x, count in shared.items() if count > 1)
+        self._fixed.update(x.base for x in self._root.results if not _is_scalar(x))
 
     def _is_on_device(self, value: Value) -> bool:
         return isinstance(value.spec, Spec) and (
@@ -229,7 +240,7 @@ def _groups(node: Node) -> Iterator[tuple[list[Value], list[Value]]]:
         body, carry = node.args[0], node.args[1 + is_while]
         parts = node.result, body.params, carry, body.results[is_while:]
         for result, param, *sources in zip(*parts, strict=False):
-            yield [result, param], sources
+            yield [result, param], [result, param, *sources]
     elif node.op is host.perform:
         yield node.result[:1], []
     else:

@@ -23,6 +23,8 @@ _MAX_SET_UP = 0.1
 _LONG_WARM_UP = 5.0
 #: The seconds of counting and timing a plain call, which are not measured themselves.
 _BOOKKEEPING = 1e-5
+#: A trace may take this many times as long as the one before.
+_MARGIN = 1.25
 
 
 class Overhead:
@@ -98,8 +100,8 @@ class Overhead:
         self.earn(meter.plain_seconds())
         if is_out_of_time:  # With doubling, all failed attempts cost less than the last one.
             self.trace_cost = 2 * max(meter.allowance, self.trace_cost)
-        elif has_trace:
-            self.trace_cost = min(cost, meter.allowance)
+        elif has_trace:  # A trace that is stopped just short of its end is all wasted.
+            self.trace_cost = _MARGIN * min(cost, meter.allowance)
 
     def refill(self) -> None:
         """Let the next trace go ahead, for a program that has chosen to wait."""

@@ -37,6 +37,8 @@ from xpcompile._core.util.errors import Failure, Hint, as_failure
 
 #: A graph with more nodes is slow to compile.
 _MANY_OPERATIONS = 300
+#: The seconds that rewriting a library's loop usually takes. With less, it would start in vain.
+_LIBRARY_RETRACE = 0.25
 
 
 class TracingFrontend(Frontend):
@@ -204,6 +206,8 @@ class TracingAttempt(Attempt):
         if real is None and not config.loops:
             raise Failure("it has yet to be traced as it is written", hint=Hint.OTHER_CALL)
 
+        if config.rewritten:
+            self._real.meter.require(_LIBRARY_RETRACE)
         extensions = self._extensions(self._adjusted(config))
         try:
             trace = self._retrace(extensions, config)

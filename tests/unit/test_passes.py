@@ -15,6 +15,7 @@ from xpcompile._core.passes import (
     memory,
     numerics,
     pipeline,
+    placement,
     safety,
     scalars,
     singularity,
@@ -58,7 +59,8 @@ def test_pass_returns_a_new_graph_and_leaves_the_old_one(position):
         graph = earlier(graph)
     before = text(graph)
     run_pass = pipeline.PASSES[position]
-    is_idle = run_pass in (history.require_independent_results, singularity.expect_regular_matrices)
+    idle = history.require_independent_results, singularity.expect_regular_matrices
+    is_idle = run_pass in (*idle, placement.keep_scalars_on_device)
     assert (text(run_pass(graph)) == before) == is_idle
     assert text(graph) == before
 

@@ -89,6 +89,9 @@ def _settings(keywords: Mapping[str, Any]) -> Iterator[None]:
     """Apply xpcompile's settings for Inductor, and the user's `keywords` over them."""
     # Kernels are built for a number of threads, which torch 2.11 leaves out of its cache keys.
     settings = INDUCTOR_SETTINGS | {"cpp.threads": torch.get_num_threads()}
+    # By default threads start for 512 elements each. On a busy machine, each start may take
+    # milliseconds, and a small loop would make one in every iteration.
+    settings["cpp.min_chunk_size"] = 4096
     settings["post_grad_custom_post_pass"] = SeparateResults()
     # Inductor would build a test program for each kind of vector, which is 40% of a first compile.
     # Any compiler that can read torch's headers knows AVX2 and AVX-512.

@@ -28,7 +28,7 @@ def _name_of(value: Any) -> str | None:
     return value.__name__ if is_product(value) else None
 
 
-class _State(NamedTuple):
+class _BoundState(NamedTuple):
     value: Any
     #: The proxy for its ``__self__``.
     owner: Any
@@ -51,4 +51,4 @@ class BoundProduct(NumpyProxy):
 
 
 def proxy_for(method: object, owner: object) -> BoundProduct:
-    return BoundProduct(_State(method, owner))
+    return BoundProduct(_BoundState(method, owner))

@@ -234,7 +234,7 @@ class TracingEngine(EagerEngine):
                     result = run()
             except Exception as error:
                 interrupts.reraise(error)
-                tracer.run.stop(Failure("it catches an exception from a loop, branch or callback"))
+                tracer.run.stop(Failure(f"a loop, branch or callback raises ({summary(error)})"))
                 raise
             if self._has_callbacks:
                 self._random = _numpy_generator()

@@ -3,6 +3,8 @@ import inspect
 import pickle
 import pydoc
 
+import array_api_compat
+import array_api_extra as xpx
 import numpy as np
 import pytest
 import scipy
@@ -245,3 +247,21 @@ def test_message_names_the_switch_that_is_off():
     first, second = done.stderr.split("FallbackWarning:")[1:]
     assert "SCIPY_ARRAY_API=1" in first
     assert "array_api_dispatch=True" in second
+
+
+def test_a_library_resolves_its_own_optional_xp(counter):
+    """Without arrays, array-api-extra raises, and does not settle for NumPy."""
+    for sinc in (counter.wrap(xpx.sinc), pickle.loads(pickle.dumps(xpcompile.wrap(xpx.sinc)))):
+        with pytest.raises(TypeError, match="at least one non-scalar array"):
+            sinc(0.5)
+    sinc = counter.wrap(xpx.sinc)
+    for keywords in ({}, {"xp": array_api_compat.array_namespace(rand(1))}):
+        warm(sinc, rand(3), **keywords)
+        assert_whole(counter, sinc, rand(3), **keywords)
+
+
+def test_wrap_injects_xp_into_the_users_own_function():
+    def total(x, xp=None):
+        return xp.sum(x)
+
+    assert xpcompile.wrap(total, numpy="plain")(np.ones(3)) == 3

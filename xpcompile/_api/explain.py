@@ -123,7 +123,8 @@ class SideCall:
         self.is_auto = not options.waits
         options = replace(options, numpy="torch") if options.numpy == IMPLIED else options
         options = replace(options, strict=True, when="first", **overrides)
-        self._function, self._given = CompiledFunction(fn, options), (args, kwargs)
+        has_own_xp = self.own is not None and self.own.has_own_xp
+        self._function, self._given = CompiledFunction(fn, options, has_own_xp), (args, kwargs)
         self._dispatcher, self._args, self._kwargs = self._function.resolve(args, kwargs)
         self.job, self.stats = self._dispatcher.job, self._function.stats
         self._dispatcher.load()

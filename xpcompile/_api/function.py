@@ -30,10 +30,13 @@ _current, _now = context.CURRENT.get, time.perf_counter
 class CompiledFunction:
     """A decorated function's options and stats, and its `Dispatcher` for each array library."""
 
-    def __init__(self, fn: Function, options: Options, token: str | None = None) -> None:
+    def __init__(
+        self, fn: Function, options: Options, has_own_xp: bool = False, token: str | None = None
+    ) -> None:
         self.fn = fn
         self.options = options
-        self.parameters = Parameters(fn)
+        self.has_own_xp = has_own_xp
+        self.parameters = Parameters(fn, has_own_xp=has_own_xp)
         self.stats = RunningStats(fn, options)
         self._token = token
         self._dispatchers: dict[Namespace, Dispatcher] = {}
@@ -46,7 +49,7 @@ class CompiledFunction:
 
     def __reduce__(self) -> tuple[object, ...]:
         self._token = self._token or uuid.uuid4().hex
-        return _restore, (self._token, self.fn, self.options)
+        return _restore, (self._token, self.fn, self.options, self.has_own_xp)
 
     def clear(self) -> None:
         """Drop all graphs and remembered failures."""
@@ -149,5 +152,7 @@ def _retire(stats: RunningStats) -> None:
         RETIRED.append(stats)
 
 
-def _restore(token: str, fn: Function, options: Options) -> CompiledFunction:
-    return transfer.arrive(token, fn, lambda: CompiledFunction(fn, options, token))
+def _restore(
+    token: str, fn: Function, options: Options, has_own_xp: bool = False
+) -> CompiledFunction:
+    return transfer.arrive(token, fn, lambda: CompiledFunction(fn, options, has_own_xp, token))

@@ -3,7 +3,7 @@
 import functools
 from types import FunctionType, ModuleType
 
-from xpcompile._api.decorator import compiled_function_of, front, undecorated
+from xpcompile._api.decorator import compiled_function_of, front, unbind, undecorated
 from xpcompile._api.function import CompiledFunction
 from xpcompile._core.function.job import Shared
 from xpcompile._core.function.options import Options
@@ -22,9 +22,15 @@ def compiled_form(fn: Function, options: Options) -> Function:
         # `functools.wraps` copies the attribute to other functions.
         if function is not None and function.fn == inner and function.options == options:
             return compiled
-    compiled = front(CompiledFunction(inner, options))
+    compiled = front(CompiledFunction(inner, options, has_own_xp=_is_of_library(fn)))
     shared[:] = [compiled, *shared[: _MAX_OPTIONS - 1]]
     return compiled
+
+
+def _is_of_library(fn: Function) -> bool:
+    """Return whether `fn` is a library's undecorated function, which expects no injected ``xp``."""
+    fn = unbind(fn, (), {})[0]
+    return type(fn) is FunctionType and is_library(fn) and not compiled_function_of(fn)
 
 
 def _shared_by(fn: Function) -> Shared:
@@ -35,7 +41,7 @@ def _shared_by(fn: Function) -> Shared:
     carries its list as an attribute.
     """
     if type(fn) is FunctionType:
-        is_lasting = is_library(fn) and "<" not in fn.__qualname__ and not compiled_function_of(fn)
+        is_lasting = _is_of_library(fn) and "<" not in fn.__qualname__
     else:
         is_lasting = not isinstance(fn, functools.partial)
     if is_lasting:

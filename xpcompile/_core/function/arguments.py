@@ -27,9 +27,12 @@ ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 
 
 class Parameters:
-    """The parameters of a function, seen from a caller who may leave out ``xp``."""
+    """The parameters of a function, seen from a caller who may leave out ``xp``.
 
-    def __init__(self, fn: Function) -> None:
+    If the function `has_own_xp`, an ``xp`` with a default is a parameter like any other.
+    """
+
+    def __init__(self, fn: Function, *, has_own_xp: bool = False) -> None:
         self.fn = fn
         self._is_function = inspect.isfunction(fn)  # Anything else may have arrays bound to it.
         try:
@@ -41,12 +44,14 @@ class Parameters:
         xp = signature.parameters.get("xp")
         if xp is not None and xp.kind in (xp.VAR_POSITIONAL, xp.VAR_KEYWORD):
             xp = None
+        if xp is not None and has_own_xp and xp.default is not xp.empty:
+            xp = None
         self.takes_xp = xp is not None
         #: Whether ``xp`` has no default, and so is left out of the signature that callers see.
         self.hidden = xp is not None and xp.default is xp.empty
         self.default = xp.default if xp and isinstance(xp.default, ModuleType) else None
-        self.index = positional.index("xp") if "xp" in positional else None
-        self.names = [name for name in positional if name != "xp"]
+        self.index = positional.index("xp") if xp and "xp" in positional else None
+        self.names = [name for i, name in enumerate(positional) if i != self.index]
         self.signature = signature.replace(
             parameters=[p for p in parameters if not (self.hidden and p is xp)]
         )

@@ -79,6 +79,10 @@ class Block:
             for inner in node.blocks:
                 yield from inner.all_nodes()
 
+    def is_one_call(self) -> bool:
+        """Return whether it only passes its parameters to one node, and returns the results."""
+        return [(list(x.args), x.result) for x in self.nodes] == [(self.params, self.results)]
+
     def allocated(self) -> list[Value]:
         """Return the results of all those nodes that are no views."""
         return [x for node in self.all_nodes() for x in values_in(node.result) if x.base is x]

@@ -49,5 +49,10 @@ class Spec(NamedTuple):
 FLAG = Spec((), (), torch.bool, torch.device("cpu"))
 
 
+def span(x: torch.Tensor) -> int:
+    """Return how many elements lie in memory from the first of a non-empty tensor to its last."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+
+
 def tensors_in(value: object) -> list[torch.Tensor]:
     return [leaf for leaf in walk(value) if isinstance(leaf, torch.Tensor)]

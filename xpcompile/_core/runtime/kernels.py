@@ -15,6 +15,7 @@ from xpcompile._core.ir.expressions import Scope
 from xpcompile._core.ir.operators import is_operator
 from xpcompile._core.ir.printer import Printer
 from xpcompile._core.ir.prologue import Program
+from xpcompile._core.ir.specs import span
 from xpcompile._core.runtime import (
     launcher,
     shortcuts,
@@ -65,8 +66,7 @@ def _aligned(x: object) -> object:
     """Return `x`, or an aligned copy of it, since kernels for an accelerator assume alignment."""
     if not isinstance(x, Tensor) or x.is_cpu or not x.data_ptr() % _ALIGNMENT:
         return x
-    span = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-    return x.as_strided((span,), (1,)).clone().as_strided(x.shape, x.stride())
+    return x.as_strided((span(x),), (1,)).clone().as_strided(x.shape, x.stride())
 
 
 class Backward(NamedTuple):
@@ -120,11 +120,9 @@ def join(block: Block) -> Program:
     loaded: dict[Any, Program] = {
         x.op: x.op.load() for x in block.all_nodes() if isinstance(x.op, Piece)
     }
-    if [(list(x.args), x.result) for x in block.nodes] == [(block.params, block.results)]:
-        only = block.nodes[0]
-        if not is_operator(only.op):
-            program: Program = loaded.get(only.op) or only.op
-            return program
+    if block.is_one_call() and not is_operator(only := block.nodes[0].op):
+        program: Program = loaded.get(only) or only
+        return program
     return Printer(types=False, replacements=loaded).write(block).function()
 
 

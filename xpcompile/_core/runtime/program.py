@@ -14,6 +14,8 @@ from xpcompile._core.ir.dataflow import gradient_sources
 from xpcompile._core.ir.guards import GuardFailure
 from xpcompile._core.ir.printer import to_function
 from xpcompile._core.ir.prologue import Program
+from xpcompile._core.ir.specs import span
+from xpcompile._core.runtime.adapters import checking_flag, with_constants, writing_back
 from xpcompile._core.runtime.generators import drawing_devices, others_may_draw, restorer
 from xpcompile._core.runtime.surroundings import Settings, autocast_off
 
@@ -22,14 +24,7 @@ def assemble(graph: Graph, kernel: Program) -> Program:
     """Return the program for a graph that has been through the passes, given its `kernel`."""
     block, sources = graph.block, gradient_sources(graph)
     random = drawing_devices(block)
-
-    def checking_flag(*inputs: object) -> Sequence[Tensor]:
-        results = kernel(*inputs)
-        if not results[0]:
-            raise GuardFailure
-        return results[1:]
-
-    program = without_autocast(checking_flag if graph.flagged else kernel)
+    program = without_autocast(checking_flag(kernel) if graph.flagged else kernel)
     results = block.results[graph.flagged :]
     if any(result in sources for result in results):
         from xpcompile._core.runtime.autograd import Differentiable  # Few jobs need it.
@@ -40,11 +35,9 @@ def assemble(graph: Graph, kernel: Program) -> Program:
     if random and (graph.flagged or graph.tracked):
         program = partial(_rewinding, program, random)
     if graph.mutated:
-        program = partial(_writing_back, program, graph.mutated)
-    views = to_function(graph.views) if graph.views else None
-    if views or graph.conjugated or graph.constants:
-        program = partial(_adapted, program, graph, views)
-    return program
+        program = writing_back(program, graph.mutated, require_apart, Tensor.copy_)
+    program = with_constants(program, graph.constants, graph.views and to_function(graph.views))
+    return partial(_conjugating, program, graph.conjugated) if graph.conjugated else program
 
 
 def without_autocast(program: Program) -> Program:
@@ -68,15 +61,6 @@ def _rewinding(program: Program, devices: list[torch.device], *inputs: object) -
     return results
 
 
-def _writing_back(program: Program, positions: Sequence[int], *inputs: Any) -> Sequence[Tensor]:
-    """Run `program`, and copy its last results into the inputs at `positions`."""
-    require_apart(positions, inputs)
-    results = program(*inputs)
-    for i, value in zip(positions, results[-len(positions) :], strict=True):
-        inputs[i].copy_(value)
-    return results[: -len(positions)]
-
-
 def require_apart(positions: Sequence[int], inputs: Sequence[Any]) -> None:
     """Raise `GuardFailure` if an input at one of `positions` overlaps another input.
 
@@ -88,19 +72,13 @@ def require_apart(positions: Sequence[int], inputs: Sequence[Any]) -> None:
 
 def _overlap(a: Tensor, b: object) -> bool:
     def end(x: Tensor) -> int:
-        last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-        return x.data_ptr() + (last + 1) * x.element_size()
+        return x.data_ptr() + span(x) * x.element_size()
 
     if not isinstance(b, Tensor) or not a.numel() or not b.numel():
         return False
     return a.data_ptr() < end(b) and b.data_ptr() < end(a)
 
 
-def _adapted(
-    program: Program, graph: Graph, views: Program | None, *given: Any
-) -> Sequence[Tensor]:
-    """Run `program` with the graph's constants and conjugates, then apply `views`."""
-    inputs = [*given, *graph.constants]
-    for i in graph.conjugated:
-        inputs[i] = inputs[i].conj()
-    return program(*inputs) if views is None else views(*inputs, *program(*inputs))
+def _conjugating(program: Program, positions: Sequence[int], *inputs: Any) -> Sequence[Tensor]:
+    """Run `program` on what the lazy conjugates at `positions` are views of."""
+    return program(*[x.conj() if i in positions else x for i, x in enumerate(inputs)])

@@ -73,9 +73,7 @@ def _source(block: Block) -> ArrayFunction:
                 raise NeedsTorch(name)
             names[name] = _ON_ARRAYS[value]
     _require_known(ast.parse(text), set(names))
-    only = block.nodes[0] if len(block.nodes) == 1 else None
-    is_one_call = only and (list(only.args), only.result) == (block.params, block.results)
-    return ArrayFunction("" if is_one_call and len(names) == 1 else text, names)
+    return ArrayFunction("" if block.is_one_call() and len(names) == 1 else text, names)
 
 
 def _piece(piece: Piece) -> ArrayPiece:

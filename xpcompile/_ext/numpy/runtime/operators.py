@@ -100,7 +100,7 @@ def _index_put(x: Array, indices: Sequence[Any], values: Array, accumulate: bool
     return x
 
 
-def _copy(x: Array, source: Array, non_blocking: bool = False) -> Array:
+def assign(x: Array, source: Array, non_blocking: bool = False) -> Array:
     x[...] = source
     return x
 
@@ -182,8 +182,8 @@ _ATEN: dict[str, Function] = _VIEWS | {
     # Others
     "pow.Tensor_Tensor": np.power,
     "clone.default": lambda x, memory_format=None: x.copy("K"),
-    "copy_.default": _copy,
-    "copy.default": lambda x, source, non_blocking=False: _copy(np.empty_like(x), source),
+    "copy_.default": assign,
+    "copy.default": lambda x, source, non_blocking=False: assign(np.empty_like(x), source),
     "index_put_.default": _index_put,
     "index_put.default": lambda x, *rest: _index_put(x.copy("K"), *rest),
     "nonzero_static.default": _nonzero,

@@ -12,7 +12,7 @@ import numpy as np
 from xpcompile._core.cache.stored import StoredGraph
 from xpcompile._core.ir.expressions import Scope
 from xpcompile._core.ir.prologue import Program
-from xpcompile._core.runtime import launcher
+from xpcompile._core.runtime import adapters, launcher
 from xpcompile._core.runtime.wrapper import Wrapper
 from xpcompile._core.util.advice import ForCaller
 from xpcompile._core.util.aliases import Array
@@ -68,10 +68,10 @@ class ArrayKernels(StoredGraph):
         module = helper.load(self.helper)
         scope = operators.scope() | {ALLOCATE: module.allocate, REINTERPRET: module.reinterpret}
         run = self.body.load(scope)
-        run = program.checking_flag(run) if self.flagged else run
-        run = program.writing_back(run, self.mutated) if self.mutated else run
-        if self.constants or self.views:
-            run = program.with_constants(run, self.constants, self.views and self.views.load(scope))
+        run = adapters.checking_flag(run) if self.flagged else run
+        if self.mutated:
+            run = adapters.writing_back(run, self.mutated, program.require_apart, operators.assign)
+        run = adapters.with_constants(run, self.constants, self.views and self.views.load(scope))
         return program.on_signed(run) if self.unsigned else run
 
 

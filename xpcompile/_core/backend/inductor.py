@@ -130,8 +130,8 @@ def _without_last_copies(block: Block) -> Block:
         return block
     origins = {x: x for x in values_in(nodes[-1].result)}
     for node in reversed(tail):
-        source = node.args[0]  # Comparing symbolic sizes themselves would add guards.
-        if source in origins and repr(source.spec) == repr(node.result.spec):
+        source = node.args[0]
+        if source in origins and source.has_spec_of(node.result):
             origins[node.result] = origins[source]
     results = [origins[x] for x in block.results if x in origins]
     is_same = len(set(results)) == len(block.results)

@@ -52,7 +52,7 @@ def _copies_between(body: Block, param: Value, result: Value) -> list[Value] | N
     """Return the values on the way, if `result` is a copy of a copy, and so on, of `param`."""
     sources = {x.result: x.args[0] for x in body.nodes if x.op is aten.clone.default}
     copies: list[Value] = []
-    while result in sources and repr(result.spec) == repr(param.spec):
+    while result in sources and result.has_spec_of(param):
         copies.insert(0, result)
         result = sources[result]
     return copies if result is param else None

@@ -1,4 +1,4 @@
-"""The parts of a graph: ATen operations in blocks, with loop bodies as nested blocks.
+"""The parts of a graph: operations on arrays in blocks, with loop bodies as nested blocks.
 
 It is not FX, because a block here may use the values around it, a trace that is thrown away
 leaves no generated code behind, and two graphs are cheap to compare.
@@ -16,7 +16,7 @@ from xpcompile._core.util.containers import transform, walk
 
 
 class Value:
-    """A tensor, or a size, in a graph. Passes share the values that they leave alone."""
+    """An array, or a size, in a graph. Passes share the values that they leave alone."""
 
     __slots__ = ("base", "spec", "view")
 
@@ -26,6 +26,10 @@ class Value:
         #: The value that owns the memory, and the node that made this view of it.
         self.base: Value = self
         self.view: Node | None = None
+
+    def has_spec_of(self, other: "Value") -> bool:
+        """Return whether the specs are equal. Unlike ``==``, this guards no symbolic size."""
+        return repr(self.spec) == repr(other.spec)
 
 
 @dataclass(eq=False)
@@ -79,6 +83,10 @@ class Block:
             for inner in node.blocks:
                 yield from inner.all_nodes()
 
+    def all_blocks(self) -> list["Block"]:
+        """Return this block, and those nested in it."""
+        return [self, *(inner for node in self.all_nodes() for inner in node.blocks)]
+
     def is_one_call(self) -> bool:
         """Return whether it only passes its parameters to one node, and returns the results."""
         return [(list(x.args), x.result) for x in self.nodes] == [(self.params, self.results)]
@@ -90,6 +98,18 @@ class Block:
 
 def values_in(value: object) -> Iterator[Value]:
     return (leaf for leaf in walk(value) if isinstance(leaf, Value))
+
+
+def substituted(value: object, new: Mapping[Value, object]) -> Any:
+    """Return a nest of containers with each `Value` that is a key of `new` replaced."""
+    return transform(lambda x: new.get(x, x) if isinstance(x, Value) else x, value)
+
+
+def bottom_up(block: Block, rewrite: Callable[[Block], list[Node]]) -> Block:
+    """Give the block and each one inside it the nodes that `rewrite` returns, innermost first."""
+    inner = functools.partial(bottom_up, rewrite=rewrite)
+    block = replace(block, nodes=[x.map_blocks(inner) if x.blocks else x for x in block.nodes])
+    return replace(block, nodes=rewrite(block))
 
 
 def free_values(block: Block) -> list[Value]:
@@ -173,7 +193,7 @@ def redirect(block: Block, outer: Value, inner: Value) -> None:
 
     for value in own - {outer}:
         value.base = inner if value.base is outer else value.base
-    for each in (block, *(x for node in block.all_nodes() for x in node.blocks)):
+    for each in block.all_blocks():
         for node in each.nodes:
             node.args, node.kwargs, node.writes = transform(
                 renamed, (node.args, node.kwargs, node.writes)
@@ -183,10 +203,9 @@ def redirect(block: Block, outer: Value, inner: Value) -> None:
 
 
 def made_in(block: Block) -> set[Value]:
-    nested = (
-        x for node in block.all_nodes() for x in (node.result, [b.params for b in node.blocks])
-    )
-    return set(values_in([block.params, *nested]))
+    """Return the parameters and the nodes' results of a block, at any depth."""
+    params = [x.params for x in block.all_blocks()]
+    return set(values_in([params, [node.result for node in block.all_nodes()]]))
 
 
 # Whole graphs

@@ -45,13 +45,17 @@ def is_view(op: Operator) -> bool:
     return is_operator(op) and bool(op.is_view)
 
 
+def is_pointwise(op: Operator) -> bool:
+    return torch.Tag.pointwise in getattr(op, "tags", ())
+
+
 def is_quick_elementwise(op: Operator) -> bool:
     """Return whether an operator is elementwise, and its time does not grow with the values.
 
     That of a special function may, as with the degree of a polynomial.
     """
     is_iterative = str(op).startswith(("aten.special_", "aten.polygamma"))
-    return torch.Tag.pointwise in getattr(op, "tags", ()) and not is_iterative
+    return is_pointwise(op) and not is_iterative
 
 
 def is_seeded(op: Operator) -> bool:

@@ -36,6 +36,11 @@ class Spec(NamedTuple):
     def of(cls, x: torch.Tensor) -> "Spec":
         return cls(tuple(x.shape), x.stride(), x.dtype, x.device, x.is_conj())
 
+    @property
+    def is_single(self) -> bool:
+        """Whether it has one element, whatever the symbolic sizes are."""
+        return all(map(is_one, self.shape))
+
     def empty(self) -> torch.Tensor:
         """Return an uninitialised tensor with this spec."""
         x = torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)

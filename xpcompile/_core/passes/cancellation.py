@@ -17,7 +17,15 @@ from torch import Tensor
 from xpcompile._core.ir import torch_ops
 from xpcompile._core.ir.blocks import Graph, Node, Value, values_in
 from xpcompile._core.ir.dataflow import is_float
-from xpcompile._core.ir.operators import aten, by_name, is_operator, is_view, packet_of, packets
+from xpcompile._core.ir.operators import (
+    aten,
+    by_name,
+    is_operator,
+    is_pointwise,
+    is_view,
+    packet_of,
+    packets,
+)
 from xpcompile._core.ir.specs import is_one
 from xpcompile._core.passes.tracing import map_nodes, trace_beside
 
@@ -77,7 +85,7 @@ class _Analysis:
                 continue
             summed = [x for x in operands if x in self._summed]
             is_moved = is_view(node.op) or packet in _COPIES
-            is_elementwise = torch.Tag.pointwise in node.op.tags
+            is_elementwise = is_pointwise(node.op)
             if any(is_moved or (is_elementwise and not _spread_axes(x, result)) for x in summed):
                 self._summed.add(result)
                 is_scaled = packet is aten.div and not any(map(self._varies, node.args[1:]))
@@ -107,9 +115,8 @@ class _Analysis:
             self._sensitive.update(values_in(node.args[:2][-1]))
         if packet in _COMPARISONS and any(map(self._is_zero, node.args)):
             self._sensitive.update(operands)
-        if (packet in _SCALING or is_view(node.op)) and self._sensitive.intersection(
-            values_in(node.result)
-        ):
+        passes_on = packet in _SCALING or is_view(node.op)
+        if passes_on and not self._sensitive.isdisjoint(values_in(node.result)):
             self._sensitive.update(operands)
 
     def _is_zero(self, operand: object) -> bool:

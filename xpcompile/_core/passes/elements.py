@@ -4,13 +4,12 @@ Inductor would make a pass over the whole array for each element, and take minut
 """
 
 import itertools
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from xpcompile._core.ir.blocks import Block, Node, Value
+from xpcompile._core.ir.blocks import Block, Node, Value, bottom_up
 from xpcompile._core.ir.operators import aten
 from xpcompile._core.passes.tracing import expand
 from xpcompile._core.util.compat import CAST
@@ -30,14 +29,17 @@ class _Write(NamedTuple):
 
 def merge_writes(block: Block) -> Block:
     """Replace each long run of writes to evenly spaced elements by one ``index_put_``."""
-    nodes = [node.map_blocks(merge_writes) if node.blocks else node for node in block.nodes]
+    return bottom_up(block, _merged)
+
+
+def _merged(block: Block) -> list[Node]:
     merged: dict[Node, list[Node]] = {}
-    for is_simple, stretch in itertools.groupby(nodes, _is_simple):
+    for is_simple, stretch in itertools.groupby(block.nodes, _is_simple):
         writes = _writes_in(list(stretch)) if is_simple else []
         if len(writes) >= _MANY and _are_evenly_spaced([x.place for x in writes]):
             merged |= {x.node: [] for x in writes}
             merged[writes[-1].node] = _at_once(writes)
-    return replace(block, nodes=[new for node in nodes for new in merged.get(node, [node])])
+    return [new for node in block.nodes for new in merged.get(node, [node])]
 
 
 def _is_simple(node: Node) -> bool:

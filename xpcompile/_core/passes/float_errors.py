@@ -23,11 +23,11 @@ from xpcompile._core.ir.operators import (
     aten,
     is_arithmetic,
     is_operator,
+    is_pointwise,
     packet_of,
     packets,
     quick_sum,
 )
-from xpcompile._core.ir.specs import is_one
 from xpcompile._core.passes.tracing import trace_beside
 from xpcompile._core.util.aliases import Function
 from xpcompile._core.util.compat import CAST
@@ -66,7 +66,7 @@ class _Checker:
         others = {x for x in made if is_float(x)}
         given = {x for x in root.params if x in tolerated}
         # A single number is seldom NaN or a pole, so that is left to the plain call.
-        arrays = {x for x in sources_among(root, others) if not all(map(is_one, x.spec.shape))}
+        arrays = {x for x in sources_among(root, others) if not x.spec.is_single}
         #: The values that may be NaN or infinite without any warning.
         self._special = sources_among(root, infinite | given | arrays)
         self._tolerated, self._written = tolerated, written_in(root)
@@ -142,7 +142,7 @@ def _expect_nothing_new(node: Node, ignored: str, result: Tensor, *operands: Ten
     `operands` are those that may hold such values. `ignored` names the errors that
     ``numpy.errstate`` has silenced.
     """
-    is_elementwise = torch.Tag.pointwise in node.op.tags or node.op is CAST
+    is_elementwise = is_pointwise(node.op) or node.op is CAST
     numbers = [x for x in walk(node.args) if isinstance(x, (float, complex))]
 
     def expect_inherited(is_bad: Function, is_bad_number: Function) -> None:

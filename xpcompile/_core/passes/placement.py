@@ -13,10 +13,17 @@ from dataclasses import replace
 import torch
 
 from xpcompile._core.ir import primitives, torch_ops
-from xpcompile._core.ir.blocks import Block, Graph, Node, Value, pruned, values_in
+from xpcompile._core.ir.blocks import Block, Graph, Node, Value, made_in, pruned, values_in
 from xpcompile._core.ir.dataflow import gradient_sources
-from xpcompile._core.ir.operators import aten, is_operator, is_view, packet_of, packets
-from xpcompile._core.ir.specs import FLAG, Spec, is_one
+from xpcompile._core.ir.operators import (
+    aten,
+    is_operator,
+    is_pointwise,
+    is_view,
+    packet_of,
+    packets,
+)
+from xpcompile._core.ir.specs import FLAG, Spec
 from xpcompile._core.passes.numerics.table import HALVES
 from xpcompile._core.runtime import accelerators, host
 from xpcompile._core.util import compat
@@ -53,7 +60,7 @@ def _is_on_host(value: Value) -> bool:
 
 
 def _is_scalar(value: Value) -> bool:
-    return isinstance(value.spec, Spec) and all(map(is_one, value.spec.shape))
+    return isinstance(value.spec, Spec) and value.spec.is_single
 
 
 def _outputs(node: Node) -> list[Value]:
@@ -68,7 +75,7 @@ def _runs_anywhere(node: Node) -> bool:
         return True
     # Half precision computes with a scalar from the host in float32.
     dtypes = {getattr(x.spec, "dtype", None) for x in values_in((node.args, node.result))}
-    return torch.Tag.pointwise in node.op.tags and dtypes.isdisjoint(HALVES)
+    return is_pointwise(node.op) and dtypes.isdisjoint(HALVES)
 
 
 class _Placement:
@@ -92,8 +99,7 @@ class _Placement:
             pass
         block = self._block(self._root)
         fetched = {x: Value(x.spec) for x in block.results if x.base in self._moved}
-        nested = [x.params for node in block.all_nodes() for x in node.blocks]
-        for value in values_in([list(self._makers), nested]):
+        for value in made_in(self._root):
             if value.base in self._moved:
                 value.spec = value.spec._replace(device=self._device)
         if fetched:
@@ -144,8 +150,7 @@ class _Placement:
         nodes: list[Node] = []
         self._homes |= dict.fromkeys(block.params, nodes)
         for node in block.nodes:
-            new = self._node(node, nodes)
-            nodes.append(new)
+            nodes.append(self._node(node, nodes))
             self._homes |= dict.fromkeys(values_in(node.result), nodes)
         return replace(block, nodes=nodes)
 

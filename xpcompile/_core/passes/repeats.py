@@ -7,14 +7,22 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from xpcompile._core.ir.blocks import Block, Node, Value, values_in, written_in
-from xpcompile._core.ir.operators import aten, is_operator, is_seeded
-from xpcompile._core.ir.specs import Spec, is_one
+from xpcompile._core.ir.blocks import (
+    Block,
+    Node,
+    Value,
+    bottom_up,
+    substituted,
+    values_in,
+    written_in,
+)
+from xpcompile._core.ir.operators import aten, is_operator, is_pointwise, is_seeded
+from xpcompile._core.ir.specs import Spec
 from xpcompile._core.util import compat
-from xpcompile._core.util.containers import transform, walk
+from xpcompile._core.util.containers import walk
 
 
-def is_pure(node: Node, written: Collection[Value]) -> bool:
+def _is_pure(node: Node, written: Collection[Value]) -> bool:
     """Return whether a node gives the same tensors wherever it stands.
 
     `written` holds the values that some node changes, as `written_in` gives them.
@@ -33,20 +41,19 @@ def _is_deterministic(node: Node) -> bool:
 
 def share_repeats(block: Block) -> Block:
     """Replace each repeated node by a copy of the first one's result, which Inductor leaves out."""
-    return _share(block, written_in(block))
+    written = written_in(block)
+    return bottom_up(block, lambda each: _shared(each, written))
 
 
-def _share(block: Block, written: Collection[Value]) -> Block:
+def _shared(block: Block, written: Collection[Value]) -> list[Node]:
     returned = {x.base for x in block.results}
     firsts: dict[str, Node] = {}
     equals: dict[Value, Value] = {}
 
     def shared(node: Node) -> list[Node]:
-        if not is_pure(node, written):
-            return [node.map_blocks(lambda x: _share(x, written)) if node.blocks else node]
-        arguments = transform(
-            lambda x: equals.get(x, x) if isinstance(x, Value) else x, (node.args, node.kwargs)
-        )
+        if not _is_pure(node, written):
+            return [node]
+        arguments = substituted((node.args, node.kwargs), equals)
         # Unlike `==`, this tells 0.0 from -0.0 and 1 from True. A value prints as its address.
         first = firsts.setdefault(f"{node.op}{arguments}", node)
         pairs = dict(zip(values_in(node.result), values_in(first.result), strict=True))
@@ -56,7 +63,7 @@ def _share(block: Block, written: Collection[Value]) -> Block:
             return [node]
         return [Node(aten.clone.default, (old,), {}, new) for new, old in pairs.items()]
 
-    return replace(block, nodes=[new for node in block.nodes for new in shared(node)])
+    return [new for node in block.nodes for new in shared(node)]
 
 
 def fold_constants(block: Block) -> Block:
@@ -64,15 +71,12 @@ def fold_constants(block: Block) -> Block:
     known: dict[Value, Tensor] = {}
 
     def folded(node: Node) -> Node:
-        operands = list(node.operands())
-        is_known = all(x in known and x.base in known for x in operands)
+        is_known = all(x in known and x.base in known for x in node.operands())
         if not is_known or not _is_on_single_numbers(node):
             for value in node.writes:
                 known.pop(value.base, None)
             return node
-        args, kwargs = transform(
-            lambda x: known[x] if isinstance(x, Value) else x, (node.args, node.kwargs)
-        )
+        args, kwargs = substituted((node.args, node.kwargs), known)
         with compat.without_modes():
             result = node.op(*args, **kwargs)
             number = result.item()
@@ -81,7 +85,7 @@ def fold_constants(block: Block) -> Block:
         known[node.result] = result
         # Inductor's constants lose the sign of a zero or a NaN.
         is_plain = math.isfinite(number) and str(number) != "-0.0"
-        if not is_plain or torch.Tag.pointwise not in node.op.tags:
+        if not is_plain or not is_pointwise(node.op):
             return node
         options = {"dtype": result.dtype, "device": result.device}
         return Node(aten.full.default, (list(result.shape), number), options, node.result)
@@ -95,6 +99,5 @@ def _is_on_single_numbers(node: Node) -> bool:
     gives_sequence = isinstance(node.result, (list, tuple))
     if not _is_deterministic(node) or has_symbols or gives_sequence or len(outputs) != 1:
         return False
-    spec = outputs[0].spec
-    is_single = all(map(is_one, spec.shape))
-    return is_single and spec.device.type == "cpu" and not spec.dtype.is_complex
+    spec: Spec = outputs[0].spec
+    return spec.is_single and spec.device.type == "cpu" and not spec.dtype.is_complex

@@ -4,7 +4,6 @@ Inductor's own takes a remainder for each element. The rolls of one array along 
 stencil, share one copy of it that is extended at both ends.
 """
 
-import functools
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
@@ -12,19 +11,18 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from xpcompile._core.ir.blocks import Block, Node, Value, values_in, written_in
-from xpcompile._core.ir.operators import aten, is_operator
+from xpcompile._core.ir.blocks import Block, Node, Value, bottom_up, values_in, written_in
+from xpcompile._core.ir.operators import aten, is_pointwise
 from xpcompile._core.passes.tracing import expand
 
 
 def slice_rolls(block: Block) -> Block:
     """Return the block with slices in place of the rolls that allow it, at any depth."""
-    return _slice(block, written_in(block))
+    written = written_in(block)
+    return bottom_up(block, lambda each: _sliced(each.nodes, written))
 
 
-def _slice(block: Block, written: Collection[Value]) -> Block:
-    inner = functools.partial(_slice, written=written)
-    nodes = [node.map_blocks(inner) if node.blocks else node for node in block.nodes]
+def _sliced(nodes: list[Node], written: Collection[Value]) -> list[Node]:
     groups: dict[object, list[Node]] = {}
     for node in filter(_moves, nodes):
         (axis, _), *others = _moves(node)
@@ -32,14 +30,14 @@ def _slice(block: Block, written: Collection[Value]) -> Block:
         groups.setdefault(node if is_alone else (node.args[0], axis), []).append(node)
     for group in groups.values():
         nodes = _replacing(nodes, group)
-    return replace(block, nodes=nodes)
+    return nodes
 
 
 def _replacing(nodes: list[Node], group: list[Node]) -> list[Node]:
     """Return the nodes with slices in place of a group of rolls."""
     x, moves = group[0].args[0], [move for node in group for move in _moves(node)]
     results, readers = [node.result for node in group], []
-    if len(group) > 1 and repr(x.spec) == repr(results[0].spec):
+    if len(group) > 1 and x.has_spec_of(results[0]):
         readers = [node for node in nodes if _reads_elements(node, x)]
     # If these read the middle of the copy in place of `x`, their loops go through one array less.
     if readers:
@@ -59,9 +57,8 @@ def _replacing(nodes: list[Node], group: list[Node]) -> list[Node]:
 
 
 def _reads_elements(node: Node, x: Value) -> bool:
-    is_pointwise = is_operator(node.op) and torch.Tag.pointwise in node.op.tags
     is_new = not node.writes and all(y.base is y for y in values_in(node.result))
-    return is_pointwise and is_new and any(y is x for y in node.args)
+    return is_pointwise(node.op) and is_new and any(y is x for y in node.args)
 
 
 def _moves(node: Node) -> list[tuple[int, int]]:

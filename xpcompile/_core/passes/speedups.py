@@ -18,7 +18,14 @@ from xpcompile._core.ir.blocks import (
     uses_in,
     values_in,
 )
-from xpcompile._core.ir.operators import aten, is_operator, is_view, packet_of, packets
+from xpcompile._core.ir.operators import (
+    aten,
+    is_operator,
+    is_pointwise,
+    is_view,
+    packet_of,
+    packets,
+)
 from xpcompile._core.ir.specs import Spec, is_one
 from xpcompile._core.passes.elements import merge_writes
 from xpcompile._core.passes.numerics.table import stored
@@ -40,16 +47,13 @@ def quicken(graph: Graph) -> Graph:
     block = merge_writes(_without_idle_carries(pruned(graph.block)))
     block = pruned(share_repeats(fold_constants(block)))
     graph = replace(graph, block=slice_rolls(block))
-    blocks = [graph.block, *(block for node in graph.block.all_nodes() for block in node.blocks)]
+    blocks = graph.block.all_blocks()
     params = {param for block in blocks for param in block.params}
-
     used = {x for node in graph.block.all_nodes() for x in node.operands()}
     used.update(result for block in blocks for result in block.results)
-
     # A mask with a value per row is computed once too.
     expanded = (x.args[0] for x in graph.block.all_nodes() if x.op is aten.expand.default)
-    spread = {x.base for x in expanded if _is_column(x.spec) and not all(map(is_one, x.spec.shape))}
-
+    spread = {x.base for x in expanded if _is_column(x.spec) and not x.spec.is_single}
     costly = _from_costly_nodes(graph.block)
 
     def quickened(node: Node) -> list[Node]:
@@ -59,7 +63,7 @@ def quicken(graph: Graph) -> Graph:
             return [node]
         if node.op in (aten.sort.default, aten.sort.stable) and node.result[1] not in used:
             return expand(node, _sorted)
-        if torch.Tag.pointwise not in node.op.tags:
+        if not is_pointwise(node.op):
             return [node]
         if node.result in spread and node.result.spec.dtype == torch.bool:
             return expand(node, lambda *args, **kwargs: stored(node.op(*args, **kwargs)) != 0)
@@ -104,7 +108,7 @@ def _from_costly_nodes(block: Block) -> set[Value]:
     """Return the values that Inductor may recompute by a division or the like at each use."""
     found: set[Value] = set()
     for node in (x for x in block.all_nodes() if is_operator(x.op)):
-        passes_on = torch.Tag.pointwise in node.op.tags or is_view(node.op)
+        passes_on = is_pointwise(node.op) or is_view(node.op)
         if packet_of(node.op) in _COSTLY or (passes_on and not found.isdisjoint(node.operands())):
             found.update(values_in(node.result))
     return found
@@ -122,7 +126,7 @@ def _storing_columns(node: Node, params: set[Value], costly: set[Value]) -> list
         i
         for i, x in enumerate(node.args)
         if isinstance(x, Value) and x.base not in params and x.spec.dtype.is_floating_point
-        if _is_column(x.spec) and (x in singles or not all(map(is_one, x.spec.shape)))
+        if _is_column(x.spec) and (x in singles or not x.spec.is_single)
     ]
     if not columns or all(_is_column(x.spec) for x in values_in(node.args)):
         return [node]

@@ -7,14 +7,13 @@ from typing import TypeVar
 
 import torch
 
-from xpcompile._core.ir.blocks import Block, Graph, Node, Value, values_in
+from xpcompile._core.ir.blocks import Graph, Node, Value, bottom_up, substituted, values_in
 from xpcompile._core.ir.operator_builder import OperatorBuilder, require_synchronous
 from xpcompile._core.ir.operators import aten, decomposed, is_mask, packets
 from xpcompile._core.ir.specs import tensors_in
 from xpcompile._core.util import compat
 from xpcompile._core.util.aliases import Args, Function, Kwargs
 from xpcompile._core.util.compat import Operator
-from xpcompile._core.util.containers import transform
 from xpcompile._core.util.errors import Failure
 
 T = TypeVar("T")
@@ -75,12 +74,8 @@ class FakeTracer(OperatorBuilder):
 
 def map_nodes(graph: Graph, fn: Callable[[Node], list[Node]]) -> Graph:
     """Return the graph with each node, at any depth, replaced by those that `fn` returns."""
-
-    def mapped(block: Block) -> Block:
-        nodes = [node.map_blocks(mapped) if node.blocks else node for node in block.nodes]
-        return replace(block, nodes=[new for node in nodes for new in fn(node)])
-
-    return replace(graph, block=mapped(graph.block))
+    block = bottom_up(graph.block, lambda each: [new for node in each.nodes for new in fn(node)])
+    return replace(graph, block=block)
 
 
 def trace_beside(fn: Function, *operands: Value) -> list[Node]:
@@ -100,9 +95,7 @@ def expand(node: Node, fn: Function) -> list[Node]:
         fakes[value] = tracer.untraced(value.spec.empty)
         tracer.values[fakes[value]] = value
         tracer.homes[value] = tracer.homes[value.base] = tracer.root
-    args, kwargs = transform(
-        lambda x: fakes[x] if isinstance(x, Value) else x, (node.args, node.kwargs)
-    )
+    args, kwargs = substituted((node.args, node.kwargs), fakes)
     renamed: dict[Value, Value] = {}
     with tracer.tracing():
         result = fn(*args, **kwargs)
@@ -112,14 +105,12 @@ def expand(node: Node, fn: Function) -> list[Node]:
             new = tracer.value_of(tensor)
             # Later nodes count on the layout, and on the memory being the result's own.
             is_own = new.base is new and new not in fakes and new not in renamed
-            if not is_own or repr(new.spec) != repr(old.spec):
+            if not is_own or not new.has_spec_of(old):
                 new = tracer.value_of(old.spec.empty().copy_(tensor))
             renamed[new] = old
     for value in tracer.homes.keys() - fakes.keys():
         value.base = renamed.get(value.base, value.base)
-    for new_node in tracer.root.nodes:
-        parts = new_node.args, new_node.kwargs, new_node.result, new_node.writes
-        new_node.args, new_node.kwargs, new_node.result, new_node.writes = transform(
-            lambda x: renamed.get(x, x) if isinstance(x, Value) else x, parts
-        )
+    for x in tracer.root.nodes:
+        parts = x.args, x.kwargs, x.result, x.writes
+        x.args, x.kwargs, x.result, x.writes = substituted(parts, renamed)
     return tracer.root.nodes

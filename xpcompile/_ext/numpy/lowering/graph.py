@@ -16,12 +16,12 @@ from torch import Tensor
 
 from xpcompile._core.backend.builder import FxBuilder
 from xpcompile._core.ir import primitives, torch_ops
-from xpcompile._core.ir.blocks import Block, Graph, Node, Value, values_in
+from xpcompile._core.ir.blocks import Graph, Node, Value, substituted, values_in
 from xpcompile._core.ir.dataflow import is_float
 from xpcompile._core.ir.specs import Spec
+from xpcompile._core.passes.tracing import map_nodes
 from xpcompile._core.runtime.surroundings import Layout
 from xpcompile._core.util import compat, interrupts
-from xpcompile._core.util.containers import transform
 from xpcompile._core.util.errors import Failure, summary
 from xpcompile._ext.numpy import dtypes, functions
 from xpcompile._ext.numpy.lowering import (  # noqa: F401  # Each adds its rules.
@@ -55,18 +55,8 @@ _CPU = torch.device("cpu")
 def lowered(graph: Graph) -> Graph:
     """Return a graph on tensors for one on NumPy's arrays."""
     written = {x.base for node in graph.block.all_nodes() for x in node.writes}
-    nodes: dict[Node, Node] = {}
-
-    def node_for(node: Node) -> Node:
-        if node not in nodes:
-            nodes[node] = _lowered(node, written).map_blocks(block_for)
-        return nodes[node]
-
-    def block_for(block: Block) -> Block:
-        return replace(block, nodes=list(map(node_for, block.nodes)))
-
     # The printer takes views again inside blocks, from the nodes that it has printed for them.
-    return Graph(block_for(graph.block))
+    return Graph(map_nodes(graph, lambda node: [_lowered(node, written)]).block)
 
 
 def layout_of(spec: ArraySpec) -> Layout:
@@ -101,8 +91,9 @@ class _LoweredCall:
         is_written = first is not None and first.base in written
         self._expected = Expected(first and first.spec.dtype, is_view, is_written)
         specs = [x.spec for x in (*self.values, *self._results) if x.spec]
-        #: Whether NumPy's kernel can stand in. Inductor has none for complex numbers.
+        #: Whether NumPy's kernel can stand in.
         self._may_keep_kernel = bool(self._results) and not is_view
+        #: Whether it has to, since Inductor has no kernels for complex numbers.
         self._keeps_kernel = self._may_keep_kernel and any(x.dtype.kind == "c" for x in specs)
 
     def run(self, given: Sequence[Any]) -> object:
@@ -140,9 +131,7 @@ class _LoweredCall:
     def _by_rule(self, operands: dict[Value, Any], given: Sequence[Any]) -> list[Tensor]:
         """Return the results by the node's rule. Raises `_KeepKernel` if that has only a shape."""
         fn, node = self._op.function, self._node
-        args, kwargs = transform(
-            lambda x: operands[x] if type(x) is Value else x, (node.args, node.kwargs)
-        )
+        args, kwargs = substituted((node.args, node.kwargs), operands)
         if method := functions.ufunc_method(fn):
             made = RULES[getattr(np.ufunc, method[1])](method[0], *args, **kwargs)
         elif ufunc_of(fn):

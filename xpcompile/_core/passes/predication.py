@@ -25,20 +25,25 @@ from xpcompile._core.ir.specs import Spec, is_one
 from xpcompile._core.passes.tracing import expand, map_nodes, trace_beside
 from xpcompile._core.util import compat
 
-#: Beside elementwise operators and views, these take one pass over their operands.
-_LINEAR = frozenset(
+#: Beside elementwise operators and views, these accept any data, and take one pass over it.
+_ONE_PASS = frozenset(
     packets(
-        "_to_copy _unsafe_view all amax amin any cat clone copy_ dot empty_like empty_strided full "
-        "full_like mean mv new_empty_strided ones_like scalar_tensor stack sum vdot zeros "
-        "zeros_like"
+        "_to_copy all amax amin any cat clone dot full full_like mean mv ones ones_like "
+        "scalar_tensor stack sum vdot zeros zeros_like"
     )
-) | {torch.ops.prims.sum}
-#: These take longer, but accept any data too, once `safety` has seen to their indices.
-_TOTAL = frozenset(
+)
+#: These accept any data too, and may take a few passes or make a larger result.
+TOTAL = _ONE_PASS.union(
+    packets("addmm addmv argmax argmin bmm linalg_vector_norm logsumexp max min mm roll")
+)
+#: In a graph that `safety` has seen to, there are more of each kind.
+_LINEAR = _ONE_PASS.union(
+    packets("_unsafe_view copy_ empty_like empty_strided new_empty_strided"), [torch.ops.prims.sum]
+)
+_TOTAL = TOTAL.union(
     packets(
-        "_softmax addmm addmv arange argmax argmin bmm constant_pad_nd cumsum flip floor_divide "
-        "gather index index_copy index_select linalg_vector_norm logsumexp masked_fill max min mm "
-        "prod roll sort"
+        "_softmax arange constant_pad_nd cumsum flip floor_divide gather index index_copy "
+        "index_select masked_fill prod sort"
     )
 )
 #: The elements that a side may work on in vain: on each run, or else once for a whole loop.

@@ -11,14 +11,12 @@ import torch
 from torch import Tensor
 
 from xpcompile._core.ir.operators import aten, is_inexact
-from xpcompile._core.passes.numerics.summation import accurate_sum, is_short
+from xpcompile._core.passes.numerics.summation import UNROLLED, accurate_sum, is_short
 from xpcompile._core.passes.numerics.table import HALVES, is_cpu_float, repairs, run_eagerly, stored
 from xpcompile._core.util.compat import Operator
 from xpcompile._core.util.containers import transform
 
 Dims: TypeAlias = Sequence[int] | None
-
-_UNROLLED = 8  # Inductor writes out a reduction up to this long as one expression.
 
 
 def _axes(x: Tensor, dim: Dims) -> list[int]:
@@ -51,7 +49,7 @@ def _sum(
     if not x.is_cpu or not dtype.is_floating_point:
         return NotImplemented
     count = _count(x, dim)
-    if _at_most(count, _UNROLLED):
+    if _at_most(count, UNROLLED):
         reduce = aten.mean.dim if op.overloadpacket is aten.mean else aten.sum.dim_IntList
         return reduce(x, dim, keepdim, dtype=dtype) + 0.0
     x, axes = x.to(dtype), _axes(x, dim)

@@ -3,23 +3,23 @@
 Its error grows with the number of terms: a million equal ones lose five digits of float64.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
 #: The most terms to add in sequence. In contiguous memory, a vector's lanes share them.
 _RUN, _CONTIGUOUS_RUN = 64, 1024
 _LANES = 16
-#: Inductor writes out a sum of so many terms, with no loop.
-_WRITTEN_OUT = 7
+#: Inductor writes out a reduction of up to this many terms, with no loop.
+UNROLLED = 7
 
 
 def is_short(x: Tensor, axes: list[int]) -> bool:
     """Return whether Inductor's own sum is good enough."""
-    count = 1
-    for axis in axes:
-        if not isinstance(x.shape[axis], int):
-            return False
-        count *= x.shape[axis]
+    if not all(isinstance(x.shape[axis], int) for axis in axes):
+        return False
+    count = math.prod(x.shape[axis] for axis in axes)
     is_contiguous = x.dtype == torch.float64 and any(str(x.stride(i)) == "1" for i in axes)
     return count <= (_CONTIGUOUS_RUN if is_contiguous else _RUN)
 
@@ -41,14 +41,14 @@ def _in_blocks(x: Tensor, axis: int) -> Tensor:
     """Sum runs of terms, and then the sums of those without further error."""
     if is_short(x, [axis]):
         return x.sum(axis, keepdim=True)
-    blocks, rest = runs(x, axis)
+    blocks, rest = _runs(x, axis)
     sums = blocks.sum(axis + 1).flatten(axis, axis + 1)
     are_few = sums.shape[axis] <= _RUN
     total = sums.sum(axis, keepdim=True) if are_few else _by_extraction(sums, [axis])
     return total if rest is None else total + rest.sum(axis, keepdim=True)
 
 
-def runs(x: Tensor, axis: int) -> tuple[Tensor, Tensor | None]:
+def _runs(x: Tensor, axis: int) -> tuple[Tensor, Tensor | None]:
     """Split an axis into three, with runs along the second. Return that and the leftover terms.
 
     In contiguous memory the runs are interleaved, since to add up a vector's lanes is slow.
@@ -58,7 +58,7 @@ def runs(x: Tensor, axis: int) -> tuple[Tensor, Tensor | None]:
     if lanes == 1 and torch.get_num_threads() > 1 and _is_narrow(x):
         # Around an axis that is shorter than a vector, torch 2.13 starts its threads anew for each
         # run. On a busy machine that can take seconds.
-        longest = min(longest, _WRITTEN_OUT)
+        longest = min(longest, UNROLLED)
     # A run that divides the size leaves no rest, which would need a loop of its own.
     run = next((n for n in range(longest, longest // 2, -1) if not size % (n * lanes)), longest)
     whole = size - size % (run * lanes)

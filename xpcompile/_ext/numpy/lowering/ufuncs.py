@@ -1,6 +1,5 @@
 """Lowers ufuncs and operators. One that torch does not match to rounding keeps its own kernel."""
 
-import functools
 import operator
 from typing import Any
 
@@ -41,30 +40,24 @@ def _matmul(a: Tensor, b: Tensor) -> Tensor:
     return a @ b
 
 
-#: What computes a ufunc: on any dtype,
-_ON_ANY: dict[np.ufunc, Function] = {
+#: What computes each ufunc on real numbers.
+_IN_TORCH: dict[np.ufunc, Function] = {
     **_namesakes("add subtract multiply divide negative not_equal exp isfinite isinf isnan"),
     **_namesakes("logical_and logical_not logical_or logical_xor"),
-    np.equal: torch.eq,
-    np.positive: torch.clone,
-    np.square: lambda x: x * x,
-    np.conjugate: lambda x: x.conj_physical(),
-    np.absolute: lambda x: x if x.dtype == torch.bool else x.abs(),
-    np.matmul: _matmul,
-    np.vecdot: lambda a, b: (a.conj_physical() * b).sum(-1),
-}
-#: on any but a complex one,
-_ON_REAL: dict[np.ufunc, Function] = {
     **_namesakes("less less_equal greater greater_equal maximum minimum fmax fmin"),
     **_namesakes("arccos arccosh arcsin arcsinh arctan arctan2 arctanh cos cosh sin sinh tan tanh"),
     **_namesakes("exp2 expm1 log log10 log1p log2 logaddexp sqrt hypot copysign signbit nextafter"),
     **_namesakes("floor_divide fmod bitwise_and bitwise_or bitwise_xor deg2rad rad2deg"),
-    **{
-        getattr(np, x): functools.partial(
-            lambda fn, x: fn(x) if x.is_floating_point() else x, getattr(torch, x)
-        )
-        for x in ("ceil", "floor", "trunc")
-    },
+    np.ceil: lambda x: x.ceil() if x.is_floating_point() else x,
+    np.floor: lambda x: x.floor() if x.is_floating_point() else x,
+    np.trunc: lambda x: x.trunc() if x.is_floating_point() else x,
+    np.equal: torch.eq,
+    np.positive: torch.clone,
+    np.conjugate: torch.clone,
+    np.square: lambda x: x * x,
+    np.absolute: lambda x: x if x.dtype == torch.bool else x.abs(),
+    np.matmul: _matmul,
+    np.vecdot: lambda a, b: (a.conj_physical() * b).sum(-1),
     np.fabs: torch.abs,
     np.rint: torch.round,
     np.radians: torch.deg2rad,
@@ -76,12 +69,10 @@ _ON_REAL: dict[np.ufunc, Function] = {
     np.remainder: lambda x, y: (x % y).copysign(y) if x.is_floating_point() else x % y,
     np.sign: lambda x: torch.where(x.isnan(), x, x.sgn()) if x.is_floating_point() else x.sgn(),
 }
-#: and on floats alone.
-_ON_FLOATS: dict[np.ufunc, Function] = {np.reciprocal: torch.reciprocal}
 #: The ufuncs of ``scipy.special`` that torch's namesakes match, for finite operands.
 LOWERED = "entr erf erfinv exp2 expit expm1 i0e i1e log1p ndtri xlog1py xlogy".split()
 #: These give the same bits for unsigned integers as for signed ones.
-WRAPPING = (
+_WRAPPING = (
     *(np.add, np.subtract, np.multiply, np.negative, np.positive, np.square, np.matmul, np.vecdot),
     *(np.bitwise_and, np.bitwise_or, np.bitwise_xor, np.invert, np.equal, np.not_equal),
 )
@@ -94,15 +85,15 @@ def compute(fn: Function, /, *inputs: Any, **options: Any) -> Tensor | Kernel:
     ufunc = ufunc_of(fn)
     assert ufunc is not None
     *loop, wanted = _loop(ufunc, inputs, options)[: ufunc.nin + 1]
-    is_unsigned = any(map(dtypes.is_stored_signed, loop)) and ufunc not in WRAPPING
+    is_unsigned = any(map(dtypes.is_stored_signed, loop)) and ufunc not in _WRAPPING
     lowered = _lowered(ufunc, loop[0])
     if lowered is None:
         return kept(ufunc, *inputs)
     values: list[Any] = [tensor(inputs[0], loop[0])]
     for x, dtype in zip(inputs[1:], loop[1:], strict=True):
-        is_number = ufunc in _TAKE_NUMBERS and is_literal(x) and not ndim_of(x)
+        takes_number = ufunc in _TAKE_NUMBERS and dtype.kind in "if"
+        is_number = takes_number and is_literal(x) and not ndim_of(x)
         with np.errstate(all="raise", under="ignore"):
-            is_number = is_number and dtype.kind in "if"
             values.append(np.asarray(x, dtype).item() if is_number else tensor(x, dtype))
     if ufunc is np.vecdot:
         values = [x.movedim(operator.index(options.get("axis", -1)), -1) for x in values]
@@ -147,18 +138,20 @@ def _loop(ufunc: np.ufunc, inputs: Any, options: dict[str, Any]) -> tuple[Any, .
 
 def _lowered(ufunc: np.ufunc, dtype: DType) -> Function | None:
     """Return the function of torch's for a ufunc, or ``None`` if it has to keep its kernel."""
-    if ufunc in _ON_ANY or dtype.kind == "c":
-        return _ON_ANY.get(ufunc)
-    if ufunc in _ON_REAL or dtype.kind != "f":
-        return _ON_REAL.get(ufunc)
-    is_special = ufunc.__name__ in LOWERED and not is_numpys(ufunc)
-    return getattr(torch.special, ufunc.__name__) if is_special else _ON_FLOATS.get(ufunc)
+    if dtype.kind == "c" and not ufunc.signature:  # A product is traced for its shape.
+        return None
+    if ufunc in _IN_TORCH or dtype.kind != "f":
+        return _IN_TORCH.get(ufunc)
+    if ufunc.__name__ in LOWERED and not is_numpys(ufunc):
+        special: Function = getattr(torch.special, ufunc.__name__)
+        return special
+    return torch.reciprocal if ufunc is np.reciprocal else None
 
 
 def _on_unsigned(ufunc: np.ufunc, values: list[Tensor], loop: list[DType]) -> Any:
     """Compute a ufunc for which it matters that the operands are unsigned."""
     need(len(set(loop)) == 1)
-    lowered, dtype = (_ON_ANY | _ON_REAL)[ufunc], loop[0]
+    lowered, dtype = _IN_TORCH[ufunc], loop[0]
     if dtype.itemsize < 8:
         result: Tensor = lowered(*(cast(x, dtype, _INT64) for x in values))
         return result

@@ -18,7 +18,7 @@ from xpcompile._core.passes import predication
 from xpcompile._core.passes.tracing import expand
 
 #: The most steps for one read. Their number doubles up to this, so at most half are run in vain.
-MAX_STEPS = 8
+_MAX_STEPS = 8
 #: On more elements than this, steps that run in vain may well cost more than the reads do.
 _MAX_ELEMENTS = 2**22
 
@@ -50,5 +50,5 @@ def loop_in_batches(body: Body, go: Tensor, carry: Sequence[Tensor]) -> Sequence
     while go:
         for _ in range(steps):
             go, *carry = body(go, *carry)
-        steps = min(2 * steps, MAX_STEPS)
+        steps = min(2 * steps, _MAX_STEPS)
     return carry

@@ -86,7 +86,6 @@ class Compilation:
         #: The graph's text and size before the passes. Both stay empty if it has no operations.
         self.text, self.operations = "", 0
         self.program: Program = lambda *inputs: ()
-
         #: Calls `entry` the ordinary way, but as plain Python wherever torch would compile again.
         self.run: Function = entry
         self._options, self._account, self._review = options, account, review

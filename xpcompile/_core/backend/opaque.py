@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from xpcompile._core.function import context
-from xpcompile._core.ir import primitives
 from xpcompile._core.ir.operators import is_real
 from xpcompile._core.ir.primitives import Body
 from xpcompile._core.ir.specs import Like, Size, like
+from xpcompile._core.ir.torch_ops import blanks
 from xpcompile._core.runtime import host
 from xpcompile._core.runtime.autograd import gradients
 
@@ -44,7 +44,7 @@ class Opaque:
         if all(map(is_real, tensors)):
             return self.fn(*sizes, *tensors)
         # These blank tensors tell the operator the types of its results.
-        empty = primitives.host_call(0, [], likes)
+        empty = blanks(likes)
         results: list[Tensor] = _call(self.handle, list(sizes), list(tensors), empty)
         return results
 

@@ -138,7 +138,6 @@ class _ScopePickler(pickle.Pickler):
     """Pickles the globals of a generated module, other than its kernels."""
 
     def reducer_override(self, value: Any) -> Any:
-
         if value is aten:
             return find_operator, ("aten",)
         is_module = isinstance(value, ModuleType)

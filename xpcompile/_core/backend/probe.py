@@ -17,7 +17,7 @@ from xpcompile._core.util.containers import transform
 from xpcompile._core.util.errors import Failure, summary
 
 #: Words in an error by which a kernel refuses a dtype or a number, whatever the shapes are.
-_REFUSALS = ("not implemented for", "overflow", "not support", "dtype", "type")
+_REFUSALS = ("not implemented for", "overflow", "not support", "type")
 
 
 def require_real(op: Operator, args: Args, kwargs: Kwargs, fake: object) -> None:

@@ -123,7 +123,7 @@ class Printer:
             text = ", ".join(self._operand(item, names, indent) for item in x)
             return f"[{text}]" if isinstance(x, list) else f"({text}{',' if len(x) == 1 else ''})"
         if isinstance(x, complex):
-            return f"complex({self._operand((x.real, x.imag), names, indent)[1:]}"
+            return "complex" + self._operand((x.real, x.imag), names, indent)
         if isinstance(x, float):
             return repr(float(x)) if math.isfinite(x) else f"float('{x}')"
         return repr(x) if isinstance(x, (str, bool)) or x is None else self._literal(x)

@@ -1,4 +1,4 @@
-"""A Python value with holes for tensors, so that it can be built again around new ones."""
+"""A Python value with holes for arrays, so that it can be built again around new ones."""
 
 import functools
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,13 +10,13 @@ from xpcompile._core.util.aliases import Function
 
 
 def hole(index: int) -> Expression:
-    """Return the expression that stands in a template for the tensor at `index`."""
+    """Return the expression that stands in a template for the array at `index`."""
     return Expression(f"t[{index}]")
 
 
 @dataclass(frozen=True)
 class Template:
-    """An expression over tensors and the variables of the guards, such as ``{'mean': t[0]}``."""
+    """An expression over arrays and the variables of the guards, such as ``{'mean': t[0]}``."""
 
     expression: Expression
 
@@ -37,11 +37,11 @@ class Template:
         scope, header = Scope(), f"def build(t, {', '.join(self.variables)}):"
         return scope.define([header, f"    return {self.expression.render(scope)}"])
 
-    def build(self, tensors: Sequence[object], variables: Mapping[str, object]) -> Any:
-        """Return the value, with `tensors` in its holes."""
+    def build(self, arrays: Sequence[object], variables: Mapping[str, object]) -> Any:
+        """Return the value, with `arrays` in its holes."""
         if not variables:
-            return self._function(tensors)
-        return self._function(tensors, *map(variables.__getitem__, self.variables))
+            return self._function(arrays)
+        return self._function(arrays, *map(variables.__getitem__, self.variables))
 
 
 def variables_of(templates: Iterable[Template]) -> Expression:

@@ -41,13 +41,15 @@ _FOR_INDUCTOR = speedups.quicken, numerics.repair, masks.compare_in_vectors, mas
 
 def lower(graph: Graph, *, for_inductor: bool) -> Graph:
     """Return the graph after all the passes that its backend needs. May raise a `Failure`."""
-    skipped: tuple[object, ...] = () if for_inductor else _FOR_INDUCTOR
-    # Without Inductor, a graph for tensors rounds exactly as the plain call does.
-    if skipped and graph.tolerated is None:
-        skipped += cancellation.expect_no_cancellation, singularity.expect_regular_matrices
-    # On an accelerator a branch has to wait for its condition, whatever the backend.
-    if skipped and not accelerators.used_by(graph.block):
-        skipped += (predication.predicate_branches,)
+    skipped: list[object] = []
+    if not for_inductor:
+        skipped += _FOR_INDUCTOR
+        # Without Inductor, a graph for tensors rounds exactly as the plain call does.
+        if graph.tolerated is None:
+            skipped += cancellation.expect_no_cancellation, singularity.expect_regular_matrices
+        # On an accelerator a branch has to wait for its condition, whatever the backend.
+        if not accelerators.used_by(graph.block):
+            skipped.append(predication.predicate_branches)
     for run in PASSES:
         if run not in skipped:
             graph = run(graph)

@@ -125,7 +125,7 @@ def _variance(expect: Expect, args: Operands, kwargs: Kwargs) -> None:
     count = x.numel() if not axes or not x.ndim else math.prod(x.shape[a] for a in axes)
     correction = kwargs.get("correction")
     if count <= (1 if correction is None else correction):
-        raise Failure("torch warns that a variance has no degrees of freedom")
+        raise Failure("it takes a variance with no degrees of freedom, which gives a warning")
 
 
 def _division(expect: Expect, args: Operands, kwargs: Kwargs) -> None:

@@ -11,7 +11,6 @@ from xpcompile._core.ir import torch_ops
 from xpcompile._core.ir.blocks import Graph
 from xpcompile._core.ir.operators import aten, find_operator, is_inexact, packets
 from xpcompile._core.ir.specs import tensors_in
-from xpcompile._core.ir.torch_ops import expect
 from xpcompile._core.passes.tracing import expand, map_nodes
 from xpcompile._core.util.aliases import Args, Kwargs
 from xpcompile._core.util.compat import Operator
@@ -70,22 +69,18 @@ def _operate(name: str, floats: Sequence[int], args: Args, kwargs: Kwargs) -> ob
             # torch refuses a fill value that overflows.
             info = torch.finfo(like.dtype) if is_inexact(like.dtype) else torch.iinfo(like.dtype)
             fits = (value >= info.min) & (value <= info.max)
-            expect(fits | value.isinf() if is_inexact(like.dtype) else fits)
+            torch_ops.expect(fits | value.isinf() if is_inexact(like.dtype) else fits)
         return like.copy_(value)
     first = tensors_in([arg for i, arg in enumerate(args) if i not in floats])[0]
     dtype = torch.result_type(first, 1.0)
-    operands = list(args)
+    operands, is_clamp = list(args), op.overloadpacket in (aten.clamp, aten.clamp_)
     for i, arg in enumerate(args):
         if i in floats:
             operands[i] = arg.to(device=first.device, dtype=dtype)
-        elif op.overloadpacket in (aten.clamp, aten.clamp_) and type(arg) in (
-            int,
-            float,
-            torch.SymInt,
-        ):
+        elif is_clamp and type(arg) in (int, float, torch.SymInt):
             operands[i] = first.new_full((), arg, dtype=dtype)
     if op is aten.pow.Tensor_Scalar and not dtype.is_complex:
         # torch takes a root for these exponents, which differs from a power at -inf and -0.0.
         special = (first == -torch.inf) | (first == 0) & (1 / first < 0)
-        expect((args[1].abs() != 0.5) | ~special.any())
+        torch_ops.expect((args[1].abs() != 0.5) | ~special.any())
     return _ELEMENTWISE[op](*operands, **kwargs)

@@ -10,7 +10,6 @@ import torch
 from xpcompile._core.ir.blocks import Block, values_in
 from xpcompile._core.ir.specs import Spec
 from xpcompile._core.util import compat
-from xpcompile._core.util.advice import ForCaller
 from xpcompile._core.util.errors import Failure
 
 #: The modules for devices. The names of their functions in C start with the same words.
@@ -68,17 +67,11 @@ def is_control(module_name: str, function: str) -> bool:
 
 
 def controlled() -> Failure:
-    """Return the failure for a call that does so. That is no operator, so a graph would drop it."""
+    """Return the failure for a call that `is_control`. A graph would drop it, as no operator."""
     return Failure(
         "it uses a stream or an event, or waits for a device or switches to another",
         "Do that around the call. A graph runs on the current stream.",
     )
-
-
-def captured() -> Failure:
-    """Return the failure for a call under capture, where a graph's flag could not be read."""
-    remedy = ForCaller("The plain call is captured instead.")
-    return Failure("it is called while a CUDA graph is being captured", remedy)
 
 
 @contextmanager

@@ -21,11 +21,10 @@ class HostCall(NamedTuple):
     """A call from a graph back to Python."""
 
     name: str
-    #: Builds ``(function, args, kwargs)`` around the tensors from the graph.
+    #: Builds ``(function, args, kwargs)`` around the arrays from the graph.
     template: Template
     #: The `outline` that the result must have, or ``None`` for a callback, whose result is ignored.
     expected: tuple[object] | None = None
-
     #: Whether the function takes and returns NumPy's arrays, even in a graph that runs on tensors.
     is_for_numpy: bool = False
 

@@ -66,8 +66,9 @@ def require_ordinary_state() -> None:
         raise Failure(
             "it is called under forward-mode differentiation", ForCaller("Use reverse mode.")
         )
-    if accelerators.is_capturing():
-        raise accelerators.captured()
+    if accelerators.is_capturing():  # A graph's flag could not be read.
+        remedy = ForCaller("The plain call is captured instead.")
+        raise Failure("it is called while a CUDA graph is being captured", remedy)
     # One of torch's own modes is behind `set_default_device`, and graphs do follow that.
     modes = [x for x in compat.function_modes() if not _sets_device(x)] if _has_mode() else []
     is_traced = torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]

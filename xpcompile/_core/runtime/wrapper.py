@@ -45,7 +45,6 @@ class Lines(NamedTuple):
     setup: list[str]
     body: list[str]
     returned: list[str]
-
     #: The sizes that `setup` is for.
     sizes: Sequence[str]
 
@@ -163,10 +162,10 @@ class Wrapper:
         The factory returns a function of the inputs. That function's ``renew()`` replaces the
         buffers that are `given_away` to the caller, and the views of them.
         """
-        setup, body, returned, *_ = lines
+        setup, body, returned, sizes = lines
         renewed = _depending_on(given_away, setup)
         source = [
-            f"def factory(allocate, {', '.join(lines.sizes)}):",
+            f"def factory(allocate, {', '.join(sizes)}):",
             *(f"    {line.replace(ALLOCATE, 'allocate')}" for line in setup),
             f"    def launch({', '.join(self.params)}):",
             *(f"        {line}" for line in body),

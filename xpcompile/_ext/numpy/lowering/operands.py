@@ -54,9 +54,9 @@ def in_builder(function: Function, *args: object) -> Any:
     Dynamo runs each rule first, only to learn the types. Then the function itself does.
     """
     builder = compat.dispatch_mode()
-    return (getattr(builder, function.__name__) if isinstance(builder, FxBuilder) else function)(
-        *args
-    )
+    if isinstance(builder, FxBuilder):
+        function = getattr(builder, function.__name__)
+    return function(*args)
 
 
 # Types

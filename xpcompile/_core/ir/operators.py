@@ -1,7 +1,7 @@
 """Helpers that inspect ATen's operators and their arguments."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -123,30 +123,9 @@ def is_inexact(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point or dtype.is_complex
 
 
-#: These only choose, move or round numbers, so NumPy never warns in them.
-_EXACT = frozenset(
-    packets(
-        "_conj _unsafe_view abs amax amin aminmax arange cat ceil clamp clamp_max clamp_min clone "
-        "complex conj_physical constant_pad_nd copy copysign diag_embed empty empty_like "
-        "empty_strided eye fill flip floor fmax fmin full full_like gather index index_put "
-        "index_select masked_fill max maximum min minimum nan_to_num neg new_empty new_full "
-        "new_ones new_zeros nextafter ones ones_like repeat roll round scalar_tensor scatter sgn "
-        "sign sort stack take tril triu trunc where zeros zeros_like"
-    )
-)
-
-
-def is_arithmetic(op: Operator, kwargs: Kwargs) -> bool:
-    """Return whether an operator may turn finite numbers into NaN or an infinity."""
-    if op is compat.CAST:
-        return kwargs.get("dtype") in (torch.float16, torch.float32, torch.complex64)
-    return not is_view(op) and packet_of(op) not in _EXACT
-
-
-def quick_sum(x: torch.Tensor, axes: Sequence[int] | None = None) -> torch.Tensor:
-    """Return a sum for use in a check. No pass replaces it with a more accurate one."""
-    axes = range(x.ndim) if axes is None else axes
-    return torch.ops.prims.sum(x, sorted(axis % x.ndim for axis in axes)) if axes else x
+def quick_sum(x: torch.Tensor) -> torch.Tensor:
+    """Return the sum of all elements, for a check. No pass replaces it with a more accurate one."""
+    return torch.ops.prims.sum(x, list(range(x.ndim))) if x.ndim else x
 
 
 def is_mask(index: object) -> bool:

@@ -21,9 +21,9 @@ from xpcompile._core.ir.blocks import Block, Graph, Node, Value, values_in, writ
 from xpcompile._core.ir.dataflow import is_float, sources_among
 from xpcompile._core.ir.operators import (
     aten,
-    is_arithmetic,
     is_operator,
     is_pointwise,
+    is_view,
     packet_of,
     packets,
     quick_sum,
@@ -33,17 +33,27 @@ from xpcompile._core.util.aliases import Function
 from xpcompile._core.util.compat import CAST
 from xpcompile._core.util.containers import walk
 
+#: These only choose, move or round numbers, so NumPy never warns in them.
+_EXACT = frozenset(
+    packets(
+        "_conj _unsafe_view abs amax amin aminmax arange cat ceil clamp clamp_max clamp_min clone "
+        "complex conj_physical constant_pad_nd copy copysign diag_embed empty empty_like "
+        "empty_strided eye fill flip floor fmax fmin full full_like gather index index_put "
+        "index_select masked_fill max maximum min minimum nan_to_num neg new_empty new_full "
+        "new_ones new_zeros nextafter ones ones_like repeat roll round scalar_tensor scatter sgn "
+        "sign sort stack take tril triu trunc where zeros zeros_like"
+    )
+)
 #: If any element of an operand of these is not finite, then some element of the result is not.
 _PASSING_ON = frozenset(
     packets(
-        "_fft_c2c _fft_c2r _fft_r2c _to_copy _unsafe_view abs add addmm alias bmm cat ceil clone "
-        "cos cumsum detach dot expand flip floor linalg_vector_norm log log10 log1p log2 mean mm "
-        "mul mv neg permute roll rsub sin sqrt squeeze stack sub sum t transpose unsqueeze vdot "
-        "view"
+        "_to_copy _unsafe_view abs add addmm alias bmm cat ceil clone cos detach dot expand flip "
+        "floor log log10 log1p log2 mean mm mul mv neg permute roll rsub sin sqrt squeeze stack "
+        "sub sum t transpose unsqueeze vdot view"
     )
 )
 #: From finite operands, these make NaN or an infinity only by overflow.
-_OVERFLOWING = frozenset(packets("add addmm bmm cumsum dot exp expm1 mm mul mv rsub sub sum vdot"))
+_OVERFLOWING = frozenset(packets("add addmm bmm dot exp expm1 mm mul mv rsub sub sum vdot"))
 #: An infinity from these is a division by zero to NumPy, and from any other an overflow.
 _DIVIDING = frozenset(packets("atanh div floor_divide log log10 log1p log2 pow reciprocal rsqrt"))
 
@@ -87,7 +97,7 @@ class _Checker:
     def _checks(self, node: Node, checked: set[Value]) -> list[Node]:
         checks = []
         results = [x for x in values_in(node.result) if is_float(x)]
-        for result in results if is_arithmetic(node.op, node.kwargs) else ():
+        for result in results if _is_arithmetic(node) else ():
             if result in self._special:
                 rule = functools.partial(_expect_nothing_new, node, self._tolerated.get(result, ""))
                 causes = (x for x in node.operands() if is_float(x) and x in self._special)
@@ -103,6 +113,13 @@ class _Checker:
             return []
         checked.add(value)
         return trace_beside(_expect_finite, value)
+
+
+def _is_arithmetic(node: Node) -> bool:
+    """Return whether an operator may turn finite numbers into NaN or an infinity."""
+    if node.op is CAST:
+        return node.kwargs.get("dtype") in (torch.float16, torch.float32, torch.complex64)
+    return not is_view(node.op) and packet_of(node.op) not in _EXACT
 
 
 def _has(node: Node, test: Function) -> bool:

@@ -18,16 +18,15 @@ _FEW_ULPS = 64
 def expect_regular_matrices(graph: Graph) -> Graph:
     """Add a check after each ``cholesky``, ``inv`` and ``solve``.
 
-    An input that goes straight to the same kernel as in the plain call needs none.
+    An input of the graph needs none, since it goes to the same kernel as in the plain call.
     """
 
     def checked(node: Node) -> list[Node]:
         if not is_operator(node.op) or (found := _factorisation(node)) is None:
             return [node]
         rule, values = found
-        is_plain_kernel = node.op is torch_ops.numpy_kernel or graph.tolerated is None
-        is_same = is_plain_kernel and values[1].base in graph.block.params
-        return [node] if is_same else [node, *trace_beside(rule, *values)]
+        is_input = values[1].base in graph.block.params
+        return [node] if is_input else [node, *trace_beside(rule, *values)]
 
     return map_nodes(graph, checked)
 

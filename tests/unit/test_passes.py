@@ -16,6 +16,7 @@ from xpcompile._core.passes import (
     numerics,
     pipeline,
     placement,
+    predication,
     safety,
     scalars,
     singularity,
@@ -413,6 +414,22 @@ class TestMemory:
         graph = trace(lambda _, x, y: y.mul_(x), X.clone().requires_grad_(), X)
         with pytest.raises(Failure, match="in place"):
             memory.work_on_copies(graph)
+
+
+@pytest.mark.parametrize("fill", [torch.zeros, torch.ones])
+def test_a_branch_that_makes_a_constant_array_is_predicated(fill):
+    def fn(builder, x):
+        sides = []
+        for side in (lambda: fill(2, dtype=x.dtype), x.sin):
+            builder.open_block([])
+            sides.append([side()])
+            builder.close_block(True)
+        return builder.close_cond(x.sum() > 0, sides, [[None]] * 2)[0]
+
+    graph = predication.predicate_branches(trace(fn, X))
+    assert "cond" not in names(graph)
+    assert torch.equal(run(graph, X)[0], fill(2, dtype=X.dtype))
+    assert torch.equal(run(graph, -X)[0], (-X).sin())
 
 
 def test_loop_drops_a_carry_that_nothing_reads():

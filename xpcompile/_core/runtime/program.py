@@ -36,7 +36,8 @@ def assemble(graph: Graph, kernel: Program) -> Program:
         program = partial(_rewinding, program, random)
     if graph.mutated:
         program = writing_back(program, graph.mutated, require_apart, Tensor.copy_)
-    program = with_constants(program, graph.constants, graph.views and to_function(graph.views))
+    views = to_function(graph.views) if graph.views else None
+    program = with_constants(program, graph.constants, views)
     return partial(_conjugating, program, graph.conjugated) if graph.conjugated else program
 
 

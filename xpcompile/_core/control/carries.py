@@ -5,13 +5,14 @@ from typing import Any, TypeGuard
 
 from xpcompile._core.util.aliases import Array, DType, Namespace
 
-_SCALAR_RANKS = ((bool, 0), (int, 1), (float, 2), (complex, 3))
+#: Python's numbers, and the kind of dtype for each.
+_SCALARS = (bool, int, float, complex)
 _KINDS = ("bool", "integral", "real floating", "complex floating")
 
 
 def is_scalar(value: object) -> bool:
     """Return whether `value` is a Python number, or a proxy with a number's ``__class__``."""
-    return value.__class__ in (bool, int, float, complex)
+    return value.__class__ in _SCALARS
 
 
 def is_array(value: object) -> TypeGuard[Array]:
@@ -60,11 +61,6 @@ def same_type(a: Array, b: Array) -> bool:
     return bool(a.dtype == b.dtype and len(a.shape) == len(b.shape) and a.shape == b.shape)
 
 
-def is_ready(old: Array, new: Array) -> bool:
-    """Return whether `new` can be the next value of a carry as it is."""
-    return type(new) is type(old) and not hasattr(new, "weak_type") and same_type(old, new)
-
-
 def convert(xp: Namespace, x: Array, dtype: DType, shape: Sequence[int]) -> Array:
     """Cast `x` to `dtype`, and broadcast it to `shape`."""
     return xp.broadcast_to(x if x.dtype == dtype else xp.astype(x, dtype), tuple(shape))
@@ -81,11 +77,7 @@ def as_array(xp: Namespace, value: Any, name: str, neighbours: Sequence[Array] =
             f"{name} is a {type(value).__name__}, but only arrays, Python scalars and containers "
             "of them can be carried. Let the functions capture it instead."
         )
-    rank = (
-        _rank(xp, value.dtype)
-        if weak
-        else next(r for t, r in _SCALAR_RANKS if isinstance(value, t))
-    )
+    rank = _rank(xp, value.dtype) if weak else _SCALARS.index(value.__class__)
     dtype = None
     if rank >= 2:
         for other in neighbours:
@@ -97,9 +89,10 @@ def as_array(xp: Namespace, value: Any, name: str, neighbours: Sequence[Array] =
     return xp.full((), value, dtype=dtype)
 
 
-def advance(xp: Namespace, old: Array, new: object, name: str) -> Array:
+def advance(xp: Namespace, old: Array, new: Any, name: str) -> Array:
     """Return the next value of a carry: `new`, in a dtype and shape that also hold `old`."""
-    new = as_array(xp, new, name, [old])
+    if type(new) is not type(old) or hasattr(new, "weak_type"):
+        new = as_array(xp, new, name, [old])
     if not same_type(old, new):
         shape = broadcast(old.shape, new.shape)
         if shape is None:

@@ -1,5 +1,7 @@
 """One suite for every library. Each compiled result is compared with the plain call's."""
 
+import collections
+
 import array_api_compat
 import array_api_extra as xpx
 import numpy as np
@@ -458,3 +460,17 @@ def test_scalars_follow_captured_arrays_outside_the_decorator(xp):
     (total,) = fori_loop(0, 2, lambda i, total: (total + x[i],), (0.0,))
     assert array_api_compat.array_namespace(total) is xp
     assert float(total) == 3
+
+
+class Square(collections.namedtuple("Square", "area")):
+    def __new__(cls, side):
+        return super().__new__(cls, side * side)
+
+
+def test_a_named_tuple_is_rebuilt_without_its_constructor(xp):
+    def fn(x):
+        chosen = cond(x[0] > 0, lambda: Square(x), lambda: Square(x + 1))
+        (last,) = while_loop(lambda s: s.area[0] < 50, lambda s: (Square(s.area),), (chosen,))
+        return chosen.area, last.area
+
+    assert [as_list(y) for y in run(xp, fn, floats(xp, 3))] == [[9], [81]]

@@ -58,8 +58,8 @@ def _build(structure: Structure, leaves: Iterator[object]) -> object:
         return None
     if kind is tuple or kind is list:
         return kind(items)
-    if issubclass(kind, tuple):
-        return kind(*items)
+    if issubclass(kind, tuple):  # A subclass of a named tuple may compute in its `__new__`.
+        return kind(*items) if kind.__bases__ == (tuple,) else tuple.__new__(kind, items)
     if issubclass(kind, dict):
         return kind(zip(keys, items, strict=True))
     instance = object.__new__(kind)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from xpcompile._core.ir.guards import first_failure
+from xpcompile._core.state.compare import assert_same
 from xpcompile._core.state.walk import PythonState
 from xpcompile._core.util.errors import Failure
 
@@ -87,3 +88,9 @@ def test_an_iterator_cannot_be_guarded():
     batches = iter([1, 2])
     with pytest.raises(Failure, match="advance the iterator batches"):
         state_of(lambda: next(batches))
+
+
+def test_an_object_that_a_result_has_twice_is_compared_in_both_places():
+    shared = [1]
+    with pytest.raises(AssertionError, match="the value 2"):
+        assert_same(([1], [2]), (shared, shared), "the result")

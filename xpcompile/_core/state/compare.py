@@ -63,7 +63,7 @@ class _Comparison:
 
     def __init__(self, scale: float) -> None:
         self._scale = scale
-        self._seen: set[int] = set()
+        self._seen: set[tuple[int, int]] = set()
 
     def require_same(self, actual: Any, expected: Any, what: str, perturbed: Sequence[Any]) -> None:
         def require(ok: bool, quality: str, a: object, b: object) -> None:
@@ -88,8 +88,8 @@ class _Comparison:
             require_value(actual == expected)
         elif isinstance(expected, (str, bytes)):
             require(expected in (actual, *alike), "the value", actual, expected)
-        elif actual is not expected and id(expected) not in self._seen:
-            self._seen.add(id(expected))
+        elif actual is not expected and (id(actual), id(expected)) not in self._seen:
+            self._seen.add((id(actual), id(expected)))
             a, b, others = _items(actual), _items(expected), list(map(_items, alike))
             require(list(a) == list(b), "the keys", list(a), list(b))
             for key in b:

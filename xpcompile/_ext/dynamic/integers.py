@@ -4,8 +4,10 @@ Each wraps an array of objects. NumPy's loops for objects use Python's operators
 it trace their own arithmetic and comparisons.
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,7 +16,10 @@ from xpcompile._core.state.facts import Fact
 from xpcompile._core.state.values import Conditions, Placeholder, Values
 from xpcompile._core.util.aliases import Args, Array, Function, Kwargs
 from xpcompile._core.util.containers import transform, walk
-from xpcompile._ext.dynamic.proxies import NumberProxy, SymbolicProtocol, symbol_of, value_of
+from xpcompile._ext.dynamic.proxies import NumberProxy, symbol_of, value_of
+
+if TYPE_CHECKING:
+    from xpcompile._ext.dynamic.symbolic import SymbolicTracer
 
 #: Larger arrays do not hold shapes.
 MAX_ITEMS = 64
@@ -55,7 +60,7 @@ class ArrayProxy(Placeholder):
     __class__ = np.ndarray  # type: ignore[assignment]
     __hash__ = None  # type: ignore[assignment]
 
-    def __init__(self, symbolic: SymbolicProtocol, items: Array) -> None:
+    def __init__(self, symbolic: SymbolicTracer, items: Array) -> None:
         self._symbolic, self._items = symbolic, items
 
     def _values(self) -> Array:
@@ -132,7 +137,7 @@ def _add_operators() -> None:
     def methods(ufunc: np.ufunc) -> dict[str, Function]:
         def in_place(self: Integers, other: object) -> Integers:
             # A dry run on the values raises where NumPy would, as for a float result.
-            ufunc(self._values(), transform(untraced_value, other), out=self._values())
+            ufunc(self._values(), untraced(other), out=self._values())
             self[...] = ufunc(self, other)
             return self
 
@@ -157,18 +162,34 @@ def has_proxies(value: object) -> bool:
     )
 
 
+def map_proxies(fn: Function, value: object) -> Any:
+    """Return `value` with ``fn(proxy)`` for each proxy that `has_proxies` finds."""
+
+    def replaced(leaf: object) -> object:
+        if type(leaf) is slice:
+            return slice(*map(replaced, (leaf.start, leaf.stop, leaf.step)))
+        return fn(leaf) if isinstance(leaf, (NumberProxy, ArrayProxy)) else leaf
+
+    return transform(replaced, value) if has_proxies(value) else value
+
+
+def untraced(value: object) -> Any:
+    """Return `value` with each proxy in it replaced by its value, without adding a guard."""
+    return map_proxies(untraced_value, value)
+
+
 def untraced_value(leaf: object) -> object:
     """Return the value of a number's or an array's proxy, without adding a guard."""
     return leaf._values() if isinstance(leaf, ArrayProxy) else value_of(leaf)
 
 
-def made(symbolic: SymbolicProtocol, array: Array) -> object:
+def made(symbolic: SymbolicTracer, array: Array) -> object:
     """Return a proxy for a new array if a shape may be written into it, and else the array."""
     is_for_shapes = array.dtype == np.int64 and array.ndim and array.size <= MAX_ITEMS
     return Integers(symbolic, array.astype(object)) if is_for_shapes else array
 
 
-def compute(symbolic: SymbolicProtocol, fn: Function, args: Args, kwargs: Kwargs) -> object:
+def compute(symbolic: SymbolicTracer, fn: Function, args: Args, kwargs: Kwargs) -> object:
     """Return ``fn(*args, **kwargs)`` with its integers kept dynamic, or `NotImplemented`."""
     if kwargs.get("copy") is not False and args and isinstance(args[0], (tuple, list)):
         kwargs = {k: x for k, x in kwargs.items() if k != "copy"}  # It is copied anyway.
@@ -181,7 +202,7 @@ def compute(symbolic: SymbolicProtocol, fn: Function, args: Args, kwargs: Kwargs
         return NotImplemented
     if has_proxies((others, kwargs)) or len(others) > 2:
         return NotImplemented
-    real = fn(*transform(untraced_value, args), **kwargs)
+    real = fn(*untraced(args), **kwargs)
     dtype, options = np.asarray(real).dtype, {k: x for k, x in kwargs.items() if k != "dtype"}
     if dtype not in (np.int64, np.bool_) or (fn in (np.array, np.asarray) and others):
         return NotImplemented
@@ -191,8 +212,9 @@ def compute(symbolic: SymbolicProtocol, fn: Function, args: Args, kwargs: Kwargs
         np.asarray(fn(*operands, **options), dtype=bool)  # Its comparisons are the guards.
         return real
     result = fn(*operands, **options)
-    for item in np.asarray(_boxed(result)).flat if fn in _ARITHMETIC else ():
-        symbolic.apply(np.int64, item)  # It raises where NumPy's integers would wrap around.
+    if fn in _ARITHMETIC:
+        for item in result.flat if type(result) is np.ndarray else [result]:
+            symbolic.apply(np.int64, item)  # It raises where NumPy's integers would wrap around.
     return _wrapped(symbolic, result)
 
 
@@ -211,19 +233,11 @@ def broadcast_shapes(*shapes: Any) -> tuple[object, ...]:
     )
 
 
-def _boxed(item: object) -> Array:
-    if type(item) is np.ndarray:
-        return item
-    box = np.empty((), object)
-    box[()] = item
-    return box
-
-
-def _objects(symbolic: SymbolicProtocol, value: Any) -> Array | None:
+def _objects(symbolic: SymbolicTracer, value: Any) -> Array | None:
     """Return an object array of Python's integers and proxies, or ``None`` for other data."""
     if type(value) is Integers:
         return value._items
-    real = np.asarray(transform(untraced_value, value))
+    real = np.asarray(untraced(value))
     if real.size > MAX_ITEMS or (real.size and real.dtype.kind not in "ib"):
         return None
     items = real.astype(np.int64).astype(object)
@@ -240,7 +254,7 @@ def _leaves(leaf: Any) -> list[object]:
     return list((leaf._items if type(leaf) is Integers else np.asarray(leaf)).flat)
 
 
-def _wrapped(symbolic: SymbolicProtocol, result: Any) -> object:
+def _wrapped(symbolic: SymbolicTracer, result: Any) -> object:
     if type(result) is np.ndarray:
         return Integers(symbolic, result)
     return symbolic.apply(np.int64, result)

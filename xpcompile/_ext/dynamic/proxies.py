@@ -5,10 +5,12 @@ through a method here, which either tells the symbolic tracer what has been comp
 the number. `isinstance` takes it for the number itself, and `substitution` handles `type`.
 """
 
+from __future__ import annotations
+
 import math
 import operator
 import sys
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -19,6 +21,9 @@ from xpcompile._core.state.facts import Fact
 from xpcompile._core.state.values import Conditions, Placeholder, Values
 from xpcompile._core.util import bytecode
 from xpcompile._core.util.aliases import Args, Function, Kwargs
+
+if TYPE_CHECKING:
+    from xpcompile._ext.dynamic.symbolic import SymbolicTracer
 
 #: The attributes of a NumPy scalar that depend only on its type.
 _OF_TYPE = frozenset("dtype imag itemsize nbytes ndim shape size".split())
@@ -64,16 +69,6 @@ _SPECIALIZING: dict[str, Function] = {
 }
 
 
-class SymbolicProtocol(Protocol):
-    """The part of `SymbolicTracer` that a proxy uses."""
-
-    def apply(self, fn: Function, *operands: Any) -> Any: ...
-    def specialize(self, number: "SymbolicNumber") -> Any: ...
-    def hash(self, number: "SymbolicNumber") -> int: ...
-    def with_other(self, fn: Function, a: object, b: object) -> object: ...
-    def with_numpy(self, fn: Function, args: Args, kwargs: Kwargs) -> object: ...
-
-
 class SymbolicNumber:
     """The state of a proxy, which is kept apart so that the proxy shows only a number's attributes.
 
@@ -81,7 +76,7 @@ class SymbolicNumber:
     """
 
     def __init__(
-        self, symbolic: SymbolicProtocol, value: Any, name: str, origins: frozenset[Position]
+        self, symbolic: SymbolicTracer, value: Any, name: str, origins: frozenset[Position]
     ) -> None:
         self.symbolic, self.value, self.origins = symbolic, value, origins
         #: Its name in the prologue.
@@ -174,10 +169,8 @@ def is_plain_number(value: object) -> bool:
 
 def _binary(fn: Function, *, is_reflected: bool) -> Function:
     def method(self: NumberProxy, other: object) -> object:
-        symbolic, operands = self._xp.symbolic, (other, self) if is_reflected else (self, other)
-        if is_number(other):
-            return symbolic.apply(fn, *operands)
-        return symbolic.with_other(fn, *operands)
+        operands = (other, self) if is_reflected else (self, other)
+        return self._xp.symbolic.apply(fn, *operands) if is_number(other) else NotImplemented
 
     return method
 

@@ -17,7 +17,6 @@ from xpcompile._core.state.objects import Tree
 from xpcompile._core.state.walk import PythonState
 from xpcompile._core.util import interrupts
 from xpcompile._core.util.aliases import Args, Function, Kwargs
-from xpcompile._core.util.containers import transform
 from xpcompile._core.util.errors import Failure
 from xpcompile._core.util.origin import Global, stack_of
 from xpcompile._core.util.ownership import is_own_file
@@ -48,10 +47,10 @@ class SymbolicTracer:
     #: In a call whose NumPy arrays are traced, this takes over all calls of NumPy's functions.
     call_numpy: Function | None = None
 
-    def __init__(self, entry: FrameType | None = None) -> None:
+    def __init__(self) -> None:
         self.prologue = NumberPrologue()
         #: The frame that makes the call.
-        self.entry = entry
+        self.entry: FrameType | None = None
         #: The dynamic numbers among the arguments and the globals.
         self.arguments: list[SymbolicNumber] = []
         self.globals = DynamicGlobals()
@@ -134,9 +133,8 @@ class SymbolicTracer:
 
     def loosened(self, value: Any) -> Any:
         """Return a dynamic integer as a data-dependent one, so that comparing it adds no guard."""
-        if not (self.active and self.owns(value) and value.__class__ is int) or is_data_dependent(
-            value
-        ):
+        is_integer = self.active and self.owns(value) and value.__class__ is int
+        if not is_integer or is_data_dependent(value):
             return value
         holder = self.in_graph("pos", arithmetic.COUNT, (value,))
         return value if holder is None else self.from_data(value_of(value), holder)
@@ -252,14 +250,11 @@ class SymbolicTracer:
     def specialized(self, value: object) -> Any:
         """Return `value` with each proxy in it specialized, and replaced by its value."""
 
-        def real(leaf: Any) -> object:
-            if isinstance(leaf, NumberProxy):
-                return leaf._xp.symbolic.specialize(leaf._xp)
-            if type(leaf) is slice:
-                return slice(real(leaf.start), real(leaf.stop), real(leaf.step))
-            return np.asarray(leaf) if isinstance(leaf, integers.ArrayProxy) else leaf
+        def real(proxy: object) -> object:
+            number = symbol_of(proxy)
+            return np.asarray(proxy) if number is None else number.symbolic.specialize(number)
 
-        return transform(real, value) if integers.has_proxies(value) else value
+        return integers.map_proxies(real, value)
 
     def specialize_all(self) -> None:
         """Specialize every argument, for code that may learn anything about any of the numbers."""
@@ -276,24 +271,18 @@ class SymbolicTracer:
         """Guard the value of a data-dependent number that Python is about to get, or fail."""
         raise NotImplementedError
 
-    def with_other(self, fn: Function, a: object, b: object) -> object:
-        """Apply a binary operator to a proxy and something that is not a number."""
-        return NotImplemented
-
     def with_numpy(self, fn: Function, args: Args, kwargs: Kwargs) -> object:
         """Call a NumPy function on proxies, and specialize them if it cannot be traced."""
         if self.call_numpy is not None:
             return self.call_numpy(fn, *args, **kwargs)
         if fn in _ABOUT_TYPES:
-            return fn(*transform(integers.untraced_value, args), **kwargs)
+            return fn(*integers.untraced(args), **kwargs)
         if isinstance(fn, np.ufunc) and not kwargs and all(map(is_number, args)):
             return self.apply(fn, *args)
         result = integers.compute(self, fn, args, kwargs) if self.active else NotImplemented
-        return (
-            fn(*self.specialized(args), **self.specialized(kwargs))
-            if result is NotImplemented
-            else result
-        )
+        if result is NotImplemented:
+            return fn(*self.specialized(args), **self.specialized(kwargs))
+        return result
 
     def length(self, value: Any) -> object:
         """Return ``len(value)``, which may be a proxy."""

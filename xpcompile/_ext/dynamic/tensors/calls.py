@@ -30,7 +30,7 @@ from xpcompile._core.util.aliases import Args, Function, Kwargs
 from xpcompile._core.util.containers import transform, walk
 from xpcompile._ext.dynamic import nodes
 from xpcompile._ext.dynamic.arithmetic import MAX_INTEGER
-from xpcompile._ext.dynamic.integers import has_proxies, untraced_value
+from xpcompile._ext.dynamic.integers import has_proxies, untraced
 from xpcompile._ext.dynamic.proxies import NumberProxy, is_data_dependent
 from xpcompile._ext.dynamic.tensors import ops, scalars
 from xpcompile._ext.dynamic.tensors.symbolic import TorchSymbolicTracer
@@ -55,17 +55,17 @@ _PLUMBING = (
 class DynamicCalls:
     """Intercepts the calls of one trace. `proceed` hands one on to the core's interceptor."""
 
-    def __init__(self, symbolic: TorchSymbolicTracer, pick: Function) -> None:
-        self.symbolic, self.tracer, self._pick = symbolic, symbolic.tracer, pick
+    def __init__(self, symbolic: TorchSymbolicTracer) -> None:
+        self.symbolic, self.tracer = symbolic, symbolic.tracer
         self._default_dtype = torch.get_default_dtype()
         #: Whether a call is being intercepted, which takes care of the sizes in its operations.
         self.is_in_call = False
 
     def intercept(self, proceed: Proceed, func: Any, args: Args, kwargs: Kwargs) -> object:
         tracer, self._proceed = self.tracer, proceed
-        has_numbers = has_proxies((args, kwargs))
         if not tracer.run.active:
-            return self._proceed(func, *(_real((args, kwargs)) if has_numbers else (args, kwargs)))
+            return proceed(func, *untraced((args, kwargs)))
+        has_numbers = has_proxies((args, kwargs))
         name = getattr(func, "__name__", "")
         name = getattr(func.__self__, "__name__", "") if name == "__get__" else name
         was_in_call, self.is_in_call = self.is_in_call, True
@@ -79,7 +79,7 @@ class DynamicCalls:
                 )
                 args, kwargs = changed or (args, kwargs)
             if name in ("__getitem__", "__setitem__") and any(map(is_position, walk(args[1]))):
-                args = *pick_positions(args[0], args[1], self._pick), *args[2:]
+                args = *pick_positions(args[0], args[1], tracer.interceptor.pick), *args[2:]
             with self.symbolic.integers.tracing((args, kwargs)):
                 return self._call(func, name, args, kwargs)
         finally:
@@ -105,7 +105,7 @@ class DynamicCalls:
                 holder = tracer.run.attempt(tracer.compute, nodes.read_number, args[0])
                 return number if holder is None else symbolic.from_data(number, holder)
         elif name == "result_type":
-            return func(*_real(args), **kwargs)
+            return func(*untraced(args), **kwargs)
         elif has_numbers and name in (*CONSTRUCTORS, "new_tensor", *scalars.FILLS):
             return self._of_numbers(func, name, args, kwargs)
         elif has_numbers and name == "arange" and kwargs.get("dtype") in _NARROW:
@@ -141,7 +141,7 @@ class DynamicCalls:
         data = args[position] if position < len(args) else kwargs.get("fill_value")
         leaves = list(walk(data))
         with self.tracer.run.pause():
-            real = func(*_real(args), **_real(kwargs))
+            real = func(*untraced(args), **untraced(kwargs))
         numbers = [x for x in leaves if isinstance(x, NumberProxy)]
         if (
             not numbers
@@ -180,9 +180,7 @@ class DynamicCalls:
         are_fixed = all(not x.ndim or tracer.is_constant(x) for x in operands)
         before = [tracer.values.get(x) for x in operands]
         try:
-            result = self._proceed(
-                func, *(_real((args, kwargs)) if has_numbers else (args, kwargs))
-            )
+            result = self._proceed(func, *untraced((args, kwargs)))
         except Exception as error:  # The function may catch it.
             interrupts.reraise(error)
             tracer.run.attempt(self._specialize, args, kwargs)
@@ -195,9 +193,8 @@ class DynamicCalls:
         if not (inner or has_numbers or (tensors_in(result) and _may_broadcast(args, kwargs))):
             return result
         if name == "unbind":
-            self.symbolic.specialize_now(
-                self._size("size", args[0], (*args[1:], kwargs.get("dim", 0))[0])
-            )
+            axis = args[1] if args[1:] else kwargs.get("dim", 0)
+            self.symbolic.specialize_now(self._size("size", args[0], axis))
         elif any(word in name for word in _SPLITS):
             tracer.run.attempt(self._specialize, args, kwargs)
         is_rebound = any(
@@ -262,17 +259,6 @@ class DynamicCalls:
         if isinstance(leaf, Tensor) and self.tracer.needs_grad and not torch.is_grad_enabled():
             return self.tracer.without_grad(leaf)
         return leaf.item() if isinstance(leaf, np.number) else leaf
-
-
-def _real(value: object) -> Any:
-    """Return `value` with each proxy replaced by its value, without adding a guard."""
-
-    def real(leaf: object) -> object:
-        if type(leaf) is slice:
-            return slice(*map(untraced_value, (leaf.start, leaf.stop, leaf.step)))
-        return untraced_value(leaf)
-
-    return transform(real, value)
 
 
 def _as_data(index: object) -> object:

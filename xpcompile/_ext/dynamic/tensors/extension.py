@@ -31,7 +31,7 @@ class DynamicTensors(DynamicExtension):
 
     def attach(self, engine: TracingEngine) -> None:
         super().attach(engine)
-        self._calls = DynamicCalls(self.symbolic, self.symbolic.tracer.interceptor.pick)
+        self._calls = DynamicCalls(self.symbolic)
 
     def intercept(self, proceed: Proceed, func: Function, args: Args, kwargs: Kwargs) -> object:
         return self._calls.intercept(proceed, func, args, kwargs)
@@ -42,7 +42,7 @@ class DynamicTensors(DynamicExtension):
         integers = self.symbolic.integers
         if any(not is_inexact(x.dtype) for x in written_by(op, args, kwargs)):
             integers.forget()
-        return functools.partial(integers.note, op, args, kwargs) if integers.are_enough else None
+        return functools.partial(integers.note, op, args, kwargs) if integers.cover_call else None
 
     def emit(self, item: object, place: Function, emit: Function) -> Expression | None:
         if type(item) is torch.Size and has_proxies(item):

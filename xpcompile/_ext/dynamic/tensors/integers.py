@@ -46,7 +46,7 @@ class IntegerTensors:
         self._tracer = tracer
         self._items: Any = WeakIdKeyDictionary()
         #: Whether all operands of the running torch call are known, so that its result can be too.
-        self.are_enough = False
+        self.cover_call = False
 
     def add(self, tensor: Tensor, number: object) -> None:
         """Register a 0-d tensor that has just been made from the proxy for an `int`."""
@@ -63,13 +63,13 @@ class IntegerTensors:
 
     @contextmanager
     def tracing(self, arguments: object) -> Iterator[None]:
-        """Set `are_enough` during a torch call, whose operators do not show what is dynamic."""
+        """Set `cover_call` during a torch call, whose operators do not show what is dynamic."""
         is_known = self._items and self.covers(tensors_in(arguments))
-        self.are_enough = bool(is_known) and not has_proxies(arguments)
+        self.cover_call = bool(is_known) and not has_proxies(arguments)
         try:
             yield
         finally:
-            self.are_enough = False
+            self.cover_call = False
 
     def forget(self) -> None:
         """Forget all tensors before an integer tensor is changed, since any may be a view of it."""

@@ -41,19 +41,16 @@ class DynamicExtension(Extension):
     def on_call(self, frame: FrameType) -> None:
         # The user's code gets the real `type` if it has no clone, and that tells proxies apart.
         code, is_clone = frame.f_code, isinstance(frame.f_globals, Overlay)
-        if not (is_clone or is_rewritten(code) or is_trusted(frame)) and bytecode.loads(
-            code, "type"
-        ):
+        has_real_type = not (is_clone or is_rewritten(code) or is_trusted(frame))
+        if has_real_type and bytecode.loads(code, "type"):
             with self._tracer.run.resumed():
                 self.symbolic.specialize_all()
 
     def concrete(self, operand: object) -> object:
-        return (
-            self.symbolic.specialize_now(operand) if isinstance(operand, NumberProxy) else operand
-        )
+        is_proxy = isinstance(operand, NumberProxy)
+        return self.symbolic.specialize_now(operand) if is_proxy else operand
 
     def emit(self, item: object, place: Function, emit: Function) -> Expression | None:
-
         if isinstance(item, ArrayProxy) and self._tracer.run.state.fact_of(item):
             return None  # It is an argument.
         with self._tracer.run.resumed():
@@ -88,7 +85,6 @@ class DynamicExtension(Extension):
         return self.symbolic.finish()
 
     def amend(self, trace: Trace, inputs: list[Array]) -> None:
-
         for fact in self._tracer.run.state.facts:
             if fact.name in trace.guarded:
                 axes = self.symbolic.dynamic_axes(fact)

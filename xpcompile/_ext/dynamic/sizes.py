@@ -224,7 +224,8 @@ class GraphSymbolicTracer(SymbolicTracer):
 
     # Sizes from the data. Each must be known before the graph starts, so the prologue computes it.
 
-    def _run_first(self, op: Function, args: Args, result: object) -> list[Expression] | None:
+    def _in_prologue(self, op: Function, args: Args, result: object) -> list[Expression] | None:
+        """Have the prologue run a node, and return its results. Return ``None`` if it cannot."""
         tracer = self.tracer
         if not self.dynamic_reads or tracer.open[-1] is not tracer.root:
             return None
@@ -235,7 +236,7 @@ class GraphSymbolicTracer(SymbolicTracer):
     def _size_from_data(self, holder: Value, value: int) -> Any:
         """Return a proxy that the prologue computes, or ``None``. The graph checks its value."""
         if holder not in self._sizes_from_data:
-            if (hoisted := self._run_first(int, (holder,), Value())) is None:
+            if (hoisted := self._in_prologue(int, (holder,), Value())) is None:
                 return None
             known = self.define(hoisted[0], value, self.size_origins | {DATA})
             self.tracer.append(nodes.same_number, (holder, self.value_in_graph(known._xp)))
@@ -246,7 +247,7 @@ class GraphSymbolicTracer(SymbolicTracer):
         """Have the prologue make a call that returns contiguous arrays like `samples`."""
         with self.tracer.run.pause():
             results = [Value(self.tracer.spec_of(x)) for x in samples]
-        if (hoisted := self._run_first(*self._as_node(call, results))) is None:
+        if (hoisted := self._in_prologue(*self._as_node(call, results))) is None:
             return None
         self.size_origins |= {DATA}
         inputs = []

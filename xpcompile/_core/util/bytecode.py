@@ -14,6 +14,7 @@ from xpcompile._core.util.opcodes import decoded_from, instructions
 from xpcompile._core.util.ownership import with_nested
 
 _CACHED = 4096
+_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
 
 
 class Names(NamedTuple):
@@ -146,25 +147,27 @@ def _after(code: CodeType, offset: int) -> int:
     return next((i for i, x in enumerate(found) if x.offset > offset), len(found))
 
 
-def _running(code: CodeType, offset: int) -> str:
-    return next(decoded_from(code, offset))[0]
+def _at(code: CodeType, offset: int, ahead: int = 0) -> tuple[str, int]:
+    """Return the name and argument of the instruction at `offset`, or of one that far `ahead`."""
+    return next(itertools.islice(decoded_from(code, offset), ahead, None), ("", 0))
 
 
-def _next(code: CodeType, offset: int) -> tuple[str, int]:
-    return next(itertools.islice(decoded_from(code, offset), 1, None), ("", 0))
+def _attribute(code: CodeType, opname: str, arg: int) -> tuple[str, bool]:
+    """Return the name that one of `_ATTRIBUTES` looks up, and whether it does so to call it."""
+    index, flag = divmod(arg, 2 if sys.version_info >= (3, 12) else 1)
+    return code.co_names[index], bool(flag) or opname == "LOAD_METHOD"
 
 
 def is_returning(code: CodeType, offset: int) -> bool:
     """Return whether a frame that ends at `offset` returns, rather than raises."""
-    return _running(code, offset).startswith("RETURN")
+    return _at(code, offset)[0].startswith("RETURN")
 
 
 def method_loaded(code: CodeType, offset: int, ahead: int = 0) -> str | None:
     """Return the attribute that is looked up to be called, at `offset` or that far `ahead`."""
-    opname, arg = next(itertools.islice(decoded_from(code, offset), ahead, None), ("", 0))
-    index, is_method = divmod(arg, 2 if sys.version_info >= (3, 12) else 1)
-    is_called = opname == "LOAD_METHOD" or (opname == "LOAD_ATTR" and is_method)
-    return code.co_names[index] if is_called else None
+    opname, arg = _at(code, offset, ahead)
+    name, is_called = _attribute(code, opname, arg) if opname in _ATTRIBUTES else (None, False)
+    return name if is_called else None
 
 
 def compares_with_empty_tuple(code: CodeType, offset: int) -> bool:
@@ -176,12 +179,12 @@ def compares_with_empty_tuple(code: CodeType, offset: int) -> bool:
 
 def adds_to_set(code: CodeType, offset: int) -> bool:
     """Return whether the value computed at `offset` is the next item of a set comprehension."""
-    return _next(code, offset)[0] == "SET_ADD"
+    return _at(code, offset, 1)[0] == "SET_ADD"
 
 
 def is_passed_on(code: CodeType, offset: int) -> bool:
     """Return whether the value computed at `offset` is the one argument of the next call."""
-    return _next(code, offset) == ("CALL", 1)
+    return _at(code, offset, 1) == ("CALL", 1)
 
 
 def unary_callee(code: CodeType, offset: int) -> tuple[str, str] | None:
@@ -214,11 +217,18 @@ def lines_in_loops(code: CodeType) -> frozenset[int | None]:
     )
 
 
+def _loops(code: CodeType) -> Iterator[tuple[dis.Instruction, dis.Instruction]]:
+    """Yield the first instruction of each loop, with each jump back to it."""
+    found = instructions(code)
+    for jump in found:
+        if "BACKWARD" in jump.opname and "INTERRUPT" not in jump.opname:
+            yield next(x for x in found if x.offset >= jump.argval), jump
+
+
 def lines_in_conditional_loops(code: CodeType) -> frozenset[int | None]:
     """Return the lines of each ``while``, and of each loop over a ``range`` that may end early."""
     found, lines = instructions(code), set[int | None]()
-    for jump in (x for x in found if "BACKWARD" in x.opname and "INTERRUPT" not in x.opname):
-        first = next(x for x in found if x.offset >= jump.argval)
+    for first, jump in _loops(code):
         end = first.argval if first.opname == "FOR_ITER" else jump.offset + 1
         inside = [x for x in found if jump.argval <= x.offset < end]
         header = (x.argval for x in found if _line_of(x) == _line_of(first))
@@ -240,13 +250,9 @@ def _line_of(instruction: dis.Instruction) -> int | None:
 @functools.lru_cache(_CACHED)
 def has_while_or_range(code: CodeType) -> bool:
     """Return whether `code` has a ``while``, or a ``for`` loop that may be over a ``range``."""
-    found = instructions(code)
-    targets = (x.argval for x in found if "BACKWARD" in x.opname and "INTERRUPT" not in x.opname)
-    starts = {next(x.opname for x in found if x.offset >= target) for target in targets}
     is_counted = not {"range", "count"}.isdisjoint(code.co_names)
-    return not code.co_name.startswith("<") and bool(
-        starts if is_counted else starts - {"FOR_ITER"}
-    )
+    has_loop = any(is_counted or first.opname != "FOR_ITER" for first, _ in _loops(code))
+    return has_loop and not code.co_name.startswith("<")
 
 
 def callee_at(code: CodeType, offset: int) -> tuple[str, ...] | None:
@@ -263,9 +269,9 @@ def callee_at(code: CodeType, offset: int) -> tuple[str, ...] | None:
     for opname, arg in following:
         if opname not in _ATTRIBUTES:
             break
-        index, is_method = divmod(arg, 2 if sys.version_info >= (3, 12) else 1)
-        attributes.append(code.co_names[index])
-        if is_method or opname == "LOAD_METHOD":
+        name, is_method = _attribute(code, opname, arg)
+        attributes.append(name)
+        if is_method:
             return tuple(attributes)
     is_called = is_called or (opname == "PUSH_NULL" and sys.version_info >= (3, 13))
     return tuple(attributes) if is_called else None
@@ -301,19 +307,17 @@ def passed_on(code: CodeType) -> list[tuple[str, ...]]:
 @functools.lru_cache(_CACHED)
 def called(code: CodeType) -> frozenset[str]:
     """Return the names of the methods and of the global functions that `code` calls."""
-    has_flag = sys.version_info >= (3, 12)
     methods = (
         x.argval
         for inner in with_nested(code)
         for x in instructions(inner)
-        if x.opname == "LOAD_METHOD" or (x.opname == "LOAD_ATTR" and has_flag and (x.arg or 0) & 1)
+        if x.opname in _ATTRIBUTES and _attribute(inner, x.opname, x.arg or 0)[1]
     )
     return frozenset(
         [*methods, *(path[-1] for path, is_called in uses_of_globals(code) if is_called)]
     )
 
 
-_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
 _CONTAINERS = ("BUILD_TUPLE", "BUILD_LIST", "BUILD_MAP", "BUILD_CONST_KEY_MAP")
 _PUSH_NOTHING = ("DELETE_", "JUMP", "KW_NAMES", "POP_", "RAISE", "RERAISE", "RETURN", "STORE_")
 
@@ -347,7 +351,7 @@ class Use(enum.IntEnum):
 @functools.lru_cache(_CACHED)
 def use_of_value(code: CodeType, offset: int) -> Use:
     """Return what a function does with the value that it is computing at `offset`."""
-    if not _running(code, offset).startswith(("CALL", "BINARY_", "LOAD_ATTR")):
+    if not _at(code, offset)[0].startswith(("CALL", "BINARY_", "LOAD_ATTR")):
         return Use.COMPUTED_WITH  # The instruction that asked for it acts on it, as a jump does.
     found = instructions(code)
     index_of = {instruction.offset: i for i, instruction in reversed(list(enumerate(found)))}

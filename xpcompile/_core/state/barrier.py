@@ -11,13 +11,7 @@ import sys
 from collections import defaultdict, deque
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
-from types import (
-    CodeType,
-    FrameType,
-    MemberDescriptorType,
-    ModuleType,
-    SimpleNamespace,
-)
+from types import CodeType, FrameType, MemberDescriptorType, ModuleType, SimpleNamespace
 from typing import Any, NoReturn
 
 import numpy as np
@@ -31,7 +25,7 @@ from xpcompile._core.util.hooks import refresh_locals
 from xpcompile._core.util.origin import stack_of
 from xpcompile._core.util.ownership import is_installed, is_own_file, is_rewritten, is_trusted
 
-CONTAINERS = (list, dict, set, deque, bytearray, np.ndarray)
+_CONTAINERS = (list, dict, set, deque, bytearray, np.ndarray)
 #: The functions in C that change an argument. A profile hook does not see which object that is.
 _WRITERS = frozenset(
     "delattr delitem heapify heappop heappush heappushpop heapreplace iadd iconcat insort "
@@ -247,7 +241,7 @@ class WriteBarrier:
         kind = type(target)
         if issubclass(kind, (type, ModuleType)):
             return False
-        is_plain = issubclass(kind, (*CONTAINERS, SimpleNamespace)) or self._is_array(target)
+        is_plain = issubclass(kind, (*_CONTAINERS, SimpleNamespace)) or self._is_array(target)
         return is_plain or not is_installed(kind) or not is_rewritten(frame.f_code)
 
     def _stop(self, cause: str, frame: FrameType) -> NoReturn:

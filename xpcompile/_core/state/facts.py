@@ -7,7 +7,6 @@ import pickle
 import random
 from collections import deque
 from collections.abc import Callable
-from contextvars import ContextVar
 from dataclasses import dataclass
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -108,10 +107,6 @@ class Slot:
     @classmethod
     def item(cls, mapping: Any, key: object) -> "Slot":
         return cls(lambda: mapping.get(key, ABSENT), lambda x: dict.__setitem__(mapping, key, x))
-
-    @classmethod
-    def variable(cls, variable: ContextVar[object]) -> "Slot":
-        return cls(lambda: variable.get(ABSENT))
 
     @classmethod
     def attribute(cls, owner: object, name: str) -> "Slot":

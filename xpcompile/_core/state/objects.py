@@ -1,6 +1,6 @@
 """Takes Python's objects apart, and builds copies of them around other contents.
 
-A tracer uses this to hand the function proxies or tensors in the place of what its arguments hold,
+A tracer uses this to hand the function proxies in the place of what its arguments hold,
 to merge the variables of two branches, and to build a result again on each warm call.
 """
 
@@ -21,14 +21,14 @@ from xpcompile._core.util import bytecode, containers
 from xpcompile._core.util.clones import clone_function
 from xpcompile._core.util.origin import Overlay
 
-#: The classes in C whose instances hold nothing but elements, attributes and `_FIELDS`.
+#: The classes in C whose instances hold nothing but elements, attributes and `FIELDS`.
 #: A subclass comes before its base.
 _BASES: tuple[Any, ...] = (
     *(defaultdict, OrderedDict, dict, list, deque, set, frozenset, tuple),
     *(functools.partial, MethodType, slice, SimpleNamespace, object),
 )
 #: The fields that these keep in C and take as arguments. They count as their last elements.
-_FIELDS = {
+FIELDS: dict[type, tuple[str, ...]] = {
     deque: ("maxlen",),
     functools.partial: ("func", "args", "keywords"),
     MethodType: ("__func__", "__self__"),
@@ -60,7 +60,7 @@ def take_apart(value: Any) -> tuple[Recipe, list[Any]] | None:
         keys, items = tuple(base.keys(value)), list(base.values(value))
     elif hasattr(base, "__iter__"):
         items = list(base.__iter__(value))
-    items += [getattr(value, name) for name in _FIELDS.get(base, ())]
+    items += [getattr(value, name) for name in FIELDS.get(base, ())]
     if kind in (tuple, list, dict, MethodType):
         return Recipe(kind, base, keys, ()), items
     if getattr(value, "__dict__", None) is value:

@@ -1,16 +1,11 @@
-"""Emits a Python value as an expression that builds it again around new tensors."""
+"""Emits a Python value as an expression that builds it again around new arrays."""
 
 import enum
 import functools
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from types import (
-    CodeType,
-    FunctionType,
-    MethodType,
-    ModuleType,
-)
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -54,10 +49,10 @@ def _with_attributes(owner: object, attributes: Kwargs) -> object:
 
 @dataclass
 class Emitter:
-    """Turns values into expressions over tensors, the variables of `state`, and constants."""
+    """Turns values into expressions over arrays, the variables of `state`, and constants."""
 
     state: PythonState
-    #: Is asked first. It emits tensors and other special objects, and returns ``None`` for others.
+    #: Is asked first. It emits arrays and other special objects, and returns ``None`` for others.
     special: Callable[[object], ex.Expression | None]
     #: Whether to refuse mutable objects that the call has made, because a copy would not do.
     frozen: bool = False

@@ -44,7 +44,7 @@ from xpcompile._core.state.facts import (
     pickled,
 )
 from xpcompile._core.state.kinds import CACHED, PROXY, bases_in_c, slots_of, torch_classes
-from xpcompile._core.state.objects import is_lookup_table
+from xpcompile._core.state.objects import FIELDS, is_lookup_table
 from xpcompile._core.util import arrays, interrupts
 from xpcompile._core.util.errors import Failure
 from xpcompile._core.util.ownership import is_installed, is_trusted
@@ -63,14 +63,11 @@ _SCALARS = (int, float, complex, str, bytes)
 _VIEWS = (types.MappingProxyType, *map(type, (vars().keys(), vars().values(), vars().items())))
 #: What Python's own classes keep outside any ``__dict__``, other than items.
 _FIELDS: dict[type, tuple[str, ...]] = {
-    MethodType: ("__func__", "__self__"),
-    functools.partial: ("func", "args", "keywords"),
+    **FIELDS,
     property: ("fget",),
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
     CACHED: ("__wrapped__",),
-    slice: ("start", "stop", "step"),
-    deque: ("maxlen",),
     defaultdict: ("default_factory",),
 }
 #: The classes with fields in C for which `Values._parts` has a rule.
@@ -121,7 +118,7 @@ class Values:
         #: The objects that a `WriteBarrier` must keep from changing, by id and with their labels.
         self.protected: dict[int, tuple[object, str]] = {}
         #: Whether those include the state of libraries. They need not once a real call has left
-        #: that unchanged: a change in the retrace is then a cache that gets filled for tensors.
+        #: that unchanged: a change in the retrace is then a cache that gets filled for proxies.
         self.protects_libraries = protects_libraries
         self._names = (f"v{i}" for i in itertools.count(1))
         self._depth = 0
@@ -139,10 +136,6 @@ class Values:
     def keep_distinct(self, fact: Fact, group: object) -> None:
         """Guard that the value of `fact` stays another object than the others in its group."""
         self._alike[group].append(fact)
-
-    def forget_identity(self, value: object) -> None:
-        """Let `value` have a fact of its own each time that it comes up, as a number does."""
-        del self._by_id[id(value)]
 
     def _function(self, fact: Fact) -> Conditions:
         """Visit what a function can reach, and return the conditions for the function itself."""
@@ -172,13 +165,8 @@ class Values:
         return child
 
     def _attribute(self, parent: Fact, name: str, label: str | None = None) -> None:
-        value = getattr(parent.value, name)
-        self.add_child(
-            parent,
-            ex.attribute(parent.variable, name),
-            value,
-            label or parent.label or name.strip("_"),
-        )
+        source, value = ex.attribute(parent.variable, name), getattr(parent.value, name)
+        self.add_child(parent, source, value, label or parent.label or name.strip("_"))
 
     def _computed(self, parent: Fact, fn: Any, *args: object) -> Fact:
         """Visit ``fn(value, *args)``, which shows what is inside the value."""
@@ -302,7 +290,7 @@ class Values:
         elif isinstance(value, _VIEWS):
             self._computed(fact, _viewed)
         elif isinstance(value, contextvars.ContextVar):
-            slot = Slot.variable(value)
+            slot = Slot(functools.partial(value.get, ABSENT))
             self.add_child(fact, ex.method(variable, "get", ABSENT), slot.get(), label, slot)
             yield ex.same(variable, value)
         elif isinstance(value, weakref.ref):
@@ -391,8 +379,8 @@ class Values:
         is_watched = type(value) is types.BuiltinFunctionType
         if not (is_constant or is_watched or (is_routine and kinds.is_pure(value))):
             self.opaque.append(fact)
-        if not fact.children:
-            self.forget_identity(value)
+        if not fact.children:  # It gets a fact of its own each time, as a number does.
+            del self._by_id[id(value)]
         return _same_object(fact)
 
 

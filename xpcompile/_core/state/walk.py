@@ -337,7 +337,7 @@ class PythonState(Values):
     ) -> None:
         """Visit the globals, built-ins and modules that `code` names.
 
-        If the function is a clone, `seen` is its globals, where tensors replace the arrays in
+        If the function is a clone, `seen` is its globals, where proxies replace the arrays in
         `scope`.
         """
         seen = seen if seen is not None and self.unopened else scope

@@ -1,4 +1,7 @@
-"""Walks over nested tuples, lists, dicts and dataclasses. Written so that Dynamo can trace it."""
+"""Walks over nested tuples, lists, dicts and dataclasses. Written so that Dynamo can trace it.
+
+Dynamo cannot trace `state.objects`, which takes any object apart, with shared parts and cycles.
+"""
 
 import dataclasses
 from collections import OrderedDict

@@ -34,12 +34,6 @@ def refresh_locals(frame: FrameType) -> None:
         frame.f_locals  # noqa: B018
 
 
-# `unwatched` hides xpcompile's own work from the profile hook, which would run for each call in it.
-#
-# Taking the hook off and on again costs as much from Python 3.12 on, where that rewrites the
-# bytecode of every frame on the stack. The C API has a switch that only suspends it.
-
-
 P = ParamSpec("P")
 R = TypeVar("R")
 
@@ -51,7 +45,12 @@ _suspend, _resume = (
 
 
 def unwatched(fn: Callable[P, R]) -> Callable[P, R]:
-    """Hide the calls of `fn` from profilers and debuggers, except under `call_watched`."""
+    """Hide the calls of `fn` from profilers and debuggers, except under `call_watched`.
+
+    The profile hook would otherwise run for each call in xpcompile's own work. Taking it off and on
+    again costs as much from Python 3.12 on, where that rewrites the bytecode of every frame on the
+    stack. The C API has a switch that only suspends it.
+    """
 
     @functools.wraps(fn)
     def run(*args: P.args, **kwargs: P.kwargs) -> R:

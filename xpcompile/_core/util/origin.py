@@ -1,4 +1,4 @@
-"""Finds the source location and the name of code, for messages."""
+"""Says where things come from: the location and name of code, and the module of a global."""
 
 import functools
 import inspect

@@ -1,12 +1,15 @@
 """One suite for every library. Each compiled result is compared with the plain call's."""
 
 import collections
+import dataclasses
+import functools
 
 import array_api_compat
 import array_api_extra as xpx
 import numpy as np
 import pytest
-from support import Counter, assert_same, plain, plain_runs
+import torch
+from support import IS_OLDEST_TORCH, Counter, assert_same, plain, plain_runs
 
 import xpcompile
 from xpcompile import callback, check, cond, fori_loop, is_tracing, scan, while_loop
@@ -474,3 +477,39 @@ def test_a_named_tuple_is_rebuilt_without_its_constructor(xp):
         return chosen.area, last.area
 
     assert [as_list(y) for y in run(xp, fn, floats(xp, 3))] == [[9], [81]]
+
+
+@dataclasses.dataclass
+class Side:
+    length: object
+
+    def __post_init__(self):
+        self.area = self.length * self.length
+
+    @functools.cached_property
+    def perimeter(self):
+        return 4 * self.length
+
+
+def test_a_dataclass_keeps_attributes_that_are_no_fields(xp):
+    def fn(x):
+        chosen = cond(x[0] > 0, lambda: Side(x), lambda: Side(x + 1))
+        (last,) = while_loop(lambda s: s.area[0] < 50, lambda s: (Side(s.area),), (chosen,))
+        return chosen.area, last.area
+
+    assert [as_list(y) for y in run(xp, fn, floats(xp, 3))] == [[9], [81]]
+
+
+@pytest.mark.xfail(IS_OLDEST_TORCH, reason="Dynamo cannot list an instance's attributes")
+def test_a_dataclass_is_carried_under_the_users_own_compile():
+    def fn(x):
+        return while_loop(lambda s: s.area[0] < 50, lambda s: (Side(s.area),), (Side(x),))[0].area
+
+    assert torch.compile(fn, fullgraph=True, backend="eager")(torch.tensor([3.0])) == 81
+
+
+def test_a_cached_property_is_no_part_of_a_carry():
+    def body(k, side):
+        return k + side.perimeter, side
+
+    assert while_loop(lambda k, _: k < 20, body, (0.0, Side(np.asarray(3.0))))[0] == 24

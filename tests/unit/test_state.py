@@ -94,3 +94,9 @@ def test_an_object_that_a_result_has_twice_is_compared_in_both_places():
     shared = [1]
     with pytest.raises(AssertionError, match="the value 2"):
         assert_same(([1], [2]), (shared, shared), "the result")
+
+
+def test_sets_are_compared_by_their_exact_members():
+    assert_same({8, 0, 0.1 + 0.2}, {0, 8, 0.3}, "the result")
+    with pytest.raises(AssertionError, match="the keys"):
+        assert_same({1}, {2}, "the result")

@@ -121,8 +121,10 @@ def _items(value: object) -> dict[object, object]:
     if (parts := take_apart(value)) is None:
         return {**getattr(value, "__dict__", {})}
     (_, base, keys, attributes), items = parts
-    if base in (set, frozenset, functools.partial, MethodType):  # They have no order, or no data.
+    if base in (functools.partial, MethodType):
         return {}
+    if base in (set, frozenset):  # Only members that are exact can be paired.
+        return dict.fromkeys(sorted(repr(x) for x in items if isinstance(x, (int, str, bytes))))
     names = attributes or ()
     return dict(zip([*(keys or range(len(items) - len(names))), *names], items, strict=True))
 

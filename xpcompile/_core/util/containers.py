@@ -6,6 +6,7 @@ Dynamo cannot trace `state.objects`, which takes any object apart, with shared p
 import dataclasses
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from typing import Any, TypeAlias
 
 #: ``None`` for a leaf, else ``(type, keys, structures of the children)``.
@@ -25,9 +26,15 @@ def children(value: Any) -> tuple[Sequence[object], Sequence[Any]] | None:
     if kind is dict or kind is OrderedDict:
         return list(value.keys()), list(value.values())
     if hasattr(kind, "__dataclass_fields__"):
-        names = [field.name for field in dataclasses.fields(kind)]
+        names = [field.name for field in dataclasses.fields(value)]
+        names += [x for x in getattr(value, "__dict__", ()) if x not in names and _is_data(kind, x)]
         return names, [getattr(value, name) for name in names]
     return None
+
+
+def _is_data(kind: type, name: str) -> bool:
+    """Return whether an attribute is neither Python's own nor cached, and so has to be copied."""
+    return not (name.startswith("__") or type(getattr(kind, name, None)) is cached_property)
 
 
 def flatten(value: object) -> tuple[list[Any], Structure]:

@@ -9,7 +9,6 @@ from types import ModuleType
 from xpcompile._api.overview import report, wait
 from xpcompile._core.cache import inductor_cache
 from xpcompile._core.cache.store import MAX_BYTES, Store
-from xpcompile._core.dispatch.deferral import Deferral
 
 
 def main() -> None:
@@ -60,7 +59,6 @@ def _run(argv: list[str]) -> None:
     # `runpy` would take the module away again before the script's threads and exit hooks have run.
     script = sys.modules["__main__"] = ModuleType("__main__")
     path = script.__file__ = os.path.abspath(argv[0])
-    Deferral.end_all()  # Even a short job on NumPy arrays should fill the cache.
     try:
         exec(compile(Path(path).read_bytes(), path, "exec"), vars(script))
     except SystemExit:

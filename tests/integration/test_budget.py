@@ -17,7 +17,7 @@ from xpcompile import FallbackWarning, explain, stats
 from xpcompile._api.decorator import _require_compiled
 from xpcompile._core.dispatch import backoff, overhead
 from xpcompile._core.dispatch.backoff import Backoff
-from xpcompile._core.dispatch.deferral import Deferral
+from xpcompile._core.dispatch.deferral import forget_throwaways
 from xpcompile._core.dispatch.dispatcher import Dispatcher
 from xpcompile._core.function import arguments, budget, reasons
 from xpcompile._core.state.objects import Tree
@@ -311,7 +311,7 @@ def test_the_budget_may_run_out_at_any_event(is_retraced, own_budget, cache, mon
         compiled = xpcompile.xp_compile(
             lambda x: torch.atleast_1d(1 - x), when="auto", torch=options
         )
-        Deferral.end_all()
+        forget_throwaways()
         assert compiled(torch.zeros(3)).tolist() == [1, 1, 1]
         assert not compat.function_modes() and compat.dispatch_mode() is None
         if left > 0:

@@ -10,7 +10,7 @@ import numpy as np
 
 from xpcompile._api import transfer
 from xpcompile._api.control import active_engine
-from xpcompile._api.libraries import frontend_for, is_urgent
+from xpcompile._api.libraries import frontend_for
 from xpcompile._api.namespace import extend
 from xpcompile._core.dispatch.dispatcher import Dispatcher
 from xpcompile._core.function import context, reasons
@@ -111,8 +111,8 @@ class CompiledFunction:
         dispatcher = self._dispatchers.get(xp)
         if dispatcher is None:
             fn = self.parameters.bind(xp)
-            job = Job(self.parameters, xp, fn, self.options, self.stats, extend)
-            dispatcher = self._dispatchers.setdefault(xp, Dispatcher(job, frontend_for, is_urgent))
+            job = Job(self.parameters, xp, fn, self.options, self.stats)
+            dispatcher = self._dispatchers.setdefault(xp, Dispatcher(job, frontend_for))
         if rest is args and keywords is kwargs and self._cached_calls < _MAX_CACHED_CALLS:
             self._cache_by_types(dispatcher, args, kwargs)
         return dispatcher, rest, keywords

@@ -1,13 +1,12 @@
 """Loads the support for an array library, once that library has turned up in a call."""
 
-from xpcompile._core.backend.options import default_backend
 from xpcompile._core.control.eager import EAGER
 from xpcompile._core.control.engine import Engine
 from xpcompile._core.dispatch.frontend import Frontend, Why
 from xpcompile._core.function import reasons
 from xpcompile._core.function.job import Job
 from xpcompile._core.function.resolver import library_of
-from xpcompile._core.util import compat, interrupts
+from xpcompile._core.util import interrupts
 from xpcompile._core.util.aliases import Namespace
 from xpcompile._core.util.errors import unloadable
 from xpcompile._core.util.ownership import find_helpers
@@ -35,12 +34,6 @@ def frontend_for(job: Job) -> Frontend | Why:
         interrupts.reraise(error)
         return unloadable(library, error)
     return reasons.NO_COMPILER
-
-
-def is_urgent() -> bool:
-    """Return whether torch's own switches have a say in even a function's first call."""
-
-    return compat.stance() != ("default", None) or default_backend() != "inductor"
 
 
 def engine_for(xp: Namespace) -> Engine:

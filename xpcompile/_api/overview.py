@@ -4,7 +4,7 @@ import html
 from dataclasses import dataclass
 
 from xpcompile._api.function import FUNCTIONS, RETIRED
-from xpcompile._core.dispatch.deferral import Deferral
+from xpcompile._core.dispatch.deferral import forget_throwaways
 from xpcompile._core.function import pending
 from xpcompile._core.function.budget import BUDGET
 from xpcompile._core.function.stats import Stats
@@ -34,7 +34,7 @@ def wait(timeout: float | None = None) -> bool:
         for dispatcher in dispatchers:
             dispatcher.finish_waiting()
         BUDGET.refill()
-        Deferral.end_all()
+        forget_throwaways()
     return True
 
 

@@ -3,12 +3,14 @@
 import time
 from weakref import WeakKeyDictionary
 
+from xpcompile._core.backend.options import default_backend
 from xpcompile._core.function import reasons
 from xpcompile._core.function.job import Job
 from xpcompile._core.function.options import current_mode
 from xpcompile._core.function.reasons import Reason
 from xpcompile._core.function.resolver import library_of
 from xpcompile._core.function.stats import LINGERING, RunningStats
+from xpcompile._core.util import compat
 from xpcompile._core.util.aliases import Args, Kwargs
 from xpcompile._core.util.origin import code_of
 
@@ -25,11 +27,6 @@ class Deferral:
         self._job, self._library, self._seconds = job, library_of(job.xp), 0.0
         self._is_auto = self._library in ("numpy", "torch") and not job.options.waits
         self._throwaways = _count_throwaways(job) if self._is_auto else 0
-
-    @classmethod
-    def end_all(cls) -> None:
-        """End every deferral, since the program has chosen to wait for its graphs."""
-        _last_made.clear()
 
     def has_budget(self) -> bool:
         """Return whether the call goes by the budget, as far as xpcompile's own options say."""
@@ -64,6 +61,16 @@ class Deferral:
         if self._library == "jax.numpy":
             return 0.1
         return 1.5 if RunningStats.has_compiled_in_call else 4.0
+
+
+def is_urgent() -> bool:
+    """Return whether torch's own switches have a say in even a function's first call."""
+    return compat.stance() != ("default", None) or default_backend() != "inductor"
+
+
+def forget_throwaways() -> None:
+    """Let the next functions start afresh, however many before them were hardly used."""
+    _last_made.clear()
 
 
 def _count_throwaways(job: Job) -> int:

@@ -16,7 +16,7 @@ from collections.abc import Callable
 
 from xpcompile._core.dispatch.calls import Call, Done, FailedRun, Outcome
 from xpcompile._core.dispatch.defaults import with_defaults
-from xpcompile._core.dispatch.deferral import Deferral
+from xpcompile._core.dispatch.deferral import Deferral, is_urgent
 from xpcompile._core.dispatch.entries import Entry, State
 from xpcompile._core.dispatch.frontend import Executable, Frontend, Why, weakly
 from xpcompile._core.dispatch.overhead import Overhead
@@ -35,14 +35,10 @@ from xpcompile._core.util.errors import Failure
 class Dispatcher:
     """Serves each call with an executable or a plain run. Calls enter at `run`.
 
-    `load` returns the frontend for the job's library, or the reason why there is none. `is_urgent`
-    says whether the library's own settings forbid putting that off for the budget's sake.
+    `load` returns the frontend for the job's library, or the reason why there is none.
     """
 
-    def __init__(
-        self, job: Job, load: Callable[[Job], Frontend | Why], is_urgent: Callable[[], bool]
-    ) -> None:
-        self._is_urgent = is_urgent
+    def __init__(self, job: Job, load: Callable[[Job], Frontend | Why]) -> None:
         self.job, self.fn, self._stats, self._load = job, job.fn, job.stats, load
         self._is_numpy = library_of(job.xp) == "numpy"
         #: Whether calls go straight to the function. On NumPy they need no context, since control
@@ -65,7 +61,7 @@ class Dispatcher:
             return self._deferral.plain(why, args, kwargs)
         started, job = time.perf_counter(), self.job
         is_paid = self._deferral is not None and self._deferral.has_budget()
-        if is_paid and not self._overhead.may_set_up() and not self._is_urgent():
+        if is_paid and not self._overhead.may_set_up() and not is_urgent():
             plain = functools.partial(job.plain_because, args=args, kwargs=kwargs)
             return self._overhead.run_plain(plain, reasons.OVER_BUDGET, started)
         self.load()

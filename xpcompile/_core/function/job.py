@@ -1,7 +1,6 @@
 """One function on one array library, and how its plain calls are run and counted."""
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 from types import FunctionType
 
@@ -27,8 +26,6 @@ class Job:
     fn: Function
     options: Options
     stats: RunningStats
-    #: Returns the extended ``xp`` of another library.
-    extend: Callable[[Namespace], Namespace]
 
     @functools.cached_property
     def _usual_context(self) -> context.Context:

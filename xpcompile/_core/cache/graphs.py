@@ -81,12 +81,6 @@ class GraphCache:
             self._stats.graphs -= 1
         return future
 
-    def give_way(self) -> None:
-        """Let the thread that fetches a pending graph get on with that."""
-        from xpcompile._core.cache import compile_queue
-
-        compile_queue.give_way()
-
     def refuse(self, name: str, failure: Failure) -> None:
         """Replace a graph by a failure in this process, since it has failed its validation."""
         for future in self._futures():

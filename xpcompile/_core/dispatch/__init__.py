@@ -7,6 +7,6 @@ what those for torch and NumPy share, and `tensors` the one for torch.
 
 On default settings, and with an empty disk cache, calls 1 and 2 are traced (`Pipeline.trace`) and
 compared (`history`). The graph is then requested from the worker (`candidates`), and calls run
-plain until it is back. The next call loads it, and one or more calls validate it (`validation`,
-`timings`). All later ones are warm, and go through `Dispatcher._serve` alone.
+plain until it is back. In `validator`, the next call loads it, and one or more calls validate it
+(`validation`, `timings`). All later ones are warm, and go through `Dispatcher._serve` alone.
 """

@@ -41,7 +41,7 @@ class Call:
     started: float = field(default_factory=time.perf_counter)
     #: Whether it waits for a compile.
     waits: bool = False
-    #: The `Pipeline.version` when its lookup began, and whether it has compiled a graph itself.
+    #: The `Entries.version` when its lookup began, and whether it has compiled a graph itself.
     version: int = 0
     has_compiled: bool = False
     #: The validation whose refusal has it run plain, and which has to hear how long that takes.

@@ -3,7 +3,7 @@
 import functools
 import math
 import zlib
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from typing import NoReturn
 
 from xpcompile._core.cache import refusals
@@ -20,7 +20,6 @@ from xpcompile._core.ir.numbers import Position
 from xpcompile._core.ir.prologue import Serve
 from xpcompile._core.trace.fitting import size_class
 from xpcompile._core.trace.trace import Confirmed
-from xpcompile._core.util import compat
 from xpcompile._core.util.aliases import Args, Kwargs
 from xpcompile._core.util.errors import Failure
 
@@ -56,17 +55,6 @@ class Candidate:
     def is_linked(self) -> bool:
         return self._probe is not None
 
-    @property
-    def needs_import(self) -> bool:
-        """Whether loading the graph is going to import Inductor."""
-        return self.future.needs_inductor and not compat.has_loaded_inductor()
-
-    def is_pending(self) -> bool:
-        """Return whether its graph has yet to come, after giving that a chance."""
-        if self.future.is_pending:
-            self._cache.give_way()
-        return self.future.is_pending
-
     def has_present_settings(self) -> bool:
         """Return whether the library's settings are those of the trace, as linking requires."""
         return bool(self.trace.settings == self.trace.settings.now())
@@ -80,13 +68,13 @@ class Candidate:
         self.future = self._cache.future(self._confirmed)
         if self.future.is_pending:  # The awaited graph does not fit, and another is requested.
             return frozenset()
-        self._graph, self._function = self.future.graph(), function
+        self.graph, self._function = self.future.graph(), function
         # The class counts intermediate tensors too. The inputs alone may be mostly weights, or say
         # nothing of a size that an integer gives.
         block = self.trace.graph.block
         self._size_class = _class_of(block.params), _class_of(block.allocated())
-        self._probe = self._graph.fitting.link(self.trace, _stop, self._note_class)
-        return self._graph.fitting.specialized(self.trace)
+        self._probe = self.graph.fitting.link(self.trace, _stop, self._note_class)
+        return self.graph.fitting.specialized(self.trace)
 
     def load(self) -> None:
         """Load the kernels, or go back to waiting if they are built again. Raises a `Failure`."""
@@ -129,12 +117,9 @@ class Candidate:
     def _stored_name(self, result: ValidationResult) -> str:
         return f"{result.name}-{zlib.crc32(repr((self._function, result.size_class)).encode()):08x}"
 
-    def timed(self, run: Callable[[], object]) -> tuple[object, float]:
-        return self._graph.timed(run)
-
     def validation(self) -> Validation:
-        link = functools.partial(self._graph.fitting.link, self.trace)
-        return self._validation(link, self._graph, self._data() if self.trace.has_loop else ())
+        link = functools.partial(self.graph.fitting.link, self.trace)
+        return self._validation(link, self.graph, self._data() if self.trace.has_loop else ())
 
     def _data(self) -> list[int]:
         """Return the positions of the graph's inputs that the caller has passed or captured."""
@@ -145,13 +130,13 @@ class Candidate:
             if isinstance(x, Variable) and not (dynamic and x.form in dynamic.made)
         }
         return [
-            i for i, x in enumerate(self._graph.fitting.inputs) if isinstance(x, int) and x in given
+            i for i, x in enumerate(self.graph.fitting.inputs) if isinstance(x, int) and x in given
         ]
 
     def admit(self, result: ValidationResult) -> Executable:
         """Return the executable, which serves the sizes of `result` from now on."""
         assert result.gain is not None
-        graph, sampler = self._graph, self._sampler
+        graph, sampler = self.graph, self._sampler
         sampler.add(result)
         if self._executable is None:
             serve = graph.fitting.link(self.trace, graph.program, sampler.admits)

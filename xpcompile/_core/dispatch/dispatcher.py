@@ -131,7 +131,7 @@ class Dispatcher:
             return self._plain(call, why)
 
         pipeline = self._pipeline
-        call.version = pipeline.version
+        call.version = pipeline.entries.version
         if (result := self._lookup(pipeline.entries.shared, call)) is not MISS:
             return result
         entry = pipeline.entry_of(call)
@@ -186,7 +186,8 @@ class Dispatcher:
             case State.COLD | State.TRACED | State.READY:
                 outcome = pipeline.trace(own, step.entry, call)
             case State.VALIDATING:
-                outcome = pipeline.validate(step, call)
+                assert step.subject is not None
+                outcome = pipeline.validator.validate(step.subject, call)
             case State.COMPILING | State.PLAIN:
                 outcome = step.why
         if step.entry.why_plain or own.why_plain:  # The latest executable may be what was wrong.

@@ -9,7 +9,7 @@ graph may run.
 from __future__ import annotations
 
 import enum
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -77,11 +77,6 @@ class Entry:
     setbacks: int = 0
     calls_to_skip: int = 0
 
-    def add(self, executable: Executable, limit: int) -> None:
-        """Put an executable first, and keep no more than `limit`."""
-        if executable not in self.executables:
-            self.executables = [executable, *self.executables[: limit - 1]]
-
     def give_up(self, why: Why) -> None:
         """Have the calls that no executable serves run plain from now on."""
         self.why_plain, self.switches = why, advice.switches_to_set()
@@ -119,6 +114,8 @@ class Entries:
         self._variations: dict[Hashable, Variation] = {}
         #: The entries whose executables may serve other signatures too.
         self.shared: list[Entry] = []
+        #: It grows with each new executable, so that a thread sees what another has compiled.
+        self.version = 0
 
     def all(self) -> list[Entry]:
         return [*self._exact.copy().values(), *self._dynamic.copy().values()]
@@ -167,6 +164,19 @@ class Entries:
         """Have every call try the executables of `entry`, whatever its signature."""
         if entry not in self.shared:
             self.shared = [entry, *self.shared[: _MAX_SHARED - 1]]
+
+    def install(self, entry: Entry, executable: Executable, limit: int) -> None:
+        """Put an executable first in `entry`, which keeps no more than `limit`."""
+        if executable not in entry.executables:
+            entry.executables = [executable, *entry.executables[: limit - 1]]
+        self.version += 1
+
+    def drop(self, is_wrong: Callable[[Executable], bool]) -> list[Entry]:
+        """Remove some executables, and return the entries that have had them."""
+        entries = [entry for entry in self.all() if any(map(is_wrong, entry.executables))]
+        for entry in entries:
+            entry.executables = [x for x in entry.executables if not is_wrong(x)]
+        return entries
 
 
 def _add(entries: dict[Hashable, Entry], key: Hashable, entry: Entry) -> Entry:

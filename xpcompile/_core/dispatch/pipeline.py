@@ -10,22 +10,19 @@
 Each failure goes to `next_config`, and once that has nothing left, the entry is PLAIN.
 
 On default settings, the steps are spread over calls. `Pipeline.trace` traces and requests the
-graph, `Pipeline.next_step` loads and links it, and `Pipeline.validate` installs the executable.
+graph. The `Validator` then loads and links it, and installs the executable if that passes.
 
 Throughout, `own` is the entry of the call's signature. `entry` is the one that is being advanced,
 which is either `own` or a dynamic entry.
 """
 
-from __future__ import annotations
-
-import functools
 import math
 import threading
 import time
-from collections.abc import Callable, Hashable
-from contextlib import ExitStack, suppress
+from collections.abc import Hashable
+from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from xpcompile._core.dispatch.calls import Call, Done, FailedRun, Outcome
 from xpcompile._core.dispatch.config import Config
@@ -34,7 +31,7 @@ from xpcompile._core.dispatch.frontend import Attempt, Executable, Frontend, Why
 from xpcompile._core.dispatch.history import MAX_PATHS, Admission
 from xpcompile._core.dispatch.overhead import Overhead
 from xpcompile._core.dispatch.retries import Retries
-from xpcompile._core.dispatch.timings import QUICK, Timing, ValidationResult
+from xpcompile._core.dispatch.validator import Subject, Validator
 from xpcompile._core.function import reasons
 from xpcompile._core.function.budget import Meter
 from xpcompile._core.function.reasons import Reason
@@ -46,10 +43,6 @@ from xpcompile._core.util import interrupts
 from xpcompile._core.util.aliases import Args, Kwargs
 from xpcompile._core.util.errors import Failure, Hint, as_failure, summary, unloadable
 
-if TYPE_CHECKING:
-    from xpcompile._core.dispatch.candidates import Candidate
-    from xpcompile._core.dispatch.validation import Validation
-
 #: How many signatures may be traced at first sight without having been served since, for a caller
 #: that waits and for one that does not.
 _MAX_UNPAID_WAITING, _MAX_UNPAID = 16, 4
@@ -58,8 +51,6 @@ _MAX_UNPAID_WAITING, _MAX_UNPAID = 16, 4
 _WELL_USED = 100
 #: If a call raises after this many seconds of tracing, its signature runs plain until one returns.
 _COSTLY = 0.1
-#: The seconds for importing Inductor, where a graph cannot be loaded without.
-_IMPORTING_INDUCTOR = 3.0
 
 
 class NextStep(NamedTuple):
@@ -69,8 +60,8 @@ class NextStep(NamedTuple):
     entry: Entry
     #: Why the call runs plain, in the states `COMPILING` and `PLAIN`.
     why: Why | None = None
-    #: In the state `VALIDATING`: the candidate, and its result so far for the sizes of the call.
-    validated: tuple[Candidate, ValidationResult] | None = None
+    #: What to validate, in the state `VALIDATING`.
+    subject: Subject | None = None
 
 
 class Pipeline:
@@ -80,9 +71,8 @@ class Pipeline:
         self.frontend, self._overhead = frontend, overhead
         self._job, self._stats = frontend.job, frontend.job.stats
         self.entries, self.admission = Entries(frontend), Admission()
-        self._retries = Retries(frontend)
-        #: It grows with each new executable, so that a thread sees what another has compiled.
-        self.version = 0
+        self._retries = Retries(frontend, self.entries)
+        self.validator = Validator(self._job, self.entries, self._retries, overhead)
         self._max_unpaid = 0 if self._stats.dispatched > _WELL_USED else _MAX_UNPAID
         #: The trace that was last compiled. And the function's first trace, for as long as it is
         #: the only one: see `request_only_trace`.
@@ -123,17 +113,13 @@ class Pipeline:
         try:
             entry = own if own.history.confirmed else self._dynamic_entry(call) or own
             is_trace_due, entry.took_other_path = entry.took_other_path, False
-            for candidate in () if is_trace_due else entry.candidates:
-                why = self._load(own, entry, candidate, call, kernels=False)
-                result = None if why else candidate.result_for(call.args, call.kwargs)
-                if result and result.refusal is None:
-                    why = self._load(own, entry, candidate, call, kernels=True)
-                if why:
-                    return NextStep(State.PLAIN if own.why_plain else State.COMPILING, entry, why)
-                if result:
-                    return NextStep(State.VALIDATING, entry, validated=(candidate, result))
+            found = None if is_trace_due else self.validator.find(own, entry, call)
         finally:
             self._lock.release()
+        if isinstance(found, Subject):
+            return NextStep(State.VALIDATING, entry, subject=found)
+        if found is not None:
+            return NextStep(State.PLAIN if own.why_plain else State.COMPILING, entry, found)
         if entry.history.unconfirmed:
             return NextStep(State.TRACED, entry)
         return NextStep(State.READY if entry.executables else State.COLD, entry)
@@ -202,7 +188,7 @@ class Pipeline:
                 own.give_up(entry.why_not_traced or Failure("the guards of its graph never hold"))
             return own.why_plain or reasons.GUARDS_FAIL
         with self.frontend.lock():
-            if self.version != call.version:
+            if self.entries.version != call.version:
                 return None
             meter, call.has_compiled = Meter(), True
             attempt = self.frontend.attempt(call.args, call.kwargs, config, meter, waits=True)
@@ -315,7 +301,7 @@ class Pipeline:
             if self._stats.graph is not None:
                 self._stats.graph.why_not_traced = entry.why_not_traced
             self.entries.share(target)
-            return self._install(target, outcome, self._job.options.max_graphs)
+            return self.entries.install(target, outcome, self._job.options.max_graphs)
         trace, history, args, kwargs = outcome, target.history, call.args, call.kwargs
         with self.frontend.lock() if call.waits else self._lock:
             self.frontend.global_floats.add(trace.prologue.floats())
@@ -327,33 +313,26 @@ class Pipeline:
             confirmed = Confirmed(
                 trace, self._job.describe(args, kwargs), self._novelty(trace, call)
             )
-            if not is_confirmed and not call.waits:
-                self._only = confirmed, config
-                return None
             try:
-                self._compile(
-                    confirmed, target, config, waits=call.waits, is_confirmed=is_confirmed
-                )
+                if is_confirmed:
+                    self._compile(confirmed, target, config, waits=call.waits)
+                elif call.waits:
+                    # The graph serves only once the trace is confirmed. But the delay, and any
+                    # error of the backend, should come on the first call, where they are expected.
+                    self.frontend.compile(confirmed)
+                else:
+                    self._only = confirmed, config
             except Failure:
                 history.unconfirmed = []
                 raise
         return None
 
-    def _compile(
-        self, confirmed: Confirmed, entry: Entry, config: Config, *, waits: bool, is_confirmed: bool
-    ) -> None:
-        """Compile a trace if the caller waits, or else request its graph.
-
-        A caller that waits has its very first trace compiled at once, though the graph serves only
-        once the trace is confirmed. So the delay, and any error of the backend, come on the first
-        call, where they are expected.
-        """
+    def _compile(self, confirmed: Confirmed, entry: Entry, config: Config, *, waits: bool) -> None:
+        """Compile a confirmed trace if the caller waits, or else request its graph."""
         if waits:
             executable = self.frontend.compile(confirmed)
-            if not is_confirmed:
-                return
-            self._install(entry, executable, MAX_PATHS)
-            self._note_graph(entry, config, executable.specialized)
+            self.entries.install(entry, executable, MAX_PATHS)
+            self._retries.note_graph(entry, config, executable.specialized)
         else:
             candidate = self.frontend.request(confirmed, config)
             entry.candidates = [candidate, *entry.candidates[: MAX_PATHS - 1]]
@@ -364,9 +343,11 @@ class Pipeline:
         """Request the graph of a lone, unconfirmed trace. Users often `wait` after one call."""
         only, self._only = self._only, None
         if only is not None and self._lock.acquire(timeout=1):
-            with ExitStack() as stack, suppress(Failure):  # The next call meets it again.
-                stack.callback(self._lock.release)
-                self.frontend.request(*only)
+            try:
+                with suppress(Failure):  # The next call meets it again.
+                    self.frontend.request(*only)
+            finally:
+                self._lock.release()
 
     def _novelty(self, trace: Trace, call: Call) -> str:
         """Return why a trace needs another graph, for the log if no argument has changed."""
@@ -375,146 +356,10 @@ class Pipeline:
         is_same_path = self._last is None or self._last.notes.path == trace.notes.path
         return "an earlier graph was of no use" if is_same_path else "the data took another path"
 
-    def _load(
-        self, own: Entry, entry: Entry, candidate: Candidate, call: Call, *, kernels: bool
-    ) -> Why | None:
-        """Link a candidate's guards if its graph has come, or after that load its `kernels`.
-
-        Returns why the call has to run plain, if so.
-        """
-        if candidate.is_pending():
-            return reasons.COMPILING
-        is_done = candidate.is_loaded if kernels else candidate.is_linked
-        if is_done or not candidate.has_present_settings():
-            return None
-        cost = _IMPORTING_INDUCTOR if kernels and candidate.needs_import else 0
-        if self._overhead.available() < cost:
-            return reasons.OVER_BUDGET
-        started = time.perf_counter()
-        try:
-            if kernels:
-                candidate.load()
-            else:
-                specialized = candidate.link(self._stats.name)
-        except Failure as error:
-            failure = error.copy()
-            entry.candidates, entry.history.confirmed, entry.history.unconfirmed = [], [], []
-            retry = self._retries.after_failure(entry, candidate.config, failure)
-            if retry is None:
-                own.give_up(self._retries.to_report(entry, candidate.config, failure))
-            entry.config = retry and retry.config
-            return own.why_plain or reasons.COMPILING
-        finally:
-            self._overhead.spend(seconds := time.perf_counter() - started)
-            call.started += seconds  # The budget has paid for this, so the backoff must not.
-        if not candidate.is_linked:
-            return reasons.COMPILING
-        if not kernels:
-            self._note_graph(entry, candidate.config, specialized)
-        return None
-
-    def _note_graph(self, entry: Entry, config: Config, specialized: frozenset[Position]) -> None:
-        """Share a graph that may serve other signatures, and note what it has specialized."""
-        if config.dynamic or config.loops:
-            self.entries.share(entry)
-        if specialized:
-            cause = "one of its operators needs the very value of a size or number that changes"
-            self._retries.specialize(entry, specialized, Failure(cause))
-
-    def _install(self, entry: Entry, executable: Executable, limit: int) -> None:
-        entry.add(executable, limit)
-        self.version += 1
-
     def note_plain_success(self, own: Entry, run: FailedRun) -> None:
         """Drop a graph that covers all paths if it has raised where the plain call has not."""
         if run.executable.has_all_paths and not isinstance(run.error, GuardFailure):
-            self._drop(lambda x: x is run.executable)
+            self.entries.drop(lambda x: x is run.executable)
             own.give_up(failure := Failure(f"its compiled graph failed ({summary(run.error)})"))
             self._stats.recount(reasons.GUARDS_FAIL, failure)
             self._job.tell(failure)
-
-    def _drop(self, is_wrong: Callable[[Executable], bool]) -> list[Entry]:
-        """Remove some executables, and return the entries that have had them."""
-        entries = [entry for entry in self.entries.all() if any(map(is_wrong, entry.executables))]
-        for entry in entries:
-            entry.executables = [x for x in entry.executables if not is_wrong(x)]
-        return entries
-
-    # Validating
-
-    def validate(self, step: NextStep, call: Call) -> Outcome:
-        """Run the call plain and the graph beside it, to learn whether the graph may serve."""
-        assert step.validated is not None
-        entry, (candidate, result) = step.entry, step.validated
-        if result.refusal is not None:
-            call.refused_by = result
-            return result.refusal
-        if result.gain is not None:  # The same graph has passed for another trace.
-            self._admit(entry, candidate, result)
-            return None
-        plain = functools.partial(
-            self._job.plain_because, reasons.VALIDATING, call.args, call.kwargs
-        )
-        # The graph has been checked and timed. Beside a quick call, it would distort the timing.
-        if result.is_about_quick_calls:
-            value, seconds = candidate.timed(plain)
-            timing = result.timings[-1]._replace(plain=seconds)
-            self._weigh(step, timing, is_last=False)
-            return Done(value)
-        if result.attempts and self._overhead.available() < result.needed:
-            return reasons.OVER_BUDGET
-        validation = candidate.validation()
-        if validation.would_disturb():
-            return reasons.SHARED_GENERATOR
-        if not validation.admits(call.args, call.kwargs):
-            return reasons.GUARDS_FAIL
-        with interrupts.from_finalizers():
-            result.attempts += 1
-            value = validation.time_plain(plain)
-            self._judge(step, validation, call, value)
-        return Done(value)
-
-    def _judge(self, step: NextStep, validation: Validation, call: Call, value: object) -> None:
-        """Run the graph after the plain call. Weigh its timing, or refuse it if it is wrong."""
-        assert step.validated is not None
-        entry, (candidate, result) = step.entry, step.validated
-        started, spare = time.perf_counter(), self._overhead.available()
-        try:
-            timing, failure = validation.judge(call.args, call.kwargs, value, spare), None
-        except Failure as error:
-            timing, failure = None, error.copy()
-        seconds = time.perf_counter() - started
-        # The first validation of a graph comes on top of the budget, unless that needs more runs.
-        paid = seconds if result.attempts > 1 else validation.extra_seconds
-        self._overhead.spend(paid)
-        self._stats.saved -= seconds - paid
-        if failure is None:
-            entry.took_other_path = timing is None
-            if timing is None:
-                return self._job.tell(reasons.GUARDS_FAIL)
-            is_last = self._overhead.available() < seconds and timing.plain >= QUICK
-            return self._weigh(step, timing, is_last=is_last)
-        if failure.hint is Hint.OUT_OF_TIME:
-            result.needed = 2 * max(spare, seconds)
-            return None
-        candidate.refuse(failure)
-        for other in (entry, *self._drop(lambda x: x.name == candidate.future.name)):
-            other.give_up(failure)
-        self._retries.specialize(entry, entry.positions, failure)
-        self._stats.recount(reasons.VALIDATING, failure)
-        return self._job.tell(failure)
-
-    def _weigh(self, step: NextStep, timing: Timing, *, is_last: bool) -> None:
-        """Add a timing to the validation's result, and admit the graph if it has won."""
-        assert step.validated is not None
-        candidate, result = step.validated
-        self._overhead.earn(timing.plain)
-        result.weigh(timing, is_last=is_last)
-        candidate.remember(result)
-        if result.gain is not None and candidate in step.entry.candidates:
-            self._admit(step.entry, candidate, result)
-
-    def _admit(self, entry: Entry, candidate: Candidate, result: ValidationResult) -> None:
-        """Install a validated graph. It also stays a candidate, for later validations."""
-        self._install(entry, candidate.admit(result), MAX_PATHS)
-        self._overhead.note_ready()

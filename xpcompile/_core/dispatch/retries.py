@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from xpcompile._core.dispatch.calls import Call
 from xpcompile._core.dispatch.config import Config, Retry, next_config
-from xpcompile._core.dispatch.entries import Entry
+from xpcompile._core.dispatch.entries import Entries, Entry
 from xpcompile._core.dispatch.frontend import Frontend
 from xpcompile._core.ir.numbers import DATA, Position
 from xpcompile._core.util.errors import Failure, Hint
@@ -13,8 +13,8 @@ from xpcompile._core.util.errors import Failure, Hint
 class Retries:
     """Keeps the results of `next_config`, so that no call repeats what an earlier one has tried."""
 
-    def __init__(self, frontend: Frontend) -> None:
-        self._frontend, self._stats = frontend, frontend.job.stats
+    def __init__(self, frontend: Frontend, entries: Entries) -> None:
+        self._frontend, self._entries, self._stats = frontend, entries, frontend.job.stats
         #: The function-wide part of the last config. New entries start from it.
         self.latest = Config()
         #: Whether Dynamo has failed on a call that the tracer had no dynamic graph for.
@@ -86,6 +86,14 @@ class Retries:
                 self.specialize(entry, config.varying & config.static, entry.why_static)
             target.why_not_rewritten = entry.why_not_rewritten
         target.config = replace(config, static=frozenset(), doubts=0)
+
+    def note_graph(self, entry: Entry, config: Config, specialized: frozenset[Position]) -> None:
+        """Share a graph that may serve other signatures, and note what it has specialized."""
+        if config.dynamic or config.loops:
+            self._entries.share(entry)
+        if specialized:
+            cause = "one of its operators needs the very value of a size or number that changes"
+            self.specialize(entry, specialized, Failure(cause))
 
     def specialize(self, entry: Entry, positions: frozenset[Position], why: Failure) -> None:
         """Give each value of some sizes and numbers a graph of its own from now on."""

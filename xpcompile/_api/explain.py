@@ -20,8 +20,8 @@ from xpcompile._core.util.advice import EXPLAIN
 from xpcompile._core.util.aliases import Args, Function, Kwargs
 from xpcompile._core.util.errors import CompileError, Failure, Hint
 
-#: A function is whole by its third call with a signature.
-WARM_UP = 3
+#: A function is whole by its third call with a signature, and gets one more.
+_MAX_CALLS = 4
 
 _READ_BY_DYNAMO = "Dynamo reads it as a last resort, since the tracer fails because"
 _LAST_RESORT = 'Only when="first" compiles it, with Dynamo. By default it runs plain because'
@@ -105,13 +105,7 @@ def copied(value: object) -> Any:
 class SideCall:
     """One call of a function, compiled strictly, with graphs and stats of its own."""
 
-    def __init__(
-        self,
-        fn: Function,
-        args: Args,
-        kwargs: Kwargs,
-        **overrides: Any,
-    ) -> None:
+    def __init__(self, fn: Function, args: Args, kwargs: Kwargs, **overrides: Any) -> None:
         if not callable(fn):
             raise TypeError(f"Expected a function, not {fn!r}.")
         fn, args, kwargs = unbind(fn, args, kwargs)
@@ -140,11 +134,8 @@ class SideCall:
         dispatcher, args, kwargs = self.own.resolve(*self._given)
         failure = dispatcher.known_failure(args, kwargs)
         # The last resort has been tried here, and the report says how that has gone.
-        return (
-            None
-            if self.stats.graph and self.stats.graph.why_not_traced and self.is_auto
-            else failure
-        )
+        has_needed_dynamo = self.stats.graph and self.stats.graph.why_not_traced
+        return None if has_needed_dynamo and self.is_auto else failure
 
     def arguments(self) -> tuple[Args, Kwargs]:
         """Return new copies of the arguments, without ``xp``."""
@@ -162,7 +153,7 @@ class SideCall:
     def warm_up(self) -> None:
         """Repeat the call until it is whole, has failed, or has had its chance to warm up."""
         try:
-            for _ in range(WARM_UP + 1):
+            for _ in range(_MAX_CALLS):
                 if self._dispatcher.frontend is not None and not self.whole:
                     self.run(*self.arguments())
         except CompileError:

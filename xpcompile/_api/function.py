@@ -62,7 +62,7 @@ class CompiledFunction:
 
     def call(self, args: Args, kwargs: Kwargs) -> object:
         """Serve a call through the dispatcher for its array library."""
-        # This is most of what a NumPy call pays. Walking a tree is quicker than hashing a tuple.
+        # This is most of what a NumPy call pays. Walking a trie is quicker than hashing a tuple.
         node = self._by_types
         try:
             for value in args:

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from xpcompile._core.backend.options import STORABLE_BACKENDS, TorchOptions
 from xpcompile._core.cache import interpreter, request, toolchain
 from xpcompile._core.cache.future import GraphFuture, load
-from xpcompile._core.cache.request import dumps
 from xpcompile._core.cache.store import Store
 from xpcompile._core.cache.stored import StoredGraph
 from xpcompile._core.function.job import Job
@@ -126,19 +125,14 @@ class GraphCache:
         parts = self._compiler, trace.graph, trace.layouts, trace.settings, dynamic_axes(trace)
         wanted = request.Request(*parts, backend, self._options.keywords, request.environment())
         try:
-            data = dumps(wanted)
-        except Exception as error:  # An option's own pickling hooks may raise anything.
-            interrupts.reraise(error)
-            raise Failure(
-                f"it cannot be sent to the worker ({summary(error)})", hint=Hint.NEEDS_WAITING
-            ) from None
-        try:
+            data = request.dumps(wanted)
             self._stats.count_compile(confirmed.arguments, confirmed.novelty)
             compile_queue.submit(future, data, environ, Store(), self._report)
-        except RuntimeError as error:  # No thread can be started while Python shuts down.
-            raise Failure(
-                f"it cannot be sent to the worker ({error})", hint=Hint.NEEDS_WAITING
-            ) from None
+        except Exception as error:
+            # An option's own pickling hooks may raise, and no thread starts while Python exits.
+            interrupts.reraise(error)
+            cause = f"it cannot be sent to the worker ({summary(error)})"
+            raise Failure(cause, hint=Hint.NEEDS_WAITING) from None
 
     def _report(self, seconds: float | None, has_failed: bool) -> None:
         if seconds is None:

@@ -1,7 +1,5 @@
 """The graphs that are compiled in this process, for a caller that waits."""
 
-from __future__ import annotations
-
 import functools
 import pkgutil
 from collections.abc import Hashable
@@ -24,7 +22,6 @@ class LocalGraphs:
 
     def find(self, confirmed: Confirmed) -> StoredGraph:
         """Return a graph that fits a trace, and compile one if need be. Raises a `Failure`."""
-
         trace, stats = confirmed.trace, self._stats
         family = self._by_structure.setdefault(trace.structure, [])
         for graph in family:

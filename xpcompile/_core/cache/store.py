@@ -66,7 +66,7 @@ class Store:
                 file.write(_digest(name, data) + data)
             os.replace(partial, self.folder / (name + self._kind))
             if self._kind == GRAPH:  # The others are written while the user's program waits.
-                self._trim(MAX_BYTES)
+                self._trim()
 
     def discard(self, name: str) -> None:
         """Remove an entry, if the disk allows that."""
@@ -88,9 +88,9 @@ class Store:
         for path in self._files(*_KINDS, _PARTIAL, _LOCK):
             path.unlink(missing_ok=True)
 
-    def _trim(self, limit: int) -> None:
+    def _trim(self) -> None:
         """Remove the entries of any kind that have gone unused for longest."""
-        for path in folders.beyond(limit, folders.statuses(self._files(*_KINDS, _PARTIAL))):
+        for path in folders.beyond(MAX_BYTES, folders.statuses(self._files(*_KINDS, _PARTIAL))):
             path.unlink(missing_ok=True)
             path.with_suffix(_LOCK).unlink(missing_ok=True)
 

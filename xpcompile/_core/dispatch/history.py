@@ -109,7 +109,7 @@ class History:
             return
         before, self.unconfirmed = self.unconfirmed[-2], []
         if (changed := before.prologue.first_change(args, kwargs)) is not None:
-            remedy = advice.ForCaller("Keep it fixed, or pass it as a tensor if it is a number.")
+            remedy = advice.ForCaller("Keep it fixed, or pass it as an array if it is a number.")
             # Dynamo guards only what is read, and the tracer all that can be reached.
             raise Failure(f"{changed} is different on every call", remedy, hint=Hint.NEEDS_WAITING)
         pairs = zip(trace.notes.path, before.notes.path, trace.notes.reads, strict=False)

@@ -143,9 +143,11 @@ class Overhead:
 
     def _may_skip_bookkeeping(self, why: Why, seconds: float) -> bool:
         """Return whether later plain calls may skip timing and warnings."""
+        if why is reasons.SLOWER:
+            return True
         # The reason for a library's method depends on what the call does to its instance.
-        if why is reasons.SLOWER or seconds >= QUICK or self._job.is_library_method:
-            return why is reasons.SLOWER
+        if seconds >= QUICK or self._job.is_library_method:
+            return False
         if isinstance(why, Failure):
             return why.cause in self._stats.warned
         return not (self._job.options.strict or self._stats.may_warn_of(why))

@@ -92,10 +92,9 @@ class TracingFrontend(Frontend):
     def may_compile(self, *, is_new: bool) -> bool:
         stance, is_first, self._has_been_asked = compat.stance()[0], not self._has_been_asked, True
         if stance == "fail_on_recompile" and is_new:
+            fresh = clone_function(_increment, code=_increment.__code__.replace())
             with session():  # This raises torch's own error, before the call has run.
-                call_torch_compile(clone_function(_increment, code=_increment.__code__.replace()))(
-                    0
-                )
+                call_torch_compile(fresh)(0)
         return stance != "eager_on_recompile" and not (is_first and stance.endswith("then_compile"))
 
     # Calls
@@ -110,7 +109,6 @@ class TracingFrontend(Frontend):
     def why_unfit(self, args: Args, kwargs: Kwargs) -> Why | None:
         try:
             require_no_profiler()
-
         except Failure as failure:
             return failure.copy()
         return None
@@ -199,7 +197,6 @@ class TracingAttempt(Attempt):
         self._real = RealCall(self.result, trace, volatile, path, meter)
 
     def trace(self, config: Config) -> Trace | Executable:
-
         real, failure = self._real.trace, self._failure
         if failure is not None and not (config.loops and failure.hint is Hint.CONTROL_FLOW):
             raise failure.copy()

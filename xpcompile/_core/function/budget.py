@@ -52,9 +52,8 @@ class Budget:
 
     def earn(self, plain_seconds: float) -> None:
         """Add a share of the time that plain calls have taken."""
-        self._seconds += (
-            _EARNING_RATE if pending.is_idle() else _RATE_BESIDE_WORKER
-        ) * plain_seconds
+        rate = _EARNING_RATE if pending.is_idle() else _RATE_BESIDE_WORKER
+        self._seconds += rate * plain_seconds
 
     def save(self, seconds: float) -> None:
         """Add a share of the time that graphs have saved."""
@@ -126,7 +125,7 @@ class Meter:
 
     def plain_seconds(self) -> float:
         """Return the estimated time of the user's own call."""
-        return self.elapsed() - self.cost()
+        return time.perf_counter() - self._created - self.cost()
 
     def add(self, seconds: float) -> None:
         """Count work that is about to be done and will not be charged. Raise if it is too much."""
@@ -137,9 +136,6 @@ class Meter:
         """Raise a `Failure` unless the allowance has room for `upcoming` more seconds."""
         if self.cost() + upcoming > self.allowance:
             raise out_of_time()
-
-    def elapsed(self) -> float:
-        return time.perf_counter() - self._created
 
     def cost(self) -> float:
         """Return the estimated overhead so far, in seconds."""

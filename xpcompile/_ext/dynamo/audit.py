@@ -80,9 +80,7 @@ class Audit:
                 raise Failure("it makes a set, whose order Dynamo does not follow")
             self._require_current(set(absence.imported_by(code, scopes[code])))
         #: The guards to check besides Dynamo's own.
-        self.guards: list[Guard] = []
-
-        self.guards += [*self._special_floats(), *self._methods(set(codes)), *self._orders()]
+        self.guards = [*self._special_floats(), *self._methods(set(codes)), *self._orders()]
         self.guards += self._class_constants()
         self.guards += [*absence.of_globals(scopes), *self._absences(codes), *self._distinctness()]
         if any(isinstance(value, torch.nn.Module) for value in self._values.values()):

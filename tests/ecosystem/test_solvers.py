@@ -21,6 +21,7 @@ from support import (
 
 import xpcompile
 from xpcompile import FallbackWarning
+from xpcompile.testing import assert_compiles
 
 RNG = np.random.default_rng(0)
 N = 24
@@ -235,6 +236,11 @@ def test_validation_keeps_a_graph_that_magnifies_rounding(untimed):
     (x, _), (expected, _) = fast(A, b, maxiter=40), linalg.cg(A, b, maxiter=40)
     assert xpcompile.stats(fast).compiled_calls == 1
     assert np.abs(x - expected).max() > 1e-7 * np.abs(expected).max()
+
+
+def test_assert_compiles_allows_for_a_loop_that_magnifies_rounding(counter):
+    fast = counter.compile(linalg.cg, numpy="torch")
+    assert_compiles(fast, ill_conditioned(), vector(), maxiter=40)
 
 
 def test_validation_drops_a_graph_that_is_wrong(untimed, monkeypatch):

@@ -160,3 +160,27 @@ def test_assert_compiles_notices_a_wrong_result():
 
     with pytest.raises(AssertionError, match="the result has the value"):
         assert_compiles(xpcompile.xp_compile(shifted, torch={"backend": sloppy}), rand(3), 2.0)
+
+
+def test_assert_compiles_notices_a_wrong_loop():
+    def sloppy(module, example_inputs):
+        return lambda *args: [y * 1.001 if y.is_floating_point() else y for y in module(*args)]
+
+    def fn(x, *, xp):
+        return xp.while_loop(lambda v: xp.sum(v) < 9, lambda v: (2 * v,), (x,))
+
+    x = torch.ones(3, dtype=torch.float64)
+    with pytest.raises(AssertionError, match="has the value"):
+        assert_compiles(xpcompile.xp_compile(fn, torch={"backend": sloppy}), x)
+    assert x.tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize("xp", [torch, np])
+def test_assert_compiles_starts_both_calls_from_the_same_captured_data(counter, xp):
+    total, weights = xp.zeros(2), xp.broadcast_to(xp.asarray(np.nan), (2,))
+
+    def accumulate(x):
+        total[...] += x
+        return total * 2, x * weights
+
+    assert_compiles(counter.compile(accumulate, numpy="torch"), xp.ones(2))

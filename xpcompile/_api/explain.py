@@ -6,6 +6,7 @@ import inspect
 import sys
 import textwrap
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,7 +18,7 @@ from xpcompile._core.function.options import IMPLIED, Options
 from xpcompile._core.function.resolver import library_of
 from xpcompile._core.util import containers, interrupts
 from xpcompile._core.util.advice import EXPLAIN
-from xpcompile._core.util.aliases import Args, Function, Kwargs
+from xpcompile._core.util.aliases import Args, Array, Function, Kwargs
 from xpcompile._core.util.errors import CompileError, Failure, Hint
 
 #: A function is whole by its third call with a signature, and gets one more.
@@ -84,11 +85,16 @@ def explain(fn: Function, /, *args: object, **kwargs: object) -> Report:
     return side.report()
 
 
-def copied(value: object) -> Any:
-    """Return a deep copy, as far as one can be made. A tensor's autograd history is replaced."""
+def copied(value: object, change: Callable[[Array], Array] | None = None) -> Any:
+    """Return a deep copy, as far as one can be made. A tensor's autograd history is replaced.
+
+    If `change` is given, it gets the copy of each array, and returns what is to take its place.
+    """
     memo: dict[int, object] = {}
     for array in arrays_in(value, sys.maxsize, through_objects=True):
-        if getattr(array, "grad_fn", None) is not None:
+        if change is not None and (own := copied(array)) is not array:
+            memo[id(array)] = change(own)
+        elif getattr(array, "grad_fn", None) is not None:
             leaf = array.detach().clone().requires_grad_()
             memo[id(array)] = computed if (computed := leaf.clone()).requires_grad else leaf
 
@@ -137,9 +143,9 @@ class SideCall:
         has_needed_dynamo = self.stats.graph and self.stats.graph.why_not_traced
         return None if has_needed_dynamo and self.is_auto else failure
 
-    def arguments(self) -> tuple[Args, Kwargs]:
+    def arguments(self, change: Callable[[Array], Array] | None = None) -> tuple[Args, Kwargs]:
         """Return new copies of the arguments, without ``xp``."""
-        args, kwargs = copied((self._args, self._kwargs))
+        args, kwargs = copied((self._args, self._kwargs), change)
         return args, kwargs
 
     def run(self, args: Args, kwargs: Kwargs) -> object:

@@ -45,4 +45,4 @@ def _summary(trace: Trace, graph: StoredGraph) -> Summary:
     guarded = list(trace.labels)
     if reads := len(trace.notes.path):
         guarded.append(f"{reads} {'value' if reads == 1 else 'values'} read from the data")
-    return Summary("trace", graph.operations, guarded, names, text)
+    return Summary("trace", graph.operations, guarded, names, text, trace.has_loop)

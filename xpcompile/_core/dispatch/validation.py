@@ -3,48 +3,36 @@
 The plain call goes first and is the one that counts: its result goes to the caller, and only its
 effects happen. The graph then starts from the inputs and random state that the plain call had.
 
-A loop may magnify rounding, as a Krylov solver does, until two correct runs have few digits in
-common and stop at different steps. So a graph with a loop that seems wrong runs again on inputs
-that are perturbed in the second half of their digits. It passes if that changes its result as much.
+A graph with a loop that seems wrong gets another chance in `perturbation`.
 """
 
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
-from types import FrameType
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from xpcompile._core.cache.stored import StoredGraph
+from xpcompile._core.dispatch import perturbation
+from xpcompile._core.dispatch.perturbation import Observed
 from xpcompile._core.dispatch.timings import Timing
 from xpcompile._core.function import context
 from xpcompile._core.function.arguments import has_elements
 from xpcompile._core.ir.guards import MISS, GuardFailure
-from xpcompile._core.ir.primitives import library_of
 from xpcompile._core.ir.prologue import Program, Serve
-from xpcompile._core.state.compare import assert_same, is_inexact, magnitude
+from xpcompile._core.state.compare import is_inexact, magnitude
 from xpcompile._core.util import interrupts
 from xpcompile._core.util.advice import ForCaller
 from xpcompile._core.util.aliases import Args, Array, Kwargs
 from xpcompile._core.util.arrays import MAX_COPY
 from xpcompile._core.util.errors import Failure, out_of_time
-from xpcompile._core.util.hooks import profile_hook
 from xpcompile._core.util.warning_filters import warning_filter
 
 #: A quick graph runs again for as long as this, since its first runs are much slower than later.
 _WARM_UP_SECONDS, _MAX_RUNS = 2e-3, 6
 #: The very first may set up a library, such as that for FFTs. Up to this long, it is not counted.
 _SETTING_UP = 0.05
-#: The most runs on perturbed inputs, and the perturbation as a share of half the digits.
-_MAX_PERTURBED_RUNS, _PERTURBATION = 12, 1 / 16
-#: A loop may never end on such inputs, so a run is stopped once it is this many times as long.
-_MAX_SLOWDOWN = 10
 _DATA_ERRORS = (ArithmeticError, LookupError, RuntimeError, ValueError)
-
-
-#: What a call has returned, and the arguments that it has changed.
-_Outcome: TypeAlias = tuple[object, list[Array]]
 
 
 class _Captured(Exception):
@@ -121,54 +109,40 @@ class Validation:
                     return None
 
             self._require_same_effects()
-            outcome = actual, [self._after[i] for i in self._mutated]
+            scale = magnitude(filter(has_elements, self._before or ()))
+            plain = _observed(expected, map(self._plain_input, self._mutated))
             reruns = self._perturbed_runs(args, kwargs, min(times), spare)
-            self._compare(outcome, (expected, list(map(self._plain_input, self._mutated))), reruns)
+            if found := perturbation.difference(self._last_run(actual), plain, scale, reruns):
+                raise wrong_answer(found)
         return Timing(self._plain_seconds, min(times))
 
-    def _compare(self, actual: _Outcome, expected: _Outcome, reruns: Iterator[_Outcome]) -> None:
-        scale, seen = magnitude(filter(has_elements, self._before or ())), list[_Outcome]()
-        while True:
-            try:
-                for i, what in enumerate(("the result", "the changed arguments")):
-                    assert_same(actual[i], expected[i], what, scale, [x[i] for x in seen])
-                return
-            except AssertionError as error:
-                difference = str(error)
-            if (rerun := next(reruns, None)) is None:
-                raise wrong_answer(difference)
-            seen.append(rerun)
+    def _last_run(self, result: object) -> Observed:
+        return _observed(result, (self._after[i] for i in self._mutated))
 
     def _perturbed_runs(
         self, args: Args, kwargs: Kwargs, seconds: float, spare: float
-    ) -> Iterator[_Outcome]:
+    ) -> Iterator[Observed]:
         """Yield what the graph gives for inputs with noise. Each run takes about `seconds`."""
         assert self._before is not None
         given, random, started = self._before, np.random.default_rng(0), time.perf_counter()
         # No input is copied that is much larger than the graph's own arrays may be.
         largest = max([MAX_COPY, *(x.nbytes for x in self._results if has_elements(x))])
         chosen = [i for i in self._data if is_inexact(given[i]) and given[i].nbytes <= largest]
-        for _ in range(_MAX_PERTURBED_RUNS if chosen else 0):
+        for _ in range(perturbation.MAX_PERTURBED_RUNS if chosen else 0):
             if self.extra_seconds + seconds > spare:
                 raise out_of_time()
             self._rewind()
             result = MISS
             with interrupts.suppress(Exception):  # These inputs may take another path.
                 self._before = [
-                    self._perturbed(x, random) if i in chosen else x for i, x in enumerate(given)
+                    perturbation.perturb(self._copy(x), random) if i in chosen else x
+                    for i, x in enumerate(given)
                 ]
-                with _time_limit(_SETTING_UP + _MAX_SLOWDOWN * seconds):
+                with perturbation.time_limit(seconds):
                     result = self._serve(args, kwargs)
             self.extra_seconds = time.perf_counter() - started
             if result is not MISS:
-                yield result, [self._after[i] for i in self._mutated]
-
-    def _perturbed(self, x: Array, random: np.random.Generator) -> Array:
-        copy, xp = self._copy(x), library_of(x)
-        size = _PERTURBATION * float(xp.finfo(x.dtype).eps) ** 0.5
-        noise = np.asarray(random.uniform(-size, size, tuple(x.shape)))
-        copy += copy * xp.asarray(noise, dtype=x.dtype, device=x.device)
-        return copy
+                yield self._last_run(result)
 
     def _capture(self, *inputs: object) -> Sequence[Array]:
         """Act as the program: only save the inputs at first, and run on those from then on."""
@@ -203,15 +177,8 @@ class Validation:
         """Restore what a run of the graph changes, apart from its inputs."""
 
 
-def _time_limit(seconds: float) -> AbstractContextManager[None]:
-    """Return a context in which any call raises once time is up. Each iteration makes one."""
-    deadline = time.perf_counter() + seconds
-
-    def hook(frame: FrameType, event: str, arg: object) -> None:
-        if event == "c_call" and time.perf_counter() > deadline:
-            raise GuardFailure
-
-    return profile_hook(hook)
+def _observed(result: object, changed: Iterable[Array]) -> Observed:
+    return {"the result": result, "the changed arguments": list(changed)}
 
 
 def _needs_another_run(times: Sequence[float]) -> bool:

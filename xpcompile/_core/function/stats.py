@@ -76,6 +76,7 @@ class Summary:
     host_calls: list[str] = field(default_factory=list)
     #: The graph as source code.
     text: str = ""
+    has_loop: bool = False
     #: Why the tracer has failed, if Dynamo has read the function instead.
     why_not_traced: Failure | None = None
 

@@ -15,7 +15,7 @@ from xpcompile._core.state.facts import Fact
 from xpcompile._core.state.templates import Emitter, Invocation
 from xpcompile._core.trace.cost import CostLimit
 from xpcompile._core.trace.extension import Extension
-from xpcompile._core.trace.reads import Reads
+from xpcompile._core.trace.reads import Reads, holds
 from xpcompile._core.trace.run import Run
 from xpcompile._core.util.aliases import Array, Function
 from xpcompile._core.util.clones import Clones
@@ -23,6 +23,9 @@ from xpcompile._core.util.errors import Failure
 
 if TYPE_CHECKING:
     from xpcompile._core.ir.specs import Like
+
+#: The nodes that say something about the data, and that a host call makes needless.
+_CONDITIONS = (holds, primitives.expect, primitives.tolerate)
 
 
 class Tracer(GraphBuilder):
@@ -39,7 +42,7 @@ class Tracer(GraphBuilder):
         #: Makes the clones of functions that the run calls, if an extension needs any.
         self.clones: Clones | None = None
         #: The nodes of functions that have become host calls. They stay only if others need them.
-        self.superseded: set[Node] = set()
+        self._superseded: set[Node] = set()
         #: How many of each block's constants have been changed by a block inside it.
         self.lost_constants = Counter[Block]()
 
@@ -139,25 +142,32 @@ class Tracer(GraphBuilder):
         return node
 
     def checkpoint(self) -> Callable[[], None]:
-        """Return a function that forgets all that Python reads from the data after this point."""
-        notes = self.run.notes
-        count, to_rewrite = len(notes.path), notes.to_rewrite
+        """Return a function that takes back what is traced after this point, for a host call.
+
+        It forgets what Python has read from the data. The nodes stay while others need them.
+        """
+        notes, block = self.run.notes, self.open[-1]
+        nodes, reads = len(block.nodes), len(notes.path)
+        before = notes.to_rewrite, notes.float_read
         others = [extension.checkpoint() for extension in self.extensions]
 
-        def forget() -> None:
-            del notes.path[count:], notes.reads[count:]
-            notes.to_rewrite = to_rewrite
+        def take_back() -> None:
+            del notes.path[reads:], notes.reads[reads:]
+            notes.to_rewrite, notes.float_read = before
             for other in others:
                 other()
+            kept = [node for node in block.nodes[nodes:] if node.op not in _CONDITIONS]
+            block.nodes[nodes:] = kept
+            self._superseded.update(node for node in kept if node.result or node.writes)
 
-        return forget
+        return take_back
 
     def drop_superseded(self) -> None:
         """Remove the nodes that host calls have replaced, unless something still uses them."""
         needed, kept = {x.base for x in values_in(self.root.results)}, []
         for node in reversed(self.root.nodes):
             touched = values_in((node.result, node.writes))
-            if node not in self.superseded or any(x.base in needed for x in touched):
+            if node not in self._superseded or any(x.base in needed for x in touched):
                 kept.append(node)
                 needed.update(x.base for x in node.operands())
         self.root.nodes = kept[::-1]

@@ -18,10 +18,8 @@ import numpy as np
 from xpcompile._core.function.arguments import ATOMS
 from xpcompile._core.function.numbers import is_number
 from xpcompile._core.ir import expressions as ex
-from xpcompile._core.ir import primitives
 from xpcompile._core.ir.blocks import Value
 from xpcompile._core.runtime.host import arrays_of
-from xpcompile._core.trace.reads import holds
 from xpcompile._core.util import containers, interrupts
 from xpcompile._core.util.aliases import Args, Function, Kwargs
 from xpcompile._core.util.arrays import has_type
@@ -44,9 +42,6 @@ from xpcompile._ext.numpy.symbolic import (
 if TYPE_CHECKING:
     from xpcompile._ext.numpy.tracer import NumpyTracer
 
-#: The nodes that say something about the data, and that a host call makes needless.
-_CONDITIONS = (holds, primitives.expect, primitives.tolerate)
-
 
 class Escape(BaseException):
     """Unwinds to a call that can become a host call. No ``except Exception`` may catch it."""
@@ -55,11 +50,10 @@ class Escape(BaseException):
 class _Mark(NamedTuple):
     """The state of the trace when a function started."""
 
-    nodes: int
     writes: int
     allocation: int
     float_read: Failure | None
-    forget_reads: Callable[[], None]
+    take_back: Callable[[], None]
 
 
 class HostCalls:
@@ -131,17 +125,8 @@ class HostCalls:
 
     def _start(self) -> _Mark:
         tracer = self._tracer
-        counts = len(tracer.block.nodes), len(tracer.written), next(ALLOCATIONS)
+        counts = len(tracer.written), next(ALLOCATIONS)
         return _Mark(*counts, tracer.run.notes.float_read, tracer.graph.checkpoint())
-
-    def _drop(self, start: _Mark) -> None:
-        """Take back what has been traced since `start`. Nodes stay while others need them."""
-        graph, block = self._tracer.graph, self._tracer.block
-        start.forget_reads()
-        self._tracer.run.notes.float_read = start.float_read
-        kept = [node for node in block.nodes[start.nodes :] if node.op not in _CONDITIONS]
-        block.nodes[start.nodes :] = kept
-        graph.superseded.update(node for node in kept if node.result or node.writes)
 
     def of_numpy(self, fn: Function, args: Args, kwargs: Kwargs) -> object:
         """Make a host call of one of NumPy's functions."""
@@ -178,7 +163,7 @@ class HostCalls:
             self._require_changeable(given[i], given)
         self._made.add(_identity(fn))
         if start:
-            self._drop(start)
+            start.take_back()
         is_node = any(map(self._varies, given))
         results: Iterator[Any] = iter(self._node(fn, (*call, given), outcome) if is_node else ())
 

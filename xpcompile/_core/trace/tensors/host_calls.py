@@ -17,7 +17,6 @@ from xpcompile._core.ir.blocks import Block
 from xpcompile._core.ir.specs import tensors_in
 from xpcompile._core.state.facts import is_instance
 from xpcompile._core.state.templates import Invocation
-from xpcompile._core.trace.reads import holds
 from xpcompile._core.trace.tensors.tracer import TensorTracer
 from xpcompile._core.util import advice, bytecode
 from xpcompile._core.util.aliases import Args, Kwargs
@@ -39,7 +38,7 @@ class _Start:
 
     variables: Kwargs
     nodes: int
-    forget_reads: Callable[[], None]
+    take_back: Callable[[], None]
     depth: int
     #: Each container or ``__dict__`` among the variables, with a copy of it.
     copies: list[tuple[Collection[object], Collection[object]]] = field(default_factory=list)
@@ -137,9 +136,7 @@ class HostCallFinder:
             tracer.emit(call, [])
         except Failure:
             return False
-        entry.forget_reads()
-        block.nodes[entry.nodes :] = [node for node in inner.nodes if node.op is not holds]
-        tracer.superseded.update(x for x in inner.nodes if x.result or x.writes)
+        entry.take_back()
         name = f"{frame.f_globals['__name__']}.{frame.f_code.co_qualname}"
         tracer.bind(tracer.host_call(name, call, result), outputs)
         self.open = None

@@ -29,7 +29,7 @@ from xpcompile._core.util.warning_filters import warning_filter
 
 
 def trace_call(
-    make_tracing: Callable[[Job, Run, Sequence[Extension]], "Tracing"],
+    make_tracing: type["Tracing"],
     job: Job,
     args: Args,
     kwargs: Kwargs,

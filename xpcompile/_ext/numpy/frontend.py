@@ -22,16 +22,15 @@ from xpcompile._core.function.reasons import Reason
 from xpcompile._core.ir import primitives
 from xpcompile._core.ir.blocks import Node, Value
 from xpcompile._core.ir.builder import too_large
-from xpcompile._core.state.compare import assert_same, magnitude
+from xpcompile._core.state.compare import magnitude
 from xpcompile._core.state.paths import BranchLog
-from xpcompile._core.trace.driver import trace_call
 from xpcompile._core.trace.extension import Extension
-from xpcompile._core.trace.retrace import silenced
+from xpcompile._core.trace.retrace import raised, require_same, retrace_call
 from xpcompile._core.trace.run import Retrace
 from xpcompile._core.trace.trace import Trace
 from xpcompile._core.util import compat, interrupts
 from xpcompile._core.util.aliases import Args, Kwargs
-from xpcompile._core.util.errors import Failure, Hint, summary
+from xpcompile._core.util.errors import Failure, Hint
 from xpcompile._core.util.installation import torch_folder
 from xpcompile._core.util.origin import places_in
 from xpcompile._ext.dynamic import nodes
@@ -207,28 +206,25 @@ class NumpyAttempt(TracingAttempt):
         parameters = Parameters(inputs.fn)
         if not tracer.may_cut:  # It runs to its end, and takes about as long as the real call.
             real.meter.add(real.meter.plain_seconds())
-        with silenced(real.meter, logs_branches=loops is None) as path:
-            result, trace = trace_call(
-                NumpyTracing,
-                replace(job, parameters=parameters, fn=parameters.bind(job.xp)),
-                inputs.args,
-                inputs.kwargs,
-                real.meter,
-                retrace=Retrace(real.volatile, function=job.parameters.fn),
-                extensions=extensions,
-                unopened=inputs.traced,
-            )
-        if isinstance(trace, Failure):
-            raise trace
+        result, trace, path = retrace_call(
+            NumpyTracing,
+            replace(job, parameters=parameters, fn=parameters.bind(job.xp)),
+            inputs.args,
+            inputs.kwargs,
+            real.meter,
+            Retrace(real.volatile, function=job.parameters.fn),
+            extensions,
+            unopened=inputs.traced,
+        )
         if place := loops.other_branch(real.path) if loops else real.path.first_divergence(path):
             raise Failure("it takes another branch when it is traced", "", [place])
         if trace.notes.is_cut_short:
             return trace
         scale = magnitude(x for x in self._before.data.values() if type(x) is np.ndarray)
         for own in (loops.comparable(result) if loops else (result,)) or ():
-            assert_same(own, real.result, "the result", scale)
+            require_same(own, real.result, scale)
             for proxy, given in extension.changed:
-                assert_same(proxy, given, "an argument", scale)
+                require_same(proxy, given, scale)
         return trace
 
 
@@ -239,10 +235,7 @@ def _computes(node: Node) -> bool:
 
 def _not_on_proxies(error: Exception) -> Failure:
     """Return the failure for an exception that only the retrace has raised."""
-    if type(error) is AssertionError and str(error).startswith("Compiled"):
-        # In a loop, rounding may have given one iteration more.
-        return Failure("it gives another result when it is traced", hint=Hint.OTHER_RESULT)
     if any(name in str(error) for name in ("TracedArray", "TracedScalar")):
         places = [x for x in places_in(error) if not x.filename.endswith((".pyx", "source>"))]
         return Failure("it hands an array to code in C", "", places)
-    return Failure(f"it raises when it is traced ({summary(error)})", "", places_in(error))
+    return raised(error)

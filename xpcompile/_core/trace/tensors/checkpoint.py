@@ -11,19 +11,17 @@ from xpcompile._core.function.job import Job
 from xpcompile._core.ir.numbers import SPECIALIZED
 from xpcompile._core.ir.specs import Spec, tensors_in
 from xpcompile._core.runtime import generators
-from xpcompile._core.state.compare import assert_same, magnitude
+from xpcompile._core.state.compare import magnitude
 from xpcompile._core.state.effects import RANDOM
 from xpcompile._core.state.objects import Tree
-from xpcompile._core.trace.driver import trace_call
 from xpcompile._core.trace.extension import Extension
-from xpcompile._core.trace.retrace import RealCall, silenced
+from xpcompile._core.trace.retrace import RealCall, raised, require_same, retrace_call
 from xpcompile._core.trace.run import Retrace
 from xpcompile._core.trace.tensors.driver import TensorTracing
 from xpcompile._core.trace.trace import Trace
 from xpcompile._core.util import interrupts
 from xpcompile._core.util.aliases import Args, Kwargs
-from xpcompile._core.util.errors import Failure, Hint, Suspects, summary
-from xpcompile._core.util.origin import places_in
+from xpcompile._core.util.errors import Failure, Hint, Suspects
 
 
 class Checkpoint:
@@ -66,21 +64,14 @@ class Checkpoint:
                     self._rewind()
                 # Pay in advance: it runs to its end, and takes about as long as the real call.
                 real.meter.add(real.meter.plain_seconds())
-                path = stack.enter_context(silenced(real.meter, logs_branches=not is_speculative))
                 call = job, self._args, self._kwargs, real.meter
-                result, trace = trace_call(
-                    TensorTracing, *call, retrace=retrace, extensions=extensions
-                )
-            if isinstance(trace, Failure):
-                raise trace
+                result, trace, path = retrace_call(TensorTracing, *call, retrace, extensions)
             self._compare(extensions[-1].comparable(result), real.result)
         except Failure:
             raise
         except Exception as error:
             interrupts.reraise(error)
-            hint = Hint.OTHER_RESULT if type(error) is AssertionError else Hint.NONE
-            cause = f"it does not run on proxies ({summary(error)})"
-            raise Failure(cause, "", places_in(error), hint) from None
+            raise raised(error) from None
         if not is_speculative and (place := real.path.first_divergence(path)) is not None:
             raise Failure(SPECIALIZED, "", [place])
         trace.notes.torch_warned = real.trace is not None and real.trace.notes.torch_warned
@@ -89,8 +80,8 @@ class Checkpoint:
     def _compare(self, own: tuple[object] | None, real: object) -> None:
         scale = magnitude(tensors_in((self._args, self._kwargs)))
         for result in own or ():
-            assert_same(result, real, "the result", scale)
-        assert_same(list(self._copies.values()), self._real, "an argument", scale)
+            require_same(result, real, scale)
+        require_same(list(self._copies.values()), self._real, scale)
 
     def _require_harmless(self, real: Trace) -> None:
         """Raise a `Failure` unless the real call's draws and writes can be repeated safely."""

@@ -18,7 +18,7 @@ from xpcompile._core.util.errors import Failure
 from xpcompile._ext.numpy import corners, dtypes
 from xpcompile._ext.numpy.nodes import Operation
 from xpcompile._ext.numpy.specs import ArraySpec
-from xpcompile._ext.numpy.symbolic import Allocation, array_of, is_traced, real
+from xpcompile._ext.numpy.symbolic import array_of, is_traced, real
 
 if TYPE_CHECKING:
     from xpcompile._ext.numpy.tracer import NumpyTracer
@@ -125,7 +125,7 @@ class ArrayGraph(Tracer):
             data, model = np.array(data, order="C"), data
             data.flags.writeable = model.flags.writeable
         owns_data = real(array).base is None and not self.run.is_speculative
-        return self.tracer.new(data, Allocation(is_traced=True), owns_data=owns_data)
+        return self.tracer.new(data, owns_data=owns_data)
 
     def copy_value(self, array: Array) -> Value:
         value = self.value_of(array)

@@ -30,14 +30,7 @@ from xpcompile._ext.dynamic.integers import has_proxies
 from xpcompile._ext.numpy import functions, on_host
 from xpcompile._ext.numpy.nodes import Operation
 from xpcompile._ext.numpy.specs import ArraySpec
-from xpcompile._ext.numpy.symbolic import (
-    ALLOCATIONS,
-    Allocation,
-    NumpyProxy,
-    array_of,
-    leaves,
-    real,
-)
+from xpcompile._ext.numpy.symbolic import ALLOCATIONS, NumpyProxy, array_of, leaves, real
 
 if TYPE_CHECKING:
     from xpcompile._ext.numpy.tracer import NumpyTracer
@@ -195,12 +188,8 @@ class HostCalls:
         value.spec = ArraySpec.of(np.array(data, order="C") if data.ndim else data)
         if value.spec != (spec := ArraySpec.of(data)):
             value = tracer.graph.operate(Operation("numpy.copy"), (value,), {}, spec)
-        proxy = tracer.new(
-            data,
-            Allocation(is_traced=True),
-            node=value,
-            owns_data=getattr(y, "base", None) is None and not tracer.run.is_speculative,
-        )
+        owns_data = getattr(y, "base", None) is None and not tracer.run.is_speculative
+        proxy = tracer.new(data, node=value, owns_data=owns_data)
         return tracer.read_number(proxy) if type(y) is float else proxy
 
     def _require_changeable(self, target: object, given: list[object]) -> None:

@@ -50,8 +50,6 @@ class Recorder:
 
     def __init__(self, tracer: "NumpyTracer") -> None:
         self._tracer, self._graph = tracer, tracer.graph
-        #: Whether the last result of `evaluate` is made up.
-        self._has_guessed = False
 
     def record(self, fn: Function, args: Args, kwargs: Kwargs, instead: Args | None = None) -> Any:
         """Trace a call of a primitive, and return its result with proxies in it.
@@ -73,12 +71,10 @@ class Recorder:
         tracer.run.attempt(self._admit, fn, work)
         is_writer = fn in nodes.WRITERS
         writes = [tracer.writable(args[0])] if is_writer else []
-        expected = self.evaluate(fn, instead or args, kwargs, work)
-        is_made_up = self._has_guessed
-        if (
-            same := next((x for x in given if real(x) is expected and array_of(x)), None)
-        ) is not None:
-            return same
+        expected, is_made_up = self._evaluate(fn, instead or args, kwargs, work)
+        for x in given:
+            if real(x) is expected and array_of(x):
+                return x
         call = ViewCall(fn, args, kwargs)
         items = [] if is_writer else list(expected) if isinstance(expected, tuple) else [expected]
         proxies = [self._proxy(y, call, given, is_single=y is expected) for y in items]
@@ -93,8 +89,12 @@ class Recorder:
         node.result = node.result[0] if proxies else None
         return next(iter(proxies), None)
 
-    def evaluate(self, fn: Function, args: Args, kwargs: Kwargs, work: int = 0) -> Any:
-        """Return what NumPy gives for a call on the data of the proxies, or on a corner of it.
+    def evaluate(self, fn: Function, args: Args, kwargs: Kwargs) -> Any:
+        """Return what NumPy gives for a call on the data of the proxies, or on a corner of it."""
+        return self._evaluate(fn, args, kwargs, 0)[0]
+
+    def _evaluate(self, fn: Function, args: Args, kwargs: Kwargs, work: int) -> tuple[Any, bool]:
+        """Return the result of `evaluate`, and whether its values are made up.
 
         `work` is an estimate in elementwise operations, if there may be more of those than data.
         """
@@ -102,17 +102,16 @@ class Recorder:
         is_made_up = tracer.has_made_up((args, kwargs))
         args, kwargs = real((args, kwargs))
         size = max((x.size for x in leaves((args, kwargs)) if type(x) is np.ndarray), default=0)
-        is_large, self._has_guessed = max(work, size) >= corners.LARGE, is_made_up
         # Once values are made up, only their corners are worth anything, and no warning is.
-        is_cut = tracer.may_cut and (is_large or is_made_up)
+        is_cut = tracer.may_cut and (is_made_up or max(work, size) >= corners.LARGE)
         silence = warning_filter(lambda text: True) if is_cut else nullcontext()
         with tracer.paused(), silence, np.errstate(all="ignore"):  # The graph checks for those.
             if is_cut and (result := corners.evaluate(run, args, kwargs)) is not NotImplemented:
-                tracer.run.notes.is_cut_short = self._has_guessed = True
-                return result
+                tracer.run.notes.is_cut_short = True
+                return result, True
             if size >= corners.LARGE and fn not in _COPYING:
                 tracer.require_time_of_call()
-            return run(*args, **kwargs)
+            return run(*args, **kwargs), is_made_up
 
     def _admit(self, fn: Function, work: int) -> None:
         """Charge for an operation, and fail if it is too large for a branch that is not taken."""
@@ -200,8 +199,6 @@ def _work(fn: Function, args: Args, roles: str, given: list[Any]) -> int:
     if fn in _SUPERLINEAR:
         return work * max((size for shape in shapes for size in shape), default=1)
     if fn not in primitives.MOVING or fn is np.repeat:
-        sizes = (
-            x for arg, role in zip(args, roles, strict=True) if role == "s" for x in leaves(arg)
-        )
+        sizes = leaves([x for x, role in zip(args, roles, strict=True) if role == primitives.SIZE])
         work *= math.prod(max(abs(real(x) or 1), 1) for x in sizes)
     return work

@@ -18,15 +18,7 @@ from xpcompile._core.util.aliases import Args, Array, Function, Kwargs
 from xpcompile._ext.numpy import functions, methods, nodes, primitives
 from xpcompile._ext.numpy.errstate import ignored_errors
 from xpcompile._ext.numpy.operands import call, need, record
-from xpcompile._ext.numpy.symbolic import (
-    Allocation,
-    ViewCall,
-    array_of,
-    is_view,
-    leaves,
-    ndim_of,
-    real,
-)
+from xpcompile._ext.numpy.symbolic import ViewCall, array_of, is_view, leaves, ndim_of, real
 
 if TYPE_CHECKING:
     from xpcompile._ext.numpy.tracer import NumpyTracer
@@ -59,7 +51,7 @@ class _Misaligned(Exception):
 
 
 class Selections:
-    """Traces the operations that take a mask or a `ArraySelection`."""
+    """Traces the operations that take a mask or an `ArraySelection`."""
 
     def __init__(self, tracer: "NumpyTracer") -> None:
         self._tracer = tracer
@@ -75,7 +67,7 @@ class Selections:
             x = x.reshape(*shape[:first], mask.size, *shape[last:])
         axis, self._tracer.run.notes.has_masks = last - 1 - len(shape), True
         selection = ArraySelection(record(np.copy, x), mask.flatten(), axis, self._tracer.block)
-        return self._tracer.new(expected, Allocation(is_traced=True), selection=selection)
+        return self._tracer.new(expected, selection=selection)
 
     def put(self, x: Any, mask: Any, first: int, values: Any) -> bool:
         """Trace an assignment to what `select` would give. Return whether that was possible."""
@@ -161,7 +153,7 @@ class Selections:
         if is_arithmetic and full.dtype.kind in "fc" and not ignored_errors():
             tracer.expect(np.all(np.isfinite(full) | ~_along(first.mask, first.axis)))
         selection = ArraySelection(full, first.mask, first.axis, tracer.block)
-        return tracer.new(expected, Allocation(is_traced=True), selection=selection)
+        return tracer.new(expected, selection=selection)
 
     def _aligned(self, x: Any, mask: Any, axis: int) -> Any:
         """Return the operand for the whole array, in the place of one for a selection."""
@@ -210,7 +202,7 @@ class Selections:
         tracer, found = self._tracer, nodes.positions(real(mask))
         tracer.require_true(mask)
         if hoisted := tracer.graph.hoist((nodes.positions, (mask,), {}), [found]):
-            inputs = tracer.new(found, Allocation(is_traced=True), node=hoisted[0])
+            inputs = tracer.new(found, node=hoisted[0])
             return inputs.copy()
         tracer.run.attempt(tracer.graph.reads.library_loops.require_fixed_length)
         count = found.shape[1]

@@ -92,11 +92,13 @@ class NumpyTracer:
     def block(self) -> Block:
         return self.graph.open[-1]
 
-    def new(self, value: object, memory: Allocation, **fields: Any) -> Any:
-        """Return a new proxy. `fields` are those of `SymbolicArray`."""
+    def new(self, value: object, memory: Allocation | None = None, **fields: Any) -> Any:
+        """Return a new proxy. `fields` are those of `SymbolicArray`.
+
+        Without `memory`, it is a new traced array, which may come from any work so far.
+        """
+        memory = memory or Allocation(is_traced=True, is_made_up=self.run.notes.is_cut_short)
         home = None if memory.is_input and not fields.get("view") else self.block
-        if memory.is_traced and not (memory.is_input or fields.get("view")):
-            memory.is_made_up = self.run.notes.is_cut_short  # The recorder may know better.
         return proxy_for(SymbolicArray(self, value, memory, home, **fields))
 
     @unwatched

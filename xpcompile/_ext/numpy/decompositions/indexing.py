@@ -41,9 +41,9 @@ class Index:
 
     def _append(self, item: Any) -> None:
         # In a block that the call may not run, a position may be anything.
-        is_made_up = self._tracer.run.speculations and _depends_on_data(item)
+        is_arbitrary = self._tracer.run.speculations and _depends_on_data(item)
         self.items.append(item)
-        self.real.append(real(item) * 0 if is_made_up else item)
+        self.real.append(real(item) * 0 if is_arbitrary else item)
 
     def _add(self, item: Any, axis: int) -> None:
         value = real(item)

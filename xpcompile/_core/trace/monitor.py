@@ -152,15 +152,10 @@ class Monitor:
         finally:
             self._barriers.pop()
 
-    @property
-    def _is_speculative(self) -> bool:
-        """Whether the running code may be on a path that no real call has taken."""
-        return bool(self.run.speculations) or self.run.is_speculative
-
     def enter(self, code: CodeType, scope: dict[str, object], owner: Owner) -> None:
         """Guard what a starting function can reach. This is for code that is not installed."""
         run = self.run
-        is_speculative = self._is_speculative
+        is_speculative = run.may_be_untaken
         for state in dict.fromkeys([run.state, *run.speculations]):
             state.enter(code, scope, owner)
             if (
@@ -301,11 +296,11 @@ class Monitor:
             self.on_users_call(frame)
         if id(code) in self._drawing:
             effects.require_no_seeding(code)
-            if self._is_speculative and self._observer.suspects_random:
+            if self.run.may_be_untaken and self._observer.suspects_random:
                 raise Failure(*RANDOM)
         self._observer.on_call(frame, kind)
         if kind in ("array", "python"):
-            if self._is_speculative:
+            if self.run.may_be_untaken:
                 speculation.require_known(frame)
             if not code.co_argcount and self.is_users(frame.f_back):
                 self._note_getter(frame.f_globals.get(code.co_name))

@@ -58,13 +58,12 @@ class Reads:
     def _use(self, frame: FrameType | None) -> Use:
         """Return what happens to the value that `frame` is reading, there and in its callers."""
         # A rewritten statement returns to the interpreter, which may do anything with the value.
-        if self._run.speculations or self._run.is_speculative:
+        if self._run.may_be_untaken:
             return Use.COMPUTED_WITH
         uses = set()
-        while frame is not None and frame is not self._run.entry:
-            if not is_own_file(frame.f_code.co_filename) and Use.COMPUTED_WITH not in uses:
-                uses.add(bytecode.use_of_value(frame.f_code, frame.f_lasti))
-            frame = frame.f_back
+        for x in self._run.frames(frame):
+            if not is_own_file(x.f_code.co_filename) and Use.COMPUTED_WITH not in uses:
+                uses.add(bytecode.use_of_value(x.f_code, x.f_lasti))
         return max(uses, default=Use.COMPUTED_WITH)
 
     def source_of(self, x: object, *, is_result: bool) -> Value | None:
@@ -98,10 +97,8 @@ class Reads:
         # Another call would hardly have the same float, unless it is a count or a setting.
         is_count = not is_users and isinstance(value, float) and value.is_integer()
         if isinstance(value, (float, complex)) and not is_count and not is_input:
-            stack, cause = (
-                stack_of(frame, self._run.entry),
-                "it computes in Python with the value of an array",
-            )
+            stack = stack_of(frame, self._run.entry)
+            cause = "it computes in Python with the value of an array"
             remedy = advice.for_control_flow(stack) or advice.KEEP_ARRAY
             failure = Failure(cause, remedy, stack, Hint.READS_DATA)
             if isinstance(value, complex):

@@ -92,6 +92,11 @@ class Run:
         return not (self.speculations or self.notes.is_cut_short)
 
     @property
+    def may_be_untaken(self) -> bool:
+        """Whether the running code may be on a path that no real call has taken."""
+        return bool(self.speculations) or self.is_speculative
+
+    @property
     def aborts(self) -> bool:
         """Whether `stop` ends what is running."""
         return bool(self.speculations) or (self.is_retrace and self._is_running)

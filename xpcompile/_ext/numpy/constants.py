@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 #: A new array with more elements is computed by the graph, rather than read from memory.
 _LARGE = 2**14
 _SIZED = frozenset(functions.named("arange empty eye full linspace ndarray ones repeat zeros"))
+_NUMBERS = (int, float, np.number)
 #: NumPy finds no memory and no code behind these.
 _INERT = (*ATOMS, np.generic, np.dtype, type, range, enum.Enum, type(...))
 
@@ -49,12 +50,10 @@ class Constants:
     @staticmethod
     def is_large(fn: Function, args: Args, kwargs: Kwargs) -> bool:
         """Return whether a call may make a large array, going by its numbers."""
-        numbers = (
-            x for x in leaves(real((args, kwargs))) if isinstance(x, (int, float, np.number))
-        )
-        return (
-            fn in _SIZED and not math.prod(max(abs(x), 1) for x in map(complex, numbers)) < _LARGE
-        )
+        if fn not in _SIZED:
+            return False
+        numbers = (x for x in leaves(real((args, kwargs))) if isinstance(x, _NUMBERS))
+        return not math.prod(max(abs(x), 1) for x in map(complex, numbers)) < _LARGE
 
     def call(self, fn: Function, args: Args, kwargs: Kwargs) -> object:
         """Call `fn` on real arrays, and return its result with proxies in it."""

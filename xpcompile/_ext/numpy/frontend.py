@@ -15,7 +15,7 @@ from xpcompile._core.dispatch.config import Config
 from xpcompile._core.dispatch.frontend import Attempt, Executable, Why
 from xpcompile._core.dispatch.tracing import TracingAttempt, TracingFrontend
 from xpcompile._core.function import reasons
-from xpcompile._core.function.arguments import Parameters, signature_of
+from xpcompile._core.function.arguments import Parameters, arrays_in, signature_of
 from xpcompile._core.function.budget import Meter
 from xpcompile._core.function.job import Job
 from xpcompile._core.function.reasons import Reason
@@ -38,7 +38,7 @@ from xpcompile._ext.numpy import sparse, tables
 from xpcompile._ext.numpy.driver import NumpyTracing
 from xpcompile._ext.numpy.errstate import has_strict_errstate
 from xpcompile._ext.numpy.extension import NumpyExtension
-from xpcompile._ext.numpy.inputs import ArrayCheckpoint, ChangingFloats, Inputs, has_arrays
+from xpcompile._ext.numpy.inputs import ArrayCheckpoint, ChangingFloats, Inputs
 from xpcompile._ext.numpy.tracer import NumpyTracer
 from xpcompile._ext.numpy.validation import ArrayValidation
 
@@ -87,7 +87,7 @@ class NumpyFrontend(TracingFrontend):
         given, values = [*args, *kwargs.values()], self.values(args, kwargs, config)
         if any(map(tables.is_table, values)):
             return reasons.OTHER_TABLE
-        if not has_arrays(values, in_objects=True):
+        if next(arrays_in(values, through_objects=True), None) is None:
             return reasons.NO_ARRAYS
         kinds = (tuple(tables.dtypes_of(x)) if tables.is_table(x) else None for x in given)
         return *kwargs, *map(signature_of, values), *map(type, given), *kinds

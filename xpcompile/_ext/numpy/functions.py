@@ -74,10 +74,9 @@ _IMPURE = frozenset(
         "savetxt savez savez_compressed"
     )
 )
-IN_PLACE = {
-    getattr(operator, f"__i{name}__"): getattr(operator, f"__{name}__")
-    for name in "add sub mul truediv floordiv mod pow matmul lshift rshift and or xor".split()
-}
+#: The operators that have a reflected form and one that works in place.
+BINARY = "add sub mul truediv floordiv mod pow matmul lshift rshift and or xor".split()
+IN_PLACE = {getattr(operator, f"__i{x}__"): getattr(operator, f"__{x}__") for x in BINARY}
 _BY_LAYOUT = frozenset([*named("ascontiguousarray asfortranarray ravel reshape"), methods.reshape])
 _WRITERS = frozenset([*named(" ".join(NUMPY_WRITERS)), *methods.WRITERS, operator.setitem])
 

@@ -164,7 +164,9 @@ class Inputs:
             return bound_methods.proxy_for(value, owner)
         if not isinstance(value, (np.ndarray, np.generic)):
             return (sparse if sparse.is_sparse(value) else tables).proxy_for(tracer, value)
-        if is_captured and not _is_traceable(value):  # Such as the labels of an estimator.
+        if is_captured and not dtypes.is_numeric(
+            value.dtype
+        ):  # Such as the labels of an estimator.
             cause = f"it changes an array of {value.dtype} in place"
             return tracer.new(value, Allocation(False, is_input=True, unwritable=Failure(cause)))
         if id(value) in self._checkpoint.copies:
@@ -230,10 +232,6 @@ class Inputs:
         state.add_child(fact, loaded, proxy._xp, fact.label)
 
 
-def has_arrays(value: object, *, in_objects: bool = False) -> bool:
-    return any(True for _ in arrays_in(value, through_objects=in_objects))
-
-
 def _is_users(fn: FunctionType) -> bool:
     return not (is_trusted(fn) or is_own_file(fn.__code__.co_filename))
 
@@ -245,15 +243,11 @@ def _may_have_data(value: object) -> bool:
     return is_data or (fn is not None and _is_users(fn))
 
 
-def _is_traceable(array: Array) -> bool:
-    return dtypes.is_numeric(array.dtype)
-
-
 def _require_traceable(array: Array) -> None:
     if type(array) is not np.ndarray:
         cause = f"it gets a {type(array).__name__}, which is a subclass of ndarray"
         raise Failure(cause, ForCaller("Pass a plain array."))
-    if not _is_traceable(array):
+    if not dtypes.is_numeric(array.dtype):
         cause = f"it gets an array of dtype {array.dtype}, which torch cannot compute with"
         raise Failure(cause, ForCaller("Convert it to float64 or int64 if that is cheap."))
 
@@ -266,7 +260,7 @@ def _span(array: Array) -> int:
 
 def _may_be_written(array: Array) -> bool:
     is_apart = array.flags.forc or (0 not in array.strides and _span(array) >= array.nbytes)
-    return bool(_is_traceable(array) and is_apart and layout_of(array) == _WRITEABLE)
+    return bool(dtypes.is_numeric(array.dtype) and is_apart and layout_of(array) == _WRITEABLE)
 
 
 def copy_with_strides(array: Array) -> Array:

@@ -4,7 +4,6 @@ Most are NumPy's function of the same name. The others are defined here by what 
 array, so that they can have rules and be host calls just as those can.
 """
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -92,8 +91,3 @@ ATTRIBUTES: dict[str, Function] = {
     "real": np.real,
     "imag": np.imag,
 }
-
-
-def bound(name: str, proxy: Any) -> Function:
-    """Return the method of a proxy that has this name."""
-    return functools.partial(proxy._xp.tracer.call, METHODS[name], proxy)

@@ -21,13 +21,13 @@ from xpcompile._core.util.aliases import Args, Array, Function, Kwargs
 from xpcompile._core.util.errors import Failure
 from xpcompile._ext.loops.either import Either
 from xpcompile._ext.numpy import methods
+from xpcompile._ext.numpy.functions import BINARY
 from xpcompile._ext.numpy.symbolic import NumpyProxy, SymbolicArray
 
 #: The attributes that the guards decide.
 _OF_TYPE = frozenset("__array_priority__ device dtype itemsize ndim".split())
 #: With these, NumPy would read the memory.
 _HIDDEN = ("__array_interface__", "__array_struct__", "__buffer__")
-_BINARY = "add sub mul truediv floordiv mod pow matmul lshift rshift and or xor".split()
 _OTHERS = "eq ne lt le gt ge neg pos abs invert getitem".split()
 
 
@@ -59,7 +59,7 @@ class _ArrayOrScalar(NumpyProxy):
         if name in methods.ATTRIBUTES:
             return array.tracer.call(methods.ATTRIBUTES[name], self)
         if name in methods.METHODS:
-            return methods.bound(name, self)
+            return functools.partial(array.tracer.call, methods.METHODS[name], self)
         if hasattr(type(self), name):
             return object.__getattribute__(self, name)
         if callable(getattr(type(array.value), name)):
@@ -287,9 +287,9 @@ def _add_methods() -> None:
     def reading(name: str) -> Function:
         return lambda self: self._xp.tracer.read(self, name)
 
-    for name in (*_BINARY, *_OTHERS):
+    for name in (*BINARY, *_OTHERS):
         setattr(_ArrayOrScalar, f"__{name}__", calling(getattr(operator, f"__{name}__")))
-    for name in _BINARY:
+    for name in BINARY:
         setattr(_ArrayOrScalar, f"__r{name}__", calling(getattr(operator, f"__{name}__"), -1))
         setattr(TracedArray, f"__i{name}__", calling(getattr(operator, f"__i{name}__")))
     for name, step in (("__divmod__", 1), ("__rdivmod__", -1)):

@@ -5,7 +5,6 @@ substitutes, as a clone has them. And NumPy's module gives this thread, and no o
 for the few functions that make arrays. That serves for ``xp.zeros``, where ``xp`` is a variable.
 """
 
-import collections
 import functools
 import importlib
 import sys
@@ -206,10 +205,10 @@ def _set_classes(owner: Substitutes, modules: list[ModuleType]) -> None:
         _wanted[owner] = modules
         if not modules:
             del _wanted[owner]
-        needed = collections.Counter(x for each in _wanted.values() for x in each)
+        needed = {x for each in _wanted.values() for x in each}
         for module in needed:
             module.__class__ = _substituting(_classes.setdefault(module, type(module)))
-        for module in _classes.keys() - needed.keys():
+        for module in _classes.keys() - needed:
             module.__class__ = _classes[module]
 
 

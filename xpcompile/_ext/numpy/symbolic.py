@@ -13,6 +13,7 @@ from xpcompile._core.ir.blocks import Block, Value
 from xpcompile._core.state.values import Placeholder
 from xpcompile._core.util.aliases import Args, Array, Function, Kwargs
 from xpcompile._core.util.arrays import DataProxy
+from xpcompile._core.util.containers import transform, walk
 from xpcompile._ext.dynamic.integers import untraced_value
 from xpcompile._ext.numpy.specs import ArraySpec
 
@@ -109,27 +110,15 @@ def is_traced(x: object) -> bool:
 
 def leaves(value: Any) -> Iterator[Any]:
     """Yield the items of nested arguments, and the bounds of their slices."""
-    kind = type(value)
-    if kind is slice:
-        yield from (value.start, value.stop, value.step)
-    elif issubclass(kind, (tuple, list, dict)):
-        for item in value.values() if issubclass(kind, dict) else value:
-            yield from leaves(item)
-    else:
-        yield value
+    for x in walk(value):
+        yield from (x.start, x.stop, x.step) if type(x) is slice else (x,)
 
 
 def map_leaves(fn: Callable[[Any], object], value: Any) -> Any:
     """Apply `fn` to each of the `leaves`. Named tuples become plain ones."""
-    kind = type(value)
-    if kind is slice:
-        return slice(fn(value.start), fn(value.stop), fn(value.step))
-    if issubclass(kind, dict):
-        return {key: map_leaves(fn, item) for key, item in value.items()}
-    if issubclass(kind, (tuple, list)):
-        items = [map_leaves(fn, item) for item in value]
-        return tuple(items) if issubclass(kind, tuple) else items
-    return fn(value)
+    return transform(
+        lambda x: slice(fn(x.start), fn(x.stop), fn(x.step)) if type(x) is slice else fn(x), value
+    )
 
 
 def real(value: object) -> Any:

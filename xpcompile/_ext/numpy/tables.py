@@ -214,6 +214,9 @@ class _Table(ArrayLike):
         is_column = table.ndim == 2 and not hasattr(type(table), name) and name in table.columns
         return self[name] if is_column else ArrayLike.__getattribute__(self, name)
 
+    def __array_ufunc__(self, *args: object, **kwargs: object) -> NoReturn:
+        _Table._refuse(self)
+
     def __getitem__(self, key: Any) -> Any:
         source = self._xp
         labels = key if type(key) is list else [key]
@@ -304,11 +307,6 @@ def _add_methods() -> None:
         setattr(_Unusable, f"__{name}__", refusing)
     for name in ("call", "getitem", "len"):
         setattr(_Unusable, f"__{name}__", refusing)
-
-    def array_ufunc(self: _Table, ufunc: np.ufunc, *args: object, **kwargs: object) -> NoReturn:
-        _Table._refuse(self)
-
-    _Table.__array_ufunc__ = array_ufunc  # type: ignore[attr-defined]
 
 
 _add_methods()

@@ -125,9 +125,6 @@ def _types(state: PythonState) -> dict[str, tuple[bool, Spec | None]]:
 
 def _given(state: PythonState, args: Args, kwargs: Kwargs) -> dict[str, int]:
     """Return `Trace.given`: the position of each tensor that only one argument leads to."""
-    paths, leaves = (
-        Counter(map(id, state.tensors().values())),
-        Tree((args, kwargs)).leaves,
-    )
+    paths, leaves = Counter(map(id, state.tensors().values())), Tree((args, kwargs)).leaves
     positions = {id(x): i for i, x in enumerate(leaves) if paths[id(x)] == 1}
     return {name: positions[id(x)] for name, x in state.tensors().items() if id(x) in positions}

@@ -92,13 +92,12 @@ class HostCallFinder:
 
     def _wait_for(self, frame: FrameType | None) -> None:
         """Pick the innermost library function from `frame` outwards, or raise a `Failure`."""
-        while frame is not None and frame is not self.tracer.run.entry:
-            if not is_library(frame) or frame.f_code in self.own_codes:
+        for outer in self.tracer.run.frames(frame):
+            if not is_library(outer) or outer.f_code in self.own_codes:
                 break
-            if frame in self._starts:
-                self.open = frame
+            if outer in self._starts:
+                self.open = outer
                 return
-            frame = frame.f_back
         remedy = f"{advice.USE_XP} {advice.KEEP_ARRAY}"
         raise Failure("it converts a tensor to NumPy or to Python data", remedy, self._stack)
 

@@ -16,13 +16,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from xpcompile._core.ir.blocks import Block, Value
-from xpcompile._core.ir.operators import (
-    aten,
-    is_inexact,
-    is_mask,
-    is_view,
-    written_by,
-)
+from xpcompile._core.ir.operators import aten, is_inexact, is_mask, is_view, written_by
 from xpcompile._core.ir.specs import Like, tensors_in
 from xpcompile._core.ir.torch_ops import blanks, expect
 from xpcompile._core.trace.extension import Finish

@@ -10,12 +10,7 @@ from xpcompile._core.util.aliases import Function
 from xpcompile._ext.numpy import dtypes, methods
 from xpcompile._ext.numpy.decompositions.table import decomposition
 from xpcompile._ext.numpy.operands import axes_in, call, need, promoted, record
-from xpcompile._ext.numpy.symbolic import (
-    dtype_of,
-    is_traced,
-    ndim_of,
-    real,
-)
+from xpcompile._ext.numpy.symbolic import dtype_of, is_traced, ndim_of, real
 
 
 @decomposition(np.arange)

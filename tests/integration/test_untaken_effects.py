@@ -55,6 +55,11 @@ EFFECTS = {
     "finally": (TIMER, "with timed(): print()", "log"),
     "view": ("a = np.zeros(2)", "view = a.ravel(); view += 1", "a.any()"),
     "out": ("a = np.zeros(2)", "np.add(a, 1, out=a)", "a.any()"),
+    "out, a subclass": (
+        "class A(np.ndarray): pass\na = np.zeros(2).view(A)",
+        "x.cumsum(0, None, a)",
+        "a.any()",
+    ),
     "no copy": ("a = np.full(1, np.nan)", "np.nan_to_num(a, copy=False)", "a[0] == 0"),
     "overwrite": (
         "a = np.eye(2).T * 4",

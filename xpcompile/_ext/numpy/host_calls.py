@@ -224,6 +224,10 @@ class HostCalls:
         owner = given[0].__self__ if type(given[0]) is MethodType else None
         if run.is_speculative and id(owner) in run.state.protected:
             raise Failure("it may have a side effect")
+        # The call gets copies of plain arrays only, and may take any argument for its ``out``.
+        others = (x for x in given if type(x) is not np.ndarray)
+        if run.may_be_untaken and any(has_type(x, np.ndarray) for x in others):
+            raise Failure("it may write to a subclass of ndarray")
         for leaf in given:
             leaf = leaf.__self__ if type(leaf) is MethodType else leaf
             is_data = _is_proxy(leaf) or is_number(leaf) or type(leaf) in (np.ndarray, slice)

@@ -35,6 +35,15 @@ def through_numpy(x):
     return x - _median(x * 2)
 
 
+def _shifted(x):
+    top = float(x.max())
+    return torch.asarray(np.asarray(x) - top)
+
+
+def reads_a_float_for_numpy(x):
+    return x * _shifted(x * 2)
+
+
 def reads_a_count(x):
     count = float((~x.isnan()).sum())
     return x.sum() / count
@@ -107,6 +116,13 @@ def test_compiles_wherever_it_lies(name, library, counter):
         assert_same(fn(x), getattr(library, name)(x))
     assert_whole(counter, fn, rand(5))
     assert len(counter.graphs) == 1
+
+
+@pytest.mark.parametrize("folder", ["site-packages"])
+def test_a_host_call_reads_its_float_again(library, counter, tracer_only):
+    fn = counter.wrap(library).reads_a_float_for_numpy
+    warm(fn, rand(5))
+    assert_whole(counter, fn, rand(5))
 
 
 CHANGES = {

@@ -5,7 +5,7 @@ import pytest
 import scipy.special
 import scipy.stats
 from sklearn.decomposition import PCA
-from support import assert_same, assert_whole, plain, warm
+from support import assert_same, assert_whole, auto, plain, warm
 
 import xpcompile
 from xpcompile import FallbackWarning
@@ -138,6 +138,14 @@ def test_side_effects_happen_once(counter):
         warnings.simplefilter("ignore", FallbackWarning)
         assert warm(compiled, x[::-1]).tolist() == [6, 6]
     assert x.tolist() == [3, 3]
+
+
+def test_the_advice_offers_no_last_resort(untimed):
+    fn = auto(lambda x: (x * 2).sum(), numpy="torch")
+    with pytest.warns(FallbackWarning, match="different on every call") as caught:
+        for width in range(3, 25):
+            assert fn(np.ones((5, width))[:, 0]) == 10
+    assert "Dynamo" not in str(caught[0].message)
 
 
 def test_other_result_on_proxies_is_noticed(counter):

@@ -148,6 +148,8 @@ class NumpyAttempt(TracingAttempt):
         first = self._first_failure
         if first is not None and first.hint is not Hint.CONTROL_FLOW:
             failure = first
+        if failure.hint is Hint.NEEDS_WAITING:  # No advice may point at a last resort.
+            failure = failure.copy(hint=Hint.NONE)
         failure = failure.copy(advice=self._job.stats.remedy(failure, has_switches=False))
         if any(map(tables.is_table, (*self._args, *self._kwargs.values()))):
             # Strict mode is only about arrays.

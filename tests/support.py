@@ -57,12 +57,13 @@ def set_clock(monkeypatch, clock):
 
 def remove_timing(assign=setattr):
     """Lift the budget and the backoff of ``when="auto"``, and make up the times of validations."""
-    from xpcompile._core.dispatch import backoff, validation
+    from xpcompile._core.dispatch import backoff, sampling, validation
     from xpcompile._core.function import budget
 
     knobs, timing = SimpleNamespace(graph_time=0.1), validation.Timing
     assign(budget.BUDGET, "available", lambda: 1e9)
     assign(backoff, "_FACTOR", 0)
+    assign(sampling, "time", SimpleNamespace(perf_counter=lambda: 0.0))
     assign(validation, "Timing", lambda plain, graph: timing(1.0, knobs.graph_time))
     return knobs
 

@@ -13,7 +13,7 @@ import scipy.stats
 import torch
 from support import auto, plain, slow
 
-from xpcompile import wait, xp_compile
+from xpcompile import FallbackWarning, wait, xp_compile
 
 pytestmark = [
     pytest.mark.usefixtures("untimed"),
@@ -55,6 +55,12 @@ EFFECTS = {
     "finally": (TIMER, "with timed(): print()", "log"),
     "view": ("a = np.zeros(2)", "view = a.ravel(); view += 1", "a.any()"),
     "out": ("a = np.zeros(2)", "np.add(a, 1, out=a)", "a.any()"),
+    "out by position": ("a = np.zeros(2)", "np.add(a, 1, a)", "a.any()"),
+    "out of a method": (
+        "class K: a, b = np.zeros(2), np.ones(2)",
+        "K.b.cumsum(0, None, K.a)",
+        "K.a.any()",
+    ),
     "out, a subclass": (
         "class A(np.ndarray): pass\na = np.zeros(2).view(A)",
         "x.cumsum(0, None, a)",
@@ -95,6 +101,26 @@ def test_no_effect(name, library, is_script, tmp_path, monkeypatch):
         assert fast(ARRAYS[library]([4.0, 2.0])).tolist() == [2, 1]
         assert wait(300)
     assert not eval(shown, vars(module))
+
+
+@pytest.mark.parametrize(
+    "effect",
+    [
+        lambda a, b: np.add(a, 1 if len(b) else 2, a, casting="unsafe"),
+        lambda a, b: b.cumsum(0, None, a),
+        lambda a, b: b.round(*(0, a)),
+        lambda a, b: np.add.accumulate(b, 0, None, a),
+        lambda a, b: np.dot(np.eye(2), b, a),
+    ],
+    ids=["ufunc", "method", "unpacked", "method of a ufunc", "function"],
+)
+def test_an_output_by_position_in_an_explicit_branch(effect):
+    a, b = np.zeros(2), np.ones(2)
+    fast = auto(lambda x, xp: xp.cond(xp.any(x < 0), lambda: (effect(a, b), x)[1], lambda: x * 2))
+    with pytest.warns(FallbackWarning, match="has NumPy write to an array|a side effect"):
+        for _ in range(3):
+            fast(torch.ones(2))
+    assert not a.any()
 
 
 def test_a_bound_iterator_advances_once_a_call():

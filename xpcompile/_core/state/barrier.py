@@ -18,7 +18,7 @@ import numpy as np
 
 from xpcompile._core.state import kinds
 from xpcompile._core.state.stores import METHOD, StoreKind, StoreSite, stores
-from xpcompile._core.util import advice, interrupts
+from xpcompile._core.util import advice, bytecode, interrupts
 from xpcompile._core.util.arrays import has_type
 from xpcompile._core.util.errors import Failure
 from xpcompile._core.util.hooks import refresh_locals
@@ -94,10 +94,10 @@ class WriteBarrier:
 
     def on_builtin(self, function: Any, frame: FrameType) -> None:
         """Check a call of a function that is written in C, as reported by a profile hook."""
-        name, owner = function.__name__, getattr(function, "__self__", None)
+        name = function.__name__
         if kinds.is_mutator(function):
-            self._require_new(owner, frame)
-        elif name == "at" and isinstance(owner, np.ufunc) and not is_trusted(frame):
+            self._require_new(function.__self__, frame)
+        elif _may_write_array(function, frame) and not is_trusted(frame):
             self._require_no_arrays(frame)
         elif name in _WRITERS and kinds.is_pure(function) and not is_trusted(frame):
             self._stop(f"it calls {name}, maybe a side effect", frame)
@@ -249,8 +249,21 @@ class WriteBarrier:
 
 
 def _passes_out(code: CodeType) -> bool:
-    """Return whether some call in `code` has the keyword ``out``."""
-    return any(type(names) is tuple and "out" in names for names in code.co_consts)
+    """Return whether a call in `code` has the keyword ``out``, or gives a ufunc its output."""
+    has_keyword = any(type(names) is tuple and "out" in names for names in code.co_consts)
+    calls = bytecode.named_calls(code)
+    return has_keyword or any(n > kinds.position_of_out(vars(np).get(name)) for name, n in calls)
+
+
+def _may_write_array(method: Any, frame: FrameType) -> bool:
+    """Return whether `frame` is calling ``ufunc.at``, or a method of NumPy's with an output."""
+    if method.__name__ == "at":
+        return isinstance(getattr(method, "__self__", None), np.ufunc)
+    position = kinds.position_of_out(method)
+    if position == sys.maxsize or is_rewritten(frame.f_code):  # That checks the arguments itself.
+        return False
+    count = bytecode.positional_count(frame.f_code, frame.f_lasti)
+    return count is None or count > position
 
 
 def _is_writer(code: CodeType) -> bool:

@@ -9,10 +9,12 @@ import sys
 import types
 from collections.abc import Callable
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 import wrapt
 
+from xpcompile._core.util.arrays import has_type
 from xpcompile._core.util.errors import Failure
 
 #: The class of a function that `functools.lru_cache` has wrapped.
@@ -36,7 +38,23 @@ MUTATORS = frozenset(
 )
 #: The functions of NumPy that change their first argument.
 NUMPY_WRITERS = ("at", "copyto", "fill_diagonal", "place", "put", "put_along_axis", "putmask")
+#: How many parameters come before ``out``, in the methods of NumPy's arrays and ufuncs.
+_BEFORE_OUT = {
+    **dict.fromkeys("all any argmax argmin choose dot max min round".split(), 1),
+    **dict.fromkeys("clip compress cumprod cumsum mean prod std sum take var".split(), 2),
+    **{"accumulate": 3, "reduce": 3, "reduceat": 4, "trace": 4},
+}
 _GETTERS = ("get", "is_", "are_", "current_")
+
+
+def position_of_out(function: Any) -> int:
+    """Return where a ufunc or a method of NumPy's takes its output. For others it is very large."""
+    if has_type(function, np.ufunc):
+        return int(function.nin)
+    is_method = type(function) is types.BuiltinMethodType
+    if is_method and has_type(function.__self__, (np.ndarray, np.ufunc)):
+        return _BEFORE_OUT.get(function.__name__, sys.maxsize)
+    return sys.maxsize
 
 
 def module_of(function: Callable[..., object]) -> str:

@@ -318,6 +318,35 @@ def called(code: CodeType) -> frozenset[str]:
     )
 
 
+def positional_count(code: CodeType, offset: int) -> int | None:
+    """Return how many positional arguments the call at `offset` has, or ``None`` if it unpacks."""
+    return _positional_count(code, _after(code, offset) - 1)
+
+
+def _positional_count(code: CodeType, index: int) -> int | None:
+    before, call = instructions(code)[index - 1], instructions(code)[index]
+    if call.opname not in ("CALL", "CALL_KW"):
+        return None
+    has_keywords = call.opname == "CALL_KW" or before.opname == "KW_NAMES"
+    return (call.arg or 0) - (len(code.co_consts[before.arg or 0]) if has_keywords else 0)
+
+
+@functools.lru_cache(_CACHED)
+def named_calls(code: CodeType) -> list[tuple[str, int]]:
+    """Return the last name of each callee, such as ``add``, with its `positional_count`."""
+    found, calls = instructions(code), []
+    for index, call in enumerate(found):
+        if (count := _positional_count(code, index)) is not None:
+            values = (call.arg or 0) + (call.opname == "CALL_KW")
+            while index > 1 and (values > 0 or found[index - 1].opname == "PUSH_NULL"):
+                index -= 1
+                pops, pushes = stack_use(found[index])
+                # Of the two sides of a conditional expression, only one leaves a value.
+                values += pops - pushes + (found[index].opname == "JUMP_FORWARD")
+            calls.append((str(found[index - 1].argval), count))
+    return calls
+
+
 _CONTAINERS = ("BUILD_TUPLE", "BUILD_LIST", "BUILD_MAP", "BUILD_CONST_KEY_MAP")
 _PUSH_NOTHING = ("DELETE_", "JUMP", "KW_NAMES", "POP_", "RAISE", "RERAISE", "RETURN", "STORE_")
 

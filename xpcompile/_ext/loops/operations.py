@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from xpcompile._core.state.kinds import NUMPY_WRITERS
+from xpcompile._core.state.kinds import NUMPY_WRITERS, position_of_out
 from xpcompile._core.util import advice
 from xpcompile._core.util.aliases import Args, Function, Kwargs
 from xpcompile._core.util.arrays import has_type
@@ -171,10 +171,8 @@ class Operations:
     @unwatched
     def _require_no_output(self, fn: object, args: Args, kwargs: Kwargs) -> None:
         """Refuse an older array as NumPy's output. That writes in C, past the write barrier."""
-        outputs = list(walk(kwargs.get("out")))
-        if isinstance(fn, np.ufunc):
-            outputs += args[fn.nin :]
-        elif getattr(fn, "__name__", None) in NUMPY_WRITERS:
+        outputs = [*walk(kwargs.get("out")), *args[position_of_out(fn) :]]
+        if getattr(fn, "__name__", None) in NUMPY_WRITERS:
             outputs += args[:1]
         for output in (x for x in outputs if has_type(x, np.ndarray)):
             for older, name in self._tracing.snapshots[0].reached.values():

@@ -38,6 +38,8 @@ NOT_WHOLE_DECORATED = {
 #: SciPy 1.18 computes these on tensors.
 SINCE_1_18 = ("scipy.integrate.simpson", "scipy.stats.linregress", "scipy.signal.sawtooth")
 ON_TENSORS = () if scipy.__version__.startswith("1.17.") else SINCE_1_18
+if ON_TENSORS:
+    NOT_WHOLE_DECORATED["scipy.stats.cramervonmises("] = "a loop's arrays shrink by a mask"
 
 
 def sampled(expressions, marks, every):

@@ -48,6 +48,10 @@ def check(fn, make, backend="eager", calls=4):
     return counter
 
 
+def test_a_proxy_has_no_attribute_that_libraries_probe_for():
+    check(lambda x: x * 2 if getattr(x, "_xp", None) is None else x, lambda k: (normal(4),))
+
+
 def has_loop(counter):
     return "while_loop" in counter.graphs[-1].code
 

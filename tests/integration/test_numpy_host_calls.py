@@ -136,8 +136,10 @@ def test_errors_and_warnings_come_once(counter):
         fast(np.zeros(32))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        fast(np.r_[2, np.ones(31)])
-    assert ["range zero" in str(x.message) for x in caught] == [True]
+        for call in (fast, fn):
+            call(np.r_[2, np.ones(31)])
+    compiled, expected = (str(x.message) for x in caught)
+    assert compiled == expected
 
 
 def through_a_view(x):

@@ -43,7 +43,7 @@ def test_one_graph_serves_any_entries(counter, form):
 @pytest.mark.parametrize("dtype", [int, np.float32, complex])
 def test_other_dtypes_and_layouts(counter, dtype):
     def fn(A, x):
-        return A.conj().T @ (A * x[::2]) + 1, A * x[::2].astype(A.dtype)[:, None]
+        return np.conj(A).T @ (A * x[::2]) + 1, A * x[::2].astype(A.dtype)[:, None]
 
     check(counter, fn, lambda: (matrix("csr_matrix", dtype), RNG.normal(size=10)))
 

@@ -42,7 +42,10 @@ NUMPY_WRITERS = ("at", "copyto", "fill_diagonal", "place", "put", "put_along_axi
 _BEFORE_OUT = {
     **dict.fromkeys("all any argmax argmin choose dot max min round".split(), 1),
     **dict.fromkeys("clip compress cumprod cumsum mean prod std sum take var".split(), 2),
-    **{"accumulate": 3, "reduce": 3, "reduceat": 4, "trace": 4},
+    "accumulate": 3,
+    "reduce": 3,
+    "reduceat": 4,
+    "trace": 4,
 }
 _GETTERS = ("get", "is_", "are_", "current_")
 

@@ -229,7 +229,7 @@ def broadcast_shapes(*shapes: Any) -> tuple[object, ...]:
                 raise ValueError  # NumPy has accepted these sizes. The comparisons are the guards.
             result[i] = size if result[i] == 1 else result[i]
     return tuple(
-        x._xp.symbolic.apply(int, x) if isinstance(x, NumberProxy) else int(x) for x in result
+        x._xpc.symbolic.apply(int, x) if isinstance(x, NumberProxy) else int(x) for x in result
     )
 
 

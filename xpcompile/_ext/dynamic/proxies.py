@@ -31,7 +31,7 @@ _PURE_METHODS = frozenset("bit_count bit_length conjugate is_integer item".split
 _PARTS = {name: operator.attrgetter(name) for name in ("real", "imag")}
 _PREDICATES = ("isfinite", "isinf", "isnan")
 _NUMPY_PROTOCOLS = ("__array__", "__array_function__", "__array_ufunc__")
-_OWN = frozenset({"__class__", "_xp", *_NUMPY_PROTOCOLS})
+_OWN = frozenset({"__class__", "_xpc", *_NUMPY_PROTOCOLS})
 
 #: The symbol of each binary operator, by the name of its method.
 BINARY = {
@@ -92,10 +92,10 @@ class SymbolicNumber:
 class NumberProxy(Placeholder):
     """A proxy for a dynamic number. `_add_methods` gives it its operators."""
 
-    _xp: SymbolicNumber
+    _xpc: SymbolicNumber
 
     def __init__(self, number: SymbolicNumber) -> None:
-        self._xp = number
+        self._xpc = number
 
     def _guard(self, fact: Fact, state: Values) -> Conditions:
         # Any guards on its value are in the `NumberPrologue`.
@@ -103,12 +103,12 @@ class NumberProxy(Placeholder):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return type(self._xp.value)
+        return type(self._xpc.value)
 
     def __getattribute__(self, name: str) -> Any:
         if name in _OWN:
             return object.__getattribute__(self, name)
-        number = self._xp
+        number = self._xpc
         real = getattr(number.value, name)
         if name in vars(NumberProxy):
             return object.__getattribute__(self, name)
@@ -126,7 +126,7 @@ class NumberProxy(Placeholder):
 
     def __float__(self) -> float:
         """Specialize the number, unless uncloned code is only asking ``math.isnan`` or its like."""
-        number, frame = self._xp, sys._getframe(1)
+        number, frame = self._xpc, sys._getframe(1)
         name, attribute = bytecode.unary_callee(frame.f_code, frame.f_lasti) or ("", "")
         if attribute not in _PREDICATES or dict.get(frame.f_globals, name) is not math:
             return float(number.symbolic.specialize(number))
@@ -134,31 +134,31 @@ class NumberProxy(Placeholder):
         return float(number.value)
 
     def __hash__(self) -> int:
-        return self._xp.symbolic.hash(self._xp)
+        return self._xpc.symbolic.hash(self._xpc)
 
     def __array__(self, dtype: Any = None, copy: object = None) -> Any:
-        return np.array(self._xp.symbolic.specialize(self._xp), dtype)
+        return np.array(self._xpc.symbolic.specialize(self._xpc), dtype)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: object, **kwargs: object) -> Any:
         fn = ufunc if method == "__call__" else getattr(ufunc, method)
-        return self._xp.symbolic.with_numpy(fn, args, kwargs)
+        return self._xpc.symbolic.with_numpy(fn, args, kwargs)
 
     def __array_function__(self, fn: Function, types: object, args: Args, kwargs: Kwargs) -> Any:
-        return self._xp.symbolic.with_numpy(fn, args, kwargs)
+        return self._xpc.symbolic.with_numpy(fn, args, kwargs)
 
 
 def symbol_of(value: object) -> SymbolicNumber | None:
-    return value._xp if isinstance(value, NumberProxy) else None
+    return value._xpc if isinstance(value, NumberProxy) else None
 
 
 def is_data_dependent(value: object) -> bool:
     """Return whether `value` is a proxy for a number that depends on the data."""
-    return isinstance(value, NumberProxy) and value._xp.holder is not None
+    return isinstance(value, NumberProxy) and value._xpc.holder is not None
 
 
 def value_of(value: Any) -> Any:
     """Return the value of a proxy without adding a guard, or else `value` itself."""
-    return value._xp.value if isinstance(value, NumberProxy) else value
+    return value._xpc.value if isinstance(value, NumberProxy) else value
 
 
 def is_plain_number(value: object) -> bool:
@@ -170,19 +170,19 @@ def is_plain_number(value: object) -> bool:
 def _binary(fn: Function, *, is_reflected: bool) -> Function:
     def method(self: NumberProxy, other: object) -> object:
         operands = (other, self) if is_reflected else (self, other)
-        return self._xp.symbolic.apply(fn, *operands) if is_number(other) else NotImplemented
+        return self._xpc.symbolic.apply(fn, *operands) if is_number(other) else NotImplemented
 
     return method
 
 
 def _tracing(fn: Function) -> Function:
-    return lambda self, *args: self._xp.symbolic.apply(fn, self, *args)
+    return lambda self, *args: self._xpc.symbolic.apply(fn, self, *args)
 
 
 def _specializing(fn: Function) -> Function:
     def method(self: NumberProxy, *args: object) -> object:
-        result = fn(self._xp.value, *args)  # If it raises, it has asked only for the type.
-        self._xp.symbolic.specialize(self._xp)
+        result = fn(self._xpc.value, *args)  # If it raises, it has asked only for the type.
+        self._xpc.symbolic.specialize(self._xpc)
         return result
 
     return method

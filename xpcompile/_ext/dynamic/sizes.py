@@ -160,7 +160,7 @@ class GraphSymbolicTracer(SymbolicTracer):
         """Return a proxy for a size that only the compile can tell, and mark it in the graph."""
         number = self.define(UNKNOWN, size, self.size_origins, primitives.length, value, axis)
         with self.tracer.inside(self.tracer.homes[value]):  # The present block may get dropped.
-            self.tracer.append(nodes.note_size, (number._xp.name, value, axis))
+            self.tracer.append(nodes.note_size, (number._xpc.name, value, axis))
         return size if size <= 1 and number == size else number
 
     def note_set_of_shapes(self, frame: FrameType, shape: tuple[Any, ...]) -> None:
@@ -218,7 +218,7 @@ class GraphSymbolicTracer(SymbolicTracer):
     def _size_input(self, proxy: Any) -> Value:
         """Pass a size as the length of an empty array, so that Dynamo takes it as symbolic."""
         size = self.apply(int, proxy)
-        empty, value = self.inputs.empty(size._xp.name, value_of(size))
+        empty, value = self.inputs.empty(size._xpc.name, value_of(size))
         self._extents[id(empty)] = [size, 0], [1, 1]
         return self.tracer.compute(primitives.length, value, 0)
 
@@ -239,7 +239,7 @@ class GraphSymbolicTracer(SymbolicTracer):
             if (hoisted := self._in_prologue(int, (holder,), Value())) is None:
                 return None
             known = self.define(hoisted[0], value, self.size_origins | {DATA})
-            self.tracer.append(nodes.same_number, (holder, self.value_in_graph(known._xp)))
+            self.tracer.append(nodes.same_number, (holder, self.value_in_graph(known._xpc)))
             self._sizes_from_data[holder] = known
         return self._sizes_from_data[holder]
 
@@ -277,7 +277,7 @@ class GraphSymbolicTracer(SymbolicTracer):
 
     def in_graph(self, name: str, kind: str, operands: Args) -> Value | None:
         def compute() -> Value:
-            values = [self.value_in_graph(x._xp) if self.owns(x) else float(x) for x in operands]
+            values = [self.value_in_graph(x._xpc) if self.owns(x) else float(x) for x in operands]
             return self.tracer.compute(nodes.compute_number, name, kind, *values)
 
         return self.tracer.run.attempt(compute)

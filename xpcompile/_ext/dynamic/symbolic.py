@@ -111,8 +111,10 @@ class SymbolicTracer:
         Raises a `Failure` if a global cannot be dynamic.
         """
         facts = (fact for fact in state.facts if self.owns(fact.value))
-        self.prologue.parameters |= {fact.value._xp.name: fact.variable for fact in facts}
-        self.prologue.parameters |= {x._xp.name: source for x, source in self.globals.attach(state)}
+        self.prologue.parameters |= {fact.value._xpc.name: fact.variable for fact in facts}
+        self.prologue.parameters |= {
+            x._xpc.name: source for x, source in self.globals.attach(state)
+        }
 
     def define(
         self, expression: Expression, value: object, origins: frozenset[Position], *made: object
@@ -213,13 +215,13 @@ class SymbolicTracer:
         if (holder := self.in_graph(fn.__name__, kind, operands)) is None:
             return result
         proxy = self.from_data(result, holder)
-        proxy._xp.made = fn, *operands
+        proxy._xpc.made = fn, *operands
         is_decided = type(result) in _BOOLEANS and (fn is bool or not self.defers)
-        return self.specialize(proxy._xp) if is_decided else proxy
+        return self.specialize(proxy._xpc) if is_decided else proxy
 
     def owns(self, value: object) -> bool:
         """Return whether `value` is a proxy of this trace. A library may have kept an older one."""
-        return isinstance(value, NumberProxy) and value._xp.symbolic is self
+        return isinstance(value, NumberProxy) and value._xpc.symbolic is self
 
     def specialize(self, number: SymbolicNumber) -> Any:
         """Return the value of a number, and make the graph valid for that value alone."""

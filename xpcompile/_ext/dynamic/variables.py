@@ -48,7 +48,7 @@ class DynamicGlobals:
         for variable, proxy in self.proxies.items():
             # One that no code names so far may yet be read by a function that the walk has missed.
             for fact in state.facts_of_global(variable):
-                if fact.value is not proxy._xp.value:
+                if fact.value is not proxy._xpc.value:
                     raise Failure(f"another thread has assigned {variable.name}")
                 fact.conditions = (same_type(fact),)
                 yield proxy, fact.variable

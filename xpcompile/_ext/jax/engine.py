@@ -154,7 +154,7 @@ class InlineEngine(EagerEngine):
         traced = {i: x for i, x in enumerate(tree.leaves) if is_tracer(x) or is_data_dependent(x)}
         if not traced and not is_staging():
             return super().callback(fn, args)
-        arrays = [x if is_tracer(x) else x._xp.holder for x in traced.values()]
+        arrays = [x if is_tracer(x) else x._xpc.holder for x in traced.values()]
         converters = {i: jnp.asarray if is_tracer(x) else x.__class__ for i, x in traced.items()}
 
         def deliver(*values: Array) -> None:

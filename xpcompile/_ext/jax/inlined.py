@@ -48,7 +48,7 @@ def _rewritten(job: Job, args: Args, kwargs: Kwargs, staged: Staged, config: Con
         engine = _InlinedEngine(None, call.emit)
         engine.staged, staged.reached = staged, 0
         result = call.run(engine, unrolling, _refuse_choice)
-        result = replaced(result, is_data_dependent, lambda x: symbolic.array_for(x._xp))
+        result = replaced(result, is_data_dependent, lambda x: symbolic.array_for(x._xpc))
     except Exception as error:
         interrupts.reraise(error)
         failure = unrolling.diagnose(job.parameters.fn, explained(error))

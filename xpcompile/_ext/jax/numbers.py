@@ -49,10 +49,10 @@ class _Leaf(NumberProxy):
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """The number's type, except for JAX, which would read the value of a ``float``."""
-        return type(self) if _is_jax(sys._getframe(2)) else type(self._xp.value)
+        return type(self) if _is_jax(sys._getframe(2)) else type(self._xpc.value)
 
     def __getattr__(self, name: str) -> object:
-        number: Any = self._xp
+        number: Any = self._xpc
         if name == "__jax_array__":
             return lambda: number.symbolic.array_for(number)
         if name == "aval":  # It says that a Python number is weakly typed.
@@ -70,7 +70,7 @@ def _flatten(number: Any) -> tuple[list[Any], None]:
     while frame.f_back and _module(frame).startswith(("jax.tree", "jax._src.tree")):
         frame = frame.f_back
     stays = frame is not first and (not _is_jax(frame) or "vmap" in frame.f_code.co_name)
-    return [_Leaf(number._xp) if stays else number.__jax_array__()], None
+    return [_Leaf(number._xpc) if stays else number.__jax_array__()], None
 
 
 jax.tree_util.register_pytree_node(_Number, _flatten, lambda _, leaves: leaves[0])
@@ -152,7 +152,7 @@ class JaxSymbolicTracer(SymbolicTracer):
         if isinstance(value, (bool, np.bool_)):
             return jnp.asarray(value)
         if number is not None and isinstance(value, float) and not _has_doubles():
-            parts = [self.array_for(self.apply(_some_bits, value, i)._xp) for i in range(3)]
+            parts = [self.array_for(self.apply(_some_bits, value, i)._xpc) for i in range(3)]
             with jax.enable_x64(True):
                 bits = sum(x.astype(jnp.int64) << _BITS * i for i, x in enumerate(parts))
                 return jax.lax.bitcast_convert_type(bits, jnp.float64)

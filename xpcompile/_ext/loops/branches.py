@@ -282,7 +282,7 @@ def truth(tracing: LoopTracer, value: Any) -> Truth:
     if is_data_dependent(value) and value.__class__ not in (bool, np.bool_):
         value = value != 0
     if is_data_dependent(value):
-        return stage.symbolic.from_data(bool(value_of(value)), value._xp.holder)
+        return stage.symbolic.from_data(bool(value_of(value)), value._xpc.holder)
     array = stage.type_of(value)
     is_single = array is not None and all(size == 1 for size in array.shape)
     return stage.truth(value) if is_single else bool(value)
@@ -294,7 +294,7 @@ def negate(test: Truth) -> Truth:
 
 def is_option(either: Either, option: object) -> Truth:
     """Return whether `option` is the one that `either` has, as a proxy."""
-    tag, by_key, _ = either._xp
+    tag, by_key, _ = either._xpc
     return tag == next(key for key, x in by_key.items() if x is option)
 
 

@@ -29,17 +29,17 @@ class Either(Placeholder):
     """
 
     def __init__(self, tag: Any, options: dict[int, Any], split: Function) -> None:
-        self._xp = Alternatives(tag, options, split)
+        self._xpc = Alternatives(tag, options, split)
 
     def _guard(self, fact: Fact, state: Values) -> Conditions:
-        for option in (self._xp.tag, *options_of(self)):
+        for option in (self._xpc.tag, *options_of(self)):
             state.add_child(fact, fact.variable, option, fact.label)
         return ()  # It never outlives a trace.
 
     def __getattr__(self, name: str) -> object:
         if name.startswith("_"):
             raise AttributeError(name)
-        return self._xp.split(self, operator.attrgetter(name))
+        return self._xpc.split(self, operator.attrgetter(name))
 
 
 class Alternatives(NamedTuple):
@@ -52,19 +52,19 @@ class Alternatives(NamedTuple):
 
 def options_of(value: object) -> list[Any]:
     """Return the options of an `Either`, or any other value as its only option."""
-    return list(value._xp.by_key.values()) if type(value) is Either else [value]
+    return list(value._xpc.by_key.values()) if type(value) is Either else [value]
 
 
 def narrowed(either: Either, keep: Callable[[object], bool]) -> Any:
     """Return `either` with only the options to `keep`, for a path that rules the others out."""
-    tag, by_key, split = either._xp
+    tag, by_key, split = either._xpc
     kept = {key: x for key, x in by_key.items() if keep(x)}
     return Either(tag, kept, split) if len(kept) > 1 else next(iter(kept.values()))
 
 
 def _add_methods() -> None:
     def forwarding(fn: Function) -> Function:
-        return lambda self, *rest: self._xp.split(self, lambda x: fn(x, *rest))
+        return lambda self, *rest: self._xpc.split(self, lambda x: fn(x, *rest))
 
     def refusing(self: Either, *rest: object) -> None:
         kinds = " and ".join(sorted({x.__class__.__name__ for x in options_of(self)}))
@@ -97,7 +97,9 @@ _add_methods()
 
 def current_option(value: Any) -> Any:
     """Return the option of an `Either` that the call at hand has, or else `value` itself."""
-    return value._xp.by_key.get(value_of(value._xp.tag), UNSET) if type(value) is Either else value
+    return (
+        value._xpc.by_key.get(value_of(value._xpc.tag), UNSET) if type(value) is Either else value
+    )
 
 
 def read_cell(cell: CellType) -> Any:

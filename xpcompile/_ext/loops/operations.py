@@ -81,7 +81,7 @@ class Operations:
     def same(self, a: Any, b: Any) -> Truth:
         """Trace ``a is b``, or refuse it where proxies or merges have changed identities."""
         if type(a) is Either:
-            return a._xp.split(a, lambda x: self.same(x, b))
+            return a._xpc.split(a, lambda x: self.same(x, b))
         if type(b) is Either:
             return self.same(b, a)
         if a.__class__ is b.__class__ is bool:
@@ -161,7 +161,7 @@ class Operations:
                     )
                 return result
 
-            return either._xp.split(either, with_option)
+            return either._xpc.split(either, with_option)
         if (result := substitute(tracing, fn, *args, **kwargs)) is not NotImplemented:
             return result
         if tracing.reaches_either(fn, *args, *kwargs.values()):

@@ -102,7 +102,7 @@ class Rewriting:
 
     def _finished(self, result: object) -> object:
         def finish(either: Either) -> object:
-            tag, by_key, _ = either._xp
+            tag, by_key, _ = either._xpc
             options = {key: self._finished(x) for key, x in by_key.items() if x is not UNSET}
             if len(options) < len(by_key):
                 self.tracing.stage.expect(branches.negate(branches.is_option(either, UNSET)))

@@ -29,8 +29,9 @@ Test: TypeAlias = Callable[[object], bool]
 _TAG = "tag"
 #: The special methods that only make an instance, or that a dataclass or named tuple gets.
 _GENERATED = (
-    "delattr eq getnewargs getstate hash init new post_init replace repr setattr setstate".split()
-)
+    "annotate annotate_func delattr eq getnewargs getstate hash init new post_init replace repr "
+    "setattr setstate"
+).split()
 
 
 class ValueKind(NamedTuple):
@@ -112,7 +113,7 @@ class Kinds:
                     abstract.kept[*place, key] = option
                 for i, item in enumerate(items):
                     add((*place, key, i), item)
-            abstract.leaves[*place, _TAG] = value._xp.tag if type(value) is Either else key
+            abstract.leaves[*place, _TAG] = value._xpc.tag if type(value) is Either else key
 
         for name, value in variables.items():
             add((name,), value)

@@ -37,17 +37,17 @@ class _BoundState(NamedTuple):
 class BoundProduct(NumpyProxy):
     """Calls the method of the same name on the proxy for the matrix."""
 
-    _xp: Any
+    _xpc: Any
 
     def _guard(self, fact: Fact, state: Values) -> Conditions:
-        state.add_child(fact, ex.attribute(fact.variable, "__self__"), self._xp.owner, fact.label)
-        return (ex.equal(ex.call(_name_of, fact.variable), self._xp.value.__name__),)
+        state.add_child(fact, ex.attribute(fact.variable, "__self__"), self._xpc.owner, fact.label)
+        return (ex.equal(ex.call(_name_of, fact.variable), self._xpc.value.__name__),)
 
     def __call__(self, *args: object, **kwargs: object) -> object:
-        return getattr(self._xp.owner, self._xp.value.__name__)(*args, **kwargs)
+        return getattr(self._xpc.owner, self._xpc.value.__name__)(*args, **kwargs)
 
     def __getattr__(self, name: str) -> object:
-        return self._xp.owner if name == "__self__" else getattr(self._xp.value, name)
+        return self._xpc.owner if name == "__self__" else getattr(self._xpc.value, name)
 
 
 def proxy_for(method: object, owner: object) -> BoundProduct:

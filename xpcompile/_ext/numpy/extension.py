@@ -49,7 +49,7 @@ class NumpyExtension(Extension):
         if numbers is not None:
             numbers.call_numpy = tracer.call
             for proxy, given in tracer.inputs.proxies.values():
-                if type(given) is np.ndarray and proxy._xp.layout is not None:
+                if type(given) is np.ndarray and proxy._xpc.layout is not None:
                     numbers.add_input(proxy, proxy)
 
     def around(self, fn: Function) -> Function:

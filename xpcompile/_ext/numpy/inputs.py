@@ -189,7 +189,7 @@ class Inputs:
         layout = ArraySpec.of(_usable(np.asarray(value)))._replace(kind=type(value))
         memory = Allocation(is_traced=True, is_input=True, unwritable=unwritable)
         proxy = self._tracer.new(value, memory, layout=layout)
-        self.traced[id(proxy._xp)] = proxy
+        self.traced[id(proxy._xpc)] = proxy
         return proxy
 
     def changed(self) -> list[tuple[Any, Array]]:
@@ -199,7 +199,7 @@ class Inputs:
         """
         written = set(self._tracer.written)
         pairs = [(p, x) for p, x in self.proxies.values() if type(x) is np.ndarray]
-        changed = [(p, x) for p, x in pairs if p._xp.memory in written]
+        changed = [(p, x) for p, x in pairs if p._xpc.memory in written]
         if any(x is not y and np.may_share_memory(x, y) for _, x in changed for _, y in pairs):
             cause = "it changes an array in place that may overlap another"
             raise Failure(cause, ForCaller("Pass the whole array, and slice it inside."))
@@ -207,7 +207,7 @@ class Inputs:
 
     def guard(self, proxy: Any, fact: Fact, state: Values) -> Conditions:
         """Return the conditions for the array of a proxy, and have the guards fetch the input."""
-        array, given = proxy._xp, fact.variable
+        array, given = proxy._xpc, fact.variable
         if not state.makes_guards:
             return ()
         state.keep_distinct(fact, Inputs)  # The array may be reached without a proxy too.
@@ -227,9 +227,9 @@ class Inputs:
 
     def add_loading(self, state: Values, fact: Fact, source: ex.Expression, proxy: Any) -> None:
         """Have the guards load `source`, which must be like the array of `proxy`, as an input."""
-        value = np.asarray(proxy._xp.value)
+        value = np.asarray(proxy._xpc.value)
         loaded = ex.call(_load, source, value.dtype, layout_of(value))
-        state.add_child(fact, loaded, proxy._xp, fact.label)
+        state.add_child(fact, loaded, proxy._xpc, fact.label)
 
 
 def _is_users(fn: FunctionType) -> bool:

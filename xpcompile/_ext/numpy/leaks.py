@@ -30,7 +30,7 @@ def remove_proxies(named: NamesRead, others: Iterable[object]) -> None:
 def _cleaned(value: Any, depth: int) -> object:
     """Return `value` without proxies. It is changed in place, unless it is a tuple or a proxy."""
     if has_type(value, NumpyProxy):
-        return value._xp.value
+        return value._xpc.value
     if not depth or not has_type(value, _HOLDERS):
         return value
     if type(value) is CACHED:

@@ -85,7 +85,7 @@ def integer(x: Any) -> Any:
         return call(np.int64, x).item() if current().reads_stay else operator.index(x)
     if symbol_of(x) is not None:
         need(isinstance(x, (int, np.integer)))
-        return x._xp.symbolic.apply(int, x)
+        return x._xpc.symbolic.apply(int, x)
     return integer(x[()]) if isinstance(x, ArrayProxy) else operator.index(x)
 
 
@@ -178,6 +178,6 @@ def _number(x: Any) -> Value:
     tracer = current()
     assert tracer.numbers is not None
     parts: Any = (x.real, x.imag) if isinstance(x, complex) else (x,)
-    values = [tracer.numbers.value_in_graph(part._xp) for part in parts]
+    values = [tracer.numbers.value_in_graph(part._xpc) for part in parts]
     op = Operation(f"{nodes.__name__}.number")
     return tracer.graph.operate(op, (x.__class__, *values), {}, ArraySpec.of(real(x)))

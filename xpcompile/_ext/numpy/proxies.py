@@ -18,10 +18,12 @@ from xpcompile._core.state.facts import Fact
 from xpcompile._core.state.values import Conditions, Values
 from xpcompile._core.util import advice, bytecode
 from xpcompile._core.util.aliases import Args, Array, Function, Kwargs
+from xpcompile._core.util.arrays import has_type
 from xpcompile._core.util.errors import Failure
 from xpcompile._ext.loops.either import Either
 from xpcompile._ext.numpy import methods
 from xpcompile._ext.numpy.functions import BINARY
+from xpcompile._ext.numpy.sparse import is_sparse
 from xpcompile._ext.numpy.symbolic import NumpyProxy, SymbolicArray
 
 #: The attributes that the guards decide.
@@ -34,15 +36,15 @@ _OTHERS = "eq ne lt le gt ge neg pos abs invert getitem".split()
 class _ArrayOrScalar(NumpyProxy):
     """What the proxies for arrays and for scalars share."""
 
-    _xp: SymbolicArray
+    _xpc: SymbolicArray
 
     def _guard(self, fact: Fact, state: Values) -> Conditions:
-        return self._xp.tracer.inputs.guard(self, fact, state)
+        return self._xpc.tracer.inputs.guard(self, fact, state)
 
     def __getattribute__(self, name: str) -> Any:
-        if name in ("_xp", "__class__"):
+        if name in ("_xpc", "__class__"):
             return object.__getattribute__(self, name)
-        array = self._xp
+        array = self._xpc
         is_protocol = name in ("__array_ufunc__", "__array_function__")
         if name in _HIDDEN or not (is_protocol or hasattr(type(array.value), name)):
             raise AttributeError(f"{type(array.value).__name__!r} object has no attribute {name!r}")
@@ -68,29 +70,29 @@ class _ArrayOrScalar(NumpyProxy):
         return getattr(_exported(self, f"it reads the attribute {name} of an array"), name)
 
     def __setattr__(self, name: str, value: object) -> None:
-        if name != "shape" or not self._xp.tracer.reshape_in_place(self, value):
+        if name != "shape" or not self._xpc.tracer.reshape_in_place(self, value):
             _refuse(self, f"it assigns to the attribute {name} of an array")
 
     # NumPy's protocols
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: object, **kwargs: object) -> Any:
         fn = ufunc if method == "__call__" else getattr(ufunc, method)
-        return self._xp.tracer.call(fn, *args, **kwargs)
+        return self._xpc.tracer.call(fn, *args, **kwargs)
 
     def __array_function__(self, fn: Function, types: object, args: Args, kwargs: Kwargs) -> Any:
-        return self._xp.tracer.call(fn, *args, **kwargs)
+        return self._xpc.tracer.call(fn, *args, **kwargs)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.array(_exported(self, "it hands an array to code in C"), dtype, copy=copy)
 
     def __array_namespace__(self, *, api_version: str | None = None) -> object:
-        return self._xp.value.__array_namespace__(api_version=api_version)
+        return self._xpc.value.__array_namespace__(api_version=api_version)
 
     # Sizes and layout
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        array = self._xp
+        array = self._xpc
         is_traced = array.memory.is_traced and array.value.ndim and array.tracer.is_active
         return array.tracer.shape_of(self) if is_traced else array.value.shape
 
@@ -100,17 +102,17 @@ class _ArrayOrScalar(NumpyProxy):
 
     @property
     def nbytes(self) -> Any:
-        return self.size * self._xp.value.itemsize
+        return self.size * self._xpc.value.itemsize
 
     @property
     def strides(self) -> Any:
         tuple(map(operator.index, self.shape))  # They follow from the sizes.
-        self._xp.tracer.require_true_layout(self._xp)
-        return self._xp.value.strides
+        self._xpc.tracer.require_true_layout(self._xpc)
+        return self._xpc.value.strides
 
     @property
     def base(self) -> object:
-        array = self._xp
+        array = self._xpc
         if array.owns_data:
             return None
         if (
@@ -134,15 +136,15 @@ class _ArrayOrScalar(NumpyProxy):
     def item(self, *index: Any) -> Any:
         if index:
             return (self.flat[index[0]] if len(index) == 1 else self[index]).item()  # type: ignore[index]
-        return self._xp.tracer.read(self, "item")
+        return self._xpc.tracer.read(self, "item")
 
     def tolist(self) -> Any:
-        if not self._xp.value.ndim:
+        if not self._xpc.value.ndim:
             return self.item()
         return _known(self, "it converts an array to a list", advice.KEEP_ARRAY).tolist()
 
     def __round__(self, ndigits: int | None = None) -> Any:
-        round(self._xp.value.dtype.type(0) if self._xp.value.shape == () else self._xp.value)
+        round(self._xpc.value.dtype.type(0) if self._xpc.value.shape == () else self._xpc.value)
         return int(np.rint(self)) if ndigits is None else np.round(self, ndigits)
 
     def __repr__(self) -> str:
@@ -171,8 +173,8 @@ class TracedScalar(_ArrayOrScalar):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        labels = self._xp.labels
-        return str if labels is not None and labels.dtype.hasobject else type(self._xp.value)
+        labels = self._xpc.labels
+        return str if labels is not None and labels.dtype.hasobject else type(self._xpc.value)
 
     def __hash__(self) -> int:
         return hash(_known(self, "it puts an element in a set, or looks one up in a dict"))
@@ -184,7 +186,7 @@ class TracedArray(_ArrayOrScalar):
     __hash__ = None  # type: ignore[assignment]
 
     def length(self) -> object:
-        return self.shape[0] if self._xp.value.ndim else len(self._xp.value)
+        return self.shape[0] if self._xpc.value.ndim else len(self._xpc.value)
 
     def __len__(self) -> int:
         return operator.index(TracedArray.length(self))  # type: ignore[arg-type]
@@ -196,7 +198,7 @@ class TracedArray(_ArrayOrScalar):
         return bool(np.any(self == item))
 
     def __setitem__(self, index: object, value: object) -> None:
-        self._xp.tracer.call(operator.setitem, self, index, value)
+        self._xpc.tracer.call(operator.setitem, self, index, value)
 
 
 def proxy_for(array: SymbolicArray) -> Any:
@@ -212,7 +214,7 @@ class _Flags:
         vars(self)["_proxy"] = proxy
 
     def __getattr__(self, name: str) -> object:
-        array = self._proxy._xp
+        array = self._proxy._xpc
         if name.lower() in ("owndata", "o"):
             _known(self._proxy, "it asks whether an array owns its memory")
         elif name.lower() not in ("writeable", "w", "aligned", "a"):
@@ -244,16 +246,16 @@ class _Flat:
 
     def __setitem__(self, index: object, value: Any) -> None:
         # NumPy repeats values that are too few, whereas this would raise.
-        self._proxy._xp.tracer.call(methods.set_flat, self._proxy, index, value)
+        self._proxy._xpc.tracer.call(methods.set_flat, self._proxy, index, value)
 
 
 def _refuse(proxy: _ArrayOrScalar, cause: str, remedy: str = "") -> NoReturn:
-    proxy._xp.tracer.escape(Failure(cause, remedy))
+    proxy._xpc.tracer.escape(Failure(cause, remedy))
 
 
 def _known(proxy: _ArrayOrScalar, cause: str, remedy: str = "") -> Any:
     """Return the value of a constant. For a traced array, end the trace with this `cause`."""
-    array = proxy._xp
+    array = proxy._xpc
     if array.memory.is_traced and array.tracer.is_active:
         _refuse(proxy, cause, remedy)
     return array.value
@@ -266,13 +268,14 @@ def _as_text(proxy: _ArrayOrScalar) -> Any:
 def _exported(proxy: _ArrayOrScalar, cause: str) -> Any:
     """Return the value of a constant, for code that may keep it or change it."""
     _known(proxy, cause)
-    array = proxy._xp
+    array = proxy._xpc
     return array.tracer.constants.export(array) if array.tracer.is_active else array.value
 
 
-def _takes_over(other: object) -> bool:
+def _takes_over(other: Any) -> bool:
     """Return whether NumPy leaves an operator to the other operand."""
-    return type(other) is Either or getattr(type(other), "__array_ufunc__", ...) is None
+    is_matrix = has_type(other, NumpyProxy) and is_sparse(other._xpc.value)
+    return is_matrix or type(other) is Either or getattr(type(other), "__array_ufunc__", 0) is None
 
 
 def _add_methods() -> None:
@@ -280,12 +283,12 @@ def _add_methods() -> None:
         def method(self: _ArrayOrScalar, *others: object) -> object:
             if fn is not operator.getitem and any(map(_takes_over, others)):
                 return NotImplemented
-            return self._xp.tracer.call(fn, *(self, *others)[::step])
+            return self._xpc.tracer.call(fn, *(self, *others)[::step])
 
         return method
 
     def reading(name: str) -> Function:
-        return lambda self: self._xp.tracer.read(self, name)
+        return lambda self: self._xpc.tracer.read(self, name)
 
     for name in (*BINARY, *_OTHERS):
         setattr(_ArrayOrScalar, f"__{name}__", calling(getattr(operator, f"__{name}__")))

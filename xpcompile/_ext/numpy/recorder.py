@@ -79,7 +79,7 @@ class Recorder:
         items = [] if is_writer else list(expected) if isinstance(expected, tuple) else [expected]
         proxies = [self._proxy(y, call, given, is_single=y is expected) for y in items]
         for x in (args[0],) if is_writer else proxies:
-            x._xp.memory.is_made_up = is_made_up
+            x._xpc.memory.is_made_up = is_made_up
         op = Operation(name, ignored_errors(), self._keeps_kernel(fn, given))
         node = self._node(op, call, roles, proxies)
         node.writes = writes
@@ -141,8 +141,8 @@ class Recorder:
             return tracer.new(value, memory, labels=labels, owns_data=owns_data)
         need(array_of(parent) and is_single and any(parent is x for x in call.args[:2]))
         self._graph.value_of(parent)  # If it has been a constant, it is traced from now on.
-        parent._xp.has_views = True
-        return tracer.new(value, parent._xp.memory, view=call, labels=parent._xp.labels)
+        parent._xpc.has_views = True
+        return tracer.new(value, parent._xpc.memory, view=call, labels=parent._xpc.labels)
 
     def _node(self, op: Operation, call: ViewCall, roles: str, results: list[Any]) -> Node:
         graph = self._graph
@@ -153,7 +153,7 @@ class Recorder:
         node: Node | None = graph.run.attempt(graph.append, op, ())
         assert node is not None
         node.args, node.kwargs, node.result = args, kwargs, list(map(graph.define, results))
-        if results and results[0]._xp.view is not None:
+        if results and results[0]._xpc.view is not None:
             node.result[0].base, node.result[0].view = next(values_in(args)).base, node
         return node
 

@@ -132,13 +132,13 @@ class Selections:
             return None
         if isinstance(expected, tuple):
             return tuple(self._like(first, fn, x, y) for x, y in zip(full, expected, strict=True))
-        if any(array_of(x) and x._xp.memory is full._xp.memory for x in leaves(whole)):
+        if any(array_of(x) and x._xpc.memory is full._xpc.memory for x in leaves(whole)):
             full = full.copy()
         return self._like(first, fn, full, expected)
 
     def _view(self, x: Any, expected: Array, view: ViewCall) -> Any:
         """Return a proxy for a view of all of a selection, or `NotImplemented` for another view."""
-        array = x._xp
+        array = x._xpc
         if (expected.shape, expected.dtype) != (array.value.shape, array.value.dtype):
             return NotImplemented
         array.has_views = True
@@ -187,15 +187,15 @@ class Selections:
 
     def materialise(self, x: Any) -> None:
         """Give a selection a value in the graph, with its true size."""
-        tracer, selection = self._tracer, x._xp.selection
+        tracer, selection = self._tracer, x._xpc.selection
         if selection.node is None:
             with tracer.run.resumed(), tracer.graph.inside(selection.block):
                 rest = [slice(None)] * (-selection.axis - 1)
                 taken = record(
                     nodes.get_item, selection.full, ..., self.find(selection.mask)[0], *rest
                 )
-            selection.node = taken._xp.node
-        x._xp.node = selection.node
+            selection.node = taken._xpc.node
+        x._xpc.node = selection.node
 
     def find(self, mask: Any) -> Any:
         """Return the `positions` where a mask is true. Their count is guarded unless hoisted."""

@@ -53,10 +53,13 @@ def _outline(matrix: Any) -> tuple[object, ...]:
 class _Sparse(ArrayLike):
     """A proxy for a sparse matrix. That for ``A.T.conj()`` has both methods in its `path`."""
 
-    __array_ufunc__ = None
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+        """NumPy takes a matrix for one object, so ``np.conj`` calls its method."""
+        _require(self, ufunc is np.conjugate and len(args) == 1 and not kwargs)
+        return self.conjugate()
 
     def _guard(self, fact: Fact, state: Values) -> Conditions:
-        same = ex.equal(ex.call(_outline, fact.variable), _outline(self._xp.value))
+        same = ex.equal(ex.call(_outline, fact.variable), _outline(self._xpc.value))
         return *ArrayLike._guard(self, fact, state), same
 
     @staticmethod
@@ -65,22 +68,22 @@ class _Sparse(ArrayLike):
 
     def _refuse(self) -> NoReturn:
         cause = "it uses a sparse matrix for more than products with arrays"
-        self._xp.tracer.escape(Failure(cause, ForCaller("Do that beforehand.")))
+        self._xpc.tracer.escape(Failure(cause, ForCaller("Do that beforehand.")))
 
     def __getattribute__(self, name: str) -> Any:
         if name in _GUARDED:
-            return getattr(self._xp.value, name)
+            return getattr(self._xpc.value, name)
         return ArrayLike.__getattribute__(self, name)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         _Sparse._refuse(self)
 
     def length(self) -> object:
-        return len(self._xp.value)
+        return len(self._xpc.value)
 
     @property
     def shape(self) -> tuple[object, ...]:
-        source = self._xp
+        source = self._xpc
         if source.tracer.has_ended:
             return source.value.shape  # type: ignore[no-any-return]
         sizes: tuple[object, ...] = _extent(self).shape[:2]
@@ -130,7 +133,7 @@ def _require(matrix: _Sparse, is_supported: bool) -> None:
 
 def _is_matrix(matrix: _Sparse) -> bool:
     """Return whether ``*`` is the matrix product. For a sparse array it is elementwise."""
-    return bool(sys.modules["scipy.sparse"].isspmatrix(matrix._xp.value))
+    return bool(sys.modules["scipy.sparse"].isspmatrix(matrix._xpc.value))
 
 
 def _extent(matrix: _Sparse) -> Any:
@@ -144,13 +147,13 @@ def _diagonal(matrix: Any) -> Array:
 def _product(matrix: _Sparse, x: object, *, is_reflected: bool) -> Any:
     _require(matrix, x.__class__ is np.ndarray and np.ndim(x) > 0)
     handle = tables.loaded(matrix, handle_of)
-    return matrix._xp.tracer.call(product, handle, _extent(matrix), x, is_reflected)
+    return matrix._xpc.tracer.call(product, handle, _extent(matrix), x, is_reflected)
 
 
 @unwatched
 def _derived(matrix: _Sparse, method: str) -> Any:
     """Return the proxy for what a method gives. A warm call's prologue calls that once."""
-    source = matrix._xp
+    source = matrix._xpc
     with source.tracer.paused():
         value = getattr(source.value, method)()
     return _Sparse(TableState(source.tracer, value, tables.root_of(matrix), (*source.path, method)))

@@ -91,7 +91,7 @@ class NumpyStage(GraphStage):
         return on_real
 
     def truth(self, array: Any) -> Truth:
-        is_number = is_traced(array) and array._xp.labels is None
+        is_number = is_traced(array) and array._xpc.labels is None
         return super().truth(array) if is_number else bool(array)
 
     def _zeros(self, like: Any) -> Value:
@@ -122,7 +122,7 @@ class NumpyStage(GraphStage):
         if not isinstance(sample, (np.ndarray, np.generic)):
             return super()._leaf(sample, value)
         proxy = self._array(sample, value)
-        proxy._xp.memory.is_merged = True
+        proxy._xpc.memory.is_merged = True
         return proxy
 
     def repeat(

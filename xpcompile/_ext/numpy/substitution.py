@@ -92,8 +92,8 @@ class Substitutes:
             and tracer.numbers
             and tracer.is_called_by_library()
         ):
-            made = integers.made(tracer.numbers, result._xp.value)
-            return result if made is result._xp.value else made
+            made = integers.made(tracer.numbers, result._xpc.value)
+            return result if made is result._xpc.value else made
         return result
 
     def _over_elements(self, reduce: Function, fn: Function, /, *args: Any, **kwargs: Any) -> Any:

@@ -87,19 +87,20 @@ class SymbolicArray:
 class NumpyProxy(Placeholder, DataProxy):
     """The base class of all that a function gets in the place of NumPy's data."""
 
-    _xp: Any
+    #: The proxy's own state. Libraries probe for likelier names, such as ``_xp``.
+    _xpc: Any
 
     def __init__(self, state: object) -> None:
-        object.__setattr__(self, "_xp", state)
+        object.__setattr__(self, "_xpc", state)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return type(self._xp.value)
+        return type(self._xpc.value)
 
 
 def array_of(value: object) -> SymbolicArray | None:
     """Return the state of a proxy for an array or a scalar, or ``None`` for any other value."""
-    state = value._xp if issubclass(type(value), NumpyProxy) else None  # type: ignore[attr-defined]
+    state = value._xpc if issubclass(type(value), NumpyProxy) else None  # type: ignore[attr-defined]
     return state if type(state) is SymbolicArray else None
 
 
@@ -125,7 +126,7 @@ def real(value: object) -> Any:
     """Return `value` with what each proxy stands for in the traced call. This adds no guard."""
 
     def of_leaf(x: Any) -> object:
-        return x._xp.value if issubclass(type(x), NumpyProxy) else untraced_value(x)
+        return x._xpc.value if issubclass(type(x), NumpyProxy) else untraced_value(x)
 
     return map_leaves(of_leaf, value)
 

@@ -101,7 +101,7 @@ class TableState:
 class ArrayLike(NumpyProxy):
     """A proxy that gives a traced array when it is converted."""
 
-    _xp: TableState
+    _xpc: TableState
     __hash__ = None  # type: ignore[assignment]
 
     def _guard(self, fact: Fact, state: Values) -> Conditions:
@@ -117,11 +117,11 @@ class ArrayLike(NumpyProxy):
         raise NotImplementedError
 
     def __getattribute__(self, name: str) -> Any:
-        if name in ("_xp", "__class__"):
+        if name in ("_xpc", "__class__"):
             return object.__getattribute__(self, name)
         # A property of a sparse matrix would compute with proxies.
-        exists = hasattr(self.__class__, name) and not is_table(self._xp.value)
-        if name.startswith("__array_") or not (exists or hasattr(self._xp.value, name)):
+        exists = hasattr(self.__class__, name) and not is_table(self._xpc.value)
+        if name.startswith("__array_") or not (exists or hasattr(self._xpc.value, name)):
             raise AttributeError(f"{self.__class__.__name__!r} object has no attribute {name!r}")
         return object.__getattribute__(self, name) if hasattr(type(self), name) else _Unusable(self)
 
@@ -137,7 +137,7 @@ class ArrayLike(NumpyProxy):
 
 def expression_for(proxy: ArrayLike) -> ex.Expression:
     """Return what the prologue calls the object of a proxy."""
-    source = proxy._xp
+    source = proxy._xpc
     found: ex.Expression = source.tracer.run.state.variable_of(root_of(proxy))
     for key in source.path:
         found = type(proxy)._part(found, key)
@@ -145,13 +145,13 @@ def expression_for(proxy: ArrayLike) -> ex.Expression:
 
 
 def root_of(proxy: ArrayLike) -> Any:
-    return proxy if proxy._xp.root is None else proxy._xp.root
+    return proxy if proxy._xpc.root is None else proxy._xpc.root
 
 
 @unwatched
 def loaded(proxy: ArrayLike, convert: Function) -> Any:
     """Return the traced array for ``convert(value)``. The first time, that becomes an input."""
-    source, tracer = proxy._xp, proxy._xp.tracer
+    source, tracer = proxy._xpc, proxy._xpc.tracer
     if convert not in source.inputs:
         cause = f"it changes the data of a {type(source.value).__name__} in place"
         state, root = tracer.run.state, root_of(proxy)
@@ -169,7 +169,7 @@ def loaded(proxy: ArrayLike, convert: Function) -> Any:
 
 def as_array(proxy: ArrayLike) -> Any:
     """Return the traced array for a table or a list."""
-    source, tracer = proxy._xp, proxy._xp.tracer
+    source, tracer = proxy._xpc, proxy._xpc.tracer
     if tracer.has_ended:
         return np.asarray(source.value)
     if np.asarray not in source.inputs:
@@ -196,19 +196,19 @@ class _Table(ArrayLike):
     """A proxy for a Series or a DataFrame."""
 
     def _guard(self, fact: Fact, state: Values) -> Conditions:
-        table = self._xp.value
+        table = self._xpc.value
         aspects = [dtypes_of, *([_headings] if table.ndim == 2 else [])]
         same = (ex.equal(ex.call(x, fact.variable), x(table)) for x in aspects)
         return *ArrayLike._guard(self, fact, state), *same
 
     def _refuse(self) -> NoReturn:
         cause = "it computes with pandas, whose rules are not those of arrays"
-        self._xp.tracer.escape(Failure(cause, _REMEDY))
+        self._xpc.tracer.escape(Failure(cause, _REMEDY))
 
     def __getattribute__(self, name: str) -> Any:
-        if name in ("_xp", "__class__"):
+        if name in ("_xpc", "__class__"):
             return object.__getattribute__(self, name)
-        table = self._xp.value
+        table = self._xpc.value
         if name in ("columns", "dtype", "dtypes", "ndim"):  # The guards cover these.
             return getattr(table, name)
         is_column = table.ndim == 2 and not hasattr(type(table), name) and name in table.columns
@@ -218,7 +218,7 @@ class _Table(ArrayLike):
         _Table._refuse(self)
 
     def __getitem__(self, key: Any) -> Any:
-        source = self._xp
+        source = self._xpc
         labels = key if type(key) is list else [key]
         if source.value.ndim == 1 or not {*map(type, labels)} <= {str, int}:
             _Table._refuse(self)
@@ -231,7 +231,7 @@ class _Table(ArrayLike):
 
     @property
     def name(self) -> object:
-        source = self._xp
+        source = self._xpc
         if not source.path and not source.tracer.has_ended:
             fact = source.tracer.run.state.fact_of(self)
             assert fact is not None
@@ -240,7 +240,7 @@ class _Table(ArrayLike):
         return source.value.name
 
     def length(self) -> object:
-        table = self._xp.value
+        table = self._xpc.value
         kinds = dtypes_of(table)
         if len(set(kinds)) == 1:  # It is one array, and so is not copied.
             return as_array(self).shape[0]
@@ -249,11 +249,11 @@ class _Table(ArrayLike):
 
     @property
     def shape(self) -> tuple[object, ...]:
-        return _Table.length(self), *self._xp.value.shape[1:]
+        return _Table.length(self), *self._xpc.value.shape[1:]
 
     @property
     def size(self) -> object:
-        return self.shape[0] * len(dtypes_of(self._xp.value))  # type: ignore[operator]
+        return self.shape[0] * len(dtypes_of(self._xpc.value))  # type: ignore[operator]
 
     @property
     def values(self) -> Any:
@@ -262,19 +262,19 @@ class _Table(ArrayLike):
     def to_numpy(self, dtype: Any = None, copy: bool = False, **others: object) -> Any:
         if others:
             _Table._refuse(self)
-        return self._xp.tracer.call(np.array, self.values, dtype, copy=copy or None)
+        return self._xpc.tracer.call(np.array, self.values, dtype, copy=copy or None)
 
 
 class _List(ArrayLike):
     """A proxy for a list of numbers, or of such lists."""
 
     def _refuse(self) -> NoReturn:
-        tracer, suspects = self._xp.tracer, Suspects(conversion=KEEP_LISTS)
+        tracer, suspects = self._xpc.tracer, Suspects(conversion=KEEP_LISTS)
         cause = "it computes with the items of a list"
         tracer.escape(Failure(cause, "", (), Hint.OTHER_CALL, suspects))
 
     def __getitem__(self, key: object) -> Any:
-        source = self._xp
+        source = self._xpc
         if type(key) is not int or type(source.value[key]) is not list:
             _List._refuse(self)
         row = TableState(source.tracer, source.value[key], root_of(self), (*source.path, key))
@@ -285,10 +285,10 @@ class _Unusable:
     """An attribute that exists, as ``hasattr`` may ask, but that cannot be used."""
 
     def __init__(self, owner: ArrayLike) -> None:
-        object.__setattr__(self, "_xp", owner)
+        object.__setattr__(self, "_xpc", owner)
 
     def _refuse(self) -> NoReturn:
-        owner: ArrayLike = object.__getattribute__(self, "_xp")
+        owner: ArrayLike = object.__getattribute__(self, "_xpc")
         type(owner)._refuse(owner)
 
     def __getattribute__(self, name: str) -> NoReturn:

@@ -236,7 +236,7 @@ class NumpyTracer:
 
     def reshape_in_place(self, proxy: Any, shape: object) -> bool:
         """Trace ``proxy.shape = shape`` if the array is new in this block. Return whether it is."""
-        array = proxy._xp
+        array = proxy._xpc
         if not self.is_active:
             array.value.shape = real(shape)
             return True
@@ -301,7 +301,7 @@ class NumpyTracer:
     @unwatched
     def read(self, proxy: Any, name: str) -> Any:
         """Trace a method such as ``__bool__`` or ``item``, which gives Python a number."""
-        array, value = proxy._xp, proxy._xp.value
+        array, value = proxy._xpc, proxy._xpc.value
         if not (array.memory.is_traced and self.is_active):
             return getattr(value, name)()
         self.host_calls.check()

@@ -122,8 +122,8 @@ def _changes_in_block(x: Any) -> bool:
     """Return whether an integer has been computed inside a loop or a branch."""
     graph = current().graph
     if is_data_dependent(x):
-        return graph.homes[x._xp.holder] is not graph.root
-    return is_traced(x) and x._xp.home not in (None, graph.root)
+        return graph.homes[x._xpc.holder] is not graph.root
+    return is_traced(x) and x._xpc.home not in (None, graph.root)
 
 
 def _difference(a: object, b: object) -> int | None:
@@ -159,8 +159,8 @@ def _getitem(x: Any, index: Any) -> Any:
         expected = tracer.recorder.evaluate(operator.getitem, (x, index), {})
         return tracer.selections.select(x, *found, expected)
     result = Index(x, index).trace(nodes.get_item)
-    if result is not x and result._xp.view is not None:
-        result._xp.made = operator.getitem, x, index
+    if result is not x and result._xpc.view is not None:
+        result._xpc.made = operator.getitem, x, index
     return result
 
 

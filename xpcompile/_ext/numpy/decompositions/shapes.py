@@ -96,6 +96,13 @@ def _broadcast(*args: Any) -> Any:
     return SimpleNamespace(shape=shape, size=math.prod(shape), ndim=len(shape), nd=len(shape))
 
 
+@decomposition(np.append)
+def _append(arr: Any, values: Any, axis: Any = None) -> Any:
+    """Trace it for two arrays. From NumPy 2.6 on, its own code converts them in C."""
+    need(array_of(arr) and array_of(values) and axis is None)
+    return call(np.concatenate, [call(np.ravel, arr), call(np.ravel, values)])
+
+
 @decomposition(np.repeat)
 def _repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
     if not ndim_of(repeats):

@@ -49,7 +49,7 @@ def _allow_special(results: Any) -> None:
     tracer = current()
     for x in filter(array_of, leaves(results)):
         is_known = tracer.run.has_data and not selection_of(x)
-        if is_known and not is_finite(np.asarray(x._xp.value)):
+        if is_known and not is_finite(np.asarray(x._xpc.value)):
             tracer.run.note_path("not finite")
             tracer.graph.append(markers.tolerate, (x, "divide over invalid"))
 

@@ -15,6 +15,7 @@ LISTED = calls.expressions(calls.LIST)
 NUMPY_ONLY = "SciPy computes it in NumPy, and returns no tensor"
 
 #: By how a call starts, why it is not whole. It must give the right result all the same.
+SHRINKS = "a loop's arrays shrink by a mask"
 NOT_WHOLE_WRAPPED = {
     "scipy.signal.detrend(v)": "all of it runs in NumPy, which leaves nothing to compile",
     "scipy.integrate.simpson(m, axis=-1)": NUMPY_ONLY,
@@ -30,6 +31,7 @@ NOT_WHOLE_DECORATED = {
     "scipy.signal.welch(v, nperseg=16)": NUMPY_ONLY,
     "scipy.signal.sawtooth(v)": NUMPY_ONLY,
     "scipy.linalg.toeplitz(v)": NUMPY_ONLY,
+    "scipy.differentiate.derivative(": SHRINKS,
     "scipy.integrate.tanhsinh(": "which integrals it refines depends on the data",
     "scipy.stats.monte_carlo_test(": "its resamples all have the observed skew, to rounding",
     "scipy.stats.power(": "it hands a tensor to NumPy",
@@ -39,7 +41,7 @@ NOT_WHOLE_DECORATED = {
 SINCE_1_18 = ("scipy.integrate.simpson", "scipy.stats.linregress", "scipy.signal.sawtooth")
 ON_TENSORS = () if scipy.__version__.startswith("1.17.") else SINCE_1_18
 if ON_TENSORS:
-    NOT_WHOLE_DECORATED["scipy.stats.cramervonmises("] = "a loop's arrays shrink by a mask"
+    NOT_WHOLE_DECORATED["scipy.stats.cramervonmises("] = SHRINKS
 
 
 def sampled(expressions, marks, every):

@@ -97,9 +97,9 @@ _add_methods()
 
 def current_option(value: Any) -> Any:
     """Return the option of an `Either` that the call at hand has, or else `value` itself."""
-    return (
-        value._xpc.by_key.get(value_of(value._xpc.tag), UNSET) if type(value) is Either else value
-    )
+    if type(value) is not Either:
+        return value
+    return value._xpc.by_key.get(value_of(value._xpc.tag), UNSET)
 
 
 def read_cell(cell: CellType) -> Any:

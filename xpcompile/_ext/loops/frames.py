@@ -95,7 +95,8 @@ class Unrolling:
             if function := users_function(fn):
                 program_of(function)
         except Failure as unwritten:  # So it has run as it is, and has failed for that.
-            failure = unwritten.copy() if failure.hint is Hint.CONTROL_FLOW else failure
+            is_own_loop = failure.hint is Hint.CONTROL_FLOW and not failure.suspects.functions
+            failure = unwritten.copy() if is_own_loop else failure
         # Outside a loop, the cause may be a number that one computes, and that Python needs.
         counting = {loop for loop in self.traced if not (loop.item and loop.has_exit)}
         return failure.blaming(loops=frozenset([self.blamed] if self.blamed else counting))

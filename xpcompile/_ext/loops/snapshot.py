@@ -49,9 +49,8 @@ class Snapshot:
         #: The proxies among the variables. They are many, and have nothing in them to look at.
         proxies: dict[int, tuple[object, str]] = {}
         for name, value in variables.items():
-            for option in (
-                (value._xpc.tag, *options_of(value)) if type(value) is Either else [value]
-            ):
+            tags = [value._xpc.tag] if type(value) is Either else []
+            for option in (*tags, *options_of(value)):
                 if has_type(option, (DataProxy, NumberProxy)):
                     proxies[id(option)] = option, name
                 elif not (type(option) in ATOMS or option is UNSET):

@@ -14,7 +14,7 @@ from typing import TypeAlias
 import numpy as np
 
 from xpcompile._core.ir.guards import GuardFailure
-from xpcompile._core.ir.primitives import library_of
+from xpcompile._core.ir.primitives import module_of
 from xpcompile._core.state.compare import assert_same
 from xpcompile._core.util.aliases import Array
 from xpcompile._core.util.hooks import profile_hook
@@ -48,7 +48,7 @@ def difference(
 
 def perturb(x: Array, random: np.random.Generator) -> Array:
     """Add noise in place to a floating-point tensor or NumPy array, and return that."""
-    xp = library_of(x)
+    xp = module_of(x)
     size = _PERTURBATION * float(xp.finfo(x.dtype).eps) ** 0.5
     noise = np.asarray(random.uniform(-size, size, tuple(x.shape)))
     x += x * xp.asarray(noise, dtype=x.dtype, device=x.device)

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 Body: TypeAlias = Callable[..., Sequence[Array]]
 
 
-def library_of(x: object) -> Namespace:
+def module_of(x: object) -> Namespace:
     """Return ``torch`` for a tensor, and otherwise ``numpy``."""
     torch = sys.modules.get("torch")
     return torch if torch is not None and isinstance(x, torch.Tensor) else np
@@ -29,14 +29,14 @@ def library_of(x: object) -> Namespace:
 
 def expect(ok: Array) -> None:
     """Say that the graph holds only if the 0-d boolean `ok` is true."""
-    if (xp := library_of(ok)) is not np:
+    if (xp := module_of(ok)) is not np:
         xp.ops.xpcompile.expect.default(ok)
     elif not ok:
         raise GuardFailure
 
 
 def zeros_like(x: Array) -> Array:
-    return library_of(x).zeros_like(x)
+    return module_of(x).zeros_like(x)
 
 
 # The trace of a NumPy call has these markers for `passes.float_errors`. None outlasts that pass.
@@ -86,7 +86,7 @@ def scan(body: Body, carry: Sequence[Array], xs: Sequence[Array]) -> list[Array]
         results = body(*carry, *(x[i, ...] for x in xs))
         carry = results[: len(carry)]
         rows.append(results[len(carry) :])
-    return [*carry, *(library_of(xs[0]).stack(column) for column in zip(*rows, strict=True))]
+    return [*carry, *(module_of(xs[0]).stack(column) for column in zip(*rows, strict=True))]
 
 
 def length(x: Array, axis: int) -> int:

@@ -10,7 +10,7 @@ import numpy as np
 from xpcompile._core.function import context
 from xpcompile._core.ir import expressions as ex
 from xpcompile._core.ir.guards import GuardFailure
-from xpcompile._core.ir.primitives import library_of
+from xpcompile._core.ir.primitives import module_of
 from xpcompile._core.ir.template import Template, variables_of
 from xpcompile._core.state.kinds import is_tensor
 from xpcompile._core.util.aliases import Array
@@ -92,7 +92,7 @@ class Link:
         """
         if not ok:
             raise GuardFailure
-        call, xp = self.calls[index], library_of(ok)
+        call, xp = self.calls[index], module_of(ok)
         if call.expected is not None:
             results = call.perform(inputs, self.variables)
             return [xp.ones_like(ok), *(map(xp.asarray, results) if call.is_for_numpy else results)]

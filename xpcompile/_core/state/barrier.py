@@ -197,7 +197,7 @@ class WriteBarrier:
                     self._require_new(target, frame)
                 is_assigned = store.kind in (StoreKind.ATTRIBUTE, StoreKind.ITEM)
                 if is_users and is_assigned and not self._is_understood(target, frame):
-                    self._stop(f"it changes a {type(target).__name__}, maybe a side effect", frame)
+                    self._stop(f"it changes {path[0]}, maybe a side effect", frame)
 
     def _objects_at(self, path: tuple[str | None, ...], frame: FrameType) -> list[Any]:
         """Return all that a path may lead to. Where a lookup would run code, its owner is taken."""

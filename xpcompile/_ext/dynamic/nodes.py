@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from xpcompile._core.function import context
-from xpcompile._core.ir.primitives import expect, library_of
+from xpcompile._core.ir.primitives import expect, module_of
 from xpcompile._core.util.aliases import Array
 from xpcompile._ext.dynamic import arithmetic
 
@@ -37,7 +37,7 @@ def read_truth(x: Array) -> Array:
 
 def _on_cpu(x: Array, dtype: str) -> Array:
     """Return a copy of an array of one element, as a 0-d one without a gradient."""
-    if (xp := library_of(x)) is np:
+    if (xp := module_of(x)) is np:
         return np.array(x, dtype).reshape(())
     return x.detach().reshape(()).to("cpu", getattr(xp, dtype), copy=True)
 
@@ -48,7 +48,7 @@ def same_number(a: Array, b: Array) -> None:
 
 def compute_number(name: str, kind: str, *operands: Array | float) -> Array:
     """Apply Python's operation called `name`, whose result is of the type named `kind`."""
-    xp = library_of(next(x for x in operands if type(x) is not float))
+    xp = module_of(next(x for x in operands if type(x) is not float))
     arrays = [
         xp.full((), x, dtype=xp.float64, device="cpu") if type(x) is float else x for x in operands
     ]

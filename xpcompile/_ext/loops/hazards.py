@@ -44,7 +44,7 @@ def is_harmless(node: Node) -> bool:
 
 def select(test: Array, a: Array, b: Array) -> Array:
     """Choose between the results of a ``cond`` whose branches have both been computed."""
-    xp = primitives.library_of(test)
+    xp = primitives.module_of(test)
     return np.where(test, a, b) if xp is np else xp.where(test, a, b).contiguous()
 
 

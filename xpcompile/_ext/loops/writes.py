@@ -51,7 +51,7 @@ def _pass_through(node: Node, outer: Value) -> Node:
 
 def copy_like(x: Array, like: Array) -> Array:
     """Return a copy of `x` with its axes in memory as in `like`, so that it has the same views."""
-    return x.clone() if like.is_contiguous() else primitives.library_of(x).empty_like(like).copy_(x)
+    return x.clone() if like.is_contiguous() else primitives.module_of(x).empty_like(like).copy_(x)
 
 
 def write_back(target: Array, x: Array) -> None:

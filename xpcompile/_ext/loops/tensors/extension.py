@@ -9,9 +9,12 @@ from torch import Tensor
 
 from xpcompile._core.dispatch.config import Config
 from xpcompile._core.function.job import Job
+from xpcompile._core.ir.operators import is_pointwise, is_quick_elementwise, is_view, packet_of
 from xpcompile._core.ir.specs import tensors_in
+from xpcompile._core.passes import predication, safety
 from xpcompile._core.trace.engine import TracingEngine
 from xpcompile._core.trace.extension import Proceed
+from xpcompile._core.trace.tensors import masks
 from xpcompile._core.util.aliases import Args, Function, Kwargs
 from xpcompile._core.util.compat import Operator
 from xpcompile._core.util.ownership import is_rewritten
@@ -21,7 +24,6 @@ from xpcompile._ext.dynamic.tensors.symbolic import TorchSymbolicTracer
 from xpcompile._ext.loops.extension import LoopsExtension
 from xpcompile._ext.loops.tensors.stage import TorchStage
 from xpcompile._ext.loops.tensors.torch_control import TorchControlFlow
-from xpcompile._ext.loops.tensors.total import is_total
 
 
 class TensorLoops(LoopsExtension):
@@ -65,7 +67,15 @@ class TensorLoops(LoopsExtension):
     def on_operator(self, op: Operator, args: Args, kwargs: Kwargs) -> None:
         tensors = tensors_in((args, kwargs))
         is_large = any(x.ndim for x in tensors)
-        self._hazards.on_operation(is_total=is_total(op, tensors), is_large=is_large)
+        self._hazards.on_operation(is_total=_is_total(op, tensors), is_large=is_large)
+
+
+def _is_total(op: Operator, tensors: list[Tensor]) -> bool:
+    """Return whether an operator accepts any data in these tensors, and is quick."""
+    packet = packet_of(op)
+    is_guarded = packet in safety.RULES and not all(x.is_floating_point() for x in tensors)
+    is_quick = is_quick_elementwise(op) if is_pointwise(op) else masks.is_elementwise(op)
+    return (packet in predication.TOTAL or is_view(op) or is_quick) and not is_guarded
 
 
 def _all_alike(

@@ -2,6 +2,7 @@ import copy
 import inspect
 import pickle
 import pydoc
+from types import SimpleNamespace
 
 import array_api_compat
 import array_api_extra as xpx
@@ -258,6 +259,11 @@ def test_a_library_resolves_its_own_optional_xp(counter):
     for keywords in ({}, {"xp": array_api_compat.array_namespace(rand(1))}):
         warm(sinc, rand(3), **keywords)
         assert_whole(counter, sinc, rand(3), **keywords)
+
+
+def test_a_library_gets_the_very_xp_that_it_is_given():
+    namespace = SimpleNamespace(__array_namespace_info__=np.__array_namespace_info__)
+    assert xpcompile.wrap(xpx).default_dtype(namespace, "integral") == np.intp
 
 
 def test_wrap_injects_xp_into_the_users_own_function():

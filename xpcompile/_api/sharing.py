@@ -8,7 +8,7 @@ from xpcompile._api.function import CompiledFunction
 from xpcompile._core.function.job import Shared
 from xpcompile._core.function.options import Options
 from xpcompile._core.util.aliases import Function
-from xpcompile._core.util.ownership import is_library
+from xpcompile._core.util.ownership import is_library, is_trusted
 
 #: A function keeps its compiled forms for this many sets of options.
 _MAX_OPTIONS = 8
@@ -22,15 +22,15 @@ def compiled_form(fn: Function, options: Options) -> Function:
         # `functools.wraps` copies the attribute to other functions.
         if function is not None and function.fn == inner and function.options == options:
             return compiled
-    compiled = front(CompiledFunction(inner, options, has_own_xp=_is_of_library(fn)))
+    compiled = front(CompiledFunction(inner, options, _has_own_xp(fn)))
     shared[:] = [compiled, *shared[: _MAX_OPTIONS - 1]]
     return compiled
 
 
-def _is_of_library(fn: Function) -> bool:
-    """Return whether `fn` is a library's undecorated function, which expects no injected ``xp``."""
+def _has_own_xp(fn: Function) -> bool:
+    """Return whether `fn` is an undecorated function of a package, and so expects no injection."""
     fn = unbind(fn, (), {})[0]
-    return type(fn) is FunctionType and is_library(fn) and not compiled_function_of(fn)
+    return type(fn) is FunctionType and is_trusted(fn) and not compiled_function_of(fn)
 
 
 def _shared_by(fn: Function) -> Shared:
@@ -41,7 +41,7 @@ def _shared_by(fn: Function) -> Shared:
     carries its list as an attribute.
     """
     if type(fn) is FunctionType:
-        is_lasting = _is_of_library(fn) and "<" not in fn.__qualname__
+        is_lasting = is_library(fn) and "<" not in fn.__qualname__ and not compiled_function_of(fn)
     else:
         is_lasting = not isinstance(fn, functools.partial)
     if is_lasting:

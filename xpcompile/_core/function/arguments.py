@@ -29,7 +29,7 @@ ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 class Parameters:
     """The parameters of a function, seen from a caller who may leave out ``xp``.
 
-    If the function `has_own_xp`, an ``xp`` with a default is a parameter like any other.
+    If the function `has_own_xp`, that is a parameter like any other.
     """
 
     def __init__(self, fn: Function, *, has_own_xp: bool = False) -> None:
@@ -42,9 +42,7 @@ class Parameters:
         parameters = list(signature.parameters.values())
         positional = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
         xp = signature.parameters.get("xp")
-        if xp is not None and xp.kind in (xp.VAR_POSITIONAL, xp.VAR_KEYWORD):
-            xp = None
-        if xp is not None and has_own_xp and xp.default is not xp.empty:
+        if has_own_xp or (xp is not None and xp.kind in (xp.VAR_POSITIONAL, xp.VAR_KEYWORD)):
             xp = None
         self.takes_xp = xp is not None
         #: Whether ``xp`` has no default, and so is left out of the signature that callers see.

@@ -52,6 +52,19 @@ def test_a_proxy_has_no_attribute_that_libraries_probe_for():
     check(lambda x: x * 2 if getattr(x, "_xp", None) is None else x, lambda k: (normal(4),))
 
 
+def test_a_handler_that_only_the_retrace_reaches(counter):
+    def fn(x):
+        try:
+            np.ndarray.sum(x)
+        except TypeError:
+            return x + x
+        return x * 2
+
+    fast = counter.compile(fn, numpy="torch", strict=False)
+    with pytest.warns(FallbackWarning, match="takes another branch"):
+        assert_same(fast(np.ones(3)), np.full(3, 2.0))
+
+
 def has_loop(counter):
     return "while_loop" in counter.graphs[-1].code
 

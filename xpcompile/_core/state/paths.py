@@ -15,7 +15,7 @@ from typing import Any
 
 from xpcompile._core.function.budget import Meter
 from xpcompile._core.util.errors import Failure, out_of_time
-from xpcompile._core.util.origin import Location
+from xpcompile._core.util.origin import Location, location_in
 from xpcompile._core.util.ownership import is_trusted
 
 #: The seconds that the `Meter` is charged for a call or instruction, and for how many at once.
@@ -69,7 +69,7 @@ class BranchLog:
             if event == "opcode":
                 self.instructions += 1
                 if (edge := (code, last, frame.f_lasti)) not in edges:
-                    edges[edge] = Location(code.co_filename, frame.f_lineno)
+                    edges[edge] = location_in(frame, frame.f_lineno)
                 last = frame.f_lasti
             return on_event
 

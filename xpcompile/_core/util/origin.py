@@ -61,19 +61,23 @@ class Location(NamedTuple):
         return f"{self}: {self.source}" if self.source else str(self)
 
 
+def location_in(frame: FrameType, line: int | None) -> Location:
+    """Return a line of a frame. Some instructions have none, such as the start of a handler."""
+    return Location(frame.f_code.co_filename, line or frame.f_code.co_firstlineno)
+
+
 def stack_of(frame: FrameType | None, stop: FrameType | None = None) -> list[Location]:
     """Return the locations from `stop` (excluded) to `frame`, outermost first."""
     stack = []
     while frame is not None and frame is not stop:
-        stack.append(Location(frame.f_code.co_filename, frame.f_lineno))
+        stack.append(location_in(frame, frame.f_lineno))
         frame = frame.f_back
     return stack[::-1]
 
 
 def places_in(error: BaseException) -> list[Location]:
     """Return the locations in an exception's traceback, outermost first."""
-    frames = traceback.walk_tb(error.__traceback__)
-    return [Location(frame.f_code.co_filename, line) for frame, line in frames]
+    return [location_in(*step) for step in traceback.walk_tb(error.__traceback__)]
 
 
 def innermost_of_user(stack: Iterable[Location]) -> Location | None:

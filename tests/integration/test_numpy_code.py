@@ -52,13 +52,14 @@ def test_a_proxy_has_no_attribute_that_libraries_probe_for():
     check(lambda x: x * 2 if getattr(x, "_xp", None) is None else x, lambda k: (normal(4),))
 
 
-def test_a_handler_that_only_the_retrace_reaches(counter):
+def test_another_branch_that_starts_on_no_line(counter):
     def fn(x):
         try:
-            np.ndarray.sum(x)
+            if not object.__repr__(x).startswith("<numpy"):
+                x = x * 1
         except TypeError:
-            return x + x
-        return x * 2
+            return x
+        return x * 2 if x.ndim else x
 
     fast = counter.compile(fn, numpy="torch", strict=False)
     with pytest.warns(FallbackWarning, match="takes another branch"):

@@ -625,6 +625,18 @@ def test_other_calls_run_the_function_itself():
     assert fast(np.asarray([3.0])) == plain(fast, torch.tensor([3.0])) == ("where", ["x"])
 
 
+def test_a_scalar_that_only_the_other_branch_has_stays_a_scalar(counter):
+    def fn(x):
+        top = None
+        if x[0] > 0:
+            top = x.max()
+        return x * (1 if top is None else 2 if isinstance(top, np.ndarray) else 3)
+
+    fast = counter.compile(fn, numpy="torch")
+    warm(fast, -np.ones(2))
+    assert_served(fast, np.ones(2))
+
+
 # Generated programs
 
 

@@ -104,7 +104,9 @@ class GraphStage(Stage):
                 value = tracer.compute(primitives.zeros_like, model)
             else:
                 value = self._zeros(like)
-            return self._bound(tracer.copy(primitives.zeros_like(like)), value)
+            zeros = primitives.zeros_like(like)
+            is_scalar = isinstance(like, np.generic)  # NumPy's function gives an array for that.
+            return self._bound(tracer.copy(zeros[()] if is_scalar else zeros), value)
 
     def _zeros(self, like: Array) -> Value:
         """Add a node for zeros with the dtype of `like`, and the shape that it has in this call."""

@@ -104,6 +104,9 @@ def compute(fn: Function, /, *inputs: Any, **options: Any) -> Tensor | Kernel:
         _require_no_overflow(fn, inputs, wanted)
     if is_unsigned:
         return _on_unsigned(ufunc, values, loop)  # type: ignore[no-any-return]
+    is_root = fn is operator.pow and type(values[1]) is float and values[1] == 0.5
+    if is_root and kind_of(inputs[0]) is np.ndarray:  # As NumPy does. The two differ at -inf.
+        return values[0].sqrt()  # type: ignore[no-any-return]
     if ufunc is np.power and wanted.kind == "i" and isinstance(values[1], Tensor):
         torch_ops.expect((values[1] >= 0).all())
     for x in () if is_numpys(ufunc) else values:

@@ -99,7 +99,9 @@ def measure(expression, size, when):
 
 
 def row(expression, small, large, size):
-    status = small.failure or (large.failure and f"small only; {large.failure}") or "yes"
+    status = small.failure or large.failure or "yes"
+    if bool(small.failure) != bool(large.failure):
+        status = f"{'large' if small.failure else 'small'} only; {status}"
     on_host = f"{small.on_host:.0%}, {large.on_host:.0%}" if small.on_host or large.on_host else ""
     ratios = (f"{x.plain / x.ours:.1f}" for x in (small, large))
     return (

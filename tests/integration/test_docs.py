@@ -30,7 +30,11 @@ def run_script(path):
 def test_snippets(page, tmp_path):
     script = tmp_path / "snippets.py"
     script.write_text("\n".join(snippets(page)))
-    assert "FallbackWarning" not in run_script(script).stderr
+    done = run_script(script)
+    assert "FallbackWarning" not in done.stderr
+    if page.name == "README.md":  # Graphs serve both of its functions, as it says.
+        compiled = re.findall(r"^(?:square_root|skew) +100 +(\d+)", done.stdout, re.MULTILINE)
+        assert [int(count) > 80 for count in compiled] == [True, True], done.stdout
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

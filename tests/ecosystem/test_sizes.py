@@ -1,5 +1,6 @@
 """A few graphs serve each listed call on sizes that it has never seen."""
 
+import array_api_extra
 import calls
 import pytest
 import torch
@@ -14,6 +15,8 @@ NOT_FOR_ANY_SIZE = {
     "sklearn.metrics.pairwise.euclidean_distances(m, m)": ROW_BY_ROW,
     "scipy.integrate.simpson(m, axis=-1)": NUMPY_ONLY,
 }
+if array_api_extra.__version__ == "0.11.0":  # The last that takes array-api-compat 1.14.
+    NOT_FOR_ANY_SIZE["array_api_extra.pad(m, 2)"] = "it hands the widths to torch as tensors"
 
 
 def marks(line):

@@ -404,8 +404,12 @@ def announce_data_getter() -> None:
 
 def build_extension(source: str, include: str) -> bytes:
     """Return the file of an extension module, built with Inductor's compiler, flags and cache."""
+    import torch
+
     flags = [f"-I{shlex.quote(include)}"]
-    library = _this.codecache.CppCodeCache.load(source, extra_flags=flags, needs_vec_isa=False)
+    # It saves the search for vector instructions, which takes seconds.
+    options = {"needs_vec_isa": False} if torch.__version__ >= "2.13" else {}
+    library = _this.codecache.CppCodeCache.load(source, extra_flags=flags, **options)
     return Path(library._name).read_bytes()
 
 

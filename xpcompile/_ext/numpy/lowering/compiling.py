@@ -11,6 +11,8 @@ from xpcompile._core.cache.request import dumps
 from xpcompile._core.cache.stored import Account, StoredGraph
 from xpcompile._core.ir.blocks import Graph
 from xpcompile._core.runtime import shortcuts
+from xpcompile._core.util import interrupts
+from xpcompile._core.util.errors import unloadable
 from xpcompile._ext.numpy import dtypes
 from xpcompile._ext.numpy.lowering.export import NeedsTorch, exported
 from xpcompile._ext.numpy.lowering.graph import layout_of, lowered
@@ -50,6 +52,9 @@ def compile_arrays(
             return ArrayKernels(**common, **exported(compiled), unsigned=any(is_unsigned))
         except NeedsTorch as error:
             lacking = str(error)
+        except Exception as error:  # It uses internals of torch, and the C++ compiler.
+            interrupts.reraise(error)
+            raise unloadable("torch", error) from error
     stored = TensorKernels(
         **common,
         pickled=dumps(compiled) if is_portable else b"",

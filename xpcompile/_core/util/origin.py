@@ -62,7 +62,7 @@ class Location(NamedTuple):
 
 
 def location_in(frame: FrameType, line: int | None) -> Location:
-    """Return a line of a frame. Some instructions have none, such as the jump that ends a ``try``."""
+    """Return a line of a frame. Some instructions have none, as at the end of a ``try``."""
     return Location(frame.f_code.co_filename, line or frame.f_code.co_firstlineno)
 
 

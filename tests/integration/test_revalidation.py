@@ -19,7 +19,7 @@ SLOWER, VALIDATING = reasons.SLOWER.cause, reasons.VALIDATING.cause
 
 
 @pytest.fixture(autouse=True)
-def calls(monkeypatch):
+def calls(monkeypatch, untimed):
     """Each call after a validation seems to take `seconds`. `readings` counts the clock's."""
     calls = SimpleNamespace(seconds=0.0, now=0.0, readings=0)
 

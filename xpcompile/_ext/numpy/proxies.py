@@ -18,12 +18,11 @@ from xpcompile._core.state.facts import Fact
 from xpcompile._core.state.values import Conditions, Values
 from xpcompile._core.util import advice, bytecode
 from xpcompile._core.util.aliases import Args, Array, Function, Kwargs
-from xpcompile._core.util.arrays import has_type
 from xpcompile._core.util.errors import Failure
 from xpcompile._ext.loops.either import Either
 from xpcompile._ext.numpy import methods
 from xpcompile._ext.numpy.functions import BINARY
-from xpcompile._ext.numpy.sparse import is_sparse
+from xpcompile._ext.numpy.sparse import is_sparse_proxy
 from xpcompile._ext.numpy.symbolic import NumpyProxy, SymbolicArray
 
 #: The attributes that the guards decide.
@@ -272,10 +271,10 @@ def _exported(proxy: _ArrayOrScalar, cause: str) -> Any:
     return array.tracer.constants.export(array) if array.tracer.is_active else array.value
 
 
-def _takes_over(other: Any) -> bool:
+def _takes_over(other: object) -> bool:
     """Return whether NumPy leaves an operator to the other operand."""
-    is_matrix = has_type(other, NumpyProxy) and is_sparse(other._xpc.value)
-    return is_matrix or type(other) is Either or getattr(type(other), "__array_ufunc__", 0) is None
+    has_opted_out = getattr(type(other), "__array_ufunc__", ...) is None
+    return has_opted_out or type(other) is Either or is_sparse_proxy(other)
 
 
 def _add_methods() -> None:

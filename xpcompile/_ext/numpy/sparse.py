@@ -126,6 +126,10 @@ class _Sparse(ArrayLike):
         return diagonal if self.format == "dia" else diagonal.copy()
 
 
+def is_sparse_proxy(value: object) -> bool:
+    return type(value) is _Sparse
+
+
 def _require(matrix: _Sparse, is_supported: bool) -> None:
     if not is_supported:
         _Sparse._refuse(matrix)

@@ -13,6 +13,7 @@ from xpcompile._ext.numpy.decompositions.table import DECOMPOSITIONS, decomposit
 from xpcompile._ext.numpy.operands import call, current, need, record
 from xpcompile._ext.numpy.primitives import OPERATORS
 from xpcompile._ext.numpy.selections import selection_of
+from xpcompile._ext.numpy.sparse import is_sparse_proxy
 from xpcompile._ext.numpy.symbolic import array_of, dtype_of, is_traced, leaves
 
 
@@ -20,6 +21,9 @@ def apply(fn: Function, /, *args: Any, out: Any = None, where: Any = True, **opt
     """Trace a call of a ufunc, or of the operator that stands for one."""
     ufunc = OPERATORS.get(fn, fn)
     inputs, given = args[: ufunc.nin], args[ufunc.nin :] or (out if type(out) is tuple else (out,))
+    if ufunc is np.conjugate and is_sparse_proxy(args[0]):
+        need(given[0] is None and not options and where is True)
+        return args[0].conjugate()
     if ufunc is np.divmod and given[0] is None and not options and where is True:
         return record(np.floor_divide, *inputs), record(np.remainder, *inputs)
     need(options.keys() <= {"casting", "dtype", "order", "subok", "axis"})

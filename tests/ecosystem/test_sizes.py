@@ -3,6 +3,7 @@
 import array_api_extra
 import calls
 import pytest
+import sklearn
 import torch
 from support import assert_serves_new_calls
 from test_calls import LISTED, NUMPY_ONLY, ON_TENSORS, sampled
@@ -10,11 +11,10 @@ from test_calls import LISTED, NUMPY_ONLY, ON_TENSORS, sampled
 import xpcompile
 
 ROW_BY_ROW = "scikit-learn fills the diagonal in a Python loop over the rows"
-NOT_FOR_ANY_SIZE = {
-    "sklearn.metrics.pairwise.rbf_kernel(m, m)": ROW_BY_ROW,
-    "sklearn.metrics.pairwise.euclidean_distances(m, m)": ROW_BY_ROW,
-    "scipy.integrate.simpson(m, axis=-1)": NUMPY_ONLY,
-}
+NOT_FOR_ANY_SIZE = {"scipy.integrate.simpson(m, axis=-1)": NUMPY_ONLY}
+if sklearn.__version__.startswith(("1.8.", "1.9.")):
+    NOT_FOR_ANY_SIZE["sklearn.metrics.pairwise.rbf_kernel(m, m)"] = ROW_BY_ROW
+    NOT_FOR_ANY_SIZE["sklearn.metrics.pairwise.euclidean_distances(m, m)"] = ROW_BY_ROW
 if array_api_extra.__version__ == "0.11.0":  # The last that takes array-api-compat 1.14.
     NOT_FOR_ANY_SIZE["array_api_extra.pad(m, 2)"] = "it hands the widths to torch as tensors"
 

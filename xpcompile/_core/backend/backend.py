@@ -46,7 +46,7 @@ def build(graph: Graph, backend: str | Function, keywords: Mapping[str, Any]) ->
         # The default argument keeps the opaque functions alive for as long as the program is.
         return lambda *inputs, alive=export.opaques: compiled(*inputs)
 
-    with _as_failure(), _settings(keywords if is_inductor else {}):
+    with _as_failure(), _settings(graph, keywords if is_inductor else {}):
         if is_inductor:
             kernel = _on_sound_cache(LocalInductor(graph, compile_export).compile)
         else:
@@ -61,7 +61,7 @@ def build_portable(graph: Graph, backend: str | Function, keywords: Mapping[str,
     """
     if backend != "inductor":
         return graph.block
-    with _as_failure(), _settings(keywords):
+    with _as_failure(), _settings(graph, keywords):
         return _on_sound_cache(PortableInductor(graph).pieces)
 
 
@@ -85,7 +85,7 @@ def _as_failure() -> Iterator[None]:
 
 
 @contextmanager
-def _settings(keywords: Mapping[str, Any]) -> Iterator[None]:
+def _settings(graph: Graph, keywords: Mapping[str, Any]) -> Iterator[None]:
     """Apply xpcompile's settings for Inductor, and the user's `keywords` over them."""
     # Kernels are built for a number of threads, which torch 2.11 leaves out of its cache keys.
     settings = INDUCTOR_SETTINGS | {"cpp.threads": torch.get_num_threads()}
@@ -97,6 +97,10 @@ def _settings(keywords: Mapping[str, Any]) -> Iterator[None]:
     # Any compiler that can read torch's headers knows AVX2 and AVX-512.
     if platform.machine() == "x86_64" and compat.inductor_config.cpp.vec_isa_ok is None:
         settings["cpp.vec_isa_ok"] = True
+    # Torch 2.11 stores a whole vector, past the end of the result, if it vectorizes a loop that
+    # has another loop and then a reduction inside. That takes three axes.
+    if torch.__version__ < "2.13" and _has_three_axes(graph):
+        settings["cpp.simdlen"] = 1
     if session.is_forked():
         settings["compile_threads"] = 1
     if "mode" in keywords:
@@ -108,6 +112,13 @@ def _settings(keywords: Mapping[str, Any]) -> Iterator[None]:
         autocast_off(),
     ):
         yield
+
+
+def _has_three_axes(graph: Graph) -> bool:
+    """Return whether some node has an operand with three axes or more that are not of size 1."""
+    values = (x for node in graph.block.all_nodes() for x in node.operands())
+    shapes = (getattr(x.spec, "shape", ()) for x in values)
+    return any(sum(str(size) != "1" for size in shape) >= 3 for shape in shapes)
 
 
 def _on_sound_cache(run_inductor: Callable[[], T]) -> T:

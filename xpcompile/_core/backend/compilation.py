@@ -106,7 +106,7 @@ class Compilation:
         # These would have torch use another backend, or allow graph breaks. The dispatcher has
         # done what they ask for.
         overrides = forced is not None or stance.endswith("then_compile")
-        ours = _Backend(self._compile_graph, options.on_reset)
+        ours, depth = _Backend(self._compile_graph, options.on_reset), compat.transform_depth()
         try:
             compat.cached_module.cache_clear()  # A module may have been imported anew.
             with (
@@ -125,6 +125,8 @@ class Compilation:
                 raise
             failure = self._refusal or _unreadable(error)
         finally:
+            while compat.transform_depth() > depth:
+                compat.leave_transform()
             del ours.work, self._account, self._review, self._build
             # torch 2.16 prints an error if this dies late in the exit, as it would with `__main__`.
             with suppress(AttributeError, ImportError):

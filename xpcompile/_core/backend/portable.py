@@ -4,6 +4,7 @@ import ast
 import importlib
 import io
 import pickle
+import sys
 from dataclasses import replace
 from pathlib import Path
 from types import BuiltinFunctionType, ModuleType, SimpleNamespace
@@ -131,6 +132,8 @@ def _is_kernel(value: object) -> bool:
 def _library(kernel: BuiltinFunctionType) -> bytes:
     """Return the bytes of the extension module that holds a kernel."""
     module: Any = kernel.__self__
+    # Torch 2.11 would find it there again, even in a new cache and with its file gone.
+    sys.modules.pop(module.__spec__.name, None)
     return Path(module.__file__).read_bytes()
 
 

@@ -36,6 +36,9 @@ def find_call(source: str) -> ast.FunctionDef:
     """Return the ``call`` function in the source of a module that Inductor has generated."""
     functions = (x for x in ast.walk(ast.parse(source)) if isinstance(x, ast.FunctionDef))
     (call,) = (function for function in functions if function.name == compat.ENTRY)
+    for node in ast.walk(call):  # This check is written in Inductor's own Python.
+        if isinstance(node, ast.Call) and ast.unparse(node.func) == compat.CHECK_METADATA:
+            node.func, node.args = ast.Name(compat.CHECK_LAYOUT, ast.Load()), node.args[:3]
     return call
 
 

@@ -394,6 +394,8 @@ ENTRY, ALLOCATE, REINTERPRET = "call", "empty_strided_cpu", "reinterpret_tensor"
 CHECK_LAYOUT, EXTERN_KERNELS = "assert_size_stride", "extern_kernels"
 KERNEL_PREFIX, KERNEL_FUNCTION = "cpp_fused", "kernel"
 CHECK_ALIGNMENT = "assert_alignment"
+#: From torch 2.14 on, this stands for `CHECK_LAYOUT` after an operator. It also takes a dtype.
+CHECK_METADATA = "assert_tensor_metadata"
 #: The environment variable in which a kernel finds the function that gives an operand's address.
 DATA_GETTER = "_TORCHINDUCTOR_PYOBJECT_TENSOR_DATA_PTR"
 #: The libraries of torch's that a kernel may be linked with: for threads, errors and vector maths.

@@ -5,14 +5,13 @@ from typing import Any, TypeGuard
 
 from xpcompile._core.util.aliases import Array, DType, Namespace
 
-#: Python's numbers, and the kind of dtype for each.
-_SCALARS = (bool, int, float, complex)
+_SCALAR_RANKS = ((bool, 0), (int, 1), (float, 2), (complex, 3))
 _KINDS = ("bool", "integral", "real floating", "complex floating")
 
 
 def is_scalar(value: object) -> bool:
     """Return whether `value` is a Python number, or a proxy with a number's ``__class__``."""
-    return value.__class__ in _SCALARS
+    return value.__class__ in (bool, int, float, complex)
 
 
 def is_array(value: object) -> TypeGuard[Array]:
@@ -61,6 +60,11 @@ def same_type(a: Array, b: Array) -> bool:
     return bool(a.dtype == b.dtype and len(a.shape) == len(b.shape) and a.shape == b.shape)
 
 
+def is_ready(old: Array, new: Array) -> bool:
+    """Return whether `new` can be the next value of a carry as it is."""
+    return type(new) is type(old) and not hasattr(new, "weak_type") and same_type(old, new)
+
+
 def convert(xp: Namespace, x: Array, dtype: DType, shape: Sequence[int]) -> Array:
     """Cast `x` to `dtype`, and broadcast it to `shape`."""
     return xp.broadcast_to(x if x.dtype == dtype else xp.astype(x, dtype), tuple(shape))
@@ -77,7 +81,11 @@ def as_array(xp: Namespace, value: Any, name: str, neighbours: Sequence[Array] =
             f"{name} is a {type(value).__name__}, but only arrays, Python scalars and containers "
             "of them can be carried. Let the functions capture it instead."
         )
-    rank = _rank(xp, value.dtype) if weak else _SCALARS.index(value.__class__)
+    rank = (
+        _rank(xp, value.dtype)
+        if weak
+        else next(r for t, r in _SCALAR_RANKS if isinstance(value, t))
+    )
     dtype = None
     if rank >= 2:
         for other in neighbours:
@@ -89,10 +97,9 @@ def as_array(xp: Namespace, value: Any, name: str, neighbours: Sequence[Array] =
     return xp.full((), value, dtype=dtype)
 
 
-def advance(xp: Namespace, old: Array, new: Any, name: str) -> Array:
+def advance(xp: Namespace, old: Array, new: object, name: str) -> Array:
     """Return the next value of a carry: `new`, in a dtype and shape that also hold `old`."""
-    if type(new) is not type(old) or hasattr(new, "weak_type"):
-        new = as_array(xp, new, name, [old])
+    new = as_array(xp, new, name, [old])
     if not same_type(old, new):
         shape = broadcast(old.shape, new.shape)
         if shape is None:

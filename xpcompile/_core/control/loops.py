@@ -28,6 +28,8 @@ class Carry:
     def __init__(self, xp: Namespace, init: object, source: str) -> None:
         leaves, self.structure = containers.flatten(init)
         self.xp, self.source = xp, source
+        #: Most carries are a tuple of arrays. A plain loop should not pay for taking that apart.
+        self._is_flat = self.structure == containers.flatten((0,) * len(leaves))[1]
         self.names = containers.paths(self.structure, "init")
         arrays = [x for x in leaves if carries.is_array(x) and not getattr(x, "weak_type", False)]
         self.first = [
@@ -37,10 +39,13 @@ class Carry:
 
     def build(self, leaves: Sequence[Array]) -> Any:
         """Return the nested carry that has these leaves."""
-        return containers.unflatten(self.structure, leaves)
+        return tuple(leaves) if self._is_flat else containers.unflatten(self.structure, leaves)
 
-    def advance(self, old: Sequence[Array], result: object) -> list[Array]:
+    def advance(self, old: Sequence[Array], result: Any) -> list[Array]:
         """Return the leaves of the body's `result`, widened to hold those of `old`."""
+        is_alike = self._is_flat and type(result) is tuple and len(result) == len(old)
+        if is_alike and all(map(carries.is_ready, old, result)):
+            return [carries.copy(self.xp, x) for x in result]
         new = containers.leaves_like(self.structure, result)
         if new is None:
             raise TypeError(

@@ -50,13 +50,8 @@ def flatten(value: object) -> tuple[list[Any], Structure]:
     return leaves, (type(value), tuple(parts[0]), tuple(inner))
 
 
-def _is_flat(structure: Structure) -> bool:
-    """Return whether it is a tuple of leaves, as most carries are. Those need no recursion."""
-    return structure is not None and structure[0] is tuple and not any(structure[2])
-
-
 def unflatten(structure: Structure, leaves: Sequence[object]) -> Any:
-    return tuple(leaves) if _is_flat(structure) else _build(structure, iter(leaves))
+    return _build(structure, iter(leaves))
 
 
 def _build(structure: Structure, leaves: Iterator[object]) -> object:
@@ -105,8 +100,6 @@ def transform(fn: Callable[[Any], object], value: Any) -> Any:
 
 def leaves_like(structure: Structure, value: object) -> list[Any] | None:
     """Return the leaves of `value` in the order of `structure`, or ``None`` if it has another."""
-    if type(value) is tuple and _is_flat(structure) and len(value) == len(structure[2]):
-        return None if any(map(children, value)) else list(value)
     parts = children(value)
     if structure is None or parts is None:
         return [value] if structure is None and parts is None else None

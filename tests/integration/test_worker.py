@@ -142,6 +142,10 @@ def test_one_warning_where_there_can_be_no_worker(change, cause, monkeypatch):
     assert len(seen) == 1
 
 
+@pytest.mark.skipif(
+    (3, 13) <= sys.version_info < (3, 13, 3),
+    reason="without a working directory, Python raises SystemError for a module's lazy attributes",
+)
 def test_deleted_working_directory_with_a_relative_cache(own_worker, monkeypatch, tmp_path):
     monkeypatch.setenv("XPCOMPILE_CACHE_DIR", "cache")
     (gone := tmp_path / "gone").mkdir()

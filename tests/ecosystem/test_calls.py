@@ -6,6 +6,7 @@ import warnings
 import calls
 import pytest
 import scipy
+import torch
 from support import ROOT, Counter, NotWhole, assert_same, plain_runs
 
 import xpcompile
@@ -40,7 +41,7 @@ NOT_WHOLE_DECORATED = {
 #: SciPy 1.18 computes these on tensors.
 SINCE_1_18 = ("scipy.integrate.simpson", "scipy.stats.linregress", "scipy.signal.sawtooth")
 ON_TENSORS = () if scipy.__version__.startswith("1.17.") else SINCE_1_18
-if ON_TENSORS:
+if ON_TENSORS and torch.__version__ >= "2.14":  # Before, its loop is short enough to be unrolled.
     NOT_WHOLE_DECORATED["scipy.stats.cramervonmises("] = SHRINKS
 
 

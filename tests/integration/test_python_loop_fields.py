@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 from support import assert_as_plain, assert_same, assert_served, plain
 
-from xpcompile import FallbackWarning
+from xpcompile import FallbackWarning, stats
 
 
 class Plain:
@@ -296,3 +296,30 @@ def test_what_a_merge_would_hide_is_as_plain(library, fn):
     for scale in (9.0, 8.0, 7.0, 6.0, 400.0, 0.5, 5.0):
         x = library.array([scale, 1.0])
         assert_same(fast(x), plain(fast, x))
+
+
+def takes_options(x, **options):
+    limit = options.pop("limit", 1.0)
+    options.setdefault("divisor", 2.0)
+    options.get("log", []).append(limit)
+    while x[0] > limit:
+        x = x / options["divisor"]
+    return x * len(options)
+
+
+def test_a_function_may_change_its_own_keywords(library):
+    fast = library.compile(takes_options)
+    for scale in (9.0, 80.0, 7.0, 60.0):
+        fast(library.array([scale, 1.0]), limit=0.5)
+    served = stats(fast).compiled_calls
+    x = library.array([400.0, 1.0])
+    assert_same(fast(x, limit=0.5), takes_options(x, limit=0.5))
+    assert stats(fast).compiled_calls == served + 1
+
+
+@pytest.mark.filterwarnings("ignore::xpcompile.FallbackWarning")
+def test_a_list_among_the_keywords_is_still_the_callers(library):
+    fast = library.compile(takes_options, strict=False)
+    for scale in (9.0, 80.0, 7.0, 60.0, 400.0):
+        fast(library.array([scale, 1.0]), log=(log := []))
+        assert log == [1.0]

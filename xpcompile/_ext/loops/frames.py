@@ -1,5 +1,6 @@
 """The state of one trace of rewritten code: its calls in progress, and their variables."""
 
+import inspect
 from collections import deque
 from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -74,6 +75,13 @@ class CallFrame:
             [JUMP], *(jump.live if jump else unless_jumping for jump in jumps)
         )
         return {name: self[name] for name in sorted(names)}
+
+    @unwatched
+    def copy_keywords(self) -> None:
+        """Replace the dict of ``**kwargs``, which is the call's own, by one that is not watched."""
+        name = inspect.getargs(self.fn.__code__).varkw
+        if name is not None and name in self.cells:
+            self[name] = dict(self[name])
 
     def place(self, name: str = "") -> Location:
         """Return where a variable was last assigned, or else the line that is running."""

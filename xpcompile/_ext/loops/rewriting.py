@@ -73,6 +73,7 @@ class Rewriting:
             if len(tracing.frames) > 1:
                 return self._call(frame)
             with tracing.without_effects(tracing.snapshot()):
+                frame.copy_keywords()
                 return self._finished(self._call(frame))
         except BlockError as escape:
             raise escape if len(tracing.frames) > 1 else escape.error from None

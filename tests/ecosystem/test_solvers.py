@@ -60,7 +60,7 @@ def check_whole(fn, make_call, *, backend="eager", warm_up=3, graphs=1):
     return fast
 
 
-@pytest.mark.parametrize("solver", [*KRYLOV, slow(linalg.tfqmr)])
+@pytest.mark.parametrize("solver", [*KRYLOV[:2], *map(slow, [*KRYLOV[2:], linalg.tfqmr])])
 def test_any_tolerance_and_any_limit(solver):
     """Some calls reach `maxiter`, and so have it as their `info`."""
 
@@ -100,6 +100,7 @@ def test_any_size(make):
     check_whole(linalg.cg, lambda: ((make(n := next(sizes)), vector(n)), {}), graphs=2)
 
 
+@pytest.mark.slow
 def test_lsqr():
     """Its operator caches its adjoint in a branch, and a helper branches on the data."""
     check_whole(linalg.lsqr, lambda: ((sparse()[:, :10], vector()), {}), warm_up=2)
@@ -125,6 +126,7 @@ def test_special_cases_are_as_when_plain(counter):
     assert assert_as_plain(fast, dense(), vector(N - 1))[0] == "ValueError"
 
 
+@pytest.mark.slow
 def test_an_error_from_the_data(counter):
     fast = counter.compile(lambda A, b, M: linalg.minres(A, b, M=M), numpy="torch", strict=False)
     for _ in range(3):

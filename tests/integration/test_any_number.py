@@ -10,7 +10,7 @@ import scipy.optimize
 import scipy.stats
 import sklearn.metrics
 import torch
-from support import assert_same, on_torch, plain
+from support import assert_same, on_torch, plain, slow
 
 import xpcompile
 from xpcompile import xp_compile
@@ -287,7 +287,7 @@ def test_a_number_that_is_read(library):
 
 
 @on_torch
-@pytest.mark.parametrize("step", [0, 3], ids=["one size", "any size"])
+@pytest.mark.parametrize("step", [slow(0), 3], ids=["one size", "any size"])
 def test_f1_score(library, step):
     def make_args(k):
         return _labels(library, k, 60 + step * k), _labels(library, 100 + k, 60 + step * k)
@@ -296,7 +296,7 @@ def test_f1_score(library, step):
 
 
 @on_torch
-@pytest.mark.parametrize("step", [0, 3], ids=["one size", "any size"])
+@pytest.mark.parametrize("step", [slow(0), 3], ids=["one size", "any size"])
 def test_log_loss(library, step):
     def make_args(k):
         chances = np.random.default_rng(k).uniform(0.1, 0.9, 60 + step * k)

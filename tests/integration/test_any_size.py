@@ -20,6 +20,7 @@ from support import (
     plain,
     rand,
     run_python,
+    slow,
     warm,
 )
 
@@ -223,7 +224,7 @@ def _outcome(fn, *args):
         return type(error).__name__
 
 
-@pytest.mark.parametrize("library", ["torch", "numpy"], indirect=True)
+@pytest.mark.parametrize("library", [slow("torch"), "numpy"], indirect=True)
 @settings(max_examples=25)
 @given(ARRAYS, NUMBERS)
 def test_generated_programs(library, array, number):

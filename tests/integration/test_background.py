@@ -14,6 +14,7 @@ from support import (
     plain,
     plain_runs,
     rand,
+    slow,
     warm,
     warm_in_background,
 )
@@ -71,7 +72,7 @@ def test_calls_do_not_wait():
 
 
 @pytest.mark.main_path
-@pytest.mark.parametrize("fn", [halve, library_kernels])
+@pytest.mark.parametrize("fn", [halve, slow(library_kernels)])
 def test_on_inductor(fn, device):
     compiled = xp_compile(fn)
     warm_in_background(compiled, rand(4, 3).to(device))

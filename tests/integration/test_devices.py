@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support import assert_same, assert_served, auto, plain, served, warm, warm_in_background
+from support import assert_same, assert_served, auto, plain, served, slow, warm, warm_in_background
 
 import xpcompile
 
@@ -161,7 +161,7 @@ def decaying(a, tolerance):
     return a, steps
 
 
-@pytest.mark.parametrize("fn", [roots, decaying])
+@pytest.mark.parametrize("fn", [roots, slow(decaying)])
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_loop_waits_no_more_than_once_for_each_step(fn, backend, rand, waits):
     def make_args(k):
@@ -171,7 +171,7 @@ def test_a_loop_waits_no_more_than_once_for_each_step(fn, backend, rand, waits):
     assert waits(fast, *args) <= waits(fn, *args) + 3
 
 
-@pytest.mark.parametrize("backend", ["eager", "inductor"])
+@pytest.mark.parametrize("backend", ["eager", slow("inductor")])
 def test_a_loop_may_use_tables_on_the_cpu(backend, rand):
     def fn(x, table):
         total, steps = torch.zeros((), dtype=x.dtype), 0

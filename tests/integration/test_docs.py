@@ -24,8 +24,13 @@ def run_script(path):
     return done
 
 
+FIRST_READ = {"README.md", "authors.md", "users.md", "solvers.md"}
+
+
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if snippets(page)], ids=lambda page: page.name
+    "page",
+    [page if page.name in FIRST_READ else slow(page) for page in PAGES if snippets(page)],
+    ids=lambda page: page.name,
 )
 def test_snippets(page, tmp_path):
     script = tmp_path / "snippets.py"

@@ -21,6 +21,7 @@ from support import (
     plain_runs,
     rand,
     run_python,
+    slow,
     warm,
 )
 
@@ -99,7 +100,7 @@ def test_memory_stays_flat(counter, route):
     assert growth < 100_000
 
 
-@pytest.mark.parametrize("backend", ["eager", "inductor"])
+@pytest.mark.parametrize("backend", ["eager", slow("inductor")])
 @pytest.mark.parametrize("outcome", ["compiled", "plain", "raises"])
 def test_no_cache_keeps_arguments_alive(route, outcome, backend):
     class Model:

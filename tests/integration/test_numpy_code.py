@@ -20,6 +20,7 @@ from support import (
     plain_runs,
     run_python,
     served,
+    slow,
     warm,
 )
 
@@ -386,7 +387,7 @@ def test_a_time_stepper_is_one_loop(fn):
 
 
 @pytest.mark.main_path
-@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("order", ["C", slow("F")])
 def test_a_stencil_on_inductor(order):
     def jacobi(a, b, steps):
         for _ in range(steps):
@@ -411,7 +412,7 @@ def blocks(x, width):
         x[i * width : (i + 1) * width] -= x[i * width]
 
 
-@pytest.mark.parametrize("fn", [moving_average, blocks])
+@pytest.mark.parametrize("fn", [moving_average, slow(blocks)])
 def test_a_slice_of_fixed_length_at_the_counter(fn):
     assert has_loop(check(fn, lambda k: [normal(1500), 3], "inductor"))
 

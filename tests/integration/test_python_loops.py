@@ -648,7 +648,7 @@ def outcome(fn, *args):
 
 
 @everywhere
-@pytest.mark.parametrize("seed", [*range(6), *map(slow, range(6, 40))])
+@pytest.mark.parametrize("seed", [*range(4), *map(slow, range(4, 40))])
 def test_generated_programs(library, seed):
     fn, source = generate(seed)
     fast, rng, raised = library.compile(fn), np.random.default_rng(seed), 0

@@ -15,6 +15,7 @@ from support import (
     plain,
     rand,
     run_python,
+    slow,
     use_route,
     warm,
 )
@@ -179,7 +180,7 @@ class TestUnderTheUsersCompile:
         assert_same(fn(x), torch.sin(x))
         assert counter.runs == 1
 
-    @pytest.mark.parametrize("backend", ["eager", "aot_eager", "inductor"])
+    @pytest.mark.parametrize("backend", ["eager", "aot_eager", slow("inductor")])
     def test_decorated_function(self, backend):
         torch.compiler.reset()
         counter = Counter(backend)

@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 import torch
+from support import slow
 
 import xpcompile
 from xpcompile import check, cond, fori_loop, while_loop, xp_compile
@@ -60,7 +61,8 @@ def integrate(y, end, tol=1e-5, *, xp):
 
 @pytest.mark.parametrize("convert", [torch.asarray, jax.numpy.asarray], ids=["torch", "jax"])
 @pytest.mark.parametrize(
-    ("routine", "shape", "option"), [(kmeans, (50, 2), 3), (kepler, 20, 0.5), (integrate, 2, 1.0)]
+    ("routine", "shape", "option"),
+    [slow(kmeans, (50, 2), 3), (kepler, 20, 0.5), (integrate, 2, 1.0)],
 )
 def test_routine(routine, shape, option, convert):
     fn, rng = xp_compile(routine, strict=True), np.random.default_rng(0)

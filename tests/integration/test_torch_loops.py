@@ -121,7 +121,7 @@ def test_memory_does_not_grow_with_the_trip_count():
     assert peak < 50_000
 
 
-@pytest.mark.parametrize("backend", ["inductor", Counter("inductor")], ids=["own", "traced"])
+@pytest.mark.parametrize("backend", ["inductor", slow(Counter("inductor"))], ids=["own", "traced"])
 @pytest.mark.main_path
 def test_everything_on_inductor(backend):
     seen = []

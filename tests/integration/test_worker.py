@@ -17,6 +17,7 @@ from support import (
     auto,
     rand,
     run_python,
+    slow,
     start_python,
     warm,
     warm_in_background,
@@ -241,7 +242,7 @@ PARENT = """
 """
 
 
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL], ids=lambda x: x.name)
+@pytest.mark.parametrize("ending", [slow(signal.SIGINT), signal.SIGKILL], ids=lambda x: x.name)
 def test_ends_with_a_parent_that_is_interrupted_or_killed(ending, tmp_path):
     environment = slow_compiler(tmp_path)
     with start_python(PARENT, "-W", "ignore::DeprecationWarning", **environment) as parent:
@@ -452,6 +453,7 @@ def test_a_worker_that_starts_too_late_does_nothing(ending, gate, cache):
     assert (cache.exists(), Store().names("")) == (ending != "removed", [])
 
 
+@pytest.mark.slow
 def test_stops_in_a_compile_when_its_time_is_up(cache, tmp_path):
     source = "process.LINGER_SECONDS = 3; ask(torch.sin, backend='inductor'); input()"
     with start_python(ASKS + source, **slow_compiler(tmp_path)) as parent:

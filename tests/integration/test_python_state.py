@@ -11,6 +11,7 @@ import dataclasses
 import decimal
 import enum
 import functools
+import gc
 import importlib
 import logging
 import operator
@@ -372,6 +373,39 @@ def global_by_name(patch):
     for gain in (2, 3):
         patch.setitem(globals(), "kernel_a", lambda x, gain=gain: x * gain)
         yield fn, "a"
+
+
+def closure_in_a_logger(patch):
+    """No walk reaches it. Returns a function that calls it, and one that changes its variable."""
+    name = "a"
+
+    def rename():
+        nonlocal name
+        name = "b"
+
+    logger = logging.getLogger("xpc.closure")
+    patch.setattr(logger, "scale", lambda x: x * (2 if name == "a" else 3), raising=False)
+    return (lambda x: logging.getLogger("xpc.closure").scale(x)), rename
+
+
+@guarded
+def closure_that_only_a_library_holds(patch):
+    fn, rename = closure_in_a_logger(patch)
+    yield (fn,)
+    rename()
+    yield (fn,)
+
+
+@runs_plain("gc.freeze")
+def closure_that_is_frozen(patch):
+    fn, rename = closure_in_a_logger(patch)
+    gc.freeze()
+    try:
+        yield (fn,)
+        rename()
+        yield (fn,)
+    finally:
+        gc.unfreeze()
 
 
 @runs_plain("builtins.id")

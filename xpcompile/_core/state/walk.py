@@ -73,6 +73,17 @@ class Change(NamedTuple):
         )
 
 
+def _functions_with(code: CodeType) -> list[FunctionType]:
+    """Return the functions that have this running code, or raise if the collector shows none."""
+    found = [fn for fn in gc.get_referrers(code) if type(fn) is FunctionType]
+    if not found:
+        raise Failure(
+            f"it calls {code.co_qualname}, whose closure gc.freeze() has hidden",
+            "Pass that function as an argument, or keep it in a global.",
+        )
+    return found
+
+
 class PythonState(Values):
     """The objects that some roots lead to, each as a `Fact` that can be guarded and compared.
 
@@ -160,8 +171,8 @@ class PythonState(Values):
         self._codes.add(code)
         if set(code.co_freevars) - {"__class__"} and code not in self._deferred:
             # A frame does not show its function, so take the closures of all that have this code.
-            for fn in gc.get_referrers(code):
-                if type(fn) is FunctionType and not isinstance(fn.__globals__, origin.Overlay):
+            for fn in _functions_with(code):
+                if not isinstance(fn.__globals__, origin.Overlay):
                     self.add_function(fn)
         module = sys.modules.get(scope.get("__name__", ""))
         if code in self._deferred or getattr(module, "__dict__", None) is scope:

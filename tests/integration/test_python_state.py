@@ -13,6 +13,7 @@ import enum
 import functools
 import gc
 import importlib
+import io
 import logging
 import operator
 import os
@@ -376,7 +377,7 @@ def global_by_name(patch):
 
 
 def closure_in_a_logger(patch):
-    """No walk reaches it. Returns a function that calls it, and one that changes its variable."""
+    """Returns a function that fetches and calls it, and one that changes its variable."""
     name = "a"
 
     def rename():
@@ -393,6 +394,64 @@ def closure_that_only_a_library_holds(patch):
     fn, rename = closure_in_a_logger(patch)
     yield (fn,)
     rename()
+    yield (fn,)
+
+
+@guarded
+def closure_with_the_code_of_a_known_one(patch):
+    closure_in_a_logger(patch)
+    known = logging.getLogger("xpc.closure").scale
+    fetched, rename = closure_in_a_logger(patch)
+    yield ((fn := lambda x: fetched(known(x))),)
+    rename()
+    yield (fn,)
+
+
+class Stream(io.StringIO):
+    pass
+
+
+LOGGER, STREAM = logging.getLogger("xpc.global"), Stream()
+
+
+def attribute_that_comes_and_changes(patch, fetch):
+    yield ((fn := lambda x: x * (fetch().factor if hasattr(fetch(), "factor") else 1)),)
+    for factor in (2, 3):
+        patch.setattr(fetch(), "factor", factor, raising=False)
+        yield (fn,)
+
+
+@guarded
+def attribute_of_a_logger(patch):
+    return attribute_that_comes_and_changes(patch, lambda: LOGGER)
+
+
+@guarded
+def attribute_of_a_fetched_logger(patch):
+    return attribute_that_comes_and_changes(patch, lambda: logging.getLogger("xpc.fetched"))
+
+
+@guarded
+def attribute_of_the_root_logger(patch):
+    return attribute_that_comes_and_changes(patch, lambda: logging.root)
+
+
+@guarded
+def attribute_of_a_stream(patch):
+    return attribute_that_comes_and_changes(patch, lambda: STREAM)
+
+
+@guarded
+def level_of_a_fetched_logger(patch):
+    yield ((fn := lambda x: x * (1 + logging.getLogger("xpc.level").level)),)
+    patch.setattr(logging.getLogger("xpc.level"), "level", 3)
+    yield (fn,)
+
+
+@guarded
+def name_of_a_level(patch):
+    yield ((fn := lambda x: x * len(logging.getLevelName(7))),)
+    patch.setitem(logging._levelToName, 7, "FINE")
     yield (fn,)
 
 

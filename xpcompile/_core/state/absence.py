@@ -5,7 +5,7 @@ Both the tracer and the Dynamo extension use these guards.
 
 import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, ModuleType
 
 from xpcompile._core.ir import expressions as ex
 from xpcompile._core.ir.guards import Guard
@@ -36,13 +36,14 @@ def of_attributes(
             yield Guard(owner.__name__, _lacks(scope, set(asked)))
 
 
-def of_function(source: ex.Expression, fn: FunctionType, named: Collection[str]) -> Iterator[Guard]:
-    """Yield a guard that a function gains none of the `named` attributes.
+def of_object(source: ex.Expression, value: object, named: Collection[str]) -> Iterator[Guard]:
+    """Yield a guard that a function or another object gains none of the `named` attributes.
 
-    The guard fetches it by `source`, since the function may be made anew for each call.
+    The guard fetches it by `source`, since a function may be made anew for each call.
     """
-    if absent := frozenset(named).difference(vars(fn)):
-        yield Guard(fn.__name__, (ex.call(absent.isdisjoint, ex.attribute(source, "__dict__")),))
+    if absent := frozenset(named).difference(vars(value)):
+        label = getattr(value, "__name__", type(value).__name__)
+        yield Guard(label, (ex.call(absent.isdisjoint, ex.attribute(source, "__dict__")),))
 
 
 def of_globals(scopes: Mapping[CodeType, dict[str, object]]) -> Iterator[Guard]:

@@ -47,7 +47,7 @@ _BEFORE_OUT = {
     "reduceat": 4,
     "trace": 4,
 }
-_GETTERS = ("get", "is_", "are_", "current_")
+_GETTERS = ("get", "is_", "are_", "current_", "main_thread")
 
 
 def position_of_out(function: Any) -> int:

@@ -41,11 +41,13 @@ from xpcompile._core.state.facts import (
     cache_entries,
     contents,
     is_cached_setting,
+    is_instance,
     pickled,
 )
 from xpcompile._core.state.kinds import CACHED, PROXY, bases_in_c, slots_of, torch_classes
 from xpcompile._core.state.objects import FIELDS, is_lookup_table
 from xpcompile._core.util import arrays, interrupts
+from xpcompile._core.util.arrays import has_type
 from xpcompile._core.util.errors import Failure
 from xpcompile._core.util.ownership import is_installed, is_trusted
 
@@ -84,6 +86,11 @@ def is_fixed_function(fn: FunctionType) -> bool:
     return is_own and ("<locals>" not in fn.__qualname__ or not fn.__closure__)
 
 
+def is_logger_or_stream(value: object) -> bool:
+    """Return whether `value` is one of those, and can be given attributes."""
+    return has_type(value, (logging.Logger, io.IOBase)) and is_instance(value)
+
+
 class Placeholder:
     """The base class of what a tracer passes in the place of a real object, such as a proxy."""
 
@@ -114,6 +121,8 @@ class Values:
         #: The objects of which only the identity is guarded, though they may hold more.
         self.opaque: list[Fact] = []
         self.locks: list[Fact] = []
+        #: Of the attributes of these, only those that the user's code names are guarded.
+        self._loggers_and_streams: list[Fact] = []
         self._by_id: dict[int, Fact] = {}
         #: The objects that a `WriteBarrier` must keep from changing, by id and with their labels.
         self.protected: dict[int, tuple[object, str]] = {}
@@ -228,6 +237,9 @@ class Values:
             or (kind is FunctionType and is_fixed_function(value))
             or kind is type(np.sum)
         )
+        if is_logger_or_stream(value):
+            self._loggers_and_streams.append(fact)
+            self._namespace(kind)
         if isinstance(value, logging.Logger):
             fact.contents = contents(value)
             return *_same_object(fact), ex.equal(ex.attribute(variable, "level"), value.level)

@@ -8,6 +8,7 @@ For installed libraries, see `libraries`.
 
 import builtins
 import gc
+import logging
 import re
 import sys
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
@@ -26,7 +27,7 @@ from xpcompile._core.ir.guards import Guard, LibraryGuard
 from xpcompile._core.state import absence, effects, kinds, speculation
 from xpcompile._core.state.facts import ABSENT, Fact, Pickled, Slot, contents
 from xpcompile._core.state.libraries import LibraryNames, is_fixed
-from xpcompile._core.state.values import Conditions, Values, same_type
+from xpcompile._core.state.values import Conditions, Values, is_logger_or_stream, same_type
 from xpcompile._core.util import bytecode, interrupts, origin
 from xpcompile._core.util.aliases import Args, Array, Kwargs
 from xpcompile._core.util.arrays import has_type
@@ -124,6 +125,8 @@ class PythonState(Values):
         self._deferred: set[CodeType] = set()
         #: The user's functions, with their globals.
         self._users: dict[CodeType, dict[str, object]] = {}
+        #: The attributes that those name.
+        self._users_attributes: set[str] = set()
         #: The attributes that those may look up and do without, as with ``hasattr``.
         self._asked: set[str] = set()
         # An attribute of a module or class is followed if any of the code names it.
@@ -182,8 +185,11 @@ class PythonState(Values):
     def guards(self) -> tuple[Guard, ...]:
         """Return the guards on all the facts, and that what is absent or distinct stays so."""
         owners = [owner for owner, _ in self._namespaces.values()]
-        functions = [
-            x for x in self.facts if type(x.value) is FunctionType and x.contents is not None
+        objects = [
+            x
+            for x in self.facts
+            if (type(x.value) is FunctionType and x.contents is not None)
+            or is_logger_or_stream(x.value)
         ]
         # An array that has come up before is guarded as being that one.
         arrays = [x.variable for x in self.traced_arrays() if id(x.value) not in self.unopened]
@@ -195,7 +201,7 @@ class PythonState(Values):
             Guard("which arrays are the same", distinct),
             *absence.of_attributes(owners, self._attributes, self._asked),
             *absence.of_globals(self._users),
-            *(g for x in functions for g in absence.of_function(x.variable, x.value, self._asked)),
+            *(g for x in objects for g in absence.of_object(x.variable, x.value, self._asked)),
         )
 
     def require_understood(self, codes: Iterable[CodeType]) -> None:
@@ -359,6 +365,7 @@ class PythonState(Values):
         of_library = owner is not Owner.USER
         if owner < Owner.CHECKOUT:
             self._users[code] = scope
+            self._users_attributes |= names.attributes
             self._asked |= names.attributes if absence.is_asked_by(code) else set()
         if not _COMPUTING_NAMES.isdisjoint((*names.globals, *names.attributes)):
             self._computes_names = True
@@ -407,15 +414,20 @@ class PythonState(Values):
         return names | {n for n in scope if self.user_computes_names and n[:2] != "__"}
 
     def _follow_attributes(self) -> None:
-        while todo := [
-            (owner, done, sorted(names))
-            for owner, done in self._namespaces.values()
-            if (names := self._wanted(owner) - done)
-        ]:
-            for owner, done, ordered in todo:
-                done.update(ordered)
-                for name in ordered:
+        """Follow the attributes that the code names, until they lead to nothing new."""
+        count = None
+        while count != (len(self.facts), len(self._namespaces)):
+            count = len(self.facts), len(self._namespaces)
+            for owner, done in list(self._namespaces.values()):
+                names = sorted(self._wanted(owner) - done)
+                done.update(names)
+                for name in names:
                     self._follow(owner, name)
+            for fact in list(self._loggers_and_streams):
+                scope = vars(fact.value)
+                for name in sorted(self._users_attributes & scope.keys()):
+                    label = f"{fact.label}.{name}"
+                    self._global(scope, name, label, Slot.item(scope, name), fact.of_library)
 
     def _follow(self, owner: ModuleType | type, name: str) -> None:
         scope: Mapping[str, Any] = vars(owner)
@@ -425,7 +437,8 @@ class PythonState(Values):
                 self._namespace(value)
             if name.startswith("__"):
                 return
-            if is_fixed(value) and not isinstance(value, (type, classmethod, staticmethod)):
+            has_parts = isinstance(value, (type, classmethod, staticmethod, logging.Logger))
+            if is_fixed(value) and not has_parts:
                 return self.libraries.add(scope, {name})
         label = f"{owner.__name__}.{name}"
         self._global(scope, name, label, Slot.item(scope, name), is_library(owner))

@@ -339,6 +339,10 @@ class Monitor:
         # Loading installed code does not count, nor does a name made up for a library's own use.
         if module.startswith(_LOADERS) or (module == "uuid" and caller == "library"):
             self._ignore(frame)
+        elif module == "logging" and code.co_name in ("getLogger", "getLevelName"):
+            if self.is_users(frame.f_back):
+                key = frame.f_locals[code.co_varnames[0]]
+                self.settings[getattr(logging, code.co_name), key] = f"{code.co_name}({key!r})"
         elif code is logging.Logger.isEnabledFor.__code__:
             logger, level = frame.f_locals["self"], frame.f_locals["level"]
             self.settings[logger.isEnabledFor, level] = f"the level of {logger.name}"

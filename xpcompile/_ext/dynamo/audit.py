@@ -48,7 +48,7 @@ _GUARDED = {
 }
 #: The names whose values Dynamo takes as it traces, and does not check again.
 _UNGUARDED_NAMES = kinds.UNGUARDABLE | set(
-    "_base _version data_ptr grad_fn is_leaf retains_grad storage_offset".split()
+    "_base _version data_ptr getLevelName grad_fn is_leaf retains_grad storage_offset".split()
 )
 
 
@@ -143,7 +143,7 @@ class Audit:
             elif isinstance(value, dict) and "__spec__" not in value:
                 yield self._same_keys(text, _source(text), value)
             elif type(value) is FunctionType and not is_installed(value):
-                yield from absence.of_function(_source(text), value, named)
+                yield from absence.of_object(_source(text), value, named)
             elif is_instance(value):
                 owners |= {id(x): x for x in type(value).__mro__}
                 yield self._same_keys(text, ex.attribute(_source(text), "__dict__"), vars(value))

@@ -2,10 +2,12 @@
 
 from pathlib import Path
 
+import pytest
 import scipy
 from support import run_python
 
 
+@pytest.mark.slow
 def test_scipy_in_a_checkout(tmp_path):
     for path in Path(scipy.__path__[0]).parent.glob("scipy*"):
         (tmp_path / path.name).symlink_to(path)

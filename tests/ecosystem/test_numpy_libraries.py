@@ -15,7 +15,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import RobustScaler
-from support import Counter, NotWhole, assert_as_plain, assert_same, plain_runs
+from support import Counter, NotWhole, assert_as_plain, assert_same, plain_runs, slow
 
 import xpcompile
 
@@ -71,7 +71,7 @@ def test_at_least_70_listed_calls_are_whole():
     assert sum(not line.startswith(tuple(NOT_WHOLE)) for line in lines) >= 70
 
 
-@pytest.mark.parametrize("method", ["pdf", "logpdf", "cdf"])
+@pytest.mark.parametrize("method", ["pdf", slow("logpdf"), "cdf"])
 @pytest.mark.parametrize(("name", "shapes"), [("norm", ()), ("t", (5,)), ("gamma", (2.0,))])
 def test_a_continuous_distribution(name, shapes, method):
     unfrozen = getattr(getattr(stats, name), method)

@@ -48,7 +48,7 @@ POOLS = {
 }
 
 
-@pytest.mark.parametrize("pool", [slow(x) if x == "dask" else x for x in POOLS])
+@pytest.mark.parametrize("pool", [slow(x) if x in ("dask", "joblib") else x for x in POOLS])
 @pytest.mark.usefixtures("cache")
 def test_compiling_in_the_background(pool):
     """Dask's workers are daemons, which `multiprocessing` would not let have children."""

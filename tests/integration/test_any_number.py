@@ -66,7 +66,7 @@ INTEGERS = {
 }
 
 
-@pytest.mark.parametrize("name", INTEGERS)
+@pytest.mark.parametrize("name", [slow(x) if x == "trip count" else x for x in INTEGERS])
 def test_integers(library, name):
     library.check(INTEGERS[name], lambda k: (library.normal(k), 5 + k))
 

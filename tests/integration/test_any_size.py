@@ -20,7 +20,6 @@ from support import (
     plain,
     rand,
     run_python,
-    slow,
     warm,
 )
 
@@ -158,7 +157,6 @@ def test_from_the_worker(library, cache, untimed):
     assert_serves_new_calls(fast, make_args, graphs=2)
 
 
-@pytest.mark.main_path
 def test_from_the_disk_cache(cache):
     program = """
         import scipy.stats, support, xpcompile
@@ -224,7 +222,8 @@ def _outcome(fn, *args):
         return type(error).__name__
 
 
-@pytest.mark.parametrize("library", [slow("torch"), "numpy"], indirect=True)
+@pytest.mark.slow
+@pytest.mark.parametrize("library", ["torch", "numpy"], indirect=True)
 @settings(max_examples=25)
 @given(ARRAYS, NUMBERS)
 def test_generated_programs(library, array, number):

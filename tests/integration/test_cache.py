@@ -192,6 +192,7 @@ class TestInOneProcess:
             assert compiles_for(torch.cos, rand(3)) == 1
 
 
+@pytest.mark.slow
 def test_eight_processes_compile_a_graph_once(cache):
     done = run_python("""
         import multiprocessing, torch, xpcompile

@@ -101,7 +101,7 @@ def test_memory_stays_flat(counter, route):
 
 
 @pytest.mark.parametrize("backend", ["eager", slow("inductor")])
-@pytest.mark.parametrize("outcome", ["compiled", "plain", "raises"])
+@pytest.mark.parametrize("outcome", ["compiled", slow("plain"), "raises"])
 def test_no_cache_keeps_arguments_alive(route, outcome, backend):
     class Model:
         def __init__(self):

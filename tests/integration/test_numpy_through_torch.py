@@ -5,7 +5,7 @@ import pytest
 import scipy.special
 import scipy.stats
 from sklearn.decomposition import PCA
-from support import assert_same, assert_whole, auto, plain, warm
+from support import assert_same, assert_whole, auto, plain, slow, warm
 
 import xpcompile
 from xpcompile import FallbackWarning
@@ -72,7 +72,7 @@ def test_on_inductor_with_a_loop_and_a_callback():
     assert xpcompile.stats(compiled).compiles == 1
 
 
-@pytest.mark.parametrize("when", ["auto", "first"])
+@pytest.mark.parametrize("when", [slow("auto"), "first"])
 def test_results_from_inductor_stay_as_they_are(when, untimed, cache, rng):
     """Small ones come out of buffers that the next call uses again."""
 

@@ -387,7 +387,7 @@ def check_all_paths(library, fast, graphs=1):
     assert xpcompile.stats(fast).compiles == graphs
 
 
-@everywhere
+@pytest.mark.parametrize("library", ["torch", "numpy", slow("jax")], indirect=True)
 @pytest.mark.parametrize("fn", FUNCTIONS)
 def test_one_graph_serves_all_paths(library, fn):
     check_all_paths(library, library.compile(fn), 1)
@@ -648,7 +648,7 @@ def outcome(fn, *args):
 
 
 @everywhere
-@pytest.mark.parametrize("seed", [*range(4), *map(slow, range(4, 40))])
+@pytest.mark.parametrize("seed", [*range(2), *map(slow, range(2, 40))])
 def test_generated_programs(library, seed):
     fn, source = generate(seed)
     fast, rng, raised = library.compile(fn), np.random.default_rng(seed), 0

@@ -190,7 +190,7 @@ def untaken_root(v, n):
 
 
 @pytest.mark.parametrize("backend", ["inductor", "aot_eager"])
-@pytest.mark.parametrize("fn", [start_needs_none, unused_carry, slow(nested), untaken_root])
+@pytest.mark.parametrize("fn", [slow(start_needs_none), unused_carry, slow(nested), untaken_root])
 def test_gradients(fn, backend):
     compiled = xp_compile(fn, strict=True, torch={"backend": backend})
     v = torch.tensor([2.0, 0.5, 1.5], dtype=torch.float64, requires_grad=True)

@@ -72,6 +72,7 @@ def slow_compiler(folder):
     return {"CXX": str(script)}
 
 
+@pytest.mark.slow
 def test_gets_a_graph_from_a_script_that_imported_multiprocessing_first():
     """That makes the script the first module in which pickle finds ``torch.contiguous_format``."""
     run_python(
@@ -178,6 +179,7 @@ def another_release(folder):
     return folder
 
 
+@pytest.mark.slow
 def test_imports_what_an_isolated_parent_does(tmp_path, monkeypatch):
     """That is what the front of its path has, and nothing from PYTHONPATH or beside the script."""
     for folder, module in [("ignored", "sitecustomize"), ("scripts", "sympy")]:
@@ -361,6 +363,7 @@ for fn in compiled:
     sys.version_info >= (3, 12, 4),
     reason="multiprocessing drops a child's KeyboardInterrupt before it runs the exit handlers",
 )
+@pytest.mark.slow
 def test_many_children_of_multiprocessing_leave_two_workers_for_all_graphs(gate, cache):
     source = """
 def job(fn):
@@ -464,6 +467,7 @@ def test_stops_in_a_compile_when_its_time_is_up(cache, tmp_path):
         assert eventually(lambda started=started: has_ended(started))
 
 
+@pytest.mark.slow
 def test_an_idle_worker_does_not_stay(cache):
     run_python(ASKS + "ask(torch.sin); xpcompile.wait()")
     assert eventually(lambda: not workers_of(cache))

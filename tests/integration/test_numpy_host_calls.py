@@ -16,7 +16,7 @@ import scipy.special
 import scipy.stats
 from scipy.signal import welch
 from scipy.stats import norm, skew, zscore
-from support import assert_same, assert_serves_new_calls, assert_whole, warm
+from support import Counter, assert_same, assert_served, assert_serves_new_calls, assert_whole, warm
 
 from xpcompile import FallbackWarning, explain, while_loop
 
@@ -95,6 +95,20 @@ def test_the_code_around_it_compiles(counter, fn):
     fast = counter.compile(fn, numpy="torch")
     warm(fast, data())
     assert_whole(counter, fast, data())
+
+
+def test_a_changed_argument_is_not_taken_for_one_that_has_been_freed():
+    """Whether a new array gets the address of a freed one varies, so this tries often."""
+
+    def put(x):
+        y = x * 2
+        y.put([0, 5], x[:2])
+        return y
+
+    for _ in range(30):
+        fast = Counter().compile(put, numpy="torch")
+        warm(fast, data())
+        assert_served(fast, data())
 
 
 def test_the_rest_stays_in_the_graph(counter):

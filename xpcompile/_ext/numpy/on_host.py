@@ -22,8 +22,12 @@ class Outcome(NamedTuple):
     parts: list[object]
     #: The copies that it has changed, by their positions among the arguments.
     changed: dict[int, Array]
-    #: The position of each copy, by its id. The result may have one of them in it.
-    positions: dict[int, int]
+    #: All the copies, likewise. The result may have one of them in it.
+    copies: dict[int, Array]
+
+    def position_of(self, value: object) -> int | None:
+        """Return the position of the argument that `value` is the copy of, if it is one."""
+        return next((i for i, x in self.copies.items() if x is value), None)
 
 
 class CallOnHost(NamedTuple):
@@ -57,12 +61,12 @@ class CallOnHost(NamedTuple):
         changed = {
             i: x for i, x in copies.items() if i in outputs or x.tobytes() != given[i].tobytes()
         }
-        outcome = Outcome(result, [*changed], changed, {id(x): i for i, x in copies.items()})
+        outcome = Outcome(result, [*changed], changed, copies)
         arrays = list(copies.values())
 
         def add(y: Any) -> object:
-            if id(y) in outcome.positions:
-                outcome.parts.append(outcome.positions[id(y)])
+            if (position := outcome.position_of(y)) is not None:
+                outcome.parts.append(position)
             else:
                 _add_array(np.float64(y) if type(y) is float else y, outcome.parts, arrays)
             return y

@@ -161,8 +161,8 @@ class HostCalls:
         results: Iterator[Any] = iter(self._node(fn, (*call, given), outcome) if is_node else ())
 
         def traced(y: Any) -> object:
-            if (position := outcome.position_of(y)) is not None:
-                return given[position]
+            if id(y) in outcome.positions:
+                return given[outcome.positions[id(y)]]
             if not is_node:
                 return tracer.constants.adopt(y.copy("K")) if type(y) is np.ndarray else y
             return self._result(next(results), y)

@@ -22,12 +22,10 @@ class Outcome(NamedTuple):
     parts: list[object]
     #: The copies that it has changed, by their positions among the arguments.
     changed: dict[int, Array]
-    #: All the copies, likewise. The result may have one of them in it.
+    #: The position of each copy, by its id. The result may have one of them in it.
+    positions: dict[int, int]
+    #: All the copies, held so that no new array gets one of those ids.
     copies: dict[int, Array]
-
-    def position_of(self, value: object) -> int | None:
-        """Return the position of the argument that `value` is the copy of, if it is one."""
-        return next((i for i, x in self.copies.items() if x is value), None)
 
 
 class CallOnHost(NamedTuple):
@@ -61,12 +59,13 @@ class CallOnHost(NamedTuple):
         changed = {
             i: x for i, x in copies.items() if i in outputs or x.tobytes() != given[i].tobytes()
         }
-        outcome = Outcome(result, [*changed], changed, copies)
+        positions = {id(x): i for i, x in copies.items()}
+        outcome = Outcome(result, [*changed], changed, positions, copies)
         arrays = list(copies.values())
 
         def add(y: Any) -> object:
-            if (position := outcome.position_of(y)) is not None:
-                outcome.parts.append(position)
+            if id(y) in outcome.positions:
+                outcome.parts.append(outcome.positions[id(y)])
             else:
                 _add_array(np.float64(y) if type(y) is float else y, outcome.parts, arrays)
             return y

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import scipy.special
 import torch
-from support import assert_same, plain, rand, run_python, slow, warm
+from support import assert_same, plain, rand, run_python, warm
 
 import xpcompile
 from xpcompile import fori_loop, xp_compile
@@ -48,7 +48,8 @@ POOLS = {
 }
 
 
-@pytest.mark.parametrize("pool", [slow(x) if x in ("dask", "joblib") else x for x in POOLS])
+@pytest.mark.slow
+@pytest.mark.parametrize("pool", POOLS)
 @pytest.mark.usefixtures("cache")
 def test_compiling_in_the_background(pool):
     """Dask's workers are daemons, which `multiprocessing` would not let have children."""

@@ -64,7 +64,9 @@ def fingerprint(code: CodeType, skipped: set[int]) -> set[object]:
 def _mark(instruction: dis.Instruction) -> str:
     name, value = instruction.opname, instruction.argval
     if name.startswith(("LOAD_", "STORE_")) and not isinstance(value, (CodeType, tuple)):
-        return "" if value is None else repr(set(value) if type(value) is frozenset else value)
+        if type(value) is frozenset:  # Its order may differ between a .pyc file and a new compile.
+            value = sorted(map(repr, value))
+        return "" if value is None else repr(value)
     if name.endswith("_OP"):
         return f"{name} {instruction.argrepr or value}"
     return name if name.startswith(("UNARY_", "BINARY_")) else ""

@@ -9,7 +9,8 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-TESTS = "devices control_flow python_loops python_loop_fields any_number".split()
+TESTS = "cuda_arithmetic cuda_graphs devices".split()
+TESTS += "control_flow python_loops python_loop_fields any_number".split()
 #: These are about other arrays than tensors, or call what SciPy has only for the CPU.
 LEFT_OUT = "jax numpy strict ttest_1samp".split()
 #: For these, Triton has been reported to differ from eager torch.
@@ -31,7 +32,11 @@ def parts(device):
     jobs, on_device = str(min(os.cpu_count(), 8)), ("--device", device)
     files = [f"tests/integration/test_{name}.py" for name in TESTS]
     chosen = "-k", f"not ({' or '.join(LEFT_OUT)})"
-    yield "tests", 270, ["-m", "pytest", "-q", "-n", jobs, *on_device, *chosen, *files]
+    yield (
+        "tests",
+        270,
+        ["-m", "pytest", "-q", "-p", "xdist", "-n", jobs, *on_device, *chosen, *files],
+    )
     yield "sweep", 120, ["scripts/sweep.py", *OPERATORS, "--jobs", jobs, *on_device]
     yield (
         "benchmarks",
@@ -42,6 +47,7 @@ def parts(device):
 
 def outcome(arguments, seconds):
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path[1:]])}
+    environment["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # The user's may warn, which fails a test.
     command = [sys.executable, *arguments]
     with subprocess.Popen(command, cwd=ROOT, env=environment, start_new_session=True) as process:
         try:

@@ -6,20 +6,21 @@ from support import assert_served
 
 import xpcompile
 from xpcompile._core.backend import batching
+from xpcompile._core.runtime import kernels
 
 
 @pytest.fixture
 def reads(monkeypatch):
     """Forces the batches, and lists the steps that each run of a loop has launched."""
-    launched, loop = [], batching.loop_in_batches
+    launched, loop = [], kernels.loop_in_batches
 
-    def counting(body, go, carry):
+    def counting(body, *inputs):
         steps = []
         launched.append(steps)
-        return loop(lambda *xs: steps.append(xs) or body(*xs), go, carry)
+        return loop(lambda *xs: steps.append(xs) or body(*xs), *inputs)
 
     monkeypatch.setattr(batching, "is_read_slow", lambda condition: True)
-    monkeypatch.setattr(batching, "loop_in_batches", counting)
+    monkeypatch.setattr(kernels, "loop_in_batches", counting)
     return launched
 
 

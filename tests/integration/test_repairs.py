@@ -195,7 +195,11 @@ def remove_repairs(monkeypatch):
 
 
 def test_every_repair_and_setting_has_a_case():
-    assert set(map(str, numerics.REPAIRS)) == set(map(str, CASES | LONG_SUMS))
+    # Those for Triton have their cases in test_cuda_arithmetic.py.
+    for_cpu = (
+        op for op, x in numerics.REPAIRS.items() if "triton" not in getattr(x, "func", x).__module__
+    )
+    assert set(map(str, for_cpu)) == set(map(str, CASES | LONG_SUMS))
     assert numerics.INDUCTOR_SETTINGS.keys() == SETTING_CASES.keys()
 
 

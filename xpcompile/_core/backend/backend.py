@@ -17,6 +17,8 @@ from xpcompile._core.ir.blocks import Block, Graph
 from xpcompile._core.ir.dataflow import gradient_sources
 from xpcompile._core.ir.prologue import Program
 from xpcompile._core.passes.numerics.elementwise import INDUCTOR_SETTINGS
+from xpcompile._core.passes.numerics.triton import triton_settings
+from xpcompile._core.runtime import accelerators
 from xpcompile._core.runtime.program import assemble
 from xpcompile._core.runtime.surroundings import autocast_off
 from xpcompile._core.util import compat, interrupts
@@ -101,11 +103,15 @@ def _settings(graph: Graph, keywords: Mapping[str, Any]) -> Iterator[None]:
     # has another loop and then a reduction inside. That takes three axes.
     if torch.__version__ < "2.13" and _has_three_axes(graph):
         settings["cpp.simdlen"] = 1
+    if accelerators.used_by(graph.block):
+        settings |= triton_settings(graph.block)
     if session.is_forked():
         settings["compile_threads"] = 1
     if "mode" in keywords:
         settings |= compat.mode_options(keywords["mode"])
     settings |= {name.replace("-", "_"): x for name, x in keywords.get("options", {}).items()}
+    # Inductor's CUDA graphs overwrite earlier results. `cuda_graphs` takes their place.
+    settings["triton.cudagraphs"] = False
     with (
         compat.inductor_config.patch(settings),
         compat.hiding_floats(compat.detect_fake_mode()),

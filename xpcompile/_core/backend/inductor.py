@@ -13,15 +13,16 @@ from dataclasses import replace
 
 from xpcompile._core.backend import batching, rows
 from xpcompile._core.backend.fx import Export, runs_in_python
-from xpcompile._core.ir import primitives
+from xpcompile._core.ir import primitives, torch_ops
 from xpcompile._core.ir.blocks import Block, Graph, Node, Value, captures, uses_in, values_in
 from xpcompile._core.ir.dataflow import gradient_sources
 from xpcompile._core.ir.operators import aten
 from xpcompile._core.ir.prologue import Program
 from xpcompile._core.ir.specs import FLAG, Spec
 from xpcompile._core.passes.memory import on_copies
-from xpcompile._core.runtime import accelerators, launcher, shortcuts
-from xpcompile._core.runtime.kernels import join, looping
+from xpcompile._core.runtime import accelerators, cuda_graphs, launcher, shortcuts
+from xpcompile._core.runtime.kernels import join, without_launcher
+from xpcompile._core.runtime.launcher import Carried
 from xpcompile._core.runtime.wrapper import NotStraight, Wrapper
 from xpcompile._core.util import compat
 from xpcompile._core.util.compat import Operator
@@ -40,7 +41,7 @@ class Inductor:
     def pieces(self) -> Block:
         """Return the graph's block with only control flow, host calls and compiled code in it."""
         block = self.graph.block
-        if any(map(runs_in_python, block.nodes)):
+        if any(map(_is_between_pieces, block.nodes)):
             return self._split(block, flagged=self.graph.flagged)
         whole = self._compile(block, None, flagged=self.graph.flagged)
         return replace(block, nodes=[Node(whole, tuple(block.params), {}, block.results)])
@@ -53,10 +54,10 @@ class Inductor:
         block = _without_last_copies(block)
         uses = uses_in(block)
         tests = _only_tested(block, uses, flagged=flagged)
-        stretches = [list(nodes) for _, nodes in itertools.groupby(block.nodes, runs_in_python)]
+        stretches = [list(nodes) for _, nodes in itertools.groupby(block.nodes, _is_between_pieces)]
         nodes: list[Node] = []
         for i, stretch in enumerate(stretches):
-            if runs_in_python(stretch[0]):
+            if _is_between_pieces(stretch[0]):
                 nodes += (self._control(node, uses) for node in stretch)
                 continue
             later = Block([], [*itertools.chain(*stretches[i + 1 :])], block.results)
@@ -76,22 +77,23 @@ class Inductor:
 
     def _control(self, node: Node, used: Container[Value]) -> Node:
         """Compile the blocks of a node. A while loop with a straight body becomes one call."""
-        is_loop = node.op is primitives.while_loop
+        is_loop, predicated = node.op is primitives.while_loop, None
         if is_loop and not self.tracked and not any(x.blocks for x in node.args[0].nodes):
             node = rows.in_place(node)
-            node = batching.in_batches(node) if node.op is primitives.while_loop else node
-        if node.op is batching.loop_in_batches:
-            return node.map_blocks(self._split)
+            if node.op is primitives.while_loop:
+                predicated = batching.predicated_body(node)
         if not is_loop or any(map(runs_in_python, node.args[0].nodes)):
             return node.map_blocks(lambda block: self._split(block, flagged=is_loop))
         body, go, carry = node.args
+        body = predicated or body
         captured = captures([body], self.sizes)
         piece = replace(body, params=[*body.params, *captured])
-        loop = self._compile(piece, [x in used for x in node.result], flagged=True)
+        carried = [x in used for x in node.result]
+        loop = self._compile(piece, carried, flagged=True, predicated=predicated is not None)
         return Node(loop, (go, *carry, *captured), {}, node.result)
 
     def _compile(
-        self, piece: Block, carried: launcher.Carried | None, *, flagged: bool
+        self, piece: Block, carried: Carried | None, *, flagged: bool, predicated: bool = False
     ) -> Operator:
         """Return what runs a piece, or a loop around it. `kernels.Piece` explains the arguments."""
         raise NotImplementedError
@@ -104,11 +106,19 @@ class Inductor:
         return all(spec.device.type == "cpu" for spec in specs)
 
     def _suits_launcher(self, piece: Block) -> bool:
-        return (
-            self._is_on_cpu(piece)
-            and self.tracked.isdisjoint(piece.params)
-            and not compat.inductor_config.cpp_wrapper
-        )
+        return self._is_on_cpu(piece) and self._has_plain_wrapper(piece)
+
+    def _suits_replay(self, piece: Block) -> bool:
+        return not self._is_on_cpu(piece) and self._has_plain_wrapper(piece)
+
+    def _has_plain_wrapper(self, piece: Block) -> bool:
+        """Return whether a Python function launches the kernels, with no autograd around it."""
+        return self.tracked.isdisjoint(piece.params) and not compat.inductor_config.cpp_wrapper
+
+
+def _is_between_pieces(node: Node) -> bool:
+    """A CUDA graph could not hold a piece that waits for the device, as ``fetch`` does."""
+    return runs_in_python(node) or node.op is torch_ops.fetch
 
 
 def _only_tested(block: Block, uses: Counter[Value], *, flagged: bool) -> set[Value]:
@@ -151,7 +161,7 @@ class LocalInductor(Inductor):
         return self.compile_export(Export(self.graph.block, self.tracked))
 
     def _compile(
-        self, piece: Block, carried: launcher.Carried | None, *, flagged: bool
+        self, piece: Block, carried: Carried | None, *, flagged: bool, predicated: bool = False
     ) -> Operator:
         compiled = self.compile_export(Export(piece, self.tracked))
 
@@ -165,5 +175,10 @@ class LocalInductor(Inductor):
             fits = counts == (len(piece.params), len(piece.results))
             return launcher.launch(wrapper, carried) if fits else None
 
-        program = shortcuts.attempt("launcher", launched) if self._suits_launcher(piece) else None
-        return program or (compiled if carried is None else looping(compiled, len(carried)))
+        is_quick = self._suits_launcher(piece) and not predicated
+        if is_quick and (program := shortcuts.attempt("launcher", launched)):
+            return program
+        launches = self._suits_replay(piece) and shortcuts.attempt(
+            "replay", lambda: cuda_graphs.count_launches(compat.generated_module(compiled)[0])
+        )
+        return without_launcher(compiled, carried, launches or 0, predicated=predicated)

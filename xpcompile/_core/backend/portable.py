@@ -31,9 +31,9 @@ _FORMATS = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d
 class PortableInductor(Inductor):
     """Compiles each piece of a graph into a `Piece`, which can be pickled."""
 
-    def _compile(self, piece: Block, carried: Carried | None, *, flagged: bool) -> Piece:
-        if compat.inductor_config.triton.cudagraphs and not self._is_on_cpu(piece):
-            raise Failure("its options ask for CUDA graphs", hint=Hint.NEEDS_WAITING)
+    def _compile(
+        self, piece: Block, carried: Carried | None, *, flagged: bool, predicated: bool = False
+    ) -> Piece:
         export = Export(self._owning_results(piece), self.tracked)
         passes: list[_Pass] = []
 
@@ -54,8 +54,17 @@ class PortableInductor(Inductor):
                 "Inductor calls its kernels in a way that cannot be stored", hint=Hint.NEEDS_WAITING
             )
         backward = _backward(forward, *others) if others else None
-        sizes, is_quick = self._size_positions(piece), self._suits_launcher(piece)
-        return Piece(forward.generated, backward, count, sizes, flagged, is_quick, carried)
+        return Piece(
+            forward.generated,
+            backward,
+            count,
+            self._size_positions(piece),
+            flagged,
+            suits_launcher=self._suits_launcher(piece) and not predicated,
+            suits_replay=self._suits_replay(piece),
+            carried=carried,
+            predicated=predicated,
+        )
 
     def _owning_results(self, piece: Block) -> Block:
         """Return the piece with a copy of each result that may require grad.

@@ -36,6 +36,11 @@ class StoredGraph:
     def needs_inductor(self) -> bool:
         return False
 
+    @property
+    def setup_seconds(self) -> float:
+        """How long its very first run may take to set up a library, such as that for FFTs."""
+        return 0.05
+
     @functools.cached_property
     def program(self) -> Program:
         """The function that runs the graph. First use loads the kernels, or raises a `Failure`."""

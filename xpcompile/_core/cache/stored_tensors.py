@@ -30,6 +30,11 @@ class TensorGraph(StoredGraph):
         pieces = (x.op for x in self.pieces.all_nodes() if isinstance(x.op, kernels.Piece))
         return any(piece.needs_inductor for piece in pieces)
 
+    @property
+    def setup_seconds(self) -> float:
+        # A device loads each kernel when it first runs it.
+        return 2.0 if self._devices else super().setup_seconds
+
     def timed(self, run: Callable[[], object]) -> tuple[object, float]:
         on_devices: list[float] = []
         with accelerators.timed(self._devices, on_devices):

@@ -30,8 +30,6 @@ from xpcompile._core.util.warning_filters import warning_filter
 
 #: A quick graph runs again for as long as this, since its first runs are much slower than later.
 _WARM_UP_SECONDS, _MAX_RUNS = 2e-3, 6
-#: The very first may set up a library, such as that for FFTs. Up to this long, it is not counted.
-_SETTING_UP = 0.05
 _DATA_ERRORS = (ArithmeticError, LookupError, RuntimeError, ValueError)
 
 
@@ -52,6 +50,7 @@ class Validation:
     ) -> None:
         self._serve, self._program = serving(self._capture), graph.program
         self._mutated, self._timed = graph.mutated, graph.timed
+        self._setup_seconds = graph.setup_seconds
         #: The graph's inputs: the real ones, as they were before the call, and after the last run.
         self._real: Sequence[Any] = ()
         self._before: list[Any] | None = None
@@ -92,7 +91,7 @@ class Validation:
             context.changed(replay=context.Replay(silent=True)),
             warning_filter(lambda text: True),
         ):
-            while _needs_another_run(times):
+            while _needs_another_run(times, self._setup_seconds):
                 self._rewind()
                 try:
                     actual, seconds = self._timed(lambda: self._serve(args, kwargs))
@@ -181,8 +180,8 @@ def _observed(result: object, changed: Iterable[Array]) -> Observed:
     return {"the result": result, "the changed arguments": list(changed)}
 
 
-def _needs_another_run(times: Sequence[float]) -> bool:
-    is_quick = sum(times[:1]) < _SETTING_UP and sum(times[1:]) < _WARM_UP_SECONDS
+def _needs_another_run(times: Sequence[float], setup_seconds: float) -> bool:
+    is_quick = sum(times[:1]) < setup_seconds and sum(times[1:]) < _WARM_UP_SECONDS
     return is_quick and len(times) < _MAX_RUNS
 
 

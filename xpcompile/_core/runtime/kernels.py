@@ -4,6 +4,7 @@ import pickle
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ from xpcompile._core.ir.printer import Printer
 from xpcompile._core.ir.prologue import Program
 from xpcompile._core.ir.specs import span
 from xpcompile._core.runtime import (
+    cuda_graphs,
     launcher,
     shortcuts,
     sorting,  # noqa: F401  # Modules call it.
@@ -26,6 +28,8 @@ from xpcompile._core.runtime.wrapper import NotStraight, Wrapper
 from xpcompile._core.util import compat
 
 _ALIGNMENT = 16
+#: The most steps for one read of a condition. They double up to this, so at most half are in vain.
+_MAX_STEPS = 8
 #: Inductor's settings for a module whose kernels the worker has built already.
 _ONLY_LOADING = {"compile_threads": 1, "cpp_cache_precompile_headers": False}
 
@@ -89,8 +93,11 @@ class Piece:
     sizes: Sequence[int]
     flagged: bool
     suits_launcher: bool
+    suits_replay: bool
     #: It is set only for a loop, which takes the first condition before the inputs of its body.
     carried: launcher.Carried | None
+    #: Whether the body takes the condition too, and changes nothing once that is false.
+    predicated: bool
 
     @property
     def needs_inductor(self) -> bool:
@@ -112,7 +119,10 @@ class Piece:
             return quicker
         if self.backward is not None:
             program = _differentiable(program, self.backward, self.results)
-        return program if self.carried is None else looping(program, len(self.carried))
+        launches = self.suits_replay and shortcuts.attempt(
+            "replay", lambda: cuda_graphs.count_launches(source)
+        )
+        return without_launcher(program, self.carried, launches or 0, predicated=self.predicated)
 
 
 def join(block: Block) -> Program:
@@ -126,7 +136,29 @@ def join(block: Block) -> Program:
     return Printer(types=False, replacements=loaded).write(block).function()
 
 
-def looping(body: Program, count: int) -> Program:
+def without_launcher(
+    program: Program, carried: launcher.Carried | None, launches: int, *, predicated: bool
+) -> Program:
+    """Return what runs a piece, or a loop around it. A CUDA graph could hold its `launches`."""
+    if carried is None:
+        return cuda_graphs.Replayed(program, launches) if launches > 2 else program
+    if not predicated:
+        return _looping(program, len(carried))
+    loop = partial(loop_in_batches, program, len(carried))
+    return cuda_graphs.ReplayedLoop(loop, program, len(carried), launches) if launches else loop
+
+
+def loop_in_batches(step: Program, count: int, go: Tensor, *inputs: Tensor) -> Sequence[Tensor]:
+    """Run a predicated step on `count` carries until `go` is false, and maybe a few times more."""
+    steps, carry, captured = 1, list(inputs[:count]), inputs[count:]
+    while go:
+        for _ in range(steps):
+            go, *carry = step(go, *carry, *captured)
+        steps = min(2 * steps, _MAX_STEPS)
+    return carry
+
+
+def _looping(body: Program, count: int) -> Program:
     """Return a function that loops over `body`, whose first `count` inputs are the carry."""
 
     def run(go: Tensor, *inputs: Tensor) -> Sequence[Tensor]:

@@ -1,7 +1,7 @@
-"""The switch for the three shortcuts, which lean on torch's internals for speed alone.
+"""The switch for the shortcuts, which lean on torch's internals for speed alone.
 
 ``launcher`` calls Inductor's kernels directly, ``loader`` loads them without importing Inductor,
-and ``guards`` checks tensors in C++.
+``guards`` checks tensors in C++, and ``replay`` captures a GPU's launches in CUDA graphs.
 """
 
 import os
@@ -13,7 +13,7 @@ from xpcompile._core.util import interrupts
 from xpcompile._core.util.errors import summary
 
 T = TypeVar("T")
-Shortcut: TypeAlias = Literal["launcher", "loader", "guards"]
+Shortcut: TypeAlias = Literal["launcher", "loader", "guards", "replay"]
 
 #: The shortcuts that have raised, and so have turned themselves off.
 _unfit: set[Shortcut] = set()

@@ -1,4 +1,7 @@
-"""NumPy's sort as an operator. It is vectorised, and ten times as quick as torch's."""
+"""Operators that sort and search, and that Inductor cannot look into.
+
+NumPy's sort is vectorised, and ten times as quick as torch's.
+"""
 
 import torch
 from torch import Tensor
@@ -27,3 +30,18 @@ torch.library.impl("xpcompile::sorted_rows", "cpu", _sorted_rows)
 torch.library.impl("xpcompile::sorted_rows", "meta", _like)
 #: ``sorted_rows(x)`` gives the values of a stable, ascending sort along the last axis.
 sorted_rows = torch.ops.xpcompile.sorted_rows.default
+
+
+def _search(rows: Tensor, values: Tensor, right: bool) -> Tensor:
+    return torch.searchsorted(rows.contiguous(), values.contiguous(), right=right)
+
+
+def _positions(rows: Tensor, values: Tensor, right: bool) -> Tensor:
+    return values.new_empty(values.shape, dtype=torch.int64)
+
+
+torch.library.define("xpcompile::search", "(Tensor rows, Tensor values, bool right) -> Tensor")
+torch.library.impl("xpcompile::search", "default", _search)
+torch.library.impl("xpcompile::search", "meta", _positions)
+#: ``search(rows, values, right)`` is ATen's own ``searchsorted``.
+search = torch.ops.xpcompile.search.default

@@ -394,6 +394,12 @@ ENTRY, ALLOCATE, REINTERPRET = "call", "empty_strided_cpu", "reinterpret_tensor"
 CHECK_LAYOUT, EXTERN_KERNELS = "assert_size_stride", "extern_kernels"
 KERNEL_PREFIX, KERNEL_FUNCTION = "cpp_fused", "kernel"
 CHECK_ALIGNMENT = "assert_alignment"
+#: Patterns for its launch of a Triton kernel, and for its calls that only prepare those on CUDA.
+TRITON_LAUNCH = r"triton_\w+\.run"
+AROUND_TRITON = (
+    r"args\.clear|assert_\w+|copy_if_misaligned|empty_strided_cuda|get_raw_stream"
+    r"|reinterpret_tensor|torch\.cuda\.(_DeviceGuard|set_device)"
+)
 #: From torch 2.14 on, this stands for `CHECK_LAYOUT` after an operator. It also takes a dtype.
 CHECK_METADATA = "assert_tensor_metadata"
 #: The environment variable in which a kernel finds the function that gives an operand's address.

@@ -1,6 +1,6 @@
 """Replaces the operations that Inductor computes differently from eager torch.
 
-Start at `table`, which says what a repair is. `elementwise` and `reductions` hold the repairs.
+Start at `table`, which says what a repair is. The other modules hold the repairs.
 """
 
 from dataclasses import replace
@@ -10,7 +10,7 @@ import torch
 from xpcompile._core.ir.blocks import Graph, Node, Value, values_in
 from xpcompile._core.ir.dataflow import gradient_sources
 from xpcompile._core.ir.operators import is_operator, out_of_place, written_by
-from xpcompile._core.passes.numerics import reductions  # noqa: F401  # It fills the table.
+from xpcompile._core.passes.numerics import reductions, triton  # noqa: F401  # They fill the table.
 from xpcompile._core.passes.numerics.elementwise import INDUCTOR_SETTINGS
 from xpcompile._core.passes.numerics.table import REPAIRS
 from xpcompile._core.passes.tracing import expand, map_nodes

@@ -30,7 +30,8 @@ INDUCTOR_SETTINGS: dict[str, object] = {
     # Its rewrites hold for real numbers only: they drop the rounding of `x.float().double()` and
     # move a scale out of `s * x - max(s * x)`.
     "pattern_matcher": False,
-    # Fused float16 and bfloat16 operations otherwise skip the rounding between them.
+    # Fused float16 and bfloat16 operations otherwise skip the rounding between them, and Triton
+    # that between a product and a sum.
     "emulate_precision_casts": True,
     # Inductor's own generator gives other numbers for the same seed.
     "fallback_random": True,
@@ -143,11 +144,12 @@ def _cannot_overflow_quotient(divisor: Operand) -> bool:
     return isinstance(divisor, int | float) and abs(divisor) >= 1
 
 
-def _promoted(a: Operand, b: Operand) -> list[Tensor]:
+def promoted(a: Operand, b: Operand) -> list[Tensor]:
     """Return both operands as tensors of the result's dtype."""
     dtype = _result_type(a, b)
+    exact = torch.float64 if dtype.is_floating_point else torch.int64
     tensors = (
-        x if isinstance(x, Tensor) else aten.scalar_tensor(x, dtype=torch.float64, device="cpu")
+        x if isinstance(x, Tensor) else aten.scalar_tensor(x, dtype=exact, device="cpu")
         for x in (a, b)
     )
     return [x.to(dtype) for x in tensors]
@@ -158,7 +160,7 @@ def _fmod(op: Operator, a: Tensor, b: Operand) -> object:
     """torch 2.11 to 2.16 give NaN where `a / b` overflows, even in short arrays."""
     if not _result_type(a, b).is_floating_point or _cannot_overflow_quotient(b):
         return NotImplemented
-    return run_eagerly(aten.fmod.Tensor, *_promoted(a, b))
+    return run_eagerly(aten.fmod.Tensor, *promoted(a, b))
 
 
 @repairs(aten.remainder.Tensor, aten.remainder.Scalar, aten.remainder.Scalar_Tensor)
@@ -166,7 +168,7 @@ def _remainder(op: Operator, a: Operand, b: Operand) -> object:
     """torch 2.11 to 2.16 compute `a - floor(a / b) * b`, so that `1e18 % 7` is 0."""
     if not _result_type(a, b).is_floating_point:
         return NotImplemented
-    x, y = _promoted(a, b)
+    x, y = promoted(a, b)
     if not _cannot_overflow_quotient(b):
         return run_eagerly(aten.remainder.Tensor, x, y)
     rest = x.fmod(y)
@@ -181,7 +183,7 @@ def _floor_divide(
     """torch 2.11 to 2.16 floor the rounded quotient, so that `2.0 // 0.2` is 10."""
     if rounding_mode != "floor" or not _result_type(a, b).is_floating_point:
         return NotImplemented
-    x, y = _promoted(a, b)
+    x, y = promoted(a, b)
     if type(b) in (int, float) and b == 1:  # The way to split off a whole part, as for a quantile.
         return torch.where(x.isinf(), math.nan, x.floor())
     return run_eagerly(aten.floor_divide.default, x, y)

@@ -1,0 +1,88 @@
+"""Where Triton's arithmetic differs from eager torch's, a graph must not."""
+
+import math
+
+import pytest
+import torch
+from support import warm
+
+import xpcompile
+
+
+@pytest.fixture(autouse=True)
+def _on_cuda(device):
+    if device != "cuda":
+        pytest.skip("needs --device cuda")
+
+
+def assert_exact(fn, *args, rtol=0.0):
+    fast = xpcompile.xp_compile(fn, strict=True)
+    torch.testing.assert_close(warm(fast, *args), fn(*args), rtol=rtol, atol=0, equal_nan=True)
+    assert xpcompile.stats(fast).compiled_calls
+
+
+def test_whole_quotients_stay_whole():
+    def bins(a, b):
+        return (a / b).floor(), (a / b).long(), a // b, a % b, a.div(b, rounding_mode="trunc")
+
+    widths = torch.arange(1.0, 2001)[:, None]
+    assert_exact(bins, widths * torch.arange(1, 200), widths)
+
+
+def test_subnormal_numbers_are_not_flushed():
+    def tails(x):
+        return x.log(), x.sqrt(), x.rsqrt(), x.ceil(), x.log1p(), x.expm1(), x / (x + x)
+
+    assert_exact(tails, torch.tensor([1e-39, 1e-42, 1e-44, 3.0]), rtol=1e-4)
+
+
+def test_a_product_is_rounded_before_a_sum():
+    a, b = torch.rand(2, 1000) + 1
+    assert_exact(lambda a, b, c, d: (a * b - c * d).sqrt(), a, b, a.clone(), b.clone())
+
+
+@pytest.mark.parametrize("length", [5, 100])
+def test_a_sort_orders_ties_and_nan_as_eager_does(length):
+    x = torch.randint(3, (16, length)).float()
+    x[0, 1], x[1, 2], x[2, 0] = math.nan, -math.nan, math.inf
+    assert_exact(lambda x: (x.argsort(descending=True), *x.sort(), x.argmax(1)), x)
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int64])
+def test_shifts_by_any_count(dtype):
+    def shifts(x, n):
+        left, right = x.clone(), x.clone()
+        left <<= n
+        right >>= n
+        return x << n, x >> n, x << 3, x >> 70, left, right, (2**62 + 1) >> n.long()
+
+    assert_exact(shifts, torch.tensor([[-3], [5]], dtype=dtype), torch.arange(-3, 70).to(dtype))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
+def test_special_values(dtype):
+    x = torch.tensor([-math.inf, -0.0, 0.0, 1.0, math.inf, math.nan], dtype=dtype)
+    assert_exact(lambda x: (x.signbit(), x.i0(), torch.special.i1(x)), x)
+
+
+def test_a_search_places_nan_last():
+    def searches(rows, x):
+        order = rows.flip(0).argsort()
+        return (
+            torch.searchsorted(rows, x),
+            torch.searchsorted(rows, x, side="right", out_int32=True),
+            torch.searchsorted(rows.flip(0), x, sorter=order),
+            torch.searchsorted(rows, math.nan),
+            torch.bucketize(x, rows, right=True),
+        )
+
+    rows = torch.tensor([0.0, 1.0, 1.0, 2.0, math.inf, math.nan])
+    assert_exact(searches, rows, torch.tensor([math.nan, 1.0, 3.0, -1.0, math.inf]))
+
+
+def test_linspace_of_integers_runs_plain():
+    def steps(x):
+        return x + torch.linspace(4.3, 1, 50, dtype=torch.int64)
+
+    with pytest.raises(xpcompile.CompileError, match="linspace for integers"):
+        warm(xpcompile.xp_compile(steps, strict=True), torch.ones(50))

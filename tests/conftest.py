@@ -82,6 +82,7 @@ def _seed():
 def _own_cache(tmp_path_factory):
     """No test reads or fills the user's disk cache. Inductor's lasts from one run to the next."""
     shared = Path(tempfile.gettempdir(), f"xpcompile-tests-{os.geteuid()}")
+    shared.mkdir(0o700, exist_ok=True)  # Torch warns on a GPU if it is missing.
     os.environ["XDG_CACHE_HOME"] = str(shared)
     os.environ["XPCOMPILE_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
     # No worker stays behind: not for a test's subprocess, since the slots of this cache are taken,

@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 from support import warm
 
 import xpcompile
@@ -56,7 +57,7 @@ def test_shifts_by_any_count(dtype):
         right >>= n
         return x << n, x >> n, x << 3, x >> 70, left, right, (2**62 + 1) >> n.long()
 
-    assert_exact(shifts, torch.tensor([[-3], [5]], dtype=dtype), torch.arange(-3, 70).to(dtype))
+    assert_exact(shifts, torch.randint(-9, 9, (4, 73), dtype=dtype), torch.arange(-3, 70).to(dtype))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
@@ -80,9 +81,18 @@ def test_a_search_places_nan_last():
     assert_exact(searches, rows, torch.tensor([math.nan, 1.0, 3.0, -1.0, math.inf]))
 
 
-def test_linspace_of_integers_runs_plain():
-    def steps(x):
-        return x + torch.linspace(4.3, 1, 50, dtype=torch.int64)
+def test_a_sixth_is_rounded_as_in_eager():
+    assert_exact(lambda x: (F.hardsigmoid(x), F.hardswish(x)), torch.randn(50).double())
 
-    with pytest.raises(xpcompile.CompileError, match="linspace for integers"):
-        warm(xpcompile.xp_compile(steps, strict=True), torch.ones(50))
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: x + torch.linspace(4.3, 1, 4, dtype=torch.int64),
+        lambda x: F.max_pool2d(x[None], 2),
+        lambda x: F.nll_loss(x, torch.arange(4), weight=x[0]),
+    ],
+)
+def test_what_has_no_repair_runs_plain(fn):
+    with pytest.raises(xpcompile.CompileError, match="on a GPU"):
+        warm(xpcompile.xp_compile(fn, strict=True), torch.rand(4, 4))

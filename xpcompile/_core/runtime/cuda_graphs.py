@@ -22,6 +22,7 @@ from xpcompile._core.runtime import shortcuts
 from xpcompile._core.runtime.generators import others_may_draw
 from xpcompile._core.runtime.wrapper import find_call
 from xpcompile._core.util import compat
+from xpcompile._core.util.hooks import profile_hook
 
 #: A capture takes milliseconds. It follows so many calls in a row with the same sizes, and a piece
 #: gets one for at most so many sizes.
@@ -102,7 +103,8 @@ class Replayed:
         self._repeats = 0
         # During a capture, another thread would fail to draw random numbers or wait for the device.
         if _is_on_default_stream() and not others_may_draw():
-            self._captures[sizes] = shortcuts.attempt("replay", lambda: self._capture(inputs))
+            with profile_hook(None):  # A validation's time limit must not end a capture midway.
+                self._captures[sizes] = shortcuts.attempt("replay", lambda: self._capture(inputs))
 
     def _capture(self, inputs: Sequence[Any]) -> _Capture | None:
         given = [x for x in inputs if isinstance(x, Tensor)]

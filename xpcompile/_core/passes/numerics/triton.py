@@ -66,9 +66,9 @@ def _signbit(op: Operator, x: Tensor) -> object:
     return torch.ones_like(x).copysign(x) < 0
 
 
-@repairs(aten.i0.default, aten.special_i1.default)
-def _bessel(op: Operator, x: Tensor) -> object:
-    """At infinity eager gives NaN, and Triton infinity."""
+@repairs(aten.i0.default, aten.special_i1.default, aten.hardsigmoid.default, aten.hardswish.default)
+def _unary(op: Operator, x: Tensor) -> object:
+    """Eager's Bessel functions give NaN at infinity, and the others take 1/6 in float32."""
     return NotImplemented if x.is_cpu else run_eagerly(op, x)
 
 
@@ -95,3 +95,12 @@ def _linspace(op: Operator, *args: object, **kwargs: Any) -> object:
     if not result.is_cpu and not is_inexact(result.dtype):
         raise Failure("it calls linspace for integers on a GPU", "Use arange.")
     return NotImplemented
+
+
+@repairs(aten.grid_sampler_2d.default, aten.max_pool2d_with_indices.default)
+@repairs(aten.nll_loss_forward.default, aten.soft_margin_loss.default)
+def _refuse(op: Operator, x: Tensor, *args: object, **kwargs: object) -> object:
+    """These differ on NaN, infinities or weights that add up to 0, and have no simple repair."""
+    if x.is_cpu or (op is aten.nll_loss_forward.default and args[1] is None):
+        return NotImplemented
+    raise Failure(f"it calls {op.overloadpacket}, which Inductor computes otherwise on a GPU")

@@ -6,7 +6,7 @@ import functools
 import itertools
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import CodeType
 from typing import NamedTuple
 
@@ -320,11 +320,11 @@ def called(code: CodeType) -> frozenset[str]:
 
 def positional_count(code: CodeType, offset: int) -> int | None:
     """Return how many positional arguments the call at `offset` has, or ``None`` if it unpacks."""
-    return _positional_count(code, _after(code, offset) - 1)
+    return _positional_count(code, instructions(code), _after(code, offset) - 1)
 
 
-def _positional_count(code: CodeType, index: int) -> int | None:
-    before, call = instructions(code)[index - 1], instructions(code)[index]
+def _positional_count(code: CodeType, found: Sequence[dis.Instruction], index: int) -> int | None:
+    before, call = found[index - 1], found[index]
     if call.opname not in ("CALL", "CALL_KW"):
         return None
     has_keywords = call.opname == "CALL_KW" or before.opname == "KW_NAMES"
@@ -336,7 +336,7 @@ def named_calls(code: CodeType) -> list[tuple[str, int]]:
     """Return the last name of each callee, such as ``add``, with its `positional_count`."""
     found, calls = instructions(code), []
     for index, call in enumerate(found):
-        if (count := _positional_count(code, index)) is not None:
+        if (count := _positional_count(code, found, index)) is not None:
             values = (call.arg or 0) + (call.opname == "CALL_KW")
             while index > 1 and (values > 0 or found[index - 1].opname == "PUSH_NULL"):
                 index -= 1

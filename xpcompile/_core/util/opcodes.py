@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import sys
 from collections.abc import Iterator
 from types import CodeType
 
@@ -60,7 +61,27 @@ def instructions(code: CodeType) -> tuple[dis.Instruction, ...]:
                 f"{code.co_name} has the bytecode {instruction.opname}, which is not known",
                 ForCaller("Upgrade xpcompile if this version of Python is newer than it."),
             )
-    return found
+    return _with_handler_exits(found) if sys.version_info[:2] == (3, 12) else found
+
+
+def _with_handler_exits(found: tuple[dis.Instruction, ...]) -> tuple[dis.Instruction, ...]:
+    """Mark each jump from an exception handler to the next statement, as Python 3.13 does.
+
+    Handlers lie at the end of the code. So in Python 3.12 that jump looks like the end of a loop.
+    """
+    marked, start, clause = list(found), 0, 0
+
+    def line(instruction: dis.Instruction) -> int:
+        return (instruction.positions and instruction.positions.lineno) or 0
+
+    for i, x in enumerate(found):
+        if x.opname == "PUSH_EXC_INFO":
+            start, clause = start or x.offset, line(found[i + 1])
+        elif x.opname == "JUMP_BACKWARD" and x.argval < start:
+            target = next(y for y in found if y.offset >= x.argval)
+            if line(target) > clause:
+                marked[i] = x._replace(opname="JUMP_BACKWARD_NO_INTERRUPT")
+    return tuple(marked)
 
 
 def decoded_from(code: CodeType, offset: int) -> Iterator[tuple[str, int]]:

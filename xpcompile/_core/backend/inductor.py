@@ -178,7 +178,7 @@ class LocalInductor(Inductor):
         is_quick = self._suits_launcher(piece) and not predicated
         if is_quick and (program := shortcuts.attempt("launcher", launched)):
             return program
-        launches = self._suits_replay(piece) and shortcuts.attempt(
-            "replay", lambda: cuda_graphs.count_launches(compat.generated_module(compiled)[0])
-        )
-        return without_launcher(compiled, carried, launches or 0, predicated=predicated)
+        launches = 0
+        if self._suits_replay(piece):
+            launches = cuda_graphs.count_launches(lambda: compat.generated_module(compiled)[0])
+        return without_launcher(compiled, carried, launches, predicated=predicated)

@@ -9,7 +9,7 @@ import functools
 import gc
 import re
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 from weakref import WeakSet
@@ -35,13 +35,15 @@ _STEPS = 16
 _turn = threading.Lock()
 
 
-def count_launches(source: str) -> int:
+def count_launches(find_source: Callable[[], str]) -> int:
     """Return how many Triton kernels a generated module launches, or 0 if it does anything else.
 
     ATen's kernels may wait for the device or draw random numbers, and cuBLAS has a workspace that
     torch may free under a graph.
     """
-    calls = [ast.unparse(x.func) for x in ast.walk(find_call(source)) if isinstance(x, ast.Call)]
+    if (wrapper := shortcuts.attempt("replay", lambda: find_call(find_source()))) is None:
+        return 0
+    calls = [ast.unparse(x.func) for x in ast.walk(wrapper) if isinstance(x, ast.Call)]
     others = [x for x in calls if not re.fullmatch(compat.TRITON_LAUNCH, x)]
     is_capturable = all(re.fullmatch(compat.AROUND_TRITON, x) for x in others)
     return len(calls) - len(others) if is_capturable else 0
@@ -189,7 +191,7 @@ def _capturing(graph: torch.cuda.CUDAGraph) -> Iterator[None]:
         side.wait_stream(current)
         stack.callback(current.wait_stream, side)
         stack.enter_context(torch.cuda.stream(side))
-        graph.capture_begin(other and other.pool(), capture_error_mode="thread_local")
+        graph.capture_begin(other.pool() if other else None, capture_error_mode="thread_local")
         stack.callback(graph.capture_end)
         yield
     graphs.add(graph)

@@ -119,10 +119,8 @@ class Piece:
             return quicker
         if self.backward is not None:
             program = _differentiable(program, self.backward, self.results)
-        launches = self.suits_replay and shortcuts.attempt(
-            "replay", lambda: cuda_graphs.count_launches(source)
-        )
-        return without_launcher(program, self.carried, launches or 0, predicated=self.predicated)
+        launches = cuda_graphs.count_launches(lambda: source) if self.suits_replay else 0
+        return without_launcher(program, self.carried, launches, predicated=self.predicated)
 
 
 def join(block: Block) -> Program:

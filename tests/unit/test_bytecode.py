@@ -17,7 +17,7 @@ def handling(x):
 
 
 def entering(x, lock):
-    with lock:
+    with lock, x:
         x = x + 1
     if x > 3:
         x = x * x - x / 2 + abs(x)

@@ -37,7 +37,7 @@ _IN_C = {
 _HARMLESS = ("fspath", "cpu_count", "sched_getaffinity", "_path_normpath", "_path_splitroot_ex")
 _CONCURRENT = ("asyncio", "concurrent", "multiprocessing", "queue", "subprocess")
 #: A library asks these before it knows whether it needs a pool.
-_ABOUT_PROCESSES = ("get_context", "get_start_method")
+_ABOUT_PROCESSES = ("get_all_start_methods", "get_context", "get_start_method")
 _THREADING = ("Thread.start", "Condition.wait", "Condition.__enter__")
 #: These are written in C and call what they are given. A profile hook misses a call from C to C.
 _CALLING = frozenset(

@@ -79,7 +79,7 @@ def _with_handler_exits(found: tuple[dis.Instruction, ...]) -> tuple[dis.Instruc
             start, clause = start or x.offset, line(found[i + 1])
         elif x.opname == "JUMP_BACKWARD" and x.argval < start:
             target = next(y for y in found if y.offset >= x.argval)
-            if line(target) > clause:
+            if line(target) >= clause:
                 marked[i] = x._replace(opname="JUMP_BACKWARD_NO_INTERRUPT")
     return tuple(marked)
 

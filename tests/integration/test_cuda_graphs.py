@@ -172,7 +172,8 @@ def test_the_memory_of_dropped_functions_comes_back(replays):
 
 
 @both
-def test_reduce_overhead_overwrites_no_result(fn, replays):
-    fast = warmed(fn, torch={"mode": "reduce-overhead"})
+@pytest.mark.parametrize("mode", ["reduce-overhead", "max-autotune"])
+def test_a_mode_with_torchs_cuda_graphs_overwrites_no_result(fn, mode, replays):
+    fast = warmed(fn, torch={"mode": mode})
     inputs = [rand(40, 30) for _ in range(4)]
     assert_same([assert_replayed(replays, fast, x) for x in inputs], [fn(x) for x in inputs])

@@ -6,7 +6,17 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support import assert_same, assert_served, auto, plain, served, slow, warm, warm_in_background
+from support import (
+    assert_same,
+    assert_served,
+    auto,
+    plain,
+    run_python,
+    served,
+    slow,
+    warm,
+    warm_in_background,
+)
 
 import xpcompile
 
@@ -316,3 +326,21 @@ def test_a_device_without_float64_runs_plain(rand, simulated, route, monkeypatch
     fast = xpcompile.xp_compile(lambda x: x * 2, when="first", torch={"backend": "eager"})
     with pytest.warns(xpcompile.FallbackWarning, match="no float64"):
         assert_same(warm(fast, x), x * 2)
+
+
+def test_the_worker_opens_the_gpu_only_once_the_process_has(device, cache):
+    if device != "cuda":
+        pytest.skip("needs --device cuda")
+    run_python("""
+        import psutil, support, torch
+
+        def is_open():
+            (worker,) = psutil.Process().children()
+            return any("nvidia-uvm" in x.path for x in worker.memory_maps())
+
+        support.remove_timing()
+        support.served(lambda x: x.sin() + 1, torch.ones(3), backend="inductor")
+        assert not is_open()
+        support.served(lambda x: x.sin() + 1, torch.ones(3, device="cuda"), backend="inductor")
+        assert is_open()
+    """)

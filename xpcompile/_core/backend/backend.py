@@ -103,13 +103,14 @@ def _settings(graph: Graph, keywords: Mapping[str, Any]) -> Iterator[None]:
     # has another loop and then a reduction inside. That takes three axes.
     if torch.__version__ < "2.13" and _has_three_axes(graph):
         settings["cpp.simdlen"] = 1
-    if accelerators.used_by(graph.block):
-        settings |= triton_settings(graph.block)
     if session.is_forked():
         settings["compile_threads"] = 1
     if "mode" in keywords:
         settings |= compat.mode_options(keywords["mode"])
     settings |= {name.replace("-", "_"): x for name, x in keywords.get("options", {}).items()}
+    if accelerators.used_by(graph.block):
+        autotunes = bool(settings.get("max_autotune"))
+        settings = triton_settings(graph.block, autotunes=autotunes) | settings
     # Inductor's CUDA graphs overwrite earlier results. `cuda_graphs` takes their place.
     settings["triton.cudagraphs"] = False
     with (

@@ -19,16 +19,16 @@ from xpcompile._core.util.errors import Failure
 _SORTS = packets("argsort msort sort")
 
 
-def triton_settings(block: Block) -> dict[str, object]:
-    """Return Inductor's settings for a block that has tensors on a GPU."""
+def triton_settings(block: Block, *, autotunes: bool) -> dict[str, object]:
+    """Return Inductor's settings for a block that has tensors on a GPU. The user may autotune."""
     settings: dict[str, object] = {
         # Triton otherwise divides float32 only approximately, and flushes subnormal numbers.
         "eager_numerics.division_rounding": True,
         "eager_numerics.disable_ftz": True,
         # Inductor would time variants of each kernel on its first run. That waits for every
         # stream, and the order of a sum would depend on which one wins.
-        "deterministic": True,
-        "triton.autotune_pointwise": False,
+        "deterministic": not autotunes,
+        "triton.autotune_pointwise": autotunes,
     }
     # Triton's sort orders ties otherwise than ATen's. It exists only as a persistent reduction.
     if any(packet_of(node.op) in _SORTS for node in block.all_nodes()):

@@ -96,3 +96,14 @@ def test_a_sixth_is_rounded_as_in_eager():
 def test_what_has_no_repair_runs_plain(fn):
     with pytest.raises(xpcompile.CompileError, match="on a GPU"):
         warm(xpcompile.xp_compile(fn, strict=True), torch.rand(4, 4))
+
+
+def test_a_negated_zero_has_its_sign():
+    assert_exact(lambda x: (1 / -x, 1 / -x.double()), torch.tensor([0.0, -0.0, 1.0]))
+
+
+@pytest.mark.filterwarnings("ignore::xpcompile.FallbackWarning")
+@pytest.mark.parametrize("zero", [0.0, -0.0])
+def test_a_constant_zero_has_its_sign(zero):
+    fast = xpcompile.xp_compile(lambda x: 1 / (x * zero), when="first")
+    assert warm(fast, torch.ones(1)).item() == math.copysign(math.inf, zero)

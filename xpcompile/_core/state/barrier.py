@@ -21,7 +21,7 @@ from xpcompile._core.state.stores import METHOD, StoreKind, StoreSite, stores
 from xpcompile._core.util import advice, bytecode, interrupts
 from xpcompile._core.util.arrays import has_type
 from xpcompile._core.util.errors import Failure
-from xpcompile._core.util.hooks import refresh_locals
+from xpcompile._core.util.hooks import for_opcodes, refresh_locals
 from xpcompile._core.util.origin import stack_of
 from xpcompile._core.util.ownership import is_installed, is_own_file, is_rewritten, is_trusted
 
@@ -85,11 +85,12 @@ class WriteBarrier:
                 refresh_locals(frame)
             return local
 
-        sys._getframe().f_trace_opcodes = True  # Python 3.12 has to be told beforehand.
+        hook, release = for_opcodes(on_call)
         try:
-            sys.settrace(on_call)
+            sys.settrace(hook)
             yield
         finally:
+            release()
             sys.settrace(before)
 
     def on_builtin(self, function: Any, frame: FrameType) -> None:

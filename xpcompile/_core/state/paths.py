@@ -15,6 +15,7 @@ from typing import Any
 
 from xpcompile._core.function.budget import Meter
 from xpcompile._core.util.errors import Failure, out_of_time
+from xpcompile._core.util.hooks import Hook, for_opcodes
 from xpcompile._core.util.origin import Location, location_in
 from xpcompile._core.util.ownership import is_trusted
 
@@ -39,6 +40,7 @@ class BranchLog:
         self._edges: dict[tuple[CodeType, int, int], Location] = {}
         #: Maps the id of each code that has run to that code, and whether it is the user's.
         self._is_users: dict[int, tuple[CodeType, bool]] = {}
+        self._hook: Hook | None = None
 
     @contextmanager
     def logging(self) -> Iterator[None]:
@@ -46,12 +48,13 @@ class BranchLog:
         if sys.gettrace() is not None:  # Leave a debugger's trace function in place.
             yield
             return
-        sys._getframe().f_trace_opcodes = True  # Python 3.12 has to be told beforehand.
-        sys.settrace(self._on_call)
+        self._hook, release = for_opcodes(self._on_call)
+        sys.settrace(self._hook)
         try:
             yield
         finally:
-            if sys.gettrace() == self._on_call:
+            release()
+            if sys.gettrace() is self._hook:
                 sys.settrace(None)
 
     def _on_call(self, frame: FrameType, event: str, arg: object) -> Any:
@@ -85,7 +88,7 @@ class BranchLog:
             self._meter.charge(_BATCH * _PRICE_OF_EVENT)
         except Failure:
             self._is_cut_short = True
-        if not self.is_complete and sys.gettrace() == self._on_call:
+        if not self.is_complete and sys.gettrace() is self._hook:
             sys.settrace(None)
 
     @property

@@ -8,9 +8,11 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any, ParamSpec, TypeVar
 
+Hook = Callable[[FrameType, str, Any], Any]
+
 
 @contextmanager
-def profile_hook(hook: Callable[[FrameType, str, Any], object] | None) -> Iterator[None]:
+def profile_hook(hook: Hook | None) -> Iterator[None]:
     """Set the profile hook of this thread, and give a profiler its place back afterwards."""
     before: Any = sys.getprofile()
     try:
@@ -22,6 +24,43 @@ def profile_hook(hook: Callable[[FrameType, str, Any], object] | None) -> Iterat
             before.enable()
         else:
             sys.setprofile(before)
+
+
+def for_opcodes(hook: Hook) -> tuple[Hook, Callable[[], None]]:
+    """Return a trace function for a `hook` that asks for opcodes, and what to call before its end.
+
+    Python 3.12 crashes in a frame that asks for opcodes, if its thread has no trace function and
+    another thread has one. So there, a frame stops asking whenever that may come about.
+    """
+    asking: set[FrameType] = set()
+
+    def release(*frames: FrameType) -> None:
+        for frame in frames or list(asking):
+            frame.f_trace_opcodes = False
+            asking.discard(frame)
+
+    def guarded(inner: Hook) -> Hook:
+        def on_event(frame: FrameType, event: str, arg: object) -> Hook | None:
+            try:
+                local = inner(frame, event, arg)
+            except BaseException:  # Python is about to remove the trace function.
+                release(frame, *asking)
+                raise
+            if sys.gettrace() is None:
+                release(frame, *asking)
+            elif event == "return":  # A generator may go on at any time.
+                release(frame)
+            elif local is not None:
+                asking.add(frame)
+            return on_event if local is inner else local and guarded(local)
+
+        return on_event
+
+    if sys.version_info[:2] != (3, 12):
+        return hook, release
+    never_run: Any = (x for x in ())
+    never_run.gi_frame.f_trace_opcodes = True  # Some frame must ask before the hook is set.
+    return guarded(hook), release
 
 
 def refresh_locals(frame: FrameType) -> None:

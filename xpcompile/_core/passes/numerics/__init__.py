@@ -22,6 +22,7 @@ __all__ = ["INDUCTOR_SETTINGS", "REPAIRS", "repair"]
 
 def repair(graph: Graph) -> Graph:
     """Apply `REPAIRS`. A repaired operation keeps the gradient of the original."""
+    triton.require_no_negative_zero(graph.block)
     graph = map_nodes(graph, _out_of_place)
     differentiable = gradient_sources(graph)
 

@@ -12,7 +12,7 @@ from xpcompile._core.ir.blocks import Block
 from xpcompile._core.ir.operators import aten, is_inexact, packet_of, packets
 from xpcompile._core.passes.numerics.elementwise import Operand, promoted
 from xpcompile._core.passes.numerics.table import repairs, run_eagerly
-from xpcompile._core.runtime import sorting
+from xpcompile._core.runtime import accelerators, sorting
 from xpcompile._core.util.compat import Operator
 from xpcompile._core.util.errors import Failure
 
@@ -36,6 +36,15 @@ def triton_settings(block: Block, *, autotunes: bool) -> dict[str, object]:
     return settings
 
 
+def require_no_negative_zero(block: Block) -> None:
+    """Raise a `Failure` for the constant -0.0 on a GPU, which Triton makes +0 before torch 2.13."""
+    if torch.__version__ >= "2.13" or not accelerators.used_by(block):
+        return
+    for node in block.all_nodes():
+        if any(str(x) == "-0.0" for x in (*node.args, *node.kwargs.values()) if type(x) is float):
+            raise Failure("it uses the constant -0.0 on a GPU", "Upgrade to torch 2.13.")
+
+
 def _is_on_cpu(*operands: object) -> bool:
     return all(x.is_cpu for x in operands if isinstance(x, Tensor))
 
@@ -56,6 +65,12 @@ def _shift(op: Operator, x: Any, count: Operand) -> object:
     shift = aten.bitwise_left_shift if is_left else aten.bitwise_right_shift
     result = run_eagerly(shift.Tensor, *promoted(x, count))
     return x.copy_(result) if op.overloadpacket in (aten.__ilshift__, aten.__irshift__) else result
+
+
+@repairs(aten.neg.default)
+def _neg(op: Operator, x: Tensor) -> object:
+    """Triton computes `0 - x`, which is +0 for +0."""
+    return NotImplemented if x.is_cpu or not x.is_floating_point() else x * -1
 
 
 @repairs(aten.signbit.default)

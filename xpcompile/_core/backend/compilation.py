@@ -112,6 +112,7 @@ class Compilation:
             with (
                 torch.compiler.set_stance("default") if overrides else nullcontext(),
                 compat.configured(compat.dynamo_config, compat.DYNAMO_SETTINGS),
+                compat.without_fake_gpu(),
                 context.changed(link=dry_run),
             ):
                 self.run = compat.run_only(self.entry)

@@ -20,6 +20,7 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from threading import current_thread, main_thread
 from types import CellType, CodeType, FunctionType, MethodType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -256,6 +257,22 @@ MODULE_FOR_EMPTY_PASS = {"bundled_autograd_cache": True}
 def configured(config: Any, values: Mapping[str, object]) -> Iterator[None]:
     """Change one of the three configs for a while, leaving out the keys that this version lacks."""
     with config.patch({key: value for key, value in values.items() if hasattr(config, key)}):
+        yield
+
+
+@contextmanager
+def without_fake_gpu() -> Iterator[None]:
+    """Keep fake tensors from setting up a stand-in for a missing GPU, except on the main thread.
+
+    In torch 2.11 it dies with its thread, and the next compile in any other crashes.
+    """
+    import torch
+
+    with ExitStack() as stack:
+        if torch.__version__ < "2.14" and current_thread() is not main_thread():
+            name = "_ensureCUDADeviceGuardSet"
+            stack.callback(setattr, torch._C, name, getattr(torch._C, name))
+            setattr(torch._C, name, lambda: None)
         yield
 
 

@@ -189,6 +189,8 @@ def submit(
 ) -> None:
     """Queue a pickled request. The thread sets the outcome of `future`, and calls `report`."""
     store.create()  # So if the folder is missing at the exit, it has been removed.
+    if not ((cuda := sys.modules.get("torch.cuda")) and cuda.is_initialized()):
+        environ = {**environ, "CUDA_VISIBLE_DEVICES": ""}  # Any compile would open an idle GPU.
     _queue.add(_Task(future, request, environ, store, report, time.monotonic()))
 
 

@@ -2,7 +2,6 @@
 
 import functools
 import os
-import sys
 from collections.abc import Mapping
 
 from xpcompile._core.backend.options import STORABLE_BACKENDS, TorchOptions
@@ -128,7 +127,7 @@ class GraphCache:
         try:
             data = request.dumps(wanted)
             self._stats.count_compile(confirmed.arguments, confirmed.novelty)
-            compile_queue.submit(future, data, _hiding_idle_gpus(environ), Store(), self._report)
+            compile_queue.submit(future, data, environ, Store(), self._report)
         except Exception as error:
             # An option's own pickling hooks may raise, and no thread starts while Python exits.
             interrupts.reraise(error)
@@ -140,12 +139,6 @@ class GraphCache:
             self._stats.uncount_compile()
         else:
             self._stats.finish(seconds, has_failed=has_failed)
-
-
-def _hiding_idle_gpus(environ: Mapping[str, str]) -> Mapping[str, str]:
-    """Keep the worker off GPUs that this process has not used. Any compile would open one."""
-    cuda = sys.modules.get("torch.cuda")
-    return environ if cuda and cuda.is_initialized() else {**environ, "CUDA_VISIBLE_DEVICES": ""}
 
 
 def _may_fit(future: GraphFuture, confirmed: Confirmed) -> bool:

@@ -17,6 +17,7 @@ def iterate(x, *, xp):
     return fori_loop(0, 3, lambda i, v: (xp.cos(v) / xp.sum(v * v + 1),), (x,))[0]
 
 
+@pytest.mark.slow
 def test_joblib_with_a_function_that_travels_by_value():
     scale = [2]
     fn = xp_compile(lambda x, xp: xp.sin(x) * scale[0], strict=True, torch={"backend": "eager"})

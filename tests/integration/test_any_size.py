@@ -157,6 +157,7 @@ def test_from_the_worker(library, cache, untimed):
     assert_serves_new_calls(fast, make_args, graphs=2)
 
 
+@pytest.mark.slow
 def test_from_the_disk_cache(cache):
     program = """
         import scipy.stats, support, xpcompile

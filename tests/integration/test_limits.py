@@ -39,6 +39,7 @@ def test_max_graphs(counter, route):
     assert_whole(counter, fn, x, "sin")
 
 
+@pytest.mark.slow
 def test_long_python_loop(counter):
     def fn(x):
         for step in [1] * 4000:

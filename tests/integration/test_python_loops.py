@@ -596,6 +596,7 @@ def test_gradients(backend):
 
 
 @pytest.mark.parametrize("library", ["jax"], indirect=True)
+@pytest.mark.slow
 def test_inside_the_users_own_jax_transforms(library):
     jax = pytest.importorskip("jax")
     fast, (a, b) = xp_compile(cg), map(library.array, system(0))

@@ -249,6 +249,7 @@ def test_no_graph_without_the_repair(op, monkeypatch):
 
 
 @on_pinned_torch
+@pytest.mark.slow
 def test_failure_in_code_generation_leaves_one_warning(tmp_path):
     program = """
         import logging, torch, xpcompile

@@ -263,6 +263,7 @@ def test_default_backend(options, route, counter):
 # What stays as it is
 
 
+@pytest.mark.slow
 def test_torch_is_left_alone():
     """In a new process, since torch's first compile patches torch, and turns validation off."""
     run_python("""

@@ -109,6 +109,7 @@ assert "torch" not in sys.modules
     )
 
 
+@pytest.mark.slow
 def test_two_matrices_of_any_shape():
     run_python(
         PRELUDE

@@ -408,6 +408,7 @@ sys.modules[name] = types.SimpleNamespace(compile_request=compile_request)
     assert (tmp_path / "compiles").read_text() == f"{worker.pid}\n"
 
 
+@pytest.mark.slow
 def test_holds_nothing_of_its_parent_and_stops_when_the_cache_is_removed(cache, tmp_path):
     source = """
 import fcntl, termios

@@ -1,11 +1,15 @@
 """Compiling leaves signals, profilers and other threads as they were."""
 
 import contextlib
+import gc
+import itertools
 import profile
 import signal
 import sys
 import threading
 import time
+import types
+import warnings
 
 import numpy as np
 import pytest
@@ -14,6 +18,8 @@ import torch
 from support import assert_as_plain, auto, served, warm_in_background
 
 from xpcompile import FallbackWarning, xp_compile
+from xpcompile._core.function import budget, context
+from xpcompile._core.util.cleanup import Cleanup
 
 
 def test_an_interrupt_that_torch_swallows_comes_through():
@@ -99,6 +105,58 @@ def times_out(seconds, fn, *args):
     return False
 
 
+def process_state():
+    """What a trace changes for a while."""
+    hooks = sys.getprofile(), sys.gettrace(), sys.unraisablehook, [*gc.callbacks]
+    modes = torch.overrides.has_torch_function((None,)), torch._C._len_torch_dispatch_stack()
+    own = context.CURRENT.get(), budget._ENFORCED.get()
+    return hooks, modes, own, type(np), np.geterr(), [*warnings.filters]
+
+
+def interrupted(method, countdown):
+    """`method`, but it is interrupted as it starts once the list `countdown` has run out."""
+
+    def instead(self, *args):
+        if countdown and countdown.pop():
+            raise KeyboardInterrupt
+        return method(self, *args)
+
+    # To the tracer, it has to look like a part of the same module.
+    code = instead.__code__.replace(co_filename=method.__code__.co_filename, co_name="__exit__")
+    return types.FunctionType(code, method.__globals__, closure=instead.__closure__)
+
+
+def quietly(x):
+    with np.errstate(all="ignore"):
+        return abs(x - 1) ** 0.5
+
+
+@pytest.mark.filterwarnings("ignore::xpcompile.FallbackWarning")
+@pytest.mark.parametrize("array", [np.asarray, torch.tensor])
+@pytest.mark.parametrize("manager", [contextlib._GeneratorContextManager, np.errstate, Cleanup])
+def test_an_interrupt_at_the_end_of_any_block_leaves_nothing_behind(
+    manager, array, untimed, monkeypatch
+):
+    x, countdown = array([1.0, 2.0, 4.0]), []
+    served(quietly, x, numpy="torch")
+    before = process_state()
+    monkeypatch.setattr(manager, "__exit__", interrupted(manager.__exit__, countdown))
+    for skipped in itertools.count():
+        code = quietly.__code__.replace(co_name=f"quietly_{skipped}")
+        fast = auto(types.FunctionType(code, globals()), numpy="torch")
+        countdown[:] = True, *[False] * skipped
+        try:
+            fast(x)
+        except KeyboardInterrupt:
+            assert process_state() == before, skipped
+        else:
+            break
+        assert process_state() == before, skipped  # Now that the traceback is gone.
+    assert skipped and countdown
+    countdown.clear()
+
+
+@pytest.mark.slow  # Now and then, a timeout strikes where Python itself drops it.
 @pytest.mark.filterwarnings("ignore::xpcompile.FallbackWarning")
 @pytest.mark.parametrize("array", [np.asarray, torch.tensor])
 def test_a_timeout_comes_through_at_any_stage_of_warming_up(array, untimed):

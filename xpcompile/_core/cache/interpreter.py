@@ -1,5 +1,6 @@
 """The command that starts the worker, in a Python that imports the same packages as this one."""
 
+import functools
 import os
 import sys
 import sysconfig
@@ -24,11 +25,15 @@ def require_support() -> None:
     if not all(hasattr(os, name) for name in _POSIX_FUNCTIONS):
         raise Failure("the worker needs a POSIX system", TRY_FIRST, hint=Hint.OUTAGE)
     # The executable of a frozen application, or of a program that embeds Python, is that program.
-    is_python = "python" in Path(os.path.realpath(sys.executable or "/")).name.lower()
-    if getattr(sys, "frozen", False) or not is_python:
+    if getattr(sys, "frozen", False) or not _is_python(sys.executable):
         raise Failure(
             "the worker cannot be started without a Python executable", TRY_FIRST, hint=Hint.OUTAGE
         )
+
+
+@functools.cache
+def _is_python(executable: str | None) -> bool:
+    return "python" in Path(os.path.realpath(executable or "/")).name.lower()
 
 
 def command() -> list[str]:

@@ -58,7 +58,8 @@ def compiler(environ: Mapping[str, str]) -> str:
     with suppress(OSError):
         if path := shutil.which(name, path=environ.get("PATH")):
             status = os.stat(path)
-            return digest(name, os.path.realpath(path), status.st_size, int(status.st_mtime))
+            target = os.path.realpath(path, strict=True)  # It would swallow a `TimeoutError`.
+            return digest(name, target, status.st_size, int(status.st_mtime))
     return ""
 
 

@@ -143,7 +143,8 @@ class Dispatcher:
         ):
             return result
 
-        outcome = self._advance(entry, call)
+        with interrupts.Recovery():
+            outcome = self._advance(entry, call)
         if isinstance(outcome, Done):
             return outcome.result
         if outcome is None:  # There is a new executable.

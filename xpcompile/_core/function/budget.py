@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 from xpcompile._core.function import pending
+from xpcompile._core.util.cleanup import Cleanup
 from xpcompile._core.util.errors import out_of_time
 
 #: Seconds that are there from the start, and that come back while the program does other things.
@@ -99,12 +100,9 @@ class Meter:
     @contextmanager
     def enforced(self) -> Iterator[None]:
         """Have `require_time` go by this meter inside the block, except in the user's call."""
-        outer = _ENFORCED.get()
-        try:
+        with Cleanup(_ENFORCED.set, _ENFORCED.get()):
             _ENFORCED.set(self)
             yield
-        finally:
-            _ENFORCED.set(outer)
 
     @property
     def is_calling(self) -> bool:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from xpcompile._core.util.aliases import Namespace
+from xpcompile._core.util.cleanup import Cleanup
 
 if TYPE_CHECKING:
     from xpcompile._core.control.engine import Engine
@@ -60,8 +61,17 @@ CURRENT: ContextVar[Context] = ContextVar("xpcompile", default=DEFAULT)
 def changed(**fields: Any) -> Iterator[None]:
     """Replace fields of the current context for the length of a ``with`` block."""
     outer = CURRENT.get()
+    with Cleanup(CURRENT.set, outer):
+        CURRENT.set(outer._replace(**fields))
+        yield
+
+
+@contextmanager
+def in_mode(mode: str) -> Iterator[None]:
+    """Set the mode for a block of the user's, which may be suspended, unlike one of `changed`."""
+    outer = CURRENT.get()
     try:
-        CURRENT.set(outer._replace(**fields))  # With a token, a signal could come before the `try`.
+        CURRENT.set(outer._replace(mode=mode))
         yield
     finally:
         CURRENT.set(outer)

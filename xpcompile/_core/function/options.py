@@ -97,7 +97,7 @@ def mode(value: Literal["off", "on", "strict"], /) -> AbstractContextManager[Non
     tensor([2., 2.])
     """
     _require_choice("mode", value, _MODES)
-    return context.changed(mode=value)
+    return context.in_mode(value)
 
 
 # A miss in `os.environ` raises inside and costs more than the rest of a warm call's dispatch, so

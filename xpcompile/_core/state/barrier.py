@@ -20,6 +20,7 @@ from xpcompile._core.state import kinds
 from xpcompile._core.state.stores import METHOD, StoreKind, StoreSite, stores
 from xpcompile._core.util import advice, bytecode, interrupts
 from xpcompile._core.util.arrays import has_type
+from xpcompile._core.util.cleanup import Cleanup
 from xpcompile._core.util.errors import Failure
 from xpcompile._core.util.hooks import for_opcodes, refresh_locals
 from xpcompile._core.util.origin import stack_of
@@ -86,12 +87,9 @@ class WriteBarrier:
             return local
 
         hook, release = for_opcodes(on_call)
-        try:
+        with Cleanup(sys.settrace, before), Cleanup(release):
             sys.settrace(hook)
             yield
-        finally:
-            release()
-            sys.settrace(before)
 
     def on_builtin(self, function: Any, frame: FrameType) -> None:
         """Check a call of a function that is written in C, as reported by a profile hook."""

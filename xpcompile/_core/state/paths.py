@@ -14,6 +14,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from xpcompile._core.function.budget import Meter
+from xpcompile._core.util.cleanup import Cleanup
 from xpcompile._core.util.errors import Failure, out_of_time
 from xpcompile._core.util.hooks import Hook, for_opcodes
 from xpcompile._core.util.origin import Location, location_in
@@ -49,13 +50,13 @@ class BranchLog:
             yield
             return
         self._hook, release = for_opcodes(self._on_call)
-        sys.settrace(self._hook)
-        try:
+        with Cleanup(self._stop), Cleanup(release):
+            sys.settrace(self._hook)
             yield
-        finally:
-            release()
-            if sys.gettrace() is self._hook:
-                sys.settrace(None)
+
+    def _stop(self) -> None:
+        if sys.gettrace() is self._hook:
+            sys.settrace(None)
 
     def _on_call(self, frame: FrameType, event: str, arg: object) -> Any:
         code = frame.f_code
@@ -88,8 +89,8 @@ class BranchLog:
             self._meter.charge(_BATCH * _PRICE_OF_EVENT)
         except Failure:
             self._is_cut_short = True
-        if not self.is_complete and sys.gettrace() is self._hook:
-            sys.settrace(None)
+        if not self.is_complete:
+            self._stop()
 
     @property
     def is_complete(self) -> bool:

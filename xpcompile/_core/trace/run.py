@@ -13,6 +13,7 @@ from xpcompile._core.state.facts import Fact
 from xpcompile._core.state.walk import Change, PythonState
 from xpcompile._core.trace.trace import Notes
 from xpcompile._core.util import advice, interrupts
+from xpcompile._core.util.cleanup import Cleanup
 from xpcompile._core.util.errors import Failure, Hint, as_failure
 from xpcompile._core.util.origin import stack_of
 from xpcompile._core.util.ownership import is_own_file
@@ -123,11 +124,13 @@ class Run:
             if threading.get_ident() == thread:
                 self.paused += 1 if phase == "start" else -1
 
-        try:
+        def remove() -> None:
+            if on_collection in gc.callbacks:
+                gc.callbacks.remove(on_collection)
+
+        with Cleanup(remove):
             gc.callbacks.append(on_collection)
             yield
-        finally:
-            gc.callbacks.remove(on_collection)
 
     @contextmanager
     def running(self) -> Iterator[None]:

@@ -48,6 +48,8 @@ IMPORTS = {
     # Torch 2.11 stays inside the transforms of a graph if its backend raises.
     "transform_depth": "torch._C._functorch:get_dynamic_layer_stack_depth",
     "leave_transform": "torch._C._functorch:pop_dynamic_layer_stack",
+    # A mode whose exit was interrupted cannot be exited again.
+    "pop_dispatch_mode": "torch.utils._python_dispatch:_pop_mode",
     # To look at real data in the middle of a trace.
     "without_modes": "torch.utils._python_dispatch:_disable_current_modes",
     # A backend has to use Dynamo's fake tensors, whose symbolic sizes need the Python kernels.

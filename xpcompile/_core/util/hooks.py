@@ -8,22 +8,25 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any, ParamSpec, TypeVar
 
+from xpcompile._core.util.cleanup import Cleanup
+
 Hook = Callable[[FrameType, str, Any], Any]
 
 
 @contextmanager
 def profile_hook(hook: Hook | None) -> Iterator[None]:
     """Set the profile hook of this thread, and give a profiler its place back afterwards."""
-    before: Any = sys.getprofile()
-    try:
+    with Cleanup(_restore_profiler, sys.getprofile()):
         sys.setprofile(hook)
         yield
-    finally:
-        if hasattr(before, "enable"):  # cProfile, which cannot be set from Python.
-            sys.setprofile(None)
-            before.enable()
-        else:
-            sys.setprofile(before)
+
+
+def _restore_profiler(profiler: Any) -> None:
+    if hasattr(profiler, "enable"):  # cProfile, which cannot be set from Python.
+        sys.setprofile(None)
+        profiler.enable()
+    else:
+        sys.setprofile(profiler)
 
 
 def for_opcodes(hook: Hook) -> tuple[Hook, Callable[[], None]]:

@@ -14,6 +14,10 @@ import traceback
 from collections.abc import Iterator
 from types import FrameType
 
+import numpy as np
+
+from xpcompile._core.util.cleanup import Cleanup
+
 #: The packages whose classes of exceptions may be raised by code that is written in C.
 _RAISED_IN_C = frozenset({"jax", "jaxlib", "numpy", "scipy", "torch", *sys.stdlib_module_names})
 
@@ -56,13 +60,29 @@ def from_finalizers() -> Iterator[None]:
         else:
             before(unraisable)
 
-    sys.unraisablehook = hook
     try:
-        yield
+        with Cleanup(setattr, sys, "unraisablehook", before):
+            sys.unraisablehook = hook
+            yield
     finally:
-        sys.unraisablehook = before
         if dropped:
             raise dropped.pop()
+
+
+class Recovery(Cleanup):
+    """The outermost `Cleanup` of a call that no graph has served.
+
+    After an interrupt, it restores ``numpy.errstate`` too, whose blocks may have been left open.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(lambda: None)
+        self._errors = np.geterr()
+
+    def __exit__(self, kind: object, error: BaseException | None, _: object) -> None:
+        super().__exit__(kind, error, _)
+        if error is not None and is_interrupt(error):
+            np.seterr(**self._errors)
 
 
 def is_interrupt(error: BaseException) -> bool:

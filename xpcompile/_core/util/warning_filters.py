@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from xpcompile._core.util.cleanup import Cleanup
+
 
 class _ThisThread:
     """Takes the place of a warning filter's pattern, so that the filter spares other threads."""
@@ -31,11 +33,13 @@ def warning_filter(ignore: Callable[[str], bool]) -> Iterator[None]:
     pattern = _ThisThread(ignore)
     entry = ("ignore", pattern, Warning, None, 0)
     filters: Any = warnings.filters
-    filters.insert(0, entry)
-    try:
-        yield
-    finally:
+
+    def remove() -> None:
         pattern.active = False  # Another thread's `catch_warnings` may have copied the list.
         for current in (filters, warnings.filters):
             if entry in current:
                 current.remove(entry)  # type: ignore[union-attr]
+
+    with Cleanup(remove):
+        filters.insert(0, entry)
+        yield

@@ -16,6 +16,7 @@ import numpy as np
 from xpcompile._core.ir.blocks import Value
 from xpcompile._core.util.aliases import DType, Function
 from xpcompile._core.util.arrays import has_type
+from xpcompile._core.util.cleanup import Cleanup
 from xpcompile._ext.dynamic.arithmetic import MAX_INTEGER
 from xpcompile._ext.dynamic.integers import MAX_ITEMS, ArrayProxy
 from xpcompile._ext.dynamic.proxies import is_data_dependent, symbol_of
@@ -40,11 +41,9 @@ class Unsupported(Exception):
 @contextmanager
 def tracing(tracer: "NumpyTracer") -> Iterator[None]:
     """Have the decompositions work for `tracer` inside the block."""
-    token = _TRACER.set(tracer)
-    try:
+    with Cleanup(_TRACER.set, _TRACER.get(None)):
+        _TRACER.set(tracer)
         yield
-    finally:
-        _TRACER.reset(token)
 
 
 def current() -> "NumpyTracer":

@@ -19,6 +19,7 @@ import numpy as np
 from xpcompile._core.state.kinds import CACHED, is_getter
 from xpcompile._core.util import bytecode
 from xpcompile._core.util.aliases import Function
+from xpcompile._core.util.cleanup import Cleanup
 from xpcompile._core.util.clones import Clones
 from xpcompile._core.util.frames import Redirections
 from xpcompile._core.util.hooks import unwatched
@@ -152,14 +153,15 @@ class Substitutes:
     def installed(self, *namespaces: ModuleType) -> Iterator[None]:
         """Have NumPy and some more namespaces give this thread substitutes inside the block."""
         outer, modules = getattr(_THREAD, "substitutes", None), [np, *namespaces]
-        try:
+        with Cleanup(self._uninstall, outer):
             _THREAD.substitutes = self
             _set_classes(self, modules)
             yield
-        finally:
-            _set_classes(self, [])
-            _THREAD.substitutes = outer
-            self._frames.restore_all()
+
+    def _uninstall(self, outer: "Substitutes | None") -> None:
+        _set_classes(self, [])
+        _THREAD.substitutes = outer
+        self._frames.restore_all()
 
 
 class _Substitute:

@@ -34,6 +34,7 @@ from xpcompile._core.trace.tensors.work import work_of
 from xpcompile._core.trace.tracer import Tracer
 from xpcompile._core.util import advice, arrays, compat, interrupts
 from xpcompile._core.util.aliases import Args, Function, Kwargs
+from xpcompile._core.util.cleanup import Cleanup
 from xpcompile._core.util.compat import Operator
 from xpcompile._core.util.errors import Failure, Hint
 from xpcompile._core.util.hooks import unwatched
@@ -80,16 +81,13 @@ class TensorTracer(Tracer, OperatorBuilder):
     def tracing(self) -> Iterator[None]:
         """Enter this mode and the interceptor, for the call of the function."""
         had_cache = torch.is_autocast_cache_enabled()
-        torch.set_autocast_cache_enabled(False)  # A cast from the cache would look like a constant.
-        try:
+        with Cleanup(torch.set_autocast_cache_enabled, had_cache), Cleanup(self.leave):
+            torch.set_autocast_cache_enabled(False)  # A cached cast would look like a constant.
             modes: list[Any] = [self, self.interceptor]
             for mode in modes:
                 self._modes.append(mode)
                 mode.__enter__()
             yield
-        finally:
-            self.leave()
-            torch.set_autocast_cache_enabled(had_cache)
 
     @contextmanager
     def aside(self) -> Iterator[None]:
@@ -107,8 +105,11 @@ class TensorTracer(Tracer, OperatorBuilder):
         """Exit the modes once tracing has stopped. Return false if one is not yet on top."""
         on_top = (compat.dispatch_mode(), *compat.function_modes()[-1:])
         for mode in [mode for mode in self._modes if any(mode is top for top in on_top)]:
+            try:
+                mode.__exit__(None, None, None)
+            except IndexError:  # An interrupt has stopped an earlier exit of torch's halfway.
+                compat.pop_dispatch_mode()
             self._modes.remove(mode)
-            mode.__exit__(None, None, None)
         return not self._modes
 
     # Where tensors come from

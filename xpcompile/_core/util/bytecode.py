@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from types import CodeType
 from typing import NamedTuple
 
-from xpcompile._core.util.opcodes import decoded_from, instructions
+from xpcompile._core.util.opcodes import decoded_from, instructions, line_of
 from xpcompile._core.util.ownership import with_nested
 
 _CACHED = 4096
@@ -231,7 +231,7 @@ def lines_in_conditional_loops(code: CodeType) -> frozenset[int | None]:
     for first, jump in _loops(code):
         end = first.argval if first.opname == "FOR_ITER" else jump.offset + 1
         inside = [x for x in found if jump.argval <= x.offset < end]
-        header = (x.argval for x in found if _line_of(x) == _line_of(first))
+        header = (x.argval for x in found if line_of(x) == line_of(first))
         is_counted = any(name in ("range", "count") for name in header)
         has_exit = any(
             x.opname.startswith("RETURN")
@@ -239,12 +239,8 @@ def lines_in_conditional_loops(code: CodeType) -> frozenset[int | None]:
             for x in inside
         )
         if first.opname != "FOR_ITER" or (is_counted and has_exit):
-            lines.update(map(_line_of, inside))
+            lines.update(map(line_of, inside))
     return frozenset(lines)
-
-
-def _line_of(instruction: dis.Instruction) -> int | None:
-    return instruction.positions and instruction.positions.lineno
 
 
 @functools.lru_cache(_CACHED)

@@ -70,18 +70,18 @@ def _with_handler_exits(found: tuple[dis.Instruction, ...]) -> tuple[dis.Instruc
     Handlers lie at the end of the code. So in Python 3.12 that jump looks like the end of a loop.
     """
     marked, start, clause = list(found), 0, 0
-
-    def line(instruction: dis.Instruction) -> int:
-        return (instruction.positions and instruction.positions.lineno) or 0
-
     for i, x in enumerate(found):
         if x.opname == "PUSH_EXC_INFO":
-            start, clause = start or x.offset, line(found[i + 1])
+            start, clause = start or x.offset, line_of(found[i + 1]) or 0
         elif x.opname == "JUMP_BACKWARD" and x.argval < start:
             target = next(y for y in found if y.offset >= x.argval)
-            if line(target) >= clause:
+            if (line_of(target) or 0) >= clause:
                 marked[i] = x._replace(opname="JUMP_BACKWARD_NO_INTERRUPT")
     return tuple(marked)
+
+
+def line_of(instruction: dis.Instruction) -> int | None:
+    return instruction.positions and instruction.positions.lineno
 
 
 def decoded_from(code: CodeType, offset: int) -> Iterator[tuple[str, int]]:

@@ -37,6 +37,19 @@ def test_an_interrupt_that_torch_swallows_comes_through():
         signal.signal(signal.SIGINT, handler)
 
 
+def test_an_interrupt_in_a_finalizer_comes_through(untimed):
+    class Interrupted:
+        def __del__(self):
+            raise KeyboardInterrupt
+
+    def fn(x):
+        Interrupted()
+        return x.sin()
+
+    with pytest.raises(KeyboardInterrupt):
+        auto(fn)(torch.ones(2))
+
+
 def test_a_profiler_written_in_python(tracer_only, counter):
     fast, x = counter.compile(lambda x: x.sin(), strict=False), torch.ones(2)
     fast(torch.ones(3))
@@ -164,6 +177,7 @@ def test_a_timeout_comes_through_at_any_stage_of_warming_up(array, untimed):
     served(scipy.stats.zscore, x, numpy="torch")  # What it imports could not be interrupted.
     for seconds in np.geomspace(1e-3, 0.1, 12):
         fast = auto(scipy.stats.zscore, numpy="torch")
+        gc.collect()  # Outside of a trace, a finalizer would drop the timeout.
         assert times_out(seconds, fast, x), seconds
         assert (sys.getprofile(), torch.overrides.has_torch_function((None,))) == (None, False)
         assert_as_plain(fast, x)
